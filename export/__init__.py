@@ -1,0 +1,1 @@
+"""Turns models into ONNX graphs, and runs those graphs."""

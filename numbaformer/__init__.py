@@ -1,0 +1,1 @@
+"""Train and run Transformers on Numba kernels, and ship them as ONNX."""

@@ -1,0 +1,25 @@
+"""The back ends. Each is imported, and so compiled, only when it is first asked for."""
+
+from functools import cache
+from importlib import import_module
+
+from numbaformer.errors import InputError
+from numbaformer.kernels.protocol import Backend
+
+PRECISIONS = {"cpu": ("float32",), "cuda": ("float32", "tf32", "bfloat16")}
+
+
+def get_backend(device: str = "cpu", precision: str = "float32") -> Backend:
+    """The kernels of one device in one precision. There is no falling back to another."""
+    if device not in PRECISIONS:
+        raise InputError(f"device must be one of {', '.join(PRECISIONS)}, not {device!r}")
+    if precision not in PRECISIONS[device]:
+        offered = ", ".join(PRECISIONS[device])
+        raise InputError(f"precision {precision!r} is not available on {device}, which offers {offered}")
+    return _open(device, precision)
+
+
+@cache
+def _open(device: str, precision: str) -> Backend:
+    backend: Backend = import_module(f"{__name__}.{device}").open_backend(precision)
+    return backend

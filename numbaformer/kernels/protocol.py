@@ -1,0 +1,247 @@
+"""What a back end provides: memory, and kernels that fill the caller's buffers.
+
+Ops check every argument before it gets here; kernels check nothing. Any count of rows may be 0.
+An output never overlaps an input. Gradients of weights are added to; every other output is overwritten.
+"""
+
+from typing import Any, NamedTuple, Protocol, TypeAlias
+
+import numpy as np
+from numpy.typing import DTypeLike, NDArray
+
+Buffer: TypeAlias = Any
+"""A C-contiguous array in a device's memory. Above the back end, only its `shape` may be read.
+Activations are `[tokens, width]`, in the back end's precision."""
+
+IDENTITY, RELU, GELU, GELU_TANH = range(4)
+ACTIVATIONS = {None: IDENTITY, "relu": RELU, "gelu": GELU, "gelu_tanh": GELU_TANH}
+UNLIMITED = 1 << 30
+
+
+class Weight(Protocol):
+    """A parameter as kernels see it. Matrices are `[out, in]`."""
+
+    data: Buffer  # float32
+    grad: Buffer | None  # float32, or None when no gradient is wanted
+    version: int  # changes whenever `data` does
+    forms: dict[str, Any]  # the back end's own copies, such as packed panels, checked against `version`
+
+
+class Dropout(NamedTuple):
+    """Feature j of token i survives if `maths.keeps(maths.row_hash(keys[i], site, 0), j, threshold)`.
+
+    In attention the head takes the place of the 0, and j is the key's place in its sequence.
+    """
+
+    keys: Buffer  # int32 [tokens]: the bits of a hash of the seed, the step, the row and the position
+    site: int  # which of the step's dropouts this is
+    threshold: int  # the rate, in 65536ths
+    scale: float  # what survivors are multiplied by
+
+
+class Epilogue(NamedTuple):
+    """What happens to a result z while it is still in registers: `dropout(activation(z)) + residual`."""
+
+    activation: int = IDENTITY
+    saved: Buffer | None = None  # receives z itself, for the backward pass
+    slope_at: Buffer | None = None  # backward: z times the activation's slope here replaces activation(z)
+    dropout: Dropout | None = None
+    residual: Buffer | None = None
+
+
+class Columns(NamedTuple):
+    """Adjacent columns of a buffer, such as the keys within a fused projection."""
+
+    buffer: Buffer
+    start: int
+    width: int
+
+
+class Spans(NamedTuple):
+    """Where each sequence lies among a buffer's rows."""
+
+    bounds: Buffer  # int32 [sequences, 2]: first row, length
+    longest: int
+
+
+class Indices(NamedTuple):
+    """A row of a table for each token."""
+
+    values: Buffer  # int32 [tokens]
+    order: Buffer | None  # int32 [tokens]: a stable argsort of `values`, present in training
+
+
+class Attention(NamedTuple):
+    """softmax(scale · queries · keysᵀ + bias) · values, for each sequence and head.
+
+    The last query of a sequence lines up with its last key. A query then sees the keys for which
+    `maths.visible(query, key, behind, ahead)` holds and the bias is not -inf. If there are none, its
+    output and gradients are 0. Query head h uses key head `h // (heads / key heads)`.
+
+    The query spans cover every row of the queries. So do the key spans whenever there is a backward
+    pass; otherwise they may repeat (beams of one sentence) or leave gaps of unwritten rows (a cache).
+    """
+
+    queries: Columns  # [query tokens, heads · head_size]
+    keys: Columns  # [key tokens, key heads · head_size]
+    values: Columns
+    query_spans: Spans
+    key_spans: Spans
+    head_size: int
+    scale: float
+    behind: int = UNLIMITED
+    ahead: int = UNLIMITED
+    bias: Buffer | None = None  # float32, flat
+    bias_strides: tuple[int, int, int, int] = (0, 0, 0, 0)  # elements per sequence, head, query and key
+    dropout: Dropout | None = None  # on the attention weights, keyed by the query
+
+
+class AdamWStep(NamedTuple):
+    """With g the clipped gradient: m = β1·m + (1-β1)·g, v = β2·v + (1-β2)·g², and then
+
+    w = w·(1 - lr·weight_decay) - lr · (m / correction1) / (sqrt(v / correction2) + eps).
+    """
+
+    lr: float
+    beta1: float
+    beta2: float
+    correction1: float
+    correction2: float
+    eps: float
+    weight_decay: float
+    decayed: int  # only this many leading elements decay; a multiple of 64
+    clip_norm: float  # g = gradient · min(1, clip_norm / (norm + 1e-6)); may be inf
+
+
+class Backend(Protocol):
+    """One device in one precision. Back ends on one device share their memory."""
+
+    device: str
+    precision: str
+
+    def empty(self, shape: tuple[int, ...], dtype: DTypeLike | None = None) -> Buffer:
+        """Unwritten activations, or float32 or int32, from the pool, which takes it back once unused."""
+
+    def upload(self, array: NDArray[np.floating[Any]]) -> Buffer:
+        """A copy of a matrix of any strides, as activations."""
+
+    def stage(self, array: NDArray[np.int32] | NDArray[np.float32]) -> Buffer:
+        """A read-only copy in the same type. Whatever is staged between two kernels travels together."""
+
+    def download(self, buffer: Buffer) -> NDArray[Any]:
+        """A new float32 or int32 array that the caller owns. It waits for the device."""
+
+    def zeros(self, size: int) -> Buffer:
+        """Flat float32 memory from outside the pool, for weights, gradients and moments."""
+
+    def view(self, flat: Buffer, start: int, shape: tuple[int, ...]) -> Buffer:
+        """Part of what `zeros` gave. `start` is a multiple of 64."""
+
+    def write(self, buffer: Buffer, array: NDArray[np.float32]) -> None:
+        """Overwrite what `zeros` or `view` gave with an array of the same shape."""
+
+    def set_threads(self, count: int) -> None:
+        """Use this many of the processor's threads, where that applies."""
+
+    def linear(self, x: Buffer, weight: Weight, bias: Weight | None, out: Buffer, epilogue: Epilogue) -> None:
+        """out = epilogue(x · weightᵀ + bias)."""
+
+    def linear_input_gradient(self, dy: Buffer, weight: Weight, dx: Buffer, epilogue: Epilogue) -> None:
+        """dx = epilogue(dy · weight)."""
+
+    def linear_weight_gradient(self, dy: Buffer, x: Buffer, weight: Weight, bias: Weight | None) -> None:
+        """weight.grad += dyᵀ · x and bias.grad += the sum of dy's rows, for each that has a `grad`."""
+
+    def elementwise(self, x: Buffer, out: Buffer, epilogue: Epilogue) -> None:
+        """out = epilogue(x)."""
+
+    def layer_norm(
+        self, x: Buffer, weight: Weight, bias: Weight, eps: float, out: Buffer, statistics: Buffer
+    ) -> None:
+        """Normalise each row. `statistics` is float32 [tokens, 2]: the mean, and 1 / deviation."""
+
+    def layer_norm_backward(
+        self,
+        dy: Buffer,
+        x: Buffer,
+        weight: Weight,
+        bias: Weight,
+        statistics: Buffer,
+        dx: Buffer,
+        residual: Buffer | None,
+    ) -> None:
+        """dx = the gradient + residual. Adds to weight.grad and bias.grad, for each that has one."""
+
+    def embed(
+        self,
+        table: Weight,
+        ids: Buffer,
+        scale: float,
+        position_table: Weight | None,
+        positions: Buffer,
+        dropout: Dropout | None,
+        out: Buffer,
+    ) -> None:
+        """out = dropout(scale · table[ids] + position_table[positions])."""
+
+    def embed_backward(self, dy: Buffer, indices: Indices, scale: float, table: Weight) -> None:
+        """table.grad[indices.values[i]] += scale · dy[i], in an order that the indices alone fix."""
+
+    def attention(self, problem: Attention, out: Buffer, log_sum_exp: Buffer) -> None:
+        """`log_sum_exp` is float32 [query tokens, heads]; only `attention_backward` reads it."""
+
+    def attention_backward(
+        self,
+        problem: Attention,
+        out: Buffer,
+        log_sum_exp: Buffer,
+        dout: Buffer,
+        gradients: tuple[Columns, Columns, Columns],
+    ) -> None:
+        """Fill the gradients of the queries, keys and values, each laid out as its input is."""
+
+    def cross_entropy(
+        self,
+        x: Buffer,
+        weight: Weight,
+        bias: Weight | None,
+        targets: Buffer,
+        smoothing: float,
+        scale: float,
+        losses: Buffer,
+        dx: Buffer | None,
+    ) -> None:
+        """Project to logits, a chunk at a time, and put each row's loss in float32 `losses` [tokens].
+
+        A loss is `-(1 - smoothing) · log p[target] - smoothing · mean(log p)`. Given `dx`, also find the
+        gradients of `scale · sum(losses)`: fill `dx`, and add to each `grad` that exists.
+        """
+
+    def best_candidates(self, logits: Buffer, ids: Buffer, log_probs: Buffer) -> None:
+        """Each row's k likeliest columns, best first and the lower id on a tie, with their log-softmax.
+
+        `ids` is int32 and `log_probs` float32, both [rows, k], with k at most the count of columns.
+        Every id is a column even when the logits hold NaN.
+        """
+
+    def mean_rows(self, x: Buffer, spans: Spans, out: Buffer) -> None:
+        """out[s] = the mean of span s, or 0 if it is empty."""
+
+    def mean_rows_backward(self, dy: Buffer, spans: Spans, dx: Buffer) -> None:
+        """Every row of span s becomes dy[s] / its length. The spans cover dx."""
+
+    def copy_rows(
+        self, source: Columns, source_rows: Buffer | None, target: Columns, target_rows: Buffer | None
+    ) -> None:
+        """target[target_rows[i]] = source[source_rows[i]], for int32 rows; None stands for 0, 1, 2, ...
+
+        A source row of -1 gives zeros. Target rows are distinct, and those not named are left alone.
+        """
+
+    def adamw(
+        self, values: Buffer, gradients: Buffer, moments: tuple[Buffer, Buffer], step: AdamWStep, norm: Buffer
+    ) -> None:
+        """Clip, update, and zero the gradients, over flat buffers whose size is a multiple of 64.
+
+        float32 `norm` [1] receives the gradients' norm. If that is not finite, they are only zeroed.
+        """
