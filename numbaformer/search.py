@@ -1,0 +1,251 @@
+"""Greedy search, sampling and beam search, in NumPy, over any `Engine`.
+
+A sequence's result depends on that sequence alone, never on the rest of its batch, and a sequence
+that has finished leaves the batch.
+"""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple, Protocol, TypeAlias
+
+import numpy as np
+from numpy.typing import NDArray
+
+from numbaformer.errors import InputError
+
+Tokens: TypeAlias = Sequence[int] | NDArray[np.integer[Any]]
+Integers: TypeAlias = NDArray[np.int64]
+
+
+class Candidates(NamedTuple):
+    """Each row's likeliest next tokens, best first and the lower id on a tie."""
+
+    ids: NDArray[np.integer[Any]]  # [rows, count]
+    log_probs: NDArray[np.floating[Any]]  # [rows, count], normalised over the whole vocabulary
+
+
+class Rows(Protocol):
+    """Sequences that are being written, with their key-value cache."""
+
+    def candidates(self, count: int) -> Candidates:
+        """The `count` likeliest next tokens of each row. `count` is at most the vocabulary's size."""
+
+    def advance(self, parents: Integers, tokens: Integers) -> None:
+        """Make row i the old row `parents[i]` followed by `tokens[i]`.
+
+        Old rows may be repeated, reordered or left out. At least one row remains.
+        """
+
+
+class Engine(Protocol):
+    """A model that writes tokens, run natively or by ONNX Runtime."""
+
+    @property
+    def vocab_size(self) -> int:
+        """How many ids there are."""
+
+    def start(self, prefixes: Sequence[Tokens], sources: Sequence[Tokens] | None, steps: int) -> Rows:
+        """One row for each prefix, none of them empty. `advance` will be called fewer than `steps` times.
+
+        For a translator each prefix is the start token, and `sources` goes to the encoder.
+        For a language model each prefix is a prompt, and `sources` is None.
+        """
+
+
+class Hypothesis(NamedTuple):
+    """What was written after one prefix."""
+
+    tokens: list[int]  # without the end token
+    log_prob: float  # of the tokens, and of the end token if there was one
+    ended: bool  # False if the limit cut it short
+
+
+@dataclass(frozen=True)
+class Strategy:
+    """How the next token is chosen: greedily by default, by sampling when `temperature` is above 0.
+
+    With several `beams`, the winner has the highest `log_prob / length ** length_penalty`, where the
+    length counts the new tokens and the end token. Sampling divides the logits by `temperature`, keeps
+    the `top_k` likeliest tokens, and of those the fewest whose share reaches `top_p`.
+    """
+
+    beams: int = 1
+    length_penalty: float = 1.0
+    temperature: float = 0.0
+    top_k: int | None = None
+    top_p: float = 1.0
+    min_new_tokens: int = 0
+    seed: int = 0
+
+    def __post_init__(self) -> None:
+        rules = {
+            "beams": (_is_whole(self.beams, 1), "a whole number of at least 1"),
+            "length_penalty": (math.isfinite(self.length_penalty), "a finite number"),
+            "temperature": (0 <= self.temperature < math.inf, "0 or more"),
+            "top_k": (self.top_k is None or _is_whole(self.top_k, 1), "a whole number of at least 1"),
+            "top_p": (0 < self.top_p <= 1, "above 0 and at most 1"),
+            "min_new_tokens": (_is_whole(self.min_new_tokens, 0), "a whole number, 0 or more"),
+            "seed": (_is_whole(self.seed, 0), "a whole number, 0 or more"),
+        }
+        for name, (holds, wanted) in rules.items():
+            if not holds:
+                raise InputError(f"{name} must be {wanted}, not {getattr(self, name)!r}")
+        if self.temperature > 0 and self.beams > 1:
+            raise InputError("beam search does not sample: give beams or a temperature, not both")
+        if self.temperature == 0 and (self.top_k is not None or self.top_p < 1):
+            raise InputError("top_k and top_p apply to sampling: give a temperature above 0 as well")
+
+
+def generate(
+    engine: Engine,
+    prefixes: Sequence[Tokens],
+    sources: Sequence[Tokens] | None = None,
+    *,
+    limits: int | Sequence[int],
+    end: int | None,
+    strategy: Strategy | None = None,
+    keys: Sequence[int] | None = None,
+) -> list[Hypothesis]:
+    """Continue each prefix until the token `end`, or for at most its limit of tokens, `end` included.
+
+    When sampling, a sequence's random numbers come from the seed and its key, by default its index.
+    """
+    strategy = strategy or Strategy()
+    count = len(prefixes)
+    for name, values in (("sources", sources), ("keys", keys), ("limits", limits)):
+        if values is not None and not isinstance(values, int | np.integer) and len(values) != count:
+            raise InputError(f"there are {count} prefixes but {len(values)} {name}")
+    if count == 0:
+        return []
+    each_limit = np.broadcast_to(np.asarray(limits, np.int64), count)
+    if each_limit.min() < 1:
+        raise InputError(f"the limit on new tokens must be at least 1, not {each_limit.min()}")
+    if any(len(prefix) == 0 for prefix in prefixes):
+        raise InputError("a prompt needs at least one token")
+    rows = engine.start(prefixes, sources, int(each_limit.max()))
+    search = _Search(rows, engine.vocab_size, each_limit, -1 if end is None else end, strategy)
+    if strategy.beams > 1:
+        return search.with_beams()
+    return search.token_by_token(range(count) if keys is None else keys)
+
+
+def best_candidates(logits: NDArray[np.floating[Any]], count: int) -> Candidates:
+    """The candidates of `[rows, vocabulary]` logits, for engines that hold them in NumPy."""
+    shifted = logits - logits.max(axis=1, keepdims=True)
+    log_sum = np.log(np.exp(shifted).sum(axis=1, keepdims=True))
+    if count > 32:
+        ids = np.argsort(-shifted, axis=1, kind="stable")[:, :count]
+        return Candidates(ids, np.take_along_axis(shifted, ids, axis=1) - log_sum)
+    # A few passes of argmax beat a partition, and break ties towards the lower id.
+    every_row = np.arange(len(logits))
+    ids = np.empty((len(logits), count), np.int64)
+    values = np.empty((len(logits), count), shifted.dtype)
+    np.maximum(shifted, np.finfo(shifted.dtype).min, out=shifted)  # -inf is kept to mark those taken
+    for place in range(count):
+        ids[:, place] = best = shifted.argmax(axis=1)
+        values[:, place] = shifted[every_row, best]
+        shifted[every_row, best] = -np.inf
+    return Candidates(ids, values - log_sum)
+
+
+@dataclass
+class _Search:
+    rows: Rows
+    vocab_size: int
+    limits: Integers
+    end: int
+    strategy: Strategy
+
+    def candidates(self, count: int, length: int) -> tuple[Integers, NDArray[np.float64]]:
+        """Candidates for the `length`-th new token, without the end token while it is too early."""
+        too_early = self.end >= 0 and length <= self.strategy.min_new_tokens
+        found = self.rows.candidates(min(count + too_early, self.vocab_size))
+        ids, log_probs = found.ids.astype(np.int64), found.log_probs.astype(np.float64)
+        if np.isnan(log_probs).any():
+            raise InputError("the model's scores are not numbers: its weights are damaged or have diverged")
+        if too_early:
+            kept = np.argsort(ids == self.end, axis=1, kind="stable")[:, : max(ids.shape[1] - 1, 1)]
+            return np.take_along_axis(ids, kept, axis=1), np.take_along_axis(log_probs, kept, axis=1)
+        return ids, log_probs
+
+    def token_by_token(self, keys: Sequence[int]) -> list[Hypothesis]:
+        """Greedy search or sampling: one row a sequence."""
+        strategy, count = self.strategy, len(self.limits)
+        sampling = strategy.temperature > 0
+        generators = [np.random.default_rng([strategy.seed, key]) for key in keys] if sampling else []
+        width = (strategy.top_k or self.vocab_size) if sampling else 1
+        written: list[list[int]] = [[] for _ in range(count)]
+        totals = np.zeros(count)
+        owners = np.arange(count)  # the sequence of each row
+        for length in range(1, int(self.limits.max()) + 1):
+            ids, log_probs = self.candidates(width, length)
+            choices = np.zeros(len(owners), np.int64)
+            if sampling:
+                choices = _draw(log_probs, strategy, np.array([generators[i].random() for i in owners]))
+            every_row = np.arange(len(owners))
+            tokens = ids[every_row, choices]
+            totals[owners] += log_probs[every_row, choices]
+            for owner, token in zip(owners.tolist(), tokens.tolist(), strict=True):
+                written[owner].append(token)
+            alive = np.flatnonzero((tokens != self.end) & (length < self.limits[owners]))
+            if len(alive) == 0:
+                break
+            self.rows.advance(alive, tokens[alive])
+            owners = owners[alive]
+        return [self.hypothesis(tokens, total) for tokens, total in zip(written, totals, strict=True)]
+
+    def with_beams(self) -> list[Hypothesis]:
+        """Each hypothesis that finishes narrows its sequence's beam by one.
+
+        A row is given up early only when no continuation of it could beat the best finished one, so a
+        beam that is wide enough gives the result of exhaustive search.
+        """
+        beams, penalty, count = self.strategy.beams, self.strategy.length_penalty, len(self.limits)
+        winners = [Hypothesis([], -math.inf, False) for _ in range(count)]
+        best = np.full(count, -np.inf)
+        widths = np.full(count, beams)
+        owners, totals, written = np.arange(count), np.zeros(count), np.zeros((count, 0), np.int64)
+        for length in range(1, int(self.limits.max()) + 1):
+            ids, log_probs = self.candidates(beams, length)
+            parents = np.repeat(np.arange(len(owners)), ids.shape[1])
+            owners, totals = owners[parents], totals[parents] + log_probs.ravel()
+            order = np.lexsort((-totals, owners))
+            ranks = np.arange(len(order)) - np.searchsorted(owners[order], owners[order])
+            chosen = order[ranks < widths[owners[order]]]
+            parents, owners, totals = parents[chosen], owners[chosen], totals[chosen]
+            tokens = ids.ravel()[chosen]
+            written = np.column_stack([written[parents], tokens])
+
+            finished = (tokens == self.end) | (length >= self.limits[owners])
+            for row in np.flatnonzero(finished):
+                owner, score = owners[row], totals[row] / length**penalty
+                widths[owner] -= 1
+                if score > best[owner]:
+                    best[owner], winners[owner] = score, self.hypothesis(written[row].tolist(), totals[row])
+
+            # A total can only fall, so the most that a row can score is at the kindest length.
+            kindest = self.limits[owners] if penalty > 0 else length + 1
+            alive = np.flatnonzero(~finished & (totals / np.power(kindest, float(penalty)) > best[owners]))
+            if len(alive) == 0:
+                break
+            self.rows.advance(parents[alive], tokens[alive])
+            owners, totals, written = owners[alive], totals[alive], written[alive]
+        return winners
+
+    def hypothesis(self, tokens: list[int], total: float) -> Hypothesis:
+        ended = tokens[-1] == self.end
+        return Hypothesis(tokens[:-1] if ended else tokens, float(total), ended)
+
+
+def _draw(log_probs: NDArray[np.float64], strategy: Strategy, uniform: NDArray[np.float64]) -> Integers:
+    """A column of each row, whose candidates are sorted, by inverting the cumulative distribution."""
+    cumulative = np.exp((log_probs - log_probs[:, :1]) / strategy.temperature).cumsum(axis=1)
+    last = (cumulative < strategy.top_p * cumulative[:, -1:]).sum(axis=1, keepdims=True)
+    mass = np.take_along_axis(cumulative, last, axis=1)
+    choices: Integers = (cumulative < uniform[:, None] * mass).sum(axis=1)
+    return choices
+
+
+def _is_whole(value: object, least: int) -> bool:
+    return isinstance(value, int | np.integer) and int(value) >= least
