@@ -1,1 +1,60 @@
-"""Train and run Transformers on Numba kernels, and ship them as ONNX."""
+"""Train and run Transformers on Numba kernels, and ship them as ONNX.
+
+Names load on first use, so that importing the package costs nothing.
+"""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from numbaformer import export, functional, nn, ops, reference, testing
+    from numbaformer.core.decoding import Decoding
+    from numbaformer.core.module import Module, Parameter
+    from numbaformer.core.run import Run, Training
+    from numbaformer.core.tensor import Loss, Tensor, Tokens
+    from numbaformer.errors import DeviceError, Error, InputError
+    from numbaformer.models import Classifier, LanguageModel, Model, Seq2Seq
+    from numbaformer.models.storage import load_weights, save_weights
+    from numbaformer.nn import Config
+    from numbaformer.ops import custom_op
+    from numbaformer.pipeline import Pipeline, load, train
+    from numbaformer.training import schedules
+    from numbaformer.training.optimiser import AdamW
+    from numbaformer.training.trainer import Trainer
+
+_SUBMODULES = {name: name for name in ("export", "functional", "nn", "ops", "reference", "testing")}
+_SUBMODULES["schedules"] = "training.schedules"
+_HOMES = {
+    "core.decoding": ("Decoding",),
+    "core.module": ("Module", "Parameter"),
+    "core.run": ("Run", "Training"),
+    "core.tensor": ("Loss", "Tensor", "Tokens"),
+    "errors": ("DeviceError", "Error", "InputError"),
+    "models": ("Classifier", "LanguageModel", "Model", "Seq2Seq"),
+    "models.storage": ("load_weights", "save_weights"),
+    "nn": ("Config",),
+    "ops": ("custom_op",),
+    "pipeline": ("Pipeline", "load", "train"),
+    "training.optimiser": ("AdamW",),
+    "training.trainer": ("Trainer",),
+}
+
+__all__ = [
+    "AdamW", "Classifier", "Config", "Decoding", "DeviceError", "Error", "InputError", "LanguageModel",
+    "Loss", "Model", "Module", "Parameter", "Pipeline", "Run", "Seq2Seq", "Tensor", "Tokens", "Trainer",
+    "Training", "custom_op", "export", "functional", "load", "load_weights", "nn", "ops", "reference",
+    "save_weights", "schedules", "testing", "train",
+]  # fmt: skip
+
+
+def __getattr__(name: str) -> Any:
+    if name in _SUBMODULES:
+        return import_module(f"{__name__}.{_SUBMODULES[name]}")
+    for home, names in _HOMES.items():
+        if name in names:
+            return getattr(import_module(f"{__name__}.{home}"), name)
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+
+
+def __dir__() -> list[str]:
+    return __all__

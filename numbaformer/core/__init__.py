@@ -1,0 +1,1 @@
+"""Tensors, parameters and modules, and the runs that decide what an op does with them."""

@@ -1,0 +1,90 @@
+"""Batches without padding: sequences lie end to end, and a layout says where each one starts."""
+
+from collections.abc import Sequence
+from functools import cached_property
+from typing import Any, TypeAlias
+
+import numpy as np
+from numpy.typing import NDArray
+
+from numbaformer.errors import InputError
+from numbaformer.kernels.protocol import Backend, Buffer, Indices, Spans
+
+Integers: TypeAlias = NDArray[np.integer[Any]]
+Sequences: TypeAlias = Sequence[Sequence[int] | Integers] | Integers
+
+
+def pack(sequences: Sequences, name: str = "sequences") -> tuple[Integers, Integers]:
+    """All the ids end to end, and each sequence's length."""
+    try:
+        lengths = np.fromiter(map(len, sequences), np.int64)
+        filled = sequences if lengths.all() else [ids for ids in sequences if len(ids)]
+        ids = np.concatenate(filled) if len(filled) else np.zeros(0, np.int64)
+    except (TypeError, ValueError) as error:
+        raise InputError(f"{name} must be a list of sequences of integers ({error})") from None
+    if ids.dtype.kind not in "iu" or ids.ndim != 1:
+        found = f"{ids.dtype} values" if ids.ndim == 1 else "nested sequences"
+        raise InputError(f"{name} must be a list of sequences of integers, but holds {found}")
+    return ids, lengths
+
+
+def stage_spans(backend: Backend, starts: Integers, lengths: Integers) -> Spans:
+    bounds = np.empty((len(lengths), 2), np.int32)
+    bounds[:, 0], bounds[:, 1] = starts, lengths
+    return Spans(backend.stage(bounds), int(lengths.max(initial=0)))
+
+
+def stage_indices(backend: Backend, values: Integers, ordered: bool) -> Indices:
+    order = None
+    if ordered:
+        # NumPy sorts 16-bit keys by radix, several times faster than wider ones.
+        keys = values.astype(np.uint16) if values.max(initial=0) < 1 << 16 else values
+        order = backend.stage(np.argsort(keys, kind="stable").astype(np.int32))
+    return Indices(backend.stage(values.astype(np.int32)), order)
+
+
+class Layout:
+    """Which rows of a `[tokens, width]` tensor belong to which sequence.
+
+    `past` counts each sequence's earlier tokens, when decoding. `row_keys` seeds each one's dropout,
+    when training.
+    """
+
+    def __init__(
+        self,
+        backend: Backend,
+        lengths: Integers,
+        past: Integers | None = None,
+        row_keys: NDArray[np.uint32] | None = None,
+    ) -> None:
+        self.lengths = lengths
+        self.starts = np.cumsum(lengths) - lengths
+        self.tokens = int(lengths.sum())
+        self.row_keys = row_keys
+        first = self.starts if past is None else self.starts - past
+        self.host_positions = np.arange(self.tokens) - np.repeat(first, lengths)
+        self.reach = int(self.host_positions.max(initial=-1)) + 1  # the positions that a table must hold
+        self._backend = backend
+        # Staged now, not on first use, so that a batch reaches the device in one piece.
+        self.spans = stage_spans(backend, self.starts, lengths)
+        self.positions = stage_indices(backend, self.host_positions, row_keys is not None)
+        self.dropout_keys: Buffer | None = None
+        if row_keys is not None:
+            keys = np.repeat(row_keys, lengths) + self.host_positions.astype(np.uint32) * np.uint32(
+                0x2545F491
+            )
+            self.dropout_keys = backend.stage(keys.view(np.int32))
+
+    def __len__(self) -> int:
+        return len(self.lengths)
+
+    def matches(self, other: "Layout") -> bool:
+        return self is other or np.array_equal(self.lengths, other.lengths)
+
+    def sequence_of(self, row: int) -> int:
+        return int(np.searchsorted(self.starts + self.lengths, row, side="right"))
+
+    @cached_property
+    def pooled(self) -> "Layout":
+        """The same sequences with one row each."""
+        return Layout(self._backend, np.ones(len(self), np.int64), row_keys=self.row_keys)

@@ -1,0 +1,119 @@
+"""Parameters, and the modules that hold them."""
+
+from collections.abc import Iterator, Mapping
+from typing import Any, Self
+
+import numpy as np
+from numpy.typing import ArrayLike, NDArray
+
+from numbaformer.errors import InputError
+from numbaformer.kernels import get_backend
+from numbaformer.kernels.protocol import Buffer
+
+
+class Parameter:
+    """A float32 array that training updates. To tie two weights, assign the same parameter twice."""
+
+    def __init__(self, values: ArrayLike, trainable: bool = True) -> None:
+        self.data: Buffer = np.array(values, np.float32, order="C")
+        self.shape: tuple[int, ...] = self.data.shape
+        self.size: int = self.data.size
+        self.grad: Buffer | None = None
+        self.device = "cpu"
+        self.trainable = trainable
+        self.version = 0
+        self.forms: dict[str, Any] = {}
+
+    def numpy(self) -> NDArray[np.float32]:
+        """A copy of the values."""
+        return get_backend(self.device).download(self.data)
+
+    def gradient(self) -> NDArray[np.float32]:
+        """A copy of the gradient gathered since the last update."""
+        if self.grad is None:
+            return np.zeros(self.shape, np.float32)
+        return get_backend(self.device).download(self.grad)
+
+    def assign(self, values: ArrayLike) -> None:
+        array = np.asarray(values, np.float32)
+        if array.shape != self.shape:
+            raise InputError(
+                f"values of shape {array.shape} cannot replace a parameter of shape {self.shape}"
+            )
+        get_backend(self.device).write(self.data, array)
+        self.version += 1
+
+    def zero_gradient(self) -> None:
+        if self.grad is not None:
+            get_backend(self.device).write(self.grad, np.zeros(self.shape, np.float32))
+
+    def allocate(self, device: str) -> Buffer:
+        backend = get_backend(device)
+        return backend.view(backend.zeros(self.size), 0, self.shape)
+
+    def move(self, device: str, data: Buffer, grad: Buffer | None) -> None:
+        """Carry the values, and any gradient, into other memory. `grad` holds zeros."""
+        backend = get_backend(device)
+        backend.write(data, self.numpy())
+        if grad is not None and self.grad is not None:
+            backend.write(grad, self.gradient())
+        self.device, self.data, self.grad, self.forms = device, data, grad, {}
+        self.version += 1
+
+
+class Constant(Parameter):
+    """A table that follows from the configuration, so it is neither trained nor saved."""
+
+    def __init__(self, values: ArrayLike) -> None:
+        super().__init__(values, trainable=False)
+
+
+class Module:
+    """Parameters and a forward-only `__call__` made of ops. Parameters are found among the attributes."""
+
+    def parameters(self) -> dict[str, Parameter]:
+        """Each distinct parameter, under the first dotted name that reaches it."""
+        return {name: found for name, found in self._tables().items() if not isinstance(found, Constant)}
+
+    def weights(self) -> dict[str, NDArray[np.float32]]:
+        """A copy of every parameter's values."""
+        return {name: parameter.numpy() for name, parameter in self.parameters().items()}
+
+    def load_weights(self, weights: Mapping[str, NDArray[Any]]) -> None:
+        """Replace every parameter's values, or none of them if a name or a shape is wrong."""
+        parameters = self.parameters()
+        for name in sorted(parameters.keys() ^ weights.keys()):
+            raise InputError(f"weight {name} is {'missing' if name in parameters else 'not in the model'}")
+        for name, parameter in parameters.items():
+            if weights[name].shape != parameter.shape:
+                raise InputError(f"weight {name} has shape {weights[name].shape}, not {parameter.shape}")
+        for name, parameter in parameters.items():
+            parameter.assign(weights[name])
+
+    @property
+    def device(self) -> str:
+        return next((parameter.device for _, parameter in _walk(self, "", set())), "cpu")
+
+    def to(self, device: str) -> Self:
+        """Move the parameters to `cpu` or `cuda`."""
+        get_backend(device)
+        for parameter in self._tables().values():
+            if parameter.device != device:
+                grad = None if parameter.grad is None else parameter.allocate(device)
+                parameter.move(device, parameter.allocate(device), grad)
+        return self
+
+    def _tables(self) -> dict[str, Parameter]:
+        return dict(_walk(self, "", set()))
+
+
+def _walk(value: object, name: str, seen: set[int]) -> Iterator[tuple[str, Parameter]]:
+    if not isinstance(value, Parameter | Module | dict | list | tuple) or id(value) in seen:
+        return
+    seen.add(id(value))
+    if isinstance(value, Parameter):
+        yield name, value
+        return
+    fields = vars(value) if isinstance(value, Module) else value
+    for key, child in fields.items() if isinstance(fields, dict) else enumerate(fields):
+        yield from _walk(child, f"{name}.{key}" if name else str(key), seen)

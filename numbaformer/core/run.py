@@ -1,0 +1,149 @@
+"""Runs: one pass of a batch through a model. `Run` infers; `Training` also keeps a tape."""
+
+from collections.abc import Callable, Sequence
+from functools import wraps
+from typing import Any, ParamSpec, TypeVar
+
+import numpy as np
+from numpy.typing import ArrayLike, NDArray
+
+from numbaformer.core.layout import Integers, Layout, Sequences, pack
+from numbaformer.core.module import Parameter
+from numbaformer.core.tensor import Gradient, Tensor, Tokens
+from numbaformer.errors import InputError
+from numbaformer.kernels import get_backend, maths
+from numbaformer.kernels.protocol import Buffer, Dropout
+
+Arguments = ParamSpec("Arguments")
+Result = TypeVar("Result")
+
+
+def op(function: Callable[Arguments, Result]) -> Callable[Arguments, Result]:
+    """Mark a function as an op: the run of its first argument decides what a call does."""
+
+    @wraps(function)
+    def call(*args: Arguments.args, **kwargs: Arguments.kwargs) -> Result:
+        if not args or not isinstance(args[0], Tensor | Tokens):
+            found = type(args[0]).__name__ if args else "nothing"
+            raise InputError(f"{function.__name__} takes a run's tensor or tokens first, not {found}")
+        result: Result = args[0].run.apply(function, args, kwargs)
+        return result
+
+    return call
+
+
+class Run:
+    """Inference: ops launch their kernels and keep nothing."""
+
+    training = False
+
+    def __init__(self, device: str = "cpu", precision: str = "float32") -> None:
+        self.backend = get_backend(device, precision)
+
+    def tokens(self, sequences: Sequences) -> Tokens:
+        """A batch of sequences of token ids, of any lengths."""
+        return self.packed_tokens(*pack(sequences))
+
+    def packed_tokens(self, ids: Integers, lengths: Integers) -> Tokens:
+        return Tokens(self, self.layout(lengths), ids, ordered=self.training)
+
+    def tensor(self, sequences: Sequence[ArrayLike]) -> Tensor:
+        """A batch of `[length, width]` arrays."""
+        arrays = [np.asarray(sequence, np.float32) for sequence in sequences]
+        if any(a.ndim != 2 or not a.shape[1] for a in arrays) or len({a.shape[1] for a in arrays}) != 1:
+            raise InputError(f"expected [length, width] arrays of one width, not {[a.shape for a in arrays]}")
+        layout = self.layout(np.array([len(array) for array in arrays]))
+        return Tensor(self, layout, self.backend.upload(np.concatenate(arrays)))
+
+    def layout(self, lengths: Integers) -> Layout:
+        return Layout(self.backend, lengths)
+
+    def apply(self, function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        """Carry out an op. An exporter emits graph nodes here instead."""
+        return function(*args, **kwargs)
+
+    def read(self, data: Buffer) -> NDArray[np.float32]:
+        return self.backend.download(data)
+
+    def check(self, parameter: Parameter | None, name: str, shape: tuple[int, ...]) -> None:
+        """Make sure that a kernel may use a parameter as an array of this shape."""
+        if parameter is None:
+            return
+        if parameter.shape != shape or not parameter.size:
+            raise InputError(f"{name} has shape {parameter.shape}, but its input calls for {shape}")
+        if parameter.device != self.backend.device:
+            device = self.backend.device
+            raise InputError(
+                f"{name} is on {parameter.device}, the run on {device}: call model.to({device!r})"
+            )
+        if not parameter.trainable:
+            parameter.grad = None
+        elif self.training and parameter.grad is None:
+            parameter.grad = parameter.allocate(parameter.device)
+
+    def dropout(self, rate: float, layout: Layout) -> Dropout | None:
+        return None
+
+    def record(self, out: Tensor, backward: Callable[[Buffer], None]) -> Tensor:
+        """Note the function that passes `out`'s gradient on to the op's inputs."""
+        return out
+
+
+class Training(Run):
+    """Dropout is on, and each op leaves its backward pass on a tape.
+
+    Dropout depends on `seed`, `step`, and a sequence's row in the whole update's batch, of which this
+    run's sequences start at `first_row`.
+    """
+
+    training = True
+
+    def __init__(
+        self,
+        device: str = "cpu",
+        precision: str = "float32",
+        *,
+        seed: int = 0,
+        step: int = 0,
+        first_row: int = 0,
+    ) -> None:
+        super().__init__(device, precision)
+        self._key = maths.mix(maths.mix(np.array([seed & 0xFFFFFFFF], np.uint32)) + np.uint32(step))
+        self._first_row = first_row
+        self._dropouts = 0
+        self._tape: list[tuple[Gradient, Callable[[Buffer], None]]] = []
+
+    def layout(self, lengths: Integers) -> Layout:
+        rows = np.arange(self._first_row, self._first_row + len(lengths), dtype=np.uint32)
+        return Layout(self.backend, lengths, row_keys=maths.mix(maths.mix(rows) + self._key))
+
+    def dropout(self, rate: float, layout: Layout) -> Dropout | None:
+        if not 0 <= rate < 1:
+            raise InputError(f"a dropout rate must be at least 0 and below 1, not {rate}")
+        if rate == 0:
+            return None
+        self._dropouts += 1
+        site = self._dropouts * 0x632BE5AB & 0x7FFFFFFF  # far from every other site
+        return Dropout(layout.dropout_keys, site, round(rate * 65536), 1 / (1 - rate))
+
+    def record(self, out: Tensor, backward: Callable[[Buffer], None]) -> Tensor:
+        self._tape.append((out.gradient, backward))
+        return out
+
+    def backward(self, result: Tensor, gradient: ArrayLike | None = None) -> None:
+        """Add to each parameter's gradient, given that of `result`. By default the loss is its sum."""
+        values = np.ones(result.data.shape) if gradient is None else np.asarray(gradient, np.float32)
+        if values.shape != result.data.shape:
+            raise InputError(f"the gradient has shape {values.shape}, but the result {result.data.shape}")
+        if result.run is not self:
+            raise InputError("the result comes from another run")
+        result.gradient.add(self.backend, self.backend.upload(values))
+        self.unwind()
+
+    def unwind(self) -> None:
+        """Play the tape backwards, letting go of each op's buffers as soon as it is done."""
+        while self._tape:
+            gradient, backward = self._tape.pop()
+            value, gradient.value = gradient.value, None
+            if value is not None:
+                backward(value)

@@ -1,0 +1,53 @@
+"""A model's files: `model.safetensors` holds weights by name, and `config.json` what rebuilds it."""
+
+import os
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any
+
+from safetensors import SafetensorError
+from safetensors.numpy import load_file, save
+
+from numbaformer.core.module import Module
+from numbaformer.errors import InputError
+from numbaformer.models.base import Model
+from numbaformer.models.classifier import Classifier
+from numbaformer.models.language_model import LanguageModel
+from numbaformer.models.seq2seq import Seq2Seq
+from numbaformer.nn import Config
+
+_ARCHITECTURES = {kind.__name__: kind for kind in (Seq2Seq, LanguageModel, Classifier)}
+
+
+def save_weights(module: Module, path: str | os.PathLike[str]) -> None:
+    """Write any module's weights. An earlier file is replaced only once the new one is whole."""
+    unfinished = Path(f"{os.fspath(path)}.partial")
+    unfinished.write_bytes(save(module.weights()))
+    unfinished.replace(path)
+
+
+def load_weights(module: Module, path: str | os.PathLike[str]) -> None:
+    """Fill a module that is built like the one that was saved, on whichever device it is."""
+    try:
+        module.load_weights(load_file(path))
+    except (OSError, SafetensorError, InputError) as error:
+        raise InputError(f"cannot load {os.fspath(path)}: {error}") from None
+
+
+def describe(model: Model) -> dict[str, Any]:
+    """The entries of `config.json` that `build` needs."""
+    labels = {"labels": model.labels} if isinstance(model, Classifier) else {}
+    return {"architecture": type(model).__name__, "config": asdict(model.config), **labels}
+
+
+def build(description: dict[str, Any]) -> Model:
+    """An untrained model of the kind that `describe` described."""
+    name = description.get("architecture")
+    if name not in _ARCHITECTURES:
+        raise InputError(f"architecture must be one of {', '.join(_ARCHITECTURES)}, not {name!r}")
+    try:
+        labels = [description["labels"]] if name == "Classifier" else []
+        model: Model = _ARCHITECTURES[name](Config(**description["config"]), *labels)
+    except (KeyError, TypeError) as error:
+        raise InputError(f"the model's configuration is incomplete or unknown: {error}") from None
+    return model

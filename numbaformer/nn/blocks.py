@@ -1,0 +1,50 @@
+"""A Transformer block, and a stack of them."""
+
+from collections.abc import Callable
+
+from numpy.random import Generator
+
+from numbaformer.core.module import Module
+from numbaformer.core.tensor import Tensor
+from numbaformer.errors import InputError
+from numbaformer.nn.config import Config
+from numbaformer.nn.layers import CrossAttention, FeedForward, LayerNorm, SelfAttention
+
+
+class Block(Module):
+    """Self-attention, attention to a memory if `cross`, and the feed-forward network."""
+
+    def __init__(self, config: Config, rng: Generator, causal: bool = False, cross: bool = False) -> None:
+        self.pre_norm, self.cross = config.norm == "pre", cross
+        self.attention, self.attention_norm = SelfAttention(config, rng, causal), LayerNorm(config.width)
+        if cross:
+            self.cross_attention, self.cross_norm = CrossAttention(config, rng), LayerNorm(config.width)
+        self.feed_forward, self.feed_forward_norm = FeedForward(config, rng), LayerNorm(config.width)
+
+    def __call__(self, x: Tensor, memory: Tensor | None = None) -> Tensor:
+        x = self.add_and_norm(self.attention, self.attention_norm, x)
+        if self.cross:
+            if memory is None:
+                raise InputError("a block with cross-attention needs a memory")
+            x = self.add_and_norm(self.cross_attention, self.cross_norm, x, memory)
+        return self.add_and_norm(self.feed_forward, self.feed_forward_norm, x)
+
+    def add_and_norm(self, layer: Callable[..., Tensor], norm: LayerNorm, x: Tensor, *more: Tensor) -> Tensor:
+        if self.pre_norm:
+            return layer(norm(x), *more, residual=x)
+        return norm(layer(x, *more, residual=x))
+
+
+class Stack(Module):
+    """Blocks in turn. `blocks` is a plain list: any module with a block's call may stand in it."""
+
+    def __init__(
+        self, config: Config, layers: int, rng: Generator, causal: bool = False, cross: bool = False
+    ) -> None:
+        self.blocks: list[Callable[..., Tensor]] = [Block(config, rng, causal, cross) for _ in range(layers)]
+        self.norm = LayerNorm(config.width) if config.norm == "pre" else None
+
+    def __call__(self, x: Tensor, *memory: Tensor) -> Tensor:
+        for block in self.blocks:
+            x = block(x, *memory)
+        return x if self.norm is None else self.norm(x)

@@ -1,0 +1,60 @@
+"""Checks and steps that several ops share."""
+
+from numbaformer.core.module import Parameter
+from numbaformer.core.tensor import Gradient, Tensor
+from numbaformer.errors import InputError
+from numbaformer.kernels.protocol import ACTIVATIONS, Backend, Buffer, Dropout, Epilogue
+
+
+def activation_code(name: str | None) -> int:
+    if name not in ACTIVATIONS:
+        raise InputError(f"activation must be one of {', '.join(filter(None, ACTIVATIONS))}, not {name!r}")
+    return ACTIVATIONS[name]
+
+
+def check_beside(x: Tensor, other: Tensor, name: str, width: int | None = None) -> None:
+    """Make sure that `other` has a row for each of x's, in the same run."""
+    if not isinstance(other, Tensor) or other.run is not x.run or not other.layout.matches(x.layout):
+        raise InputError(f"{name} must be a tensor of the same run and the same sequences as the input")
+    if width is not None and other.width != width:
+        raise InputError(f"{name} has width {other.width}, not {width}")
+
+
+def check_projection(x: Tensor, width: int, weight: Parameter, bias: Parameter | None) -> int:
+    """Make sure that `weight` and `bias` map rows of this width, and return the width they give."""
+    outputs = weight.shape[0] if weight.shape else 0
+    x.run.check(weight, "the weight", (outputs, width))
+    x.run.check(bias, "the bias", (outputs,))
+    return outputs
+
+
+def closing_epilogue(
+    x: Tensor, width: int, dropout: float, residual: Tensor | None
+) -> tuple[Epilogue, Gradient | None]:
+    """The `dropout(result) + residual` that ends a sub-layer, and where the residual's gradient goes."""
+    drop = x.run.dropout(dropout, x.layout)
+    if residual is None:
+        return Epilogue(dropout=drop), None
+    check_beside(x, residual, "the residual", width)
+    return Epilogue(dropout=drop, residual=residual.data), residual.gradient
+
+
+def closing_backward(backend: Backend, dy: Buffer, drop: Dropout | None, residual: Gradient | None) -> Buffer:
+    """Give the residual its gradient, and return the gradient from before dropout."""
+    if residual is not None:
+        residual.add(backend, dy)
+    if drop is None:
+        return dy
+    kept = backend.empty(dy.shape)
+    backend.elementwise(dy, kept, Epilogue(dropout=drop))
+    return kept
+
+
+def projection_backward(
+    backend: Backend, dy: Buffer, x: Buffer, weight: Parameter, bias: Parameter | None, into: Gradient
+) -> None:
+    """The backward pass of x · weightᵀ + bias. x's gradient so far joins in as the residual."""
+    backend.linear_weight_gradient(dy, x, weight, bias)
+    dx = backend.empty(x.shape)
+    backend.linear_input_gradient(dy, weight, dx, Epilogue(residual=into.value))
+    into.value = dx

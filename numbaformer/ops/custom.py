@@ -1,0 +1,74 @@
+"""Users' own ops, written in NumPy or Numba."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from numbaformer.core.module import Parameter
+from numbaformer.core.run import op
+from numbaformer.core.tensor import Gradient, Tensor
+from numbaformer.errors import InputError
+from numbaformer.kernels.protocol import Buffer
+from numbaformer.ops.common import check_beside
+
+
+@dataclass(frozen=True)
+class CustomOp:
+    """Call it with a tensor, then any further tensors, parameters and plain values."""
+
+    name: str
+    forward: Callable[..., Any]
+    backward: Callable[..., Any]
+    onnx: Callable[..., Any] | None
+
+    def __call__(self, x: Tensor, *operands: Any) -> Tensor:
+        return custom(x, self, *operands)
+
+
+def custom_op(
+    forward: Callable[..., Any],
+    backward: Callable[..., Any],
+    onnx: Callable[..., Any] | None = None,
+    name: str | None = None,
+) -> CustomOp:
+    """An op that maps each token's features to new ones. On a GPU its arrays travel to the host and back.
+
+    `forward(*operands)` returns a `[tokens, width]` array; tensors and parameters reach it as float32
+    arrays. `backward(dout, *operands)` returns a gradient for each tensor and parameter, in order.
+    `onnx(graph, *operands)` emits the op for export.
+    """
+    return CustomOp(name or getattr(forward, "__name__", "custom op"), forward, backward, onnx)
+
+
+@op
+def custom(x: Tensor, definition: CustomOp, *others: Any) -> Tensor:
+    run, backend, operands = x.run, x.run.backend, (x, *others)
+    arrays: list[Any] = []
+    sinks: list[tuple[Gradient | Parameter, tuple[int, ...]]] = []
+    for operand in operands:
+        if isinstance(operand, Tensor):
+            check_beside(x, operand, f"each tensor of {definition.name}")
+            sinks.append((operand.gradient, operand.data.shape))
+        elif isinstance(operand, Parameter):
+            run.check(operand, f"a parameter of {definition.name}", operand.shape)
+            sinks.append((operand, operand.shape))
+        arrays.append(operand.numpy() if isinstance(operand, Tensor | Parameter) else operand)
+    out = np.asarray(definition.forward(*arrays), np.float32)
+    if out.ndim != 2 or len(out) != x.layout.tokens or not out.shape[1]:
+        raise InputError(f"{definition.name} returned shape {out.shape}, not [{x.layout.tokens}, width]")
+
+    def backward(dy: Buffer) -> None:
+        result = definition.backward(backend.download(dy), *arrays)
+        parts = [np.asarray(p, np.float32) for p in (result if isinstance(result, Sequence) else [result])]
+        found, wanted = [part.shape for part in parts], [shape for _, shape in sinks]
+        if found != wanted:
+            raise InputError(f"the backward of {definition.name} returned shapes {found}, not {wanted}")
+        for (sink, _), part in zip(sinks, parts, strict=True):
+            if isinstance(sink, Gradient):
+                sink.add(backend, backend.upload(part))
+            elif sink.grad is not None:
+                backend.write(sink.grad, sink.gradient() + part)
+
+    return run.record(Tensor(run, x.layout, backend.upload(out)), backward)

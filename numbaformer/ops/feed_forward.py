@@ -1,0 +1,51 @@
+"""The position-wise feed-forward network."""
+
+from numbaformer.core.module import Parameter
+from numbaformer.core.run import op
+from numbaformer.core.tensor import Tensor
+from numbaformer.kernels.protocol import RELU, Buffer, Epilogue
+from numbaformer.ops.common import (
+    activation_code,
+    check_projection,
+    closing_backward,
+    closing_epilogue,
+    projection_backward,
+)
+
+
+@op
+def feed_forward(
+    x: Tensor,
+    w1: Parameter,
+    b1: Parameter | None,
+    w2: Parameter,
+    b2: Parameter | None,
+    *,
+    activation: str = "relu",
+    dropout: float = 0.0,
+    residual: Tensor | None = None,
+) -> Tensor:
+    """dropout(activation(x · w1ᵀ + b1) · w2ᵀ + b2) + residual."""
+    backend, inputs, x_gradient = x.run.backend, x.data, x.gradient
+    code = activation_code(activation)
+    hidden_width = check_projection(x, x.width, w1, b1)
+    width = check_projection(x, hidden_width, w2, b2)
+    epilogue, residual_gradient = closing_epilogue(x, width, dropout, residual)
+    drop = epilogue.dropout
+
+    hidden = backend.empty((x.layout.tokens, hidden_width))
+    # ReLU's slope can be read from its output; the others need their input kept.
+    saved = backend.empty(hidden.shape) if x.run.training and code != RELU else None
+    backend.linear(inputs, w1, b1, hidden, Epilogue(code, saved))
+    out = backend.empty((x.layout.tokens, width))
+    backend.linear(hidden, w2, b2, out, epilogue)
+
+    def backward(dy: Buffer) -> None:
+        dy = closing_backward(backend, dy, drop, residual_gradient)
+        backend.linear_weight_gradient(dy, hidden, w2, b2)
+        dhidden = backend.empty(hidden.shape)
+        slope_at = hidden if saved is None else saved
+        backend.linear_input_gradient(dy, w2, dhidden, Epilogue(code, slope_at=slope_at))
+        projection_backward(backend, dhidden, inputs, w1, b1, x_gradient)
+
+    return x.run.record(Tensor(x.run, x.layout, out), backward)

@@ -1,0 +1,28 @@
+"""Layer normalisation."""
+
+import numpy as np
+
+from numbaformer.core.module import Parameter
+from numbaformer.core.run import op
+from numbaformer.core.tensor import Tensor
+from numbaformer.errors import InputError
+from numbaformer.kernels.protocol import Buffer
+
+
+@op
+def layer_norm(x: Tensor, weight: Parameter, bias: Parameter, *, eps: float = 1e-5) -> Tensor:
+    """(x - mean) / sqrt(variance + eps) · weight + bias, over each token's features."""
+    backend, inputs, x_gradient = x.run.backend, x.data, x.gradient
+    x.run.check(weight, "the norm's weight", (x.width,))
+    x.run.check(bias, "the norm's bias", (x.width,))
+    if not eps > 0:
+        raise InputError(f"eps must be above 0, not {eps}")
+    out, statistics = backend.empty(inputs.shape), backend.empty((x.layout.tokens, 2), np.float32)
+    backend.layer_norm(inputs, weight, bias, eps, out, statistics)
+
+    def backward(dy: Buffer) -> None:
+        dx = backend.empty(inputs.shape)
+        backend.layer_norm_backward(dy, inputs, weight, bias, statistics, dx, x_gradient.value)
+        x_gradient.value = dx
+
+    return x.run.record(Tensor(x.run, x.layout, out), backward)

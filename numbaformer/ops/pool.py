@@ -1,0 +1,41 @@
+"""From a vector for each token to a vector for each sequence."""
+
+import numpy as np
+
+from numbaformer.core.run import op
+from numbaformer.core.tensor import Tensor
+from numbaformer.errors import InputError
+from numbaformer.kernels.protocol import Buffer, Columns
+
+POOLINGS = ("mean", "first", "last")
+
+
+@op
+def pool(x: Tensor, kind: str = "mean") -> Tensor:
+    """Each sequence's `mean`, `first` or `last` row. An empty sequence gives zeros."""
+    if kind not in POOLINGS:
+        raise InputError(f"pooling must be one of {', '.join(POOLINGS)}, not {kind!r}")
+    backend, layout, width, x_gradient = x.run.backend, x.layout, x.width, x.gradient
+    filled = layout.lengths > 0
+    chosen = np.where(filled, layout.starts + (layout.lengths - 1 if kind == "last" else 0), -1)
+
+    def gather(source: Buffer, rows: Buffer, target: Buffer) -> None:
+        backend.copy_rows(Columns(source, 0, width), backend.stage(rows), Columns(target, 0, width), None)
+
+    out = backend.empty((len(layout), width))
+    if kind == "mean":
+        backend.mean_rows(x.data, layout.spans, out)
+    else:
+        gather(x.data, chosen.astype(np.int32), out)
+
+    def backward(dy: Buffer) -> None:
+        dx = backend.empty((layout.tokens, width))
+        if kind == "mean":
+            backend.mean_rows_backward(dy, layout.spans, dx)
+        else:
+            owners = np.full(layout.tokens, -1, np.int32)
+            owners[chosen[filled]] = np.flatnonzero(filled)
+            gather(dy, owners, dx)
+        x_gradient.add(backend, dx)
+
+    return x.run.record(Tensor(x.run, layout.pooled, out), backward)

@@ -1,0 +1,1 @@
+"""Training: the optimiser, its schedules, one step, and a whole run."""

@@ -1,0 +1,118 @@
+"""AdamW, over one flat buffer each for the weights, the gradients and the two moments."""
+
+import math
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from numbaformer.core.module import Module, Parameter
+from numbaformer.errors import InputError
+from numbaformer.kernels import get_backend
+from numbaformer.kernels.protocol import AdamWStep, Buffer
+from numbaformer.training.schedules import Schedule
+
+_ALIGNMENT = 64  # elements; every parameter starts on such a boundary
+_MOMENTS = ("first_moment", "second_moment")
+
+
+class AdamW:
+    """Adam with decoupled weight decay, which applies to matrices and not to biases or norms."""
+
+    def __init__(
+        self,
+        lr: float = 1e-3,
+        betas: tuple[float, float] = (0.9, 0.999),
+        eps: float = 1e-8,
+        weight_decay: float = 0.01,
+        schedule: Schedule | None = None,
+    ) -> None:
+        if not (0 <= lr < math.inf and 0 <= weight_decay < math.inf and eps > 0):
+            raise InputError(f"need lr ≥ 0, weight_decay ≥ 0 and eps > 0, not {lr}, {weight_decay} and {eps}")
+        if len(betas) != 2 or not all(0 <= beta < 1 for beta in betas):
+            raise InputError(f"betas must be two numbers, at least 0 and below 1, not {betas}")
+        self.lr, self.betas, self.eps, self.weight_decay = lr, betas, eps, weight_decay
+        self.schedule = schedule
+        self.steps = 0
+        self._model: Module | None = None
+        self._places: dict[str, tuple[Parameter, int]] = {}
+
+    @property
+    def rate(self) -> float:
+        """The learning rate of the latest step."""
+        return self.lr * (self.schedule(max(1, self.steps)) if self.schedule else 1.0)
+
+    @property
+    def gradient_norm(self) -> float:
+        """The latest step's gradient norm, before clipping. If it was not finite, no weight changed."""
+        return float(self._backend.download(self._norm)[0]) if self._model else math.nan
+
+    def step(self, model: Module, clip_norm: float | None = None) -> None:
+        """Update the model from its gradients, and zero them."""
+        if clip_norm is not None and not clip_norm > 0:
+            raise InputError(f"clip_norm must be above 0, not {clip_norm}")
+        self.attach(model)
+        self.steps += 1
+        first, second = self.betas
+        corrections = 1 - first**self.steps, 1 - second**self.steps
+        limit = math.inf if clip_norm is None else clip_norm
+        step = AdamWStep(
+            self.rate, first, second, *corrections, self.eps, self.weight_decay, self._decayed, limit
+        )
+        self._backend.adamw(self._values, self._gradients, self._moments, step, self._norm)
+        for parameter, _ in self._places.values():
+            parameter.version += 1
+
+    def attach(self, model: Module) -> None:
+        """Gather the model's trainable parameters into the flat buffers, unless they are there already."""
+        if model is self._model and all(
+            parameter.trainable == trainable and parameter.data is data and parameter.grad is grad
+            for parameter, trainable, data, grad in self._attached
+        ):
+            return
+        if self._model is not None and model is not self._model:
+            raise InputError("an optimiser keeps the moments of one model; make another for this one")
+        moments, parameters, device = self.moments(), model.parameters(), model.device
+        trainable = {name: parameter for name, parameter in parameters.items() if parameter.trainable}
+        self._places, size, self._decayed = {}, 0, 0
+        for name, parameter in sorted(trainable.items(), key=lambda item: len(item[1].shape) < 2):
+            self._places[name] = parameter, size
+            size += -(-parameter.size // _ALIGNMENT) * _ALIGNMENT
+            if len(parameter.shape) >= 2:
+                self._decayed = size
+        backend = self._backend = get_backend(device)
+        self._values, self._gradients = backend.zeros(size), backend.zeros(size)
+        self._moments = backend.zeros(size), backend.zeros(size)
+        self._norm = backend.zeros(1)
+        for parameter, start in self._places.values():
+            views = (backend.view(flat, start, parameter.shape) for flat in (self._values, self._gradients))
+            parameter.move(device, *views)
+        for name, view in self._moment_views().items():
+            if name in moments:
+                backend.write(view, moments[name])
+        self._model = model
+        self._attached: list[tuple[Parameter, bool, Buffer, Buffer]] = [
+            (parameter, parameter.trainable, parameter.data, parameter.grad)
+            for parameter in parameters.values()
+        ]
+
+    def moments(self) -> dict[str, NDArray[np.float32]]:
+        """A copy of both moments of each parameter, by name."""
+        return {name: self._backend.download(view) for name, view in self._moment_views().items()}
+
+    def load_moments(self, model: Module, moments: Mapping[str, NDArray[Any]]) -> None:
+        self.attach(model)
+        views = self._moment_views()
+        for name, view in views.items():
+            if name not in moments or moments[name].shape != view.shape:
+                raise InputError(f"the optimiser's state has no {name} of shape {view.shape}")
+        for name, view in views.items():
+            self._backend.write(view, np.asarray(moments[name], np.float32))
+
+    def _moment_views(self) -> dict[str, Buffer]:
+        return {
+            f"{kind}.{name}": self._backend.view(flat, start, parameter.shape)
+            for name, (parameter, start) in self._places.items()
+            for kind, flat in zip(_MOMENTS, self._moments, strict=True)
+        }
