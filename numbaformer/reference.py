@@ -1,0 +1,254 @@
+"""What every kernel must compute, in slow, obvious float64 NumPy. No code is shared with the kernels.
+
+A differentiable function returns its result and the function that maps the result's gradient to the
+gradients of its real-valued inputs. Nothing here checks its arguments.
+"""
+
+import math
+from collections.abc import Callable, Sequence
+from typing import Any, TypeAlias
+
+import numpy as np
+from numpy.typing import ArrayLike, NDArray
+
+__all__ = [
+    "activate",
+    "adamw",
+    "attention",
+    "attention_weights",
+    "best_candidates",
+    "cross_entropy",
+    "dropout_mask",
+    "embedding",
+    "feed_forward",
+    "layer_norm",
+    "linear",
+    "log_softmax",
+    "mean_rows",
+]
+
+Array: TypeAlias = NDArray[np.float64]
+Differentiated: TypeAlias = tuple[Array, Callable[[ArrayLike], tuple[Array, ...]]]
+
+_erfc = np.vectorize(math.erfc, otypes=[np.float64])
+
+
+def _real(values: ArrayLike) -> Array:
+    return np.array(values, np.float64)
+
+
+def _as_rows(x: Array) -> Array:
+    return x.reshape(math.prod(x.shape[:-1]), x.shape[-1])
+
+
+def activate(x: ArrayLike, activation: str | None) -> Differentiated:
+    """`relu`, `gelu`, `gelu_tanh`, or None for the identity. The backward gives (dx,)."""
+    z = _real(x)
+    # Each is z times a gate.
+    if activation is None:
+        gate, gate_slope = np.ones_like(z), np.zeros_like(z)
+    elif activation == "relu":
+        gate, gate_slope = _real(z > 0), np.zeros_like(z)
+    elif activation == "gelu":
+        gate = _erfc(-z / math.sqrt(2)) / 2
+        gate_slope = np.exp(-(z**2) / 2) / math.sqrt(2 * math.pi)
+    elif activation == "gelu_tanh":
+        tanh = np.tanh(math.sqrt(2 / math.pi) * (z + 0.044715 * z**3))
+        gate = (1 + tanh) / 2
+        gate_slope = (1 - tanh**2) / 2 * math.sqrt(2 / math.pi) * (1 + 3 * 0.044715 * z**2)
+    else:
+        raise ValueError(f"unknown activation {activation!r}")
+    return z * gate, lambda dout: (_real(dout) * (gate + z * gate_slope),)
+
+
+def linear(x: ArrayLike, weight: ArrayLike, bias: ArrayLike | None = None) -> Differentiated:
+    """x · weightᵀ + bias, with the weight `[out, in]`. The backward gives (dx, dweight, dbias)."""
+    inputs, matrix = _real(x), _real(weight)
+
+    def backward(dout: ArrayLike) -> tuple[Array, ...]:
+        dy = _real(dout)
+        return dy @ matrix, _as_rows(dy).T @ _as_rows(inputs), _as_rows(dy).sum(0)
+
+    return inputs @ matrix.T + _real(0 if bias is None else bias), backward
+
+
+def feed_forward(
+    x: ArrayLike, w1: ArrayLike, b1: ArrayLike, w2: ArrayLike, b2: ArrayLike, activation: str = "relu"
+) -> Differentiated:
+    """activation(x · w1ᵀ + b1) · w2ᵀ + b2. The backward gives (dx, dw1, db1, dw2, db2)."""
+    widened, first_backward = linear(x, w1, b1)
+    hidden, activation_backward = activate(widened, activation)
+    out, second_backward = linear(hidden, w2, b2)
+
+    def backward(dout: ArrayLike) -> tuple[Array, ...]:
+        dhidden, dw2, db2 = second_backward(dout)
+        return (*first_backward(*activation_backward(dhidden)), dw2, db2)
+
+    return out, backward
+
+
+def layer_norm(x: ArrayLike, weight: ArrayLike, bias: ArrayLike, eps: float = 1e-5) -> Differentiated:
+    """Normalise the last axis. The backward gives (dx, dweight, dbias)."""
+    inputs, gain = _real(x), _real(weight)
+    centred = inputs - inputs.mean(-1, keepdims=True)
+    deviation = np.sqrt((centred**2).mean(-1, keepdims=True) + eps)
+    normal = centred / deviation
+
+    def backward(dout: ArrayLike) -> tuple[Array, ...]:
+        dy = _real(dout)
+        dnormal = dy * gain
+        dx = dnormal - dnormal.mean(-1, keepdims=True) - normal * (dnormal * normal).mean(-1, keepdims=True)
+        return dx / deviation, _as_rows(dy * normal).sum(0), _as_rows(dy).sum(0)
+
+    return normal * gain + _real(bias), backward
+
+
+def attention_weights(
+    q: ArrayLike,
+    k: ArrayLike,
+    mask: ArrayLike | None = None,
+    bias: ArrayLike | None = None,
+    causal: bool = False,
+    window: int | None = None,
+    scale: float | None = None,
+) -> Array:
+    """The softmax of the scores, `[batch, heads, queries, keys]`; all 0 for a query that sees no key."""
+    queries, keys = _real(q), _real(k)
+    keys = np.repeat(keys, queries.shape[1] // keys.shape[1], axis=1)
+    scores = queries @ keys.swapaxes(2, 3) * (queries.shape[3] ** -0.5 if scale is None else scale)
+    if bias is not None:
+        scores = scores + _real(bias)
+
+    query_count, key_count = scores.shape[2:]
+    distance = np.arange(key_count - query_count, key_count)[:, None] - np.arange(key_count)
+    if mask is not None:
+        scores = np.where(mask, scores, -np.inf)
+    if causal:
+        scores = np.where(distance >= 0, scores, -np.inf)
+    if window is not None:
+        scores = np.where(abs(distance) < window, scores, -np.inf)
+
+    highest = scores.max(-1, keepdims=True, initial=-np.inf)
+    weights = np.exp(scores - np.where(highest == -np.inf, 0, highest))
+    total = weights.sum(-1, keepdims=True)
+    return _real(weights / np.where(total == 0, 1, total))
+
+
+def attention(
+    q: ArrayLike,
+    k: ArrayLike,
+    v: ArrayLike,
+    mask: ArrayLike | None = None,
+    bias: ArrayLike | None = None,
+    causal: bool = False,
+    window: int | None = None,
+    scale: float | None = None,
+    *,
+    dropout: ArrayLike = 1.0,
+) -> Differentiated:
+    """Attention over `[batch, heads, length, head_size]`. The backward gives (dq, dk, dv).
+
+    `dropout` multiplies the attention weights: 0 where one is dropped, and the survivors' scale elsewhere.
+    """
+    queries, keys, values, survival = _real(q), _real(k), _real(v), _real(dropout)
+    batch, key_heads, key_count, head_size = keys.shape
+    group = queries.shape[1] // key_heads
+    factor = head_size**-0.5 if scale is None else scale
+    weights = attention_weights(queries, keys, mask, bias, causal, window, scale)
+    keys, values = np.repeat(keys, group, axis=1), np.repeat(values, group, axis=1)
+
+    def sum_groups(gradient: Array) -> Array:
+        return _real(gradient.reshape(batch, key_heads, group, key_count, head_size).sum(2))
+
+    def backward(dout: ArrayLike) -> tuple[Array, ...]:
+        dy = _real(dout)
+        dweights = dy @ values.swapaxes(2, 3) * survival
+        dscores = weights * (dweights - (dweights * weights).sum(-1, keepdims=True)) * factor
+        dvalues = (weights * survival).swapaxes(2, 3) @ dy
+        return dscores @ keys, sum_groups(dscores.swapaxes(2, 3) @ queries), sum_groups(dvalues)
+
+    return (weights * survival) @ values, backward
+
+
+def embedding(table: ArrayLike, ids: ArrayLike, scale: float = 1.0) -> Differentiated:
+    """scale · table[ids]. The backward gives (dtable,)."""
+    rows, chosen = _real(table), np.asarray(ids, np.int64)
+
+    def backward(dout: ArrayLike) -> tuple[Array, ...]:
+        dtable = np.zeros_like(rows)
+        np.add.at(dtable, chosen, scale * _real(dout))
+        return (dtable,)
+
+    return scale * rows[chosen], backward
+
+
+def log_softmax(logits: ArrayLike) -> Array:
+    """Log-probabilities along the last axis."""
+    shifted = _real(logits) - _real(logits).max(-1, keepdims=True)
+    return _real(shifted - np.log(np.exp(shifted).sum(-1, keepdims=True)))
+
+
+def cross_entropy(logits: ArrayLike, targets: ArrayLike, smoothing: float = 0.0) -> Differentiated:
+    """The loss of each row of `[rows, classes]`, with label smoothing. The backward gives (dlogits,)."""
+    log_probs = log_softmax(logits)
+    classes = log_probs.shape[1]
+    wanted = (1 - smoothing) * (np.asarray(targets)[:, None] == np.arange(classes)) + smoothing / classes
+    return -(wanted * log_probs).sum(1), lambda dout: ((np.exp(log_probs) - wanted) * _real(dout)[:, None],)
+
+
+def mean_rows(x: ArrayLike, lengths: Sequence[int]) -> Differentiated:
+    """The mean of each run of consecutive rows, or 0 for an empty run. The backward gives (dx,)."""
+    owners = np.repeat(np.arange(len(lengths)), lengths)
+    shares = (np.arange(len(lengths))[:, None] == owners) / np.maximum(lengths, 1)[:, None]
+    return shares @ _real(x), lambda dout: (shares.T @ _real(dout),)
+
+
+def best_candidates(logits: ArrayLike, count: int) -> tuple[NDArray[np.intp], Array]:
+    """Each row's likeliest columns, the lower first on a tie, and their log-probabilities."""
+    ids = np.argsort(-_real(logits), axis=1, kind="stable")[:, :count]
+    return ids, np.take_along_axis(log_softmax(logits), ids, axis=1)
+
+
+def adamw(
+    values: ArrayLike,
+    gradients: ArrayLike,
+    moments: tuple[ArrayLike, ArrayLike],
+    step: int,
+    lr: float,
+    betas: tuple[float, float] = (0.9, 0.999),
+    eps: float = 1e-8,
+    weight_decay: ArrayLike = 0.0,
+    clip_norm: float = math.inf,
+) -> tuple[Array, tuple[Array, Array], float]:
+    """Update number `step`, counted from 1: the new values, the new moments and the gradients' norm.
+
+    Nothing moves if that norm is not finite.
+    """
+    w, g, m, v = _real(values), _real(gradients), _real(moments[0]), _real(moments[1])
+    norm = math.sqrt((g**2).sum())
+    if not math.isfinite(norm):
+        return w, (m, v), norm
+    g = g * min(1, clip_norm / (norm + 1e-6))
+    m = betas[0] * m + (1 - betas[0]) * g
+    v = betas[1] * v + (1 - betas[1]) * g**2
+    direction = m / (1 - betas[0] ** step) / (np.sqrt(v / (1 - betas[1] ** step)) + eps)
+    return w * (1 - lr * _real(weight_decay)) - lr * direction, (m, v), norm
+
+
+def _lowbias32(number: Any) -> Any:
+    """On uint64 arrays, which hold any product of two 32-bit numbers."""
+    number = number % 2**32
+    number = (number ^ number // 2**16) * 0x7FEB352D % 2**32
+    number = (number ^ number // 2**15) * 0x846CA68B % 2**32
+    return number ^ number // 2**16
+
+
+def dropout_mask(
+    token_keys: ArrayLike, site: int, features: int, threshold: int, head: int = 0
+) -> NDArray[np.bool_]:
+    """`[tokens, features]`, True where dropout at a rate of `threshold / 65536` spares a feature."""
+    keys = (np.asarray(token_keys, np.int64) % 2**32).astype(np.uint64)
+    starts = _lowbias32(_lowbias32(keys + site) + head)
+    feature = np.arange(features, dtype=np.uint64)
+    hashes = _lowbias32(starts[:, None] + feature // 2 * 0x9E3779B9)
+    return np.where(feature % 2 == 0, hashes % 2**16, hashes // 2**16) >= threshold

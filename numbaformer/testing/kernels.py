@@ -1,0 +1,84 @@
+"""Run the kernel properties on a back end."""
+
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from hypothesis import HealthCheck, Phase, given, seed, settings
+
+from numbaformer.errors import InputError
+from numbaformer.kernels.protocol import Backend
+from numbaformer.testing import attention_properties, linear_properties, row_properties
+from numbaformer.testing.trial import Case, Finding, Property, Trial
+
+KERNEL_PROPERTIES: dict[str, Property] = {
+    **row_properties.PROPERTIES,
+    **linear_properties.PROPERTIES,
+    **attention_properties.PROPERTIES,
+}
+
+
+class KernelReport(NamedTuple):
+    """The error that came closest to its bound. Both are relative to the terms that made the number."""
+
+    name: str
+    error: float
+    bound: float
+    passed: bool
+
+
+def check_kernel(name: str, backend: Backend, examples: int = 25) -> float:
+    """The worst error of one property. Beyond its bound, an AssertionError gives the case and the element."""
+    worst = _worst_finding(name, backend, examples)
+    if worst.severity > 1:
+        raise AssertionError(f"error {worst.error:.2g} is over its bound {worst.bound:.2g} in {worst.detail}")
+    return worst.error
+
+
+def check_kernels(backend: Backend, examples: int = 25) -> Iterator[KernelReport]:
+    """A report on each property in turn, passed or not."""
+    for name in KERNEL_PROPERTIES:
+        worst = _worst_finding(name, backend, examples)
+        yield KernelReport(name, worst.error, worst.bound, worst.severity <= 1)
+
+
+def _worst_finding(name: str, backend: Backend, examples: int) -> Finding:
+    """Stops at the first failure."""
+    if name not in KERNEL_PROPERTIES:
+        raise InputError(f"there is no property {name!r}; choose from {', '.join(KERNEL_PROPERTIES)}")
+    if examples < 1:
+        raise InputError(f"examples must be at least 1, not {examples}")
+    claim, worst = KERNEL_PROPERTIES[name], Finding()
+    for number, case in enumerate(_cases(claim, examples)):
+        trial, label = Trial(backend, seed=number), f"{name}, example {number}, {case}"
+        try:
+            claim.run(trial, **case)
+        except Exception as error:
+            error.add_note(f"in {label}")
+            raise
+        finding = trial.finish()
+        if finding.severity > worst.severity:
+            worst = finding._replace(detail=f"{label}: {finding.detail}")
+        if worst.severity > 1:
+            break
+    return worst
+
+
+def _cases(claim: Property, examples: int) -> list[Case]:
+    """The fixed cases, then Hypothesis's. Kernels run outside it: a race would be reported as flakiness."""
+    cases = list(claim.fixed)
+    if examples > len(cases):
+
+        @seed(0)
+        @settings(
+            max_examples=examples - len(cases),
+            database=None,
+            deadline=None,
+            phases=[Phase.generate],
+            suppress_health_check=list(HealthCheck),
+        )
+        @given(claim.cases)
+        def collect(case: Case) -> None:
+            cases.append(case)
+
+        collect()
+    return cases[:examples]

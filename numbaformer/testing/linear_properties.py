@@ -1,0 +1,262 @@
+"""Properties of the matrix multiplies, their epilogues and the fused cross-entropy."""
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+from hypothesis import strategies as st
+
+from numbaformer import reference
+from numbaformer.kernels.protocol import ACTIVATIONS, Buffer, Epilogue
+from numbaformer.testing import strategies
+from numbaformer.testing.trial import Array, Property, Trial
+
+_STEEPEST = 1.13  # no activation's slope is greater
+
+
+def _check_epilogue(
+    trial: Trial,
+    kernel: Callable[[Buffer, Epilogue], None],
+    z: Array,
+    terms: Array,
+    activation: str | None = None,
+    saved: bool = False,
+    slope: bool = False,
+    dropout: float = 0.0,
+    residual: bool = False,
+) -> None:
+    """Run a kernel whose result before the epilogue is `z`."""
+    rows, columns = z.shape
+    slope_at, added = trial.normal(rows, columns, deviation=2), trial.normal(rows, columns) * residual
+    slope_at[:, ::5] = 0  # ReLU's own output serves as `slope_at`, so its slope at 0 matters
+    rule, (survival,) = trial.dropout(dropout, rows, columns)
+    epilogue = Epilogue(
+        ACTIVATIONS[activation],
+        trial.output(rows, columns) if saved else None,
+        trial.input(slope_at) if slope else None,
+        rule,
+        trial.input(added) if residual else None,
+    )
+    out = trial.output(rows, columns)
+    kernel(out, epilogue)
+
+    if saved:
+        trial.expect("saved", epilogue.saved, z, terms=terms, stored=abs(z))
+    if slope:
+        (activated,) = reference.activate(slope_at, activation)[1](z)
+    else:
+        activated = reference.activate(z, activation)[0]
+    gain = _STEEPEST * survival
+    expected = activated * survival + added
+    trial.expect("out", out, expected, terms=gain * terms + abs(added), stored=gain * abs(z) + abs(added))
+
+
+def linear(
+    trial: Trial,
+    shape: tuple[int, int, int],
+    bias: bool = True,
+    magnitude: float = 1.0,
+    updated: bool = False,
+    **epilogue: Any,
+) -> None:
+    rows, inputs, outputs = shape
+    x = trial.normal(rows, inputs, deviation=magnitude)
+    weight, offset = trial.weight(outputs, inputs, deviation=inputs**-0.5), trial.weight(outputs)
+
+    def kernel(out: Buffer, epilogue: Epilogue) -> None:
+        trial.backend.linear(trial.input(x), weight, offset if bias else None, out, epilogue)
+
+    if updated:
+        kernel(trial.output(rows, outputs), Epilogue())
+        trial.rewrite(weight)
+        trial.rewrite(offset)
+    z = reference.linear(x, weight.values, offset.values * bias)[0]
+    terms = reference.linear(abs(x), abs(weight.values), abs(offset.values) * bias)[0]
+    _check_epilogue(trial, kernel, z, terms, **epilogue)
+
+
+def linear_input_gradient(
+    trial: Trial, shape: tuple[int, int, int], magnitude: float = 1.0, updated: bool = False, **epilogue: Any
+) -> None:
+    rows, inputs, outputs = shape
+    dy = trial.normal(rows, outputs, deviation=magnitude)
+    weight = trial.weight(outputs, inputs, deviation=outputs**-0.5)
+
+    def kernel(dx: Buffer, epilogue: Epilogue) -> None:
+        trial.backend.linear_input_gradient(trial.input(dy), weight, dx, epilogue)
+
+    if updated:
+        kernel(trial.output(rows, inputs), Epilogue())
+        trial.rewrite(weight)
+    z = reference.linear(np.zeros((rows, inputs)), weight.values)[1](dy)[0]
+    _check_epilogue(trial, kernel, z, abs(dy) @ abs(weight.values), **epilogue)
+
+
+def linear_weight_gradient(
+    trial: Trial, shape: tuple[int, int, int], bias: bool = True, frozen: str = "", magnitude: float = 1.0
+) -> None:
+    rows, inputs, outputs = shape
+    x, dy = trial.normal(rows, inputs, deviation=magnitude), trial.normal(rows, outputs)
+    weight = trial.weight(outputs, inputs, trainable="weight" not in frozen)
+    offset = trial.weight(outputs, trainable="bias" not in frozen) if bias else None
+    trial.backend.linear_weight_gradient(trial.input(dy), trial.input(x), weight, offset)
+    _, dweight, dbias = reference.linear(x, weight.values)[1](dy)
+    trial.expect_added("weight.grad", weight, dweight, abs(dy).T @ abs(x))
+    trial.expect_added("bias.grad", offset, dbias, abs(dy).sum(0))
+
+
+def elementwise(trial: Trial, shape: tuple[int, int], magnitude: float = 2.0, **epilogue: Any) -> None:
+    x = trial.normal(*shape, deviation=magnitude)
+
+    def kernel(out: Buffer, epilogue: Epilogue) -> None:
+        trial.backend.elementwise(trial.input(x), out, epilogue)
+
+    _check_epilogue(trial, kernel, x, abs(x), **epilogue)
+
+
+def cross_entropy(
+    trial: Trial,
+    shape: tuple[int, int, int],
+    bias: bool = True,
+    smoothing: float = 0.0,
+    backward: bool = True,
+    frozen: str = "",
+    magnitude: float = 1.0,
+    updated: bool = False,
+) -> None:
+    rows, width, classes = shape
+    x, scale = trial.normal(rows, width, deviation=magnitude), 0.37
+    weight = trial.weight(classes, width, deviation=width**-0.5, trainable="weight" not in frozen)
+    offset = trial.weight(classes, trainable="bias" not in frozen) if bias else None
+    targets = trial.random.integers(classes, size=rows)
+    targets[:1], targets[-1:] = 0, classes - 1
+    losses, dx = trial.float_output(rows), trial.output(rows, width) if backward else None
+    arguments = (trial.input(x), weight, offset, trial.integers(targets), smoothing, scale)
+    if updated:
+        trial.backend.cross_entropy(*arguments, trial.float_output(rows), None)
+        trial.rewrite(weight)
+    trial.backend.cross_entropy(*arguments, losses, dx)
+
+    offsets = np.zeros(classes) if offset is None else offset.values
+    logits, projection_backward = reference.linear(x, weight.values, offsets)
+    expected, loss_backward = reference.cross_entropy(logits, targets, smoothing)
+    logit_terms, spread = reference.linear(abs(x), abs(weight.values), abs(offsets))
+    logit_terms, largest = 1 + logit_terms.max(1), abs(logits).max(1)
+    trial.expect("losses", losses, expected, terms=logit_terms, stored=largest)
+    if not backward:
+        trial.expect_added("weight.grad", weight, np.zeros(()), np.zeros(()))
+        trial.expect_added("bias.grad", offset, np.zeros(()), np.zeros(()))
+        return
+
+    # An absolute error in a logit is a relative error in its probability. Logits may be stored.
+    (dlogits,) = loss_backward(np.full(rows, scale))
+    shares, storage = scale * np.exp(reference.log_softmax(logits)), trial.format.storage_bound
+    gradients = projection_backward(dlogits)
+    terms = spread(abs(dlogits) + shares * logit_terms[:, None])
+    operands = spread(abs(dlogits))
+    stored = spread(shares * np.expm1(storage * largest)[:, None] / storage)
+    stored_dx = stored[0] + abs(gradients[0])
+    trial.expect("dx", dx, gradients[0], terms=terms[0], operands=operands[0], stored=stored_dx)
+    for i, name, held in ((1, "weight.grad", weight), (2, "bias.grad", offset)):
+        trial.expect_added(name, held, gradients[i], terms[i], operands=operands[i], stored=stored[i])
+
+
+_SHAPES = st.tuples(strategies.sizes(0), strategies.sizes(), strategies.sizes())
+_FROZEN = st.sampled_from(["", "", "weight", "bias", "weight and bias"])
+_EPILOGUES: dict[str, st.SearchStrategy[Any]] = {
+    "activation": st.none() | strategies.activations(),
+    "saved": st.booleans(),
+    "slope": st.booleans(),
+    "dropout": strategies.dropout_rates(),
+    "residual": st.booleans(),
+    "magnitude": strategies.magnitudes(),
+}
+
+# A shape is (rows, inputs, outputs).
+PROPERTIES = {
+    "linear": Property(
+        linear,
+        [
+            {"shape": (130, 72, 136), "activation": "gelu", "saved": True, "dropout": 0.1, "residual": True},
+            {"shape": (67, 37, 131), "activation": "relu", "dropout": 0.5, "residual": True, "updated": True},
+            {"shape": (5, 129, 3), "activation": "gelu_tanh", "saved": True, "bias": False},
+            {"shape": (0, 8, 8), "dropout": 0.1, "residual": True},
+            {"shape": (128, 128, 64), "bias": False, "updated": True},
+            {"shape": (1, 1, 1), "activation": "gelu", "magnitude": 1e3},
+            {"shape": (3, 1100, 70), "activation": "gelu_tanh", "magnitude": 30.0},
+            {"shape": (1, 256, 1000)},
+            {"shape": (600, 264, 520), "activation": "relu", "dropout": 0.1},
+        ],
+        st.fixed_dictionaries(
+            {"shape": _SHAPES, "bias": st.booleans(), "updated": st.booleans(), **_EPILOGUES}
+        ),
+    ),
+    "linear_input_gradient": Property(
+        linear_input_gradient,
+        [
+            {"shape": (130, 136, 72), "activation": "gelu", "slope": True, "dropout": 0.1},
+            {"shape": (67, 131, 37), "activation": "relu", "slope": True, "residual": True, "updated": True},
+            {"shape": (5, 3, 129), "activation": "gelu_tanh", "slope": True, "dropout": 0.5},
+            {"shape": (0, 8, 8), "residual": True},
+            {"shape": (128, 64, 128), "residual": True, "updated": True},
+            {"shape": (1, 1, 1), "magnitude": 1e3},
+            {"shape": (3, 70, 1100)},
+            {"shape": (600, 520, 264), "activation": "relu", "slope": True},
+        ],
+        st.fixed_dictionaries({"shape": _SHAPES, "updated": st.booleans(), **_EPILOGUES}),
+    ),
+    "linear_weight_gradient": Property(
+        linear_weight_gradient,
+        [
+            {"shape": (75, 72, 136)},
+            {"shape": (131, 67, 37), "magnitude": 1e3},
+            {"shape": (9, 5, 130), "frozen": "weight"},
+            {"shape": (0, 8, 8)},
+            {"shape": (1100, 16, 24), "frozen": "bias"},
+            {"shape": (128, 128, 64), "bias": False},
+            {"shape": (1, 1, 1)},
+            {"shape": (2500, 264, 136)},
+        ],
+        st.fixed_dictionaries(
+            {"shape": _SHAPES, "bias": st.booleans(), "frozen": _FROZEN, "magnitude": strategies.magnitudes()}
+        ),
+    ),
+    "elementwise": Property(
+        elementwise,
+        [
+            {"shape": (33, 72), "activation": "gelu", "saved": True, "dropout": 0.1, "residual": True},
+            {"shape": (7, 131), "activation": "gelu_tanh", "slope": True, "dropout": 0.5},
+            {"shape": (130, 3), "activation": "relu", "residual": True},
+            {"shape": (0, 8), "dropout": 0.1},
+            {"shape": (16, 64), "activation": "relu", "slope": True, "residual": True},
+            {"shape": (9, 17), "activation": "gelu", "slope": True},
+            {"shape": (9, 17), "activation": "gelu_tanh", "magnitude": 1e3},
+            {"shape": (600, 520), "dropout": 0.9},
+        ],
+        st.fixed_dictionaries({"shape": st.tuples(strategies.sizes(0), strategies.sizes()), **_EPILOGUES}),
+    ),
+    "cross_entropy": Property(
+        cross_entropy,
+        [
+            {"shape": (70, 32, 136), "smoothing": 0.1, "bias": False},
+            {"shape": (19, 13, 301), "smoothing": 0.1, "updated": True},
+            {"shape": (5, 24, 67), "backward": False, "magnitude": 40.0},
+            {"shape": (0, 8, 8)},
+            {"shape": (33, 16, 2), "frozen": "weight"},
+            {"shape": (3, 1, 1), "smoothing": 0.5},
+            {"shape": (9, 40, 1003), "frozen": "bias", "magnitude": 40.0},
+            {"shape": (700, 64, 5001), "smoothing": 0.1},
+        ],
+        st.fixed_dictionaries(
+            {
+                "shape": st.tuples(strategies.sizes(0), strategies.sizes(), strategies.sizes(1, 700)),
+                "bias": st.booleans(),
+                "smoothing": st.sampled_from([0.0, 0.1, 0.9]),
+                "backward": st.sampled_from([True, True, False]),
+                "frozen": _FROZEN,
+                "magnitude": st.sampled_from([1.0, 1e-3, 5.0, 40.0]),
+                "updated": st.booleans(),
+            }
+        ),
+    ),
+}

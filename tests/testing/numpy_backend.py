@@ -1,0 +1,179 @@
+"""The protocol in float32 NumPy, rounding as a real back end does. It tests the properties themselves."""
+
+import numpy as np
+
+from numbaformer.kernels import maths
+
+FUNCTIONS = [lambda x: x, maths.relu, maths.gelu, maths.gelu_tanh]
+SLOPES = [np.ones_like, maths.relu_slope, maths.gelu_slope, maths.gelu_tanh_slope]
+
+
+def to_bfloat16(x):
+    bits = np.array(x, np.float32).view(np.uint32)
+    return ((bits + 0x7FFF + ((bits >> 16) & 1)) & 0xFFFF0000).view(np.float32)
+
+
+def to_tf32(x):
+    return (np.array(x, np.float32).view(np.uint32) & 0xFFFFE000).view(np.float32)
+
+
+def part(columns):
+    return columns.buffer[:, columns.start : columns.start + columns.width]
+
+
+def add_to(weight, gradient):
+    if weight is not None and weight.grad is not None:
+        weight.grad += gradient
+
+
+def log_softmax(logits):
+    shifted = logits - logits.max(1, keepdims=True)
+    return shifted - np.log(np.exp(shifted).sum(1, keepdims=True))
+
+
+class NumpyBackend:
+    device = "cpu"
+
+    def __init__(self, precision="float32"):
+        self.precision = precision
+        self.store = to_bfloat16 if precision == "bfloat16" else np.float32
+        self.operand = to_tf32 if precision == "tf32" else self.store
+
+    def multiply(self, a, b):
+        return self.operand(a) @ self.operand(b)
+
+    def survival(self, dropout, rows, features, head=0):
+        if dropout is None:
+            return np.float32(1)
+        start = maths.row_hash(dropout.keys[rows].view(np.uint32), dropout.site, head)[:, None]
+        kept = maths.keeps(start, np.arange(features, dtype=np.uint32), dropout.threshold)
+        return kept * np.float32(dropout.scale)
+
+    def empty(self, shape, dtype=None):
+        return np.empty(shape, dtype or np.float32)
+
+    def upload(self, array):
+        return np.array(self.store(array), order="C")
+
+    def stage(self, array):
+        return array.copy()
+
+    download = stage
+
+    def zeros(self, size):
+        return np.zeros(size, np.float32)
+
+    def view(self, flat, start, shape):
+        return flat[start : start + np.prod(shape)].reshape(shape)
+
+    def write(self, buffer, array):
+        buffer[...] = array
+
+    def elementwise(self, x, out, epilogue):
+        if epilogue.saved is not None:
+            epilogue.saved[...] = self.store(x)
+        if epilogue.slope_at is None:
+            x = FUNCTIONS[epilogue.activation](x)
+        else:
+            x = x * SLOPES[epilogue.activation](epilogue.slope_at)
+        x = x * self.survival(epilogue.dropout, slice(None), x.shape[1])
+        out[...] = self.store(x if epilogue.residual is None else x + epilogue.residual)
+
+    def linear(self, x, weight, bias, out, epilogue):
+        self.elementwise(self.multiply(x, weight.data.T) + (0 if bias is None else bias.data), out, epilogue)
+
+    def linear_input_gradient(self, dy, weight, dx, epilogue):
+        self.elementwise(self.multiply(dy, weight.data), dx, epilogue)
+
+    def linear_weight_gradient(self, dy, x, weight, bias):
+        add_to(weight, self.multiply(dy.T, x))
+        add_to(bias, dy.sum(0))
+
+    def layer_norm(self, x, weight, bias, eps, out, statistics):
+        statistics[:, 0], statistics[:, 1] = x.mean(1), 1 / np.sqrt(x.var(1) + eps)
+        out[...] = self.store((x - statistics[:, :1]) * statistics[:, 1:] * weight.data + bias.data)
+
+    def layer_norm_backward(self, dy, x, weight, bias, statistics, dx, residual):
+        normal, g = (x - statistics[:, :1]) * statistics[:, 1:], dy * weight.data
+        g = g - g.mean(1, keepdims=True) - normal * (g * normal).mean(1, keepdims=True)
+        dx[...] = self.store(g * statistics[:, 1:] + (0 if residual is None else residual))
+        add_to(weight, (dy * normal).sum(0))
+        add_to(bias, dy.sum(0))
+
+    def embed(self, table, ids, scale, position_table, positions, dropout, out):
+        rows = scale * table.data[ids] + (0 if position_table is None else position_table.data[positions])
+        out[...] = self.store(rows * self.survival(dropout, slice(None), out.shape[1]))
+
+    def embed_backward(self, dy, indices, scale, table):
+        np.add.at(table.grad, indices.values[indices.order], scale * dy[indices.order])
+
+    def heads(self, problem):
+        """For each sequence and head: where its queries and its keys lie, its weights and its dropout."""
+        size, group = problem.head_size, problem.queries.width // problem.keys.width
+        for i, (first, count) in enumerate(problem.query_spans.bounds):
+            first_key, keys = problem.key_spans.bounds[i]
+            query, key = np.arange(count)[:, None], np.arange(keys)
+            for head in range(problem.queries.width // size):
+                own = np.s_[first : first + count, head * size : (head + 1) * size]
+                seen = np.s_[first_key : first_key + keys, head // group * size : (head // group + 1) * size]
+                scores = self.multiply(part(problem.queries)[own], part(problem.keys)[seen].T) * problem.scale
+                if problem.bias is not None:
+                    s = problem.bias_strides
+                    scores += problem.bias[i * s[0] + head * s[1] + query * s[2] + key * s[3]]
+                scores[~maths.visible(query + keys - count, key, problem.behind, problem.ahead)] = -np.inf
+                weights = np.exp(scores - scores.max(1, keepdims=True, initial=-1e30))
+                weights /= weights.sum(1, keepdims=True).clip(1e-30)
+                yield own, seen, weights, self.survival(problem.dropout, own[0], keys, head)
+
+    def attention(self, problem, out, log_sum_exp):
+        for own, seen, weights, survival in self.heads(problem):
+            out[own] = self.store(self.multiply(weights * survival, part(problem.values)[seen]))
+
+    def attention_backward(self, problem, out, log_sum_exp, dout, gradients):
+        q, k, v = part(problem.queries), part(problem.keys), part(problem.values)
+        dq, dk, dv = totals = [np.zeros_like(x) for x in (q, k, v)]
+        for own, seen, weights, survival in self.heads(problem):
+            dweights = self.multiply(dout[own], v[seen].T) * survival
+            dscores = weights * (dweights - (dout[own] * out[own]).sum(1, keepdims=True))
+            dq[own] = self.multiply(dscores, k[seen]) * problem.scale
+            dk[seen] += self.multiply(dscores.T, q[own]) * problem.scale
+            dv[seen] += self.multiply((weights * survival).T, dout[own])
+        for columns, total in zip(gradients, totals, strict=True):
+            part(columns)[...] = self.store(total)
+
+    def cross_entropy(self, x, weight, bias, targets, smoothing, scale, losses, dx):
+        logits = self.store(self.multiply(x, weight.data.T) + (0 if bias is None else bias.data))
+        log_probs, classes = log_softmax(logits), logits.shape[1]
+        wanted = np.float32((targets[:, None] == np.arange(classes)) * (1 - smoothing) + smoothing / classes)
+        losses[...] = -(wanted * log_probs).sum(1)
+        if dx is not None:
+            dlogits = self.store((np.exp(log_probs) - wanted) * scale)
+            dx[...] = self.store(self.multiply(dlogits, weight.data))
+            self.linear_weight_gradient(dlogits, x, weight, bias)
+
+    def best_candidates(self, logits, ids, log_probs):
+        ids[...] = np.argsort(-logits, kind="stable")[:, : ids.shape[1]]
+        log_probs[...] = np.take_along_axis(log_softmax(logits), ids, 1)
+
+    def mean_rows(self, x, spans, out):
+        for i, (first, count) in enumerate(spans.bounds.tolist()):
+            out[i] = self.store(x[first : first + count].sum(0) / max(count, 1))
+
+    def mean_rows_backward(self, dy, spans, dx):
+        for i, (first, count) in enumerate(spans.bounds.tolist()):
+            dx[first : first + count] = self.store(dy[i] / max(count, 1))
+
+    def copy_rows(self, source, source_rows, target, target_rows):
+        rows = part(source)
+        if source_rows is not None:
+            rows = np.where(source_rows[:, None] < 0, 0, rows[source_rows])
+        part(target)[slice(None) if target_rows is None else target_rows] = rows
+
+    def adamw(self, values, gradients, moments, step, norm):
+        norm[0] = np.sqrt((gradients**2).sum())
+        if np.isfinite(norm[0]):
+            g, (m, v) = gradients * min(1, step.clip_norm / (norm[0] + 1e-6)), moments
+            m[...], v[...] = step.beta1 * m + (1 - step.beta1) * g, step.beta2 * v + (1 - step.beta2) * g**2
+            values[: step.decayed] *= 1 - step.lr * step.weight_decay
+            values -= step.lr * (m / step.correction1) / (np.sqrt(v / step.correction2) + step.eps)
+        gradients[...] = 0
