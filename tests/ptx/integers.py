@@ -7,7 +7,7 @@ import numpy as np
 
 from .errors import UnsupportedError
 from .operands import PRED, U32, U64, elements, only, unsigned
-from .parse import DTYPES
+from .parse import CARRY, DTYPES, TAKE_CARRY
 
 LOW_HALF = np.uint64(0xFFFFFFFF)
 
@@ -65,6 +65,26 @@ def multiply(instruction, operands):
         return operands.apply(product, instruction.operands, [result, dtype, dtype])
     dtypes = [result, dtype, dtype, result]
     return operands.apply(lambda a, b, c: product(a, b) + c, instruction.operands, dtypes)
+
+
+def with_carry(instruction, operands):
+    """The multi-word arithmetic with which libdevice reduces large angles."""
+    only(instruction.modifiers, "lo", "hi", "cc", "u32")
+    *terms, last = (operands.reader(operand, U32) for operand in instruction.operands[1:])
+    carry = operands.reader(CARRY if instruction.opcode in TAKE_CARRY else "0", PRED)
+    write, write_carry = (
+        operands.scatter(instruction.operands[:1], U32),
+        operands.scatter(instruction.writes[1:], PRED),
+    )
+    combine, half = SIGNLESS.get(instruction.opcode[:3], operator.add), 32 * ("hi" in instruction.modifiers)
+
+    def step(r, machine):
+        first = reduce(operator.mul, (term(r).astype(U64) for term in terms)) >> half & LOW_HALF
+        total = combine(first, last(r).astype(U64) + carry(r))
+        write(r, [total.astype(U32)])
+        write_carry(r, [total > LOW_HALF])
+
+    return step
 
 
 def shift(instruction, operands):
@@ -167,9 +187,14 @@ def count_bits(instruction, operands):
     return operands.apply(count, instruction.operands, [U32, dtype])
 
 
-def select(instruction, operands):
+def _copied_type(instruction):
+    """Copying integers does not depend on their sign either."""
     (kind,) = instruction.modifiers
-    dtype = operands.dtypes[instruction.operands[0]] if kind[0] != "f" else DTYPES[kind]
+    return DTYPES[kind.replace("s", "u")]
+
+
+def select(instruction, operands):
+    dtype = _copied_type(instruction)
 
     def choose(a, b, condition):
         if condition.ndim:
@@ -180,11 +205,9 @@ def select(instruction, operands):
 
 
 def move(instruction, operands):
-    (kind,) = instruction.modifiers
-    dtype = DTYPES[kind]
+    dtype = _copied_type(instruction)
     targets, sources = map(elements, instruction.operands)
     if len(targets) == len(sources) == 1:
-        dtype = operands.dtypes[targets[0]] if kind[0] != "f" else dtype
         return operands.apply(lambda a: a, targets + sources, [dtype, dtype])
     if len(targets) > 1 and len(sources) > 1:
         raise UnsupportedError("a move between vectors")

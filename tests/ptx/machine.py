@@ -14,6 +14,7 @@ from .memory import PrivateMemory, poisoned
 from .operands import SPECIAL, U32
 from .program import BARRIERS, EXIT, team_size
 from .shared import SharedMemory
+from .warpgroups import Multiplies
 
 
 class Lanes:
@@ -63,6 +64,7 @@ class Machine:
         self.alive = np.ones(self.size, bool)
         self.active = Lanes(self.alive, self.size)
         self.fragments = {}  # mma operands that are already unpacked
+        self.multiplies = Multiplies(self.size)
         shared_size = program.static_shared + shared_bytes
         self.shared = SharedMemory(blocks, threads, shared_size, program.narrowest_shared)
         local_stride = len(poisoned(program.sizes["local"]))

@@ -23,6 +23,8 @@ VARIABLE = re.compile(
     r"(\.extern\s+)?\.(param|shared|local|global|const)\s+(?:\.align\s+(\d+)\s+)?\.(\w+)\s+"
     r"(?:\.ptr\s+(?:\.[a-z]+\s+)*\d+\s+)?([$\w]+)(?:\[(\d*)\])?(?:\s*=\s*\{?([^;}]*))?"
 )
+CARRY = "%carry"  # the flag that .cc sets, as a register
+TAKE_CARRY = ("addc", "subc", "madc")
 NO_DESTINATION = {"bar", "barrier", "bra"}
 
 
@@ -51,7 +53,7 @@ class Source:
     target: str
     most_threads: int
     variables: list[Variable]
-    registers: dict[str, np.dtype] = field(default_factory=dict)
+    registers: dict[str, np.dtype] = field(default_factory=lambda: {CARRY: DTYPES["pred"]})
     instructions: list[Instruction] = field(default_factory=list)
     labels: dict[str, int] = field(default_factory=dict)
 
@@ -139,6 +141,8 @@ def _instruction(statement, line, scopes, registers):
     has_destination = bool(operands) and opcode not in NO_DESTINATION and operands[0][0] != "["
     writes = named(operands[0]) if has_destination else []
     reads = named(" ".join([guard or "", *operands[has_destination:]]))
+    reads += [CARRY] * (opcode in TAKE_CARRY)
+    writes += [CARRY] * ("cc" in modifiers)
     if guard or opcode == "wgmma":
         reads += writes
     return Instruction(line, " ".join(statement.split()), guard, opcode, modifiers, operands, reads, writes)

@@ -5,10 +5,10 @@ from itertools import pairwise
 
 import numpy as np
 
-from . import floats, integers, transfers, warps
+from . import floats, integers, transfers, warpgroups, warps
 from .errors import LaneError, UnsupportedError
 from .operands import PRED, Operands
-from .parse import parse
+from .parse import CARRY, parse
 from .shared import SHARED_START
 
 
@@ -19,10 +19,17 @@ def _trap(instruction, operands):
     return step
 
 
-DECODERS = integers.DECODERS | floats.DECODERS | transfers.DECODERS | warps.DECODERS | {"trap": _trap}
+DECODERS = (
+    integers.DECODERS
+    | floats.DECODERS
+    | transfers.DECODERS
+    | warps.DECODERS
+    | warpgroups.DECODERS
+    | {"trap": _trap}
+)
 JUMPS = ("bra", "ret", "exit")
 BARRIERS = ("bar", "barrier")
-TEAMS = {"shfl": 32, "vote": 32, "ldmatrix": 32, "mma": 32}  # how many threads execute these together
+TEAMS = {"shfl": 32, "vote": 32, "ldmatrix": 32, "mma": 32, "wgmma": 128}  # threads that run these together
 EXIT = -1
 
 
@@ -80,6 +87,7 @@ def _decode_blocks(source, operands):
     numbers = {start: number for number, start in enumerate(starts[:-1])} | {starts[-1]: EXIT}
     runs = [instructions[start:end] for start, end in pairwise(starts)]
     lasting, spare = _lasting_registers(runs), []
+    accumulators = warpgroups.accumulators(instructions)
     blocks = []
     for run, end in zip(runs, starts[1:], strict=True):
         _share_slots(run, lasting, spare, operands)
@@ -92,7 +100,7 @@ def _decode_blocks(source, operands):
         blocks.append(
             BasicBlock(
                 instructions=run,
-                steps=[_decode(instruction, operands) for instruction in run if instruction is not jump],
+                steps=[_decode(each, operands, accumulators) for each in run if each is not jump],
                 outputs=[operands.slot(name) for name in written & lasting],
                 meeting=max(meetings, key=team_size, default=None),
                 condition=operands.reader(jump.guard, PRED) if jump and jump.guard else None,
@@ -129,10 +137,16 @@ def _share_slots(run, lasting, spare, operands):
         spare += [operands.slots[name] for name in names if last_use[name] == i]
 
 
-def _decode(instruction, operands):
-    opcode, modifiers = instruction.opcode, instruction.modifiers
-    is_float = opcode in floats.ARITHMETIC and modifiers[-1:] in (["f32"], ["f64"])
-    decoder = floats.arithmetic if is_float else DECODERS.get(opcode)
+def _decoder(instruction):
+    if instruction.opcode in floats.ARITHMETIC and instruction.modifiers[-1:] in (["f32"], ["f64"]):
+        return floats.arithmetic
+    if CARRY in instruction.reads + instruction.writes:
+        return integers.with_carry
+    return DECODERS.get(instruction.opcode)
+
+
+def _decode(instruction, operands, accumulators):
+    decoder = _decoder(instruction)
     where = f"line {instruction.line}: `{instruction.text}`"
     if decoder is None:
         raise UnsupportedError(f"{where}: unknown instruction")
@@ -141,7 +155,8 @@ def _decode(instruction, operands):
     except UnsupportedError as error:
         raise UnsupportedError(f"{where}: {error}") from None
     except (KeyError, ValueError) as error:
-        raise UnsupportedError(f"{where}: unknown form of {opcode}") from error
+        raise UnsupportedError(f"{where}: unknown form of {instruction.opcode}") from error
+    step = warpgroups.watch(step, instruction, accumulators)
     return _guarded(step, instruction, operands) if instruction.guard else step
 
 

@@ -52,20 +52,15 @@ class SharedMemory:
         self._read_extents = set()
         self._copies = []
         self._committed = np.zeros(blocks * threads, np.int32)
+        # wgmma sees a write once a proxy fence follows it: the writer's before a barrier, or its own after.
+        self._fenced = self._fenced_then_synced = self._synced_then_fenced = np.zeros_like(self._committed)
+        self._holds = None  # for every 16 bytes, how many multiplies in flight read them
 
     def load(self, addresses, lanes, dtype, count):
         size = dtype.itemsize * count
         rows, extent = self._locate(addresses, lanes, size)
-        stamps = self._cells(self._written, rows, size)
-        if stamps.min() == UNWRITTEN:
-            self._refuse(
-                stamps == UNWRITTEN, "read of shared memory that was never written", rows, size, lanes
-            )
-        self._check_last_write(stamps, "read-after-write", rows, size, lanes)
-        self._reads.append(Read(rows, size, lanes, self._clock, self._block_synced, self._warp_synced))
-        self._read_extents.add(extent)
-        if len(self._reads) > MOST_LISTED_READS:
-            self._fold_reads()
+        self._stamps_to_read(rows, size, lanes)
+        self._list_read(rows, size, lanes, extent)
         return take_rows(self._data, rows, dtype, count)
 
     def store(self, addresses, lanes, values):
@@ -94,10 +89,38 @@ class SharedMemory:
                 put_rows(self._data, rows, values)
                 self._stamp(rows, values.shape[1], owners)
 
+    def hold(self, addresses, readers):
+        """wgmma: read 16 bytes at each of [warpgroups, count] addresses, until their rows are released."""
+        lanes = readers.repeat(addresses.shape[1])
+        rows, _ = self._locate(addresses.ravel(), lanes, 16)
+        stamps = self._stamps_to_read(rows, 16, lanes)
+        writers = stamps & TICK - 1
+        unordered = stamps >= self._block_synced[lanes, None]  # even a reader's own: the other warps read too
+        self._refuse(unordered, "read-after-write race", rows, 16, lanes, writers)
+        published = self._fenced_then_synced[(lanes - self._thread[lanes])[:, None] + writers]
+        unfenced = stamps >= np.maximum(published, self._synced_then_fenced[lanes, None])
+        self._refuse(unfenced, "no fence.proxy.async between a write and wgmma", rows, 16, lanes)
+        if self._holds is None:
+            self._holds = np.zeros(len(self._data) // 16, np.int64)
+        np.add.at(self._holds, rows, 1)
+        return take_rows(self._data, rows, np.uint16, 8), rows.reshape(addresses.shape)
+
+    def release(self, rows, *readers):
+        """End a hold. It counts as a read, made now, by each of these lanes of every warpgroup."""
+        np.subtract.at(self._holds, rows.ravel(), 1)
+        for lanes in readers:
+            self._list_read(rows.ravel(), 16, lanes.repeat(rows.shape[1]), (0, SHARED_START + self._size))
+
+    def fence_proxy(self, mask):
+        self._clock += TICK
+        self._fenced = np.where(mask, np.int32(self._clock), self._fenced)
+        self._synced_then_fenced = np.where(mask, self._block_synced, self._synced_then_fenced)
+
     def sync_blocks(self, mask, everyone):
         """A barrier for the lanes in `mask`, which is `everyone` if no other lane is still running."""
         self.sync_warps(mask)
         self._block_synced = np.where(mask, self._warp_synced, self._block_synced)
+        self._fenced_then_synced = np.where(mask, self._fenced, self._fenced_then_synced)
         if everyone:
             self._all_synced = self._clock
             self._reads.clear()
@@ -114,6 +137,19 @@ class SharedMemory:
     def _cells(self, records, rows, size):
         return records.reshape(-1, size // self._cell).take(rows, axis=0)
 
+    def _stamps_to_read(self, rows, size, lanes):
+        stamps = self._cells(self._written, rows, size)
+        if stamps.min() == UNWRITTEN:
+            self._refuse(stamps == UNWRITTEN, "read of shared memory never written", rows, size, lanes)
+        self._check_last_write(stamps, "read-after-write", rows, size, lanes)
+        return stamps
+
+    def _list_read(self, rows, size, lanes, extent):
+        self._reads.append(Read(rows, size, lanes, self._clock, self._block_synced, self._warp_synced))
+        self._read_extents.add(extent)
+        if len(self._reads) > MOST_LISTED_READS:
+            self._fold_reads()
+
     def _stamp(self, rows, size, lanes):
         stamps = self._thread[lanes] + self._clock
         put_rows(self._written, rows, stamps.repeat(size // self._cell).reshape(len(rows), -1))
@@ -123,6 +159,9 @@ class SharedMemory:
         """Check and record a write, and return its rows."""
         rows, (low, high) = self._locate(addresses, lanes, size)
         self._check_last_write(self._cells(self._written, rows, size), "write-after-write", rows, size, lanes)
+        if self._holds is not None:
+            held = self._holds[rows * size // 16, None] > 0
+            self._refuse(held, "write-after-read race with a pending wgmma", rows, size, lanes)
         if any(low < end and start < high for start, end in self._read_extents):
             self._check_readers(rows, size, lanes)
         stamps = self._stamp(rows, size, lanes)
