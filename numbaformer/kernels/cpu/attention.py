@@ -1,0 +1,133 @@
+"""Attention's forward pass, with a softmax that is brought up to date as each block of keys arrives."""
+
+import math
+
+from numbaformer.kernels import maths
+from numbaformer.kernels.cpu.attention_blocks import (
+    KEYS,
+    LOWEST,
+    QUERIES,
+    AttentionJob,
+    attention_job,
+    exp,
+    key_range,
+    product,
+    restrict,
+)
+from numbaformer.kernels.cpu.attention_single import attend_once
+from numbaformer.kernels.cpu.epilogue import hash_rows
+from numbaformer.kernels.cpu.jit import inline
+from numbaformer.kernels.cpu.launch import Kernel
+from numbaformer.kernels.cpu.moves import clear, copy_padded, copy_transposed, corner, round_up
+from numbaformer.kernels.cpu.pointer import Bits, Floats, as_bits, load, store, store_part
+from numbaformer.kernels.cpu.target import LANES
+from numbaformer.kernels.cpu.tile import VECTOR, full, maximum
+from numbaformer.kernels.protocol import Attention, Buffer
+
+
+@inline
+def _weigh(
+    job: AttentionJob,
+    scores: Floats,
+    key: int,
+    keys: int,
+    peaks: Floats,
+    totals: Floats,
+    shrink: Floats,
+    hashes: Bits,
+) -> None:
+    """Turn a vector of queries' scores into weights, and say by how much their earlier weights shrink."""
+    peak = before = load(peaks, VECTOR)
+    for j in range(keys):
+        peak = maximum(load(scores + j * QUERIES, VECTOR), peak)
+    total, dropout = full(0.0, VECTOR), job.dropout
+    for j in range(keys):
+        weight = exp(load(scores + j * QUERIES, VECTOR) - peak)
+        total += weight
+        if dropout.keys:
+            weight = maths.where(maths.keeps(load(hashes, VECTOR), key + j, dropout.threshold), weight, 0.0)
+        store(scores + j * QUERIES, weight)
+    factor = exp(before - peak)
+    store(shrink, factor)
+    store(peaks, peak)
+    store(totals, load(totals, VECTOR) * factor + total)
+
+
+@Kernel
+def _attend(job: AttentionJob, task: int, scratch: Floats) -> None:
+    """A chunk of the queries of one head of one sequence."""
+    size, pitch, chunk = job.head_size, job.pitch, job.chunk
+    sequence, head = divmod(task // job.chunks, job.heads)
+    first = task % job.chunks * chunk
+    first_row, length = job.query_spans[2 * sequence] + first, job.query_spans[2 * sequence + 1]
+    key_row, key_length = job.key_spans[2 * sequence], job.key_spans[2 * sequence + 1]
+    count, shift, key_column = min(chunk, length - first), key_length - length, head // job.group * size
+    if count <= 0:
+        return
+
+    scores = scratch  # [KEYS, QUERIES]
+    keys = scores + KEYS * QUERIES  # [KEYS, pitch]
+    values = keys + KEYS * pitch
+    queries = values + KEYS * pitch  # a block after another, each [pitch, QUERIES], scaled
+    sums = queries + chunk * pitch  # [chunk, pitch]
+    peaks = sums + chunk * pitch  # [chunk]
+    totals = peaks + chunk
+    shrink = totals + chunk
+    hashes = as_bits(shrink + chunk)
+
+    for i in range(0, count, QUERIES):
+        source, block = corner(job.queries, first_row + i, head * size), min(QUERIES, count - i)
+        copy_transposed(
+            source, job.queries.stride, block, size, job.scale, queries + i * pitch, QUERIES, scores
+        )
+    for i in range(0, count, LANES):
+        store(peaks + i, full(LOWEST, VECTOR))
+        store(totals + i, full(0.0, VECTOR))
+    clear(sums, round_up(count, LANES) * pitch)
+    hash_rows(job.dropout, first_row, count, head, hashes)
+
+    begin, end = key_range(job, first + shift, count, key_length)
+    for start in range(begin, end, KEYS):
+        stop = min(start + KEYS, end)
+        copy_padded(
+            corner(job.keys, key_row + start, key_column), job.keys.stride, stop - start, size, keys, pitch
+        )
+        copy_padded(
+            corner(job.values, key_row + start, key_column),
+            job.values.stride,
+            stop - start,
+            size,
+            values,
+            pitch,
+        )
+        for i in range(0, count, QUERIES):
+            block = min(QUERIES, count - i)
+            low, high = key_range(job, first + i + shift, block, stop)
+            seen = high - start
+            if seen <= 0 or low >= high:
+                continue
+            product(scores, False, seen, block, size, keys, pitch, 1, queries + i * pitch, QUERIES)
+            restrict(job, scores, sequence, head, first + i, block, shift, start, seen)
+            for j in range(i, i + block, LANES):
+                _weigh(job, scores + (j - i), start, seen, peaks + j, totals + j, shrink + j, hashes + j)
+            if start > begin:
+                for j in range(i, i + block):
+                    for at in range(j * pitch, (j + 1) * pitch, LANES):
+                        store(sums + at, load(sums + at, VECTOR) * shrink[j])
+            product(sums + i * pitch, True, block, size, seen, scores, 1, QUERIES, values, pitch)
+
+    for i in range(count):
+        total, slot = totals[i], (first_row + i) * job.heads + head
+        factor = job.dropout.scale / total if total != 0 else total
+        job.log_sum_exp[slot] = peaks[i] + math.log(total) if total != 0 else total
+        for j in range(0, size, LANES):
+            store_part(job.out + (slot * size + j), load(sums + (i * pitch + j), VECTOR) * factor, size - j)
+
+
+def attention(problem: Attention, out: Buffer, log_sum_exp: Buffer) -> None:
+    job, sequences = attention_job(problem, out, log_sum_exp), len(problem.query_spans.bounds)
+    if problem.query_spans.longest == 1 and problem.dropout is None:
+        attend_once(job, sequences, problem.key_spans.longest)
+    else:
+        scratch = KEYS * (QUERIES + 2 * job.pitch) + job.chunk * (2 * job.pitch + 4)
+        _attend(job, sequences * job.heads * job.chunks, scratch)

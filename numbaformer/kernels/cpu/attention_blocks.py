@@ -1,0 +1,174 @@
+"""What the attention kernels share: their job, and the work on one block of keys by queries.
+
+A block of scores is `[keys, QUERIES]`. With the queries along the lanes, a softmax never reduces across them.
+"""
+
+import math
+from typing import NamedTuple
+
+from numbaformer.kernels import maths
+from numbaformer.kernels.cpu.epilogue import DropoutJob, dropout_job
+from numbaformer.kernels.cpu.jit import inline, subroutine
+from numbaformer.kernels.cpu.launch import pieces
+from numbaformer.kernels.cpu.moves import Matrix, matrix
+from numbaformer.kernels.cpu.pointer import Floats, Integers, load, load_column, store
+from numbaformer.kernels.cpu.target import LANES, TUNING
+from numbaformer.kernels.cpu.tile import VECTOR, Tile, TileType, count_from, full, multiply_add
+from numbaformer.kernels.protocol import UNLIMITED, Attention, Buffer
+
+TILE_ROWS = TUNING.attention_rows
+QUERIES = 2 * LANES  # in a block
+KEYS = 64  # in a block: its keys, values and scores stay in L1
+CHUNK = 256  # queries that stay in L2 while the blocks of keys pass by
+LOWEST = -3.4028234e38  # the running maximum starts finite, so that -inf minus it is not NaN
+
+WIDE, WIDE_ROW = TileType(TILE_ROWS, QUERIES), TileType(1, QUERIES)
+NARROW = TileType(TILE_ROWS, LANES)
+
+
+class Bias(NamedTuple):
+    data: Floats
+    per_sequence: int
+    per_head: int
+    per_query: int
+    per_key: int
+
+
+class AttentionJob(NamedTuple):
+    queries: Matrix
+    keys: Matrix
+    values: Matrix
+    out: Floats  # [query tokens, heads · head_size]
+    log_sum_exp: Floats  # [query tokens, heads]
+    query_spans: Integers
+    key_spans: Integers
+    heads: int
+    group: int  # query heads that share a key head
+    head_size: int
+    pitch: int  # a head's size in scratch memory: whole vectors
+    chunk: int  # queries in scratch memory: whole blocks
+    chunks: int  # in the longest sequence
+    scale: float
+    behind: int
+    ahead: int
+    bias: Bias
+    dropout: DropoutJob
+
+
+def attention_job(problem: Attention, out: Buffer, log_sum_exp: Buffer) -> AttentionJob:
+    longest = max(1, problem.query_spans.longest)
+    return AttentionJob(
+        matrix(problem.queries),
+        matrix(problem.keys),
+        matrix(problem.values),
+        out,
+        log_sum_exp,
+        problem.query_spans.bounds,
+        problem.key_spans.bounds,
+        heads=problem.queries.width // problem.head_size,
+        group=problem.queries.width // problem.keys.width,
+        head_size=problem.head_size,
+        pitch=pieces(problem.head_size, LANES) * LANES,
+        chunk=min(CHUNK, pieces(longest, QUERIES) * QUERIES),
+        chunks=pieces(longest, CHUNK),
+        scale=problem.scale,
+        behind=min(problem.behind, UNLIMITED),
+        ahead=min(problem.ahead, UNLIMITED),
+        bias=Bias(problem.bias, *problem.bias_strides),
+        dropout=dropout_job(problem.dropout),
+    )
+
+
+@inline
+def exp(x: Tile) -> Tile:
+    return maths.exp2(x * maths.LOG2_E)
+
+
+@inline
+def key_range(job: AttentionJob, position: int, queries: int, keys: int) -> tuple[int, int]:
+    """The keys that `maths.visible` may show to any of some queries, the first of them at `position`."""
+    return max(0, position - job.behind + 1), min(keys, position + queries - 1 + job.ahead)
+
+
+@inline
+def _tile_product(
+    shape: TileType,
+    row: TileType,
+    out: Floats,
+    add: bool,
+    pitch: int,
+    depth: int,
+    left: Floats,
+    row_step: int,
+    depth_step: int,
+    right: Floats,
+) -> None:
+    sums = load(out, shape, pitch) if add else full(0.0, shape)
+    for k in range(depth):
+        sums = multiply_add(
+            load_column(left + k * depth_step, shape, row_step), load(right + k * pitch, row), sums
+        )
+    store(out, sums, pitch)
+
+
+@subroutine
+def product(
+    out: Floats,
+    add: bool,
+    rows: int,
+    columns: int,
+    depth: int,
+    left: Floats,
+    row_step: int,
+    depth_step: int,
+    right: Floats,
+    pitch: int,
+) -> None:
+    """Set `out` to left · right, or add that to it, in scratch memory and in whole tiles.
+
+    The rows of `out` and of `right` lie `pitch` apart.
+    """
+    for row in range(0, rows, TILE_ROWS):
+        for column in range(0, columns, QUERIES):
+            target, first = out + (row * pitch + column), left + row * row_step
+            if columns - column > LANES:
+                _tile_product(
+                    WIDE, WIDE_ROW, target, add, pitch, depth, first, row_step, depth_step, right + column
+                )
+            else:
+                _tile_product(
+                    NARROW, VECTOR, target, add, pitch, depth, first, row_step, depth_step, right + column
+                )
+
+
+@subroutine
+def restrict(
+    job: AttentionJob,
+    scores: Floats,
+    sequence: int,
+    head: int,
+    query: int,
+    queries: int,
+    shift: int,
+    key: int,
+    keys: int,
+) -> None:
+    """Add the bias to a block of scores, and set those that the rule hides to -inf.
+
+    `query` and `key` are the first of each in their sequences. Query i stands at key i + `shift`.
+    """
+    bias, position = job.bias, query + shift
+    if bias.data:
+        first = bias.data + (sequence * bias.per_sequence + head * bias.per_head + query * bias.per_query)
+        for j in range(keys):
+            for i in range(queries):
+                scores[j * QUERIES + i] += first[i * bias.per_query + (key + j) * bias.per_key]
+    if position + queries - 1 - key >= job.behind or key + keys - 1 - position >= job.ahead:
+        for i in range(0, queries, LANES):
+            positions = count_from(position + i, VECTOR)
+            for j in range(keys):
+                at, shown = (
+                    scores + (j * QUERIES + i),
+                    maths.visible(positions, key + j, job.behind, job.ahead),
+                )
+                store(at, maths.where(shown, load(at, VECTOR), -math.inf))

@@ -1,0 +1,70 @@
+"""The CPU's kernels and memory, gathered behind the back-end protocol. Buffers are NumPy arrays."""
+
+import math
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from numbaformer.kernels.cpu import (
+    adamw,
+    attention,
+    attention_backward,
+    buffers,
+    candidates,
+    cross_entropy,
+    embedding,
+    epilogue,
+    layer_norm,
+    multiply,
+    rows,
+)
+from numbaformer.kernels.cpu.launch import TEAM
+from numbaformer.kernels.protocol import Buffer
+
+
+class CpuBackend:
+    device = "cpu"
+    precision = "float32"
+
+    empty = staticmethod(buffers.empty)
+    zeros = staticmethod(buffers.aligned_zeros)
+
+    def upload(self, array: NDArray[np.floating[Any]]) -> Buffer:
+        buffer = buffers.empty(array.shape)
+        buffer[...] = array
+        return buffer
+
+    def stage(self, array: NDArray[np.int32] | NDArray[np.float32]) -> Buffer:
+        buffer = buffers.empty(array.shape, array.dtype)
+        buffer[...] = array
+        return buffer
+
+    def download(self, buffer: Buffer) -> NDArray[Any]:
+        return np.array(buffer)
+
+    def view(self, flat: Buffer, start: int, shape: tuple[int, ...]) -> Buffer:
+        return flat[start : start + math.prod(shape)].reshape(shape)
+
+    def write(self, buffer: Buffer, array: NDArray[np.float32]) -> None:
+        buffer[...] = array
+
+    def set_threads(self, count: int) -> None:
+        TEAM.resize(count)
+
+    linear = staticmethod(multiply.linear)
+    linear_input_gradient = staticmethod(multiply.linear_input_gradient)
+    linear_weight_gradient = staticmethod(multiply.linear_weight_gradient)
+    elementwise = staticmethod(epilogue.elementwise)
+    layer_norm_backward = staticmethod(layer_norm.layer_norm_backward)
+    layer_norm = staticmethod(layer_norm.layer_norm)
+    embed = staticmethod(embedding.embed)
+    embed_backward = staticmethod(embedding.embed_backward)
+    attention = staticmethod(attention.attention)
+    attention_backward = staticmethod(attention_backward.attention_backward)
+    cross_entropy = staticmethod(cross_entropy.cross_entropy)
+    best_candidates = staticmethod(candidates.best_candidates)
+    mean_rows = staticmethod(rows.mean_rows)
+    mean_rows_backward = staticmethod(rows.mean_rows_backward)
+    copy_rows = staticmethod(rows.copy_rows)
+    adamw = staticmethod(adamw.adamw)

@@ -1,0 +1,56 @@
+"""Aligned memory, and arrays that give their block back to the pool when their last view dies."""
+
+import math
+import os
+import threading
+from typing import Any
+
+import numpy as np
+from numpy.typing import DTypeLike, NDArray
+
+from numbaformer.kernels.cpu.job import address_of
+from numbaformer.kernels.pool import Pool
+
+_ALIGNMENT = 64  # a cache line, and the widest vector
+_FLOAT32 = np.dtype(np.float32).str
+
+
+def _aligned_bytes(size: int) -> NDArray[np.uint8]:
+    raw = np.zeros(size + _ALIGNMENT, np.uint8)
+    start = -address_of(raw) % _ALIGNMENT
+    return raw[start : start + size]
+
+
+def aligned_zeros(size: int) -> NDArray[np.float32]:
+    """Flat float32 memory from outside the pool."""
+    return _aligned_bytes(4 * size).view(np.float32)
+
+
+class _Loan:
+    """The `base` of a pooled array. NumPy keeps it alive for as long as any view exists."""
+
+    __slots__ = ("__array_interface__", "_block", "_shelf")
+
+    def __init__(self, block: Any, shelf: list[Any], shape: tuple[int, ...], kind: str) -> None:
+        self._block, self._shelf = block, shelf
+        data = address_of(block), False
+        self.__array_interface__ = {"version": 3, "shape": shape, "typestr": kind, "data": data}
+
+    def __del__(self) -> None:
+        self._shelf.append(self._block)
+
+
+POOL = Pool(_aligned_bytes)
+_lock = threading.Lock()
+
+
+def empty(shape: tuple[int, ...], dtype: DTypeLike | None = None) -> NDArray[Any]:
+    """An unwritten array from the pool: float32, unless another type is named."""
+    kind = _FLOAT32 if dtype is None else np.dtype(dtype).str
+    with _lock:
+        block, shelf = POOL.take(int(math.prod(shape)) * int(kind[2:]))
+    return np.asarray(_Loan(block, shelf, shape, kind))
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(before=_lock.acquire, after_in_parent=_lock.release, after_in_child=_lock.release)

@@ -1,0 +1,83 @@
+"""Each row's likeliest columns, found with a heap whose root is the worst of those kept so far."""
+
+import math
+from typing import NamedTuple
+
+from numbaformer.kernels import maths
+from numbaformer.kernels.cpu.cross_entropy import largest
+from numbaformer.kernels.cpu.jit import inline, subroutine
+from numbaformer.kernels.cpu.launch import Kernel, pieces, rows_per_task
+from numbaformer.kernels.cpu.pointer import Floats, Integers, load_part
+from numbaformer.kernels.cpu.target import COLUMNS
+from numbaformer.kernels.cpu.tile import ROW, full, lane_maximum, lane_sum, maximum
+from numbaformer.kernels.protocol import Buffer
+
+
+class CandidatesJob(NamedTuple):
+    logits: Floats
+    ids: Integers
+    log_probs: Floats
+    rows: int
+    classes: int
+    kept: int
+    task_rows: int
+
+
+@inline
+def _rank(logits: Floats, column: int) -> float:
+    """NaN ranks with -inf."""
+    value: float = logits[column]
+    return value if value > -math.inf else -math.inf
+
+
+@inline
+def _worse(logits: Floats, first: int, second: int) -> bool:
+    left, right = _rank(logits, first), _rank(logits, second)
+    return (left < right) | ((left == right) & (first > second))
+
+
+@subroutine
+def _sink(logits: Floats, heap: Integers, size: int, place: int, column: int) -> None:
+    """Put `column` at `place`, or as far below it as keeps every parent worse than its children."""
+    while 2 * place + 1 < size:
+        child = 2 * place + 1
+        if child + 1 < size and _worse(logits, heap[child + 1], heap[child]):
+            child += 1
+        if not _worse(logits, heap[child], column):
+            break
+        heap[place] = heap[child]
+        place = child
+    heap[place] = column
+
+
+@Kernel
+def _select(job: CandidatesJob, task: int, scratch: Floats) -> None:
+    classes, kept = job.classes, job.kept
+    for row in range(task * job.task_rows, min((task + 1) * job.task_rows, job.rows)):
+        logits, heap = job.logits + row * classes, job.ids + row * kept
+        for column in range(kept - 1, -1, -1):
+            _sink(logits, heap, kept, column, column)
+        peak, totals, bar = largest(logits, classes), full(0.0, ROW), _rank(logits, heap[0])
+        for i in range(0, classes, COLUMNS):
+            values = load_part(logits + i, ROW, classes - i, -math.inf)
+            totals += maths.exp2((values - peak) * maths.LOG2_E)
+            if lane_maximum(maximum(values, bar)) > bar:
+                for column in range(max(i, kept), min(i + COLUMNS, classes)):
+                    if logits[column] > bar:
+                        _sink(logits, heap, kept, 0, column)
+                        bar = _rank(logits, heap[0])
+        log_total = math.log(lane_sum(totals))
+        for size in range(kept - 1, -1, -1):
+            worst = heap[0]
+            _sink(logits, heap, size, 0, heap[size])
+            heap[size] = worst
+            job.log_probs[row * kept + size] = logits[worst] - peak - log_total
+
+
+def best_candidates(logits: Buffer, ids: Buffer, log_probs: Buffer) -> None:
+    (rows, classes), kept = logits.shape, ids.shape[1]
+    if kept:
+        task_rows = rows_per_task(classes)
+        _select(
+            CandidatesJob(logits, ids, log_probs, rows, classes, kept, task_rows), pieces(rows, task_rows)
+        )

@@ -1,0 +1,96 @@
+"""The vocabulary projection and its loss, a chunk of rows at a time, so that all the logits never exist."""
+
+import math
+from typing import NamedTuple
+
+from numbaformer.kernels import maths
+from numbaformer.kernels.cpu.buffers import empty
+from numbaformer.kernels.cpu.jit import inline
+from numbaformer.kernels.cpu.launch import Kernel, pieces, rows_per_task
+from numbaformer.kernels.cpu.multiply import linear, linear_input_gradient, linear_weight_gradient
+from numbaformer.kernels.cpu.pointer import Floats, Integers, load_part, store_part
+from numbaformer.kernels.cpu.target import COLUMNS, ROWS
+from numbaformer.kernels.cpu.tile import ROW, count_from, full, lane_maximum, lane_sum, maximum
+from numbaformer.kernels.protocol import Buffer, Epilogue, Weight
+
+_CHUNK_LOGITS = 1 << 21  # 8 MB, which stays in L3 between the three multiplies
+_FEWEST_ROWS = 192  # each chunk reads the weight and its gradient again, which fewer rows would not repay
+
+
+class SoftmaxJob(NamedTuple):
+    logits: Floats  # replaced by their gradients, if those are wanted
+    targets: Integers
+    losses: Floats
+    smoothing: float
+    scale: float
+    wants_gradients: bool
+    rows: int
+    classes: int
+    task_rows: int
+
+
+@inline
+def largest(values: Floats, count: int) -> float:
+    """The maximum, NaN aside."""
+    peaks = full(-math.inf, ROW)
+    for i in range(0, count, COLUMNS):
+        peaks = maximum(load_part(values + i, ROW, count - i, -math.inf), peaks)
+    peak: float = lane_maximum(peaks)
+    return peak
+
+
+@Kernel
+def _softmax_loss(job: SoftmaxJob, task: int, scratch: Floats) -> None:
+    classes, smoothing = job.classes, job.smoothing
+    for row in range(task * job.task_rows, min((task + 1) * job.task_rows, job.rows)):
+        logits, target = job.logits + row * classes, job.targets[row]
+        peak = largest(logits, classes)
+        loss = (1.0 - smoothing) * (peak - logits[target])
+        totals = gaps = full(0.0, ROW)
+        for i in range(0, classes, COLUMNS):
+            gap = load_part(logits + i, ROW, classes - i, peak) - peak
+            weights = maths.exp2(gap * maths.LOG2_E)
+            if i + COLUMNS > classes:
+                weights = maths.where(count_from(i, ROW) < classes, weights, 0.0)
+            gaps += gap
+            totals += weights
+            store_part(logits + i, weights, classes - i)
+        total = lane_sum(totals)
+        if smoothing > 0:
+            loss -= smoothing * lane_sum(gaps) / classes
+        job.losses[row] = loss + math.log(total)
+        if job.wants_gradients:
+            factor, floor = job.scale / total, job.scale * smoothing / classes
+            at_target = job.scale * (logits[target] / total - (1.0 - smoothing)) - floor
+            for i in range(0, classes, COLUMNS):
+                store_part(logits + i, load_part(logits + i, ROW, classes - i) * factor - floor, classes - i)
+            logits[target] = at_target
+
+
+def cross_entropy(
+    x: Buffer,
+    weight: Weight,
+    bias: Weight | None,
+    targets: Buffer,
+    smoothing: float,
+    scale: float,
+    losses: Buffer,
+    dx: Buffer | None,
+) -> None:
+    tokens, classes = len(x), len(weight.data)
+    if not tokens:
+        return
+    chunks = pieces(tokens, max(_FEWEST_ROWS, _CHUNK_LOGITS // classes))
+    chunk = pieces(pieces(tokens, chunks), 2 * ROWS) * 2 * ROWS
+    storage, task_rows = empty((min(chunk, tokens), classes)), rows_per_task(classes)
+    for first in range(0, tokens, chunk):
+        part, rows = slice(first, first + chunk), min(chunk, tokens - first)
+        logits = storage[:rows]
+        linear(x[part], weight, bias, logits, Epilogue())
+        job = SoftmaxJob(
+            logits, targets[part], losses[part], smoothing, scale, dx is not None, rows, classes, task_rows
+        )
+        _softmax_loss(job, pieces(rows, task_rows))
+        if dx is not None:
+            linear_input_gradient(logits, weight, dx[part], Epilogue())
+            linear_weight_gradient(logits, x[part], weight, bias)

@@ -1,0 +1,158 @@
+"""Running a kernel's tasks on Numba's threads.
+
+A kernel is a function `(job, task, scratch)` that does one numbered task. One compiled loop hands out
+the tasks of every kernel, so no kernel pays for compiling `parallel=True`, and none can nest a launch.
+"""
+
+import ctypes
+import math
+import os
+import struct
+import threading
+from collections.abc import Callable
+from contextlib import suppress
+from functools import cached_property
+from pathlib import Path
+from typing import Any, Generic, TypeVar
+
+import llvmlite.binding
+import numba
+import numpy as np
+from numba import types
+
+from numbaformer.errors import InputError
+from numbaformer.kernels.cpu.buffers import aligned_zeros
+from numbaformer.kernels.cpu.jit import machine_code
+from numbaformer.kernels.cpu.job import address_of, claim, flatten, job_type, run_task
+from numbaformer.kernels.cpu.pointer import CHECKED, LINE, PointerType
+from numbaformer.kernels.cpu.primitive import INT64, Emitter, Value, primitive
+
+Job = TypeVar("Job", bound=tuple[Any, ...])
+
+# The words of a launch's plan. The job follows them, and then a counter for each worker.
+_WORKERS, _FAILED, _KERNEL, _TASKS, _SCRATCH, _SCRATCH_BYTES, _JOB = range(7)
+_COUNTERS = 256
+_COUNTER_PITCH = 16  # words, so that no two counters share a pair of cache lines
+_WORDS = types.CPointer(types.int64)
+
+GRAIN = 1 << 14  # elements of light work that are worth a task
+
+
+@primitive(lambda _: _WORDS)
+def _job_of(emitter: Emitter, plan: Value) -> Any:
+    return emitter.builder.gep(plan.code, [INT64(_JOB)])
+
+
+def _work(identity: Any, _sizes: Any, _steps: Any, plan: Any) -> None:
+    """Do one worker's share of the tasks, whose rows it may still have in cache, then help the others."""
+    worker, workers, tasks = identity[0], plan[_WORKERS], plan[_TASKS]
+    scratch = plan[_SCRATCH] + worker * plan[_SCRATCH_BYTES]
+    for turn in range(workers):
+        owner = (worker + turn) % workers
+        while True:
+            task = owner * tasks // workers + claim(plan, _COUNTERS + owner * _COUNTER_PITCH)
+            if task >= (owner + 1) * tasks // workers:
+                break
+            if run_task(plan[_KERNEL], _job_of(plan), task, scratch, scratch + plan[_SCRATCH_BYTES]):
+                plan[_FAILED] = 1
+
+
+def quota(groups: Path = Path("/sys/fs/cgroup")) -> int | None:
+    """How many processors' worth of time a container allows, if this is one and it has a limit."""
+    for names in (["cpu.max"], ["cpu/cpu.cfs_quota_us", "cpu/cpu.cfs_period_us"]):
+        with suppress(OSError, ValueError):
+            allowed, period = (int(word) for name in names for word in (groups / name).read_text().split())
+            if allowed > 0:
+                return math.ceil(allowed / period)
+    return None
+
+
+class Team:
+    """The threads and their scratch memory. One launch runs at a time, as the workqueue layer demands."""
+
+    def __init__(self) -> None:
+        self._most: int = numba.config.NUMBA_NUM_THREADS
+        limit = None if "NUMBA_NUM_THREADS" in os.environ else quota()
+        self.size = min(self._most, limit or self._most)
+        self.lock = threading.Lock()
+        self._scratch = aligned_zeros(0)
+        self._plan = aligned_zeros(2 * (_COUNTERS + self._most * _COUNTER_PITCH)).view(np.int64)
+        self._counters = self._plan[_COUNTERS::_COUNTER_PITCH]
+        self._plan_address = address_of(self._plan)
+        # Numba's pool passes worker w the address `0 + w · 1`, which serves as its number.
+        self._zero, self._one = (ctypes.pointer(ctypes.c_int64(value)) for value in (0, 1))
+
+    def resize(self, count: int) -> None:
+        """Use `count` threads, or as many as Numba's pool has if that is fewer."""
+        if count < 1:
+            raise InputError(f"threads must be at least 1, not {count}")
+        self.size = min(int(count), self._most)
+
+    def after_fork(self) -> None:
+        """A child inherits none of the pool's threads, and would die or hang waiting for them."""
+        self.size = self._most = 1
+        self.lock.release()
+
+    @cached_property
+    def _worker(self) -> Any:
+        address = machine_code(_work, (_WORDS,) * 4, for_c=True)
+        return ctypes.CFUNCTYPE(None, *[ctypes.c_void_p] * 4)(address)
+
+    @cached_property
+    def _parallel_for(self) -> Any:
+        """What `prange` itself calls, in whichever threading layer Numba chose."""
+        numba.get_num_threads()  # starts the layer
+        signature = ctypes.CFUNCTYPE(None, *[ctypes.c_void_p] * 5, *[ctypes.c_size_t] * 2, ctypes.c_int)
+        return signature(llvmlite.binding.address_of_symbol("numba_parallel_for"))
+
+    def run(self, code: int, layout: struct.Struct, job: tuple[Any, ...], tasks: int, scratch: int) -> None:
+        scratch = -(-scratch // LINE) * LINE
+        with self.lock:
+            workers, plan = min(self.size, tasks), self._plan_address
+            if self._scratch.size < workers * scratch:
+                self._scratch = aligned_zeros(workers * scratch)
+            header = [workers, 0, code, tasks, address_of(self._scratch), 4 * scratch]
+            layout.pack_into(self._plan.data, 0, *flatten(job, header))
+            self._counters.fill(0)
+            if workers == 1:
+                self._worker(self._zero, None, None, plan)
+            else:
+                self._parallel_for(self._worker, self._zero, plan, self._one, plan, 0, 1, workers)
+            if CHECKED and self._plan[_FAILED]:
+                raise IndexError(f"a kernel reached outside a buffer of its {type(job).__name__}")
+
+
+TEAM = Team()
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(
+        before=TEAM.lock.acquire, after_in_parent=TEAM.lock.release, after_in_child=TEAM.after_fork
+    )
+
+
+class Kernel(Generic[Job]):
+    """A decorator. The function has one signature, and is compiled or loaded at its first launch."""
+
+    def __init__(self, function: Callable[[Job, int, Any], None]) -> None:
+        job = job_type(function.__annotations__["job"])
+        self.function = function
+        self.arguments = job, types.int64, PointerType(types.float32)
+        self._layout = struct.Struct("q" * _JOB + job.format)
+        assert self._layout.size <= 8 * _COUNTERS
+
+    @cached_property
+    def _code(self) -> int:
+        return machine_code(self.function, self.arguments)
+
+    def __call__(self, job: Job, tasks: int, scratch: int = 0) -> None:
+        """Run tasks 0 to `tasks` - 1 in any order, lending each `scratch` elements of unwritten memory."""
+        if tasks:
+            TEAM.run(self._code, self._layout, job, tasks, scratch)
+
+
+def pieces(size: int, piece: int) -> int:
+    """How many pieces cover `size`."""
+    return -(-size // piece)
+
+
+def rows_per_task(width: int) -> int:
+    return max(1, GRAIN // max(1, width))

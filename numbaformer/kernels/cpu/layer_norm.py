@@ -1,0 +1,126 @@
+"""LayerNorm, forward and backward."""
+
+import math
+from typing import NamedTuple
+
+import numpy as np
+
+from numbaformer.kernels.cpu.buffers import empty
+from numbaformer.kernels.cpu.launch import Kernel, pieces, rows_per_task
+from numbaformer.kernels.cpu.moves import clear
+from numbaformer.kernels.cpu.pointer import Floats, load, load_part, store, store_part
+from numbaformer.kernels.cpu.target import COLUMNS
+from numbaformer.kernels.cpu.tile import ROW, full, lane_sum
+from numbaformer.kernels.protocol import Buffer, Weight
+
+
+class NormJob(NamedTuple):
+    x: Floats
+    weight: Floats
+    bias: Floats
+    out: Floats
+    statistics: Floats
+    eps: float
+    rows: int
+    width: int
+    task_rows: int
+
+
+@Kernel
+def _normalise(job: NormJob, task: int, scratch: Floats) -> None:
+    width, share = job.width, np.float32(1 / job.width)
+    first, end = task * job.task_rows, min((task + 1) * job.task_rows, job.rows)
+    # Each step runs over all the rows, so that one row's wait for its sum overlaps the next row's work.
+    for row in range(first, end):
+        x, sums = job.x + row * width, full(0.0, ROW)
+        pivot = x[0]  # summing distances from it keeps the digits that a large mean would take
+        for i in range(0, width, COLUMNS):
+            sums += load_part(x + i, ROW, width - i, pivot) - pivot
+        job.statistics[2 * row] = pivot + lane_sum(sums) * share
+    for row in range(first, end):
+        x, mean, squares = job.x + row * width, job.statistics[2 * row], full(0.0, ROW)
+        for i in range(0, width, COLUMNS):
+            centred = load_part(x + i, ROW, width - i, mean) - mean
+            squares += centred * centred
+        job.statistics[2 * row + 1] = np.float32(1) / math.sqrt(lane_sum(squares) * share + job.eps)
+    for row in range(first, end):
+        mean, inverse = job.statistics[2 * row], job.statistics[2 * row + 1]
+        for i in range(0, width, COLUMNS):
+            at, count = row * width + i, width - i
+            normal = (load_part(job.x + at, ROW, count) - mean) * inverse
+            scaled = normal * load_part(job.weight + i, ROW, count) + load_part(job.bias + i, ROW, count)
+            store_part(job.out + at, scaled, count)
+
+
+def layer_norm(x: Buffer, weight: Weight, bias: Weight, eps: float, out: Buffer, statistics: Buffer) -> None:
+    rows, width = x.shape
+    task_rows = rows_per_task(4 * width)  # they stay in L1 between the steps
+    job = NormJob(x, weight.data, bias.data, out, statistics, eps, rows, width, task_rows)
+    _normalise(job, pieces(rows, task_rows))
+
+
+class NormBackwardJob(NamedTuple):
+    dy: Floats
+    x: Floats
+    weight: Floats
+    statistics: Floats
+    dx: Floats
+    residual: Floats
+    partials: Floats  # [tasks, 2, pitch]: each task's share of the weight's gradient and of the bias's
+    rows: int
+    width: int
+    pitch: int
+    task_rows: int
+
+
+@Kernel
+def _normalise_backward(job: NormBackwardJob, task: int, scratch: Floats) -> None:
+    width, share = job.width, np.float32(1 / job.width)
+    dweight = job.partials + 2 * task * job.pitch
+    dbias = dweight + job.pitch
+    clear(dweight, 2 * job.pitch)
+    for row in range(task * job.task_rows, min((task + 1) * job.task_rows, job.rows)):
+        mean, inverse = job.statistics[2 * row], job.statistics[2 * row + 1]
+        sums = moments = full(0.0, ROW)
+        for i in range(0, width, COLUMNS):
+            at, count = row * width + i, width - i
+            dy, normal = (
+                load_part(job.dy + at, ROW, count),
+                (load_part(job.x + at, ROW, count, mean) - mean) * inverse,
+            )
+            store(dweight + i, load(dweight + i, ROW) + dy * normal)
+            store(dbias + i, load(dbias + i, ROW) + dy)
+            dnormal = dy * load_part(job.weight + i, ROW, count)
+            sums += dnormal
+            moments += dnormal * normal
+        level, tilt = lane_sum(sums) * share, lane_sum(moments) * share
+        for i in range(0, width, COLUMNS):
+            at, count = row * width + i, width - i
+            normal = (load_part(job.x + at, ROW, count) - mean) * inverse
+            dnormal = load_part(job.dy + at, ROW, count) * load_part(job.weight + i, ROW, count)
+            dx = (dnormal - level - normal * tilt) * inverse
+            if job.residual:
+                dx += load_part(job.residual + at, ROW, count)
+            store_part(job.dx + at, dx, count)
+
+
+def layer_norm_backward(
+    dy: Buffer,
+    x: Buffer,
+    weight: Weight,
+    bias: Weight,
+    statistics: Buffer,
+    dx: Buffer,
+    residual: Buffer | None,
+) -> None:
+    rows, width = x.shape
+    task_rows, pitch = max(32, rows_per_task(width)), pieces(width, COLUMNS) * COLUMNS
+    partials = empty((pieces(rows, task_rows), 2, pitch))
+    job = NormBackwardJob(
+        dy, x, weight.data, statistics, dx, residual, partials, rows, width, pitch, task_rows
+    )
+    _normalise_backward(job, len(partials))
+    with np.errstate(all="ignore"):  # a diverged step is for the optimiser to notice
+        for parameter, total in zip((weight, bias), partials.sum(axis=0), strict=True):
+            if parameter.grad is not None:
+                parameter.grad += total[:width]

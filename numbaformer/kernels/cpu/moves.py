@@ -1,0 +1,71 @@
+"""Copying blocks between buffers and scratch memory, where they are padded to whole tiles."""
+
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from numbaformer.kernels.cpu.jit import inline, subroutine
+from numbaformer.kernels.cpu.pointer import Floats, load, load_part, store, store_part
+from numbaformer.kernels.cpu.target import LANES
+from numbaformer.kernels.cpu.tile import SQUARE, VECTOR, full, transposed
+from numbaformer.kernels.protocol import Columns
+
+ONE: Any = np.float32(1)  # a plain 1.0 is a float64, for which a subroutine would be compiled again
+
+
+class Matrix(NamedTuple):
+    data: Floats
+    start: int
+    stride: int
+
+
+def matrix(columns: Columns) -> Matrix:
+    return Matrix(columns.buffer, columns.start, columns.buffer.shape[1])
+
+
+@inline
+def corner(source: Matrix, row: int, column: int) -> Floats:
+    return source.data + (row * source.stride + source.start + column)
+
+
+@inline
+def round_up(size: int, unit: int) -> int:
+    return (size + unit - 1) // unit * unit
+
+
+@subroutine
+def clear(target: Floats, size: int) -> None:
+    for i in range(0, size, LANES):
+        store_part(target + i, full(0.0, VECTOR), size - i)
+
+
+@subroutine
+def copy_padded(source: Floats, stride: int, rows: int, columns: int, target: Floats, pitch: int) -> None:
+    """target [rows, pitch] = source [rows, columns], then zeros."""
+    for row in range(rows):
+        for column in range(0, pitch, LANES):
+            values = load_part(source + (row * stride + column), VECTOR, columns - column)
+            store(target + (row * pitch + column), values)
+
+
+@subroutine
+def copy_transposed(
+    source: Floats,
+    stride: int,
+    rows: int,
+    columns: int,
+    scale: float,
+    target: Floats,
+    pitch: int,
+    spare: Floats,
+) -> None:
+    """target [columns, pitch] = scale · sourceᵀ, with zeros up to a whole square. `spare` holds a square."""
+    for row in range(0, rows, LANES):
+        for column in range(0, columns, LANES):
+            corner, step = source + (row * stride + column), stride
+            if row + LANES > rows or column + LANES > columns:
+                for i in range(LANES):
+                    count = columns - column if row + i < rows else 0
+                    store(spare + i * LANES, load_part(corner + i * stride, VECTOR, count))
+                corner, step = spare, LANES
+            store(target + (column * pitch + row), transposed(load(corner, SQUARE, step)) * scale, pitch)

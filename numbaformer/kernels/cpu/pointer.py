@@ -1,0 +1,187 @@
+"""Pointers into buffers, and moving tiles through them.
+
+`pointer + n` is n elements on, `pointer[n]` is one element, and a pointer made from None is false.
+Under NUMBA_BOUNDSCHECK=1 a pointer also carries its buffer's limits, and every access is checked.
+"""
+
+import operator
+from typing import Annotated, Any, TypeAlias
+
+import numba
+from llvmlite import ir
+from numba import types
+from numba.core import cgutils
+from numba.extending import models, register_model
+
+from numbaformer.kernels.cpu.primitive import FLOAT, INT32, INT64, Emitter, Value, define, nothing, primitive
+from numbaformer.kernels.cpu.tile import TileType, rows_of
+
+CHECKED = bool(numba.config.BOUNDSCHECK)
+POINTER_WORDS = 3 if CHECKED else 1  # the address, then the buffer's start and end
+ADDRESS = FLOAT.as_pointer()  # every element is four bytes wide
+POINTER = ir.ArrayType(ADDRESS, POINTER_WORDS)
+
+
+class PointerType(types.Type):  # type: ignore[misc]
+    def __init__(self, element: Any) -> None:
+        self.element = element
+        super().__init__(f"Pointer({element})")
+
+
+register_model(PointerType)(lambda manager, pointer: models.PrimitiveModel(manager, pointer, POINTER))
+
+# Python fills these with arrays or None; kernels see pointers.
+Floats: TypeAlias = Annotated[Any, PointerType(types.float32)]
+Integers: TypeAlias = Annotated[Any, PointerType(types.int32)]
+Bits: TypeAlias = Annotated[Any, PointerType(types.uint32)]
+
+
+def _address(emitter: Emitter, pointer: Value, offset: Any) -> Any:
+    return emitter.builder.gep(emitter.builder.extract_value(pointer.code, 0), [offset])
+
+
+def _reach(emitter: Emitter, pointer: Value, offset: Any, count: Any, kind: Any) -> Any:
+    """The address of `count` elements that are about to be read or written as a `kind`."""
+    builder, address = emitter.builder, _address(emitter, pointer, offset)
+    if CHECKED:
+        start, end = (builder.extract_value(pointer.code, word) for word in (1, 2))
+        before = builder.icmp_unsigned("<", address, start)
+        after = builder.icmp_unsigned(">", builder.gep(address, [count]), end)
+        touched = builder.icmp_signed(">", count, INT64(0))
+        with cgutils.if_unlikely(builder, builder.and_(touched, builder.or_(before, after))):
+            emitter.context.call_conv.return_user_exc(builder, IndexError, ("outside the buffer",))
+    return builder.bitcast(address, kind.as_pointer())
+
+
+def _advance(emitter: Emitter, pointer: Value, offset: Value) -> Any:
+    return emitter.builder.insert_value(pointer.code, _address(emitter, pointer, emitter.index(offset)), 0)
+
+
+def _element(emitter: Emitter, pointer: Value, index: Value) -> Any:
+    kind = emitter.context.get_value_type(pointer.type.element)
+    return _reach(emitter, pointer, emitter.index(index), INT64(1), kind)
+
+
+def _get(emitter: Emitter, pointer: Value, index: Value) -> Any:
+    element = Value(pointer.type.element, emitter.builder.load(_element(emitter, pointer, index)))
+    return emitter.cast(element, emitter.result)
+
+
+def _set(emitter: Emitter, pointer: Value, index: Value, value: Value) -> None:
+    emitter.builder.store(emitter.cast(value, pointer.type.element), _element(emitter, pointer, index))
+
+
+def _present(emitter: Emitter, pointer: Value) -> Any:
+    return cgutils.is_not_null(emitter.builder, emitter.builder.extract_value(pointer.code, 0))
+
+
+def _on_pointers(result: Any) -> Any:
+    return lambda first=None, *_: result(first) if isinstance(first, PointerType) else None
+
+
+def _scalar(pointer: PointerType) -> Any:
+    return types.float32 if pointer.element == types.float32 else types.int64
+
+
+for _operator in (operator.add, operator.iadd):
+    define(_operator, _on_pointers(lambda pointer: pointer), _advance, (PointerType, types.Integer))
+define(operator.getitem, _on_pointers(_scalar), _get, (PointerType, types.Integer))
+define(operator.setitem, _on_pointers(nothing), _set, (PointerType, types.Integer, types.Number))
+for _truth in (bool, operator.truth):
+    define(_truth, _on_pointers(lambda _: types.boolean), _present, (PointerType,))
+
+
+@primitive(lambda _: PointerType(types.uint32))
+def as_bits(emitter: Emitter, pointer: Value) -> Any:
+    return pointer.code
+
+
+def _loaded(pointer: PointerType, shape: Any, *_: Any) -> Any:
+    return shape.instance_type.of(pointer.element)
+
+
+def _offsets(emitter: Emitter, tile: TileType, stride: Value | None) -> list[Any]:
+    return [emitter.builder.mul(INT64(row), emitter.index(stride)) for row in range(tile.rows)]
+
+
+@primitive(_loaded)
+def load(emitter: Emitter, pointer: Value, shape: Value, stride: Value | None = None) -> Any:
+    """A tile whose rows lie `stride` elements apart."""
+    tile = emitter.result
+    places = (
+        _reach(emitter, pointer, offset, INT64(tile.columns), tile.vector)
+        for offset in _offsets(emitter, tile, stride)
+    )
+    return emitter.pack([emitter.builder.load(place, align=4) for place in places])
+
+
+@primitive(nothing)
+def store(emitter: Emitter, pointer: Value, value: Value, stride: Value | None = None) -> None:
+    tile = value.type
+    for offset, row in zip(_offsets(emitter, tile, stride), rows_of(emitter, value, tile), strict=True):
+        emitter.builder.store(
+            row, _reach(emitter, pointer, offset, INT64(tile.columns), tile.vector), align=4
+        )
+
+
+@primitive(_loaded)
+def load_column(emitter: Emitter, pointer: Value, shape: Value, stride: Value) -> Any:
+    """One element for each row, repeated along it."""
+    tile = emitter.result
+    places = (
+        _reach(emitter, pointer, offset, INT64(1), tile.vector.element)
+        for offset in _offsets(emitter, tile, stride)
+    )
+    return emitter.pack([emitter.splat(emitter.builder.load(place), tile.columns) for place in places])
+
+
+def _masked(emitter: Emitter, name: str, pointer: Value, tile: TileType, count: Any) -> tuple[str, Any, Any]:
+    """The LLVM function, address and mask that reach only the first `count` elements of a row."""
+    builder = emitter.builder
+    lanes = ir.VectorType(INT32, tile.columns)(list(range(tile.columns)))
+    mask = builder.icmp_signed("<", lanes, emitter.splat(builder.trunc(count, INT32), tile.columns))
+    function = f"llvm.masked.{name}.v{tile.columns}{tile.vector.element.intrinsic_name}.p0"
+    return function, _reach(emitter, pointer, INT64(0), count, tile.vector), mask
+
+
+@primitive(_loaded)
+def load_part(emitter: Emitter, pointer: Value, shape: Value, count: Value, fill: Value | None = None) -> Any:
+    """A row, of which at most `count` elements are read. The other lanes hold `fill`, or 0."""
+    builder, tile, wanted = emitter.builder, emitter.result, emitter.index(count)
+    with builder.if_else(builder.icmp_signed(">=", wanted, INT64(tile.columns)), likely=True) as branches:
+        with branches[0]:
+            whole = load(emitter, pointer, shape), builder.block
+        with branches[1]:
+            function, address, mask = _masked(emitter, "load", pointer, tile, wanted)
+            rest = tile.vector(None) if fill is None else rows_of(emitter, fill, tile)[0]
+            vector = emitter.call(function, tile.vector, address, INT32(4), mask, rest)
+            part = emitter.pack([vector]), builder.block
+    row = builder.phi(whole[0].type)
+    row.add_incoming(*whole)
+    row.add_incoming(*part)
+    return row
+
+
+@primitive(nothing)
+def store_part(emitter: Emitter, pointer: Value, row: Value, count: Value) -> None:
+    """Write at most `count` elements of a row."""
+    builder, tile, wanted = emitter.builder, row.type, emitter.index(count)
+    with builder.if_else(builder.icmp_signed(">=", wanted, INT64(tile.columns)), likely=True) as branches:
+        with branches[0]:
+            store(emitter, pointer, row)
+        with branches[1]:
+            function, address, mask = _masked(emitter, "store", pointer, tile, wanted)
+            emitter.call(function, ir.VoidType(), *rows_of(emitter, row, tile), address, INT32(4), mask)
+
+
+LINE = 16  # elements in a cache line
+
+
+@primitive(nothing)
+def prefetch(emitter: Emitter, pointer: Value, shape: Value, stride: Value | None = None) -> None:
+    """Start bringing a tile into the cache. It reads nothing, so any address will do."""
+    tile = shape.type.instance_type
+    for offset in _offsets(emitter, tile, stride):
+        for column in range(0, tile.columns, LINE):
+            address = _address(emitter, pointer, emitter.builder.add(offset, INT64(column)))
+            emitter.call("llvm.prefetch.p0", ir.VoidType(), address, INT32(0), INT32(2), INT32(1))

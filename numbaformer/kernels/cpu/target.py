@@ -1,0 +1,35 @@
+"""The processor that Numba compiles for, and the tile shapes and cache blocks that suit it."""
+
+from typing import NamedTuple
+
+from numba.core.registry import cpu_target
+
+
+class Tuning(NamedTuple):
+    """Counts of float32. Every tile leaves room in the register file for its operands."""
+
+    lanes: int  # in one vector register
+    rows: int  # of the multiply's tile; even
+    columns: int  # of the multiply's tile, and of a packed panel
+    attention_rows: int  # of attention's tile, which is two vectors wide
+    block_rows: int  # block_rows x block_depth of the left operand stays in L2, beside two panels
+    block_depth: int
+
+
+AVX512 = Tuning(lanes=16, rows=6, columns=64, attention_rows=8, block_rows=264, block_depth=384)
+AVX2 = Tuning(lanes=8, rows=6, columns=16, attention_rows=4, block_rows=144, block_depth=256)
+NEON = Tuning(lanes=4, rows=6, columns=16, attention_rows=8, block_rows=192, block_depth=256)
+
+
+def tuning_for(features: str) -> Tuning:
+    """Choose by LLVM's list of features, such as "+avx2,-avx512f". Any processor can run 4 lanes."""
+    present = features.split(",")
+    if "+avx512f" in present:
+        return AVX512
+    return AVX2 if "+avx" in present or "+avx2" in present else NEON
+
+
+CODEGEN = cpu_target.target_context.codegen()
+PROCESSOR: tuple[str, str, str] = CODEGEN.magic_tuple()  # these follow NUMBA_CPU_NAME and NUMBA_CPU_FEATURES
+TUNING = tuning_for(PROCESSOR[2])
+LANES, ROWS, COLUMNS = TUNING.lanes, TUNING.rows, TUNING.columns
