@@ -1,0 +1,59 @@
+"""The command line. Commands import what they use when they run, so that `--help` is instant."""
+
+import io
+import logging
+import os
+import sys
+from collections.abc import Sequence
+from typing import NoReturn
+
+import typer
+
+from numbaformer.cli.check import check
+from numbaformer.cli.demo import demo
+from numbaformer.cli.train import TrainCommand, train
+from numbaformer.cli.use import evaluate, export, predict
+from numbaformer.errors import Error
+
+_app = typer.Typer(
+    help="Train and run Transformers on Numba kernels, and ship them as ONNX.",
+    add_completion=False,
+    no_args_is_help=True,
+    rich_markup_mode=None,
+    pretty_exceptions_enable=False,
+    context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110},
+)
+for _command in (demo, train, predict, evaluate, export, check):
+    _app.command(cls=TrainCommand if _command is train else None)(_command)
+
+
+class _Notes(logging.Handler):
+    """Prints to whatever standard error is at the time, since a progress bar swaps it."""
+
+    def emit(self, record: logging.LogRecord) -> None:
+        prefix = "Warning: " if record.levelno >= logging.WARNING else ""
+        print(prefix + record.getMessage(), file=sys.stderr)
+
+
+def main(arguments: Sequence[str] | None = None) -> None:
+    """Run one command, and exit. A user's mistake is one message on standard error."""
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(encoding="utf-8")  # a pipe on Windows would get a code page with no Chinese
+    logger, notes = logging.getLogger("numbaformer"), _Notes()
+    logger.setLevel(logging.INFO)
+    logger.addHandler(notes)
+    try:
+        _app(arguments, prog_name="numbaformer")
+    except Error as error:
+        _fail(str(error))
+    except OSError as error:
+        _fail(f"{os.fsdecode(error.filename)}: {error.strerror}" if error.filename else str(error))
+    except MemoryError:
+        _fail("there is not enough memory: try a smaller --preset, --batch-tokens or --beams")
+    finally:
+        logger.removeHandler(notes)
+
+
+def _fail(message: str) -> NoReturn:
+    print(f"Error: {message}", file=sys.stderr)
+    sys.exit(1)

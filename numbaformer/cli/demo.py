@@ -1,0 +1,49 @@
+"""`numbaformer demo`."""
+
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from typing import Annotated
+
+from numbaformer.cli.options import option
+from numbaformer.errors import Error, InputError
+from numbaformer.text.grammar import HELD_OUT, sentence_pairs
+
+
+def demo(
+    out: Annotated[
+        Path | None, option("DIR", "Keep the data, the model and its export in this folder.")
+    ] = None,
+) -> None:
+    """Train a small English-Chinese translator on synthetic data, export it, and run both."""
+    if out is not None:
+        _demonstrate(out)
+        print(f"\nThe data, the model and its export are in {out}. Try the model:\n")
+        print(f"    numbaformer predict {out / 'model'}")
+    else:
+        with TemporaryDirectory(ignore_cleanup_errors=True) as folder:
+            _demonstrate(Path(folder))
+    print("\nThat model knows only its small grammar. To train on real files, with one sentence a line:\n")
+    print("    numbaformer train translate train.en train.zh --out my-model --epochs 10")
+
+
+def _demonstrate(folder: Path) -> None:
+    from numbaformer import pipeline
+    from numbaformer.export import to_onnx
+
+    data, model, exported = folder / "pairs.tsv", folder / "model", folder / "onnx"
+    if found := [path.name for path in (model, exported, data) if path.exists()]:
+        raise InputError(f"{folder} already holds {' and '.join(found)}: choose another folder")
+    pairs, (question, answer) = sentence_pairs(), HELD_OUT
+    folder.mkdir(parents=True, exist_ok=True)
+    data.write_text("".join(f"{english}\t{chinese}\n" for english, chinese in pairs), encoding="utf-8")
+    print(f"1. Training on {len(pairs):,} synthetic English-Chinese pairs from a small grammar.")
+    print(f'   "{question}" is not among them. The first run also compiles the kernels.', flush=True)
+    native = pipeline.train("translate", data, out=model, width=64, layers=2, epochs=6, lr=3e-3)
+    print("2. Exporting to ONNX, and checking the graphs in ONNX Runtime.", flush=True)
+    to_onnx(native, exported)
+    print("3. Translating the sentence that the model never saw.\n")
+    for name, pipe in (("Numba kernels", native), ("ONNX Runtime", pipeline.load(exported))):
+        [translation] = pipe.predict([question])
+        print(f"   {name:<14} {question}  ->  {translation}")
+        if translation != answer:
+            raise Error(f"the translation should be {answer} Run `numbaformer check` to test the kernels")

@@ -1,0 +1,84 @@
+"""`numbaformer train`."""
+
+import sys
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+from typer.core import TyperCommand
+
+from numbaformer.cli.options import Columns, Device, Encoding, Header, Precision, Threads, option
+
+
+class TrainCommand(TyperCommand):
+    """Reads `--valid a b` as `--valid a --valid b`: the parser gives an option a fixed count of values."""
+
+    def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
+        spread: list[str] = []
+        for word in args:
+            follows_a_value = spread[-2:-1] == ["--valid"] or (spread and spread[-1].startswith("--valid="))
+            spread += ["--valid", word] if follows_a_value and not word.startswith("-") else [word]
+        return super().parse_args(ctx, spread)
+
+
+def train(
+    task: Annotated[str, typer.Argument(metavar="TASK", help="What to learn: translate.")],
+    out: Annotated[Path, option("DIR", "The folder for the model. It must not hold one already.")],
+    data: Annotated[
+        list[Path] | None, typer.Argument(metavar="FILE", help="Two line-aligned files, or one table.")
+    ] = None,
+    valid: Annotated[list[Path] | None, option("FILE...", "Validation data. [default: 5% held out]")] = None,
+    preset: Annotated[str | None, option("NAME", "tiny, small or base. [default: tiny]")] = None,
+    epochs: Annotated[int | None, option("N", "Stop after N passes over the data.")] = None,
+    steps: Annotated[int | None, option("N", "Stop after N updates.")] = None,
+    minutes: Annotated[float | None, option("M", "Stop after M minutes of training.")] = None,
+    patience: Annotated[
+        int | None, option("N", "Stop after N validations with no gain. [default: 5 if there is no budget]")
+    ] = None,
+    resume: Annotated[bool, typer.Option("--resume", help="Continue the run in --out, or start it.")] = False,
+    save_every: Annotated[
+        int | None, option("STEPS", "Checkpoint this often, besides at validations.")
+    ] = None,
+    config: Annotated[Path | None, option("TOML", "Read options from a file, such as a run.toml.")] = None,
+    tokenizer: Annotated[
+        str | None,
+        option("bpe|characters|FILE", "Learn a vocabulary, or read a tokenizer.json. [default: bpe]"),
+    ] = None,
+    vocab_size: Annotated[int | None, option("N", "The most tokens that a learned vocabulary has.")] = None,
+    max_length: Annotated[int | None, option("N", "The most tokens in a sentence. [default: 1024]")] = None,
+    width: Annotated[int | None, option("N", "Features a token.")] = None,
+    heads: Annotated[int | None, option("N", "Attention heads; they must divide the width.")] = None,
+    ffn_width: Annotated[int | None, option("N", "Features inside a feed-forward layer.")] = None,
+    layers: Annotated[int | None, option("N", "Blocks in the encoder, and in the decoder.")] = None,
+    norm: Annotated[str | None, option("post|pre", "Where LayerNorm stands. [default: post]")] = None,
+    dropout: Annotated[float | None, option("X", "The dropout rate.")] = None,
+    lr: Annotated[float | None, option("X", "The peak learning rate.")] = None,
+    warmup: Annotated[int | None, option("STEPS", "How long the rate takes to reach its peak.")] = None,
+    batch_tokens: Annotated[int | None, option("N", "Target tokens a batch.")] = None,
+    batch_size: Annotated[int | None, option("N", "Examples a batch, instead of --batch-tokens.")] = None,
+    accumulate: Annotated[int | None, option("N", "Batches an update. [default: 1]")] = None,
+    label_smoothing: Annotated[float | None, option("X", "Label smoothing. [default: 0.1]")] = None,
+    weight_decay: Annotated[float | None, option("X", "AdamW's weight decay. [default: 0.01]")] = None,
+    clip_norm: Annotated[float | None, option("X", "The largest gradient norm. [default: 1]")] = None,
+    seed: Annotated[int | None, option("N", "Fixes the weights, the order and dropout. [default: 0]")] = None,
+    device: Device = None,
+    precision: Precision = None,
+    threads: Threads = None,
+    columns: Columns = None,
+    header: Header = None,
+    encoding: Encoding = None,
+) -> None:
+    """Train a model on your files.
+
+    Options with no default follow the preset and the size of the data. The run's run.toml records them.
+    """
+    keywords: dict[str, Any] = {**locals(), "data": data or None, "valid": valid or None}
+    from numbaformer import pipeline
+
+    try:
+        pipeline.train(**keywords)
+    except KeyboardInterrupt:
+        print(
+            "Interrupted. The same command with --resume goes on from the last checkpoint.", file=sys.stderr
+        )
+        raise typer.Exit(130) from None

@@ -1,0 +1,1 @@
+"""Files to rows of text, text to ids, and ids to batches."""

@@ -1,0 +1,130 @@
+"""Finding a table's header, and the columns that a task needs."""
+
+import logging
+import re
+from collections import Counter
+from collections.abc import Sequence
+from typing import NamedTuple, TypeAlias
+
+from numbaformer.errors import InputError
+from numbaformer.text.tables import Row, Table
+
+log = logging.getLogger(__name__)
+
+ColumnChoice: TypeAlias = str | Sequence[str | int]
+"""`"A,B"` or `["A", "B"]`: header names or numbers from 1, the target last. `A+B` joins two columns."""
+
+_SOURCES = {"source", "src", "input", "original", "原文"}
+_TARGETS = {"target", "tgt", "trg", "output", "translation", "reference", "译文"}
+_SERIALS = {"", "#", "id", "idx", "index", "no.", "unnamed: 0", "序号"}
+_LANGUAGES = """
+    arabic ar ara  bengali bn  bulgarian bg  cantonese yue  catalan ca  croatian hr  czech cs ces
+    chinese mandarin zh zho cmn cn chn hans hant tw  danish da  dutch nl nld  english en eng us gb
+    estonian et  finnish fi  french fr fra fre français  german de deu ger deutsch englisch  greek el
+    hebrew he  hindi hi hin  hungarian hu  indonesian  irish ga  italian it ita  japanese ja jp jpn
+    korean ko kor  latin la  latvian lv  lithuanian lt  malay ms  norwegian nb  persian fa  polish pl pol
+    portuguese pt por br  romanian ro  russian ru rus  serbian sr  slovak sk  slovenian sl  swahili sw
+    spanish es spa español  swedish sv  tamil ta  thai th  turkish tr  ukrainian uk  urdu ur  welsh cy
+    vietnamese vi  中文 汉语 英文 英语
+"""
+_USUAL = {"text", "label", "sentence", "sentences", "language", *_SOURCES, *_TARGETS, *_LANGUAGES.split()}
+
+
+class Selection(NamedTuple):
+    """A table's body, and each of its rows' cells in the chosen columns."""
+
+    names: list[str]  # "column 1" and so on, when there is no header
+    rows: list[Row]  # each as wide as `names`
+    values: list[list[str]]
+
+
+def select(
+    table: Table, count: int, columns: ColumnChoice | None = None, header: bool | None = None
+) -> Selection:
+    """Take `count` columns: those asked for, or those named source and target, or else the first.
+
+    Unless `header` says, row 1 is a header if `columns` names its cells or they are usual column names.
+    """
+    wanted = None if columns is None else _parse(columns, count)
+    names, rows = table.names, table.rows
+    if names is None and rows:
+        rows = _without_titles(table)
+        first = [cell.strip() for cell in rows[0].cells]
+        if header or (header is None and _is_header(first, wanted)):
+            names, rows = first, [row for row in rows[1:] if row.cells != rows[0].cells]
+    if not rows:
+        raise InputError(f"{table.origin} has no rows of data")
+    width = len(names) if names else Counter(len(row.cells) for row in rows).most_common(1)[0][0]
+    body = [Row(row.number, (row.cells + [""] * width)[:width]) for row in rows]
+    if wanted is None:
+        chosen = [[index] for index in _default_columns(table.origin, names, body, count)]
+    else:
+        chosen = [[_find(part, names, width, table.origin) for part in parts] for parts in wanted]
+    needed = 0 if table.names else max(map(max, chosen)) + 1
+    for row in rows:
+        if len(row.cells) < needed or any(cell.strip() for cell in row.cells[width:]):
+            raise InputError(
+                f"row {row.number} of {table.origin} has {len(row.cells)} cell(s) where others have {width}: "
+                "look for a missing delimiter, or one inside a cell that is not quoted"
+            )
+    values = [[" ".join(row.cells[i].strip() for i in parts).strip() for parts in chosen] for row in body]
+    return Selection(names or [f"column {i + 1}" for i in range(width)], body, values)
+
+
+def _parse(columns: ColumnChoice, count: int) -> list[list[str]]:
+    items = columns.split(",") if isinstance(columns, str) else columns
+    if len(items) != count:
+        raise InputError(f"--columns needs {count} column(s) here, not {len(items)}: {columns}")
+    return [[part.strip() for part in str(item).split("+")] for item in items]
+
+
+def _without_titles(table: Table) -> list[Row]:
+    """Leave out lone cells above a header, such as a title or Excel's `sep=;`."""
+    for index, row in enumerate(table.rows[:10]):
+        if sum(bool(cell.strip()) for cell in row.cells) > 1:
+            if index:
+                log.warning(f"Skipped what is above row {row.number} of {table.origin}: it has one column.")
+            return table.rows[index:]
+    return table.rows
+
+
+def _is_header(cells: list[str], wanted: list[list[str]] | None) -> bool:
+    if any(not part.isdecimal() for parts in wanted or [] for part in parts):
+        return True
+    words = [set(re.findall(r"[^\s\d_\-()]+", cell.casefold())) for cell in cells]
+    return sum(bool(found) and found <= _USUAL for found in words) >= min(2, len(cells))
+
+
+def _default_columns(origin: str, names: list[str] | None, rows: list[Row], count: int) -> list[int]:
+    width = len(rows[0].cells)
+    if width < count:
+        raise InputError(
+            f"{origin} has one column. Give a table with {count} columns separated by tabs or commas, "
+            f"or {count} files with one sentence a line"
+        )
+    folded = [name.strip().casefold() for name in names or []]
+    named = [[i for i, name in enumerate(folded) if name in usual] for usual in (_SOURCES, _TARGETS)[:count]]
+    if all(named):
+        return [indices[0] for indices in named]
+    filled = [i for i in range(width) if any(row.cells[i].strip() for row in rows)]
+    useful = [i for i in filled if not names or folded[i] not in _SERIALS]
+    chosen = useful[:count] if len(useful) >= count else list(range(count))
+    if len(useful) > count:
+        described = " and ".join(names[i] if names else str(i + 1) for i in chosen)
+        numeric = all(row.cells[chosen[0]].strip().isdecimal() for row in rows[1:])
+        message = f"Using column(s) {described} of {origin}; --columns chooses others."
+        log.log(logging.WARNING if numeric else logging.INFO, message)
+    return chosen
+
+
+def _find(column: str, names: list[str] | None, width: int, origin: str) -> int:
+    for fold in (str, str.casefold):
+        found = [i for i, name in enumerate(names or []) if fold(name.strip()) == fold(column)]
+        if len(found) > 1:
+            raise InputError(f"{origin} has {len(found)} columns called {column!r}: choose one by its number")
+        if found:
+            return found[0]
+    if column.isdecimal() and 1 <= int(column) <= width:
+        return int(column) - 1
+    offered = f"its first row is {', '.join(names):.200}" if names else f"they are numbered 1 to {width}"
+    raise InputError(f"{origin} has no column {column!r}: {offered}")

@@ -1,0 +1,153 @@
+"""A whole training run: its budget, its validations, and keeping its best model."""
+
+import math
+import time
+from pathlib import Path
+
+from numbaformer.core.tensor import Loss
+from numbaformer.errors import InputError
+from numbaformer.models import Model
+from numbaformer.models.storage import load_weights, save_weights
+from numbaformer.training import records, schedules
+from numbaformer.training.display import Display
+from numbaformer.training.examples import Examples
+from numbaformer.training.optimiser import AdamW
+from numbaformer.training.settings import Settings
+from numbaformer.training.trainer import Trainer
+
+_SECONDS_BETWEEN_READS = 0.25  # reading a loss waits for the device, so several are read at once
+_STEPS_BETWEEN_VALIDATIONS = 20, 2000  # once an epoch, within these bounds
+_LEAST_IMPROVEMENT = 1e-3  # nats a prediction; less does not renew the patience
+_PATIENCE = 5
+
+
+def planned_steps(settings: Settings, steps_per_epoch: int) -> int | None:
+    """The length of the run, if its budget says."""
+    return settings.epochs * steps_per_epoch if settings.epochs else settings.steps
+
+
+class Fit:
+    """A run in `folder`, from its checkpoint if it has one. Making one writes nothing."""
+
+    def __init__(
+        self, model: Model, train: Examples, valid: Examples, settings: Settings, folder: Path
+    ) -> None:
+        if settings.lr is None or settings.warmup is None:
+            raise InputError("a run needs lr and warmup")
+        self.train, self.valid, self.settings, self.folder = train, valid, settings, folder
+        self.steps_per_epoch = train.steps_per_epoch(settings)
+        self.steps = planned_steps(settings, self.steps_per_epoch)
+        self.patience = settings.patience or (math.inf if self.steps or settings.minutes else _PATIENCE)
+        self.warmup = settings.warmup
+        fewest, most = _STEPS_BETWEEN_VALIDATIONS
+        self.interval = min(most, math.ceil(fewest / self.steps_per_epoch) * self.steps_per_epoch)
+        self.trainer = Trainer(
+            model,
+            AdamW(settings.lr, (0.9, 0.98), weight_decay=settings.weight_decay, schedule=self._schedule()),
+            clip_norm=settings.clip_norm,
+            label_smoothing=settings.label_smoothing or 0.0,
+            precision=settings.precision,
+            device=settings.device,
+            seed=settings.seed,
+        )
+        self.standing = records.load_checkpoint(folder, self.trainer, train.digest() + valid.digest())
+        self.saved_step = self.standing.step
+        self._unread: list[tuple[Loss, float, int]] = []  # a step's loss, learning rate and predictions
+        self._recent = [0.0, 0.0, 0.0]  # fading sums of loss, predictions and seconds
+
+    def run(self, display: Display) -> None:
+        """Train until the budget or the patience runs out, and leave the model with its best weights."""
+        standing, save_every = self.standing, self.settings.save_every
+        if standing.step:
+            display.note(f"Resuming after step {standing.step}.")
+        records.rewind_history(self.folder, standing.step)
+        updates = self.train.updates(self.settings, standing.step)
+        last_read = previous = None  # the clock starts after the first step, which compiles the kernels
+        while not self._is_over():
+            batches = next(updates)
+            loss = self.trainer.accumulate([(batch.inputs, batch.targets) for batch in batches])
+            self._unread.append((loss, self.trainer.optimiser.rate, sum(b.predictions for b in batches)))
+            now = time.monotonic()
+            standing.step += 1
+            standing.seconds += now - (previous or now)
+            previous, last_read = now, last_read or now
+            validating = standing.step % self.interval == 0 or self._is_over()
+            saving = validating or (save_every is not None and standing.step % save_every == 0)
+            if saving or now - last_read > _SECONDS_BETWEEN_READS:
+                self._record(display, last_read, validating)
+                if saving:
+                    self.save()
+                last_read = time.monotonic()
+        if standing.stale >= self.patience:
+            display.note(f"Stopped: {standing.stale} validations in a row brought no improvement.")
+        load_weights(self.trainer.model, self.folder / records.WEIGHTS)
+        display.note(
+            f"Kept the model of step {standing.best_step} of {standing.step}, "
+            f"whose validation loss is {standing.best_loss:.3f}, in {self.folder}."
+        )
+
+    def save(self) -> None:
+        """Write the checkpoint."""
+        records.save_checkpoint(self.folder, self.trainer, self.standing)
+        self.saved_step = self.standing.step
+
+    def _share_spent(self) -> float | None:
+        if self.settings.minutes:
+            return min(1.0, self.standing.seconds / (60 * self.settings.minutes))
+        return min(1.0, self.standing.step / self.steps) if self.steps else None
+
+    def _is_over(self) -> bool:
+        return self._share_spent() == 1 or self.standing.stale >= self.patience
+
+    def _schedule(self) -> schedules.Schedule:
+        if self.steps:
+            return schedules.linear_decay(self.warmup, self.steps)
+        if not self.settings.minutes:
+            return schedules.inverse_square_root(self.warmup)
+
+        def by_the_clock(step: int) -> float:
+            """Warm up for at most a third of the time, and fall to 0 over the last two thirds."""
+            share = self._share_spent() or 0.0
+            return min(1.0, max(step / max(1, self.warmup), 3 * share), 1.5 * (1 - share))
+
+        return by_the_clock
+
+    def _record(self, display: Display, since: float, validating: bool) -> None:
+        standing, history = self.standing, []
+        for step, (loss, rate, predictions) in enumerate(self._unread, standing.step - len(self._unread) + 1):
+            epoch = (step - 1) // self.steps_per_epoch + 1
+            value = self._finite(float(loss), step)
+            history.append({"step": step, "epoch": epoch, "loss": value, "lr": rate, "tokens": predictions})
+        self._unread.clear()
+        latest = (
+            sum(record["loss"] * record["tokens"] for record in history),
+            sum(record["tokens"] for record in history),
+            time.monotonic() - since,
+        )
+        self._recent = [0.8 * old + new for old, new in zip(self._recent, latest, strict=True)]
+        summed, tokens, seconds = self._recent
+        speed = tokens / seconds if standing.seconds and seconds else 0.0
+        display.update(standing.step, summed / tokens, speed, standing.seconds, self._share_spent())
+        if validating:
+            history[-1]["valid_loss"] = valid_loss = self._validate()
+            best = " (best)" if standing.best_step == standing.step else ""
+            display.note(f"epoch {history[-1]['epoch']}  {display.status}  validation {valid_loss:.3f}{best}")
+        records.append_history(self.folder, history)
+
+    def _validate(self) -> float:
+        standing = self.standing
+        batches = list(self.valid.batches(self.settings))
+        losses = [self.trainer.evaluate(batch.inputs, batch.targets) for batch in batches]
+        summed = sum(float(loss) * batch.predictions for loss, batch in zip(losses, batches, strict=True))
+        mean = self._finite(summed / int(self.valid.predictions.sum()), standing.step)
+        renewed = mean < standing.best_loss - _LEAST_IMPROVEMENT or standing.step <= self.warmup
+        standing.stale = 0 if renewed else standing.stale + 1
+        if mean < standing.best_loss:
+            standing.best_loss, standing.best_step = mean, standing.step
+            save_weights(self.trainer.model, self.folder / records.WEIGHTS)
+        return mean
+
+    def _finite(self, loss: float, step: int) -> float:
+        if not math.isfinite(loss):
+            raise InputError(f"the loss became {loss} at step {step}: try an --lr below {self.settings.lr:g}")
+        return loss

@@ -1,0 +1,65 @@
+"""What a run writes as it goes: its history, and the checkpoint from which it can resume."""
+
+import json
+import math
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from typing import Any
+
+from safetensors import SafetensorError, safe_open
+from safetensors.numpy import load_file, save
+
+from numbaformer.errors import InputError
+from numbaformer.training.trainer import Trainer
+
+WEIGHTS, CHECKPOINT, HISTORY = "model.safetensors", "checkpoint.safetensors", "history.jsonl"
+
+
+@dataclass
+class Standing:
+    """How far a run has come."""
+
+    data_digest: str
+    step: int = 0
+    seconds: float = 0.0
+    best_loss: float = math.inf
+    best_step: int = 0
+    stale: int = 0  # validations since the last real improvement
+
+
+def save_checkpoint(folder: Path, trainer: Trainer, standing: Standing) -> None:
+    """One file, replaced only once the new one is whole."""
+    unfinished = folder / f"{CHECKPOINT}.partial"
+    unfinished.write_bytes(save(trainer.state(), {"standing": json.dumps(asdict(standing))}))
+    unfinished.replace(folder / CHECKPOINT)
+
+
+def load_checkpoint(folder: Path, trainer: Trainer, data_digest: str) -> Standing:
+    """Put the trainer where the checkpoint left off, if there is one."""
+    path = folder / CHECKPOINT
+    if not path.exists():
+        return Standing(data_digest)
+    try:
+        with safe_open(path, "numpy") as file:
+            standing = Standing(**json.loads(file.metadata()["standing"]))
+        state = load_file(path)
+    except (SafetensorError, KeyError, TypeError, ValueError) as error:
+        raise InputError(f"{path} is damaged: {error}") from None
+    if standing.data_digest != data_digest:
+        raise InputError(
+            f"the run in {folder} was started on other data, so it cannot resume with these files"
+        )
+    trainer.load_state(state)
+    return standing
+
+
+def rewind_history(folder: Path, steps: int) -> None:
+    """Forget the steps after the checkpoint, which are about to be taken again."""
+    with (folder / HISTORY).open("a+b") as file:
+        file.seek(0)
+        file.truncate(sum(len(file.readline()) for _ in range(steps)))
+
+
+def append_history(folder: Path, records: list[dict[str, Any]]) -> None:
+    with (folder / HISTORY).open("a", encoding="utf-8", newline="\n") as file:
+        file.writelines(json.dumps(record) + "\n" for record in records)
