@@ -1,0 +1,139 @@
+"""From a model to a folder of checked graphs, or to an error and no folder."""
+
+import inspect
+import json
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import asdict, is_dataclass
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from typing import Any, NamedTuple, Protocol, runtime_checkable
+
+from numbaformer.core.module import Module
+from numbaformer.errors import InputError
+from numbaformer.export import tracing, verification
+from numbaformer.export.graph import ExportError
+from numbaformer.export.runner import DECODER, ENCODER, MODEL
+
+FORMAT_VERSION = 1
+OPSETS = range(18, 24)
+
+
+@runtime_checkable
+class Described(Protocol):
+    """A model with its task and its tokenizer, such as a pipeline."""
+
+    @property
+    def model(self) -> Any: ...
+
+    def describe(self, folder: Path, /) -> None:
+        """Write `config.json` and `tokenizer.json`."""
+
+
+class Export(NamedTuple):
+    """What `to_onnx` wrote."""
+
+    folder: Path
+    files: list[str]
+    error: float  # the graphs' worst difference from the model, as a share of the largest output
+
+
+def to_onnx(
+    source: Module | Described,
+    out: str | os.PathLike[str],
+    opset: int = 18,
+    *,
+    input_width: int | None = None,
+    tolerance: float = 1e-3,
+) -> Export:
+    """Export a pipeline or a module to `out`, which must be new or empty.
+
+    The graphs take any batch size and length. They are run in ONNX Runtime first, and nothing is left
+    behind unless they match the model to within `tolerance` of its largest output. A module that is
+    called with a tensor, and not with tokens, needs that tensor's `input_width`.
+    """
+    described = source if isinstance(source, Described) and not isinstance(source, Module) else None
+    model = source if described is None else described.model
+    if not isinstance(model, Module):
+        raise InputError(
+            f"only a native model or its pipeline can be exported, and this {type(source).__name__} has none"
+        )
+    if not isinstance(opset, int) or opset not in OPSETS:
+        raise InputError(f"opset must be from {OPSETS[0]} to {OPSETS[-1]}, not {opset!r}")
+    _check_call(model, input_width)
+    folder = Path(out)
+    with _staged(folder) as staging:
+        error = verification.verify(_write_graphs(model, staging, opset, input_width), tolerance)
+        if described is None:
+            _describe(model, staging)
+        else:
+            described.describe(staging)
+        files = sorted(path.name for path in staging.iterdir())
+    return Export(folder, files, error)
+
+
+def _check_call(model: Module, input_width: int | None) -> None:
+    name, translates = type(model).__name__, isinstance(model, tracing.Translator)
+    if input_width is not None and (not isinstance(input_width, int) or input_width < 1):
+        raise InputError(f"input_width must be a whole number of at least 1, not {input_width!r}")
+    if input_width is not None and isinstance(model, tracing.Writer):
+        raise InputError(f"a {name} takes tokens, so it has no input_width")
+    forward: Any = model
+    try:
+        inspect.signature(forward).bind(*[None] * (2 if translates else 1))
+    except TypeError:
+        inputs = "a source and a target" if translates else "one input"
+        raise ExportError(f"to be exported, a {name} must be callable with {inputs}") from None
+
+
+def _write_graphs(
+    model: Module, folder: Path, opset: int, input_width: int | None
+) -> Iterator[verification.Comparison]:
+    if isinstance(model, tracing.Translator):
+        paths = folder / ENCODER, folder / DECODER
+        return verification.compare_translator(model, paths, tracing.trace_translator(model, *paths, opset))
+    path = folder / MODEL
+    if isinstance(model, tracing.Writer):
+        return verification.compare_language_model(
+            model, path, tracing.trace_language_model(model, path, opset)
+        )
+    limits = tracing.trace_module(model, path, opset, input_width)
+    return verification.compare_module(model, path, limits, input_width)
+
+
+def _describe(model: Module, folder: Path) -> None:
+    description: dict[str, Any] = {"format_version": FORMAT_VERSION, "architecture": type(model).__name__}
+    config, labels = getattr(model, "config", None), getattr(model, "labels", None)
+    if is_dataclass(config) and not isinstance(config, type):
+        description["config"] = asdict(config)
+    if isinstance(labels, list):
+        description["labels"] = labels
+    text = json.dumps(description, indent=2, ensure_ascii=False, default=str)
+    (folder / "config.json").write_text(text + "\n", encoding="utf-8")
+
+
+@contextmanager
+def _staged(folder: Path) -> Iterator[Path]:
+    """A scratch folder on the same file system, whose files move to `folder` only if all goes well."""
+    try:
+        _check_free(folder)
+        nearest = next(path for path in (folder, *folder.absolute().parents) if path.exists())
+        with TemporaryDirectory(prefix=".export-", dir=nearest, ignore_cleanup_errors=True) as scratch:
+            staging = Path(scratch, "files")  # made in the ordinary way, so that others may read it
+            staging.mkdir()
+            yield staging
+            _check_free(folder, Path(scratch).name)
+            if folder.exists():
+                for path in list(staging.iterdir()):
+                    path.rename(folder / path.name)
+            else:
+                folder.parent.mkdir(parents=True, exist_ok=True)
+                staging.rename(folder)
+    except OSError as error:
+        raise ExportError(f"cannot write {folder}: {error.strerror or error}") from None
+
+
+def _check_free(folder: Path, own: str = "") -> None:
+    if folder.exists() and (not folder.is_dir() or any(path.name != own for path in folder.iterdir())):
+        raise InputError(f"{folder} already exists and is not an empty folder; choose another, or remove it")

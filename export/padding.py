@@ -1,0 +1,117 @@
+"""What a graph has in place of a layout and a decoding run: masks over padded batches, and a cache."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import cached_property
+from typing import NamedTuple
+
+import numpy as np
+
+from numbaformer.export.graph import Graph
+
+
+class Cache:
+    """Hugging Face's `past_key_values` inputs and `present` outputs, `[batch, heads, length, head_size]`.
+
+    A translator's `switch` is its `use_cache_branch`. While that is False, the past is ignored.
+    """
+
+    def __init__(self, graph: Graph, switch: str | None = None) -> None:
+        self.graph, self.switch = graph, switch
+        self.layers = {"decoder": 0, "encoder": 0}
+
+    def past_length(self) -> str:
+        """int64 [1]. Only a translator needs it, since its decoder has no mask to count."""
+        assert self.switch is not None
+        length = self.graph.node("Shape", "past_key_values.0.decoder.key", start=2, end=3)
+        return self.graph.node("Mul", length, self.graph.cast(self.switch, np.int64))
+
+    def extend(self, new: list[str], heads: int, head_size: int) -> list[str]:
+        """Self-attention's keys and values: the past ones, then these."""
+        graph = self.graph
+
+        def join(past: list[str]) -> list[str]:
+            return [graph.node("Concat", old, part, axis=2) for old, part in zip(past, new, strict=True)]
+
+        lengths = ("past_sequence_length", "total_sequence_length")
+        return self._carry("decoder", heads, head_size, lengths, join, lambda: self._copy(new))
+
+    def recall(self, project: Callable[[], list[str]], heads: int, head_size: int) -> list[str]:
+        """The memory's keys and values, projected on the first pass only."""
+        lengths = ("past_encoder_sequence_length", "present_encoder_sequence_length")
+        return self._carry("encoder", heads, head_size, lengths, self._copy, project)
+
+    def _copy(self, values: list[str]) -> list[str]:
+        return [self.graph.node("Identity", value) for value in values]
+
+    def _carry(
+        self,
+        side: str,
+        heads: int,
+        head_size: int,
+        lengths: tuple[str, str],
+        with_past: Callable[[list[str]], list[str]],
+        without_past: Callable[[], list[str]],
+    ) -> list[str]:
+        graph, layer = self.graph, self.layers[side]
+        self.layers[side] += 1
+        names = [f"{layer}.{side}.{kind}" if self.switch else f"{layer}.{kind}" for kind in ("key", "value")]
+        before, after = (("batch_size", heads, length, head_size) for length in lengths)
+        past = [graph.input(f"past_key_values.{name}", np.float32, before) for name in names]
+        if self.switch is None:
+            present = with_past(past)
+        else:
+            present = graph.choose(self.switch, lambda: with_past(past), without_past)
+        for name, value in zip(names, present, strict=True):
+            graph.output(f"present.{name}", value, after)
+        return present
+
+
+@dataclass(eq=False)
+class Padding:
+    """Which places of a padded batch hold tokens. Padding may lie anywhere, so positions are counted."""
+
+    graph: Graph
+    mask: str  # int64 [batch, past + length]: 1 for a token
+    length: str | None = None  # int64 [1]: how many of those places are new, when there is a cache
+    cache: Cache | None = None
+    is_pooled: bool = False
+
+    @cached_property
+    def key_positions(self) -> str:
+        """int64 [batch, past + length]. Padding takes the position of the token before it, or 0."""
+        node = self.graph.node
+        return node("Max", node("Sub", node("CumSum", self.mask, 1), 1), 0)
+
+    @cached_property
+    def positions(self) -> str:
+        """int64 [batch, length]."""
+        return self._newest(self.key_positions)
+
+    @cached_property
+    def new_mask(self) -> str:
+        """int64 [batch, length]."""
+        return self._newest(self.mask)
+
+    @cached_property
+    def counts(self) -> str:
+        """int64 [batch, 1]: each sequence's length."""
+        return self.graph.node("ReduceSum", self.mask, [1])
+
+    @cached_property
+    def pooled(self) -> "Padding":
+        """The same sequences with one place each."""
+        return Padding(self.graph, self.graph.node("Clip", self.counts, 1, 1), is_pooled=True)
+
+    def _newest(self, values: str) -> str:
+        if self.length is None:
+            return values
+        return self.graph.node("Slice", values, self.graph.node("Neg", self.length), [2**62], [1])
+
+
+class Padded(NamedTuple):
+    """A tensor as rules see it, `[batch, length, width]`; or token ids, `[batch, length]`."""
+
+    value: str
+    padding: Padding
+    width: int = 0

@@ -1,0 +1,175 @@
+"""Runs an exported folder in ONNX Runtime, as an engine for search. Nothing here needs Numba."""
+
+import os
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any, TypeAlias
+
+import numpy as np
+import onnxruntime
+from numpy.typing import NDArray
+
+from numbaformer.core.layout import pack
+from numbaformer.errors import InputError
+from numbaformer.search import Candidates, Integers, Tokens
+
+__all__ = ["OnnxEngine", "open_engine"]
+
+Array: TypeAlias = NDArray[Any]
+
+MODEL, ENCODER, DECODER = "model.onnx", "encoder_model.onnx", "decoder_model_merged.onnx"
+_FATAL_ONLY = 4  # every failure is raised as well, so the runtime's log would only repeat it
+
+
+class Session:
+    """One graph, loaded."""
+
+    def __init__(self, path: Path, threads: int | None = None) -> None:
+        options = onnxruntime.SessionOptions()
+        options.intra_op_num_threads, options.log_severity_level = threads or 0, _FATAL_ONLY
+        # Search runs in NumPy between the graph's steps; threads that spin meanwhile only slow it.
+        options.add_session_config_entry("session.force_spinning_stop", "1")
+        try:
+            self._session = onnxruntime.InferenceSession(path, options, providers=["CPUExecutionProvider"])
+        except Exception as error:  # the runtime's errors have no common base of their own
+            raise InputError(f"ONNX Runtime cannot load {path}: {error}") from None
+        self.inputs: dict[str, list[Any]] = {value.name: value.shape for value in self._session.get_inputs()}
+        self.outputs: dict[str, list[Any]] = {
+            value.name: value.shape for value in self._session.get_outputs()
+        }
+        self._metadata: dict[str, str] = self._session.get_modelmeta().custom_metadata_map
+
+    def run(self, feeds: dict[str, Array], outputs: list[str] | None = None) -> list[Array]:
+        return list(self._session.run(outputs, feeds))
+
+    def check_length(self, positions: int) -> None:
+        if positions > (limit := int(self._metadata.get("max_length", positions))):
+            raise InputError(f"a sequence has {positions} positions, but max_length is {limit}")
+
+    def pad(self, sequences: Sequence[Tokens], name: str) -> tuple[Integers, Integers]:
+        """Ids and their mask, padded on the left, once they are known to fit the graph's tables."""
+        ids, lengths = pack(sequences, name)
+        limit = int(self._metadata.get("vocab_size", 2**31))
+        if len(outside := ids[(ids < 0) | (ids >= limit)]):
+            raise InputError(f"token id {outside[0]} in {name} is outside the vocabulary: 0 to {limit - 1}")
+        self.check_length(int(lengths.max(initial=0)))
+        mask = np.arange(lengths.max(initial=1), 0, -1) <= lengths[:, None]
+        padded = np.zeros(mask.shape, np.int64)
+        padded[mask] = ids
+        return padded, mask.astype(np.int64)
+
+
+class OnnxRows:
+    """Sequences that are being written, with their cache. `memory` is an encoder's output and its mask."""
+
+    def __init__(self, decoder: Session, rows: int, memory: tuple[Array, Array] | None = None) -> None:
+        self._decoder, self._translating = decoder, memory is not None
+        self._mask = np.zeros((rows, 0), np.int64)
+        self._origins = np.arange(rows)
+        self._logits = np.zeros((rows, 0), np.float32)
+        self._past: dict[str, Array] = {}  # grows with each token
+        self._sources: dict[str, Array] = {}  # stays as the first pass left it
+        for name, shape in decoder.inputs.items():
+            if name.startswith("past_key_values."):
+                self._home(name)[name] = np.zeros((rows, shape[1], 0, shape[3]), np.float32)
+        if memory is not None:
+            self._sources.update(encoder_hidden_states=memory[0], encoder_attention_mask=memory[1])
+
+    def feed(self, ids: Integers, mask: Integers) -> Array:
+        """Append `[rows, length]` tokens, and return their logits."""
+        started = self._mask.shape[1] > 0
+        self._mask = np.concatenate([self._mask, mask], axis=1)
+        self._decoder.check_length(int(self._mask.sum(1).max()))
+        feeds = {"input_ids": ids, **self._past, **self._sources}
+        if self._translating:
+            feeds["use_cache_branch"] = np.array([started])
+        else:
+            feeds["attention_mask"] = self._mask
+        renewed = [
+            name
+            for name in feeds
+            if name in self._past or (not started and name.startswith("past_key_values."))
+        ]
+        outputs = ["logits", *(name.replace("past_key_values", "present") for name in renewed)]
+        logits, *present = self._decoder.run(feeds, outputs)
+        for name, values in zip(renewed, present, strict=True):
+            self._home(name)[name] = values
+        self._logits = logits[:, -1].copy()
+        return logits
+
+    def candidates(self, count: int) -> Candidates:
+        return best_candidates(self._logits, count)
+
+    def advance(self, parents: Integers, tokens: Integers) -> None:
+        if not np.array_equal(parents, np.arange(len(self._mask))):
+            self._mask = self._mask[parents]
+            self._past = {name: values[parents] for name, values in self._past.items()}
+        if not np.array_equal(self._origins[parents], self._origins):  # beams mostly stay with their source
+            self._origins = self._origins[parents]
+            self._sources = {name: values[parents] for name, values in self._sources.items()}
+        ids = np.asarray(tokens, np.int64)[:, None]
+        self.feed(ids, np.ones_like(ids))
+
+    def _home(self, name: str) -> dict[str, Array]:
+        return self._sources if ".encoder." in name else self._past
+
+
+class OnnxEngine:
+    """An exported translator or language model."""
+
+    def __init__(self, decoder: Session, encoder: Session | None = None) -> None:
+        self.decoder, self.encoder = decoder, encoder
+
+    @property
+    def vocab_size(self) -> int:
+        return int(self.decoder.outputs["logits"][-1])
+
+    def start(self, prefixes: Sequence[Tokens], sources: Sequence[Tokens] | None, steps: int) -> OnnxRows:
+        ids, mask = self.decoder.pad(prefixes, "prefixes")
+        if not len(ids) or not mask[:, -1].all():
+            raise InputError("there must be at least one prefix, and none may be empty")
+        memory = None
+        if self.encoder is not None:
+            if sources is None or len(sources) != len(ids) or not mask.all():
+                raise InputError("a translator needs a source for each prefix, and prefixes of one length")
+            source_ids, source_mask = self.encoder.pad(sources, "sources")
+            memory = (
+                self.encoder.run({"input_ids": source_ids, "attention_mask": source_mask})[0],
+                source_mask,
+            )
+        elif sources is not None:
+            raise InputError("a language model takes no sources")
+        rows = OnnxRows(self.decoder, len(ids), memory)
+        rows.feed(ids, mask)
+        return rows
+
+
+def open_engine(folder: str | os.PathLike[str], threads: int | None = None) -> OnnxEngine:
+    """The translator or language model that `to_onnx` wrote. By default the runtime chooses its threads."""
+    root = Path(folder)
+    if threads is not None and threads < 1:
+        raise InputError(f"threads must be at least 1, not {threads}")
+    if (root / ENCODER).is_file() and (root / DECODER).is_file():
+        return OnnxEngine(Session(root / DECODER, threads), Session(root / ENCODER, threads))
+    if not (root / MODEL).is_file():
+        raise InputError(f"{root} holds neither {MODEL}, nor both {ENCODER} and {DECODER}")
+    session = Session(root / MODEL, threads)
+    if "total_sequence_length" not in session.inputs.get("attention_mask", ()):
+        raise InputError(f"{root / MODEL} is not a model that writes text")
+    return OnnxEngine(session)
+
+
+def best_candidates(logits: Array, count: int) -> Candidates:
+    """Each row's `count` highest logits, best first and the lower id on a tie, as log-probabilities."""
+    highest = logits.max(1, keepdims=True)
+    ranked = np.where(np.isnan(logits), -np.inf, logits) if np.isnan(highest).any() else logits
+    if count == 1:
+        ids = ranked.argmax(1)[:, None]
+    else:
+        # A partition alone would choose arbitrarily among ties for the last place.
+        rows, columns = np.nonzero(ranked >= np.partition(ranked, -count, axis=1)[:, -count, None])
+        ordered = columns[np.lexsort((-ranked[rows, columns], rows))]
+        ids = ordered[np.searchsorted(rows, np.arange(len(ranked)))[:, None] + np.arange(count)]
+    shifted = logits - highest
+    chosen = np.take_along_axis(shifted, ids, axis=1)
+    return Candidates(ids, chosen - np.log(np.exp(shifted, out=shifted).sum(1, keepdims=True)))

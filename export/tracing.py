@@ -1,0 +1,180 @@
+"""The run that turns op calls into nodes, and the inputs and outputs of each kind of graph."""
+
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any, NamedTuple, Protocol, runtime_checkable
+
+import numpy as np
+from numpy.typing import NDArray
+
+from numbaformer.core.layout import Layout
+from numbaformer.core.module import Module
+from numbaformer.core.run import Run
+from numbaformer.core.tensor import Tensor, Tokens
+from numbaformer.export.graph import ExportError, Graph
+from numbaformer.export.padding import Cache, Padded, Padding
+from numbaformer.export.rules import RULES, embed
+from numbaformer.kernels.protocol import UNLIMITED, Buffer
+
+_BATCH = ("batch_size", "sequence_length")
+_SOURCES = ("batch_size", "encoder_sequence_length")
+
+
+@runtime_checkable
+class Writer(Protocol):
+    """A model that predicts next tokens. Its graph gets a cache."""
+
+    def decode(self, tokens: Tokens, /, *memory: Tensor) -> Tensor: ...
+
+    def logits(self, hidden: Tensor, /) -> Tensor: ...
+
+
+@runtime_checkable
+class Translator(Writer, Protocol):
+    """A writer whose `decode` also takes the memory that `encode` gives."""
+
+    def encode(self, source: Tokens, /) -> Tensor: ...
+
+
+class Limits(NamedTuple):
+    """What a graph's embedding tables can take."""
+
+    vocab_size: int = UNLIMITED
+    max_length: int = UNLIMITED
+
+
+class Tracing(Run):
+    """Carries out each op on a batch of one token, for its checks and its width, and emits its rule."""
+
+    def __init__(self, model: Module, opset: int) -> None:
+        super().__init__(model.device)
+        self.graph, self.limits = Graph(opset, model.parameters()), Limits()
+        self._traced: dict[Tensor | Tokens, Padded] = {}
+        self._paddings: dict[Layout, Padding] = {}
+        self._inside_op = False
+
+    def given_ids(self, value: str, padding: Padding) -> Tokens:
+        # The empty sequence keeps these rows from passing for pooled ones.
+        tokens = self.tokens([[0], []])
+        self._traced[tokens], self._paddings[tokens.layout] = Padded(value, padding), padding
+        return tokens
+
+    def given_features(self, value: str, padding: Padding, width: int) -> Tensor:
+        tensor = self.tensor([np.zeros((0, width)), np.linspace(0.5, 1, width)[None]])
+        self._traced[tensor], self._paddings[tensor.layout] = Padded(value, padding, width), padding
+        return tensor
+
+    def apply(self, function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        if self._inside_op:
+            return function(*args, **kwargs)
+        if function not in RULES:
+            raise ExportError(f"the op {function.__name__} has no ONNX rule")
+        if isinstance(args[0], Tokens) and RULES[function] is not embed:
+            raise ExportError(
+                f"{function.__name__} was given tokens; if the module takes vectors, pass input_width"
+            )
+        operands = [self._symbol(operand) for operand in args]
+        options = {name: self._symbol(operand) for name, operand in kwargs.items()}
+        self._inside_op = True
+        try:
+            result = function(*args, **kwargs)
+        finally:
+            self._inside_op = False
+        value = RULES[function](self.graph, *operands, **options)
+        if RULES[function] is embed:
+            self._note_tables(*args, **kwargs)
+        if result.layout not in self._paddings:
+            self._paddings[result.layout] = operands[0].padding.pooled
+        self._traced[result] = Padded(value, self._paddings[result.layout], result.width)
+        return result
+
+    def read(self, data: Buffer) -> NDArray[np.float32]:
+        if not self._inside_op:
+            raise ExportError(
+                "the model reads a tensor's values, which a graph would freeze; use a custom_op"
+            )
+        return super().read(data)
+
+    def save(self, path: Path, name: str, result: object) -> Limits:
+        """Finish the graph with `result` as its first output."""
+        if not isinstance(result, Tensor):
+            raise ExportError(f"the model must return one tensor, not {type(result).__name__}")
+        value, padding, width = self._symbol(result)
+        if padding.is_pooled:
+            self.graph.output(name, self.graph.node("Squeeze", value, [1]), (_BATCH[0], width), first=True)
+        else:
+            self.graph.output(name, value, (*_BATCH, width), first=True)
+        self.graph.save(
+            path, {key: limit for key, limit in self.limits._asdict().items() if limit < UNLIMITED}
+        )
+        return self.limits
+
+    def _symbol(self, operand: Any) -> Any:
+        if not isinstance(operand, Tensor | Tokens):
+            return operand
+        if operand not in self._traced:
+            raise ExportError("the model makes a tensor or tokens from arrays, not by ops from its input")
+        return self._traced[operand]
+
+    def _note_tables(self, tokens: Tokens, table: Any, positions: Any = None, **options: Any) -> None:
+        sizes = table.shape[0], UNLIMITED if positions is None else positions.shape[0]
+        self.limits = Limits(*map(min, self.limits, sizes))
+
+
+def call(model: Module, *inputs: Tensor | Tokens) -> Any:
+    """`model(*inputs)`. A module need not be callable, and its call may take anything."""
+    forward: Any = model
+    return forward(*inputs)
+
+
+def trace_module(model: Module, path: Path, opset: int, input_width: int | None) -> Limits:
+    """One pass with no cache, from token ids or from vectors of `input_width`."""
+    run = Tracing(model, opset)
+    if input_width is None:
+        return run.save(path, "logits", call(model, _masked_ids(run)))
+    features = run.graph.input("inputs_embeds", np.float32, (*_BATCH, input_width))
+    padding = Padding(run.graph, run.graph.input("attention_mask", np.int64, _BATCH))
+    return run.save(
+        path, "last_hidden_state", call(model, run.given_features(features, padding, input_width))
+    )
+
+
+def trace_language_model(model: Module, path: Path, opset: int) -> Limits:
+    """`attention_mask` covers the past as well as `input_ids`."""
+    run = Tracing(model, opset)
+    graph = run.graph
+    ids = graph.input("input_ids", np.int64, _BATCH)
+    mask = graph.input("attention_mask", np.int64, ("batch_size", "total_sequence_length"))
+    padding = Padding(graph, mask, graph.node("Shape", ids, start=1), Cache(graph))
+    return run.save(path, "logits", call(model, run.given_ids(ids, padding)))
+
+
+def trace_translator(model: Module, encoder: Path, decoder: Path, opset: int) -> tuple[Limits, Limits]:
+    """The decoder takes no mask of its own: its rows all have one length."""
+    assert isinstance(model, Translator)
+    run = Tracing(model, opset)
+    source = _masked_ids(run)
+    memory = model.encode(source)
+    source_limits = run.save(encoder, "last_hidden_state", memory)
+    if memory.layout is not source.layout:
+        raise ExportError("encode must return a row for each source token, since the decoder takes its mask")
+
+    run = Tracing(model, opset)
+    graph = run.graph
+    ids = graph.input("input_ids", np.int64, _BATCH)
+    states = graph.input("encoder_hidden_states", np.float32, (*_SOURCES, memory.width))
+    source_padding = Padding(graph, graph.input("encoder_attention_mask", np.int64, _SOURCES))
+    cache, length = Cache(graph, "use_cache_branch"), graph.node("Shape", ids, start=1)
+    total = graph.node("Add", cache.past_length(), length)
+    mask = graph.node("Expand", 1, graph.node("Concat", graph.node("Shape", ids, end=1), total, axis=0))
+    target = run.given_ids(ids, Padding(graph, mask, length, cache))
+    logits = model.logits(model.decode(target, run.given_features(states, source_padding, memory.width)))
+    if not cache.layers["decoder"]:
+        raise ExportError("a translator needs a decoder layer, whose cache tells each token's position")
+    graph.input("use_cache_branch", np.bool_, [1])
+    return source_limits, run.save(decoder, "logits", logits)
+
+
+def _masked_ids(run: Tracing) -> Tokens:
+    ids, mask = (run.graph.input(name, np.int64, _BATCH) for name in ("input_ids", "attention_mask"))
+    return run.given_ids(ids, Padding(run.graph, mask))

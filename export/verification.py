@@ -1,0 +1,110 @@
+"""Runs saved graphs in ONNX Runtime and compares them with the model, at shapes that were not traced."""
+
+from collections.abc import Callable, Iterator
+from itertools import pairwise
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from numbaformer.core.module import Module
+from numbaformer.core.run import Run
+from numbaformer.errors import Error
+from numbaformer.export.graph import ExportError
+from numbaformer.export.runner import Array, OnnxRows, Session
+from numbaformer.export.tracing import Limits, call
+
+# (batch, length, a source's length). The last is longer than most attention windows.
+_SHAPES = ((1, 1, 2), (4, 7, 5), (2, 70, 83))
+
+
+class Comparison(NamedTuple):
+    """The graph's results and the model's, at the real tokens of one batch."""
+
+    shape: tuple[int, ...]
+    found: Array
+    expected: Array
+
+
+def verify(comparisons: Iterator[Comparison], tolerance: float) -> float:
+    """The worst difference as a share of the largest output, if that is within `tolerance`."""
+    worst = 0.0
+    for shape, found, expected in comparisons:
+        if not np.isfinite(expected).all():
+            raise ExportError("the model's own output holds NaN or infinity, so no graph can be checked")
+        if found.shape != expected.shape:
+            raise ExportError(f"the graph gives shape {found.shape} where the model gives {expected.shape}")
+        error = float(abs(found - expected).max() / max(abs(expected).max(), 1e-6))
+        if not error <= tolerance:
+            raise ExportError(
+                f"on a batch of shape {shape}, the graph differs from the model by {error:.2g} "
+                f"of the largest output, and {tolerance:g} is allowed"
+            )
+        worst = max(worst, error)
+    return worst
+
+
+def compare_module(model: Module, path: Path, limits: Limits, width: int | None) -> Iterator[Comparison]:
+    session, random = _in_runtime(Session, path), np.random.default_rng(0)
+    pooled = len(next(iter(session.outputs.values()))) == 2
+    for batch, length, _ in _SHAPES:
+        inputs, mask = _batch(random, batch, length, limits)
+        run = Run(model.device)
+        if width is None:
+            name, expected = "input_ids", call(model, run.tokens(_unpadded(inputs, mask)))
+        else:
+            inputs = random.standard_normal((*mask.shape, width), np.float32)
+            name, expected = "inputs_embeds", call(model, run.tensor(_unpadded(inputs, mask)))
+        (found,) = _in_runtime(session.run, {name: inputs, "attention_mask": mask})
+        real = found[mask == 1] if not pooled and found.shape[:2] == mask.shape else found
+        yield Comparison(mask.shape, real, expected.numpy())
+
+
+def compare_language_model(model: Module, path: Path, limits: Limits) -> Iterator[Comparison]:
+    session, random = _in_runtime(Session, path), np.random.default_rng(0)
+    for batch, length, _ in _SHAPES:
+        ids, mask = _batch(random, batch, length, limits)
+        expected = call(model, Run(model.device).tokens(_unpadded(ids, mask))).numpy()
+        yield Comparison(mask.shape, _in_pieces(OnnxRows(session, batch), ids, mask), expected)
+
+
+def compare_translator(
+    model: Module, paths: tuple[Path, Path], limits: tuple[Limits, Limits]
+) -> Iterator[Comparison]:
+    (encoder, decoder), random = (_in_runtime(Session, path) for path in paths), np.random.default_rng(0)
+    for batch, length, source_length in _SHAPES:
+        sources, source_mask = _batch(random, batch, source_length, limits[0])
+        targets, run = _batch(random, batch, length, limits[1])[0], Run(model.device)
+        expected = call(model, run.tokens(_unpadded(sources, source_mask)), run.tokens(targets)).numpy()
+        (memory,) = _in_runtime(encoder.run, {"input_ids": sources, "attention_mask": source_mask})
+        rows = OnnxRows(decoder, batch, (memory, source_mask))
+        yield Comparison(targets.shape, _in_pieces(rows, targets, np.ones_like(targets)), expected)
+
+
+def _in_runtime(function: Callable[..., Any], *arguments: Any) -> Any:
+    try:
+        return function(*arguments)
+    except Error as error:
+        raise ExportError(str(error)) from None
+    except Exception as error:  # the runtime's errors have no common base of their own
+        raise ExportError(f"ONNX Runtime cannot run the graph: {error}") from None
+
+
+def _batch(random: np.random.Generator, batch: int, length: int, limits: Limits) -> tuple[Array, Array]:
+    """Ids and their mask: a full row, then one with left padding and holes, right padding, an empty one."""
+    length = min(length, limits.max_length)
+    places, mask = np.arange(length), np.ones((batch, length), np.int64)
+    mask[1:2], mask[2:3], mask[3:4] = (places > 1) & (places % 4 != 3), places < length // 2, 0
+    return random.integers(limits.vocab_size, size=mask.shape), mask
+
+
+def _unpadded(values: Array, mask: Array) -> list[Array]:
+    return [row[real == 1] for row, real in zip(values, mask, strict=True)]
+
+
+def _in_pieces(rows: OnnxRows, ids: Array, mask: Array) -> Array:
+    """The real tokens' logits, through the cache: half of them, then one, then the rest."""
+    length = ids.shape[1]
+    cuts = sorted({0, length // 2, length // 2 + 1, length})
+    pieces = [_in_runtime(rows.feed, ids[:, a:b].copy(), mask[:, a:b]) for a, b in pairwise(cuts)]
+    return np.asarray(np.concatenate(pieces, axis=1)[mask == 1])
