@@ -94,7 +94,7 @@ def test_a_guarded_load_touches_nothing_and_keeps_the_register_in_idle_threads()
     [
         ("st.global.u32 [%e0+4], 0", "outside an allocation: byte 256 of 256", "31 of block (1, 0, 0)"),
         ("ld.global.u32 %r0, [%e0+-4]", "outside an allocation: byte -4 of 256", "0 of block (0, 0, 0)"),
-        ("ld.global.u32 %r0, [%d7]", "outside every allocation", "0 of block (0, 0, 0)"),
+        ("ld.global.u8 %r0, [%d7]", "outside every allocation", "0 of block (0, 0, 0)"),
         ("ld.global.v2.u32 {%r0, %r1}, [%e0]", "misaligned", "1 of block (0, 0, 0)"),
     ],
 )
