@@ -1,0 +1,60 @@
+"""The back-end protocol, put together from the kernels' files."""
+
+from typing import Any
+
+import numpy as np
+from numpy.typing import DTypeLike, NDArray
+
+from numbaformer.kernels.cuda import adamw, attention, embed, epilogue, layer_norm, linear, rows, softmax
+from numbaformer.kernels.cuda.memory import DeviceArray, Weights
+from numbaformer.kernels.cuda.program import Gpu
+
+
+class CudaBackend(Gpu):
+    device = "cuda"
+
+    def empty(self, shape: tuple[int, ...], dtype: DTypeLike | None = None) -> DeviceArray:
+        if dtype is None:
+            return self.memory.empty(shape, self.dtype)
+        return self.memory.empty(shape, "int32" if np.dtype(dtype).kind == "i" else "float32")
+
+    def upload(self, array: NDArray[np.floating[Any]]) -> DeviceArray:
+        target = self.empty(array.shape)
+        self.memory.write(target, array)
+        return target
+
+    def stage(self, array: NDArray[np.int32] | NDArray[np.float32]) -> DeviceArray:
+        return self.memory.stage(array)
+
+    def download(self, buffer: DeviceArray) -> NDArray[Any]:
+        return self.memory.download(buffer)
+
+    def zeros(self, size: int) -> DeviceArray:
+        base = Weights(self.memory, size)
+        return DeviceArray(base.address, (size,), "float32", base)
+
+    def view(self, flat: DeviceArray, start: int, shape: tuple[int, ...]) -> DeviceArray:
+        return DeviceArray(flat.address + 4 * start, shape, "float32", flat.base)
+
+    def write(self, buffer: DeviceArray, array: NDArray[np.float32]) -> None:
+        self.memory.write(buffer, array)
+
+    def set_threads(self, count: int) -> None:
+        """One host thread feeds the GPU."""
+
+    linear_input_gradient = linear.linear_input_gradient
+    linear_weight_gradient = linear.linear_weight_gradient
+    linear = linear.linear
+    elementwise = epilogue.elementwise
+    layer_norm_backward = layer_norm.layer_norm_backward
+    layer_norm = layer_norm.layer_norm
+    embed_backward = embed.embed_backward
+    embed = embed.embed
+    attention_backward = attention.attention_backward
+    attention = attention.attention
+    cross_entropy = softmax.cross_entropy
+    best_candidates = softmax.best_candidates
+    mean_rows = rows.mean_rows
+    mean_rows_backward = rows.mean_rows_backward
+    copy_rows = rows.copy_rows
+    adamw = adamw.adamw

@@ -1,0 +1,170 @@
+"""The few calls that reach NVIDIA's driver. Everything goes through one stream, in order."""
+
+import ctypes
+import sys
+import threading
+from ctypes import byref, c_char_p, c_int, c_size_t, c_uint, c_uint64, c_void_p
+from typing import Any, Protocol
+
+from numpy.typing import NDArray
+
+from numbaformer.errors import DeviceError
+
+_OLDEST_DRIVER = 13000  # CUDA 13.0, whose PTX the compiler emits
+_OLDEST_GPU = (8, 0)
+_OUT_OF_MEMORY, _NO_CONTEXT = 2, 201
+_CAPABILITY_MAJOR, _CAPABILITY_MINOR, _MAX_DYNAMIC_SHARED = 75, 76, 8
+_ARGUMENT_BYTES = 4096
+_PINNED_BYTES, _PINNED_SLOTS = 4 << 20, 4  # so the host runs at most four batches ahead
+
+
+class Driver(Protocol):
+    name: str
+    capability: tuple[int, int]
+
+    def allocate(self, size: int) -> int:
+        """A device address, or MemoryError."""
+
+    def free(self, address: int) -> None: ...
+
+    def zero(self, address: int, size: int) -> None: ...
+
+    def upload(self, address: int, array: NDArray[Any]) -> None:
+        """The array may be changed as soon as this returns."""
+
+    def download(self, array: NDArray[Any], address: int) -> None: ...
+
+    def load(self, ptx: str, shared_bytes: int) -> Any:
+        """The one kernel that the PTX holds."""
+
+    def launch(
+        self, function: Any, grid: tuple[int, int, int], threads: int, shared_bytes: int, arguments: bytes
+    ) -> None: ...
+
+    def synchronize(self) -> None: ...
+
+
+def entry_name(ptx: str) -> str:
+    return ptx.partition(".entry ")[2].partition("(")[0].strip()
+
+
+def _library() -> Any:
+    return ctypes.CDLL("nvcuda.dll" if sys.platform == "win32" else "libcuda.so.1")
+
+
+class NvidiaDriver:
+    """The first GPU that CUDA_VISIBLE_DEVICES leaves visible."""
+
+    def __init__(self) -> None:
+        try:
+            self._cuda = _library()
+        except OSError:
+            raise DeviceError(
+                "no NVIDIA driver was found: install one (version 580 or later), or use --device cpu"
+            ) from None
+        if status := self._cuda.cuInit(0):
+            raise DeviceError(
+                f"the NVIDIA driver found no usable GPU ({self._describe(status)}): "
+                "check nvidia-smi and CUDA_VISIBLE_DEVICES, or use --device cpu"
+            )
+        self._open_gpu()
+        self.stream = self._create("cuStreamCreate", 0)
+        self._pinned = [
+            (self._create("cuMemHostAlloc", c_size_t(_PINNED_BYTES), 0), self._create("cuEventCreate", 2))
+            for _ in range(_PINNED_SLOTS)
+        ]
+        # cuLaunchKernel's `extra`: the address of the packed arguments, then the address of their size.
+        self._arguments, self._size = ctypes.create_string_buffer(_ARGUMENT_BYTES), c_size_t()
+        self._extra = (c_void_p * 5)(1, ctypes.addressof(self._arguments), 2, ctypes.addressof(self._size), 0)
+        self._launch = self._cuda.cuLaunchKernel
+        self._lock = threading.Lock()
+
+    def _open_gpu(self) -> None:
+        version, gpu, major, minor = c_int(), c_int(), c_int(), c_int()
+        name = ctypes.create_string_buffer(256)
+        self.call("cuDriverGetVersion", byref(version))
+        self.call("cuDeviceGet", byref(gpu), 0)
+        self.call("cuDeviceGetName", name, len(name), gpu)
+        self.call("cuDeviceGetAttribute", byref(major), _CAPABILITY_MAJOR, gpu)
+        self.call("cuDeviceGetAttribute", byref(minor), _CAPABILITY_MINOR, gpu)
+        self.name, self.capability = name.value.decode(), (major.value, minor.value)
+        if self.capability < _OLDEST_GPU:
+            raise DeviceError(
+                f"{self.name} has compute capability {major.value}.{minor.value}, and the kernels need 8.0 "
+                "or later (an RTX 30 series or A100, or newer): use --device cpu"
+            )
+        if version.value < _OLDEST_DRIVER:
+            raise DeviceError(
+                f"the NVIDIA driver supports CUDA {version.value // 1000}.{version.value % 1000 // 10}, and "
+                "the kernels need 13.0: update it to version 580 or later, or use --device cpu"
+            )
+        self._context = self._create("cuDevicePrimaryCtxRetain", gpu)
+        self.call("cuCtxSetCurrent", self._context)
+
+    def call(self, name: str, *arguments: Any) -> None:
+        function = getattr(self._cuda, name)
+        status = function(*arguments)
+        if status == _NO_CONTEXT:  # a thread's first call
+            self._cuda.cuCtxSetCurrent(self._context)
+            status = function(*arguments)
+        if status == _OUT_OF_MEMORY and name == "cuMemAlloc_v2":
+            raise MemoryError
+        if status:
+            raise DeviceError(f"the NVIDIA driver failed in {name}: {self._describe(status)}")
+
+    def allocate(self, size: int) -> int:
+        return int(self._create("cuMemAlloc_v2", c_size_t(size)).value or 0)
+
+    def free(self, address: int) -> None:
+        self.synchronize()
+        self.call("cuMemFree_v2", c_uint64(address))
+
+    def zero(self, address: int, size: int) -> None:
+        self.call("cuMemsetD8Async", c_uint64(address), 0, c_size_t(size), self.stream)
+
+    def upload(self, address: int, array: NDArray[Any]) -> None:
+        """By way of pinned memory, from which the copy runs while the host goes on."""
+        with self._lock:
+            for start in range(0, array.nbytes, _PINNED_BYTES):
+                size = min(_PINNED_BYTES, array.nbytes - start)
+                pinned, copied = self._pinned[0]
+                self._pinned.append(self._pinned.pop(0))
+                self.call("cuEventSynchronize", copied)
+                ctypes.memmove(pinned, array.ctypes.data + start, size)
+                self.call(
+                    "cuMemcpyHtoDAsync_v2", c_uint64(address + start), pinned, c_size_t(size), self.stream
+                )
+                self.call("cuEventRecord", copied, self.stream)
+
+    def download(self, array: NDArray[Any], address: int) -> None:
+        target, size = c_void_p(array.ctypes.data), c_size_t(array.nbytes)
+        self.call("cuMemcpyDtoHAsync_v2", target, c_uint64(address), size, self.stream)
+        self.synchronize()
+
+    def load(self, ptx: str, shared_bytes: int) -> c_void_p:
+        module, function = self._create("cuModuleLoadData", c_char_p(ptx.encode())), c_void_p()
+        self.call("cuModuleGetFunction", byref(function), module, entry_name(ptx).encode())
+        self.call("cuFuncSetAttribute", function, _MAX_DYNAMIC_SHARED, shared_bytes)
+        return function
+
+    def launch(
+        self, function: Any, grid: tuple[int, int, int], threads: int, shared_bytes: int, arguments: bytes
+    ) -> None:
+        call = (function, *grid, threads, 1, 1, shared_bytes, self.stream, None, self._extra)
+        with self._lock:
+            self._arguments.raw, self._size.value = arguments, len(arguments)
+            if self._launch(*call):
+                self.call("cuLaunchKernel", *call)  # once more, to mend the context or name the error
+
+    def synchronize(self) -> None:
+        self.call("cuStreamSynchronize", self.stream)
+
+    def _create(self, name: str, *arguments: Any) -> c_void_p:
+        handle = c_void_p()
+        self.call(name, byref(handle), *arguments)
+        return handle
+
+    def _describe(self, status: int) -> str:
+        text = c_char_p()
+        self._cuda.cuGetErrorString(c_uint(status), byref(text))
+        return text.value.decode() if text.value else f"error {status}"

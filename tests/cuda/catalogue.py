@@ -1,0 +1,52 @@
+"""Every kernel definition with its compile-time choices, and what the assembler makes of them."""
+
+import re
+from itertools import product
+
+from cuda.bindings import nvjitlink
+
+from numbaformer.kernels.cuda import (
+    adamw,
+    attention,
+    embed,
+    epilogue,
+    layer_norm,
+    linear,
+    partials,
+    rows,
+    softmax,
+)
+
+SIDES = (linear.SMALL, linear.LARGE)
+ATTENTION = (attention.attention_kernel, attention.query_gradient_kernel, attention.key_gradient_kernel)
+CHOICES = {
+    linear.linear_kernel: list(product(SIDES, (False, True))),
+    linear.weight_gradient_kernel: list(product(SIDES)),
+    **{definition: list(product(attention.HEAD_SIZES, (True, False))) for definition in ATTENTION},
+}
+DEFINITIONS = [
+    definition
+    for module in (adamw, attention, embed, epilogue, layer_norm, linear, partials, rows, softmax)
+    for name, definition in vars(module).items()
+    if name.endswith("_kernel") and not name.startswith("_")
+]
+
+
+def assemble(ptx, architecture):
+    """The cubin, and the assembler's report. nvJitLink needs no driver."""
+    options = [f"-arch={architecture}", "-verbose", "-no-cache"]
+    linker, source = nvjitlink.create(len(options), options), ptx.encode()
+    try:
+        nvjitlink.add_data(linker, nvjitlink.InputType.PTX, source, len(source), "kernel")
+        nvjitlink.complete(linker)
+        cubin = bytearray(nvjitlink.get_linked_cubin_size(linker))
+        report = bytearray(nvjitlink.get_info_log_size(linker))
+        nvjitlink.get_linked_cubin(linker, cubin)
+        nvjitlink.get_info_log(linker, report)
+    finally:
+        nvjitlink.destroy(linker)
+    return bytes(cubin), report.decode()
+
+
+def spilled_bytes(report):
+    return int(re.search(r"(\d+) bytes spill stores", report).group(1))
