@@ -1,7 +1,8 @@
 """The interface that the CUDA back end expects of a driver, over the interpreter."""
 
 import math
-from typing import NamedTuple
+from dataclasses import dataclass
+from functools import lru_cache
 
 import numpy as np
 
@@ -14,10 +15,14 @@ LANES_AT_ONCE = 8192  # a hundred live registers then fit a core's caches
 SHARED_BYTES_AT_ONCE = 4 << 20
 MOST_SHARED_KILOBYTES = {(8, 0): 163, (8, 7): 163, (9, 0): 227, (10, 0): 227}  # for a block; 99 on the others
 
+_decoded = lru_cache(maxsize=64)(Program)  # decoding a kernel takes as long as ten small launches
 
-class Function(NamedTuple):
+
+@dataclass(frozen=True, eq=False)
+class Function:
     program: Program
     shared_bytes: int
+    variables: np.ndarray
 
 
 class EmulatedDriver:
@@ -60,14 +65,14 @@ class EmulatedDriver:
         self.log.append(("download", (address, array.nbytes)))
 
     def load(self, ptx, shared_bytes):
-        program = Program(ptx, self._memory)
+        program = _decoded(ptx)
         built_for = divmod(int(program.target[3:].rstrip("af")), 10)
         if built_for > self.capability or (program.target[-1] == "a" and built_for != self.capability):
             raise KernelError(f"{program.target} code does not run on capability {self.capability}")
         most = 1024 * MOST_SHARED_KILOBYTES.get(self.capability, 99)
         if program.static_shared + shared_bytes > most:
             raise KernelError(f"{program.name} asks for more than {most} bytes of shared memory")
-        return Function(program, shared_bytes)
+        return Function(program, shared_bytes, np.frombuffer(program.variables, np.uint8).copy())
 
     def launch(self, function, grid, threads, shared_bytes, arguments):
         program, arguments = function.program, bytes(arguments)
@@ -79,6 +84,7 @@ class EmulatedDriver:
         if not size <= len(arguments) <= size + -size % 8:
             raise KernelError(f"{program.name} takes {size} bytes of arguments, not {len(arguments)}")
         self.log.append(("launch", (function, grid, threads, shared_bytes, arguments)))
+        self._memory.enter_module(function.variables)
         blocks = math.prod(grid)
         shared_size = max(1, program.static_shared + shared_bytes)
         at_once = min(LANES_AT_ONCE // threads, SHARED_BYTES_AT_ONCE // shared_size)

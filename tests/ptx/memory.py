@@ -1,7 +1,8 @@
 """Global, local and parameter memory, with checks of bounds and alignment.
 
-The high half of a 64-bit address names a window: shared memory, local memory or one allocation. Windows
-are never reused, so no stray access lands in a neighbour, and a freed address stays invalid.
+The high half of a 64-bit address names a window: shared memory, local memory, the running module's
+variables, or one allocation. Allocations never reuse a window, so no stray access lands in a neighbour,
+and a freed address stays invalid.
 
 Every space loads and stores `[lanes, count]` elements at an address for each of the given lanes.
 """
@@ -11,7 +12,7 @@ import numpy as np
 from .errors import KernelError, LaneError
 
 WINDOW = 1 << 32
-SHARED_WINDOW, LOCAL_WINDOW, FIRST_ALLOCATION = 1, 2, 16
+SHARED_WINDOW, LOCAL_WINDOW, MODULE_WINDOW, FIRST_ALLOCATION = 1, 2, 3, 16
 
 
 def poisoned(size):
@@ -60,6 +61,9 @@ class GlobalMemory:
         if address % WINDOW or address // WINDOW not in self._allocations:
             raise KernelError(f"free of {address:#x}, which is not a live allocation")
         return self._allocations.pop(address // WINDOW)[1]
+
+    def enter_module(self, variables):
+        self._allocations[MODULE_WINDOW] = variables, len(variables)
 
     def bytes_at(self, address, size):
         """A view for the host."""

@@ -147,6 +147,12 @@ class Operands:
             def step(r, machine):
                 r[d] = function(r[a], r[b])
 
+        elif len(slots) == 3:
+            a, b, c = slots
+
+            def step(r, machine):
+                r[d] = function(r[a], r[b], r[c])
+
         else:
 
             def step(r, machine):

@@ -7,6 +7,7 @@ import numpy as np
 
 from . import floats, integers, transfers, warpgroups, warps
 from .errors import LaneError, UnsupportedError
+from .memory import MODULE_WINDOW, WINDOW
 from .operands import PRED, Operands
 from .parse import CARRY, parse
 from .shared import SHARED_START
@@ -52,22 +53,25 @@ def team_size(instruction):
 
 
 class Program:
-    def __init__(self, ptx, memory):
+    """Holds no state of a run or a device, so that drivers can share it."""
+
+    def __init__(self, ptx):
         source = parse(ptx)
         self.name, self.target, self.most_threads = source.name, source.target, source.most_threads
         self.sizes = {"param": 0, "local": 0, "shared": SHARED_START}
-        operands = Operands(source, self._place_variables(source.variables, memory))
+        self.variables = b""  # the global and constant ones, as they start
+        operands = Operands(source, self._place_variables(source.variables))
         self.blocks = _decode_blocks(source, operands)
         self.registers = operands.initial
         self.narrowest_shared = operands.narrowest_shared
         self.static_shared = self.sizes["shared"] - SHARED_START
 
-    def _place_variables(self, variables, memory):
+    def _place_variables(self, variables):
         addresses = {}
         for name, space, alignment, size, initial in sorted(variables, key=lambda v: v.space == "dynamic"):
             if space in ("global", "const"):
-                addresses[name] = memory.allocate(size)
-                memory.bytes_at(addresses[name], size)[:] = list(initial.ljust(size, b"\0"))
+                addresses[name] = MODULE_WINDOW * WINDOW + len(self.variables)
+                self.variables += initial.ljust(size + -size % 16, b"\0")
                 continue
             space, size = ("shared", 0) if space == "dynamic" else (space, size)
             addresses[name] = -(-self.sizes[space] // alignment) * alignment
