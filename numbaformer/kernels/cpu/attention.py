@@ -11,14 +11,16 @@ from numbaformer.kernels.cpu.attention_blocks import (
     attention_job,
     exp,
     key_range,
+    prefetch_next,
     product,
+    readable,
     restrict,
 )
 from numbaformer.kernels.cpu.attention_single import attend_once
 from numbaformer.kernels.cpu.epilogue import hash_rows
 from numbaformer.kernels.cpu.jit import inline
 from numbaformer.kernels.cpu.launch import Kernel
-from numbaformer.kernels.cpu.moves import clear, copy_padded, copy_transposed, corner, round_up
+from numbaformer.kernels.cpu.moves import copy_transposed, corner, round_up
 from numbaformer.kernels.cpu.pointer import Bits, Floats, as_bits, load, store, store_part
 from numbaformer.kernels.cpu.target import LANES
 from numbaformer.kernels.cpu.tile import VECTOR, full, maximum
@@ -66,62 +68,64 @@ def _attend(job: AttentionJob, task: int, scratch: Floats) -> None:
         return
 
     scores = scratch  # [KEYS, QUERIES]
-    keys = scores + KEYS * QUERIES  # [KEYS, pitch]
-    values = keys + KEYS * pitch
-    queries = values + KEYS * pitch  # a block after another, each [pitch, QUERIES], scaled
+    spare_keys = scores + KEYS * QUERIES  # [KEYS, pitch]
+    spare_values = spare_keys + KEYS * pitch
+    queries = spare_values + KEYS * pitch  # a block after another, each [pitch, QUERIES], scaled
     sums = queries + chunk * pitch  # [chunk, pitch]
     peaks = sums + chunk * pitch  # [chunk]
     totals = peaks + chunk
     shrink = totals + chunk
     hashes = as_bits(shrink + chunk)
 
+    column, last, reused = head * size, head + 1 == job.heads, count > 2 * QUERIES
+    source, stride = readable(job, job.queries, first_row, count, column, False, sums)
     for i in range(0, count, QUERIES):
-        source, block = corner(job.queries, first_row + i, head * size), min(QUERIES, count - i)
+        lanes = round_up(min(QUERIES, count - i), LANES)
         copy_transposed(
-            source, job.queries.stride, block, size, job.scale, queries + i * pitch, QUERIES, scores
+            source + i * stride, stride, lanes, pitch, job.scale, queries + i * pitch, QUERIES, scores
         )
     for i in range(0, count, LANES):
         store(peaks + i, full(LOWEST, VECTOR))
         store(totals + i, full(0.0, VECTOR))
-    clear(sums, round_up(count, LANES) * pitch)
     hash_rows(job.dropout, first_row, count, head, hashes)
+    prefetch_next(job.queries, first_row, count, column, size, last)
 
     begin, end = key_range(job, first + shift, count, key_length)
     for start in range(begin, end, KEYS):
-        stop = min(start + KEYS, end)
-        copy_padded(
-            corner(job.keys, key_row + start, key_column), job.keys.stride, stop - start, size, keys, pitch
-        )
-        copy_padded(
-            corner(job.values, key_row + start, key_column),
-            job.values.stride,
-            stop - start,
-            size,
-            values,
-            pitch,
-        )
+        row, rows = key_row + start, min(KEYS, end - start)
+        keys, stride = readable(job, job.keys, row, rows, key_column, reused, spare_keys)
+        values = readable(job, job.values, row, rows, key_column, reused, spare_values)
         for i in range(0, count, QUERIES):
-            block = min(QUERIES, count - i)
-            low, high = key_range(job, first + i + shift, block, stop)
-            seen = high - start
+            at, block = i * pitch, min(QUERIES, count - i)
+            low, high = key_range(job, first + i + shift, block, start + rows)
+            seen, begun = high - start, low < start
             if seen <= 0 or low >= high:
                 continue
-            product(scores, False, seen, block, size, keys, pitch, 1, queries + i * pitch, QUERIES)
+            shape = seen, round_up(block, LANES), size
+            product((scores, QUERIES), False, shape, (keys, stride, 1), (queries + at, QUERIES))
+            if i == 0:
+                prefetch_next(job.keys, row, rows, key_column, size, last)
             restrict(job, scores, sequence, head, first + i, block, shift, start, seen)
             for j in range(i, i + block, LANES):
                 _weigh(job, scores + (j - i), start, seen, peaks + j, totals + j, shrink + j, hashes + j)
-            if start > begin:
+            if i == 0:
+                prefetch_next(job.values, row, rows, key_column, size, last)
+            if begun:
                 for j in range(i, i + block):
-                    for at in range(j * pitch, (j + 1) * pitch, LANES):
-                        store(sums + at, load(sums + at, VECTOR) * shrink[j])
-            product(sums + i * pitch, True, block, size, seen, scores, 1, QUERIES, values, pitch)
+                    for k in range(j * pitch, (j + 1) * pitch, LANES):
+                        store(sums + k, load(sums + k, VECTOR) * shrink[j])
+            product((sums + at, pitch), begun, (block, pitch, seen), (scores, 1, QUERIES), values)
 
+    prefetch_next(job.out, first_row, count, column, size, last)
     for i in range(count):
-        total, slot = totals[i], (first_row + i) * job.heads + head
-        factor = job.dropout.scale / total if total != 0 else total
-        job.log_sum_exp[slot] = peaks[i] + math.log(total) if total != 0 else total
+        total, out = totals[i], corner(job.out, first_row + i, column)
+        job.log_sum_exp[(first_row + i) * job.heads + head] = (
+            peaks[i] + math.log(total) if total != 0 else total
+        )
+        factor = job.dropout.scale / total
         for j in range(0, size, LANES):
-            store_part(job.out + (slot * size + j), load(sums + (i * pitch + j), VECTOR) * factor, size - j)
+            mean = load(sums + (i * pitch + j), VECTOR) * factor if total != 0 else full(0.0, VECTOR)
+            store_part(out + j, mean, size - j)
 
 
 def attention(problem: Attention, out: Buffer, log_sum_exp: Buffer) -> None:

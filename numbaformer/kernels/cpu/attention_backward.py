@@ -10,12 +10,13 @@ from numbaformer.kernels.cpu.attention_blocks import (
     CHUNK,
     KEYS,
     QUERIES,
-    TILE_ROWS,
     AttentionJob,
     attention_job,
     exp,
     key_range,
+    prefetch_next,
     product,
+    readable,
     restrict,
 )
 from numbaformer.kernels.cpu.epilogue import hash_rows
@@ -25,13 +26,12 @@ from numbaformer.kernels.cpu.moves import (
     ONE,
     Matrix,
     clear,
-    copy_padded,
     copy_transposed,
     corner,
     matrix,
     round_up,
 )
-from numbaformer.kernels.cpu.pointer import Bits, Floats, as_bits, load, load_part, store, store_part
+from numbaformer.kernels.cpu.pointer import Bits, Floats, as_bits, load, load_part, store
 from numbaformer.kernels.cpu.target import LANES
 from numbaformer.kernels.cpu.tile import VECTOR, full, lane_sum
 from numbaformer.kernels.protocol import Attention, Buffer, Columns
@@ -39,19 +39,10 @@ from numbaformer.kernels.protocol import Attention, Buffer, Columns
 
 class BackwardJob(NamedTuple):
     forward: AttentionJob
-    dout: Floats
+    dout: Matrix
     dqueries: Matrix
     dkeys: Matrix
     dvalues: Matrix
-
-
-@subroutine
-def _emit(source: Floats, pitch: int, rows: int, size: int, target: Floats, stride: int, add: bool) -> None:
-    """Write or add rows of scratch memory to a gradient."""
-    for row in range(rows):
-        for i in range(0, size, LANES):
-            at, values = target + (row * stride + i), load(source + (row * pitch + i), VECTOR)
-            store_part(at, values + load_part(at, VECTOR, size - i) if add else values, size - i)
 
 
 @inline
@@ -83,84 +74,90 @@ def _chunk_backward(
 ) -> None:
     """One chunk of one head's queries. If `fresh`, it writes every key's gradient; otherwise it adds."""
     forward = job.forward
-    size, pitch, chunk, width = (
-        forward.head_size,
-        forward.pitch,
-        forward.chunk,
-        forward.heads * forward.head_size,
-    )
+    size, pitch, chunk = forward.head_size, forward.pitch, forward.chunk
     first_row, length = forward.query_spans[2 * sequence] + first, forward.query_spans[2 * sequence + 1]
     key_row, key_length = forward.key_spans[2 * sequence], forward.key_spans[2 * sequence + 1]
     count, shift, key_column = min(chunk, length - first), key_length - length, head // forward.group * size
 
     scores = scratch  # [KEYS, QUERIES]
     slopes = scores + KEYS * QUERIES
-    keys = slopes + KEYS * QUERIES  # [KEYS, pitch]
-    values = keys + KEYS * pitch
-    dkeys = values + KEYS * pitch
-    dvalues = dkeys + KEYS * pitch
-    queries = dvalues + KEYS * pitch  # [chunk, pitch]
-    douts = queries + chunk * pitch
-    dqueries = douts + chunk * pitch
-    queries_across = dqueries + chunk * pitch  # a block after another, each [pitch, QUERIES]
+    spare_keys = slopes + KEYS * QUERIES  # [KEYS, pitch]
+    spare_values = spare_keys + KEYS * pitch
+    spare_queries = spare_values + KEYS * pitch  # [chunk, pitch]
+    spare_douts = spare_queries + chunk * pitch
+    queries_across = spare_douts + chunk * pitch  # a block after another, each [pitch, QUERIES]
     douts_across = queries_across + chunk * pitch
     logs = douts_across + chunk * pitch  # [chunk]
     means = logs + chunk  # of the gradients of a query's weights, under those weights: dout · out
     hashes = as_bits(means + chunk)
 
-    padded, origin = round_up(count, LANES), first_row * width + head * size
-    copy_padded(
-        corner(forward.queries, first_row, head * size), forward.queries.stride, count, size, queries, pitch
+    column, last, reused = head * size, head + 1 == forward.heads, key_length > KEYS
+    queries, query_stride = readable(
+        forward, forward.queries, first_row, count, column, reused, spare_queries
     )
-    copy_padded(job.dout + origin, width, count, size, douts, pitch)
-    clear(queries + count * pitch, (padded - count) * pitch)
-    clear(douts + count * pitch, (padded - count) * pitch)
-    clear(dqueries, padded * pitch)
+    douts, dout_stride = readable(forward, job.dout, first_row, count, column, reused, spare_douts)
     for i in range(0, count, QUERIES):
-        at, block = i * pitch, min(QUERIES, padded - i)
+        at, block = i * pitch, min(QUERIES, count - i)
+        lanes, source = round_up(block, LANES), queries + i * query_stride
         copy_transposed(
-            queries + at, pitch, block, pitch, forward.scale, queries_across + at, QUERIES, scores
+            source, query_stride, lanes, pitch, forward.scale, queries_across + at, QUERIES, scores
         )
-        copy_transposed(douts + at, pitch, block, pitch, ONE, douts_across + at, QUERIES, scores)
+        copy_transposed(
+            douts + i * dout_stride, dout_stride, lanes, pitch, ONE, douts_across + at, QUERIES, scores
+        )
+        low, high = key_range(forward, first + i + shift, block, key_length)
+        if low >= high:
+            clear(corner(job.dqueries, first_row + i, column), job.dqueries.stride, block, size)
+    prefetch_next(forward.queries, first_row, count, column, size, last)
     for i in range(count):
-        products, out = full(0.0, VECTOR), forward.out + (origin + i * width)
+        products, out = full(0.0, VECTOR), corner(forward.out, first_row + i, column)
         for j in range(0, size, LANES):
-            products += load(douts + (i * pitch + j), VECTOR) * load_part(out + j, VECTOR, size - j)
+            products += load(douts + (i * dout_stride + j), VECTOR) * load_part(out + j, VECTOR, size - j)
         means[i] = lane_sum(products)
         logs[i] = forward.log_sum_exp[(first_row + i) * forward.heads + head]
     hash_rows(forward.dropout, first_row, count, head, hashes)
+    prefetch_next(job.dout, first_row, count, column, size, last)
 
     begin, end = (0, key_length) if fresh else key_range(forward, first + shift, count, key_length)
     for start in range(begin, end, KEYS):
-        rows, row = min(KEYS, end - start), key_row + start
-        copy_padded(corner(forward.keys, row, key_column), forward.keys.stride, rows, size, keys, pitch)
-        copy_padded(corner(forward.values, row, key_column), forward.values.stride, rows, size, values, pitch)
-        clear(dkeys, round_up(rows, LANES) * pitch)
-        clear(dvalues, round_up(rows, LANES) * pitch)
-        for i in range(0, count, QUERIES):
+        row, rows, reused = key_row + start, min(KEYS, end - start), count > 2 * QUERIES
+        keys, key_stride = readable(forward, forward.keys, row, rows, key_column, reused, spare_keys)
+        values, value_stride = readable(forward, forward.values, row, rows, key_column, reused, spare_values)
+        dkeys, dvalues = corner(job.dkeys, row, key_column), corner(job.dvalues, row, key_column)
+        written = 0 if fresh else rows
+        for i in range(round_up(count, QUERIES) - QUERIES, -1, -QUERIES):  # the last queries see furthest
             at, block = i * pitch, min(QUERIES, count - i)
             low, high = key_range(forward, first + i + shift, block, start + rows)
-            seen = high - start
+            seen, add = high - start, written > 0
             if seen <= 0 or low >= high:
                 continue
-            product(scores, False, seen, block, size, keys, pitch, 1, queries_across + at, QUERIES)
-            product(slopes, False, seen, block, size, values, pitch, 1, douts_across + at, QUERIES)
+            # The prefetches are spread between the steps, since a burst of them would stall.
+            early = rows if key_length <= KEYS and not add else 0
+            shape = seen, round_up(block, LANES), size
+            product((scores, QUERIES), False, shape, (keys, key_stride, 1), (queries_across + at, QUERIES))
+            prefetch_next(forward.keys, row, early, key_column, size, last)
+            product((slopes, QUERIES), False, shape, (values, value_stride, 1), (douts_across + at, QUERIES))
+            prefetch_next(forward.values, row, early, key_column, size, last)
             restrict(forward, scores, sequence, head, first + i, block, shift, start, seen)
-            for j in range(0, block, LANES):
+            for j in range(i, i + block, LANES):
+                lane = j - i
                 _differentiate(
-                    forward, scores + j, slopes + j, start, seen, logs + i + j, means + i + j, hashes + i + j
+                    forward, scores + lane, slopes + lane, start, seen, logs + j, means + j, hashes + j
                 )
-            # The products below fill whole tiles, whose last rows must add nothing.
-            clear(scores + seen * QUERIES, -seen % TILE_ROWS * QUERIES)
-            clear(slopes + seen * QUERIES, -seen % TILE_ROWS * QUERIES)
-            product(dvalues, True, seen, size, block, scores, QUERIES, 1, douts + at, pitch)
-            product(dkeys, True, seen, size, block, slopes, QUERIES, 1, queries + at, pitch)
-            product(dqueries + at, True, block, size, seen, slopes, 1, QUERIES, keys, pitch)
-        _emit(dkeys, pitch, rows, size, corner(job.dkeys, row, key_column), job.dkeys.stride, not fresh)
-        _emit(dvalues, pitch, rows, size, corner(job.dvalues, row, key_column), job.dvalues.stride, not fresh)
-    _emit(
-        dqueries, pitch, count, size, corner(job.dqueries, first_row, head * size), job.dqueries.stride, False
-    )
+            prefetch_next(forward.out, first_row, count if early else 0, column, size, last)
+
+            shape, right = (seen, size, block), (douts + i * dout_stride, dout_stride)
+            product((dvalues, job.dvalues.stride), add, shape, (scores, QUERIES, 1), right)
+            prefetch_next(job.dvalues, row, early, key_column, size, last)
+            right = queries + i * query_stride, query_stride
+            product((dkeys, job.dkeys.stride), add, shape, (slopes, QUERIES, 1), right)
+            prefetch_next(job.dkeys, row, early, key_column, size, last)
+            dqueries = corner(job.dqueries, first_row + i, column), job.dqueries.stride
+            product(dqueries, low < start, (block, size, seen), (slopes, 1, QUERIES), (keys, key_stride))
+            prefetch_next(job.dqueries, first_row, count if early else 0, column, size, last)
+            written = max(written, seen)
+        clear(dkeys + written * job.dkeys.stride, job.dkeys.stride, rows - written, size)
+        clear(dvalues + written * job.dvalues.stride, job.dvalues.stride, rows - written, size)
 
 
 @Kernel
@@ -182,5 +179,7 @@ def attention_backward(
 ) -> None:
     forward = attention_job(problem, out, log_sum_exp)
     tasks = len(problem.query_spans.bounds) * forward.heads // forward.group
-    scratch = KEYS * (2 * QUERIES + 4 * forward.pitch) + forward.chunk * (5 * forward.pitch + 3)
-    _attend_backward(BackwardJob(forward, dout, *map(matrix, gradients)), tasks, scratch)
+    scratch = KEYS * (2 * QUERIES + 2 * forward.pitch) + forward.chunk * (4 * forward.pitch + 3)
+    _attend_backward(
+        BackwardJob(forward, forward.out._replace(data=dout), *map(matrix, gradients)), tasks, scratch
+    )

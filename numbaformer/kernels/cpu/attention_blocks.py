@@ -10,17 +10,30 @@ from numbaformer.kernels import maths
 from numbaformer.kernels.cpu.epilogue import DropoutJob, dropout_job
 from numbaformer.kernels.cpu.jit import inline, subroutine
 from numbaformer.kernels.cpu.launch import pieces
-from numbaformer.kernels.cpu.moves import Matrix, matrix
-from numbaformer.kernels.cpu.pointer import Floats, Integers, load, load_column, store
+from numbaformer.kernels.cpu.moves import Matrix, corner, matrix, round_up
+from numbaformer.kernels.cpu.pointer import (
+    CACHE_LINE,
+    LINE,
+    Floats,
+    Integers,
+    load,
+    load_column,
+    load_part,
+    prefetch,
+    store,
+    store_corner,
+)
 from numbaformer.kernels.cpu.target import LANES, TUNING
 from numbaformer.kernels.cpu.tile import VECTOR, Tile, TileType, count_from, full, multiply_add
-from numbaformer.kernels.protocol import UNLIMITED, Attention, Buffer
+from numbaformer.kernels.protocol import UNLIMITED, Attention, Buffer, Columns
 
 TILE_ROWS = TUNING.attention_rows
 QUERIES = 2 * LANES  # in a block
 KEYS = 64  # in a block: its keys, values and scores stay in L1
 CHUNK = 256  # queries that stay in L2 while the blocks of keys pass by
 LOWEST = -3.4028234e38  # the running maximum starts finite, so that -inf minus it is not NaN
+
+PADDING = max(TILE_ROWS, LANES)  # rows are read in whole tiles and whole squares
 
 WIDE, WIDE_ROW = TileType(TILE_ROWS, QUERIES), TileType(1, QUERIES)
 NARROW = TileType(TILE_ROWS, LANES)
@@ -38,7 +51,7 @@ class AttentionJob(NamedTuple):
     queries: Matrix
     keys: Matrix
     values: Matrix
-    out: Floats  # [query tokens, heads · head_size]
+    out: Matrix
     log_sum_exp: Floats  # [query tokens, heads]
     query_spans: Integers
     key_spans: Integers
@@ -61,7 +74,7 @@ def attention_job(problem: Attention, out: Buffer, log_sum_exp: Buffer) -> Atten
         matrix(problem.queries),
         matrix(problem.keys),
         matrix(problem.values),
-        out,
+        matrix(Columns(out, 0, problem.queries.width)),
         log_sum_exp,
         problem.query_spans.bounds,
         problem.key_spans.bounds,
@@ -90,55 +103,81 @@ def key_range(job: AttentionJob, position: int, queries: int, keys: int) -> tupl
     return max(0, position - job.behind + 1), min(keys, position + queries - 1 + job.ahead)
 
 
+@subroutine
+def readable(
+    job: AttentionJob, source: Matrix, row: int, rows: int, column: int, reused: bool, spare: Floats
+) -> tuple[Floats, int]:
+    """The address and stride of some rows of a head, in a place where whole tiles of them can be read.
+
+    That is a padded copy in `spare` if it must be, or if they are `reused` often enough to repay it.
+    Otherwise the padding is the rows that follow, which only ever reach results that nothing uses.
+    """
+    size, pitch, padded = job.head_size, job.pitch, round_up(rows, PADDING)
+    first = corner(source, row, column)
+    if size == pitch and row + padded <= source.rows and not reused:
+        return first, source.stride
+    for i in range(padded):
+        for j in range(0, pitch, LANES):
+            values = load_part(first + (i * source.stride + j), VECTOR, size - j if i < rows else 0)
+            store(spare + (i * pitch + j), values)
+    return spare, pitch
+
+
+@subroutine
+def prefetch_next(source: Matrix, row: int, rows: int, column: int, size: int, last: bool) -> None:
+    """Fetch what the next task will want: the next head, or after the `last` the next sequence's first."""
+    first = corner(source, row + rows, 0) if last else corner(source, row, column + size)
+    for i in range(min(rows, KEYS)):
+        for j in range(0, size, LINE):
+            prefetch(first + (i * source.stride + j), CACHE_LINE)
+
+
 @inline
 def _tile_product(
     shape: TileType,
     row: TileType,
-    out: Floats,
-    add: bool,
-    pitch: int,
     depth: int,
     left: Floats,
     row_step: int,
     depth_step: int,
     right: Floats,
-) -> None:
-    sums = load(out, shape, pitch) if add else full(0.0, shape)
+    stride: int,
+) -> Tile:
+    sums = full(0.0, shape)
     for k in range(depth):
         sums = multiply_add(
-            load_column(left + k * depth_step, shape, row_step), load(right + k * pitch, row), sums
+            load_column(left + k * depth_step, shape, row_step), load(right + k * stride, row), sums
         )
-    store(out, sums, pitch)
+    return sums
 
 
 @subroutine
 def product(
-    out: Floats,
+    out: tuple[Floats, int],
     add: bool,
-    rows: int,
-    columns: int,
-    depth: int,
-    left: Floats,
-    row_step: int,
-    depth_step: int,
-    right: Floats,
-    pitch: int,
+    shape: tuple[int, int, int],
+    left: tuple[Floats, int, int],
+    right: tuple[Floats, int],
 ) -> None:
-    """Set `out` to left · right, or add that to it, in scratch memory and in whole tiles.
+    """Set `out` to left · right, or add that to it. The operands are read in whole tiles.
 
-    The rows of `out` and of `right` lie `pitch` apart.
+    `shape` is the rows, columns and depth. Each matrix is an address and the stride of its rows; `left`
+    has that of its columns too, so that it can be a transpose.
     """
+    (rows, columns, depth), (source, row_step, depth_step) = shape, left
     for row in range(0, rows, TILE_ROWS):
         for column in range(0, columns, QUERIES):
-            target, first = out + (row * pitch + column), left + row * row_step
+            target, first, vectors = (
+                out[0] + (row * out[1] + column),
+                source + row * row_step,
+                right[0] + column,
+            )
             if columns - column > LANES:
-                _tile_product(
-                    WIDE, WIDE_ROW, target, add, pitch, depth, first, row_step, depth_step, right + column
-                )
+                wide = _tile_product(WIDE, WIDE_ROW, depth, first, row_step, depth_step, vectors, right[1])
+                store_corner(target, wide, out[1], rows - row, columns - column, add)
             else:
-                _tile_product(
-                    NARROW, VECTOR, target, add, pitch, depth, first, row_step, depth_step, right + column
-                )
+                narrow = _tile_product(NARROW, VECTOR, depth, first, row_step, depth_step, vectors, right[1])
+                store_corner(target, narrow, out[1], rows - row, columns - column, add)
 
 
 @subroutine

@@ -50,7 +50,7 @@ def _attend_once(job: AttentionJob, task: int, scratch: Floats) -> None:
         sums, values = full(0.0, VECTOR), corner(job.values, key_row + begin, key_column + i)
         for j in range(count):
             sums += load_part(values + j * job.values.stride, VECTOR, size - i) * weights[j]
-        store_part(job.out + (slot * size + i), sums / total if total != 0 else sums, size - i)
+        store_part(corner(job.out, row, head * size + i), sums / total if total != 0 else sums, size - i)
 
 
 def attend_once(job: AttentionJob, sequences: int, most_keys: int) -> None:

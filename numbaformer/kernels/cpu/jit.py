@@ -19,6 +19,7 @@ from typing import Any, TypeVar, cast
 import llvmlite
 import numba
 from numba.core.compiler_lock import global_compiler_lock
+from numba.core.registry import CPUDispatcher
 from numba.extending import overload
 from numba.misc.appdirs import user_cache_dir
 
@@ -46,9 +47,16 @@ def inline(function: Function) -> Function:
     return cast(Function, numba.njit(**OPTIONS, forceinline=True)(function))
 
 
+class _Subroutine(CPUDispatcher):  # type: ignore[misc]
+    """Compiled once, where Numba would compile a copy for each constant among the arguments."""
+
+    def get_call_template(self, arguments: tuple[Any, ...], keywords: dict[str, Any]) -> Any:
+        return super().get_call_template(tuple(map(numba.types.unliteral, arguments)), keywords)
+
+
 def subroutine(function: Function) -> Function:
     """Part of a kernel that takes no tiles, and so may stay a call."""
-    return cast(Function, numba.njit(**OPTIONS)(function))
+    return cast(Function, _Subroutine(function, targetoptions={**OPTIONS, "nopython": True}))
 
 
 def _share(function: Callable[..., Any]) -> None:
@@ -142,7 +150,7 @@ def compile_function(
     return names.llvm_cfunc_wrapper_name if for_c else names.llvm_func_name, result.library
 
 
-_libraries = []  # machine code lasts only as long as its library
+_libraries: list[Any] = []  # machine code lasts only as long as its library
 
 
 def machine_code(function: Callable[..., Any], arguments: tuple[Any, ...], for_c: bool = False) -> int:

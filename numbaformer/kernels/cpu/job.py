@@ -97,7 +97,7 @@ def flatten(job: tuple[Any, ...], words: list[Any]) -> list[Any]:
 @primitive(lambda *_: types.int64)
 def claim(emitter: Emitter, counters: Value, index: Value) -> Any:
     """Atomically add 1 to an int64 and return what it was."""
-    counter = emitter.builder.gep(counters.code, [emitter.index(index)])
+    counter = emitter.builder.gep(counters.code, [emitter.integer(index)])
     return emitter.builder.atomic_rmw("add", counter, INT64(1), "monotonic")
 
 

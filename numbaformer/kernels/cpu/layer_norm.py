@@ -78,7 +78,7 @@ def _normalise_backward(job: NormBackwardJob, task: int, scratch: Floats) -> Non
     width, share = job.width, np.float32(1 / job.width)
     dweight = job.partials + 2 * task * job.pitch
     dbias = dweight + job.pitch
-    clear(dweight, 2 * job.pitch)
+    clear(dweight, job.pitch, 2, job.pitch)
     for row in range(task * job.task_rows, min((task + 1) * job.task_rows, job.rows)):
         mean, inverse = job.statistics[2 * row], job.statistics[2 * row + 1]
         sums = moments = full(0.0, ROW)

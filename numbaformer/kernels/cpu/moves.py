@@ -1,4 +1,4 @@
-"""Copying blocks between buffers and scratch memory, where they are padded to whole tiles."""
+"""Finding, clearing and transposing blocks of a buffer."""
 
 from typing import Any, NamedTuple
 
@@ -17,10 +17,11 @@ class Matrix(NamedTuple):
     data: Floats
     start: int
     stride: int
+    rows: int
 
 
 def matrix(columns: Columns) -> Matrix:
-    return Matrix(columns.buffer, columns.start, columns.buffer.shape[1])
+    return Matrix(columns.buffer, columns.start, columns.buffer.shape[1], len(columns.buffer))
 
 
 @inline
@@ -34,18 +35,10 @@ def round_up(size: int, unit: int) -> int:
 
 
 @subroutine
-def clear(target: Floats, size: int) -> None:
-    for i in range(0, size, LANES):
-        store_part(target + i, full(0.0, VECTOR), size - i)
-
-
-@subroutine
-def copy_padded(source: Floats, stride: int, rows: int, columns: int, target: Floats, pitch: int) -> None:
-    """target [rows, pitch] = source [rows, columns], then zeros."""
+def clear(target: Floats, stride: int, rows: int, columns: int) -> None:
     for row in range(rows):
-        for column in range(0, pitch, LANES):
-            values = load_part(source + (row * stride + column), VECTOR, columns - column)
-            store(target + (row * pitch + column), values)
+        for column in range(0, columns, LANES):
+            store_part(target + (row * stride + column), full(0.0, VECTOR), columns - column)
 
 
 @subroutine

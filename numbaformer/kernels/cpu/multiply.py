@@ -11,9 +11,9 @@ from typing import NamedTuple
 from numbaformer.kernels.cpu.epilogue import EpilogueJob, epilogue_job, finish, hash_rows
 from numbaformer.kernels.cpu.jit import inline, subroutine
 from numbaformer.kernels.cpu.launch import TEAM, Kernel, pieces
-from numbaformer.kernels.cpu.moves import clear
 from numbaformer.kernels.cpu.panels import panels_of
 from numbaformer.kernels.cpu.pointer import (
+    CACHE_LINE,
     LINE,
     Bits,
     Floats,
@@ -31,17 +31,11 @@ from numbaformer.kernels.protocol import IDENTITY, Buffer, Epilogue, Weight
 
 BLOCK = TileType(ROWS, COLUMNS)
 PAIR = TileType(2, COLUMNS)  # for the last rows, and for decoding
-CACHE_LINE = TileType(1, LINE)
 
-# A transposed `left` is copied into strips `[depth, LINE]`, whose lines each feed whole tiles.
-STRIP_ROWS = LINE // ROWS * ROWS
-STRIP_SIZE = (TUNING.block_depth + 1) * LINE  # the odd line spreads the strips over the cache's sets
-
-# Scratch memory, in order: a tile, a word for each row of the block, a panel, the strips.
-_ROW_WORDS = ROWS * COLUMNS
-_PANEL = _ROW_WORDS + (pieces(TUNING.block_rows, COLUMNS) + 1) * COLUMNS
-_STRIPS = _PANEL + TUNING.block_depth * COLUMNS
-_SCRATCH = _STRIPS + pieces(TUNING.block_rows, STRIP_ROWS) * STRIP_SIZE
+# Scratch memory, in order: a tile, a panel, and a dropout hash for each row of the block.
+_PANEL = ROWS * COLUMNS
+_HASHES = _PANEL + TUNING.block_depth * COLUMNS
+_SCRATCH = _HASHES + TUNING.block_rows + LINE
 
 _TASK_WORK = 1 << 19  # multiply-adds that are worth waking a thread for
 
@@ -73,44 +67,28 @@ class MultiplyJob(NamedTuple):
 
 @inline
 def _accumulate(
+    sums: Tile,
     shape: TileType,
-    start: Tile,
-    depth: int,
-    left: Floats,
-    row_step: int,
-    depth_step: int,
+    steps: range,
+    left: tuple[Floats, int, int],
     panel: Floats,
-    coming: Floats,
-    coming_step: int,
+    next_left: tuple[Floats, int],
+    next_panel: tuple[Floats, int],
 ) -> Tile:
-    """start + left · panel. Meanwhile a line a step of what is `coming` moves into the cache."""
-    sums = full(start, shape)
-    for k in range(depth):
-        column = load_column(left + k * depth_step, shape, row_step)
+    """sums + left · panel, while a line a step of each next operand moves into the cache."""
+    corner, row_step, depth_step = left
+    for k in steps:
+        column = load_column(corner + k * depth_step, shape, row_step)
         sums = multiply_add(column, load(panel + k * COLUMNS, ROW), sums)
-        prefetch(coming + k * coming_step, CACHE_LINE)
+        prefetch(next_left[0] + k * next_left[1], CACHE_LINE)
+        prefetch(next_panel[0] + k * next_panel[1], CACHE_LINE)
     return sums
 
 
-@subroutine
-def _copy_strips(
-    job: MultiplyJob, top: int, rows: int, start: int, depth: int, summed: bool, scratch: Floats
-) -> None:
-    sums = scratch + _ROW_WORDS
-    clear(sums, rows + COLUMNS)
-    for k in range(depth):
-        source, target = job.left + ((start + k) * job.rows + top), scratch + (_STRIPS + k * LINE)
-        for row in range(0, rows, STRIP_ROWS):
-            prefetch(source + (8 * job.rows + row), CACHE_LINE)
-            store(target, load_part(source + row, CACHE_LINE, rows - row))
-            target += STRIP_SIZE
-        if summed:
-            for row in range(0, rows, COLUMNS):
-                store(sums + row, load(sums + row, ROW) + load_part(source + row, ROW, rows - row))
-    if summed:
-        for row in range(0, rows, COLUMNS):
-            total = job.left_sums + (top + row)
-            store_part(total, load_part(total, ROW, rows - row) + load(sums + row, ROW), rows - row)
+@inline
+def _prefetch_row(buffer: Floats, at: int) -> None:
+    if buffer:
+        prefetch(buffer + at, ROW)
 
 
 @subroutine
@@ -129,78 +107,98 @@ def _write_rows(
         store_part(job.out + at, z, count)
 
 
-@inline
-def _prefetch_tile(buffer: Floats, at: int, stride: int) -> None:
-    if buffer:
-        for i in range(ROWS):
-            prefetch(buffer + (at + i * stride), ROW)
+@subroutine
+def _sweep(
+    job: MultiplyJob,
+    rows: tuple[int, int],
+    column: int,
+    start: int,
+    depth: int,
+    panel: Floats,
+    coming: tuple[Floats, int],
+    scratch: Floats,
+) -> None:
+    """Multiply some rows of `left` by the panel at `column`, over one stretch of the depth."""
+    (top, bottom), columns, epilogue = rows, job.columns, job.epilogue
+    addend = job.out if start else job.addend
+    last = (start + depth == job.depth) & (job.has_epilogue != 0)
+    bias = load_part(job.bias + column, ROW, columns - column if bool(job.bias) & (start == 0) else 0)
+    row_step, depth_step = (1, job.rows) if job.transposed else (job.depth, 1)
+    share = (depth + ROWS - 1) // ROWS
+
+    row, line = top, 0
+    while row < bottom:
+        corner, at = job.left + (row * row_step + start * depth_step), row * columns + column
+        if job.transposed:
+            next_left = corner + 2 * LINE, depth_step
+        else:  # the next tile's rows, if they are one run; the processor follows longer rows by itself
+            next_left = corner + ROWS * row_step, ROWS if depth == job.depth else 0
+        next_panel = (coming[0] + line, coming[1]) if line < COLUMNS else (panel, 0)
+
+        height = ROWS if row + ROWS <= bottom else min(2, bottom - row)
+        finished = False
+        if height == ROWS:
+            sums, left = full(bias, BLOCK), (corner, row_step, depth_step)
+            for i in range(ROWS):  # what the results will touch comes a row at a time: a burst would stall
+                prefetch(job.out + (at + i * columns), ROW)
+                _prefetch_row(job.addend, at + i * columns)
+                if last:
+                    _prefetch_row(epilogue.saved, at + i * columns)
+                    _prefetch_row(epilogue.slope_at, at + i * columns)
+                    _prefetch_row(epilogue.residual, at + i * columns)
+                steps = range(i * share, min(depth, (i + 1) * share))
+                sums = _accumulate(sums, BLOCK, steps, left, panel, next_left, next_panel)
+            finished = (not last) & (column + COLUMNS <= columns)
+            if not finished:
+                store(scratch, sums, COLUMNS)
+            elif addend:
+                store(job.out + at, sums + load(addend + at, BLOCK, columns), columns)
+            else:
+                store(job.out + at, sums, columns)
+        else:
+            left = corner, row_step * (height - 1), depth_step  # a lone row is read twice
+            pair = _accumulate(full(bias, PAIR), PAIR, range(depth), left, panel, (corner, 0), next_panel)
+            store(scratch, pair, COLUMNS)
+        if not finished:
+            _write_rows(
+                job, scratch, row, height, column, addend, last, as_bits(scratch + (_HASHES + row - top))
+            )
+        row += height
+        line += LINE
+
+
+@subroutine
+def _add_left_sums(job: MultiplyJob, top: int, bottom: int, start: int, depth: int) -> None:
+    for row in range(top, bottom, COLUMNS):
+        sums, total, count = full(0.0, ROW), job.left_sums + row, bottom - row
+        for k in range(start, start + depth):
+            sums += load_part(job.left + (k * job.rows + row), ROW, count)
+        store_part(total, load_part(total, ROW, count) + sums, count)
 
 
 @Kernel
 def _multiply_block(job: MultiplyJob, task: int, scratch: Floats) -> None:
-    blocks, columns, epilogue = job.blocks, job.columns, job.epilogue
+    blocks, columns = job.blocks, job.columns
     top, first_column = task // blocks.across * blocks.rows, task % blocks.across * blocks.columns
-    rows, end_column = min(blocks.rows, job.rows - top), min(first_column + blocks.columns, columns)
-    hashes = as_bits(scratch + _ROW_WORDS)
-    hash_rows(epilogue.dropout, top, rows, 0, hashes)
-
-    start = 0
-    while start < job.depth:
+    bottom, end_column = min(top + blocks.rows, job.rows), min(first_column + blocks.columns, columns)
+    hash_rows(job.epilogue.dropout, top, bottom - top, 0, as_bits(scratch + _HASHES))
+    for start in range(0, job.depth, blocks.depth):
         depth = min(blocks.depth, job.depth - start)
-        addend = job.out if start else job.addend
-        last = (start + depth == job.depth) & (job.has_epilogue != 0)
-        if job.transposed:
-            _copy_strips(job, top, rows, start, depth, bool(job.left_sums) & (first_column == 0), scratch)
-
         for column in range(first_column, end_column, COLUMNS):
             next_column, next_start = column + COLUMNS, start
             if next_column >= end_column:
                 next_column, next_start = first_column, start + depth
             if job.packed:
                 panel = job.right + (column * job.depth + start * COLUMNS)
-                coming, coming_step = job.right + (next_column * job.depth + next_start * COLUMNS), COLUMNS
+                coming = job.right + (next_column * job.depth + next_start * COLUMNS), COLUMNS
             else:
                 panel, source = scratch + _PANEL, job.right + (start * columns + column)
                 for k in range(depth):
                     store(panel + k * COLUMNS, load_part(source + k * columns, ROW, columns - column))
-                coming, coming_step = job.right + (next_start * columns + next_column), columns
-            bias = load_part(job.bias + column, ROW, columns - column if bool(job.bias) & (start == 0) else 0)
-
-            row = sweep = 0
-            while row < rows:
-                if job.transposed:
-                    left = scratch + (_STRIPS + row // STRIP_ROWS * STRIP_SIZE + row % STRIP_ROWS)
-                    row_step, depth_step = 1, LINE
-                else:
-                    left, row_step, depth_step = job.left + ((top + row) * job.depth + start), job.depth, 1
-                # The first sweeps fetch the next panel, each one line of every row.
-                wanted, step = (coming + sweep * LINE, coming_step) if sweep * LINE < COLUMNS else (panel, 0)
-                at, height = (top + row) * columns + column, ROWS
-                if row + ROWS <= rows:
-                    _prefetch_tile(job.out, at, columns)
-                    if not start:
-                        _prefetch_tile(addend, at, columns)
-                    if last:
-                        _prefetch_tile(epilogue.saved, at, columns)
-                        _prefetch_tile(epilogue.slope_at, at, columns)
-                        _prefetch_tile(epilogue.residual, at, columns)
-                    sums = _accumulate(BLOCK, bias, depth, left, row_step, depth_step, panel, wanted, step)
-                    if last | (column + COLUMNS > columns):
-                        store(scratch, sums, COLUMNS)
-                        _write_rows(job, scratch, top + row, height, column, addend, last, hashes + row)
-                    elif addend:
-                        store(job.out + at, sums + load(addend + at, BLOCK, columns), columns)
-                    else:
-                        store(job.out + at, sums, columns)
-                else:
-                    height = min(2, rows - row)
-                    row_step *= height - 1  # a lone row is read twice
-                    pair = _accumulate(PAIR, bias, depth, left, row_step, depth_step, panel, wanted, step)
-                    store(scratch, pair, COLUMNS)
-                    _write_rows(job, scratch, top + row, height, column, addend, last, hashes + row)
-                row += height
-                sweep += 1
-        start += depth
+                coming = job.right + (next_start * columns + next_column), columns
+            _sweep(job, (top, bottom), column, start, depth, panel, coming, scratch)
+        if bool(job.left_sums) & (first_column == 0):
+            _add_left_sums(job, top, bottom, start, depth)
 
 
 def _even(size: int, count: int, unit: int) -> int:
@@ -239,7 +237,7 @@ def _multiply(
     job = MultiplyJob(
         left, False, right, packed, out, bias, addend, None, rows, columns, depth, blocks, not plain, rest
     )
-    _multiply_block(job, blocks.tasks, _STRIPS)
+    _multiply_block(job, blocks.tasks, _SCRATCH)
 
 
 def linear(x: Buffer, weight: Weight, bias: Weight | None, out: Buffer, epilogue: Epilogue) -> None:
@@ -257,7 +255,7 @@ def linear_weight_gradient(dy: Buffer, x: Buffer, weight: Weight, bias: Weight |
     if not (depth and rows) or (out is None and sums is None):
         return
     blocks = _blocks(rows, columns, depth, TEAM.size)
-    if out is None:  # with no columns, only the strips are copied and summed
+    if out is None:  # with no columns, only the sums of dy are found
         columns, blocks = 0, blocks._replace(across=1, tasks=blocks.tasks // blocks.across)
     job = MultiplyJob(
         dy, True, x, False, out, None, out, sums, rows, columns, depth, blocks, False, _NO_EPILOGUE

@@ -28,7 +28,7 @@ def _pack(job: PanelsJob, task: int, scratch: Floats) -> None:
     whole = inputs // LANES * LANES
     copy_transposed(weight, inputs, outputs, whole, ONE, panel, COLUMNS, spare)
     if whole < inputs:
-        clear(scratch, LANES * COLUMNS)
+        clear(scratch, COLUMNS, inputs - whole, COLUMNS)
         copy_transposed(weight + whole, inputs, outputs, inputs - whole, ONE, scratch, COLUMNS, spare)
         for k in range(inputs - whole):
             store(panel + (whole + k) * COLUMNS, load(scratch + k * COLUMNS, ROW))

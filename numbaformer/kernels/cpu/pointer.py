@@ -54,12 +54,12 @@ def _reach(emitter: Emitter, pointer: Value, offset: Any, count: Any, kind: Any)
 
 
 def _advance(emitter: Emitter, pointer: Value, offset: Value) -> Any:
-    return emitter.builder.insert_value(pointer.code, _address(emitter, pointer, emitter.index(offset)), 0)
+    return emitter.builder.insert_value(pointer.code, _address(emitter, pointer, emitter.integer(offset)), 0)
 
 
 def _element(emitter: Emitter, pointer: Value, index: Value) -> Any:
     kind = emitter.context.get_value_type(pointer.type.element)
-    return _reach(emitter, pointer, emitter.index(index), INT64(1), kind)
+    return _reach(emitter, pointer, emitter.integer(index), INT64(1), kind)
 
 
 def _get(emitter: Emitter, pointer: Value, index: Value) -> Any:
@@ -101,7 +101,7 @@ def _loaded(pointer: PointerType, shape: Any, *_: Any) -> Any:
 
 
 def _offsets(emitter: Emitter, tile: TileType, stride: Value | None) -> list[Any]:
-    return [emitter.builder.mul(INT64(row), emitter.index(stride)) for row in range(tile.rows)]
+    return [emitter.builder.mul(INT64(row), emitter.integer(stride)) for row in range(tile.rows)]
 
 
 @primitive(_loaded)
@@ -147,7 +147,7 @@ def _masked(emitter: Emitter, name: str, pointer: Value, tile: TileType, count: 
 @primitive(_loaded)
 def load_part(emitter: Emitter, pointer: Value, shape: Value, count: Value, fill: Value | None = None) -> Any:
     """A row, of which at most `count` elements are read. The other lanes hold `fill`, or 0."""
-    builder, tile, wanted = emitter.builder, emitter.result, emitter.index(count)
+    builder, tile, wanted = emitter.builder, emitter.result, emitter.integer(count)
     with builder.if_else(builder.icmp_signed(">=", wanted, INT64(tile.columns)), likely=True) as branches:
         with branches[0]:
             whole = load(emitter, pointer, shape), builder.block
@@ -156,16 +156,13 @@ def load_part(emitter: Emitter, pointer: Value, shape: Value, count: Value, fill
             rest = tile.vector(None) if fill is None else rows_of(emitter, fill, tile)[0]
             vector = emitter.call(function, tile.vector, address, INT32(4), mask, rest)
             part = emitter.pack([vector]), builder.block
-    row = builder.phi(whole[0].type)
-    row.add_incoming(*whole)
-    row.add_incoming(*part)
-    return row
+    return emitter.merge(whole, part)
 
 
 @primitive(nothing)
 def store_part(emitter: Emitter, pointer: Value, row: Value, count: Value) -> None:
     """Write at most `count` elements of a row."""
-    builder, tile, wanted = emitter.builder, row.type, emitter.index(count)
+    builder, tile, wanted = emitter.builder, row.type, emitter.integer(count)
     with builder.if_else(builder.icmp_signed(">=", wanted, INT64(tile.columns)), likely=True) as branches:
         with branches[0]:
             store(emitter, pointer, row)
@@ -174,7 +171,26 @@ def store_part(emitter: Emitter, pointer: Value, row: Value, count: Value) -> No
             emitter.call(function, ir.VoidType(), *rows_of(emitter, row, tile), address, INT32(4), mask)
 
 
+@primitive(nothing)
+def store_corner(
+    emitter: Emitter, pointer: Value, value: Value, stride: Value, rows: Value, columns: Value, add: Value
+) -> None:
+    """Write at most `rows` x `columns` of a tile, or add that much of it to what is there."""
+    builder, shape = emitter.builder, TileType(1, value.type.columns)
+    vectors = rows_of(emitter, value, value.type)
+    for number, offset in enumerate(_offsets(emitter, value.type, stride)):
+        with builder.if_then(builder.icmp_signed(">", emitter.integer(rows), INT64(number)), likely=True):
+            place = Value(pointer.type, _advance(emitter, pointer, Value(types.int64, offset)))
+            skipped = builder.block
+            with builder.if_then(add.code):
+                earlier = load_part(emitter._replace(result=shape), place, None, columns)
+                added = builder.fadd(vectors[number], builder.extract_value(earlier, 0)), builder.block
+            total = emitter.merge(added, (vectors[number], skipped))
+            store_part(emitter, place, Value(shape, emitter.pack([total])), columns)
+
+
 LINE = 16  # elements in a cache line
+CACHE_LINE = TileType(1, LINE)
 
 
 @primitive(nothing)

@@ -31,8 +31,8 @@ class Emitter(NamedTuple):
     def cast(self, value: Value, to: Any) -> Any:
         return self.context.cast(self.builder, value.code, value.type, to)
 
-    def index(self, value: Value | None, default: int = 0) -> Any:
-        return INT64(default) if value is None else self.cast(value, types.int64)
+    def integer(self, value: Value | None) -> Any:
+        return INT64(0) if value is None else self.cast(value, types.int64)
 
     def call(self, name: str, result: Any, *arguments: Any) -> Any:
         signature = ir.FunctionType(result, [argument.type for argument in arguments])
@@ -46,6 +46,13 @@ class Emitter(NamedTuple):
 
     def shuffle(self, left: Any, right: Any, lanes: list[int]) -> Any:
         return self.builder.shuffle_vector(left, right, ir.VectorType(INT32, len(lanes))(lanes))
+
+    def merge(self, *arrivals: tuple[Any, Any]) -> Any:
+        """Of some (value, basic block) pairs, the value whose block led here."""
+        merged = self.builder.phi(arrivals[0][0].type)
+        for arrival in arrivals:
+            merged.add_incoming(*arrival)
+        return merged
 
     def pack(self, parts: list[Any]) -> Any:
         return cgutils.pack_array(self.builder, parts)
@@ -61,6 +68,8 @@ def define(
         return None if returned is None else returned(*arguments)
 
     def lower(context: Any, builder: Any, signature: Any, arguments: list[Any]) -> Any:
+        # A tile is already as much unrolling as the registers hold; more only lengthens short loops.
+        builder.function.attributes.add("optsize")
         code = emit(Emitter(context, builder, signature.return_type), *map(Value, signature.args, arguments))
         return context.get_dummy_value() if code is None else code
 
