@@ -251,4 +251,4 @@ def dropout_mask(
     starts = _lowbias32(_lowbias32(keys + site) + head)
     feature = np.arange(features, dtype=np.uint64)
     hashes = _lowbias32(starts[:, None] + feature // 2 * 0x9E3779B9)
-    return np.where(feature % 2 == 0, hashes % 2**16, hashes // 2**16) >= threshold
+    return np.asarray(np.where(feature % 2 == 0, hashes % 2**16, hashes // 2**16) >= threshold)

@@ -12,7 +12,11 @@ from numbaformer.testing import strategies
 from numbaformer.testing.trial import Array, Case, Property, Trial
 
 _NAMES = ("queries", "keys", "values")
-_LAYOUTS = {"fused": [(0, 1, 2)], "paired": [(0,), (1, 2)], "separate": [(0,), (1,), (2,)]}
+_LAYOUTS: dict[str, list[tuple[int, ...]]] = {
+    "fused": [(0, 1, 2)],
+    "paired": [(0,), (1, 2)],
+    "separate": [(0,), (1,), (2,)],
+}
 
 
 def _side_by_side(parts: Sequence[Array], margin: int) -> Array:

@@ -1,9 +1,11 @@
 """Run the kernel properties on a back end."""
 
 from collections.abc import Iterator
+from tempfile import TemporaryDirectory
 from typing import NamedTuple
 
 from hypothesis import HealthCheck, Phase, given, seed, settings
+from hypothesis.configuration import set_hypothesis_home_dir
 
 from numbaformer.errors import InputError
 from numbaformer.kernels.protocol import Backend
@@ -80,5 +82,10 @@ def _cases(claim: Property, examples: int) -> list[Case]:
         def collect(case: Case) -> None:
             cases.append(case)
 
-        collect()
+        with TemporaryDirectory() as scratch:  # or Hypothesis would leave its caches in the working folder
+            set_hypothesis_home_dir(scratch)
+            try:
+                collect()
+            finally:
+                set_hypothesis_home_dir(None)
     return cases[:examples]

@@ -1,0 +1,27 @@
+import re
+import runpy
+import sys
+from pathlib import Path
+
+from numbaformer.export.runner import open_engine
+
+EXAMPLES = Path(__file__).parents[1] / "examples"
+
+
+def run(name, monkeypatch, capsys, *arguments):
+    monkeypatch.setattr(sys, "argv", [name, *arguments])
+    runpy.run_path(str(EXAMPLES / name), run_name="__main__")
+    printed = capsys.readouterr().out
+    first, *_, last = map(float, re.findall(r"loss (\S+)", printed))
+    assert last < first / 10
+    return printed
+
+
+def test_a_users_own_block_learns_to_count_and_so_does_its_export(monkeypatch, capsys, tmp_path):
+    assert "after 2 5 8 11 comes 14" in run("own_module.py", monkeypatch, capsys, str(tmp_path))
+    rows = open_engine(tmp_path).start([[2, 5, 8, 11], [7, 9, 11, 13, 15]], None, 1)
+    assert rows.candidates(1).ids.tolist() == [[14], [17]]
+
+
+def test_a_users_own_op_and_loss_learn_the_largest_digit(monkeypatch, capsys):
+    assert "the largest of 3 7 1 4 is about 7" in run("own_op.py", monkeypatch, capsys)
