@@ -14,7 +14,7 @@ log = logging.getLogger(__name__)
 ColumnChoice: TypeAlias = str | Sequence[str | int]
 """`"A,B"` or `["A", "B"]`: header names or numbers from 1, the target last. `A+B` joins two columns."""
 
-_SOURCES = {"source", "src", "input", "original", "原文"}
+_SOURCES = {"source", "src", "text", "sentence", "input", "original", "原文"}
 _TARGETS = {"target", "tgt", "trg", "output", "translation", "reference", "译文"}
 _SERIALS = {"", "#", "id", "idx", "index", "no.", "unnamed: 0", "序号"}
 _LANGUAGES = """
@@ -27,7 +27,7 @@ _LANGUAGES = """
     spanish es spa español  swedish sv  tamil ta  thai th  turkish tr  ukrainian uk  urdu ur  welsh cy
     vietnamese vi  中文 汉语 英文 英语
 """
-_USUAL = {"text", "label", "sentence", "sentences", "language", *_SOURCES, *_TARGETS, *_LANGUAGES.split()}
+_USUAL = {"id", "label", "sentences", "language", *_SOURCES, *_TARGETS, *_LANGUAGES.split()}
 
 
 class Selection(NamedTuple):
@@ -99,19 +99,19 @@ def _default_columns(origin: str, names: list[str] | None, rows: list[Row], coun
     width = len(rows[0].cells)
     if width < count:
         raise InputError(
-            f"{origin} has one column. Give a table with {count} columns separated by tabs or commas, "
+            f"{origin} has one column. Give a table with {count} columns (in a .tsv, between tabs), "
             f"or {count} files with one sentence a line"
         )
     folded = [name.strip().casefold() for name in names or []]
     named = [[i for i, name in enumerate(folded) if name in usual] for usual in (_SOURCES, _TARGETS)[:count]]
-    if all(named):
+    if all(len(indices) == 1 for indices in named):
         return [indices[0] for indices in named]
     filled = [i for i in range(width) if any(row.cells[i].strip() for row in rows)]
     useful = [i for i in filled if not names or folded[i] not in _SERIALS]
     chosen = useful[:count] if len(useful) >= count else list(range(count))
-    if len(useful) > count:
-        described = " and ".join(names[i] if names else str(i + 1) for i in chosen)
-        numeric = all(row.cells[chosen[0]].strip().isdecimal() for row in rows[1:])
+    if len(useful) > count or (names and count > 1):
+        described = " then ".join(names[i] if names else str(i + 1) for i in chosen)
+        numeric = len(useful) > count and all(row.cells[chosen[0]].strip().isdecimal() for row in rows[1:])
         message = f"Using column(s) {described} of {origin}; --columns chooses others."
         log.log(logging.WARNING if numeric else logging.INFO, message)
     return chosen

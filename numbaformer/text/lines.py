@@ -54,8 +54,11 @@ def decode(data: bytes, name: str, encoding: str | None = None) -> str:
     matches = from_bytes(data, cp_isolation=_DETECTED, threshold=math.inf, preemptive_behaviour=False)
     # The library's own ranking puts Cyrillic above UTF-8 for a line as short as 你好。
     best = min(matches, key=lambda match: "utf_8" not in match.could_be_from_charset, default=None)
-    if best is None or "\0" in str(best) or data.startswith((b"PK\x03\x04", b"%PDF-")):
+    if best is None or data.startswith((b"PK\x03\x04", b"%PDF-")):
         raise InputError(f"{name} does not look like text. If it is, give its --encoding")
+    if (nul := str(best).find("\0")) >= 0:
+        line = str(best).count("\n", 0, nul) + 1
+        raise InputError(f"line {line} of {name} holds a NUL character. If it is text, give its --encoding")
     if not any(charset.startswith(("utf", "ascii")) for charset in best.could_be_from_charset):
         sample = " ".join(re.findall(r"\w{0,12}[^\x00-\x7f]\w{0,12}", str(best)[:100_000])[:4])
         log.warning(

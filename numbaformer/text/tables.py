@@ -15,7 +15,7 @@ from numbaformer.text.lines import FilePath, decode, read_bytes, split_lines
 _JSON_SUFFIXES = (".jsonl", ".ndjson", ".json")
 TABLE_SUFFIXES = (".csv", ".tsv", ".xlsx", *_JSON_SUFFIXES)
 _DIALECT_SAMPLE = 20_000  # characters; the detector takes over a second a megabyte
-_QUOTED_CELL = re.compile(r'(?<![^\t\n])"(?:[^"]|"")*+"(?![^\t\r\n])')
+_QUOTED_CELL = re.compile(r'(?<![^\t\r\n])"(?:[^"]|"")*+"(?![^\t\r\n])')
 
 
 class Row(NamedTuple):
