@@ -25,7 +25,7 @@ class Ours:
     def build(self, workload: Workload) -> Callable[..., Any]:
         device, precision = self.backend.device, self.backend.precision
         if device == "cuda":
-            self.backend.memory.release()
+            self.backend.memory.pool.release()
         smoothing, optimiser = workload.label_smoothing, nf.AdamW(lr=LR)
         return nf.Trainer(
             workload.model(), optimiser, label_smoothing=smoothing, device=device, precision=precision

@@ -1,7 +1,7 @@
 """A pool of memory blocks in size classes, so that a warm training step allocates nothing."""
 
-from bisect import bisect_left, insort
 from collections.abc import Callable
+from functools import lru_cache
 from typing import Generic, TypeVar
 
 Block = TypeVar("Block")
@@ -10,6 +10,7 @@ _SMALLEST = 512
 _CLASSES_PER_DOUBLING = 8
 
 
+@lru_cache(maxsize=256)
 def size_class(size: int) -> int:
     """`size` bytes rounded up by at most an eighth, so that batches of similar sizes share blocks."""
     step = max(_SMALLEST, (1 << size.bit_length()) // (2 * _CLASSES_PER_DOUBLING))
@@ -17,38 +18,51 @@ def size_class(size: int) -> int:
 
 
 class Pool(Generic[Block]):
-    """Lends blocks. The borrower appends a block to the shelf that came with it, to give it back."""
+    """Lends blocks. The borrower appends a block to the shelf that came with it, to give it back.
 
-    def __init__(self, allocate: Callable[[int], Block]) -> None:
-        self._allocate = allocate
+    Batch sizes vary, and each must not keep a set of blocks of its own. So a small request may borrow a
+    larger block, and a block that is too small is replaced by one that fits.
+    """
+
+    def __init__(
+        self, allocate: Callable[[int], Block], free: Callable[[Block], None] = lambda _: None
+    ) -> None:
+        self._allocate, self._free = allocate, free
         self._shelves: dict[int, list[Block]] = {}
-        self._sizes: list[int] = []
+        self._choices: dict[int, list[list[Block]]] = {}  # for each class, the shelves that can serve it
         self.reserved = 0  # bytes, lent or not
 
     def take(self, size: int) -> tuple[Block, list[Block]]:
         """A block of at least `size` bytes, and its shelf."""
         size = size_class(size)
-        shelf = self._shelves.get(size)
-        if shelf:
-            return shelf.pop(), shelf
-        # A small batch borrows a large one's blocks, or every batch size would keep a set of its own.
-        for larger in self._sizes[bisect_left(self._sizes, size) :]:
-            if larger > 4 * size:
-                break
-            if spare := self._shelves[larger]:
-                return spare.pop(), spare
+        for shelf in self._choices.get(size) or self._shelves_for(size):
+            if shelf:
+                return shelf.pop(), shelf
+        if outgrown := [
+            other for other, shelf in self._shelves.items() if shelf and size < 2 * other < 2 * size
+        ]:
+            self._discard(max(outgrown))
         block = self._allocate(size)
         self.reserved += size
-        if shelf is None:
-            shelf = self._shelves[size] = []
-            insort(self._sizes, size)
-        return block, shelf
+        if size not in self._shelves:
+            self._shelves[size] = []
+            self._choices.clear()
+        return block, self._shelves[size]
 
-    def drain(self) -> list[Block]:
-        """Hand over every idle block, for the caller to free."""
-        idle = []
+    def release(self) -> bool:
+        """Free every idle block, and say whether there were any."""
+        before = self.reserved
         for size, shelf in self._shelves.items():
-            self.reserved -= size * len(shelf)
-            idle += shelf
-            shelf.clear()
-        return idle
+            while shelf:
+                self._discard(size)
+        return self.reserved < before
+
+    def _shelves_for(self, size: int) -> list[list[Block]]:
+        self._choices[size] = [
+            self._shelves[other] for other in sorted(self._shelves) if size <= other <= 3 * size
+        ]
+        return self._choices[size]
+
+    def _discard(self, size: int) -> None:
+        self.reserved -= size
+        self._free(self._shelves[size].pop())

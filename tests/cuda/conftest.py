@@ -10,6 +10,13 @@ from numbaformer.kernels.cuda.memory import Memory
 from tests.ptx import EmulatedDriver
 
 
+@pytest.fixture(autouse=True)
+def _new_back_ends():
+    kernels._open.cache_clear()
+    yield
+    kernels._open.cache_clear()
+
+
 @pytest.fixture
 def emulate(monkeypatch):
     """Makes `device="cuda"` mean a new emulated GPU, and returns its driver."""
@@ -17,16 +24,19 @@ def emulate(monkeypatch):
     def install(**options):
         memory = Memory(EmulatedDriver(**options))
         monkeypatch.setattr(cuda, "_memory", lambda: memory)
-        kernels._open.cache_clear()
         return memory.driver
 
-    yield install
-    kernels._open.cache_clear()
+    return install
 
 
 @pytest.fixture
 def gpu(device, emulate):
-    """The real GPU when it was asked for, or else an emulated one."""
+    """The driver of the real GPU when that was asked for, or else of an emulated Hopper."""
+    return cuda._memory().driver if device == "cuda" else emulate(capability=(9, 0))
+
+
+@pytest.fixture
+def real_gpu(device, gpu):
     if device != "cuda":
-        emulate(capability=(9, 0))
-    return kernels.get_backend("cuda").driver
+        pytest.skip("needs a real GPU: pass --device cuda")
+    return gpu

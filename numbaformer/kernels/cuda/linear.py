@@ -138,8 +138,9 @@ def product(
 
 
 def _kernel(function: Any, plan: Plan, least_bytes: int = 0) -> Kernel:
-    resident = 2 if plan.swizzled else 1
-    return Kernel(function, 2 * plan.side, max(2 * _STAGES * _operand_bytes(plan), least_bytes), resident)
+    size = max(2 * _STAGES * _operand_bytes(plan), least_bytes)
+    resident = 512 // (2 * plan.side) if plan.swizzled else 1  # 128 registers a thread
+    return Kernel(function, 2 * plan.side, size, resident, warp_groups=plan.swizzled)
 
 
 def linear_kernel(variant: Variant, side: int, transposed: bool) -> Kernel:

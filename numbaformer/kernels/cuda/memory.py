@@ -76,7 +76,7 @@ class Memory:
 
     def __init__(self, driver: Driver) -> None:
         self.driver = driver
-        self.pool: Pool[int] = Pool(self.allocate)
+        self.pool: Pool[int] = Pool(self.allocate, self.free)
         self._sizes: dict[int, int] = {}
         self.staged = 0  # bytes that wait in `_host` for the next launch
         self._host = np.empty(1 << 16, np.uint8)
@@ -86,7 +86,7 @@ class Memory:
         try:
             address = self.driver.allocate(size)
         except MemoryError:
-            if self.release():
+            if self.pool.release():
                 return self.allocate(size)
             raise DeviceError(
                 f"{self.driver.name} is out of memory ({self.held / 1e6:,.1f} MB held, {size / 1e6:,.1f} MB more "
@@ -99,13 +99,6 @@ class Memory:
     def free(self, address: int) -> None:
         del self._sizes[address]
         self.driver.free(address)
-
-    def release(self) -> bool:
-        """Give the pool's idle blocks back to the driver, and say whether there were any."""
-        idle = self.pool.drain()
-        for address in idle:
-            self.free(address)
-        return bool(idle)
 
     @property
     def held(self) -> int:

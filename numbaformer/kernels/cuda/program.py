@@ -51,6 +51,7 @@ class Kernel(NamedTuple):
     threads: int = BLOCK
     shared_bytes: int = 0
     resident: int = 1  # blocks that must fit on a multiprocessor together, which caps their registers
+    warp_groups: bool = False  # whether it uses Hopper's own instructions
 
 
 Definition: TypeAlias = Callable[..., Kernel]
@@ -90,15 +91,16 @@ def _announce() -> None:
 
 def ptx_of(definition: Definition, variant: Variant, *choices: Any) -> str:
     root = os.environ.get("NUMBA_CACHE_DIR") or AppDirs("numbaformer", appauthor=False).user_cache_dir
-    key = hashlib.sha256(repr((definition.__module__, variant, choices)).encode()).hexdigest()[:20]
+    kernel = definition(variant, *choices)
+    target = (*_HOPPER, "a") if kernel.warp_groups else (8, 0)  # sm_80's PTX runs on every later GPU
+    key = hashlib.sha256(repr((variant.precision, variant.aligned, target, choices)).encode()).hexdigest()[
+        :20
+    ]
     path = Path(root, f"cuda-{_source_digest()}", f"{definition.__name__}-{key}.ptx")
     with contextlib.suppress(OSError):
         return path.read_text(encoding="utf-8")
     _announce()
-    kernel = definition(variant, *choices)
     examples = list(_examples(kernel.function, variant))
-    # Hopper's own instructions need its own target; sm_80's PTX runs on every later GPU.
-    target = (*_HOPPER, "a") if variant.capability == _HOPPER else (8, 0)
     ptx = compile_ptx(kernel.function, examples, target, (kernel.threads, kernel.resident))
     ptx = ptx.replace(entry_name(ptx), definition.__name__)  # for profilers, in place of the mangled name
     with contextlib.suppress(OSError):  # with nowhere to write, every run compiles

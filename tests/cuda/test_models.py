@@ -1,0 +1,203 @@
+"""Whole models through the back end's host code, beside the CPU."""
+
+from ctypes import byref, c_ulonglong, c_void_p
+
+import numpy as np
+import pytest
+
+import numbaformer as nf
+from numbaformer.kernels import get_backend
+
+CONFIG = nf.Config(
+    vocab_size=29,
+    width=16,
+    heads=2,
+    key_heads=1,
+    ffn_width=24,
+    encoder_layers=1,
+    decoder_layers=1,
+    dropout=0.2,
+    attention_dropout=0.1,
+    activation="gelu",
+    positions="learned",
+    max_length=40,
+)
+KINDS = ["Seq2Seq", "LanguageModel", "Classifier"]
+
+
+def build(kind):
+    return nf.Classifier(CONFIG, ["a", "b", "c"]) if kind == "Classifier" else getattr(nf, kind)(CONFIG)
+
+
+def batch(kind, seed):
+    rng = np.random.default_rng(seed)
+    inputs, targets = ([rng.integers(29, size=n) for n in lengths] for lengths in ([5, 0, 9], [4, 7, 2]))
+    return inputs, {"Seq2Seq": targets, "LanguageModel": None, "Classifier": rng.integers(3, size=3)}[kind]
+
+
+def trainer(kind, device, precision="float32"):
+    # A large eps keeps gradients that are zero but for rounding from becoming whole steps.
+    optimiser = nf.AdamW(lr=0.01, eps=1e-4)
+    return nf.Trainer(build(kind), optimiser, label_smoothing=0.1, device=device, precision=precision, seed=3)
+
+
+def train(trainer, kind, seeds):
+    return [float(trainer.step(*batch(kind, seed))) for seed in seeds]
+
+
+def watch(driver, monkeypatch, *names):
+    """A list that gains `(name, arguments)` with each of these calls of the driver."""
+    calls = []
+
+    def spy(name, original):
+        def call(*arguments):
+            calls.append((name, [a.copy() if isinstance(a, np.ndarray) else a for a in arguments]))
+            return original(*arguments)
+
+        return call
+
+    for name in names:
+        monkeypatch.setattr(driver, name, spy(name, getattr(driver, name)))
+    return calls
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_training_with_dropout_follows_the_cpu(gpu, kind):
+    cpu, cuda = trainer(kind, "cpu"), trainer(kind, "cuda")
+    np.testing.assert_allclose(train(cuda, kind, range(3)), train(cpu, kind, range(3)), rtol=2e-5)
+    for name, values in cpu.model.weights().items():
+        np.testing.assert_allclose(cuda.model.weights()[name], values, atol=5e-5, err_msg=name)
+
+
+@pytest.mark.parametrize(("precision", "tolerance"), [("bfloat16", 2e-2), ("tf32", 2e-3)])
+def test_training_on_the_tensor_cores_follows_the_cpu(gpu, precision, tolerance):
+    expected = train(trainer("Seq2Seq", "cpu"), "Seq2Seq", [0] * 4)
+    assert expected[-1] < 0.9 * expected[0]  # so a stale copy of the weights would show
+    np.testing.assert_allclose(
+        train(trainer("Seq2Seq", "cuda", precision), "Seq2Seq", [0] * 4), expected, rtol=tolerance
+    )
+
+
+@pytest.mark.parametrize(("first", "second"), [("cpu", "cuda"), ("cuda", "cpu")])
+def test_training_resumes_on_the_other_device(gpu, first, second):
+    kind = "LanguageModel"
+    unbroken, resumed = trainer(kind, first), trainer(kind, second)
+    train(unbroken, kind, [0, 1])
+    resumed.load_state(unbroken.state())
+    np.testing.assert_allclose(train(resumed, kind, [2, 3]), train(unbroken, kind, [2, 3]), rtol=2e-5)
+
+
+def test_cached_decoding_with_reordering_follows_the_cpu(gpu):
+    def decode(device):
+        model, run = build("Seq2Seq").to(device), nf.Decoding(device)
+        memory = model.encode(nf.Run(device).tokens([[1, 2, 3], [4] * 7]))
+        logits = [model.logits(model.decode(run.tokens([list(range(15)), [2]]), memory)).numpy()]
+        for rows in ([1, 0, 0], [2, 1]):
+            run.reorder(rows)
+            tokens = run.tokens([[5 + i] for i in range(len(rows))])
+            logits.append(model.logits(nf.ops.pool(model.decode(tokens, memory), "last")).numpy())
+        return np.concatenate(logits)
+
+    np.testing.assert_allclose(decode("cuda"), decode("cpu"), atol=2e-5)
+
+
+def test_the_ops_that_no_built_in_model_uses_follow_the_cpu(gpu):
+    square = nf.custom_op(lambda x: x * x, lambda dout, x: 2 * x * dout)
+    rows = np.random.default_rng(0).normal(size=(7, 5))
+
+    def both_ways(device):
+        run = nf.Training(device)
+        x = run.tensor([rows[:3], rows[3:3], rows[3:]])
+        wide = nf.ops.concatenate(
+            nf.ops.activate(x, "gelu_tanh"), nf.ops.add(square(x), nf.ops.dropout(x, 0.5))
+        )
+        out = nf.ops.add(nf.ops.pool(wide, "first"), nf.ops.pool(wide, "mean"))
+        run.backward(out)
+        return np.concatenate([out.numpy().ravel(), x.grad().ravel()])
+
+    np.testing.assert_allclose(both_ways("cuda"), both_ways("cpu"), atol=1e-5)
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_a_warm_step_uploads_once_and_never_waits_or_allocates(gpu, kind, monkeypatch):
+    warm = trainer(kind, "cuda", "bfloat16")
+    train(warm, kind, [0, 1])
+    calls = watch(gpu, monkeypatch, "allocate", "free", "zero", "upload", "download", "synchronize")
+    warm.step(*batch(kind, 2))
+    assert [name for name, _ in calls] == ["upload"]
+
+
+def replay_as_a_graph(driver, launches):
+    graph, executable = c_void_p(), c_void_p()
+    driver.call("cuStreamBeginCapture_v2", driver.stream, 2)
+    for launch in launches:
+        driver.launch(*launch)
+    driver.call("cuStreamEndCapture", driver.stream, byref(graph))
+    driver.call("cuGraphInstantiateWithFlags", byref(executable), graph, c_ulonglong(0))
+    driver.call("cuGraphLaunch", executable, driver.stream)
+
+
+def test_one_steps_launches_replay_on_another_batch_of_its_shape(gpu, device, monkeypatch):
+    """So everything else that changes, dropout included, reaches the kernels through the one upload."""
+    model = trainer("Seq2Seq", "cuda", "bfloat16").model
+    calls = watch(gpu, monkeypatch, "upload", "launch")
+
+    def take_gradients():
+        gradients = np.concatenate(
+            [parameter.gradient().ravel() for parameter in model.parameters().values()]
+        )
+        for parameter in model.parameters().values():
+            parameter.zero_gradient()
+        return gradients
+
+    def record(step):
+        calls.clear()
+        model.loss(nf.Training("cuda", "bfloat16", step=step), *batch("Seq2Seq", step)).backward()
+        upload, *launches = (arguments for _, arguments in calls)
+        return upload, launches, take_gradients()
+
+    record(0)  # which also rounds the weights to bfloat16
+    (address, _), launches, captured = record(1)
+    (_, contents), _, expected = record(2)
+    gpu.upload(address, contents)
+    if device == "cuda":
+        replay_as_a_graph(gpu, launches)
+    else:
+        for launch in launches:
+            gpu.launch(*launch)
+    assert not np.array_equal(captured, expected)
+    np.testing.assert_array_equal(take_gradients(), expected)
+
+
+@pytest.mark.parametrize("workload", ["mt-tiny", "finetune", "lm-long"])
+def test_full_size_steps_repeat_bit_for_bit_and_follow_the_cpu(real_gpu, workload):
+    from bench.workloads import WORKLOADS
+
+    def run(device, precision):
+        rng, job = np.random.default_rng(0), WORKLOADS[workload]
+        trainer = nf.Trainer(job.model(), nf.AdamW(lr=1e-4), device=device, precision=precision)
+        steps = [(float(trainer.step(*job.batch(rng))), trainer.optimiser.gradient_norm) for _ in range(2)]
+        return np.array(steps), np.concatenate(
+            [values.ravel() for values in trainer.model.weights().values()]
+        )
+
+    expected, (steps, weights) = run("cpu", "float32")[0], run("cuda", "bfloat16")
+    np.testing.assert_array_equal(run("cuda", "bfloat16")[1], weights)
+    np.testing.assert_allclose(steps, expected, rtol=3e-2)
+    np.testing.assert_allclose(run("cuda", "float32")[0], expected, rtol=1e-3)
+
+
+def test_a_model_on_the_wrong_device_is_refused(gpu):
+    with pytest.raises(nf.InputError, match=r"is on cpu, the run on cuda: call model.to\('cuda'\)"):
+        build("LanguageModel")(nf.Run("cuda").tokens([[1]]))
+
+
+def test_another_thread_can_use_the_gpu(gpu):
+    from concurrent.futures import ThreadPoolExecutor
+
+    backend, values = get_backend("cuda"), np.arange(6.0).reshape(2, 3)
+    with ThreadPoolExecutor(1) as pool:
+        result = pool.submit(
+            lambda: nf.ops.activate(nf.Run("cuda").tensor([values - 2]), "relu").data
+        ).result()
+    np.testing.assert_array_equal(backend.download(result), np.maximum(values - 2, 0))
