@@ -38,7 +38,7 @@ def _demonstrate(folder: Path) -> None:
     data.write_text("".join(f"{english}\t{chinese}\n" for english, chinese in pairs), encoding="utf-8")
     print(f"1. Training on {len(pairs):,} synthetic English-Chinese pairs from a small grammar.")
     print(f'   "{question}" is not among them. The first run also compiles the kernels.', flush=True)
-    native = pipeline.train("translate", data, out=model, width=64, layers=2, epochs=6, lr=3e-3)
+    native = pipeline.train("translate", data, out=model, width=64, layers=2, epochs=10, lr=3e-3)
     print("2. Exporting to ONNX, and checking the graphs in ONNX Runtime.", flush=True)
     to_onnx(native, exported)
     print("3. Translating the sentence that the model never saw.\n")

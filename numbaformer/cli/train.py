@@ -50,7 +50,7 @@ def train(
     heads: Annotated[int | None, option("N", "Attention heads; they must divide the width.")] = None,
     ffn_width: Annotated[int | None, option("N", "Features inside a feed-forward layer.")] = None,
     layers: Annotated[int | None, option("N", "Blocks in the encoder, and in the decoder.")] = None,
-    norm: Annotated[str | None, option("post|pre", "Where LayerNorm stands. [default: post]")] = None,
+    norm: Annotated[str | None, option("post|pre", "Where LayerNorm stands.")] = None,
     dropout: Annotated[float | None, option("X", "The dropout rate.")] = None,
     lr: Annotated[float | None, option("X", "The peak learning rate.")] = None,
     warmup: Annotated[int | None, option("STEPS", "How long the rate takes to reach its peak.")] = None,

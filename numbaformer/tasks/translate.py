@@ -34,16 +34,18 @@ class Preset(NamedTuple):
     heads: int
     ffn_width: int
     layers: int
+    norm: str
     vocab_size: int
     batch_tokens: int
     lr: float
     warmup: int
 
 
+# Pre-norm learns much faster in a run of a few thousand steps. `base` stays as the paper has it.
 PRESETS = {
-    "tiny": Preset(128, 4, 256, 4, vocab_size=10_000, batch_tokens=2048, lr=3e-3, warmup=400),
-    "small": Preset(256, 4, 1024, 4, vocab_size=16_000, batch_tokens=2048, lr=1e-3, warmup=800),
-    "base": Preset(512, 8, 2048, 6, vocab_size=32_000, batch_tokens=4096, lr=5e-4, warmup=4000),
+    "tiny": Preset(128, 4, 256, 4, "pre", vocab_size=10_000, batch_tokens=2048, lr=3e-3, warmup=400),
+    "small": Preset(256, 4, 1024, 4, "pre", vocab_size=16_000, batch_tokens=2048, lr=1e-3, warmup=800),
+    "base": Preset(512, 8, 2048, 6, "post", vocab_size=32_000, batch_tokens=4096, lr=5e-4, warmup=4000),
 }
 _SPARE_TOKENS = 10  # a translation may always be this much longer than `length_ratio` allows
 _ROWS_AT_ONCE, _SOURCE_TOKENS_AT_ONCE = 512, 16_384  # counted over all beams; they bound the cache
@@ -60,8 +62,8 @@ class Translate(Task):
         if settings.preset not in PRESETS:
             raise InputError(f"preset must be one of {', '.join(PRESETS)}, not {settings.preset!r}")
         preset = PRESETS[settings.preset]
-        shape = {name: getattr(preset, name) for name in ("width", "heads", "ffn_width", "layers")}
-        settings = settings.with_defaults(**shape, norm="post", max_length=1024, label_smoothing=0.1)
+        shape = {name: getattr(preset, name) for name in ("width", "heads", "ffn_width", "layers", "norm")}
+        settings = settings.with_defaults(**shape, max_length=1024, label_smoothing=0.1)
         max_length = _config(settings, vocab_size=1).max_length  # a bad shape fails before the slow work
         reading, notes = Reading(settings.columns, settings.header, settings.encoding), []
         pairs = _complete(read_pairs(data, reading), "training")
