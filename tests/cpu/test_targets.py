@@ -1,0 +1,87 @@
+"""The tile shapes of other processors, and the bounds-checked build."""
+
+import platform
+
+import pytest
+
+from numbaformer.kernels.cpu import target
+
+PROPERTIES = """
+import sys, pytest
+from numbaformer.kernels.cpu.target import LANES
+from tests.cpu.workload import run_every_kernel
+
+assert LANES == {lanes}
+run_every_kernel()
+sys.exit(pytest.main(["-q", "-x", "-p", "no:cacheprovider", "tests/kernels/test_properties.py"]))
+"""
+AVX2 = {"NUMBA_CPU_NAME": "haswell", "NUMBA_CPU_FEATURES": "+avx,+avx2,+fma"}
+CHECKED = {"NUMBA_BOUNDSCHECK": 1, "NUMBA_NUM_THREADS": 2}
+
+
+@pytest.mark.parametrize(
+    ("features", "expected"),
+    [
+        ("+avx,+avx2,+avx512f", target.AVX512),
+        ("+avx,+avx2,-avx512f", target.AVX2),
+        ("+neon,+fp-armv8", target.NEON),
+        ("+sse2,-avx,-avx2", target.NEON),
+        ("", target.NEON),
+    ],
+)
+def test_tile_shapes_follow_the_features(features, expected):
+    assert target.tuning_for(features) is expected
+
+
+@pytest.mark.skipif("+avx2" not in target.PROCESSOR[2], reason="this processor cannot run AVX2")
+def test_the_properties_hold_with_avx2_shapes_under_the_workqueue_layer(python):
+    python(PROPERTIES.format(lanes=8), **AVX2, NUMBA_NUM_THREADS=2, NUMBA_THREADING_LAYER="workqueue")
+
+
+def test_the_properties_hold_with_four_lanes_and_every_access_checked(python):
+    python(PROPERTIES.format(lanes=4), **CHECKED, NUMBA_CPU_NAME="generic")
+
+
+def test_the_properties_hold_with_this_processors_shapes_and_every_access_checked(python):
+    if target.LANES == 4:
+        pytest.skip("the four-lane test covers this processor")
+    python(PROPERTIES.format(lanes=target.LANES), **CHECKED)
+
+
+def test_the_checked_build_catches_a_tile_that_leaves_its_buffer(python):
+    code = """
+        import numpy as np, pytest
+        from numbaformer.kernels import get_backend
+        from numbaformer.kernels.protocol import Epilogue
+
+        backend = get_backend()
+        x, memory = backend.upload(np.ones((3, 50))), np.zeros(150, np.float32)
+        with pytest.raises(IndexError, match="outside a buffer"):
+            backend.elementwise(x, memory[:149], Epilogue())
+        assert memory[149] == 0
+    """
+    python(code, **CHECKED)
+
+
+@pytest.mark.skipif(platform.machine().lower() in ("arm64", "aarch64"), reason="every other test shows it")
+def test_every_kernel_compiles_for_arm64_and_multiplies_on_neon_vectors(python):
+    code = r"""
+        import gc, re
+        import llvmlite.binding as llvm
+        from numbaformer.kernels.cpu.jit import compile_function
+        from numbaformer.kernels.cpu.launch import Kernel
+
+        llvm.initialize_all_targets()
+        llvm.initialize_all_asmprinters()
+        machine = llvm.Target.from_triple("arm64-apple-darwin").create_target_machine(cpu="apple-m1")
+        for kernel in [found for found in gc.get_objects() if type(found) is Kernel]:
+            text = compile_function(kernel.function, kernel.arguments, False)[1].get_llvm_str()
+            assert "llvm.x86" not in text
+            module = llvm.parse_assembly(re.sub(r'"target-(cpu|features)"="[^"]*"', "", text))
+            module.triple, module.data_layout = machine.triple, str(machine.target_data)
+            print(kernel.function.__name__, len(re.findall(r"fmla\.4s", machine.emit_assembly(module))))
+    """
+    lines = python(code, NUMBA_CPU_NAME="generic").stdout.splitlines()
+    multiply_adds = {name: int(count) for name, count in map(str.split, lines)}
+    assert multiply_adds["_multiply_block"] >= target.NEON.rows * target.NEON.columns // 4
+    assert min(multiply_adds["_attend"], multiply_adds["_attend_backward"]) >= 2 * target.NEON.attention_rows

@@ -1,0 +1,89 @@
+import os
+
+import pytest
+
+from numbaformer.errors import InputError
+from numbaformer.kernels import get_backend
+from numbaformer.kernels.cpu.launch import quota
+
+PRELUDE = """
+import numba
+from numbaformer.kernels import get_backend
+from numbaformer.kernels.cpu.launch import TEAM
+from tests.cpu.workload import digests, run_every_kernel
+"""
+
+
+@pytest.mark.parametrize("layer", ["default", "workqueue"])
+def test_the_thread_count_changes_no_bit(python, layer):
+    code = """
+found = []
+for count in (1, 2, 3, 7):
+    get_backend().set_threads(count)
+    assert TEAM.size == count
+    found.append(digests(run_every_kernel()))
+numba.threading_layer()  # raises unless the threads were started
+assert not {name for other in found for name in other if other[name] != found[0][name]}
+"""
+    python(PRELUDE + code, NUMBA_NUM_THREADS=7, OMP_WAIT_POLICY="passive", NUMBA_THREADING_LAYER=layer)
+
+
+def test_python_threads_may_launch_at_once_under_the_workqueue_layer(python):
+    code = """
+from concurrent.futures import ThreadPoolExecutor
+expected = digests(run_every_kernel())
+with ThreadPoolExecutor(4) as pool:
+    assert all(found == expected for found in pool.map(lambda _: digests(run_every_kernel()), range(8)))
+assert numba.threading_layer() == "workqueue"
+"""
+    python(PRELUDE + code, NUMBA_NUM_THREADS=2, NUMBA_THREADING_LAYER="workqueue")
+
+
+@pytest.mark.skipif(not hasattr(os, "fork"), reason="this system cannot fork")
+@pytest.mark.parametrize("layer", ["default", "workqueue"])
+def test_a_forked_child_runs_kernels_and_so_does_its_parent(python, layer):
+    code = """
+import os, signal
+expected = digests(run_every_kernel())
+if (child := os.fork()) == 0:
+    signal.alarm(60)
+    get_backend().set_threads(2)
+    os._exit(digests(run_every_kernel()) != expected)
+assert os.waitpid(child, 0)[1] == 0
+assert TEAM.size == 2 and digests(run_every_kernel()) == expected
+"""
+    python(PRELUDE + code, NUMBA_NUM_THREADS=2, NUMBA_THREADING_LAYER=layer)
+
+
+@pytest.mark.parametrize(
+    ("files", "expected"),
+    [
+        ({"cpu.max": "250000 100000\n"}, 3),
+        ({"cpu.max": "50000 100000\n"}, 1),
+        ({"cpu.max": "max 100000\n"}, None),
+        ({"cpu/cpu.cfs_quota_us": "200000\n", "cpu/cpu.cfs_period_us": "100000\n"}, 2),
+        ({"cpu/cpu.cfs_quota_us": "-1\n", "cpu/cpu.cfs_period_us": "100000\n"}, None),
+        ({}, None),
+    ],
+)
+def test_a_container_quota_is_read_in_whole_processors(tmp_path, files, expected):
+    (tmp_path / "cpu").mkdir()
+    for name, text in files.items():
+        (tmp_path / name).write_text(text)
+    assert quota(tmp_path) == expected
+
+
+def test_the_default_thread_count_follows_the_quota_unless_the_user_names_one(monkeypatch):
+    from numbaformer.kernels.cpu import launch
+
+    monkeypatch.setattr(launch.numba.config, "NUMBA_NUM_THREADS", 8)
+    monkeypatch.setattr(launch, "quota", lambda: 3)
+    monkeypatch.delenv("NUMBA_NUM_THREADS", raising=False)
+    assert launch.Team().size == 3
+    monkeypatch.setenv("NUMBA_NUM_THREADS", "8")
+    assert launch.Team().size == 8
+
+
+def test_fewer_than_one_thread_is_refused():
+    with pytest.raises(InputError, match="threads"):
+        get_backend().set_threads(0)
