@@ -30,8 +30,8 @@ from numbaformer.kernels.cuda.memory import DeviceArray, matrix
 from numbaformer.kernels.cuda.multiply import multiply, own_columns, own_rows, quad_maxima, quad_sums
 from numbaformer.kernels.cuda.program import Activations, Floats, Gpu, Integers, Kernel, Variant, blocks_for
 from numbaformer.kernels.cuda.rows import span
-from numbaformer.kernels.cuda.threads import barrier, block, lane, warp
-from numbaformer.kernels.cuda.tile import LOWEST, exp, full, log, maximum, row_sums, where, zeros
+from numbaformer.kernels.cuda.threads import barrier, block, block_in_rows, lane, warp
+from numbaformer.kernels.cuda.tile import LOWEST, exp, full, log, maximum, minimum, row_sums, where, zeros
 from numbaformer.kernels.protocol import Columns
 
 visible = for_tiles(maths.visible)
@@ -170,14 +170,25 @@ def masked(products: Any, p: Problem, s: Sequence, head: Any, queries: Any, keys
     return scores
 
 
-@branching
-def own_queries(p: Problem, kept: Any, tiles: Any) -> Any:
+def own_queries(p: Problem, kept: int, tiles: Any) -> tuple[Any, ...]:
     """The block's sequence, its first query, and the range of keys that its queries can see."""
-    # The last tiles go first, since under a causal mask they take longest.
-    s = sequence_of(p, block()[0] // tiles)
-    first = (tiles - 1 - block()[0] % tiles) * kept
+    index, tile = block_in_rows(tiles)
+    s, first = sequence_of(p, index), (tiles - 1 - tile) * kept  # late tiles first: causal ones take longest
     aligned = first + s.keys - s.queries
-    return s, first, max(0, aligned - p.behind + 1) // 8 * 8, min(s.keys, aligned + kept - 1 + p.ahead)
+    low = maximum(aligned - p.behind + 1, 0) & -2  # even, so that a thread's two keys share a dropout hash
+    return s, first, low, minimum(s.keys, aligned + kept - 1 + p.ahead)
+
+
+def own_keys(p: Problem, kept: int, tiles: Any) -> tuple[Any, ...]:
+    """The block's sequence, its first key, and the range of queries that can see its keys."""
+    index, tile = block_in_rows(tiles)
+    s, first = sequence_of(p, index), tile * kept
+    aligned = first + s.queries - s.keys
+    return s, first, maximum(aligned - p.ahead + 1, 0), minimum(s.queries, aligned + kept - 1 + p.behind)
+
+
+def key_head_of(p: Problem, head: Any) -> Any:
+    return head // p.group
 
 
 def attention_kernel(variant: Variant, size: int, short: bool) -> Kernel:
@@ -189,7 +200,8 @@ def attention_kernel(variant: Variant, size: int, short: bool) -> Kernel:
         if first >= s.queries:
             return
         head, queries = block()[1], own_rows(first + warp() * 16, 16)
-        keys, values = by_key(p.keys, p, s, head // p.group), by_key(p.values, p, s, head // p.group)
+        key_head = key_head_of(p, head)
+        keys, values = by_key(p.keys, p, s, key_head), by_key(p.values, p, s, key_head)
         q = keep(plan, 0, by_query(p.queries, p, s, head), first)
         fetch(plan, 0, keys, values, low)
         top, total, gathered = full(LOWEST, 2, 1), zeros(2, 1), zeros(2, own_size)
@@ -200,7 +212,7 @@ def attention_kernel(variant: Variant, size: int, short: bool) -> Kernel:
                 fetch(plan, turn + 1, keys, values, start + step)
             k, v = stage(plan, turn)
             columns, corners = (
-                own_columns(start // 8 * 8, step),
+                own_columns(start, step),
                 (first, first + kept - 1, start, start + step - 1),
             )
             scores = masked(against(plan, q, k), p, s, head, queries, columns, corners)
@@ -231,7 +243,8 @@ def query_gradient_kernel(variant: Variant, size: int, short: bool) -> Kernel:
         if first >= s.queries:
             return
         head, queries, features = block()[1], own_rows(first + warp() * 16, 16), own_columns(0, size)
-        keys, values = by_key(p.keys, p, s, head // p.group), by_key(p.values, p, s, head // p.group)
+        key_head = key_head_of(p, head)
+        keys, values = by_key(p.keys, p, s, key_head), by_key(p.values, p, s, key_head)
         own_dout = by_query(dout, p, s, head)
         q, do = keep(plan, 0, by_query(p.queries, p, s, head), first), keep(plan, 1, own_dout, first)
         fetch(plan, 0, keys, values, low)
@@ -247,7 +260,7 @@ def query_gradient_kernel(variant: Variant, size: int, short: bool) -> Kernel:
                 fetch(plan, turn + 1, keys, values, start + step)
             k, v = stage(plan, turn)
             columns, corners = (
-                own_columns(start // 8 * 8, step),
+                own_columns(start, step),
                 (first, first + kept - 1, start, start + step - 1),
             )
             weights = exp(masked(against(plan, q, k), p, s, head, queries, columns, corners) - log_sum_exp)
@@ -269,11 +282,10 @@ def key_gradient_kernel(variant: Variant, size: int, short: bool) -> Kernel:
         p: Problem, tiles: int, dout: Activations, deltas: Floats, dk: Activations, dv: Activations
     ) -> None:
         """The same scores transposed, with keys down the rows, summed over the heads that share them."""
-        s, first, key_head = sequence_of(p, block()[0] // tiles), block()[0] % tiles * kept, block()[1]
+        s, first, low, high = own_keys(p, kept, tiles)
         if first >= s.keys:
             return
-        aligned, keys = first + s.queries - s.keys, own_rows(first + warp() * 16, 16)
-        low, high = max(0, aligned - p.ahead + 1), min(s.queries, aligned + kept - 1 + p.behind)
+        key_head, keys = block()[1], own_rows(first + warp() * 16, 16)
         k = keep(plan, 0, by_key(p.keys, p, s, key_head), first)
         v = keep(plan, 1, by_key(p.values, p, s, key_head), first)
         key_total, value_total = zeros(2, own_size), zeros(2, own_size)

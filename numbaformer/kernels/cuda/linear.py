@@ -35,7 +35,7 @@ from numbaformer.kernels.cuda.multiply import (
 )
 from numbaformer.kernels.cuda.partials import add_partials
 from numbaformer.kernels.cuda.program import Activations, Floats, Gpu, Kernel, Variant, blocks_for
-from numbaformer.kernels.cuda.threads import barrier, block, lane, thread, warp
+from numbaformer.kernels.cuda.threads import barrier, block, block_in_rows, lane, thread, warp
 from numbaformer.kernels.cuda.tile import across, down, row_sums, zeros
 from numbaformer.kernels.protocol import Weight
 
@@ -91,6 +91,12 @@ def fetch(plan: Plan, a: Matrix, row: Any, b: Matrix, column: Any, step: Any) ->
     for target, source, first in zip(stage(plan, step), (a, b), (row, column), strict=True):
         corner = (step * plan.depth, first) if target.transposed else (first, step * plan.depth)
         start_copy(target, source, *corner, 2 * plan.side)
+
+
+def block_corner(plan: Plan, as_wide: Matrix) -> tuple[Any, Any]:
+    """Neighbouring blocks lie along a row, and so find their rows of `a` in the L2 cache."""
+    row, column = block_in_rows((as_wide.columns + (plan.side - 1)) // plan.side)
+    return row * plan.side, column * plan.side
 
 
 def warp_corner(plan: Plan) -> tuple[Any, Any]:
@@ -150,8 +156,7 @@ def linear_kernel(variant: Variant, side: int, transposed: bool) -> Kernel:
     def kernel(
         x: Activations, weight: Activations, bias: Floats, out: Activations, epilogue: Epilogue
     ) -> None:
-        squares = (out.columns + side - 1) // side
-        row, column = block()[0] // squares * side, block()[0] % squares * side
+        row, column = block_corner(plan, out)
         total, _ = product(plan, blank(plan), x, row, weight, column, (x.columns + depth - 1) // depth, False)
 
         # Through shared memory, so that each thread finishes and writes adjacent columns.
@@ -183,9 +188,8 @@ def weight_gradient_kernel(variant: Variant, side: int) -> Kernel:
         bias_out: Floats,
     ) -> None:
         """Part p of the tokens gives `before` plus its sum, in the p-th copy of `out`."""
-        index, part, _ = block()
-        squares = (x.columns + side - 1) // side
-        row, column, first = index // squares * side, index % squares * side, part * part_size
+        (row, column), part = block_corner(plan, x), block()[1]
+        first = part * part_size
         count = min(part_size, x.rows - first)
         dy_part, x_part = window(dy, first, count, 0, dy.columns), window(x, first, count, 0, x.columns)
         rows, columns = own_elements(plan)

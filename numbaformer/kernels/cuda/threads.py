@@ -42,6 +42,11 @@ def block() -> tuple[Any, Any, Any]:
     return special_register("ctaid.x"), special_register("ctaid.y"), special_register("ctaid.z")
 
 
+def block_in_rows(length: Any) -> tuple[Any, Any]:
+    """The block's row and column, with the grid's first axis seen as rows of this length."""
+    return block()[0] // length, block()[0] % length
+
+
 def blocks() -> Any:
     return special_register("nctaid.x")
 

@@ -162,7 +162,10 @@ def fma(x: Tile, y: Tile, z: Tile) -> Tile:
 
 
 def maximum(x: Any, y: Any) -> Tile:
-    """Of floats. NaN loses to any number."""
+    """NaN loses to any number."""
+    x, y = _alike(x, y)
+    if x.kind == INT:
+        return where(x < y, y, x)
     return apply(lambda *values: _llvm("llvm.nvvm.fmax.f", FLOAT, *values), x, y)
 
 

@@ -1,0 +1,33 @@
+# Each target sets up .venv first, if it needs to.
+PYTHON ?= python3
+BIN := .venv/bin
+
+.PHONY: demo test lint bench gpu
+
+demo: .venv/base
+	$(BIN)/numbaformer demo
+
+test: .venv/dev
+	$(BIN)/python -m pytest -q -n 2 --dist loadfile
+
+lint: .venv/dev
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+bench: .venv/dev
+	$(BIN)/python -m bench.training --out bench/results/cpu.json
+
+# This one installs nothing: it uses the Python on PATH, which must have PyTorch's CUDA build.
+gpu:
+	$(PYTHON) -m bench.gpu
+
+.venv/base: pyproject.toml
+	$(PYTHON) -m venv .venv
+	$(BIN)/python -m pip install -q -e .
+	touch $@
+
+.venv/dev: .venv/base
+	$(BIN)/python -m pip install -q -e ".[dev,cuda]"
+	touch $@
