@@ -64,7 +64,7 @@ def test_the_checked_build_catches_a_tile_that_leaves_its_buffer(python):
 
 
 @pytest.mark.skipif(platform.machine().lower() in ("arm64", "aarch64"), reason="every other test shows it")
-def test_every_kernel_compiles_for_arm64_and_multiplies_on_neon_vectors(python):
+def test_every_kernel_compiles_for_arm64_and_tiles_fit_its_registers(python):
     code = r"""
         import gc, re
         import llvmlite.binding as llvm
@@ -79,9 +79,13 @@ def test_every_kernel_compiles_for_arm64_and_multiplies_on_neon_vectors(python):
             assert "llvm.x86" not in text
             module = llvm.parse_assembly(re.sub(r'"target-(cpu|features)"="[^"]*"', "", text))
             module.triple, module.data_layout = machine.triple, str(machine.target_data)
-            print(kernel.function.__name__, len(re.findall(r"fmla\.4s", machine.emit_assembly(module))))
+            blocks = machine.emit_assembly(module).split("\nLBB")
+            loops = [block.split("\tb.")[0] for block in blocks]
+            products = [loop for loop in loops if "fmul" not in loop]  # the others are polynomials
+            busiest = max(products, key=lambda loop: loop.count("fmla.4s"))
+            print(kernel.function.__name__, busiest.count("fmla.4s"), len(re.findall(r"q\d+, \[sp", busiest)))
     """
     lines = python(code, NUMBA_CPU_NAME="generic").stdout.splitlines()
-    multiply_adds = {name: int(count) for name, count in map(str.split, lines)}
-    assert multiply_adds["_multiply_block"] >= target.NEON.rows * target.NEON.columns // 4
-    assert min(multiply_adds["_attend"], multiply_adds["_attend_backward"]) >= 2 * target.NEON.attention_rows
+    loops = {name: (int(multiply_adds), int(spills)) for name, multiply_adds, spills in map(str.split, lines)}
+    assert loops["_multiply_block"] == (target.NEON.rows * target.NEON.columns // 4, 0)
+    assert loops["_attend"] == loops["_attend_backward"] == (2 * target.NEON.attention_rows, 0)

@@ -69,6 +69,7 @@ lower_getattr_generic(JobType)(_field)
 
 _ARRAY_DATA = object.__basicsize__  # where NumPy's C interface, PyArray_DATA, finds an array's address
 _word_at = ctypes.c_size_t.from_address
+_NUMBERS = frozenset([int, bool, float])
 _ABSENT = (0,) * POINTER_WORDS
 
 
@@ -80,7 +81,7 @@ def address_of(array: np.ndarray[Any, Any]) -> int:
 def flatten(job: tuple[Any, ...], words: list[Any]) -> list[Any]:
     """Append the values that the job's `format` describes."""
     for field in job:
-        if type(field) is int:
+        if type(field) in _NUMBERS:
             words.append(field)
         elif field is None:
             words += _ABSENT

@@ -78,7 +78,7 @@ class Team:
         self._scratch = aligned_zeros(0)
         self._plan = aligned_zeros(2 * (_COUNTERS + self._most * _COUNTER_PITCH)).view(np.int64)
         self._counters = self._plan[_COUNTERS::_COUNTER_PITCH]
-        self._plan_address = address_of(self._plan)
+        self._plan_address, self._plan_bytes = address_of(self._plan), self._plan.data
         # Numba's pool passes worker w the address `0 + w · 1`, which serves as its number.
         self._zero, self._one = (ctypes.pointer(ctypes.c_int64(value)) for value in (0, 1))
 
@@ -112,7 +112,7 @@ class Team:
             if self._scratch.size < workers * scratch:
                 self._scratch = aligned_zeros(workers * scratch)
             header = [workers, 0, code, tasks, address_of(self._scratch), 4 * scratch]
-            layout.pack_into(self._plan.data, 0, *flatten(job, header))
+            layout.pack_into(self._plan_bytes, 0, *flatten(job, header))
             self._counters.fill(0)
             if workers == 1:
                 self._worker(self._zero, None, None, plan)

@@ -18,7 +18,7 @@ class Tuning(NamedTuple):
 
 AVX512 = Tuning(lanes=16, rows=6, columns=64, attention_rows=8, block_rows=264, block_depth=384)
 AVX2 = Tuning(lanes=8, rows=6, columns=16, attention_rows=4, block_rows=144, block_depth=256)
-NEON = Tuning(lanes=4, rows=6, columns=16, attention_rows=8, block_rows=192, block_depth=256)
+NEON = Tuning(lanes=4, rows=4, columns=16, attention_rows=8, block_rows=192, block_depth=256)
 
 
 def tuning_for(features: str) -> Tuning:
