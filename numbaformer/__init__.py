@@ -7,7 +7,8 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from numbaformer import export, functional, nn, ops, reference, testing
+    import numbaformer.functional as functional
+    from numbaformer import export, nn, ops, reference, testing
     from numbaformer.core.decoding import Decoding
     from numbaformer.core.module import Module, Parameter
     from numbaformer.core.run import Run, Training

@@ -5,10 +5,18 @@ import pytest
 from numbaformer import InputError, functional
 from numbaformer.kernels import PRECISIONS, get_backend
 from numbaformer.kernels.cuda import adamw, layer_norm, linear, softmax
+from numbaformer.kernels.pool import Pool
 from numbaformer.testing import KERNEL_PROPERTIES, check_kernel
 from numbaformer.testing.trial import Trial
 
 PRODUCTS = ["linear", "linear_input_gradient", "linear_weight_gradient", "cross_entropy"]
+
+
+@pytest.fixture(autouse=True)
+def _exact_allocations(device, monkeypatch):
+    """The interpreter knows only the driver's bounds, so the pool's slack would hide an overrun."""
+    if device != "cuda":
+        monkeypatch.setattr(Pool, "take", lambda pool, size: (pool._allocate(max(size, 1)), []))
 
 
 @pytest.fixture

@@ -101,7 +101,8 @@ class Shared:
             offset = (columns // PANEL * self.rows + rows) * (PANEL * size) + within
         else:
             offset = rows * (self.columns * size + _CHUNK) + columns * size
-        return offset + self.address
+        located: Tile = offset + self.address
+        return located
 
 
 def shared_bytes(dtype: str, rows: int, columns: int, swizzled: bool = False) -> int:

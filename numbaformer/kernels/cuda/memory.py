@@ -89,9 +89,9 @@ class Memory:
             if self.pool.release():
                 return self.allocate(size)
             raise DeviceError(
-                f"{self.driver.name} is out of memory ({self.held / 1e6:,.1f} MB held, {size / 1e6:,.1f} MB more "
-                "needed): lower --batch-size or --max-length, use --precision bfloat16, or close other "
-                "programs that use the GPU"
+                f"{self.driver.name} is out of memory ({self.held / 1e6:,.1f} MB held, {size / 1e6:,.1f} MB "
+                "more needed): lower --batch-size or --batch-tokens, use --precision bfloat16, or close "
+                "other programs that use the GPU"
             ) from None
         self._sizes[address] = size
         return address

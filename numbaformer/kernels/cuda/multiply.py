@@ -58,7 +58,7 @@ def multiply(total: Tile, a: Shared | Tile, row: Any, b: Shared, column: Any, pr
         return _exact(total, a, own_rows(row, rows), b, own_columns(column, columns))
     halves = precision == "bfloat16"
     shape = "m16n8k16.row.col.f32.bf16.bf16.f32" if halves else "m16n8k8.row.col.f32.tf32.tf32.f32"
-    text = f"mma.sync.aligned.{shape} {registers(0, 4)}, {registers(4, 4)}, {registers(8, 2)}, {registers(10, 4)};"
+    text = f"mma.sync.aligned.{shape} {', '.join(map(registers, (0, 4, 8, 10), (4, 4, 2, 4)))};"
     operand, step = (_bfloat16_operand, 16) if halves else (_tf32_operand, 8)
     values = total.values.copy()
     for k in range(0, _depth(b), step):
@@ -66,7 +66,7 @@ def multiply(total: Tile, a: Shared | Tile, row: Any, b: Shared, column: Any, pr
         for j, b_words in enumerate(right):
             for i in range(0, len(left), 2):
                 corner = values[i : i + 2, 2 * j : 2 * j + 2]
-                corner.flat = asm(text, [FLOAT] * 4, *left[i : i + 2].T.flat, *b_words, *corner.flat)
+                corner.flat[:] = asm(text, [FLOAT] * 4, *left[i : i + 2].T.flat, *b_words, *corner.flat)
     return Tile(values)
 
 

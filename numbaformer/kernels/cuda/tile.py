@@ -181,12 +181,12 @@ def zeros(rows: int, columns: int) -> Tile:
     return full(0.0, rows, columns)
 
 
-def across(first: Any, count: int) -> Tile:
+def across(first: Any, count: int) -> Any:
     """A row of consecutive integers."""
     return as_tile(np.arange(count)[None]) + first
 
 
-def down(first: Any, count: int, step: int = 1) -> Tile:
+def down(first: Any, count: int, step: int = 1) -> Any:
     """A column of evenly spaced integers."""
     return as_tile(step * np.arange(count)[:, None]) + first
 
