@@ -83,10 +83,10 @@ def _kept_rows(size: int, short: bool) -> int:
     return 16 if short or size > 128 else 64
 
 
-def _plan(variant: Variant, size: int, short: bool) -> Plan:
+def _plan(variant: Variant, size: int, short: bool, widest: int = 64) -> Plan:
     # The step is what the registers hold beside the accumulators.
     wide = variant.precision == "bfloat16" and variant.aligned and size <= 64 and not short
-    return Plan(variant.precision, variant.dtype, size, _kept_rows(size, short), 64 if wide else 16)
+    return Plan(variant.precision, variant.dtype, size, _kept_rows(size, short), widest if wide else 16)
 
 
 def _kernel(function: Any, plan: Plan, kept_tiles: int) -> Kernel:
@@ -275,7 +275,7 @@ def query_gradient_kernel(variant: Variant, size: int, short: bool) -> Kernel:
 
 
 def key_gradient_kernel(variant: Variant, size: int, short: bool) -> Kernel:
-    plan = _plan(variant, size, short)
+    plan = _plan(variant, size, short, widest=32)  # it has two accumulators
     kept, step, own_size = plan.kept, plan.step, size // 4
 
     def kernel(
