@@ -21,6 +21,7 @@ if TYPE_CHECKING:
     from numbaformer.pipeline import Pipeline, load, train
     from numbaformer.training import schedules
     from numbaformer.training.optimiser import AdamW
+    from numbaformer.training.profile import Profile
     from numbaformer.training.trainer import Trainer
 
 _SUBMODULES = {name: name for name in ("export", "functional", "nn", "ops", "reference", "testing")}
@@ -37,14 +38,15 @@ _HOMES = {
     "ops": ("custom_op",),
     "pipeline": ("Pipeline", "load", "train"),
     "training.optimiser": ("AdamW",),
+    "training.profile": ("Profile",),
     "training.trainer": ("Trainer",),
 }
 
 __all__ = [
     "AdamW", "Classifier", "Config", "Decoding", "DeviceError", "Error", "InputError", "LanguageModel",
-    "Loss", "Model", "Module", "Parameter", "Pipeline", "Run", "Seq2Seq", "Tensor", "Tokens", "Trainer",
-    "Training", "custom_op", "export", "functional", "load", "load_weights", "nn", "ops", "reference",
-    "save_weights", "schedules", "testing", "train",
+    "Loss", "Model", "Module", "Parameter", "Pipeline", "Profile", "Run", "Seq2Seq", "Tensor", "Tokens",
+    "Trainer", "Training", "custom_op", "export", "functional", "load", "load_weights", "nn", "ops",
+    "reference", "save_weights", "schedules", "testing", "train",
 ]  # fmt: skip
 
 

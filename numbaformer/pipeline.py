@@ -18,12 +18,13 @@ from numbaformer.text.pairs import Data, Reading, paths_of
 from numbaformer.text.tokenizer import Tokenizer
 from numbaformer.training.display import Display
 from numbaformer.training.fit import Fit
+from numbaformer.training.profile import Profile
 from numbaformer.training.records import CHECKPOINT, HISTORY, WEIGHTS
 from numbaformer.training.settings import BUDGETS, Settings, read_toml, write_toml
 
 FORMAT_VERSION = 1
 _CONFIG, _TOKENIZER, _RUN = "config.json", "tokenizer.json", "run.toml"
-_FREE_ON_RESUME = (*BUDGETS, "patience", "save_every", "device", "precision", "threads")
+_FREE_ON_RESUME = (*BUDGETS, "patience", "save_every", "device", "precision", "threads", "profile")
 
 
 class Pipeline:
@@ -126,6 +127,8 @@ def train(
     for name, value in asdict(before).items() if resuming else ():
         if name not in _FREE_ON_RESUME and getattr(settings, name) != value:
             raise InputError(f"the run in {folder} has {name} = {value}, which cannot change when it resumes")
+    if settings.profile:
+        Profile(settings.device, settings.precision)  # which refuses a device that it cannot time
     _open_device(settings.device, settings.precision, settings.threads)
 
     plan = kind.plan(data, valid, settings)

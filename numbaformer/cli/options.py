@@ -13,7 +13,7 @@ def option(metavar: str, description: str) -> Any:
 ModelFolder = Annotated[Path, typer.Argument(metavar="MODEL", help="A folder that train or export wrote.")]
 Device = Annotated[str | None, option("cpu|cuda", "Where to compute. [default: cpu]")]
 Precision = Annotated[
-    str | None, option("NAME", "float32; on cuda also tf32 or bfloat16. [default: float32]")
+    str | None, option("NAME", "float32 or bfloat16; on cuda also tf32. [default: float32]")
 ]
 Threads = Annotated[int | None, option("N", "How many processor threads to use. [default: all]")]
 Columns = Annotated[str | None, option("A,B", "A table's columns: names or numbers from 1, the target last.")]

@@ -64,6 +64,10 @@ def train(
     device: Device = None,
     precision: Precision = None,
     threads: Threads = None,
+    profile: Annotated[
+        bool | None,
+        typer.Option("--profile/--no-profile", help="At the end, show each op's time.", show_default=False),
+    ] = None,
     columns: Columns = None,
     header: Header = None,
     encoding: Encoding = None,

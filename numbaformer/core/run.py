@@ -7,6 +7,7 @@ from typing import Any, ParamSpec, TypeVar
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
+from numbaformer.core.activity import announce
 from numbaformer.core.layout import Integers, Layout, Sequences, pack
 from numbaformer.core.module import Parameter
 from numbaformer.core.tensor import Gradient, Tensor, Tokens
@@ -36,6 +37,7 @@ class Run:
     """Inference: ops launch their kernels and keep nothing."""
 
     training = False
+    _op = ""  # the latest to be applied
 
     def __init__(self, device: str = "cpu", precision: str = "float32") -> None:
         self.backend = get_backend(device, precision)
@@ -60,6 +62,8 @@ class Run:
 
     def apply(self, function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         """Carry out an op. An exporter emits graph nodes here instead."""
+        self._op = function.__name__
+        announce(self._op, "forward")
         return function(*args, **kwargs)
 
     def read(self, data: Buffer) -> NDArray[np.float32]:
@@ -111,7 +115,7 @@ class Training(Run):
         self._key = maths.mix(maths.mix(np.array([seed & 0xFFFFFFFF], np.uint32)) + np.uint32(step))
         self._first_row = first_row
         self._dropouts = 0
-        self._tape: list[tuple[Gradient, Callable[[Buffer], None]]] = []
+        self._tape: list[tuple[str, Gradient, Callable[[Buffer], None]]] = []
 
     def layout(self, lengths: Integers) -> Layout:
         rows = np.arange(self._first_row, self._first_row + len(lengths), dtype=np.uint32)
@@ -127,7 +131,7 @@ class Training(Run):
         return Dropout(layout.dropout_keys, site, round(rate * 65536), 1 / (1 - rate))
 
     def record(self, out: Tensor, backward: Callable[[Buffer], None]) -> Tensor:
-        self._tape.append((out.gradient, backward))
+        self._tape.append((self._op, out.gradient, backward))
         return out
 
     def backward(self, result: Tensor, gradient: ArrayLike | None = None) -> None:
@@ -143,7 +147,8 @@ class Training(Run):
     def unwind(self) -> None:
         """Play the tape backwards, letting go of each op's buffers as soon as it is done."""
         while self._tape:
-            gradient, backward = self._tape.pop()
+            name, gradient, backward = self._tape.pop()
             value, gradient.value = gradient.value, None
             if value is not None:
+                announce(name, "backward")
                 backward(value)

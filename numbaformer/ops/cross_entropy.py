@@ -2,6 +2,7 @@
 
 import numpy as np
 
+from numbaformer.core.activity import announce
 from numbaformer.core.module import Parameter
 from numbaformer.core.run import Training, op
 from numbaformer.core.tensor import Loss, Tensor, Tokens
@@ -62,6 +63,7 @@ class _CrossEntropy(Loss):
         x, self._x = self._x, None
         if x is None or not isinstance(x.run, Training):
             return super().backward()
+        announce("cross_entropy", "forward and backward")
         run, dx = x.run, self.backend.empty(x.data.shape)
         self._compute(x, dx)
         x.gradient.add(self.backend, dx)

@@ -1,5 +1,6 @@
 """A run's progress, on standard error."""
 
+import sys
 import time
 from datetime import timedelta
 from types import TracebackType
@@ -35,6 +36,10 @@ class Display:
     def note(self, message: str) -> None:
         self._console.print(message, soft_wrap=True)
         self._last_line = time.monotonic()
+
+    def report(self, text: str) -> None:
+        """What the user asked for by name, and so sees even with no progress bar."""
+        print(text, file=sys.stderr)
 
     def update(self, step: int, loss: float, speed: float, seconds: float, share: float | None) -> None:
         """`share` is how much of the budget is spent, if there is one."""

@@ -2,6 +2,7 @@
 
 import math
 import time
+from contextlib import nullcontext
 from pathlib import Path
 
 from numbaformer.core.tensor import Loss
@@ -12,6 +13,7 @@ from numbaformer.training import records, schedules
 from numbaformer.training.display import Display
 from numbaformer.training.examples import Examples
 from numbaformer.training.optimiser import AdamW
+from numbaformer.training.profile import Profile
 from numbaformer.training.settings import Settings
 from numbaformer.training.trainer import Trainer
 
@@ -62,10 +64,12 @@ class Fit:
             display.note(f"Resuming after step {standing.step}.")
         records.rewind_history(self.folder, standing.step)
         updates = self.train.updates(self.settings, standing.step)
+        profile = Profile(self.settings.device, self.settings.precision) if self.settings.profile else None
         last_read = previous = None  # the clock starts after the first step, which compiles the kernels
         while not self._is_over():
-            batches = next(updates)
-            loss = self.trainer.accumulate([(batch.inputs, batch.targets) for batch in batches])
+            with profile if profile and previous else nullcontext():
+                batches = next(updates)
+                loss = self.trainer.accumulate([(batch.inputs, batch.targets) for batch in batches])
             self._unread.append((loss, self.trainer.optimiser.rate, sum(b.predictions for b in batches)))
             now = time.monotonic()
             standing.step += 1
@@ -80,6 +84,8 @@ class Fit:
                 last_read = time.monotonic()
         if standing.stale >= self.patience:
             display.note(f"Stopped: {standing.stale} validations in a row brought no improvement.")
+        if profile:
+            display.report(f"Every step but the first, without validation:\n{profile}")
         load_weights(self.trainer.model, self.folder / records.WEIGHTS)
         display.note(
             f"Kept the model of step {standing.best_step} of {standing.step}, "

@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from numbaformer.core.activity import announce
 from numbaformer.core.module import Module, Parameter
 from numbaformer.errors import InputError
 from numbaformer.kernels import get_backend
@@ -52,6 +53,7 @@ class AdamW:
         """Update the model from its gradients, and zero them."""
         if clip_norm is not None and not clip_norm > 0:
             raise InputError(f"clip_norm must be above 0, not {clip_norm}")
+        announce("adamw", "update")
         self.attach(model)
         self.steps += 1
         first, second = self.betas

@@ -37,6 +37,10 @@ def _text(default: str | None = None) -> Any:
     return _setting(str, "text", bool, default)
 
 
+def _flag() -> Any:
+    return _setting(bool, "true or false", lambda value: True)
+
+
 @dataclass(frozen=True, kw_only=True)
 class Settings:
     """What is None is for the task to choose, from its preset and the data. docs/commands.md has each."""
@@ -71,9 +75,10 @@ class Settings:
     device: str = _text("cpu")
     precision: str = _text("float32")
     threads: int | None = _whole(1)
+    profile: bool | None = _flag()
 
     columns: str | None = _text()
-    header: bool | None = _setting(bool, "true or false", lambda value: True)
+    header: bool | None = _flag()
     encoding: str | None = _text()
 
     def __post_init__(self) -> None:

@@ -44,6 +44,10 @@ class BackwardJob(NamedTuple):
     dkeys: Matrix
     dvalues: Matrix
 
+    def flop(self) -> float:
+        """Of the four products that the gradients need. Finding the scores again does not count."""
+        return 2 * self.forward.flop()
+
 
 @inline
 def _differentiate(

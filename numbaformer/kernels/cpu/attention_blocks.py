@@ -6,6 +6,8 @@ A block of scores is `[keys, QUERIES]`. With the queries along the lanes, a soft
 import math
 from typing import NamedTuple
 
+import numpy as np
+
 from numbaformer.kernels import maths
 from numbaformer.kernels.cpu.epilogue import DropoutJob, dropout_job
 from numbaformer.kernels.cpu.jit import inline, subroutine
@@ -66,6 +68,14 @@ class AttentionJob(NamedTuple):
     ahead: int
     bias: Bias
     dropout: DropoutJob
+
+    def flop(self) -> float:
+        """Of the two products, over the pairs of a query and a key that the rule allows."""
+        queries = self.query_spans[:, 1]
+        keys = np.repeat(self.key_spans[:, 1].astype(np.int64), queries)
+        places = np.arange(len(keys)) - np.repeat(np.cumsum(queries), queries) + keys
+        seen = np.minimum(keys, places + self.ahead) - np.maximum(0, places - self.behind + 1)
+        return 4.0 * self.heads * self.head_size * int(np.maximum(seen, 0).sum())
 
 
 def attention_job(problem: Attention, out: Buffer, log_sum_exp: Buffer) -> AttentionJob:

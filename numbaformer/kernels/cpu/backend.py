@@ -1,6 +1,7 @@
 """The CPU's kernels and memory, gathered behind the back-end protocol. Buffers are NumPy arrays."""
 
 import math
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -16,7 +17,8 @@ from numbaformer.kernels.cpu import (
     embedding,
     epilogue,
     layer_norm,
-    multiply,
+    linear,
+    peak,
     rows,
 )
 from numbaformer.kernels.cpu.launch import TEAM
@@ -25,7 +27,19 @@ from numbaformer.kernels.protocol import Buffer
 
 class CpuBackend:
     device = "cpu"
-    precision = "float32"
+    launch_listeners = TEAM.listeners
+
+    def __init__(self, precision: str) -> None:
+        """Activations are float32 in either precision. In bfloat16, the products round their operands."""
+        self.precision, self._products = precision, linear.Products(paired=precision == "bfloat16")
+        self.linear = self._products.linear
+        self.linear_input_gradient = self._products.linear_input_gradient
+        self.linear_weight_gradient = self._products.linear_weight_gradient
+        self.cross_entropy = partial(cross_entropy.cross_entropy, self._products)
+
+    def peak(self) -> float:
+        """Measure the most floating-point operations a second that the threads can do in this precision."""
+        return peak.measure_peak(self._products.paired)
 
     empty = staticmethod(buffers.empty)
     zeros = staticmethod(buffers.aligned_zeros)
@@ -52,9 +66,6 @@ class CpuBackend:
     def set_threads(self, count: int) -> None:
         TEAM.resize(count)
 
-    linear = staticmethod(multiply.linear)
-    linear_input_gradient = staticmethod(multiply.linear_input_gradient)
-    linear_weight_gradient = staticmethod(multiply.linear_weight_gradient)
     elementwise = staticmethod(epilogue.elementwise)
     layer_norm_backward = staticmethod(layer_norm.layer_norm_backward)
     layer_norm = staticmethod(layer_norm.layer_norm)
@@ -62,7 +73,6 @@ class CpuBackend:
     embed_backward = staticmethod(embedding.embed_backward)
     attention = staticmethod(attention.attention)
     attention_backward = staticmethod(attention_backward.attention_backward)
-    cross_entropy = staticmethod(cross_entropy.cross_entropy)
     best_candidates = staticmethod(candidates.best_candidates)
     mean_rows = staticmethod(rows.mean_rows)
     mean_rows_backward = staticmethod(rows.mean_rows_backward)

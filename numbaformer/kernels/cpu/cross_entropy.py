@@ -7,7 +7,7 @@ from numbaformer.kernels import maths
 from numbaformer.kernels.cpu.buffers import empty
 from numbaformer.kernels.cpu.jit import inline
 from numbaformer.kernels.cpu.launch import Kernel, pieces, rows_per_task
-from numbaformer.kernels.cpu.multiply import linear, linear_input_gradient, linear_weight_gradient
+from numbaformer.kernels.cpu.linear import Products
 from numbaformer.kernels.cpu.pointer import Floats, Integers, load_part, store_part
 from numbaformer.kernels.cpu.target import COLUMNS, ROWS
 from numbaformer.kernels.cpu.tile import ROW, count_from, full, lane_maximum, lane_sum, maximum
@@ -68,6 +68,7 @@ def _softmax_loss(job: SoftmaxJob, task: int, scratch: Floats) -> None:
 
 
 def cross_entropy(
+    products: Products,
     x: Buffer,
     weight: Weight,
     bias: Weight | None,
@@ -86,11 +87,11 @@ def cross_entropy(
     for first in range(0, tokens, chunk):
         part, rows = slice(first, first + chunk), min(chunk, tokens - first)
         logits = storage[:rows]
-        linear(x[part], weight, bias, logits, Epilogue())
+        products.linear(x[part], weight, bias, logits, Epilogue())
         job = SoftmaxJob(
             logits, targets[part], losses[part], smoothing, scale, dx is not None, rows, classes, task_rows
         )
         _softmax_loss(job, pieces(rows, task_rows))
         if dx is not None:
-            linear_input_gradient(logits, weight, dx[part], Epilogue())
-            linear_weight_gradient(logits, x[part], weight, bias)
+            products.linear_input_gradient(logits, weight, dx[part], Epilogue())
+            products.linear_weight_gradient(logits, x[part], weight, bias)

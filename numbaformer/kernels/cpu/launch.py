@@ -9,6 +9,7 @@ import math
 import os
 import struct
 import threading
+import time
 from collections.abc import Callable
 from contextlib import suppress
 from functools import cached_property
@@ -75,6 +76,9 @@ class Team:
         limit = None if "NUMBA_NUM_THREADS" in os.environ else quota()
         self.size = min(self._most, limit or self._most)
         self.lock = threading.Lock()
+        self.listeners: list[
+            Callable[[int, float, float], None]
+        ] = []  # of a launch's tasks, seconds and FLOP
         self._scratch = aligned_zeros(0)
         self._plan = aligned_zeros(2 * (_COUNTERS + self._most * _COUNTER_PITCH)).view(np.int64)
         self._counters = self._plan[_COUNTERS::_COUNTER_PITCH]
@@ -108,16 +112,19 @@ class Team:
     def run(self, code: int, layout: struct.Struct, job: tuple[Any, ...], tasks: int, scratch: int) -> None:
         scratch = -(-scratch // LINE) * LINE
         with self.lock:
-            workers, plan = min(self.size, tasks), self._plan_address
+            workers, plan = min(self.size, self._most, tasks), self._plan_address
             if self._scratch.size < workers * scratch:
                 self._scratch = aligned_zeros(workers * scratch)
             header = [workers, 0, code, tasks, address_of(self._scratch), 4 * scratch]
             layout.pack_into(self._plan_bytes, 0, *flatten(job, header))
             self._counters.fill(0)
+            start = time.perf_counter()
             if workers == 1:
                 self._worker(self._zero, None, None, plan)
             else:
                 self._parallel_for(self._worker, self._zero, plan, self._one, plan, 0, 1, workers)
+            for listener in self.listeners:
+                listener(tasks, time.perf_counter() - start, job.flop() if hasattr(job, "flop") else 0.0)
             if CHECKED and self._plan[_FAILED]:
                 raise IndexError(f"a kernel reached outside a buffer of its {type(job).__name__}")
 

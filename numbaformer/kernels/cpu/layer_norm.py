@@ -8,6 +8,7 @@ import numpy as np
 from numbaformer.kernels.cpu.buffers import empty
 from numbaformer.kernels.cpu.launch import Kernel, pieces, rows_per_task
 from numbaformer.kernels.cpu.moves import clear
+from numbaformer.kernels.cpu.partials import add_layers
 from numbaformer.kernels.cpu.pointer import Floats, load, load_part, store, store_part
 from numbaformer.kernels.cpu.target import COLUMNS
 from numbaformer.kernels.cpu.tile import ROW, full, lane_sum
@@ -66,7 +67,8 @@ class NormBackwardJob(NamedTuple):
     statistics: Floats
     dx: Floats
     residual: Floats
-    partials: Floats  # [tasks, 2, pitch]: each task's share of the weight's gradient and of the bias's
+    partials: Floats  # [2, tasks, pitch]: each task's share of the weight's gradient and of the bias's
+    tasks: int
     rows: int
     width: int
     pitch: int
@@ -76,9 +78,9 @@ class NormBackwardJob(NamedTuple):
 @Kernel
 def _normalise_backward(job: NormBackwardJob, task: int, scratch: Floats) -> None:
     width, share = job.width, np.float32(1 / job.width)
-    dweight = job.partials + 2 * task * job.pitch
-    dbias = dweight + job.pitch
-    clear(dweight, job.pitch, 2, job.pitch)
+    dweight = job.partials + task * job.pitch
+    dbias = dweight + job.tasks * job.pitch
+    clear(dweight, job.tasks * job.pitch, 2, job.pitch)
     for row in range(task * job.task_rows, min((task + 1) * job.task_rows, job.rows)):
         mean, inverse = job.statistics[2 * row], job.statistics[2 * row + 1]
         sums = moments = full(0.0, ROW)
@@ -115,12 +117,12 @@ def layer_norm_backward(
 ) -> None:
     rows, width = x.shape
     task_rows, pitch = max(32, rows_per_task(width)), pieces(width, COLUMNS) * COLUMNS
-    partials = empty((pieces(rows, task_rows), 2, pitch))
+    tasks = pieces(rows, task_rows)
+    partials = empty((2, tasks, pitch))
     job = NormBackwardJob(
-        dy, x, weight.data, statistics, dx, residual, partials, rows, width, pitch, task_rows
+        dy, x, weight.data, statistics, dx, residual, partials, tasks, rows, width, pitch, task_rows
     )
-    _normalise_backward(job, len(partials))
-    with np.errstate(all="ignore"):  # a diverged step is for the optimiser to notice
-        for parameter, total in zip((weight, bias), partials.sum(axis=0), strict=True):
-            if parameter.grad is not None:
-                parameter.grad += total[:width]
+    _normalise_backward(job, tasks)
+    for gradient, layers in ((weight.grad, partials[0]), (bias.grad, partials[1])):
+        if tasks and gradient is not None:
+            add_layers(layers, gradient, gradient)

@@ -1,17 +1,17 @@
-"""The matrix multiply: out = epilogue(left · right + bias), for the linear layer and both its gradients.
+"""The matrix multiply: out = epilogue(left · right + bias), on float32 or on bfloat16 pairs.
 
 A task owns a block of the output. For each stretch of the depth, it sweeps its rows of `left`, which stay
-in L2, past one panel of `right` after another. A panel is `[depth, COLUMNS]` and contiguous. An element's
+in L2, past one panel of `right` after another. A panel is `[words, COLUMNS]` and contiguous. An element's
 terms are added in an order that the depth alone fixes, so the blocks may follow the thread count.
 """
 
-from functools import lru_cache
-from typing import NamedTuple
+from typing import NamedTuple, TypeAlias
 
-from numbaformer.kernels.cpu.epilogue import EpilogueJob, epilogue_job, finish, hash_rows
+from numbaformer.kernels.cpu.bfloat16 import accumulate, as_pairs, per_word, same_kind
+from numbaformer.kernels.cpu.epilogue import EpilogueJob, finish, hash_rows
 from numbaformer.kernels.cpu.jit import inline, subroutine
-from numbaformer.kernels.cpu.launch import TEAM, Kernel, pieces
-from numbaformer.kernels.cpu.panels import panels_of
+from numbaformer.kernels.cpu.launch import Kernel, pieces
+from numbaformer.kernels.cpu.operands import Words, pack_across, pack_down
 from numbaformer.kernels.cpu.pointer import (
     CACHE_LINE,
     LINE,
@@ -26,26 +26,27 @@ from numbaformer.kernels.cpu.pointer import (
     store_part,
 )
 from numbaformer.kernels.cpu.target import COLUMNS, ROWS, TUNING
-from numbaformer.kernels.cpu.tile import ROW, Tile, TileType, full, multiply_add
-from numbaformer.kernels.protocol import IDENTITY, Buffer, Epilogue, Weight
+from numbaformer.kernels.cpu.tile import ROW, Tile, TileType, full
 
 BLOCK = TileType(ROWS, COLUMNS)
-PAIR = TileType(2, COLUMNS)  # for the last rows, and for decoding
+TWO_ROWS = TileType(2, COLUMNS)  # for the last rows, and for decoding
 
-# Scratch memory, in order: a tile, a panel, and a dropout hash for each row of the block.
+# Of a packed, transposed `left`. An odd count of lines spreads a column of them over all the cache's sets.
+_PITCH = (pieces(pieces(TUNING.block_rows, COLUMNS) * COLUMNS, LINE) | 1) * LINE
+# Scratch memory, in order: a tile, a panel, a block of `left`, and a dropout hash for each of its rows.
 _PANEL = ROWS * COLUMNS
-_HASHES = _PANEL + TUNING.block_depth * COLUMNS
-_SCRATCH = _HASHES + TUNING.block_rows + LINE
-
-_TASK_WORK = 1 << 19  # multiply-adds that are worth waking a thread for
+_LEFT = _PANEL + TUNING.block_depth * COLUMNS
+_HASHES = _LEFT + TUNING.block_depth * _PITCH
+SCRATCH = _HASHES + TUNING.block_rows + LINE
 
 
 class Blocks(NamedTuple):
     rows: int
     columns: int
-    depth: int
+    depth: int  # of a stretch
     across: int  # blocks side by side
-    tasks: int
+    count: int
+    layers: int  # above 1, each stretch of each block is a task, and writes a layer of `out` of its own
 
 
 class MultiplyJob(NamedTuple):
@@ -53,10 +54,10 @@ class MultiplyJob(NamedTuple):
     transposed: bool
     right: Floats  # [depth, columns], or its panels if packed
     packed: bool
-    out: Floats  # [rows, columns]
+    out: Floats  # [layers, rows, columns]
     bias: Floats
     addend: Floats  # like `out`, and perhaps `out` itself; joins the sums before the epilogue
-    left_sums: Floats  # [rows]: if transposed, the sums of `left` over the depth are added to it
+    left_sums: Floats  # [layers, rows]: if transposed, the sums of `left` over the depth are added to it
     rows: int
     columns: int
     depth: int
@@ -64,22 +65,29 @@ class MultiplyJob(NamedTuple):
     has_epilogue: bool
     epilogue: EpilogueJob
 
+    def flop(self) -> float:
+        return 2 * self.rows * self.columns * self.depth
+
+
+Results: TypeAlias = tuple[Floats, bool, Floats, bool]
+"""Where a stretch's sums go, whether the bias joins them, what else does, and whether the epilogue follows."""
+
 
 @inline
 def _accumulate(
     sums: Tile,
     shape: TileType,
     steps: range,
-    left: tuple[Floats, int, int],
-    panel: Floats,
-    next_left: tuple[Floats, int],
+    left: tuple[Words, int, int],
+    panel: Words,
+    next_left: tuple[Words, int],
     next_panel: tuple[Floats, int],
 ) -> Tile:
     """sums + left · panel, while a line a step of each next operand moves into the cache."""
     corner, row_step, depth_step = left
     for k in steps:
         column = load_column(corner + k * depth_step, shape, row_step)
-        sums = multiply_add(column, load(panel + k * COLUMNS, ROW), sums)
+        sums = accumulate(column, load(panel + k * COLUMNS, ROW), sums)
         prefetch(next_left[0] + k * next_left[1], CACHE_LINE)
         prefetch(next_panel[0] + k * next_panel[1], CACHE_LINE)
     return sums
@@ -93,10 +101,16 @@ def _prefetch_row(buffer: Floats, at: int) -> None:
 
 @subroutine
 def _write_rows(
-    job: MultiplyJob, sums: Floats, row: int, rows: int, column: int, addend: Floats, last: bool, hashes: Bits
+    job: MultiplyJob,
+    sums: Floats,
+    results: Results,
+    row: int,
+    rows: int,
+    column: int,
+    hashes: Bits,
 ) -> None:
     """Finish a tile a row at a time, since an activation needs registers that a whole tile would fill."""
-    count = job.columns - column
+    (out, _, addend, last), count = results, job.columns - column
     for i in range(rows):
         at = (row + i) * job.columns + column
         z = load(sums + i * COLUMNS, ROW)
@@ -104,7 +118,7 @@ def _write_rows(
             z += load_part(addend + at, ROW, count)
         if last:
             z = finish(job.epilogue, z, at, column, count, hashes[i])
-        store_part(job.out + at, z, count)
+        store_part(out + at, z, count)
 
 
 @subroutine
@@ -112,152 +126,118 @@ def _sweep(
     job: MultiplyJob,
     rows: tuple[int, int],
     column: int,
-    start: int,
-    depth: int,
-    panel: Floats,
-    coming: tuple[Floats, int],
+    words: int,
+    left: tuple[Words, int, int],
+    panel: Words,
+    coming: tuple[Floats, int, int],
+    results: Results,
     scratch: Floats,
 ) -> None:
     """Multiply some rows of `left` by the panel at `column`, over one stretch of the depth."""
     (top, bottom), columns, epilogue = rows, job.columns, job.epilogue
-    addend = job.out if start else job.addend
-    last = (start + depth == job.depth) & (job.has_epilogue != 0)
-    bias = load_part(job.bias + column, ROW, columns - column if bool(job.bias) & (start == 0) else 0)
-    row_step, depth_step = (1, job.rows) if job.transposed else (job.depth, 1)
-    share = (depth + ROWS - 1) // ROWS
+    (corner, row_step, depth_step), (out, first, addend, last) = left, results
+    bias = load_part(job.bias + column, ROW, columns - column if bool(job.bias) & first else 0)
+    share = (words + ROWS - 1) // ROWS
+    ahead = ROWS if row_step == words else 0  # the processor follows longer rows by itself
 
-    row, line = top, 0
+    row, tile = top, 0
     while row < bottom:
-        corner, at = job.left + (row * row_step + start * depth_step), row * columns + column
-        if job.transposed:
-            next_left = corner + 2 * LINE, depth_step
-        else:  # the next tile's rows, if they are one run; the processor follows longer rows by itself
-            next_left = corner + ROWS * row_step, ROWS if depth == job.depth else 0
-        next_panel = (coming[0] + line, coming[1]) if line < COLUMNS else (panel, 0)
+        at, next_left = row * columns + column, (corner + ROWS * row_step, ahead)
+        # The first few tiles each fetch a column of lines of the next panel.
+        half, line = divmod(tile * LINE, COLUMNS)
+        next_panel = coming[0] + (half * coming[2] + line), coming[1]
+        if half >= (per_word(panel) if coming[2] else 1):
+            next_panel = scratch, 0
 
         height = ROWS if row + ROWS <= bottom else min(2, bottom - row)
         finished = False
         if height == ROWS:
             sums, left = full(bias, BLOCK), (corner, row_step, depth_step)
             for i in range(ROWS):  # what the results will touch comes a row at a time: a burst would stall
-                prefetch(job.out + (at + i * columns), ROW)
+                prefetch(out + (at + i * columns), ROW)
                 _prefetch_row(job.addend, at + i * columns)
                 if last:
                     _prefetch_row(epilogue.saved, at + i * columns)
                     _prefetch_row(epilogue.slope_at, at + i * columns)
                     _prefetch_row(epilogue.residual, at + i * columns)
-                steps = range(i * share, min(depth, (i + 1) * share))
+                steps = range(i * share, min(words, (i + 1) * share))
                 sums = _accumulate(sums, BLOCK, steps, left, panel, next_left, next_panel)
             finished = (not last) & (column + COLUMNS <= columns)
             if not finished:
                 store(scratch, sums, COLUMNS)
             elif addend:
-                store(job.out + at, sums + load(addend + at, BLOCK, columns), columns)
+                store(out + at, sums + load(addend + at, BLOCK, columns), columns)
             else:
-                store(job.out + at, sums, columns)
+                store(out + at, sums, columns)
         else:
             left = corner, row_step * (height - 1), depth_step  # a lone row is read twice
-            pair = _accumulate(full(bias, PAIR), PAIR, range(depth), left, panel, (corner, 0), next_panel)
-            store(scratch, pair, COLUMNS)
-        if not finished:
-            _write_rows(
-                job, scratch, row, height, column, addend, last, as_bits(scratch + (_HASHES + row - top))
+            two = _accumulate(
+                full(bias, TWO_ROWS), TWO_ROWS, range(words), left, panel, (corner, 0), next_panel
             )
+            store(scratch, two, COLUMNS)
+        if not finished:
+            _write_rows(job, scratch, results, row, height, column, as_bits(scratch + (_HASHES + row - top)))
+        corner += height * row_step
         row += height
-        line += LINE
+        tile += 1
 
 
 @subroutine
-def _add_left_sums(job: MultiplyJob, top: int, bottom: int, start: int, depth: int) -> None:
+def _add_left_sums(job: MultiplyJob, totals: Floats, top: int, bottom: int, start: int, depth: int) -> None:
     for row in range(top, bottom, COLUMNS):
-        sums, total, count = full(0.0, ROW), job.left_sums + row, bottom - row
+        sums, total, count = full(0.0, ROW), totals + row, bottom - row
         for k in range(start, start + depth):
             sums += load_part(job.left + (k * job.rows + row), ROW, count)
         store_part(total, load_part(total, ROW, count) + sums, count)
 
 
-@Kernel
-def _multiply_block(job: MultiplyJob, task: int, scratch: Floats) -> None:
-    blocks, columns = job.blocks, job.columns
-    top, first_column = task // blocks.across * blocks.rows, task % blocks.across * blocks.columns
+@inline
+def _multiply_block(job: MultiplyJob, task: int, scratch: Floats, spare: Words) -> None:
+    blocks, columns, step = job.blocks, job.columns, per_word(spare)
+    layer, block = divmod(task, blocks.count)
+    top, first_column = block // blocks.across * blocks.rows, block % blocks.across * blocks.columns
     bottom, end_column = min(top + blocks.rows, job.rows), min(first_column + blocks.columns, columns)
+    out, begin = job.out + layer * job.rows * columns, layer * blocks.depth
+    end = job.depth if blocks.layers == 1 else min(job.depth, begin + blocks.depth)
     hash_rows(job.epilogue.dropout, top, bottom - top, 0, as_bits(scratch + _HASHES))
-    for start in range(0, job.depth, blocks.depth):
-        depth = min(blocks.depth, job.depth - start)
+    for start in range(begin, end, blocks.depth):
+        depth = min(blocks.depth, end - start)
+        if job.transposed:
+            pack_down(
+                spare + _LEFT, _PITCH, job.left + (start * job.rows + top), job.rows, depth, bottom - top
+            )
+            left = spare + _LEFT, 1, _PITCH
+            if bool(job.left_sums) & (first_column == 0):
+                _add_left_sums(job, job.left_sums + layer * job.rows, top, bottom, start, depth)
+        else:
+            source = job.left + (top * job.depth + start)
+            corner, stride = pack_across(spare + _LEFT, source, job.depth, bottom - top, depth)
+            left = corner, stride, 1
+        last = (start + depth == job.depth) & (job.has_epilogue != 0)
+        results = out, start == 0, out if start > begin else job.addend, last
+
         for column in range(first_column, end_column, COLUMNS):
             next_column, next_start = column + COLUMNS, start
             if next_column >= end_column:
                 next_column, next_start = first_column, start + depth
             if job.packed:
-                panel = job.right + (column * job.depth + start * COLUMNS)
-                coming = job.right + (next_column * job.depth + next_start * COLUMNS), COLUMNS
+                words = (job.depth + step - 1) // step
+                panel = same_kind(job.right, spare) + (column * words + start // step * COLUMNS)
+                coming = job.right + (next_column * words + next_start // step * COLUMNS), COLUMNS, 0
             else:
-                panel, source = scratch + _PANEL, job.right + (start * columns + column)
-                for k in range(depth):
-                    store(panel + k * COLUMNS, load_part(source + k * columns, ROW, columns - column))
-                coming = job.right + (next_start * columns + next_column), columns
-            _sweep(job, (top, bottom), column, start, depth, panel, coming, scratch)
-        if bool(job.left_sums) & (first_column == 0):
-            _add_left_sums(job, top, bottom, start, depth)
+                panel, source = spare + _PANEL, job.right + (start * columns + column)
+                pack_down(panel, COLUMNS, source, columns, depth, min(COLUMNS, columns - column))
+                coming = job.right + (next_start * columns + next_column), step * columns, columns
+            _sweep(
+                job, (top, bottom), column, (depth + step - 1) // step, left, panel, coming, results, scratch
+            )
 
 
-def _even(size: int, count: int, unit: int) -> int:
-    """The multiple of `unit` that cuts `size` most evenly into at most `count` pieces."""
-    return pieces(pieces(size, count), unit) * unit
+@Kernel
+def multiply_floats(job: MultiplyJob, task: int, scratch: Floats) -> None:
+    _multiply_block(job, task, scratch, scratch)
 
 
-@lru_cache(maxsize=4096)
-def _blocks(rows: int, columns: int, depth: int, threads: int) -> Blocks:
-    """The largest blocks that fit the cache and give every thread the same number."""
-    threads = max(1, min(threads, max(rows, 16) * columns * depth // _TASK_WORK))
-    down, across = pieces(rows, TUNING.block_rows), 1
-    if rows >= 16 * ROWS * threads or columns < COLUMNS * threads:
-        down = pieces(down, threads) * threads
-    elif down % threads:
-        across = threads
-    block_rows, block_columns = _even(rows, down, ROWS), _even(columns, across, COLUMNS)
-    across = pieces(columns, block_columns)
-    block_depth = _even(depth, pieces(depth, TUNING.block_depth), LINE)
-    return Blocks(block_rows, block_columns, block_depth, across, pieces(rows, block_rows) * across)
-
-
-_NO_EPILOGUE = epilogue_job(Epilogue())
-
-
-def _multiply(
-    left: Buffer, right: Buffer, packed: bool, bias: Buffer, out: Buffer, epilogue: Epilogue
-) -> None:
-    (rows, columns), depth = out.shape, left.shape[1]
-    if not (rows and columns):
-        return
-    activation, saved, _, dropout, residual = epilogue
-    plain = activation == IDENTITY and saved is None and dropout is None
-    addend, rest = (residual, _NO_EPILOGUE) if plain else (None, epilogue_job(epilogue))
-    blocks = _blocks(rows, columns, depth, TEAM.size)
-    job = MultiplyJob(
-        left, False, right, packed, out, bias, addend, None, rows, columns, depth, blocks, not plain, rest
-    )
-    _multiply_block(job, blocks.tasks, _SCRATCH)
-
-
-def linear(x: Buffer, weight: Weight, bias: Weight | None, out: Buffer, epilogue: Epilogue) -> None:
-    _multiply(x, panels_of(weight), True, None if bias is None else bias.data, out, epilogue)
-
-
-def linear_input_gradient(dy: Buffer, weight: Weight, dx: Buffer, epilogue: Epilogue) -> None:
-    # Here the weight's rows already run along the lanes, so panels are cut from it as they are needed.
-    _multiply(dy, weight.data, False, None, dx, epilogue)
-
-
-def linear_weight_gradient(dy: Buffer, x: Buffer, weight: Weight, bias: Weight | None) -> None:
-    (depth, rows), columns = dy.shape, x.shape[1]
-    out, sums = weight.grad, None if bias is None else bias.grad
-    if not (depth and rows) or (out is None and sums is None):
-        return
-    blocks = _blocks(rows, columns, depth, TEAM.size)
-    if out is None:  # with no columns, only the sums of dy are found
-        columns, blocks = 0, blocks._replace(across=1, tasks=blocks.tasks // blocks.across)
-    job = MultiplyJob(
-        dy, True, x, False, out, None, out, sums, rows, columns, depth, blocks, False, _NO_EPILOGUE
-    )
-    _multiply_block(job, blocks.tasks, _SCRATCH)
+@Kernel
+def multiply_pairs(job: MultiplyJob, task: int, scratch: Floats) -> None:
+    _multiply_block(job, task, scratch, as_pairs(scratch))

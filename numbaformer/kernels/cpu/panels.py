@@ -2,45 +2,63 @@
 
 from typing import NamedTuple
 
+from numbaformer.kernels.cpu.bfloat16 import as_pairs, per_word
 from numbaformer.kernels.cpu.buffers import aligned_zeros
+from numbaformer.kernels.cpu.jit import inline
 from numbaformer.kernels.cpu.launch import Kernel, pieces
-from numbaformer.kernels.cpu.moves import ONE, clear, copy_transposed
-from numbaformer.kernels.cpu.pointer import Floats, load, store
+from numbaformer.kernels.cpu.moves import ONE, copy_transposed
+from numbaformer.kernels.cpu.operands import Words, pack_down
+from numbaformer.kernels.cpu.pointer import Floats
 from numbaformer.kernels.cpu.target import COLUMNS, LANES
-from numbaformer.kernels.cpu.tile import ROW
 from numbaformer.kernels.protocol import Buffer, Weight
 
-_FORM = "cpu panels"
+_STRIP = 64  # inputs that are transposed at a time, within L1
+_TASK_INPUTS = 4 * _STRIP
 
 
 class PanelsJob(NamedTuple):
     weight: Floats  # [outputs, inputs]
-    panels: Floats  # [outputs / COLUMNS, inputs, COLUMNS]; the last is padded with zeros
+    panels: Floats  # [outputs / COLUMNS, words, COLUMNS]; the last is padded with zeros
     outputs: int
     inputs: int
+    words: int
+    parts: int  # tasks to a panel
+
+
+@inline
+def _pack(job: PanelsJob, task: int, panels: Words, scratch: Floats) -> None:
+    (panel, part), inputs = divmod(task, job.parts), job.inputs
+    outputs = min(COLUMNS, job.outputs - panel * COLUMNS)
+    for start in range(part * _TASK_INPUTS, min(inputs, (part + 1) * _TASK_INPUTS), _STRIP):
+        source, depth = job.weight + (panel * COLUMNS * inputs + start), min(_STRIP, inputs - start)
+        copy_transposed(source, inputs, outputs, depth, ONE, scratch, COLUMNS, scratch + _STRIP * COLUMNS)
+        target = panels + (panel * job.words + start // per_word(panels)) * COLUMNS
+        pack_down(target, COLUMNS, scratch, COLUMNS, depth, outputs)
 
 
 @Kernel
-def _pack(job: PanelsJob, task: int, scratch: Floats) -> None:
-    inputs, spare = job.inputs, scratch + LANES * COLUMNS
-    outputs = min(COLUMNS, job.outputs - task * COLUMNS)
-    weight, panel = job.weight + task * COLUMNS * inputs, job.panels + task * COLUMNS * inputs
-    whole = inputs // LANES * LANES
-    copy_transposed(weight, inputs, outputs, whole, ONE, panel, COLUMNS, spare)
-    if whole < inputs:
-        clear(scratch, COLUMNS, inputs - whole, COLUMNS)
-        copy_transposed(weight + whole, inputs, outputs, inputs - whole, ONE, scratch, COLUMNS, spare)
-        for k in range(inputs - whole):
-            store(panel + (whole + k) * COLUMNS, load(scratch + k * COLUMNS, ROW))
+def _pack_floats(job: PanelsJob, task: int, scratch: Floats) -> None:
+    _pack(job, task, job.panels, scratch)
 
 
-def panels_of(weight: Weight) -> Buffer:
-    version, panels = weight.forms.get(_FORM, (None, None))
+@Kernel
+def _pack_pairs(job: PanelsJob, task: int, scratch: Floats) -> None:
+    _pack(job, task, as_pairs(job.panels), scratch)
+
+
+def panels_of(weight: Weight, paired: bool) -> Buffer:
+    form = "cpu panels of pairs" if paired else "cpu panels"
+    version, panels = weight.forms.get(form, (None, None))
     if version != weight.version:
         outputs, inputs = weight.data.shape
-        shape = pieces(outputs, COLUMNS), inputs, COLUMNS
-        if panels is None or panels.shape != shape:
-            panels = aligned_zeros(shape[0] * inputs * COLUMNS).reshape(shape)
-        _pack(PanelsJob(weight.data, panels, outputs, inputs), shape[0], 2 * LANES * COLUMNS)
-        weight.forms[_FORM] = weight.version, panels
+        count, words, parts = (
+            pieces(outputs, COLUMNS),
+            pieces(inputs, 1 + paired),
+            pieces(inputs, _TASK_INPUTS),
+        )
+        if panels is None or panels.shape != (count, words, COLUMNS):
+            panels = aligned_zeros(count * words * COLUMNS).reshape(count, words, COLUMNS)
+        job = PanelsJob(weight.data, panels, outputs, inputs, words, parts)
+        (_pack_pairs if paired else _pack_floats)(job, count * parts, _STRIP * COLUMNS + LANES * LANES)
+        weight.forms[form] = weight.version, panels
     return panels

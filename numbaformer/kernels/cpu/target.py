@@ -32,4 +32,5 @@ def tuning_for(features: str) -> Tuning:
 CODEGEN = cpu_target.target_context.codegen()
 PROCESSOR: tuple[str, str, str] = CODEGEN.magic_tuple()  # these follow NUMBA_CPU_NAME and NUMBA_CPU_FEATURES
 TUNING = tuning_for(PROCESSOR[2])
+HAS_BFLOAT16 = TUNING is AVX512 and "+avx512bf16" in PROCESSOR[2].split(",")
 LANES, ROWS, COLUMNS = TUNING.lanes, TUNING.rows, TUNING.columns
