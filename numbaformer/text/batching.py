@@ -1,4 +1,4 @@
-"""Grouping sequences of similar length into batches."""
+"""Grouping sequences into batches: at random to train on, and by length to decode."""
 
 from collections.abc import Sequence
 
@@ -11,17 +11,13 @@ def batch_by_length(
     *,
     tokens: int | None = None,
     rows: int | None = None,
-    generator: np.random.Generator | None = None,
 ) -> list[NDArray[np.int64]]:
     """Every index once, in batches of at most `tokens` tokens and at most `rows` sequences.
 
-    A sequence that is longer than `tokens` gets a batch to itself. Without a generator the shortest come
-    first. With one, sequences of equal length are dealt at random and the batches are shuffled; how many
-    batches there are does not depend on it.
+    A sequence that is longer than `tokens` gets a batch to itself. The shortest come first.
     """
     sizes = np.asarray(lengths, np.int64)
-    order = np.arange(len(sizes)) if generator is None else generator.permutation(len(sizes))
-    order = order[np.argsort(sizes[order], kind="stable")]
+    order = np.argsort(sizes, kind="stable")
     before = np.concatenate([[0], sizes[order].cumsum()])  # tokens ahead of each place in the order
     batches, start = [], 0
     while start < len(order):
@@ -33,4 +29,26 @@ def batch_by_length(
         stop = max(start + 1, stop if rows is None else min(stop, start + rows))
         batches.append(order[start:stop])
         start = stop
-    return batches if generator is None else [batches[i] for i in generator.permutation(len(batches))]
+    return batches
+
+
+def batch_at_random(
+    lengths: NDArray[np.int64],
+    generator: np.random.Generator,
+    *,
+    tokens: int | None = None,
+    rows: int | None = None,
+) -> list[NDArray[np.int64]]:
+    """Every index once, in batches of `rows` sequences or else of `tokens` tokens, give or take a sequence.
+
+    No batch is padded, so mixing lengths costs nothing, and it gives truer gradients than sorting by length.
+    How many batches there are does not depend on the generator, and none is empty.
+    """
+    order = generator.permutation(len(lengths))
+    if tokens is None:
+        return np.split(order, range(rows or len(order), len(order), rows or len(order)))
+    ends = np.minimum(lengths[order], tokens).cumsum()  # a very long sequence counts as one batch
+    count = max(1, -(-int(ends[-1]) // tokens))
+    turns = np.arange(1, count)
+    cuts = np.searchsorted(ends, ends[-1] * turns // count, "right")
+    return np.split(order, np.maximum.accumulate((cuts - turns).clip(0, len(order) - count)) + turns)

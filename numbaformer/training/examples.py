@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from numbaformer.text.batching import batch_by_length
+from numbaformer.text.batching import batch_at_random
 from numbaformer.training.settings import Settings
 
 
@@ -30,21 +30,21 @@ class Examples:
     def __len__(self) -> int:
         return len(self.inputs)
 
-    def batches(self, settings: Settings, generator: np.random.Generator | None = None) -> Iterator[Batch]:
-        """Every example once; shuffled if there is a generator."""
-        for rows in self._groups(settings, generator):
+    def batches(self, settings: Settings, epoch: int = 0) -> Iterator[Batch]:
+        """Every example once, in an order that the seed and the epoch fix."""
+        for rows in self._groups(settings, epoch):
             chosen = rows.tolist()
             targets = None if self.targets is None else [self.targets[i] for i in chosen]
             yield Batch([self.inputs[i] for i in chosen], targets, int(self.predictions[rows].sum()))
 
     def steps_per_epoch(self, settings: Settings) -> int:
-        return -(-len(self._groups(settings, None)) // settings.accumulate)
+        return -(-len(self._groups(settings, 0)) // settings.accumulate)
 
     def updates(self, settings: Settings, done: int = 0) -> Iterator[list[Batch]]:
         """The batches of each step after the first `done`, without end. The seed alone fixes them."""
         first_epoch, skipped = divmod(done, self.steps_per_epoch(settings))
         for epoch in count(first_epoch):
-            batches = list(self.batches(settings, np.random.default_rng([settings.seed, epoch])))
+            batches = list(self.batches(settings, epoch))
             for start in range(skipped * settings.accumulate, len(batches), settings.accumulate):
                 yield batches[start : start + settings.accumulate]
             skipped = 0
@@ -56,6 +56,8 @@ class Examples:
             digest.update(np.asarray(values, "<i4").tobytes() + b"\xff" * 4)
         return digest.hexdigest()
 
-    def _groups(self, settings: Settings, generator: np.random.Generator | None) -> list[NDArray[np.int64]]:
-        tokens, rows = settings.batch_tokens, settings.batch_size
-        return batch_by_length(self.predictions, tokens=tokens, rows=rows, generator=generator)
+    def _groups(self, settings: Settings, epoch: int) -> list[NDArray[np.int64]]:
+        generator = np.random.default_rng([settings.seed, epoch])
+        return batch_at_random(
+            self.predictions, generator, tokens=settings.batch_tokens, rows=settings.batch_size
+        )

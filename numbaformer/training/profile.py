@@ -59,9 +59,11 @@ class Profile:
         self._current, self._since = self.ops[op, direction], now
         self._current.calls += 1
 
-    def _launched(self, tasks: int, seconds: float, flop: float) -> None:
+    def _launched(self, tasks: int, seconds: float, job: Any) -> None:
+        start = time.perf_counter()
         self._current.launches.append((tasks, seconds))
-        self._current.flop += flop
+        self._current.flop += job.flop() if hasattr(job, "flop") else 0
+        self._since += time.perf_counter() - start  # counting is no part of the op
 
     def __str__(self) -> str:
         records, peak = self.ops.values(), self._backend.peak()

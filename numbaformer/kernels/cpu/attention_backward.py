@@ -1,6 +1,8 @@
 """Attention's backward pass. It rebuilds each block of weights from the scores and the log-sum-exp.
 
-One task owns a key head of a sequence, with all the query heads that use it, so no two add to one gradient.
+No two tasks add to one gradient. As a rule a task owns a key head of a sequence, with all the query heads
+that use it. If that leaves threads idle, a task owns only a chunk of its keys' gradients or of its queries'.
+The weights are then rebuilt twice, but every sum keeps its order, and so its bits.
 """
 
 from typing import NamedTuple
@@ -21,7 +23,7 @@ from numbaformer.kernels.cpu.attention_blocks import (
 )
 from numbaformer.kernels.cpu.epilogue import hash_rows
 from numbaformer.kernels.cpu.jit import inline, subroutine
-from numbaformer.kernels.cpu.launch import Kernel
+from numbaformer.kernels.cpu.launch import TEAM, Kernel, pieces
 from numbaformer.kernels.cpu.moves import (
     ONE,
     Matrix,
@@ -34,7 +36,7 @@ from numbaformer.kernels.cpu.moves import (
 from numbaformer.kernels.cpu.pointer import Bits, Floats, as_bits, load, load_part, store
 from numbaformer.kernels.cpu.target import LANES
 from numbaformer.kernels.cpu.tile import VECTOR, full, lane_sum
-from numbaformer.kernels.protocol import Attention, Buffer, Columns
+from numbaformer.kernels.protocol import UNLIMITED, Attention, Buffer, Columns
 
 
 class BackwardJob(NamedTuple):
@@ -43,6 +45,7 @@ class BackwardJob(NamedTuple):
     dqueries: Matrix
     dkeys: Matrix
     dvalues: Matrix
+    key_parts: int  # tasks for the chunks of the keys, after those for the queries; or 0 for one task in all
 
     def flop(self) -> float:
         """Of the four products that the gradients need. Finding the scores again does not count."""
@@ -74,14 +77,29 @@ def _differentiate(
 
 @subroutine
 def _chunk_backward(
-    job: BackwardJob, sequence: int, head: int, first: int, fresh: bool, scratch: Floats
+    job: BackwardJob,
+    sequence: int,
+    head: int,
+    first: int,
+    for_queries: bool,
+    for_keys: tuple[int, int],
+    fresh: bool,
+    scratch: Floats,
 ) -> None:
-    """One chunk of one head's queries. If `fresh`, it writes every key's gradient; otherwise it adds."""
+    """One chunk of one head's queries: their gradient if `for_queries`, and that of a range of keys.
+
+    If `fresh`, it writes the gradient of every key in the range; otherwise it adds.
+    """
     forward = job.forward
     size, pitch, chunk = forward.head_size, forward.pitch, forward.chunk
     first_row, length = forward.query_spans[2 * sequence] + first, forward.query_spans[2 * sequence + 1]
     key_row, key_length = forward.key_spans[2 * sequence], forward.key_spans[2 * sequence + 1]
     count, shift, key_column = min(chunk, length - first), key_length - length, head // forward.group * size
+    begin, end = (0, key_length) if fresh else key_range(forward, first + shift, count, key_length)
+    if not for_queries:
+        begin, end = max(begin, for_keys[0]), min(end, for_keys[1])
+        if begin >= end:
+            return
 
     scores = scratch  # [KEYS, QUERIES]
     slopes = scores + KEYS * QUERIES
@@ -110,7 +128,7 @@ def _chunk_backward(
             douts + i * dout_stride, dout_stride, lanes, pitch, ONE, douts_across + at, QUERIES, scores
         )
         low, high = key_range(forward, first + i + shift, block, key_length)
-        if low >= high:
+        if for_queries & (low >= high):
             clear(corner(job.dqueries, first_row + i, column), job.dqueries.stride, block, size)
     prefetch_next(forward.queries, first_row, count, column, size, last)
     for i in range(count):
@@ -122,8 +140,7 @@ def _chunk_backward(
     hash_rows(forward.dropout, first_row, count, head, hashes)
     prefetch_next(job.dout, first_row, count, column, size, last)
 
-    begin, end = (0, key_length) if fresh else key_range(forward, first + shift, count, key_length)
-    for start in range(begin, end, KEYS):
+    for start in range(begin - begin % KEYS, end, KEYS):
         row, rows, reused = key_row + start, min(KEYS, end - start), count > 2 * QUERIES
         keys, key_stride = readable(forward, forward.keys, row, rows, key_column, reused, spare_keys)
         values, value_stride = readable(forward, forward.values, row, rows, key_column, reused, spare_values)
@@ -150,28 +167,38 @@ def _chunk_backward(
                 )
             prefetch_next(forward.out, first_row, count if early else 0, column, size, last)
 
-            shape, right = (seen, size, block), (douts + i * dout_stride, dout_stride)
-            product((dvalues, job.dvalues.stride), add, shape, (scores, QUERIES, 1), right)
-            prefetch_next(job.dvalues, row, early, key_column, size, last)
-            right = queries + i * query_stride, query_stride
-            product((dkeys, job.dkeys.stride), add, shape, (slopes, QUERIES, 1), right)
-            prefetch_next(job.dkeys, row, early, key_column, size, last)
-            dqueries = corner(job.dqueries, first_row + i, column), job.dqueries.stride
-            product(dqueries, low < start, (block, size, seen), (slopes, 1, QUERIES), (keys, key_stride))
-            prefetch_next(job.dqueries, first_row, count if early else 0, column, size, last)
+            if start < for_keys[1]:
+                shape, right = (seen, size, block), (douts + i * dout_stride, dout_stride)
+                product((dvalues, job.dvalues.stride), add, shape, (scores, QUERIES, 1), right)
+                prefetch_next(job.dvalues, row, early, key_column, size, last)
+                right = queries + i * query_stride, query_stride
+                product((dkeys, job.dkeys.stride), add, shape, (slopes, QUERIES, 1), right)
+                prefetch_next(job.dkeys, row, early, key_column, size, last)
+            if for_queries:
+                dqueries = corner(job.dqueries, first_row + i, column), job.dqueries.stride
+                product(dqueries, low < start, (block, size, seen), (slopes, 1, QUERIES), (keys, key_stride))
+                prefetch_next(job.dqueries, first_row, count if early else 0, column, size, last)
             written = max(written, seen)
-        clear(dkeys + written * job.dkeys.stride, job.dkeys.stride, rows - written, size)
-        clear(dvalues + written * job.dvalues.stride, job.dvalues.stride, rows - written, size)
+        if start < for_keys[1]:
+            clear(dkeys + written * job.dkeys.stride, job.dkeys.stride, rows - written, size)
+            clear(dvalues + written * job.dvalues.stride, job.dvalues.stride, rows - written, size)
 
 
 @Kernel
 def _attend_backward(job: BackwardJob, task: int, scratch: Floats) -> None:
     forward = job.forward
-    sequence, first_head = divmod(task * forward.group, forward.heads)
+    owner, part = divmod(task, forward.chunks + job.key_parts if job.key_parts else 1)
+    sequence, first_head = divmod(owner * forward.group, forward.heads)
     length = max(1, forward.query_spans[2 * sequence + 1])  # with no queries, the keys still get their zeros
+    queries, keys, for_queries = (0, length), (0, UNLIMITED), part < forward.chunks
+    if job.key_parts and for_queries:
+        queries, keys = (part * CHUNK, min(length, (part + 1) * CHUNK)), (0, 0)
+    elif job.key_parts:
+        keys = (part - forward.chunks) * CHUNK, (part - forward.chunks + 1) * CHUNK
     for head in range(first_head, first_head + forward.group):
-        for first in range(0, length, CHUNK):
-            _chunk_backward(job, sequence, head, first, (head == first_head) & (first == 0), scratch)
+        for first in range(queries[0], queries[1], CHUNK):
+            fresh = (head == first_head) & (first == 0)
+            _chunk_backward(job, sequence, head, first, for_queries, keys, fresh, scratch)
 
 
 def attention_backward(
@@ -183,7 +210,10 @@ def attention_backward(
 ) -> None:
     forward = attention_job(problem, out, log_sum_exp)
     tasks = len(problem.query_spans.bounds) * forward.heads // forward.group
+    key_parts = pieces(problem.key_spans.longest, CHUNK)
+    if 2 * tasks > TEAM.size or min(key_parts, forward.chunks) < 2:  # the parts would not repay their cost
+        key_parts = 0
     scratch = KEYS * (2 * QUERIES + 2 * forward.pitch) + forward.chunk * (4 * forward.pitch + 3)
-    _attend_backward(
-        BackwardJob(forward, forward.out._replace(data=dout), *map(matrix, gradients)), tasks, scratch
-    )
+    dqueries, dkeys, dvalues = map(matrix, gradients)
+    job = BackwardJob(forward, forward.out._replace(data=dout), dqueries, dkeys, dvalues, key_parts)
+    _attend_backward(job, tasks * (forward.chunks + key_parts if key_parts else 1), scratch)

@@ -4,6 +4,8 @@ A job is a NamedTuple of pointers, integers, floats and other jobs. Each field t
 """
 
 import ctypes
+import struct
+from collections.abc import Callable, Iterator
 from functools import cache
 from typing import Any, get_args
 
@@ -13,7 +15,7 @@ from numba import types
 from numba.core.typing.templates import AttributeTemplate
 from numba.extending import infer_getattr, lower_getattr_generic, models, register_model
 
-from numbaformer.kernels.cpu.pointer import CHECKED, POINTER, POINTER_WORDS, PointerType
+from numbaformer.kernels.cpu.pointer import POINTER, POINTER_WORDS, PointerType
 from numbaformer.kernels.cpu.primitive import FLOAT, INT64, Emitter, Value, primitive
 
 
@@ -69,8 +71,6 @@ lower_getattr_generic(JobType)(_field)
 
 _ARRAY_DATA = object.__basicsize__  # where NumPy's C interface, PyArray_DATA, finds an array's address
 _word_at = ctypes.c_size_t.from_address
-_NUMBERS = frozenset([int, bool, float])
-_ABSENT = (0,) * POINTER_WORDS
 
 
 def address_of(array: np.ndarray[Any, Any]) -> int:
@@ -78,21 +78,28 @@ def address_of(array: np.ndarray[Any, Any]) -> int:
     return _word_at(id(array) + _ARRAY_DATA).value
 
 
-def flatten(job: tuple[Any, ...], words: list[Any]) -> list[Any]:
-    """Append the values that the job's `format` describes."""
-    for field in job:
-        if type(field) in _NUMBERS:
-            words.append(field)
-        elif field is None:
-            words += _ABSENT
-        elif isinstance(field, np.ndarray):
-            start = address_of(field)
-            words += (start, start, start + field.nbytes) if CHECKED else (start,)
-        elif isinstance(field, tuple):
-            flatten(field, words)
+def _words(job: JobType, path: str) -> Iterator[str]:
+    """A Python expression for each word of the job at `path`."""
+    for index, (_, kind) in enumerate(job.fields.values()):
+        field = f"{path}[{index}]"
+        if isinstance(kind, JobType):
+            yield from _words(kind, field)
+        elif isinstance(kind, PointerType):
+            start = f"word_at(id({field}) + {_ARRAY_DATA}).value"
+            for word in (start, start, f"{start} + {field}.nbytes")[:POINTER_WORDS]:
+                yield f"{word} if isinstance({field}, ndarray) else absent[{field}]"
         else:
-            words.append(field)
-    return words
+            yield field
+
+
+def writer(job: JobType) -> Callable[[memoryview, int, tuple[Any, ...]], None]:
+    """`write(memory, offset, job)`, spelled out as one expression: walking the fields takes twice as long."""
+    pack = struct.Struct(job.format).pack_into
+    names = {"pack": pack, "word_at": _word_at, "ndarray": np.ndarray, "absent": {None: 0}}
+    write: Callable[..., None] = eval(
+        f"lambda memory, offset, job: pack(memory, offset, {', '.join(_words(job, 'job'))})", names
+    )
+    return write
 
 
 @primitive(lambda *_: types.int64)

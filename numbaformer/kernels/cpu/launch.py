@@ -24,7 +24,7 @@ from numba import types
 from numbaformer.errors import InputError
 from numbaformer.kernels.cpu.buffers import aligned_zeros
 from numbaformer.kernels.cpu.jit import machine_code
-from numbaformer.kernels.cpu.job import address_of, claim, flatten, job_type, run_task
+from numbaformer.kernels.cpu.job import address_of, claim, job_type, run_task, writer
 from numbaformer.kernels.cpu.pointer import CHECKED, LINE, PointerType
 from numbaformer.kernels.cpu.primitive import INT64, Emitter, Value, primitive
 
@@ -32,6 +32,7 @@ Job = TypeVar("Job", bound=tuple[Any, ...])
 
 # The words of a launch's plan. The job follows them, and then a counter for each worker.
 _WORKERS, _FAILED, _KERNEL, _TASKS, _SCRATCH, _SCRATCH_BYTES, _JOB = range(7)
+_HEADER = struct.Struct("q" * _JOB)
 _COUNTERS = 256
 _COUNTER_PITCH = 16  # words, so that no two counters share a pair of cache lines
 _WORDS = types.CPointer(types.int64)
@@ -76,9 +77,7 @@ class Team:
         limit = None if "NUMBA_NUM_THREADS" in os.environ else quota()
         self.size = min(self._most, limit or self._most)
         self.lock = threading.Lock()
-        self.listeners: list[
-            Callable[[int, float, float], None]
-        ] = []  # of a launch's tasks, seconds and FLOP
+        self.listeners: list[Callable[[int, float, Any], None]] = []  # of tasks, seconds and the job
         self._scratch = aligned_zeros(0)
         self._plan = aligned_zeros(2 * (_COUNTERS + self._most * _COUNTER_PITCH)).view(np.int64)
         self._counters = self._plan[_COUNTERS::_COUNTER_PITCH]
@@ -109,14 +108,17 @@ class Team:
         signature = ctypes.CFUNCTYPE(None, *[ctypes.c_void_p] * 5, *[ctypes.c_size_t] * 2, ctypes.c_int)
         return signature(llvmlite.binding.address_of_symbol("numba_parallel_for"))
 
-    def run(self, code: int, layout: struct.Struct, job: tuple[Any, ...], tasks: int, scratch: int) -> None:
+    def run(
+        self, code: int, write: Callable[..., None], job: tuple[Any, ...], tasks: int, scratch: int
+    ) -> None:
         scratch = -(-scratch // LINE) * LINE
         with self.lock:
             workers, plan = min(self.size, self._most, tasks), self._plan_address
             if self._scratch.size < workers * scratch:
                 self._scratch = aligned_zeros(workers * scratch)
-            header = [workers, 0, code, tasks, address_of(self._scratch), 4 * scratch]
-            layout.pack_into(self._plan_bytes, 0, *flatten(job, header))
+            header = workers, 0, code, tasks, address_of(self._scratch), 4 * scratch
+            _HEADER.pack_into(self._plan_bytes, 0, *header)
+            write(self._plan_bytes, _HEADER.size, job)
             self._counters.fill(0)
             start = time.perf_counter()
             if workers == 1:
@@ -124,7 +126,7 @@ class Team:
             else:
                 self._parallel_for(self._worker, self._zero, plan, self._one, plan, 0, 1, workers)
             for listener in self.listeners:
-                listener(tasks, time.perf_counter() - start, job.flop() if hasattr(job, "flop") else 0.0)
+                listener(tasks, time.perf_counter() - start, job)
             if CHECKED and self._plan[_FAILED]:
                 raise IndexError(f"a kernel reached outside a buffer of its {type(job).__name__}")
 
@@ -143,8 +145,11 @@ class Kernel(Generic[Job]):
         job = job_type(function.__annotations__["job"])
         self.function = function
         self.arguments = job, types.int64, PointerType(types.float32)
-        self._layout = struct.Struct("q" * _JOB + job.format)
-        assert self._layout.size <= 8 * _COUNTERS
+        assert _JOB + len(job.format) <= _COUNTERS
+
+    @cached_property
+    def _write(self) -> Callable[..., None]:
+        return writer(self.arguments[0])
 
     @cached_property
     def _code(self) -> int:
@@ -153,7 +158,7 @@ class Kernel(Generic[Job]):
     def __call__(self, job: Job, tasks: int, scratch: int = 0) -> None:
         """Run tasks 0 to `tasks` - 1 in any order, lending each `scratch` elements of unwritten memory."""
         if tasks:
-            TEAM.run(self._code, self._layout, job, tasks, scratch)
+            TEAM.run(self._code, self._write, job, tasks, scratch)
 
 
 def pieces(size: int, piece: int) -> int:

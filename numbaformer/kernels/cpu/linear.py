@@ -14,7 +14,7 @@ from numbaformer.kernels.cpu.target import COLUMNS, ROWS, TUNING
 from numbaformer.kernels.protocol import IDENTITY, Buffer, Epilogue, Weight
 
 _TASK_WORK = 1 << 19  # multiply-adds that are worth waking a thread for
-_SMALL_BLOCK = 1 << 14  # outputs. A block of fewer spends too much of its time fetching operands
+_SMALL_BLOCK = 1 << 15  # outputs. A block of fewer spends too much of its time fetching operands
 _BUSY = 0.9  # the share of the threads' turns that should find a task
 _NO_EPILOGUE = epilogue_job(Epilogue())
 
