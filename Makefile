@@ -17,7 +17,8 @@ lint: .venv/dev
 	$(BIN)/lint-imports
 
 bench: .venv/dev
-	$(BIN)/python -m bench.training --out bench/results/cpu.json
+	$(BIN)/python -m bench.training --out bench/results/float32.json
+	$(BIN)/python -m bench.kernels --out bench/results/kernels.json
 
 # This one installs nothing: it uses the Python on PATH, which must have PyTorch's CUDA build.
 gpu:

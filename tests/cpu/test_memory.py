@@ -8,7 +8,7 @@ import pytest
 from numbaformer.kernels import get_backend
 from numbaformer.kernels.cpu.buffers import POOL
 from numbaformer.kernels.protocol import Epilogue
-from tests.cpu.workload import digests, run_every_kernel
+from tests.cpu.workload import PRECISIONS, digests, run_every_kernel
 
 SIZES = [
     {},
@@ -16,6 +16,7 @@ SIZES = [
     {"lengths": (15, 17, 9), "head_size": 32, "classes": 65},
     {"lengths": (7, 129), "head_size": 17, "classes": 127},
 ]
+SIZES = [{**sizes, "precision": precision} for sizes in SIZES for precision in PRECISIONS]
 
 
 @pytest.mark.parametrize("sizes", SIZES)
@@ -52,10 +53,11 @@ def test_no_kernel_reads_past_a_buffer_that_ends_at_a_forbidden_page(python):
     """)
 
 
-def test_what_scratch_memory_held_before_changes_no_result():
+@pytest.mark.parametrize("precision", PRECISIONS)
+def test_what_scratch_memory_held_before_changes_no_result(precision):
     from numbaformer.kernels.cpu.launch import TEAM
 
-    expected, run = digests(run_every_kernel()), TEAM.run
+    expected, run = digests(run_every_kernel(precision=precision)), TEAM.run
 
     def poisoned(*arguments):
         TEAM._scratch.fill(np.nan)
@@ -63,7 +65,7 @@ def test_what_scratch_memory_held_before_changes_no_result():
 
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(TEAM, "run", poisoned)
-        assert digests(run_every_kernel()) == expected
+        assert digests(run_every_kernel(precision=precision)) == expected
 
 
 def test_buffers_start_on_a_cache_line():

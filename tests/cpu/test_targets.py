@@ -7,13 +7,15 @@ import pytest
 from numbaformer.kernels.cpu import target
 
 PROPERTIES = """
-import sys, pytest
+import pytest
 from numbaformer.kernels.cpu.target import LANES
-from tests.cpu.workload import run_every_kernel
+from tests.cpu.workload import PRECISIONS, run_every_kernel
 
 assert LANES == {lanes}
-run_every_kernel()
-sys.exit(pytest.main(["-q", "-x", "-p", "no:cacheprovider", "tests/kernels/test_properties.py"]))
+for precision in PRECISIONS:
+    run_every_kernel(precision=precision)
+    options = ["-q", "-x", "-p", "no:cacheprovider", "--precision", precision]
+    assert pytest.main([*options, "tests/kernels/test_properties.py"]) == 0
 """
 AVX2 = {"NUMBA_CPU_NAME": "haswell", "NUMBA_CPU_FEATURES": "+avx,+avx2,+fma"}
 CHECKED = {"NUMBA_BOUNDSCHECK": 1, "NUMBA_NUM_THREADS": 2}
@@ -75,6 +77,8 @@ def test_every_kernel_compiles_for_arm64_and_tiles_fit_its_registers(python):
         llvm.initialize_all_asmprinters()
         machine = llvm.Target.from_triple("arm64-apple-darwin").create_target_machine(cpu="apple-m1")
         for kernel in [found for found in gc.get_objects() if type(found) is Kernel]:
+            if kernel.function.__name__.endswith("_pairs"):  # bfloat16 is refused there
+                continue
             text = compile_function(kernel.function, kernel.arguments, False)[1].get_llvm_str()
             assert "llvm.x86" not in text
             module = llvm.parse_assembly(re.sub(r'"target-(cpu|features)"="[^"]*"', "", text))
@@ -87,5 +91,5 @@ def test_every_kernel_compiles_for_arm64_and_tiles_fit_its_registers(python):
     """
     lines = python(code, NUMBA_CPU_NAME="generic").stdout.splitlines()
     loops = {name: (int(multiply_adds), int(spills)) for name, multiply_adds, spills in map(str.split, lines)}
-    assert loops["_multiply_block"] == (target.NEON.rows * target.NEON.columns // 4, 0)
+    assert loops["multiply_floats"] == (target.NEON.rows * target.NEON.columns // 4, 0)
     assert loops["_attend"] == loops["_attend_backward"] == (2 * target.NEON.attention_rows, 0)

@@ -6,6 +6,7 @@ from types import SimpleNamespace
 import numpy as np
 
 from numbaformer.kernels import get_backend
+from numbaformer.kernels.cpu.target import HAS_BFLOAT16
 from numbaformer.kernels.protocol import (
     GELU,
     AdamWStep,
@@ -17,10 +18,14 @@ from numbaformer.kernels.protocol import (
     Spans,
 )
 
+PRECISIONS = ["float32", "bfloat16"] if HAS_BFLOAT16 else ["float32"]
 
-def run_every_kernel(allocate=None, lengths=(300, 0, 15, 70, 1, 33), head_size=24, classes=1100):
+
+def run_every_kernel(
+    allocate=None, lengths=(300, 0, 15, 70, 1, 33), head_size=24, classes=1100, precision="float32"
+):
     """The arrays that the kernels wrote, by name. `allocate(shape, dtype)` makes every buffer."""
-    backend, random, results = get_backend(), np.random.default_rng(0), {}
+    backend, random, results = get_backend("cpu", precision), np.random.default_rng(0), {}
     allocate = allocate or backend.empty
     tokens, heads, width = sum(lengths), 4, 4 * head_size
 

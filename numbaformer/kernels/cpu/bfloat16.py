@@ -44,7 +44,7 @@ def _registers(emitter: Emitter, vector: Any) -> list[Any]:
 def _joined(emitter: Emitter, vectors: list[Any]) -> Any:
     while len(vectors) > 1:
         lanes = list(range(2 * vectors[0].type.count))
-        vectors = [emitter.shuffle(*vectors[i : i + 2], lanes) for i in range(0, len(vectors), 2)]
+        vectors = [emitter.shuffle(vectors[i], vectors[i + 1], lanes) for i in range(0, len(vectors), 2)]
     return vectors[0]
 
 

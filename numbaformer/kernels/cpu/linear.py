@@ -6,9 +6,9 @@ from typing import NamedTuple
 from numbaformer.kernels.cpu.buffers import empty
 from numbaformer.kernels.cpu.epilogue import epilogue_job
 from numbaformer.kernels.cpu.launch import TEAM, pieces
-from numbaformer.kernels.cpu.partials import add_layers
 from numbaformer.kernels.cpu.multiply import SCRATCH, Blocks, MultiplyJob, multiply_floats, multiply_pairs
 from numbaformer.kernels.cpu.panels import panels_of
+from numbaformer.kernels.cpu.partials import add_layers
 from numbaformer.kernels.cpu.pointer import LINE
 from numbaformer.kernels.cpu.target import COLUMNS, ROWS, TUNING
 from numbaformer.kernels.protocol import IDENTITY, Buffer, Epilogue, Weight
@@ -68,7 +68,7 @@ class Products(NamedTuple):
             return
         blocks = plan_blocks(rows, columns, depth, self.paired, out is not None, TEAM.size)
         if out is None:  # with no columns, only the sums of dy are found
-            columns, blocks = 0, blocks._replace(across=1, count=blocks.count // blocks.across)
+            columns, blocks = 0, blocks._replace(across=1, total=blocks.total // blocks.across)
         self._launch(
             MultiplyJob(
                 dy, True, x, False, out, None, out, sums, rows, columns, depth, blocks, False, _NO_EPILOGUE
@@ -107,13 +107,13 @@ class Products(NamedTuple):
     def _launch(self, job: MultiplyJob) -> None:
         multiply, blocks = multiply_pairs if self.paired else multiply_floats, job.blocks
         if blocks.layers == 1:
-            return multiply(job, blocks.count, SCRATCH)
+            return multiply(job, blocks.total, SCRATCH)
         # Adding the layers in order gives the very bits that one task would, going through the stretches.
         layers = empty((blocks.layers, job.rows * job.columns))
         sums = None if job.left_sums is None else empty((blocks.layers, job.rows))
         if sums is not None:
             sums.fill(0)
-        multiply(job._replace(out=layers, addend=None, left_sums=sums), blocks.count * blocks.layers, SCRATCH)
+        multiply(job._replace(out=layers, addend=None, left_sums=sums), blocks.total * blocks.layers, SCRATCH)
         add_layers(layers, job.addend, job.out)
         if sums is not None:
             add_layers(sums, job.left_sums, job.left_sums)

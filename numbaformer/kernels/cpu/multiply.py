@@ -45,7 +45,7 @@ class Blocks(NamedTuple):
     columns: int
     depth: int  # of a stretch
     across: int  # blocks side by side
-    count: int
+    total: int  # blocks in all
     layers: int  # above 1, each stretch of each block is a task, and writes a layer of `out` of its own
 
 
@@ -70,7 +70,7 @@ class MultiplyJob(NamedTuple):
 
 
 Results: TypeAlias = tuple[Floats, bool, Floats, bool]
-"""Where a stretch's sums go, whether the bias joins them, what else does, and whether the epilogue follows."""
+"""Where a stretch's sums go, whether the bias joins them, what else does, and if the epilogue follows."""
 
 
 @inline
@@ -194,7 +194,7 @@ def _add_left_sums(job: MultiplyJob, totals: Floats, top: int, bottom: int, star
 @inline
 def _multiply_block(job: MultiplyJob, task: int, scratch: Floats, spare: Words) -> None:
     blocks, columns, step = job.blocks, job.columns, per_word(spare)
-    layer, block = divmod(task, blocks.count)
+    layer, block = divmod(task, blocks.total)
     top, first_column = block // blocks.across * blocks.rows, block % blocks.across * blocks.columns
     bottom, end_column = min(top + blocks.rows, job.rows), min(first_column + blocks.columns, columns)
     out, begin = job.out + layer * job.rows * columns, layer * blocks.depth

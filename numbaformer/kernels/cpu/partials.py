@@ -10,10 +10,10 @@ from numbaformer.kernels.protocol import Buffer
 
 
 class LayersJob(NamedTuple):
-    layers: Floats  # [count, pitch]
+    layers: Floats  # [height, pitch]
     addend: Floats
     out: Floats
-    count: int
+    height: int
     pitch: int
     size: int
     task_size: int
@@ -25,13 +25,13 @@ def _add(job: LayersJob, task: int, scratch: Floats) -> None:
         sums = load_part(job.layers + i, ROW, job.size - i)
         if job.addend:
             sums += load_part(job.addend + i, ROW, job.size - i)
-        for layer in range(1, job.count):
+        for layer in range(1, job.height):
             sums += load_part(job.layers + (layer * job.pitch + i), ROW, job.size - i)
         store_part(job.out + i, sums, job.size - i)
 
 
 def add_layers(layers: Buffer, addend: Buffer | None, out: Buffer) -> None:
     """out = addend + layers[0] + layers[1] + ..., of which a row may be longer than `out`."""
-    count, pitch = layers.shape
-    task_size = pieces(GRAIN, count * COLUMNS) * COLUMNS
-    _add(LayersJob(layers, addend, out, count, pitch, out.size, task_size), pieces(out.size, task_size))
+    height, pitch = layers.shape
+    task_size = pieces(GRAIN, height * COLUMNS) * COLUMNS
+    _add(LayersJob(layers, addend, out, height, pitch, out.size, task_size), pieces(out.size, task_size))

@@ -1,0 +1,93 @@
+"""What the benchmarks share: their options, a process for each side, and the record of the machine."""
+
+import argparse
+import json
+import os
+import platform
+import statistics
+import subprocess
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
+from importlib.metadata import version
+from pathlib import Path
+from typing import Any
+
+from numbaformer.kernels import get_backend
+
+# With these, glibc keeps freed memory, which makes PyTorch faster and larger. Its size is taken without.
+KEEP_MEMORY = {"MALLOC_MMAP_MAX_": "0", "MALLOC_TRIM_THRESHOLD_": "8000000000"}
+AVX2 = {
+    "NUMBA_CPU_NAME": "haswell",
+    "NUMBA_CPU_FEATURES": "+avx,+avx2,+fma",
+    "ATEN_CPU_CAPABILITY": "avx2",
+    "ONEDNN_MAX_CPU_ISA": "AVX2",
+    "MKL_ENABLE_INSTRUCTIONS": "AVX2",
+}
+
+
+def parser(description: str | None) -> argparse.ArgumentParser:
+    found = argparse.ArgumentParser(description=description)
+    found.add_argument("--precision", default="float32")
+    found.add_argument("--threads", type=int, default=os.cpu_count())
+    found.add_argument("--rounds", type=int, default=5)
+    found.add_argument("--avx2", action="store_true", help="hold both sides to AVX2")
+    found.add_argument("--out", type=Path, help="where to write the results as JSON")
+    found.set_defaults(device="cpu")
+    return found
+
+
+@contextmanager
+def worker(library: str, precision: str, options: argparse.Namespace, timed: bool = True) -> Iterator[Any]:
+    """A function that puts a request to `bench.worker`, and returns its answer."""
+    command = [sys.executable, "-m", "bench.worker", library, options.device, precision, str(options.threads)]
+    environment = os.environ | (KEEP_MEMORY if timed and library == "pytorch" else {})
+    environment |= AVX2 if options.avx2 else {}
+    with subprocess.Popen(
+        command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True, env=environment
+    ) as process:
+
+        def ask(**request: Any) -> Any:
+            print(json.dumps(request), file=process.stdin, flush=True)
+            if not (answer := process.stdout.readline()):
+                raise SystemExit(f"the {library} side stopped on {request}")
+            return json.loads(answer)
+
+        yield ask
+
+
+def machine(options: argparse.Namespace) -> dict[str, Any]:
+    info = Path("/proc/cpuinfo")
+    lines = info.read_text().splitlines() if info.exists() else []
+    names = [line.partition(": ")[2] for line in lines if line.startswith("model name")]
+    packages, found = ["numpy", "numba", "torch"], {}
+    if options.device == "cuda":
+        found["gpu"] = get_backend("cuda").driver.name
+        packages.append("numba-cuda")
+    from llvmlite.binding import get_host_cpu_name
+
+    found["cpu"] = f"{names[0] if names else platform.processor()} ({get_host_cpu_name()})"
+    found |= {name: getattr(options, name) for name in ("threads", "precision", "avx2")}
+    return found | {"python": platform.python_version()} | {name: version(name) for name in packages}
+
+
+def save(options: argparse.Namespace, results: Any) -> None:
+    if options.out:
+        options.out.write_text(json.dumps({"machine": machine(options), "results": results}, indent=1) + "\n")
+
+
+def summary(seconds: list[float]) -> dict[str, Any]:
+    times = [float(f"{1000 * each:.4g}") for each in seconds]
+    return {"ms": statistics.median(times), "rounds_ms": times}
+
+
+def spread(side: dict[str, Any], digits: int = 1) -> str:
+    times = side["ms"], min(side["rounds_ms"]), max(side["rounds_ms"])
+    return "{} ({}–{})".format(*(f"{each:,.{digits}f}" for each in times))
+
+
+def print_row(*cells: object, heading: bool = False) -> None:
+    """A row of a Markdown table."""
+    print("| " + " | ".join(map(str, cells)) + " |", flush=True)
+    if heading:
+        print_row(*["---"] * len(cells))

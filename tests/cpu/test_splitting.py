@@ -1,0 +1,59 @@
+"""Work cut for more threads than the machine has, which its own threads then run."""
+
+import numpy as np
+import pytest
+
+from numbaformer import functional
+from numbaformer.kernels import get_backend
+from numbaformer.kernels.cpu.launch import TEAM
+from numbaformer.kernels.cpu.linear import plan_blocks
+from numbaformer.testing import check_kernel
+from tests.cpu.workload import PRECISIONS, digests, run_every_kernel
+
+
+@pytest.fixture
+def tasks(monkeypatch):
+    """How many tasks each launch had."""
+    found = []
+    monkeypatch.setattr(TEAM, "listeners", [lambda count, *_: found.append(count)])
+    return found
+
+
+@pytest.mark.parametrize("precision", PRECISIONS)
+def test_cutting_for_64_threads_changes_no_bit(monkeypatch, precision):
+    found = []
+    for threads in (1, 64):
+        monkeypatch.setattr(TEAM, "size", threads)
+        found.append(digests(run_every_kernel(lengths=(700, 0, 15, 300), precision=precision)))
+    assert found[0] == found[1]
+
+
+@pytest.mark.parametrize(
+    "name", ["linear", "linear_input_gradient", "linear_weight_gradient", "cross_entropy"]
+)
+def test_the_properties_hold_when_cut_for_64_threads(monkeypatch, name):
+    monkeypatch.setattr(TEAM, "size", 64)
+    check_kernel(name, get_backend())
+
+
+@pytest.mark.parametrize("rule", [{}, {"causal": True}, {"window": 70}, {"causal": True, "window": 300}])
+@pytest.mark.parametrize(("queries", "keys"), [(600, 600), (300, 900), (900, 257)])
+def test_one_long_sequences_gradients_are_shared_out_with_the_same_bits(
+    monkeypatch, tasks, rule, queries, keys
+):
+    rng, found = np.random.default_rng(0), []
+    q, dout, k, v = (rng.normal(size=(1, *shape, 20)) for shape in [(2, queries)] * 2 + [(1, keys)] * 2)
+    backward = functional.attention(q, k, v, **rule)[1]
+    for threads in (1, 64):
+        monkeypatch.setattr(TEAM, "size", threads)
+        found.append(backward(dout))
+    np.testing.assert_equal(found[1], found[0])
+    assert tasks[-2:] == [1, 6]
+
+
+@pytest.mark.parametrize("threads", [2, 3, 16, 64])
+@pytest.mark.parametrize("shape", [(4050, 384, 128), (128, 128, 4050), (204, 128, 10_000), (2048, 512, 2040)])
+def test_a_large_product_keeps_nine_threads_in_ten_busy(shape, threads):
+    blocks = plan_blocks(*shape, False, True, threads)
+    count = blocks.total * blocks.layers
+    assert count / (-(-count // threads) * threads) >= 0.9
