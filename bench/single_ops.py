@@ -15,7 +15,7 @@ class Case(NamedTuple):
     sequences: int
     length: int
     width: int
-    inner: int = 0  # a linear layer's outputs, the feed-forward width, or the count of heads
+    inner: int = 0  # the outputs of a linear layer or SwiGLU, the feed-forward width, or the count of heads
     option: Any = None  # the activation, or whether attention is causal
 
     @property
@@ -38,10 +38,10 @@ class Case(NamedTuple):
             "linear": [(inner, width), (inner,)],
             "feed_forward": [(inner, width), (inner,), (width, inner), (width,)],
             "layer_norm": [(width,), (width,)],
-            "attention": [],
-        }[self.op]
+            "rms_norm": [(width,)],
+        }.get(self.op, [])
         x = rng.standard_normal((rows, 3 * width if self.op == "attention" else width), np.float32)
-        dy = rng.standard_normal((rows, inner if self.op == "linear" else width), np.float32)
+        dy = rng.standard_normal((rows, inner if self.op in ("linear", "swiglu") else width), np.float32)
         return x, [rng.standard_normal(shape, np.float32) / shape[-1] ** 0.5 for shape in shapes], dy
 
 
@@ -56,6 +56,9 @@ CASES = {
         Case("feed_forward", 1, 768, 384, 1536, "gelu"),
         Case("feed_forward", 1, 2048, 512, 2048, "relu"),
         *(Case("layer_norm", 1, *shape) for shape in ((768, 128), (4096, 128), (2048, 512), (1024, 1000))),
+        Case("rms_norm", 1, 2048, 576),
+        Case("swiglu", 1, 2048, 3072, 1536),
+        Case("rotate", 1, 2048, 768, 12),
         *(Case("attention", 4096 // length, length, 128, 4) for length in (16, 64)),
         *(
             Case("attention", 4096 // length, length, 512, 8, causal)
@@ -70,10 +73,14 @@ def ours(case: Case, precision: str) -> Pass:
     values, weights, dy = case.arrays()
     run, parameters = nf.Training(precision=precision), [nf.Parameter(each) for each in weights]
     x, dy = run.tensor(np.split(values, case.sequences)), run.backend.upload(dy)
+    table = nf.nn.rotations(case.length, case.width // case.inner) if case.op == "rotate" else None
     op = {
         "linear": lambda: nf.ops.linear(x, *parameters),
         "feed_forward": lambda: nf.ops.feed_forward(x, *parameters, activation=case.option),
         "layer_norm": lambda: nf.ops.layer_norm(x, *parameters),
+        "rms_norm": lambda: nf.ops.rms_norm(x, *parameters),
+        "swiglu": lambda: nf.ops.swiglu(x),
+        "rotate": lambda: nf.ops.rotate(x, table, heads=case.inner),
         "attention": lambda: nf.ops.self_attention(x, heads=case.inner, causal=bool(case.option)),
     }[case.op]
 
@@ -98,11 +105,24 @@ def pytorch(case: Case) -> Pass:
         *inputs, dy = (
             part.reshape(shape).transpose(1, 2).contiguous() for part in (*inputs[0].chunk(3, -1), dy)
         )
+    if case.op == "swiglu":
+        inputs = [half.contiguous() for half in inputs[0].chunk(2, -1)]
+    if case.op == "rotate":
+        table = torch.from_numpy(nf.nn.rotations(case.length, case.width // case.inner).numpy())
+        cosines, sines = table[:, None].chunk(2, -1)
+
+    def rotate(x: Any) -> Any:
+        a, b = x.view(case.length, case.inner, -1).chunk(2, -1)
+        return torch.cat([a * cosines - b * sines, b * cosines + a * sines], -1).flatten(1)
+
     activate = F.relu_ if case.option == "relu" else F.gelu
     op = {
         "linear": F.linear,
         "feed_forward": lambda x, w1, b1, w2, b2: F.linear(activate(F.linear(x, w1, b1)), w2, b2),
         "layer_norm": lambda x, weight, bias: F.layer_norm(x, (case.width,), weight, bias),
+        "rms_norm": lambda x, weight: F.rms_norm(x, (case.width,), weight, 1e-5),
+        "swiglu": lambda gates, values: F.silu(gates) * values,
+        "rotate": rotate,
         "attention": lambda *qkv: F.scaled_dot_product_attention(*qkv, is_causal=bool(case.option)),
     }[case.op]
     inputs = [each.requires_grad_() for each in inputs]

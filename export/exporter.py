@@ -4,19 +4,17 @@ import inspect
 import json
 import os
 from collections.abc import Iterator
-from contextlib import contextmanager
 from dataclasses import asdict, is_dataclass
 from pathlib import Path
-from tempfile import TemporaryDirectory
 from typing import Any, NamedTuple, Protocol, runtime_checkable
 
+from numbaformer.core.files import FORMAT_VERSION, staged_folder
 from numbaformer.core.module import Module
 from numbaformer.errors import InputError
 from numbaformer.export import tracing, verification
 from numbaformer.export.graph import ExportError
 from numbaformer.export.runner import DECODER, ENCODER, MODEL
 
-FORMAT_VERSION = 1
 OPSETS = range(18, 24)
 
 
@@ -63,7 +61,7 @@ def to_onnx(
         raise InputError(f"opset must be from {OPSETS[0]} to {OPSETS[-1]}, not {opset!r}")
     _check_call(model, input_width)
     folder = Path(out)
-    with _staged(folder) as staging:
+    with staged_folder(folder) as staging:
         error = verification.verify(_write_graphs(model, staging, opset, input_width), tolerance)
         if described is None:
             _describe(model, staging)
@@ -111,29 +109,3 @@ def _describe(model: Module, folder: Path) -> None:
         description["labels"] = labels
     text = json.dumps(description, indent=2, ensure_ascii=False, default=str)
     (folder / "config.json").write_text(text + "\n", encoding="utf-8")
-
-
-@contextmanager
-def _staged(folder: Path) -> Iterator[Path]:
-    """A scratch folder on the same file system, whose files move to `folder` only if all goes well."""
-    try:
-        _check_free(folder)
-        nearest = next(path for path in (folder, *folder.absolute().parents) if path.exists())
-        with TemporaryDirectory(prefix=".export-", dir=nearest, ignore_cleanup_errors=True) as scratch:
-            staging = Path(scratch, "files")  # made in the ordinary way, so that others may read it
-            staging.mkdir()
-            yield staging
-            _check_free(folder, Path(scratch).name)
-            if folder.exists():
-                for path in list(staging.iterdir()):
-                    path.rename(folder / path.name)
-            else:
-                folder.parent.mkdir(parents=True, exist_ok=True)
-                staging.rename(folder)
-    except OSError as error:
-        raise ExportError(f"cannot write {folder}: {error.strerror or error}") from None
-
-
-def _check_free(folder: Path, own: str = "") -> None:
-    if folder.exists() and (not folder.is_dir() or any(path.name != own for path in folder.iterdir())):
-        raise InputError(f"{folder} already exists and is not an empty folder; choose another, or remove it")

@@ -48,6 +48,18 @@ def embed(
     return graph.node("Add", out, graph.node("Gather", positions, tokens.padding.positions))
 
 
+@rule(ops.embed_segments)
+def embed_segments(graph: Graph, tokens: Padded, table: Parameter) -> str:
+    def given() -> str:
+        return graph.input("token_type_ids", np.int64, ("batch_size", "sequence_length"))
+
+    if table.shape[0] == 1 or tokens.padding.cache is not None:
+        return graph.node("Gather", table, graph.node("Mul", tokens.value, 0))
+    return graph.node(
+        "Gather", table, graph.node("Mul", graph.shared(given.__name__, given), tokens.padding.mask)
+    )
+
+
 @rule(ops.linear)
 def linear(
     graph: Graph,
@@ -87,8 +99,8 @@ def activate(graph: Graph, x: Padded, activation: str | None) -> str:
     node, z = graph.node, x.value
     if activation is None:
         return z
-    if activation == "relu":
-        return node("Relu", z)
+    if activation in ("relu", "tanh"):
+        return node(activation.capitalize(), z)
     # Both GELUs are spelled as PyTorch exports them, which runtimes fuse into one kernel.
     if activation == "gelu":
         gate = node("Erf", node("Div", z, math.sqrt(2)))
@@ -103,6 +115,46 @@ def layer_norm(graph: Graph, x: Padded, weight: Parameter, bias: Parameter, *, e
     # Runtimes may take the variance as E[x²] - E[x]², which is sound only once x is centred.
     centred = graph.node("Sub", x.value, graph.node("ReduceMean", x.value, [-1]))
     return graph.node("LayerNormalization", centred, weight, bias, epsilon=float(eps))
+
+
+@rule(ops.rms_norm)
+def rms_norm(graph: Graph, x: Padded, weight: Parameter, *, eps: float = 1e-5) -> str:
+    node = graph.node
+    root = node("Sqrt", node("Add", node("ReduceMean", node("Pow", x.value, 2.0), [-1]), float(eps)))
+    return node("Mul", weight, node("Div", x.value, root))
+
+
+@rule(ops.swiglu)
+def swiglu(graph: Graph, x: Padded) -> str:
+    gates, values = graph.multiple(2, "Split", x.value, [x.width // 2] * 2, axis=2)
+    return graph.node("Mul", graph.node("Mul", gates, graph.node("Sigmoid", gates)), values)
+
+
+@rule(ops.rotate)
+def rotate(graph: Graph, x: Padded, table: Parameter, *, heads: int) -> str:
+    node, head_size, turned = graph.node, table.shape[1], heads * table.shape[1]
+
+    def halves(value: str) -> list[str]:
+        return graph.multiple(2, "Split", value, [head_size // 2] * 2, axis=3)
+
+    def angles() -> str:
+        return node("Unsqueeze", node("Gather", table, x.padding.positions), [2])
+
+    cosines, sines = halves(graph.shared((table, x.padding), angles))
+    first, second = halves(
+        node("Reshape", node("Slice", x.value, [0], [turned], [2]), [0, 0, heads, head_size])
+    )
+    pairs = (
+        node("Sub", node("Mul", first, cosines), node("Mul", second, sines)),
+        node("Add", node("Mul", second, cosines), node("Mul", first, sines)),
+    )
+    rotated = node("Reshape", node("Concat", *pairs, axis=3), [0, 0, turned])
+    return node("Concat", rotated, node("Slice", x.value, [turned], [x.width], [2]), axis=2)
+
+
+@rule(ops.select)
+def select(graph: Graph, x: Padded, chosen: Any) -> str:
+    raise ExportError("select cannot be exported: a graph would freeze its choice of tokens")
 
 
 @rule(ops.add)

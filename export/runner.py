@@ -1,4 +1,4 @@
-"""Runs an exported folder in ONNX Runtime, as an engine for search. Nothing here needs Numba."""
+"""Runs an exported folder in ONNX Runtime, as an engine for the tasks. Nothing here needs Numba."""
 
 import os
 from collections.abc import Sequence
@@ -9,9 +9,9 @@ import numpy as np
 import onnxruntime
 from numpy.typing import NDArray
 
-from numbaformer.core.layout import pack
+from numbaformer.core.layout import Sequences, pack, pack_segments
 from numbaformer.errors import InputError
-from numbaformer.search import Candidates, Integers, Tokens
+from numbaformer.search import Candidates, Integers, Tokens, best_candidates
 
 __all__ = ["OnnxEngine", "open_engine"]
 
@@ -37,19 +37,35 @@ class Session:
         self.outputs: dict[str, list[Any]] = {
             value.name: value.shape for value in self._session.get_outputs()
         }
-        self._metadata: dict[str, str] = self._session.get_modelmeta().custom_metadata_map
+        limits = self._session.get_modelmeta().custom_metadata_map
+        self.vocab_size, self.max_length = (
+            int(limits.get(key, 2**31)) for key in ("vocab_size", "max_length")
+        )
 
     def run(self, feeds: dict[str, Array], outputs: list[str] | None = None) -> list[Array]:
         return list(self._session.run(outputs, feeds))
 
-    def check_length(self, positions: int) -> None:
-        if positions > (limit := int(self._metadata.get("max_length", positions))):
-            raise InputError(f"a sequence has {positions} positions, but max_length is {limit}")
+    def feeds(self, ids: Integers, mask: Integers, segments: Array | None = None) -> dict[str, Array]:
+        """An encoder's inputs. `segments` has an entry for each real token."""
+        types = np.zeros_like(ids)
+        types[mask == 1] = 0 if segments is None else segments
+        known = {"input_ids": ids, "attention_mask": mask, "token_type_ids": types}
+        return {name: known[name] for name in self.inputs}
 
-    def pad(self, sequences: Sequence[Tokens], name: str) -> tuple[Integers, Integers]:
+    def read(self, sequences: Sequences) -> Array:
+        """An encoder's output, without its padding."""
+        ids, mask = self.pad(sequences, "sequences")
+        out = self.run(self.feeds(ids, mask, pack_segments(sequences)))[0]
+        return out if out.ndim == 2 else np.asarray(out[mask == 1])
+
+    def check_length(self, positions: int) -> None:
+        if positions > self.max_length:
+            raise InputError(f"a sequence has {positions} positions, but max_length is {self.max_length}")
+
+    def pad(self, sequences: Sequences, name: str) -> tuple[Integers, Integers]:
         """Ids and their mask, padded on the left, once they are known to fit the graph's tables."""
         ids, lengths = pack(sequences, name)
-        limit = int(self._metadata.get("vocab_size", 2**31))
+        limit = self.vocab_size
         if len(outside := ids[(ids < 0) | (ids >= limit)]):
             raise InputError(f"token id {outside[0]} in {name} is outside the vocabulary: 0 to {limit - 1}")
         self.check_length(int(lengths.max(initial=0)))
@@ -115,17 +131,42 @@ class OnnxRows:
 
 
 class OnnxEngine:
-    """An exported translator or language model."""
+    """An exported model. For a translator, `session` is the decoder."""
 
-    def __init__(self, decoder: Session, encoder: Session | None = None) -> None:
-        self.decoder, self.encoder = decoder, encoder
+    def __init__(self, session: Session, encoder: Session | None = None) -> None:
+        self.session, self.encoder = session, encoder
+        self._has_cache = "total_sequence_length" in session.inputs.get("attention_mask", ())
 
     @property
     def vocab_size(self) -> int:
-        return int(self.decoder.outputs["logits"][-1])
+        return self.session.vocab_size
+
+    @property
+    def max_length(self) -> int:
+        return self.session.max_length
+
+    def logits(self, sequences: Sequences, chosen: Array | None = None) -> Array:
+        """A classifier's row for each sequence, or a row for each `chosen` token of the whole batch."""
+        if "logits" not in self.session.outputs or self.encoder is not None:
+            raise InputError("this export gives no logits from one text")
+        if self._has_cache:
+            ids, mask = self.session.pad(sequences, "sequences")
+            rows: Array = OnnxRows(self.session, len(ids)).feed(ids, mask)[mask == 1]
+        else:
+            rows = self.session.read(sequences)
+        return rows if chosen is None else rows[chosen]
+
+    def vectors(self, sequences: Sequences) -> Array:
+        """The encoder's row for each token of the whole batch."""
+        session = self.encoder or self.session
+        if "last_hidden_state" not in session.outputs:
+            raise InputError("this export gives logits and no vectors: use the model that it was made from")
+        return session.read(sequences)
 
     def start(self, prefixes: Sequence[Tokens], sources: Sequence[Tokens] | None, steps: int) -> OnnxRows:
-        ids, mask = self.decoder.pad(prefixes, "prefixes")
+        if self.encoder is None and not self._has_cache:
+            raise InputError("this export is not a model that writes text")
+        ids, mask = self.session.pad(prefixes, "prefixes")
         if not len(ids) or not mask[:, -1].all():
             raise InputError("there must be at least one prefix, and none may be empty")
         memory = None
@@ -133,19 +174,16 @@ class OnnxEngine:
             if sources is None or len(sources) != len(ids) or not mask.all():
                 raise InputError("a translator needs a source for each prefix, and prefixes of one length")
             source_ids, source_mask = self.encoder.pad(sources, "sources")
-            memory = (
-                self.encoder.run({"input_ids": source_ids, "attention_mask": source_mask})[0],
-                source_mask,
-            )
+            memory = self.encoder.run(self.encoder.feeds(source_ids, source_mask))[0], source_mask
         elif sources is not None:
             raise InputError("a language model takes no sources")
-        rows = OnnxRows(self.decoder, len(ids), memory)
+        rows = OnnxRows(self.session, len(ids), memory)
         rows.feed(ids, mask)
         return rows
 
 
 def open_engine(folder: str | os.PathLike[str], threads: int | None = None) -> OnnxEngine:
-    """The translator or language model that `to_onnx` wrote. By default the runtime chooses its threads."""
+    """The model that `to_onnx` wrote. By default the runtime chooses its threads."""
     root = Path(folder)
     if threads is not None and threads < 1:
         raise InputError(f"threads must be at least 1, not {threads}")
@@ -153,23 +191,4 @@ def open_engine(folder: str | os.PathLike[str], threads: int | None = None) -> O
         return OnnxEngine(Session(root / DECODER, threads), Session(root / ENCODER, threads))
     if not (root / MODEL).is_file():
         raise InputError(f"{root} holds neither {MODEL}, nor both {ENCODER} and {DECODER}")
-    session = Session(root / MODEL, threads)
-    if "total_sequence_length" not in session.inputs.get("attention_mask", ()):
-        raise InputError(f"{root / MODEL} is not a model that writes text")
-    return OnnxEngine(session)
-
-
-def best_candidates(logits: Array, count: int) -> Candidates:
-    """Each row's `count` highest logits, best first and the lower id on a tie, as log-probabilities."""
-    highest = logits.max(1, keepdims=True)
-    ranked = np.where(np.isnan(logits), -np.inf, logits) if np.isnan(highest).any() else logits
-    if count == 1:
-        ids = ranked.argmax(1)[:, None]
-    else:
-        # A partition alone would choose arbitrarily among ties for the last place.
-        rows, columns = np.nonzero(ranked >= np.partition(ranked, -count, axis=1)[:, -count, None])
-        ordered = columns[np.lexsort((-ranked[rows, columns], rows))]
-        ids = ordered[np.searchsorted(rows, np.arange(len(ranked)))[:, None] + np.arange(count)]
-    shifted = logits - highest
-    chosen = np.take_along_axis(shifted, ids, axis=1)
-    return Candidates(ids, chosen - np.log(np.exp(shifted, out=shifted).sum(1, keepdims=True)))
+    return OnnxEngine(Session(root / MODEL, threads))

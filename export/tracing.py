@@ -13,7 +13,7 @@ from numbaformer.core.run import Run
 from numbaformer.core.tensor import Tensor, Tokens
 from numbaformer.export.graph import ExportError, Graph
 from numbaformer.export.padding import Cache, Padded, Padding
-from numbaformer.export.rules import RULES, embed
+from numbaformer.export.rules import RULES, embed, embed_segments, rotate
 from numbaformer.kernels.protocol import UNLIMITED, Buffer
 
 _BATCH = ("batch_size", "sequence_length")
@@ -69,7 +69,7 @@ class Tracing(Run):
             return function(*args, **kwargs)
         if function not in RULES:
             raise ExportError(f"the op {function.__name__} has no ONNX rule")
-        if isinstance(args[0], Tokens) and RULES[function] is not embed:
+        if isinstance(args[0], Tokens) and RULES[function] not in (embed, embed_segments):
             raise ExportError(
                 f"{function.__name__} was given tokens; if the module takes vectors, pass input_width"
             )
@@ -83,6 +83,8 @@ class Tracing(Run):
         value = RULES[function](self.graph, *operands, **options)
         if RULES[function] is embed:
             self._note_tables(*args, **kwargs)
+        elif RULES[function] is rotate:
+            self._note_rotations(*args, **kwargs)
         if result.layout not in self._paddings:
             self._paddings[result.layout] = operands[0].padding.pooled
         self._traced[result] = Padded(value, self._paddings[result.layout], result.width)
@@ -120,6 +122,9 @@ class Tracing(Run):
         sizes = table.shape[0], UNLIMITED if positions is None else positions.shape[0]
         self.limits = Limits(*map(min, self.limits, sizes))
 
+    def _note_rotations(self, x: Tensor, table: Any, **options: Any) -> None:
+        self.limits = self.limits._replace(max_length=min(self.limits.max_length, table.shape[0]))
+
 
 def call(model: Module, *inputs: Tensor | Tokens) -> Any:
     """`model(*inputs)`. A module need not be callable, and its call may take anything."""
@@ -131,7 +136,7 @@ def trace_module(model: Module, path: Path, opset: int, input_width: int | None)
     """One pass with no cache, from token ids or from vectors of `input_width`."""
     run = Tracing(model, opset)
     if input_width is None:
-        return run.save(path, "logits", call(model, _masked_ids(run)))
+        return run.save(path, getattr(model, "output_name", "logits"), call(model, _masked_ids(run)))
     features = run.graph.input("inputs_embeds", np.float32, (*_BATCH, input_width))
     padding = Padding(run.graph, run.graph.input("attention_mask", np.int64, _BATCH))
     return run.save(

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from numbaformer.core.layout import Paired
 from numbaformer.core.module import Module
 from numbaformer.core.run import Run
 from numbaformer.errors import Error
@@ -50,12 +51,17 @@ def compare_module(model: Module, path: Path, limits: Limits, width: int | None)
     for batch, length, _ in _SHAPES:
         inputs, mask = _batch(random, batch, length, limits)
         run = Run(model.device)
+        feeds = {"attention_mask": mask}
         if width is None:
-            name, expected = "input_ids", call(model, run.tokens(_unpadded(inputs, mask)))
+            sequences: list[Any] = _unpadded(inputs, mask)
+            if "token_type_ids" in session.inputs:
+                sequences = [Paired(ids.tolist(), 2) for ids in sequences]
+                feeds["token_type_ids"] = (mask.cumsum(1) > 2).astype(np.int64)
+            name, expected = "input_ids", call(model, run.tokens(sequences))
         else:
             inputs = random.standard_normal((*mask.shape, width), np.float32)
             name, expected = "inputs_embeds", call(model, run.tensor(_unpadded(inputs, mask)))
-        (found,) = _in_runtime(session.run, {name: inputs, "attention_mask": mask})
+        (found,) = _in_runtime(session.run, {name: inputs, **feeds})
         real = found[mask == 1] if not pooled and found.shape[:2] == mask.shape else found
         yield Comparison(mask.shape, real, expected.numpy())
 
@@ -76,7 +82,7 @@ def compare_translator(
         sources, source_mask = _batch(random, batch, source_length, limits[0])
         targets, run = _batch(random, batch, length, limits[1])[0], Run(model.device)
         expected = call(model, run.tokens(_unpadded(sources, source_mask)), run.tokens(targets)).numpy()
-        (memory,) = _in_runtime(encoder.run, {"input_ids": sources, "attention_mask": source_mask})
+        (memory,) = _in_runtime(encoder.run, encoder.feeds(sources, source_mask))
         rows = OnnxRows(decoder, batch, (memory, source_mask))
         yield Comparison(targets.shape, _in_pieces(rows, targets, np.ones_like(targets)), expected)
 

@@ -10,11 +10,21 @@ if TYPE_CHECKING:
     import numbaformer.functional as functional
     from numbaformer import export, nn, ops, reference, testing
     from numbaformer.core.decoding import Decoding
+    from numbaformer.core.layout import Paired
     from numbaformer.core.module import Module, Parameter
     from numbaformer.core.run import Run, Training
     from numbaformer.core.tensor import Loss, Tensor, Tokens
     from numbaformer.errors import DeviceError, Error, InputError
-    from numbaformer.models import Classifier, LanguageModel, Model, Seq2Seq
+    from numbaformer.models import (
+        Classifier,
+        Encoder,
+        LanguageModel,
+        MaskedLanguageModel,
+        Model,
+        Seq2Seq,
+        Tagger,
+    )
+    from numbaformer.models.engine import generate
     from numbaformer.models.storage import load_weights, save_weights
     from numbaformer.nn import Config
     from numbaformer.ops import custom_op
@@ -28,11 +38,13 @@ _SUBMODULES = {name: name for name in ("export", "functional", "nn", "ops", "ref
 _SUBMODULES["schedules"] = "training.schedules"
 _HOMES = {
     "core.decoding": ("Decoding",),
+    "core.layout": ("Paired",),
     "core.module": ("Module", "Parameter"),
     "core.run": ("Run", "Training"),
     "core.tensor": ("Loss", "Tensor", "Tokens"),
     "errors": ("DeviceError", "Error", "InputError"),
-    "models": ("Classifier", "LanguageModel", "Model", "Seq2Seq"),
+    "models": ("Classifier", "Encoder", "LanguageModel", "MaskedLanguageModel", "Model", "Seq2Seq", "Tagger"),
+    "models.engine": ("generate",),
     "models.storage": ("load_weights", "save_weights"),
     "nn": ("Config",),
     "ops": ("custom_op",),
@@ -43,10 +55,11 @@ _HOMES = {
 }
 
 __all__ = [
-    "AdamW", "Classifier", "Config", "Decoding", "DeviceError", "Error", "InputError", "LanguageModel",
-    "Loss", "Model", "Module", "Parameter", "Pipeline", "Profile", "Run", "Seq2Seq", "Tensor", "Tokens",
-    "Trainer", "Training", "custom_op", "export", "functional", "load", "load_weights", "nn", "ops",
-    "reference", "save_weights", "schedules", "testing", "train",
+    "AdamW", "Classifier", "Config", "Decoding", "DeviceError", "Encoder", "Error", "InputError",
+    "LanguageModel", "Loss", "MaskedLanguageModel", "Model", "Module", "Paired", "Parameter", "Pipeline",
+    "Profile", "Run", "Seq2Seq", "Tagger", "Tensor", "Tokens", "Trainer", "Training", "custom_op", "export",
+    "functional", "generate", "load", "load_weights", "nn", "ops", "reference", "save_weights", "schedules",
+    "testing", "train",
 ]  # fmt: skip
 
 

@@ -25,6 +25,9 @@ __all__ = [
     "linear",
     "log_softmax",
     "mean_rows",
+    "rms_norm",
+    "rotate",
+    "swiglu",
 ]
 
 Array: TypeAlias = NDArray[np.float64]
@@ -42,9 +45,11 @@ def _as_rows(x: Array) -> Array:
 
 
 def activate(x: ArrayLike, activation: str | None) -> Differentiated:
-    """`relu`, `gelu`, `gelu_tanh`, or None for the identity. The backward gives (dx,)."""
+    """`relu`, `gelu`, `gelu_tanh`, `tanh`, or None for the identity. The backward gives (dx,)."""
     z = _real(x)
-    # Each is z times a gate.
+    if activation == "tanh":
+        return np.tanh(z), lambda dout: (_real(dout) * (1 - np.tanh(z) ** 2),)
+    # Each of the others is z times a gate.
     if activation is None:
         gate, gate_slope = np.ones_like(z), np.zeros_like(z)
     elif activation == "relu":
@@ -101,6 +106,43 @@ def layer_norm(x: ArrayLike, weight: ArrayLike, bias: ArrayLike, eps: float = 1e
         return dx / deviation, _as_rows(dy * normal).sum(0), _as_rows(dy).sum(0)
 
     return normal * gain + _real(bias), backward
+
+
+def rms_norm(x: ArrayLike, weight: ArrayLike, eps: float = 1e-5) -> Differentiated:
+    """Scale the last axis to a mean square of 1. The backward gives (dx, dweight)."""
+    inputs, gain = _real(x), _real(weight)
+    root = np.sqrt((inputs**2).mean(-1, keepdims=True) + eps)
+    normal = inputs / root
+
+    def backward(dout: ArrayLike) -> tuple[Array, ...]:
+        dnormal = _real(dout) * gain
+        dx = dnormal - normal * (dnormal * normal).mean(-1, keepdims=True)
+        return dx / root, _as_rows(_real(dout) * normal).sum(0)
+
+    return normal * gain, backward
+
+
+def swiglu(x: ArrayLike) -> Differentiated:
+    """g · sigmoid(g) · v, for the halves g and v of the last axis. The backward gives (dx,)."""
+    gates, values = np.split(_real(x), 2, axis=-1)
+    sigmoid = np.exp(-np.logaddexp(0, -gates))
+
+    def backward(dout: ArrayLike) -> tuple[Array, ...]:
+        slope = sigmoid + gates * sigmoid * (1 - sigmoid)
+        return (np.concatenate([_real(dout) * values * slope, _real(dout) * gates * sigmoid], axis=-1),)
+
+    return gates * sigmoid * values, backward
+
+
+def rotate(x: ArrayLike, angles: ArrayLike) -> Differentiated:
+    """Turn the points that the two halves of the last axis make. The backward gives (dx,)."""
+
+    def turned(values: ArrayLike, by: Array) -> Array:
+        real, imaginary = np.split(_real(values), 2, axis=-1)
+        points = (real + 1j * imaginary) * np.exp(1j * by)
+        return np.concatenate([points.real, points.imag], axis=-1)
+
+    return turned(x, _real(angles)), lambda dout: (turned(dout, -_real(angles)),)
 
 
 def attention_weights(

@@ -5,7 +5,7 @@ that has finished leaves the batch.
 """
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple, Protocol, TypeAlias
 
@@ -44,6 +44,10 @@ class Engine(Protocol):
     @property
     def vocab_size(self) -> int:
         """How many ids there are."""
+
+    @property
+    def max_length(self) -> int:
+        """How many positions there are."""
 
     def start(self, prefixes: Sequence[Tokens], sources: Sequence[Tokens] | None, steps: int) -> Rows:
         """One row for each prefix, none of them empty. `advance` will be called fewer than `steps` times.
@@ -96,6 +100,11 @@ class Strategy:
         if self.temperature == 0 and (self.top_k is not None or self.top_p < 1):
             raise InputError("top_k and top_p apply to sampling: give a temperature above 0 as well")
 
+    def checked_limit(self, max_new_tokens: int | None) -> int | None:
+        if max_new_tokens is not None and not _is_whole(max_new_tokens, max(1, self.min_new_tokens)):
+            raise InputError(f"max_new_tokens must be at least 1 and min_new_tokens, not {max_new_tokens}")
+        return max_new_tokens
+
 
 def generate(
     engine: Engine,
@@ -118,35 +127,76 @@ def generate(
             raise InputError(f"there are {count} prefixes but {len(values)} {name}")
     if count == 0:
         return []
-    each_limit = np.broadcast_to(np.asarray(limits, np.int64), count)
-    if each_limit.min() < 1:
-        raise InputError(f"the limit on new tokens must be at least 1, not {each_limit.min()}")
-    if any(len(prefix) == 0 for prefix in prefixes):
-        raise InputError("a prompt needs at least one token")
-    rows = engine.start(prefixes, sources, int(each_limit.max()))
-    search = _Search(rows, engine.vocab_size, each_limit, -1 if end is None else end, strategy)
+    search = _begin(engine, prefixes, sources, limits, end, strategy)
     if strategy.beams > 1:
         return search.with_beams()
     return search.token_by_token(range(count) if keys is None else keys)
 
 
+def stream(
+    engine: Engine, prefix: Tokens, *, limit: int, end: int | None, strategy: Strategy, key: int = 0
+) -> Iterator[int]:
+    """The tokens that `generate` gives a language model's prompt, each as soon as it is chosen."""
+    if strategy.beams > 1:
+        raise InputError("beam search cannot stream: it knows its first token only at the end")
+    steps = _begin(engine, [prefix], None, limit, end, strategy).steps([key])
+    return (int(tokens[0]) for _, tokens, _ in steps if tokens[0] != end)
+
+
+def _begin(
+    engine: Engine,
+    prefixes: Sequence[Tokens],
+    sources: Sequence[Tokens] | None,
+    limits: int | Sequence[int],
+    end: int | None,
+    strategy: Strategy,
+) -> "_Search":
+    each_limit = np.broadcast_to(np.asarray(limits, np.int64), len(prefixes))
+    if each_limit.min() < 1:
+        raise InputError(f"the limit on new tokens must be at least 1, not {each_limit.min()}")
+    if any(len(prefix) == 0 for prefix in prefixes):
+        raise InputError("a prompt needs at least one token")
+    rows = engine.start(prefixes, sources, int(each_limit.max()))
+    if sources is None and max(map(len, prefixes)) + each_limit.max() > engine.max_length:
+        rows = _Sliding(engine, rows, [list(prefix) for prefix in prefixes])
+    return _Search(rows, engine.vocab_size, each_limit, -1 if end is None else end, strategy)
+
+
+@dataclass
+class _Sliding:
+    """A language model's rows past its context: one that outgrows it goes on from its newer half."""
+
+    engine: Engine
+    rows: Rows
+    contexts: list[list[int]]
+
+    def candidates(self, count: int) -> Candidates:
+        return self.rows.candidates(count)
+
+    def advance(self, parents: Integers, tokens: Integers) -> None:
+        limit = self.engine.max_length
+        grown = [[*self.contexts[row], token] for row, token in zip(parents, tokens.tolist(), strict=True)]
+        self.contexts = [ids if len(ids) <= limit else ids[-max(1, limit // 2) :] for ids in grown]
+        if max(map(len, grown)) > limit:
+            self.rows = self.engine.start(self.contexts, None, limit)
+        else:
+            self.rows.advance(parents, tokens)
+
+
 def best_candidates(logits: NDArray[np.floating[Any]], count: int) -> Candidates:
-    """The candidates of `[rows, vocabulary]` logits, for engines that hold them in NumPy."""
-    shifted = logits - logits.max(axis=1, keepdims=True)
-    log_sum = np.log(np.exp(shifted).sum(axis=1, keepdims=True))
-    if count > 32:
-        ids = np.argsort(-shifted, axis=1, kind="stable")[:, :count]
-        return Candidates(ids, np.take_along_axis(shifted, ids, axis=1) - log_sum)
-    # A few passes of argmax beat a partition, and break ties towards the lower id.
-    every_row = np.arange(len(logits))
-    ids = np.empty((len(logits), count), np.int64)
-    values = np.empty((len(logits), count), shifted.dtype)
-    np.maximum(shifted, np.finfo(shifted.dtype).min, out=shifted)  # -inf is kept to mark those taken
-    for place in range(count):
-        ids[:, place] = best = shifted.argmax(axis=1)
-        values[:, place] = shifted[every_row, best]
-        shifted[every_row, best] = -np.inf
-    return Candidates(ids, values - log_sum)
+    """Each row's `count` highest logits, best first and the lower id on a tie, as log-probabilities."""
+    highest = logits.max(1, keepdims=True)
+    ranked = np.where(np.isnan(logits), -np.inf, logits) if np.isnan(highest).any() else logits
+    if count == 1:
+        ids = ranked.argmax(1)[:, None]
+    else:
+        # A partition alone would choose arbitrarily among ties for the last place.
+        rows, columns = np.nonzero(ranked >= np.partition(ranked, -count, axis=1)[:, -count, None])
+        ordered = columns[np.lexsort((-ranked[rows, columns], rows))]
+        ids = ordered[np.searchsorted(rows, np.arange(len(ranked)))[:, None] + np.arange(count)]
+    shifted = logits - highest
+    chosen = np.take_along_axis(shifted, ids, axis=1)
+    return Candidates(ids, chosen - np.log(np.exp(shifted, out=shifted).sum(1, keepdims=True)))
 
 
 @dataclass
@@ -170,13 +220,20 @@ class _Search:
         return ids, log_probs
 
     def token_by_token(self, keys: Sequence[int]) -> list[Hypothesis]:
-        """Greedy search or sampling: one row a sequence."""
+        written: list[list[int]] = [[] for _ in keys]
+        totals = np.zeros(len(keys))
+        for owners, tokens, log_probs in self.steps(keys):
+            totals[owners] += log_probs
+            for owner, token in zip(owners.tolist(), tokens.tolist(), strict=True):
+                written[owner].append(token)
+        return [self.hypothesis(tokens, total) for tokens, total in zip(written, totals, strict=True)]
+
+    def steps(self, keys: Sequence[int]) -> Iterator[tuple[Integers, Integers, NDArray[np.float64]]]:
+        """Greedy search or sampling. Each step gives the unfinished sequences, their tokens and log-probs."""
         strategy, count = self.strategy, len(self.limits)
         sampling = strategy.temperature > 0
         generators = [np.random.default_rng([strategy.seed, key]) for key in keys] if sampling else []
         width = (strategy.top_k or self.vocab_size) if sampling else 1
-        written: list[list[int]] = [[] for _ in range(count)]
-        totals = np.zeros(count)
         owners = np.arange(count)  # the sequence of each row
         for length in range(1, int(self.limits.max()) + 1):
             ids, log_probs = self.candidates(width, length)
@@ -185,15 +242,12 @@ class _Search:
                 choices = _draw(log_probs, strategy, np.array([generators[i].random() for i in owners]))
             every_row = np.arange(len(owners))
             tokens = ids[every_row, choices]
-            totals[owners] += log_probs[every_row, choices]
-            for owner, token in zip(owners.tolist(), tokens.tolist(), strict=True):
-                written[owner].append(token)
+            yield owners, tokens, log_probs[every_row, choices]
             alive = np.flatnonzero((tokens != self.end) & (length < self.limits[owners]))
             if len(alive) == 0:
                 break
             self.rows.advance(alive, tokens[alive])
             owners = owners[alive]
-        return [self.hypothesis(tokens, total) for tokens, total in zip(written, totals, strict=True)]
 
     def with_beams(self) -> list[Hypothesis]:
         """Each hypothesis that finishes narrows its sequence's beam by one.

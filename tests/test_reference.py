@@ -15,6 +15,10 @@ FEED_FORWARD = [(2, 3, 4), (5, 4), (5,), (3, 5), (3,)]
 CASES = {
     "linear": (reference.linear, [(2, 3, 4), (5, 4), (5,)], {}),
     "layer_norm": (reference.layer_norm, [(2, 3, 5), (5,), (5,)], {"eps": 0.01}),
+    "rms_norm": (reference.rms_norm, [(2, 3, 5), (5,)], {"eps": 0.01}),
+    "swiglu": (reference.swiglu, [(3, 6)], {}),
+    "rotate": (reference.rotate, [(2, 4)], {"angles": [[0.3, 2.0], [-1.0, 5.0]]}),
+    "tanh": (reference.activate, [(3, 4)], {"activation": "tanh"}),
     "relu": (reference.feed_forward, FEED_FORWARD, {"activation": "relu"}),
     "gelu": (reference.feed_forward, FEED_FORWARD, {"activation": "gelu"}),
     "gelu_tanh": (reference.feed_forward, FEED_FORWARD, {"activation": "gelu_tanh"}),

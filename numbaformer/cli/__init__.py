@@ -11,8 +11,9 @@ import typer
 
 from numbaformer.cli.check import check
 from numbaformer.cli.demo import demo
+from numbaformer.cli.predict import embed, predict
 from numbaformer.cli.train import TrainCommand, train
-from numbaformer.cli.use import evaluate, export, predict
+from numbaformer.cli.use import evaluate, export
 from numbaformer.errors import Error
 
 _app = typer.Typer(
@@ -23,7 +24,7 @@ _app = typer.Typer(
     pretty_exceptions_enable=False,
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110},
 )
-for _command in (demo, train, predict, evaluate, export, check):
+for _command in (demo, train, predict, embed, evaluate, export, check):
     _app.command(cls=TrainCommand if _command is train else None)(_command)
 
 
@@ -49,7 +50,7 @@ def main(arguments: Sequence[str] | None = None) -> None:
     except OSError as error:
         _fail(f"{os.fsdecode(error.filename)}: {error.strerror}" if error.filename else str(error))
     except MemoryError:
-        _fail("there is not enough memory: try a smaller --preset, --batch-tokens or --beams")
+        _fail("there is not enough memory: try a smaller --preset, --batch-size, --max-length or --beams")
     finally:
         logger.removeHandler(notes)
 

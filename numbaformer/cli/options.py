@@ -1,6 +1,5 @@
 """Arguments that several commands share. None leaves the choice to the library."""
 
-from pathlib import Path
 from typing import Annotated, Any
 
 import typer
@@ -10,13 +9,20 @@ def option(metavar: str, description: str) -> Any:
     return typer.Option(metavar=metavar, help=description, show_default=False)
 
 
-ModelFolder = Annotated[Path, typer.Argument(metavar="MODEL", help="A folder that train or export wrote.")]
+ModelFolder = Annotated[
+    str,
+    typer.Argument(
+        metavar="MODEL", help="A folder that train or export wrote, or a Hugging Face name or folder."
+    ),
+]
 Device = Annotated[str | None, option("cpu|cuda", "Where to compute. [default: cpu]")]
 Precision = Annotated[
     str | None, option("NAME", "float32 or bfloat16; on cuda also tf32. [default: float32]")
 ]
 Threads = Annotated[int | None, option("N", "How many processor threads to use. [default: all]")]
-Columns = Annotated[str | None, option("A,B", "A table's columns: names or numbers from 1, the target last.")]
+Columns = Annotated[
+    str | None, option("A,B[,C]", "A table's columns: names or numbers from 1, the target last.")
+]
 Header = Annotated[
     bool | None,
     typer.Option("--header/--no-header", help="Whether row 1 names the columns.", show_default=False),
@@ -24,7 +30,9 @@ Header = Annotated[
 Encoding = Annotated[str | None, option("NAME", "The files' encoding, such as gb18030. [default: detected]")]
 Beams = Annotated[int | None, option("N", "The width of beam search. [default: 1, which is greedy]")]
 LengthPenalty = Annotated[float | None, option("X", "Beams rank by log-probability / length^X. [default: 1]")]
-MaxNewTokens = Annotated[int | None, option("N", "The most tokens to write. [default: by the line's length]")]
+MaxNewTokens = Annotated[
+    int | None, option("N", "The most tokens to write. [default: 100 for lm; else by the line's length]")
+]
 
 
 def given(**options: Any) -> dict[str, Any]:

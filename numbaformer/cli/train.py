@@ -22,12 +22,22 @@ class TrainCommand(TyperCommand):
 
 
 def train(
-    task: Annotated[str, typer.Argument(metavar="TASK", help="What to learn: translate.")],
+    task: Annotated[str, typer.Argument(metavar="TASK", help="translate, classify, tag, lm or mlm.")],
     out: Annotated[Path, option("DIR", "The folder for the model. It must not hold one already.")],
     data: Annotated[
-        list[Path] | None, typer.Argument(metavar="FILE", help="Two line-aligned files, or one table.")
+        list[Path] | None,
+        typer.Argument(metavar="FILE", help="A table; or two line-aligned files, CoNLL or plain text."),
     ] = None,
     valid: Annotated[list[Path] | None, option("FILE...", "Validation data. [default: 5% held out]")] = None,
+    from_: Annotated[
+        str | None,
+        typer.Option(
+            "--from", metavar="MODEL", help="Fine-tune this folder or Hugging Face model.", show_default=False
+        ),
+    ] = None,
+    freeze: Annotated[
+        int | None, option("N", "Keep the embeddings and the lowest N layers as they are.")
+    ] = None,
     preset: Annotated[str | None, option("NAME", "tiny, small or base. [default: tiny]")] = None,
     epochs: Annotated[int | None, option("N", "Stop after N passes over the data.")] = None,
     steps: Annotated[int | None, option("N", "Stop after N updates.")] = None,
@@ -45,19 +55,35 @@ def train(
         option("bpe|characters|FILE", "Learn a vocabulary, or read a tokenizer.json. [default: bpe]"),
     ] = None,
     vocab_size: Annotated[int | None, option("N", "The most tokens that a learned vocabulary has.")] = None,
-    max_length: Annotated[int | None, option("N", "The most tokens in a sentence. [default: 1024]")] = None,
+    max_length: Annotated[int | None, option("N", "The most tokens that the model reads at once.")] = None,
     width: Annotated[int | None, option("N", "Features a token.")] = None,
     heads: Annotated[int | None, option("N", "Attention heads; they must divide the width.")] = None,
     ffn_width: Annotated[int | None, option("N", "Features inside a feed-forward layer.")] = None,
-    layers: Annotated[int | None, option("N", "Blocks in the encoder, and in the decoder.")] = None,
-    norm: Annotated[str | None, option("post|pre", "Where LayerNorm stands.")] = None,
+    layers: Annotated[int | None, option("N", "Blocks in each stack.")] = None,
+    norm: Annotated[str | None, option("post|pre", "Where the norm stands.")] = None,
+    activation: Annotated[str | None, option("NAME", "relu, gelu, gelu_tanh or swiglu.")] = None,
+    positions: Annotated[str | None, option("NAME", "sinusoidal, learned or rotary.")] = None,
+    rms_norm: Annotated[
+        bool | None,
+        typer.Option("--rms-norm/--layer-norm", help="Which norm. [default: LayerNorm]", show_default=False),
+    ] = None,
     dropout: Annotated[float | None, option("X", "The dropout rate.")] = None,
     lr: Annotated[float | None, option("X", "The peak learning rate.")] = None,
     warmup: Annotated[int | None, option("STEPS", "How long the rate takes to reach its peak.")] = None,
-    batch_tokens: Annotated[int | None, option("N", "Target tokens a batch.")] = None,
+    batch_tokens: Annotated[
+        int | None, option("N", "Tokens a batch; of a translation, the target's.")
+    ] = None,
     batch_size: Annotated[int | None, option("N", "Examples a batch, instead of --batch-tokens.")] = None,
     accumulate: Annotated[int | None, option("N", "Batches an update. [default: 1]")] = None,
-    label_smoothing: Annotated[float | None, option("X", "Label smoothing. [default: 0.1]")] = None,
+    label_smoothing: Annotated[
+        float | None, option("X", "Label smoothing. [default: 0.1 for translate, else 0]")
+    ] = None,
+    balance: Annotated[
+        bool | None,
+        typer.Option(
+            "--balance/--no-balance", help="In classify, weight rare labels up.", show_default=False
+        ),
+    ] = None,
     weight_decay: Annotated[float | None, option("X", "AdamW's weight decay. [default: 0.01]")] = None,
     clip_norm: Annotated[float | None, option("X", "The largest gradient norm. [default: 1]")] = None,
     seed: Annotated[int | None, option("N", "Fixes the weights, the order and dropout. [default: 0]")] = None,

@@ -1,11 +1,8 @@
-"""`numbaformer predict`, `evaluate` and `export`: what is done with a trained model."""
+"""`numbaformer evaluate` and `export`."""
 
 import json
-import logging
-import sys
-from collections.abc import Iterable
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
@@ -24,64 +21,13 @@ from numbaformer.cli.options import (
     option,
 )
 from numbaformer.errors import InputError
-from numbaformer.text.columns import Selection, select
-from numbaformer.text.lines import decode, read_lines, split_lines, unpack
-from numbaformer.text.tables import TABLE_SUFFIXES, Row, read_table, suffix, write_table
 
-log = logging.getLogger(__name__)
-
-
-def predict(
-    model: ModelFolder,
-    file: Annotated[
-        Path | None, typer.Argument(metavar="FILE", help="One text a line. [default: standard input]")
-    ] = None,
-    beams: Beams = None,
-    length_penalty: LengthPenalty = None,
-    max_new_tokens: MaxNewTokens = None,
-    min_new_tokens: Annotated[int | None, option("N", "The fewest tokens to write.")] = None,
-    temperature: Annotated[float | None, option("X", "Sample, if above 0. [default: 0]")] = None,
-    top_k: Annotated[int | None, option("N", "Sample among the N likeliest tokens.")] = None,
-    top_p: Annotated[float | None, option("X", "Sample among the likeliest that make up this share.")] = None,
-    seed: Annotated[int | None, option("N", "Fixes the samples. [default: 0]")] = None,
-    as_json: Annotated[bool, typer.Option("--json", help="Print a JSON object for each line.")] = False,
-    out: Annotated[
-        Path | None, option("TABLE", "Write the rows, with predictions, as .csv, .tsv, .jsonl or .xlsx.")
-    ] = None,
-    device: Device = None,
-    precision: Precision = None,
-    threads: Threads = None,
-    columns: Annotated[str | None, option("A", "FILE is a table, and this is the column to read.")] = None,
-    header: Header = None,
-    encoding: Encoding = None,
-) -> None:
-    """Translate: exactly one line out for each line in."""
-    from numbaformer import pipeline
-
-    if out is not None:
-        _check_destination(out, as_json)
-    options = given(beams=beams, length_penalty=length_penalty, temperature=temperature, seed=seed)
-    options |= given(max_new_tokens=max_new_tokens, min_new_tokens=min_new_tokens, top_k=top_k, top_p=top_p)
-    pipe = pipeline.load(model, **given(device=device, precision=precision, threads=threads))
-    for names, rows, values in _inputs(file, out is not None, columns, header, encoding):
-        texts = [text for [text] in values]
-        found = pipe.predict_with_confidence(texts, **options)
-        if out is not None:
-            cells = [[*row.cells, text, round(p, 4)] for row, (text, p) in zip(rows, found, strict=True)]
-            write_table(out, [*names, "prediction", "confidence"], cells)
-            log.info(f"Wrote {len(cells):,} rows to {out}.")
-            return
-        for source, (text, confidence) in zip(texts, found, strict=True):
-            record = {"input": source, "prediction": text, "confidence": round(confidence, 4)}
-            print(_one_line(json.dumps(record, ensure_ascii=False) if as_json else text))
-        sys.stdout.flush()
+_WIDEST_MATRIX = 30  # labels; --json gives any
 
 
 def evaluate(
     model: ModelFolder,
-    files: Annotated[
-        list[Path], typer.Argument(metavar="FILE", help="Two line-aligned files, or one table.")
-    ],
+    files: Annotated[list[Path], typer.Argument(metavar="FILE", help="Data in any form that train takes.")],
     beams: Beams = None,
     length_penalty: LengthPenalty = None,
     max_new_tokens: MaxNewTokens = None,
@@ -93,68 +39,65 @@ def evaluate(
     header: Header = None,
     encoding: Encoding = None,
 ) -> None:
-    """Score a model against reference translations: BLEU and chrF, from 0 to 100."""
+    """Score a model by its task's metrics. All but a loss and a perplexity run from 0 to 100."""
     from numbaformer import pipeline
 
     pipe = pipeline.load(model, **given(device=device, precision=precision, threads=threads))
     options = given(beams=beams, length_penalty=length_penalty, max_new_tokens=max_new_tokens)
     scores = pipe.evaluate(files, columns=columns, header=header, encoding=encoding, **options)
     if as_json:
-        print(json.dumps(scores))
+        print(json.dumps(scores, ensure_ascii=False))
         return
     for name, value in scores.items():
-        print(f"{name:<10} {value:.2f}" if isinstance(value, float) else f"{name:<10} {value}")
+        if not isinstance(value, dict):
+            print(f"{name:<10} {_shown(value, 4 if name == 'loss' else 2)}")
+        elif name != "confusion":
+            _print_table("label", value)
+        elif len(value) <= _WIDEST_MATRIX:
+            _print_table("true \\ predicted", value)
 
 
 def export(
-    model: Annotated[Path, typer.Argument(metavar="MODEL", help="A folder that train wrote.")],
-    out: Annotated[Path, option("DIR", "The folder for the graphs. It must not hold a model already.")],
+    model: Annotated[
+        str, typer.Argument(metavar="MODEL", help="A folder that train wrote, or a Hugging Face model.")
+    ],
+    out: Annotated[Path, option("DIR", "The folder to write. It must be new or empty.")],
     opset: Annotated[int, typer.Option(metavar="N", help="The ONNX operator set.")] = 18,
+    kind: Annotated[
+        str, typer.Option("--format", metavar="onnx|transformers", help="What to write.")
+    ] = "onnx",
 ) -> None:
-    """Write a model as ONNX, and check it in ONNX Runtime."""
+    """Write a model as ONNX, and check it in ONNX Runtime; or write it for the transformers library."""
     from numbaformer import pipeline
     from numbaformer.export import to_onnx
 
+    if kind not in ("onnx", "transformers"):
+        raise InputError(f"--format must be onnx or transformers, not {kind!r}")
+    if kind == "transformers":
+        pipeline.load(model).to_transformers(out)
+        print(f"Wrote {out}, which the transformers library loads with from_pretrained.")
+        return
     to_onnx(pipeline.load(model), out, opset=opset)
     print(f"Exported to {out}. In ONNX Runtime it agrees with the native model.")
 
 
-def _check_destination(out: Path, as_json: bool) -> None:
-    if as_json:
-        raise InputError("give --json or --out, not both; --out can name a .jsonl file")
-    if suffix(out) not in TABLE_SUFFIXES:
-        raise InputError(f"--out must end in .csv, .tsv, .jsonl or .xlsx. For plain lines, use > {out}")
-    if out.exists():
-        raise InputError(f"{out} exists already: choose another name")
-    if not out.parent.is_dir():
-        raise InputError(f"there is no folder {out.parent}")
+def _print_table(corner: str, rows: dict[str, dict[str, Any]]) -> None:
+    """Labels are users' text, so nothing here reads markup."""
+    from rich.cells import cell_len
+
+    columns = list(dict.fromkeys(name for row in rows.values() for name in row))
+    lines = [
+        [corner, *columns],
+        *([name, *(_shown(row.get(c, 0)) for c in columns)] for name, row in rows.items()),
+    ]
+    widths = [max(map(cell_len, column)) for column in zip(*lines, strict=True)]
+    print()
+    for line in lines:
+        gaps = [" " * (width - cell_len(cell)) for cell, width in zip(line, widths, strict=True)]
+        print(
+            line[0] + gaps[0], *(gap + cell for gap, cell in zip(gaps[1:], line[1:], strict=True)), sep="  "
+        )
 
 
-def _inputs(
-    file: Path | None, to_table: bool, columns: str | None, header: bool | None, encoding: str | None
-) -> Iterable[Selection]:
-    """The texts to translate: all at once, or a line at a time as they are typed."""
-    if file is None or str(file) == "-":
-        if columns is not None:
-            raise InputError("--columns needs a FILE, not standard input")
-        if sys.stdin.isatty() and not to_table:
-            log.info("Type a sentence and press Enter. Ctrl-C stops.")
-            return (_as_rows([line.rstrip("\n")]) for line in sys.stdin)
-        lines = split_lines(decode(unpack(sys.stdin.buffer.read(), "the input"), "the input", encoding))
-    elif columns is not None or suffix(file) == ".xlsx" or (to_table and suffix(file) in TABLE_SUFFIXES):
-        return [select(read_table(file, encoding), 1, columns, header)]
-    else:
-        if suffix(file) in TABLE_SUFFIXES:
-            log.warning(f"Each whole line of {file} is one text. To read it as a table, give --columns.")
-        lines = read_lines(file, encoding)
-    return [_as_rows(lines[1:] if header else lines)]
-
-
-def _as_rows(lines: list[str]) -> Selection:
-    rows = [Row(number, [line]) for number, line in enumerate(lines, 1)]
-    return Selection(["input"], rows, [row.cells for row in rows])
-
-
-def _one_line(text: str) -> str:
-    """Escape, as JSON would, whatever some reader takes for the end of a line."""
-    return text.translate({ord(c): json.dumps(c)[1:-1] for c in "\n\r\v\f\x1c\x1d\x1e\x85\u2028\u2029"})
+def _shown(value: object, digits: int = 2) -> str:
+    return f"{value:.{digits}f}" if isinstance(value, float) else str(value)

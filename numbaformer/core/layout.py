@@ -1,7 +1,7 @@
 """Batches without padding: sequences lie end to end, and a layout says where each one starts."""
 
 import struct
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from functools import cached_property
 from itertools import chain
 from typing import Any, TypeAlias
@@ -14,6 +14,22 @@ from numbaformer.kernels.protocol import Backend, Buffer, Indices, Spans
 
 Integers: TypeAlias = NDArray[np.integer[Any]]
 Sequences: TypeAlias = Sequence[Sequence[int] | Integers] | Integers
+
+
+class Paired(list[int]):
+    """One sequence that holds two texts. The second starts at the index `second`."""
+
+    def __init__(self, ids: Iterable[int], second: int) -> None:
+        super().__init__(ids)
+        self.second = second
+
+
+def pack_segments(sequences: Sequences) -> Integers | None:
+    """For all the ids end to end, 1 in a second text and 0 elsewhere. None if nothing is `Paired`."""
+    if not any(isinstance(ids, Paired) for ids in sequences):
+        return None
+    seconds = [np.arange(len(ids)) >= getattr(ids, "second", len(ids)) for ids in sequences]
+    return np.concatenate(seconds).astype(np.int64)
 
 
 def pack(sequences: Sequences, name: str = "sequences") -> tuple[Integers, Integers]:
@@ -87,6 +103,17 @@ class Layout:
 
     def sequence_of(self, row: int) -> int:
         return int(np.searchsorted(self.starts + self.lengths, row, side="right"))
+
+    def check_reach(self, limit: int) -> None:
+        if self.reach > limit:
+            longest = self.sequence_of(int(self.host_positions.argmax()))
+            raise InputError(f"sequence {longest} has {self.reach} positions, but max_length is {limit}")
+
+    def among(self, chosen: NDArray[np.bool_]) -> "Layout":
+        """The same sequences with only the chosen rows."""
+        before = np.concatenate([[0], chosen.cumsum()])
+        lengths = before[self.starts + self.lengths] - before[self.starts]
+        return Layout(self._backend, lengths, row_keys=self.row_keys)
 
     @cached_property
     def pooled(self) -> "Layout":

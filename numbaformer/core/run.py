@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from numbaformer.core.activity import announce
-from numbaformer.core.layout import Integers, Layout, Sequences, pack
+from numbaformer.core.layout import Integers, Layout, Sequences, pack, pack_segments
 from numbaformer.core.module import Parameter
 from numbaformer.core.tensor import Gradient, Tensor, Tokens
 from numbaformer.errors import InputError
@@ -38,13 +38,16 @@ class Run:
 
     training = False
     _op = ""  # the latest to be applied
+    _all_frozen = True  # so far, nothing that wants a gradient has entered the run
 
     def __init__(self, device: str = "cpu", precision: str = "float32") -> None:
         self.backend = get_backend(device, precision)
 
-    def tokens(self, sequences: Sequences) -> Tokens:
-        """A batch of sequences of token ids, of any lengths."""
-        return self.packed_tokens(*pack(sequences))
+    def tokens(self, sequences: Sequences, name: str = "sequences") -> Tokens:
+        """A batch of sequences of token ids, of any lengths. Errors call it `name`."""
+        tokens = self.packed_tokens(*pack(sequences, name))
+        tokens.segments = pack_segments(sequences)
+        return tokens
 
     def packed_tokens(self, ids: Integers, lengths: Integers) -> Tokens:
         return Tokens(self, self.layout(lengths), ids, ordered=self.training)
@@ -54,6 +57,7 @@ class Run:
         arrays = [np.asarray(sequence, np.float32) for sequence in sequences]
         if any(a.ndim != 2 or not a.shape[1] for a in arrays) or len({a.shape[1] for a in arrays}) != 1:
             raise InputError(f"expected [length, width] arrays of one width, not {[a.shape for a in arrays]}")
+        self._all_frozen = False
         layout = self.layout(np.array([len(array) for array in arrays]))
         return Tensor(self, layout, self.backend.upload(np.concatenate(arrays)))
 
@@ -82,8 +86,10 @@ class Run:
             )
         if not parameter.trainable:
             parameter.grad = None
-        elif self.training and parameter.grad is None:
-            parameter.grad = parameter.allocate(parameter.device)
+        elif self.training:
+            self._all_frozen = False
+            if parameter.grad is None:
+                parameter.grad = parameter.allocate(parameter.device)
 
     def dropout(self, rate: float, layout: Layout) -> Dropout | None:
         return None
@@ -131,7 +137,8 @@ class Training(Run):
         return Dropout(layout.dropout_keys, site, round(rate * 65536), 1 / (1 - rate))
 
     def record(self, out: Tensor, backward: Callable[[Buffer], None]) -> Tensor:
-        self._tape.append((self._op, out.gradient, backward))
+        if not self._all_frozen:  # frozen lower layers need no backward pass
+            self._tape.append((self._op, out.gradient, backward))
         return out
 
     def backward(self, result: Tensor, gradient: ArrayLike | None = None) -> None:

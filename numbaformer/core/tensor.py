@@ -67,6 +67,7 @@ class Tokens:
     def __init__(self, run: "Run", layout: Layout, ids: Integers, ordered: bool = False) -> None:
         self.run, self.layout, self.ids = run, layout, ids
         self.indices = stage_indices(run.backend, ids, ordered)
+        self.segments: Integers | None = None  # 1 in the second text of a pair
 
     def check_below(self, limit: int, what: str, among: str) -> None:
         if len(self.ids) and (self.ids.min() < 0 or self.ids.max() >= limit):

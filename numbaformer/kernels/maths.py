@@ -59,10 +59,36 @@ def gelu_slope(x: Values) -> Values:
     return _normal_cdf(x, bell) + x * bell * _NORMAL_PEAK
 
 
-def _tanh_gate(x: Values) -> Values:
-    """(1 + tanh(u)) / 2, which is the logistic function of 2u, in a form that cannot overflow."""
-    small = exp2(abs(x * (x * x * _TANH_CUBIC + _TANH_LINEAR)) * -LOG2_E)
+def _logistic(x: Values) -> Values:
+    """1 / (1 + exp(-x)), in a form that cannot overflow."""
+    small = exp2(abs(x) * -LOG2_E)
     return where(x < 0.0, small, 1.0) / (small + 1.0)
+
+
+def silu(x: Values) -> Values:
+    return x * _logistic(x)
+
+
+def silu_slope(x: Values) -> Values:
+    gate = _logistic(x)
+    return gate + gate * (1.0 - gate) * x
+
+
+def tanh(x: Values) -> Values:
+    """Near 0 the subtraction would lose the digits, so Taylor's series takes over."""
+    square = x * x
+    series = ((square * (-17 / 315) + 2 / 15) * square - 1 / 3) * square * x + x
+    return where(square < 0.04, series, _logistic(x + x) * 2.0 - 1.0)
+
+
+def tanh_slope(x: Values) -> Values:
+    gate = _logistic(abs(x) * -2.0)
+    return gate * (1.0 - gate) * 4.0
+
+
+def _tanh_gate(x: Values) -> Values:
+    """(1 + tanh(u)) / 2, which is the logistic function of 2u."""
+    return _logistic(x * (x * x * _TANH_CUBIC + _TANH_LINEAR))
 
 
 def gelu_tanh(x: Values) -> Values:
@@ -104,6 +130,11 @@ SHARED = (
     _normal_cdf,
     gelu,
     gelu_slope,
+    _logistic,
+    silu,
+    silu_slope,
+    tanh,
+    tanh_slope,
     _tanh_gate,
     gelu_tanh,
     gelu_tanh_slope,

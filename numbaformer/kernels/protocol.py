@@ -13,8 +13,8 @@ Buffer: TypeAlias = Any
 """A C-contiguous array in a device's memory. Above the back end, only its `shape` may be read.
 Activations are `[tokens, width]`, in the back end's precision."""
 
-IDENTITY, RELU, GELU, GELU_TANH = range(4)
-ACTIVATIONS = {None: IDENTITY, "relu": RELU, "gelu": GELU, "gelu_tanh": GELU_TANH}
+IDENTITY, RELU, GELU, GELU_TANH, TANH = range(5)
+ACTIVATIONS = {None: IDENTITY, "relu": RELU, "gelu": GELU, "gelu_tanh": GELU_TANH, "tanh": TANH}
 UNLIMITED = 1 << 30
 
 
@@ -156,21 +156,39 @@ class Backend(Protocol):
         """out = epilogue(x)."""
 
     def layer_norm(
-        self, x: Buffer, weight: Weight, bias: Weight, eps: float, out: Buffer, statistics: Buffer
+        self, x: Buffer, weight: Weight, bias: Weight | None, eps: float, out: Buffer, statistics: Buffer
     ) -> None:
-        """Normalise each row. `statistics` is float32 [tokens, 2]: the mean, and 1 / deviation."""
+        """Normalise each row. `statistics` is float32 [tokens, 2]: the mean, and 1 / deviation.
+
+        With no bias this is RMSNorm, in both directions: the mean is taken to be 0.
+        """
 
     def layer_norm_backward(
         self,
         dy: Buffer,
         x: Buffer,
         weight: Weight,
-        bias: Weight,
+        bias: Weight | None,
         statistics: Buffer,
         dx: Buffer,
         residual: Buffer | None,
     ) -> None:
         """dx = the gradient + residual. Adds to weight.grad and bias.grad, for each that has one."""
+
+    def swiglu(self, x: Buffer, out: Buffer) -> None:
+        """out = silu(the left half of x) · its right half."""
+
+    def swiglu_backward(self, dy: Buffer, x: Buffer, dx: Buffer) -> None:
+        """Fill the gradients of both halves."""
+
+    def rotate(
+        self, x: Buffer, table: Weight, positions: Buffer, heads: int, direction: float, out: Buffer
+    ) -> None:
+        """In each of the first `heads` heads, halves (a, b) become (a·cos - b·sin, b·cos + a·sin).
+
+        The other columns are copied. Row `positions[i]` of `table` [positions, head_size] holds token i's
+        cosines and then its sines. `direction` multiplies the sines: 1 is forward, and -1 backward.
+        """
 
     def embed(
         self,

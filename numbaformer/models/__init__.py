@@ -2,7 +2,10 @@
 
 from numbaformer.models.base import Model
 from numbaformer.models.classifier import Classifier
+from numbaformer.models.encoder import Encoder
 from numbaformer.models.language_model import LanguageModel
+from numbaformer.models.masked_language_model import MaskedLanguageModel
 from numbaformer.models.seq2seq import Seq2Seq
+from numbaformer.models.tagger import Tagger
 
-__all__ = ["Classifier", "LanguageModel", "Model", "Seq2Seq"]
+__all__ = ["Classifier", "Encoder", "LanguageModel", "MaskedLanguageModel", "Model", "Seq2Seq", "Tagger"]

@@ -1,5 +1,6 @@
 """What the models share: a configuration, a loss for the trainer, and the way to logits."""
 
+from collections.abc import Sized
 from typing import Any
 
 import numpy as np
@@ -7,7 +8,7 @@ from numpy.random import Generator
 
 from numbaformer import nn, ops
 from numbaformer.core.layout import Sequences, pack
-from numbaformer.core.module import Module
+from numbaformer.core.module import Module, Parameter
 from numbaformer.core.run import Run
 from numbaformer.core.tensor import Loss, Tensor, Tokens
 from numbaformer.errors import InputError
@@ -27,7 +28,7 @@ class Model(Module):
         total: int | None = None,
     ) -> Loss:
         """The batch's summed loss over `total`, which by default is its own count of targets."""
-        raise NotImplementedError
+        raise InputError(f"a {type(self).__name__} has no loss, so a Trainer cannot train it")
 
     def count_targets(self, inputs: Sequences, targets: Any) -> int:
         """How many predictions the loss of this batch sums over."""
@@ -40,13 +41,17 @@ class TextWriter(Model):
     def __init__(self, config: nn.Config, rng: Generator) -> None:
         self.config = config
         self.embedding = nn.Embedding(config, rng)
-        self.output = self.embedding.table
-        if not config.tie_embeddings:
-            self.output = nn.Linear(config.width, config.vocab_size, rng).weight
+        self.output = output_projection(config, self.embedding, rng)
 
     def logits(self, hidden: Tensor) -> Tensor:
         """`[tokens, width]` to `[tokens, vocab_size]`."""
         return ops.linear(hidden, self.output)
+
+
+def output_projection(config: nn.Config, embedding: nn.Embedding, rng: Generator) -> Parameter:
+    return (
+        embedding.table if config.tie_embeddings else nn.Linear(config.width, config.vocab_size, rng).weight
+    )
 
 
 def shift(run: Run, sequences: Sequences, name: str) -> tuple[Tokens, Tokens]:
@@ -63,7 +68,7 @@ def count_shifted(sequences: Sequences, name: str) -> int:
     return int(np.maximum(pack(sequences, name)[1] - 1, 0).sum())
 
 
-def check_paired(inputs: Sequences, targets: Any) -> None:
+def check_paired(inputs: Sized, targets: Any) -> None:
     if not hasattr(targets, "__len__") or len(targets) != len(inputs):
         found = len(targets) if hasattr(targets, "__len__") else repr(targets)
         raise InputError(f"{len(inputs)} inputs need as many targets, not {found}")

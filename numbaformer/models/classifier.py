@@ -1,4 +1,4 @@
-"""The encoder-only Transformer, with a label for each sequence."""
+"""An encoder with a label for each sequence."""
 
 from collections.abc import Sequence
 
@@ -8,25 +8,29 @@ from numbaformer import nn, ops
 from numbaformer.core.layout import Integers, Sequences, pack
 from numbaformer.core.run import Run
 from numbaformer.core.tensor import Loss, Tensor, Tokens
-from numbaformer.errors import InputError
-from numbaformer.models.base import Model, check_paired
+from numbaformer.models.base import check_paired
+from numbaformer.models.encoder import Encoder, check_labels
 
 
-class Classifier(Model):
-    """`encoder_layers` blocks, pooled to one vector a sequence, and a linear head."""
+class Classifier(Encoder):
+    """Pools the tokens' vectors to one a sequence. `class_weights`, if set, multiply each label's loss."""
+
+    output_name = "logits"
+    class_weights: Sequence[float] | None = None
 
     def __init__(self, config: nn.Config, labels: Sequence[str], seed: int = 0) -> None:
-        if isinstance(labels, str) or len(labels) < 2 or len(set(labels)) < len(labels):
-            raise InputError(f"labels must be two or more different names, not {labels!r}")
-        rng = np.random.default_rng(seed)
-        self.config, self.labels = config, list(labels)
-        self.embedding = nn.Embedding(config, rng)
-        self.encoder = nn.Stack(config, config.encoder_layers, rng)
+        self.labels, rng = check_labels(labels), np.random.default_rng(seed)
+        super().__init__(config, rng)
+        self.pooler = nn.Linear(config.width, config.width, rng) if config.pooler else None
         self.head = nn.Linear(config.width, len(labels), rng)
 
     def summarise(self, tokens: Tokens) -> Tensor:
         """`[sequences, width]`."""
-        return ops.pool(self.encoder(self.embedding(tokens)), self.config.pooling)
+        config = self.config
+        x = ops.pool(self.encode(tokens), config.pooling)
+        if self.pooler and config.pooler:
+            x = ops.activate(self.pooler(ops.dropout(x, config.pooler_dropout)), config.pooler)
+        return ops.dropout(x, config.classifier_dropout)
 
     def __call__(self, tokens: Tokens) -> Tensor:
         """Logits: `[sequences, labels]`."""
@@ -40,7 +44,7 @@ class Classifier(Model):
         label_smoothing: float = 0.0,
         total: int | None = None,
     ) -> Loss:
-        tokens = run.packed_tokens(*pack(inputs, "inputs"))
+        tokens = run.tokens(inputs, "inputs")
         check_paired(inputs, targets)
         labels, head = Tokens(run, tokens.layout.pooled, pack([targets], "[targets]")[0]), self.head
         return ops.cross_entropy(
@@ -50,6 +54,7 @@ class Classifier(Model):
             labels,
             label_smoothing=label_smoothing,
             total=total,
+            class_weights=self.class_weights,
         )
 
     def count_targets(self, inputs: Sequences, targets: Sequence[int] | Integers) -> int:

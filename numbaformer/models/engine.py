@@ -1,33 +1,75 @@
-"""A native model as search's `Engine`."""
+"""A native model as an engine for the tasks and for search."""
 
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
-from numbaformer import ops
+from numbaformer import ops, search
 from numbaformer.core.decoding import Decoding
+from numbaformer.core.layout import Sequences
 from numbaformer.core.run import Run
 from numbaformer.core.tensor import Tensor
 from numbaformer.errors import InputError
-from numbaformer.models.language_model import LanguageModel
-from numbaformer.models.seq2seq import Seq2Seq
+from numbaformer.models import Classifier, Encoder, LanguageModel, Model, Seq2Seq
+from numbaformer.models.encoder import TokenPredictor
 from numbaformer.search import Candidates, Integers, Rows, Tokens, best_candidates
 
 _MOST_ON_DEVICE = 64  # the kernel's work grows with the count; past this, sorting on the host is cheaper
 
 
-class NativeEngine:
-    """Runs a model with a key-value cache, on the device where the model is."""
+def generate(
+    model: LanguageModel | Seq2Seq,
+    prefixes: Sequence[Tokens],
+    sources: Sequence[Tokens] | None = None,
+    *,
+    max_new_tokens: int,
+    end: int | None = None,
+    precision: str = "float32",
+    **strategy: Any,
+) -> list[list[int]]:
+    """The ids that follow each prefix, up to the token `end`. The other options are `search.Strategy`'s."""
+    engine, how = NativeEngine(model, precision), search.Strategy(**strategy)
+    how.checked_limit(max_new_tokens)
+    found = search.generate(engine, prefixes, sources, limits=max_new_tokens, end=end, strategy=how)
+    return [hypothesis.tokens for hypothesis in found]
 
-    def __init__(self, model: Seq2Seq | LanguageModel, precision: str = "float32") -> None:
+
+class NativeEngine:
+    """Runs a model on the device where it is."""
+
+    def __init__(self, model: Model, precision: str = "float32") -> None:
         self.model, self.precision = model, precision
 
     @property
     def vocab_size(self) -> int:
         return self.model.config.vocab_size
 
+    @property
+    def max_length(self) -> int:
+        return self.model.config.max_length
+
+    def logits(self, sequences: Sequences, chosen: NDArray[np.bool_] | None = None) -> NDArray[np.float32]:
+        """A classifier's row for each sequence, or a row for each `chosen` token of the whole batch."""
+        model, tokens = self.model, Run(self.model.device, self.precision).tokens(sequences)
+        if isinstance(model, Classifier):
+            return model(tokens).numpy()
+        if not isinstance(model, LanguageModel | TokenPredictor):
+            raise InputError(f"a {type(model).__name__} gives no logits from one text")
+        hidden = model.decode(tokens) if isinstance(model, LanguageModel) else model.encode(tokens)
+        return model.logits(hidden if chosen is None else ops.select(hidden, chosen)).numpy()
+
+    def vectors(self, sequences: Sequences) -> NDArray[np.float32]:
+        """The encoder's row for each token of the whole batch."""
+        if not isinstance(self.model, Encoder | Seq2Seq):
+            raise InputError(f"a {type(self.model).__name__} has no encoder, so it gives no vectors")
+        return self.model.encode(Run(self.model.device, self.precision).tokens(sequences)).numpy()
+
     def start(self, prefixes: Sequence[Tokens], sources: Sequence[Tokens] | None, steps: int) -> Rows:
         model, device = self.model, self.model.device
+        if not isinstance(model, Seq2Seq | LanguageModel):
+            raise InputError(f"a {type(model).__name__} does not write text")
         if isinstance(model, Seq2Seq) != (sources is not None):
             raise InputError("a Seq2Seq needs sources, and a LanguageModel takes none")
         memory = None

@@ -3,7 +3,7 @@
 import numpy as np
 
 from numbaformer import nn, ops
-from numbaformer.core.layout import Sequences, pack
+from numbaformer.core.layout import Sequences
 from numbaformer.core.run import Run
 from numbaformer.core.tensor import Loss, Tensor, Tokens
 from numbaformer.models.base import TextWriter, check_paired, count_shifted, shift
@@ -37,7 +37,7 @@ class Seq2Seq(TextWriter):
         label_smoothing: float = 0.0,
         total: int | None = None,
     ) -> Loss:
-        source = run.packed_tokens(*pack(inputs, "inputs"))
+        source = run.tokens(inputs, "inputs")
         check_paired(inputs, targets)
         given, following = shift(run, targets, "targets")
         hidden = self.decode(given, self.encode(source))

@@ -10,13 +10,12 @@ from safetensors.numpy import load_file, save
 
 from numbaformer.core.module import Module
 from numbaformer.errors import InputError
-from numbaformer.models.base import Model
-from numbaformer.models.classifier import Classifier
-from numbaformer.models.language_model import LanguageModel
-from numbaformer.models.seq2seq import Seq2Seq
+from numbaformer.models import Classifier, Encoder, LanguageModel, MaskedLanguageModel, Model, Seq2Seq, Tagger
 from numbaformer.nn import Config
 
-_ARCHITECTURES = {kind.__name__: kind for kind in (Seq2Seq, LanguageModel, Classifier)}
+_ARCHITECTURES: dict[str, Any] = {
+    kind.__name__: kind for kind in (Seq2Seq, LanguageModel, Encoder, Classifier, Tagger, MaskedLanguageModel)
+}
 
 
 def save_weights(module: Module, path: str | os.PathLike[str]) -> None:
@@ -36,7 +35,7 @@ def load_weights(module: Module, path: str | os.PathLike[str]) -> None:
 
 def describe(model: Model) -> dict[str, Any]:
     """The entries of `config.json` that `build` needs."""
-    labels = {"labels": model.labels} if isinstance(model, Classifier) else {}
+    labels = {"labels": model.labels} if isinstance(model, Classifier | Tagger) else {}
     return {"architecture": type(model).__name__, "config": asdict(model.config), **labels}
 
 
@@ -46,7 +45,7 @@ def build(description: dict[str, Any]) -> Model:
     if name not in _ARCHITECTURES:
         raise InputError(f"architecture must be one of {', '.join(_ARCHITECTURES)}, not {name!r}")
     try:
-        labels = [description["labels"]] if name == "Classifier" else []
+        labels = [description["labels"]] if name in ("Classifier", "Tagger") else []
         model: Model = _ARCHITECTURES[name](Config(**description["config"]), *labels)
     except (KeyError, TypeError) as error:
         raise InputError(f"the model's configuration is incomplete or unknown: {error}") from None

@@ -2,7 +2,9 @@
 
 from numbaformer.nn.blocks import Block, Stack
 from numbaformer.nn.config import Config
-from numbaformer.nn.layers import CrossAttention, Embedding, FeedForward, LayerNorm, Linear, SelfAttention
+from numbaformer.nn.embedding import Embedding, rotations
+from numbaformer.nn.layers import CrossAttention, FeedForward, Linear, SelfAttention
+from numbaformer.nn.norms import LayerNorm, RMSNorm
 
 __all__ = [
     "Block",
@@ -12,6 +14,8 @@ __all__ = [
     "FeedForward",
     "LayerNorm",
     "Linear",
+    "RMSNorm",
     "SelfAttention",
     "Stack",
+    "rotations",
 ]

@@ -1,5 +1,6 @@
 """The shape of a Transformer."""
 
+import math
 from dataclasses import dataclass
 from numbers import Integral, Real
 
@@ -15,13 +16,24 @@ _LEAST = {
     "max_length": 1,
     "key_heads": 1,
     "window": 1,
+    "segments": 0,
 }
+_FLAGS = "tie_embeddings", "rms_norm", "bias", "scale_embeddings", "embedding_norm", "drop_attention_output"
+_RATES = (
+    "dropout",
+    "attention_dropout",
+    "embedding_dropout",
+    "pooler_dropout",
+    "classifier_dropout",
+    "tagger_dropout",
+)
 _CHOICES = {
-    "activation": ("relu", "gelu", "gelu_tanh"),
+    "activation": ("relu", "gelu", "gelu_tanh", "swiglu"),
     "norm": ("post", "pre"),
-    "positions": ("sinusoidal", "learned"),
+    "positions": ("sinusoidal", "learned", "rotary"),
     "pooling": ("mean", "first", "last"),
-    "tie_embeddings": (True, False),
+    "pooler": (None, "tanh", "relu"),
+    **dict.fromkeys(_FLAGS, (True, False)),
 }
 
 
@@ -44,7 +56,22 @@ class Config:
     key_heads: int | None = None  # fewer than `heads` makes groups of heads share their keys and values
     window: int | None = None  # self-attention sees tokens fewer than this many places away
     tie_embeddings: bool = True  # the embedding table is the output projection too
+    rms_norm: bool = False  # RMSNorm in place of LayerNorm
+    norm_eps: float = 1e-5
+    rotary_base: float = 10000.0
+    bias: bool = True  # in the blocks' linear layers
+    drop_attention_output: bool = True  # whether `dropout` applies there too
+
+    scale_embeddings: bool = True  # by the square root of the width
+    segments: int = 0  # rows of a table that tells a pair's two texts apart
+    embedding_norm: bool = False
+    embedding_dropout: float | None = None  # in place of `dropout`
+
     pooling: str = "mean"  # how a classifier sums up a sequence
+    pooler: str | None = None  # the activation of a hidden layer after that, if there is one
+    pooler_dropout: float = 0.0  # before that layer
+    classifier_dropout: float = 0.0  # before a classifier's last layer
+    tagger_dropout: float = 0.0  # before a tagger's
 
     def __post_init__(self) -> None:
         for name, least in _LEAST.items():
@@ -54,8 +81,12 @@ class Config:
             if not isinstance(value, Integral) or isinstance(value, bool) or int(value) < least:
                 raise InputError(f"{name} must be a whole number of at least {least}, not {value!r}")
             object.__setattr__(self, name, int(value))
-        for name in ("dropout", "attention_dropout"):
-            value = getattr(self, name)
+        for name in ("norm_eps", "rotary_base"):
+            if not isinstance(value := getattr(self, name), Real) or not 0 < float(value) < math.inf:
+                raise InputError(f"{name} must be a number above 0, not {value!r}")
+        for name in _RATES:
+            if (value := getattr(self, name)) is None and name == "embedding_dropout":
+                continue
             if not isinstance(value, Real) or not 0 <= float(value) < 1:
                 raise InputError(f"{name} must be at least 0 and below 1, not {value!r}")
             object.__setattr__(self, name, float(value))
@@ -66,7 +97,13 @@ class Config:
             raise InputError(f"width {self.width} is not divisible by {self.heads} heads")
         if self.key_heads and self.heads % self.key_heads:
             raise InputError(f"{self.heads} heads are not divisible by {self.key_heads} key_heads")
+        if self.positions == "rotary" and self.head_size % 2:
+            raise InputError(f"rotary positions need heads of an even size, not {self.head_size}")
+
+    @property
+    def head_size(self) -> int:
+        return self.width // self.heads
 
     @property
     def key_width(self) -> int:
-        return self.width // self.heads * (self.key_heads or self.heads)
+        return self.head_size * (self.key_heads or self.heads)

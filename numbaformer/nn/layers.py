@@ -2,19 +2,19 @@
 
 import numpy as np
 from numpy.random import Generator
-from numpy.typing import NDArray
 
 from numbaformer import ops
 from numbaformer.core.module import Constant, Module, Parameter
-from numbaformer.core.tensor import Tensor, Tokens
+from numbaformer.core.tensor import Tensor
 from numbaformer.nn.config import Config
+from numbaformer.nn.embedding import rotations
 
 
 class Linear(Module):
-    """`[tokens, inputs]` to `[tokens, outputs]`, starting from Glorot's uniform weights."""
+    """`[tokens, inputs]` to `[tokens, outputs]`, starting from small uniform weights, as in PyTorch."""
 
     def __init__(self, inputs: int, outputs: int, rng: Generator, bias: bool = True) -> None:
-        bound = (6 / (inputs + outputs)) ** 0.5
+        bound = inputs**-0.5
         self.weight = Parameter((2 * rng.random((outputs, inputs), np.float32) - 1) * bound)
         self.bias = Parameter(np.zeros(outputs)) if bias else None
 
@@ -22,56 +22,32 @@ class Linear(Module):
         return ops.linear(x, self.weight, self.bias, dropout=dropout, residual=residual)
 
 
-class LayerNorm(Module):
-    def __init__(self, width: int, eps: float = 1e-5) -> None:
-        self.weight, self.bias, self.eps = Parameter(np.ones(width)), Parameter(np.zeros(width)), eps
-
-    def __call__(self, x: Tensor) -> Tensor:
-        return ops.layer_norm(x, self.weight, self.bias, eps=self.eps)
-
-
-class Embedding(Module):
-    """A token's vector, scaled up to unit variance, plus the vector of its position."""
-
-    def __init__(self, config: Config, rng: Generator) -> None:
-        self.scale, self.dropout = config.width**0.5, config.dropout
-        self.table = Parameter(
-            rng.standard_normal((config.vocab_size, config.width), np.float32) / self.scale
-        )
-        # Learned positions start from the sinusoids too, which are as large as the tokens' vectors.
-        kind = Parameter if config.positions == "learned" else Constant
-        self.positions = kind(sinusoids(config.max_length, config.width))
-
-    def __call__(self, tokens: Tokens) -> Tensor:
-        return ops.embed(tokens, self.table, self.positions, scale=self.scale, dropout=self.dropout)
-
-
-def sinusoids(length: int, width: int) -> NDArray[np.float64]:
-    """Features 2i and 2i + 1 are the sine and cosine of position / 10000^(2i / width)."""
-    features = np.arange(width)
-    angles = np.arange(length)[:, None] / 10000 ** (features // 2 * 2 / width)
-    return np.where(features % 2 == 0, np.sin(angles), np.cos(angles))
-
-
 class SelfAttention(Module):
-    """Each token gathers from the tokens of its own sequence."""
+    """Each token gathers from the tokens of its own sequence. Layers may share one `table` of rotations."""
 
-    def __init__(self, config: Config, rng: Generator, causal: bool = False) -> None:
+    def __init__(
+        self, config: Config, rng: Generator, causal: bool = False, table: Constant | None = None
+    ) -> None:
         self.config, self.causal = config, causal
-        self.query_key_value = Linear(config.width, config.width + 2 * config.key_width, rng)
-        self.output = Linear(config.width, config.width, rng)
+        self.query_key_value = Linear(config.width, config.width + 2 * config.key_width, rng, config.bias)
+        self.output = Linear(config.width, config.width, rng, config.bias)
+        self.rotations: Constant | None = None
+        if config.positions == "rotary":
+            self.rotations = table or rotations(config.max_length, config.head_size, config.rotary_base)
 
     def __call__(self, x: Tensor, residual: Tensor | None = None) -> Tensor:
-        config = self.config
+        config, qkv = self.config, self.query_key_value(x)
+        if self.rotations is not None:
+            qkv = ops.rotate(qkv, self.rotations, heads=config.heads + (config.key_heads or config.heads))
         gathered = ops.self_attention(
-            self.query_key_value(x),
+            qkv,
             heads=config.heads,
             key_heads=config.key_heads,
             causal=self.causal,
             window=config.window,
             dropout=config.attention_dropout,
         )
-        return self.output(gathered, config.dropout, residual)
+        return self.output(gathered, config.dropout if config.drop_attention_output else 0.0, residual)
 
 
 class CrossAttention(Module):
@@ -79,9 +55,9 @@ class CrossAttention(Module):
 
     def __init__(self, config: Config, rng: Generator) -> None:
         self.config = config
-        self.query = Linear(config.width, config.width, rng)
-        self.key_value = Linear(config.width, 2 * config.key_width, rng)
-        self.output = Linear(config.width, config.width, rng)
+        self.query = Linear(config.width, config.width, rng, config.bias)
+        self.key_value = Linear(config.width, 2 * config.key_width, rng, config.bias)
+        self.output = Linear(config.width, config.width, rng, config.bias)
 
     def __call__(self, x: Tensor, memory: Tensor, residual: Tensor | None = None) -> Tensor:
         config, pairs = self.config, self.key_value
@@ -93,18 +69,20 @@ class CrossAttention(Module):
             heads=config.heads,
             dropout=config.attention_dropout,
         )
-        return self.output(gathered, config.dropout, residual)
+        return self.output(gathered, config.dropout if config.drop_attention_output else 0.0, residual)
 
 
 class FeedForward(Module):
     """The same two-layer network, applied to each token by itself."""
 
     def __init__(self, config: Config, rng: Generator) -> None:
-        self.config = config
-        self.expand = Linear(config.width, config.ffn_width, rng)
-        self.contract = Linear(config.ffn_width, config.width, rng)
+        self.config, self.gated = config, config.activation == "swiglu"
+        self.expand = Linear(config.width, config.ffn_width * (2 if self.gated else 1), rng, config.bias)
+        self.contract = Linear(config.ffn_width, config.width, rng, config.bias)
 
     def __call__(self, x: Tensor, residual: Tensor | None = None) -> Tensor:
+        if self.gated:
+            return self.contract(ops.swiglu(self.expand(x)), self.config.dropout, residual)
         return ops.feed_forward(
             x,
             self.expand.weight,

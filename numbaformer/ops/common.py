@@ -1,9 +1,12 @@
 """Checks and steps that several ops share."""
 
+import numpy as np
+
+from numbaformer.core.layout import Integers
 from numbaformer.core.module import Parameter
 from numbaformer.core.tensor import Gradient, Tensor
 from numbaformer.errors import InputError
-from numbaformer.kernels.protocol import ACTIVATIONS, Backend, Buffer, Dropout, Epilogue
+from numbaformer.kernels.protocol import ACTIVATIONS, Backend, Buffer, Columns, Dropout, Epilogue
 
 
 def activation_code(name: str | None) -> int:
@@ -48,6 +51,14 @@ def closing_backward(backend: Backend, dy: Buffer, drop: Dropout | None, residua
     kept = backend.empty(dy.shape)
     backend.elementwise(dy, kept, Epilogue(dropout=drop))
     return kept
+
+
+def gather_rows(backend: Backend, source: Buffer, rows: Integers) -> Buffer:
+    """These rows of `source`, in order. Row -1 is zeros."""
+    width = source.shape[1]
+    out, staged = backend.empty((len(rows), width)), backend.stage(rows.astype(np.int32))
+    backend.copy_rows(Columns(source, 0, width), staged, Columns(out, 0, width), None)
+    return out
 
 
 def projection_backward(

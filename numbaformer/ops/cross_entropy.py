@@ -1,14 +1,18 @@
 """The output projection and the loss as one op, so that all the logits never exist at once."""
 
+from collections.abc import Sequence
+from typing import NamedTuple
+
 import numpy as np
 
 from numbaformer.core.activity import announce
+from numbaformer.core.layout import Integers
 from numbaformer.core.module import Parameter
 from numbaformer.core.run import Training, op
 from numbaformer.core.tensor import Loss, Tensor, Tokens
 from numbaformer.errors import InputError
-from numbaformer.kernels.protocol import Buffer
-from numbaformer.ops.common import check_projection
+from numbaformer.kernels.protocol import Buffer, Columns
+from numbaformer.ops.common import check_projection, gather_rows
 
 
 @op
@@ -20,10 +24,12 @@ def cross_entropy(
     *,
     label_smoothing: float = 0.0,
     total: int | None = None,
+    class_weights: Sequence[float] | None = None,
 ) -> Loss:
     """The mean loss of the logits `x · weightᵀ + bias`, with a target for each row.
 
     When several batches make one update, `total` is the count of targets in them all.
+    A row's loss is multiplied by the entry of `class_weights` for its target.
     """
     classes = check_projection(x, x.width, weight, bias)
     if targets.run.backend is not x.run.backend or len(targets.ids) != x.layout.tokens:
@@ -32,7 +38,24 @@ def cross_entropy(
     if not 0 <= label_smoothing < 1:
         raise InputError(f"label_smoothing must be at least 0 and below 1, not {label_smoothing}")
     scale = 1 / max(1, x.layout.tokens if total is None else total)
-    return _CrossEntropy(x, weight, bias, targets.indices.values, label_smoothing, scale)
+    if class_weights is None:
+        return _CrossEntropy(x, weight, bias, label_smoothing, [_Share(None, targets.indices.values, scale)])
+    if len(class_weights) != classes or not all(0 <= each < np.inf for each in class_weights):
+        raise InputError(f"class_weights must be {classes} numbers of at least 0, not {class_weights}")
+    shares, row_weights = [], np.asarray(class_weights)[targets.ids]
+    for each in np.unique(row_weights):
+        rows = np.flatnonzero(row_weights == each)
+        ids = x.run.backend.stage(targets.ids[rows].astype(np.int32))
+        shares.append(_Share(rows, ids, scale * float(each)))
+    return _CrossEntropy(x, weight, bias, label_smoothing, shares)
+
+
+class _Share(NamedTuple):
+    """Rows whose losses count equally, so that one launch serves them. None stands for all the rows."""
+
+    rows: Integers | None
+    targets: Buffer
+    scale: float
 
 
 class _CrossEntropy(Loss):
@@ -43,13 +66,12 @@ class _CrossEntropy(Loss):
         x: Tensor,
         weight: Parameter,
         bias: Parameter | None,
-        ids: Buffer,
         smoothing: float,
-        scale: float,
+        shares: list[_Share],
     ) -> None:
         super().__init__(x.run.backend, [])
         self._x: Tensor | None = x
-        self._operands, self._scale = (weight, bias, ids, smoothing, scale), scale
+        self._projection, self._smoothing, self._shares = (weight, bias), smoothing, shares
         if not x.run.training:
             self._compute(x, None)
             self._x = None
@@ -71,6 +93,13 @@ class _CrossEntropy(Loss):
         run.unwind()
 
     def _compute(self, x: Tensor, dx: Buffer | None) -> None:
-        losses = self.backend.empty((x.layout.tokens,), np.float32)
-        self.backend.cross_entropy(x.data, *self._operands, losses, dx)
-        self.parts = [(losses, self._scale)]
+        backend, self.parts = self.backend, []
+        for rows, targets, scale in self._shares:
+            inputs = x.data if rows is None else gather_rows(backend, x.data, rows)
+            dinputs = dx if rows is None or dx is None else backend.empty(inputs.shape)
+            losses = backend.empty((inputs.shape[0],), np.float32)
+            backend.cross_entropy(inputs, *self._projection, targets, self._smoothing, scale, losses, dinputs)
+            if rows is not None and dx is not None:
+                places = backend.stage(rows.astype(np.int32))
+                backend.copy_rows(Columns(dinputs, 0, x.width), None, Columns(dx, 0, x.width), places)
+            self.parts.append((losses, scale))

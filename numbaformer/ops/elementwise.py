@@ -21,7 +21,7 @@ def dropout(x: Tensor, rate: float) -> Tensor:
 
 @op
 def activate(x: Tensor, activation: str) -> Tensor:
-    """`relu`, `gelu` or `gelu_tanh` of each element."""
+    """`relu`, `gelu`, `gelu_tanh` or `tanh` of each element."""
     backend, inputs, x_gradient = x.run.backend, x.data, x.gradient
     code = activation_code(activation)
     out = backend.empty(inputs.shape)

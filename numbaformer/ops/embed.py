@@ -1,9 +1,10 @@
 """From token ids to vectors."""
 
+import numpy as np
+
 from numbaformer.core.module import Parameter
 from numbaformer.core.run import op
 from numbaformer.core.tensor import Tensor, Tokens
-from numbaformer.errors import InputError
 from numbaformer.kernels.protocol import Buffer
 from numbaformer.ops.common import closing_backward
 
@@ -23,11 +24,8 @@ def embed(
     run.check(table, "the embedding table", (table.shape[0], width))
     tokens.check_below(table.shape[0], "token id", "the vocabulary")
     if positions is not None:
-        limit = positions.shape[0]
-        run.check(positions, "the position table", (limit, width))
-        if layout.reach > limit:
-            longest = layout.sequence_of(int(layout.host_positions.argmax()))
-            raise InputError(f"sequence {longest} has {layout.reach} positions, but max_length is {limit}")
+        run.check(positions, "the position table", (positions.shape[0], width))
+        layout.check_reach(positions.shape[0])
     drop = run.dropout(dropout, layout)
     out = backend.empty((layout.tokens, width))
     backend.embed(table, indices.values, scale, positions, layout.positions.values, drop, out)
@@ -40,3 +38,11 @@ def embed(
             backend.embed_backward(dy, layout.positions, 1.0, positions)
 
     return run.record(Tensor(run, layout, out), backward)
+
+
+@op
+def embed_segments(tokens: Tokens, table: Parameter) -> Tensor:
+    """Row 1 of the table for the second text of a `Paired` sequence, if it has that row; else row 0."""
+    rows = np.zeros_like(tokens.ids) if tokens.segments is None else tokens.segments
+    run = tokens.run
+    return embed(Tokens(run, tokens.layout, rows.clip(max=table.shape[0] - 1), run.training), table)

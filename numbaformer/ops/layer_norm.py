@@ -1,4 +1,4 @@
-"""Layer normalisation."""
+"""Layer normalisation, and its simpler relative, RMS normalisation."""
 
 import numpy as np
 
@@ -12,6 +12,18 @@ from numbaformer.kernels.protocol import Buffer
 @op
 def layer_norm(x: Tensor, weight: Parameter, bias: Parameter, *, eps: float = 1e-5) -> Tensor:
     """(x - mean) / sqrt(variance + eps) · weight + bias, over each token's features."""
+    if bias is None:
+        raise InputError("layer_norm needs a bias; rms_norm has none")
+    return _normalise(x, weight, bias, eps)
+
+
+@op
+def rms_norm(x: Tensor, weight: Parameter, *, eps: float = 1e-5) -> Tensor:
+    """x / sqrt(mean(x²) + eps) · weight, over each token's features."""
+    return _normalise(x, weight, None, eps)
+
+
+def _normalise(x: Tensor, weight: Parameter, bias: Parameter | None, eps: float) -> Tensor:
     backend, inputs, x_gradient = x.run.backend, x.data, x.gradient
     x.run.check(weight, "the norm's weight", (x.width,))
     x.run.check(bias, "the norm's bias", (x.width,))

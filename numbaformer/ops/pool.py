@@ -5,7 +5,8 @@ import numpy as np
 from numbaformer.core.run import op
 from numbaformer.core.tensor import Tensor
 from numbaformer.errors import InputError
-from numbaformer.kernels.protocol import Buffer, Columns
+from numbaformer.kernels.protocol import Buffer
+from numbaformer.ops.common import gather_rows
 
 POOLINGS = ("mean", "first", "last")
 
@@ -19,23 +20,20 @@ def pool(x: Tensor, kind: str = "mean") -> Tensor:
     filled = layout.lengths > 0
     chosen = np.where(filled, layout.starts + (layout.lengths - 1 if kind == "last" else 0), -1)
 
-    def gather(source: Buffer, rows: Buffer, target: Buffer) -> None:
-        backend.copy_rows(Columns(source, 0, width), backend.stage(rows), Columns(target, 0, width), None)
-
-    out = backend.empty((len(layout), width))
     if kind == "mean":
+        out = backend.empty((len(layout), width))
         backend.mean_rows(x.data, layout.spans, out)
     else:
-        gather(x.data, chosen.astype(np.int32), out)
+        out = gather_rows(backend, x.data, chosen)
 
     def backward(dy: Buffer) -> None:
-        dx = backend.empty((layout.tokens, width))
         if kind == "mean":
+            dx = backend.empty((layout.tokens, width))
             backend.mean_rows_backward(dy, layout.spans, dx)
         else:
             owners = np.full(layout.tokens, -1, np.int32)
             owners[chosen[filled]] = np.flatnonzero(filled)
-            gather(dy, owners, dx)
+            dx = gather_rows(backend, dy, owners)
         x_gradient.add(backend, dx)
 
     return x.run.record(Tensor(x.run, layout.pooled, out), backward)

@@ -8,8 +8,12 @@ from numbaformer.tasks.base import Task
 
 
 def get_task(name: object) -> type[Task]:
-    names = [module.name for module in pkgutil.iter_modules(__path__) if module.name != "base"]
-    if name not in names:
-        raise InputError(f"there is no task {name!r}; the tasks are: {', '.join(names)}")
-    task: type[Task] = import_module(f"{__name__}.{name}").TASK
-    return task
+    modules = {
+        module.name: import_module(f"{__name__}.{module.name}") for module in pkgutil.iter_modules(__path__)
+    }
+    tasks: dict[object, type[Task]] = {
+        key: module.TASK for key, module in modules.items() if hasattr(module, "TASK")
+    }
+    if not isinstance(name, str) or name not in tasks:
+        raise InputError(f"there is no task {name!r}; the tasks are: {', '.join(map(str, tasks))}")
+    return tasks[name]

@@ -1,26 +1,47 @@
 """What a task provides: its data, its model, its predictions and its metrics."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
-from dataclasses import dataclass
-from typing import Any, ClassVar, NamedTuple, TypeVar
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, fields
+from typing import Any, ClassVar, NamedTuple, Protocol, TypeAlias
 
 import numpy as np
+from numpy.typing import NDArray
 
+from numbaformer import search
+from numbaformer.core.layout import Sequences
 from numbaformer.errors import InputError
 from numbaformer.models import Model
-from numbaformer.search import Engine
-from numbaformer.text.pairs import Data, Reading
+from numbaformer.text.batching import batch_by_length
+from numbaformer.text.data import Data, Reading
 from numbaformer.text.tokenizer import Tokenizer
 from numbaformer.training.examples import Examples
 from numbaformer.training.settings import Settings
 
-Item = TypeVar("Item")
+Text: TypeAlias = str | tuple[str, str]
+Prediction: TypeAlias = dict[str, Any]
+"""`prediction`, a `confidence` from 0 to 1, and whatever else the task can say."""
+
+TOKENS_AT_ONCE = 2048  # for an encoder: enough to fill the kernels, and few enough to stay in the cache
 
 
-class Prediction(NamedTuple):
-    text: str
-    confidence: float  # from 0 to 1; for written text, the geometric mean of its tokens' probabilities
+class Engine(search.Engine, Protocol):
+    """A model as the tasks use it, run natively or by ONNX Runtime."""
+
+    def logits(self, sequences: Sequences, chosen: NDArray[np.bool_] | None = None) -> NDArray[np.float32]:
+        """A classifier's row for each sequence, or a row for each `chosen` token of the whole batch."""
+
+    def vectors(self, sequences: Sequences) -> NDArray[np.float32]:
+        """The encoder's row for each token of the whole batch."""
+
+
+class Start(NamedTuple):
+    """The model that `--from` names."""
+
+    name: str
+    task: "Task"
+    model: Model
+    spare: Mapping[str, NDArray[Any]]  # weights that its checkpoint holds besides
 
 
 class Plan(NamedTuple):
@@ -32,6 +53,7 @@ class Plan(NamedTuple):
     valid: Examples
     settings: Settings  # with the task's choices filled in
     notes: list[str]  # what the user should be told
+    judge: Callable[[Engine], tuple[str, float]] | None = None  # a score to keep the best model by
 
 
 @dataclass(frozen=True)
@@ -40,32 +62,55 @@ class Task(ABC):
 
     name: ClassVar[str]
     tokenizer: Tokenizer
+    max_length: int
 
     @classmethod
     @abstractmethod
-    def plan(cls, data: Data, valid: Data | None, settings: Settings) -> Plan:
+    def plan(cls, data: Data, valid: Data | None, settings: Settings, start: Start | None = None) -> Plan:
         """Read the data, and choose whatever the settings leave open."""
 
     @abstractmethod
-    def engine(self, model: Model, precision: str) -> Engine:
-        """A native model, in the form in which the ONNX runner offers an exported one."""
-
-    @abstractmethod
-    def predict(self, engine: Engine, texts: Sequence[str], **options: Any) -> list[Prediction]:
+    def predict(self, engine: Engine, texts: Sequence[Any], **options: Any) -> list[Prediction]:
         """One prediction for each text, in order."""
 
     @abstractmethod
     def evaluate(self, engine: Engine, data: Data, reading: Reading, **options: Any) -> dict[str, Any]:
         """The metrics, by name."""
 
+    def stream(self, engine: Engine, text: str, line: int, **options: Any) -> Iterator[str]:
+        """The prediction for the text on this line, in pieces as it is written."""
+        raise InputError(f"only a language model streams, and this model's task is {self.name}")
 
-def hold_out(items: Sequence[Item], seed: int) -> tuple[list[Item], list[Item]]:
-    """Split off one item in twenty for validation: at least one, and at most 1,000."""
-    if len(items) < 2:
-        raise InputError("one example is too few to train and validate on: give more, or --valid")
-    count = min(1000, max(1, len(items) // 20))
-    held = set(np.random.default_rng(seed).choice(len(items), count, replace=False).tolist())
-    return [item for i, item in enumerate(items) if i not in held], [items[i] for i in sorted(held)]
+    @property
+    def texts_at_once(self) -> tuple[int, ...]:
+        """How many texts one prediction may be made from."""
+        return (1,)
+
+    def describe(self) -> dict[str, Any]:
+        """The task's entries of `config.json`."""
+        own = {field.name: getattr(self, field.name) for field in fields(self) if field.name != "tokenizer"}
+        return {"task": self.name, "task_config": own}
+
+    def check_options(self, options: Mapping[str, Any], *known: str) -> None:
+        for name in sorted(options.keys() - set(known)):
+            offered = f"; there are {', '.join(known)}" if known else ""
+            raise InputError(f"there is no option {name!r} for the task {self.name}{offered}")
+
+
+def in_batches(
+    sequences: Sequence[Any], tokens: int = TOKENS_AT_ONCE
+) -> Iterator[tuple[list[int], list[Any]]]:
+    """Sequences of like lengths, with their indices."""
+    for batch in batch_by_length([len(ids) for ids in sequences], tokens=tokens):
+        yield batch.tolist(), [sequences[i] for i in batch]
+
+
+def log_softmax(logits: NDArray[np.float32]) -> NDArray[np.float32]:
+    shifted = logits - logits.max(1, keepdims=True)
+    if np.isnan(shifted).any():
+        raise InputError("the model's scores are not numbers: its weights are damaged or have diverged")
+    shifted -= np.log(np.exp(shifted).sum(1, keepdims=True))
+    return np.asarray(shifted)
 
 
 def list_lines(numbers: Sequence[int]) -> str:

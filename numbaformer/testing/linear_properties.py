@@ -164,7 +164,7 @@ def cross_entropy(
 _SHAPES = st.tuples(strategies.sizes(0), strategies.sizes(), strategies.sizes())
 _FROZEN = st.sampled_from(["", "", "weight", "bias", "weight and bias"])
 _EPILOGUES: dict[str, st.SearchStrategy[Any]] = {
-    "activation": st.none() | strategies.activations(),
+    "activation": st.sampled_from(list(ACTIVATIONS)),
     "saved": st.booleans(),
     "slope": st.booleans(),
     "dropout": strategies.dropout_rates(),
@@ -227,6 +227,8 @@ PROPERTIES = {
             {"shape": (33, 72), "activation": "gelu", "saved": True, "dropout": 0.1, "residual": True},
             {"shape": (7, 131), "activation": "gelu_tanh", "slope": True, "dropout": 0.5},
             {"shape": (130, 3), "activation": "relu", "residual": True},
+            {"shape": (9, 40), "activation": "tanh"},
+            {"shape": (9, 40), "activation": "tanh", "slope": True},
             {"shape": (0, 8), "dropout": 0.1},
             {"shape": (16, 64), "activation": "relu", "slope": True, "residual": True},
             {"shape": (9, 17), "activation": "gelu", "slope": True},

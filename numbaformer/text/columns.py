@@ -27,7 +27,22 @@ _LANGUAGES = """
     spanish es spa español  swedish sv  tamil ta  thai th  turkish tr  ukrainian uk  urdu ur  welsh cy
     vietnamese vi  中文 汉语 英文 英语
 """
-_USUAL = {"id", "label", "sentences", "language", *_SOURCES, *_TARGETS, *_LANGUAGES.split()}
+_TEXTS = {"text", "sentence", "review", "comment", "tweet", "message", "content", "question", "评论", "文本"}
+_TEXTS |= {"premise", "hypothesis"}
+LABEL_NAMES = {"label", "labels", "gold_label", "class", "category", "sentiment", "target", "标签", "类别"}
+_USUAL = {
+    "id",
+    "sentences",
+    "language",
+    "pair",
+    "a",
+    "b",
+    *_TEXTS,
+    *LABEL_NAMES,
+    *_SOURCES,
+    *_TARGETS,
+    *_LANGUAGES.split(),
+}
 
 
 class Selection(NamedTuple):
@@ -48,7 +63,7 @@ def select(
     wanted = None if columns is None else _parse(columns, count)
     names, rows = table.names, table.rows
     if names is None and rows:
-        rows = _without_titles(table)
+        rows = without_titles(table)
         first = [cell.strip() for cell in rows[0].cells]
         if header or (header is None and _is_header(first, wanted)):
             names, rows = first, [row for row in rows[1:] if row.cells != rows[0].cells]
@@ -78,7 +93,7 @@ def _parse(columns: ColumnChoice, count: int) -> list[list[str]]:
     return [[part.strip() for part in str(item).split("+")] for item in items]
 
 
-def _without_titles(table: Table) -> list[Row]:
+def without_titles(table: Table) -> list[Row]:
     """Leave out lone cells above a header, such as a title or Excel's `sep=;`."""
     for index, row in enumerate(table.rows[:10]):
         if sum(bool(cell.strip()) for cell in row.cells) > 1:
@@ -91,8 +106,24 @@ def _without_titles(table: Table) -> list[Row]:
 def _is_header(cells: list[str], wanted: list[list[str]] | None) -> bool:
     if any(not part.isdecimal() for parts in wanted or [] for part in parts):
         return True
-    words = [set(re.findall(r"[^\s\d_\-()]+", cell.casefold())) for cell in cells]
-    return sum(bool(found) and found <= _USUAL for found in words) >= min(2, len(cells))
+    return is_usual_header(cells)
+
+
+def is_usual_header(cells: list[str]) -> bool:
+    return sum(bool(words := _words(cell)) and words <= _USUAL for cell in cells) >= min(2, len(cells))
+
+
+def is_text_name(name: str) -> bool:
+    """Such as `review`, `text_a` or `sentence 2`."""
+    return bool(words := _words(name) - {"a", "b"}) and words <= _TEXTS
+
+
+def is_serial(name: str) -> bool:
+    return name.strip().casefold() in _SERIALS or "id" in _words(name)
+
+
+def _words(name: str) -> set[str]:
+    return set(re.findall(r"[^\s\d_\-()]+", name.casefold()))
 
 
 def _default_columns(origin: str, names: list[str] | None, rows: list[Row], count: int) -> list[int]:
@@ -106,8 +137,10 @@ def _default_columns(origin: str, names: list[str] | None, rows: list[Row], coun
     named = [[i for i, name in enumerate(folded) if name in usual] for usual in (_SOURCES, _TARGETS)[:count]]
     if all(len(indices) == 1 for indices in named):
         return [indices[0] for indices in named]
+    if len(texts := [i for i, name in enumerate(folded) if is_text_name(name)]) == count:
+        return texts
     filled = [i for i in range(width) if any(row.cells[i].strip() for row in rows)]
-    useful = [i for i in filled if not names or folded[i] not in _SERIALS]
+    useful = [i for i in filled if not names or not (is_serial(folded[i]) or folded[i] == "label")]
     chosen = useful[:count] if len(useful) >= count else list(range(count))
     if len(useful) > count or (names and count > 1):
         described = " then ".join(names[i] if names else str(i + 1) for i in chosen)

@@ -3,34 +3,49 @@
 import json
 import logging
 import os
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from functools import cached_property
 from pathlib import Path
-from typing import Any, Self
+from typing import Any, Self, TypeAlias
 
 from numbaformer.errors import InputError
-from numbaformer.text.vocabulary import END, SMALLEST_WITH_BYTES, START, UNKNOWN, learn_vocabulary
+from numbaformer.text.vocabulary import (
+    END,
+    FRAMINGS,
+    MASK,
+    PAD,
+    SMALLEST_WITH_BYTES,
+    START,
+    UNKNOWN,
+    learn_vocabulary,
+)
 
 log = logging.getLogger(__name__)
 
 _START_NAMES = (START, "[CLS]", "<bos>", "[BOS]", "<|begin_of_text|>", "<|endoftext|>")
 _END_NAMES = (END, "[SEP]", "<eos>", "[EOS]", "<|end_of_text|>", "<|endoftext|>")
 _SMALLEST = 8
+_CONTEXT = 8  # tokens; some decoders drop the space before a first word, and a character has up to 4 bytes
+
+Template: TypeAlias = list[tuple[int | str, int]]  # a special token's id, or "A" or "B"; and its segment
 
 
 class Tokenizer:
     """The vocabulary in a `tokenizer.json`. It never pads or truncates, and a literal `</s>` stays text.
 
-    `start_id` and `end_id` frame what a decoder writes. A file that has no such tokens is given them.
+    `start_id` and `end_id` frame what a translator writes, and `mask_id` hides a token from an encoder.
+    A file that lacks one of them is given it on first use.
     """
 
     def __init__(self, specification: dict[str, Any]) -> None:
         self._specification: dict[str, Any] = {**specification, "padding": None, "truncation": None}
         self._open()
-        self.start_id = self._find_or_add(_START_NAMES)
-        self.end_id = self._find_or_add(_END_NAMES)
+        self._single, self._pair = _templates(specification.get("post_processor"))
 
     @classmethod
-    def learn(cls, texts: Iterable[str], vocab_size: int, *, characters: bool = False) -> Self:
+    def learn(
+        cls, texts: Iterable[str], vocab_size: int, *, characters: bool = False, framing: str = "sentences"
+    ) -> Self:
         """Byte-pair encoding, or single characters. Little text gives fewer than `vocab_size` tokens."""
         if vocab_size < _SMALLEST:
             raise InputError(f"vocab_size must be at least {_SMALLEST}, not {vocab_size}")
@@ -39,7 +54,7 @@ class Tokenizer:
                 f"A vocabulary of under {SMALLEST_WITH_BYTES} tokens has no room for the 256 bytes, "
                 f"so characters outside it become {UNKNOWN}."
             )
-        return cls(learn_vocabulary(texts, vocab_size, merge=not characters))
+        return cls(learn_vocabulary(texts, vocab_size, FRAMINGS[framing], merge=not characters))
 
     @classmethod
     def load(cls, path: str | os.PathLike[str]) -> Self:
@@ -61,8 +76,49 @@ class Tokenizer:
         """One more than the highest id."""
         return self._vocab_size
 
+    @cached_property
+    def start_id(self) -> int:
+        return self._find_or_add(_START_NAMES)
+
+    @cached_property
+    def end_id(self) -> int:
+        return self._find_or_add(_END_NAMES)
+
+    @cached_property
+    def mask_id(self) -> int:
+        return self._find_or_add((MASK, "<mask>"))
+
+    @property
+    def special_tokens(self) -> dict[str, int]:
+        """The id of each token that no text is encoded as."""
+        added = [
+            entry["content"] for entry in self._specification.get("added_tokens", []) if entry["special"]
+        ]
+        ids = {
+            name: self._library.token_to_id(name) for name in (*added, PAD, MASK, *_START_NAMES, *_END_NAMES)
+        }
+        return {name: int(index) for name, index in ids.items() if index is not None}
+
+    @property
+    def is_characters(self) -> bool:
+        """Whether every character is a token by itself, spaces too."""
+        return bool(self._specification["model"].get("merges") == [])
+
+    def frame(self, *texts: Sequence[int]) -> tuple[list[int], int, int]:
+        """The ids of one text or a pair among their special tokens.
+
+        Also where the first text starts, and where the second segment does: at the end, if there is none.
+        """
+        ids: list[int] = []
+        first = second = 0
+        for part, segment in self._pair if len(texts) == 2 else self._single:
+            first = len(ids) if part == "A" else first
+            ids += [part] if isinstance(part, int) else texts["AB".index(part)]
+            second = second if segment else len(ids)
+        return ids, first, second
+
     def encode(self, text: str, *, special_tokens: bool = True) -> list[int]:
-        """The ids that an encoder reads. A learned vocabulary's one special token is a final `end_id`."""
+        """The ids that the model reads."""
         return self.encode_batch([text], special_tokens=special_tokens)[0]
 
     def encode_batch(self, texts: Sequence[str], *, special_tokens: bool = True) -> list[list[int]]:
@@ -75,6 +131,23 @@ class Tokenizer:
     def decode(self, ids: Iterable[int]) -> str:
         """The text, without special tokens."""
         return str(self._library.decode([int(index) for index in ids], skip_special_tokens=True))
+
+    def spell(self, ids: Iterable[int], before: Sequence[int] = ()) -> Iterator[str]:
+        """The text that `ids` add to `before`, in pieces, each given as soon as its characters are whole."""
+        context, pending = list(before[-_CONTEXT:]), list[int]()
+        while context[1:] and self.decode(context).startswith("\ufffd"):
+            del context[0]  # it was cut inside a character
+
+        def added() -> str:
+            return self.decode(context + pending)[len(self.decode(context)) :]
+
+        for token in ids:
+            pending.append(token)
+            if (piece := added()) and (not piece.endswith("\ufffd") or len(pending) > _CONTEXT):
+                yield piece
+                context, pending = pending, []
+        if piece := added():
+            yield piece
 
     def _open(self) -> None:
         import tokenizers
@@ -96,4 +169,27 @@ class Tokenizer:
         added = {"id": self.vocab_size, "content": names[0], "special": True, **flags}
         self._specification["added_tokens"] = [*self._specification.get("added_tokens", []), added]
         self._open()
-        return int(self._library.token_to_id(names[0]))
+        return self._find_or_add(names)
+
+
+def _templates(processor: dict[str, Any] | None) -> tuple[Template, Template]:
+    """How a `post_processor` frames one text, and a pair."""
+    for each in processor.get("processors", [processor]) if processor else []:
+        if each["type"] == "TemplateProcessing":
+            parts = {name: token["ids"] for name, token in each["special_tokens"].items()} | {
+                "A": "A",
+                "B": "B",
+            }
+            single, pair = (
+                [piece for entry in each[key] for piece in entry.values()] for key in ("single", "pair")
+            )
+            return (
+                [(part, piece["type_id"]) for piece in single for part in parts[piece["id"]]],
+                [(part, piece["type_id"]) for piece in pair for part in parts[piece["id"]]],
+            )
+        if each["type"] in ("BertProcessing", "RobertaProcessing"):
+            end, is_bert = each["sep"][1], each["type"] == "BertProcessing"
+            first: Template = [(each["cls"][1], 0), ("A", 0), (end, 0)]
+            second: Template = [("B", 1), (end, 1)] if is_bert else [(end, 0), ("B", 0), (end, 0)]
+            return first, first + second
+    return [("A", 0)], [("A", 0), ("B", 1)]

@@ -10,35 +10,52 @@ import re
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Mapping
 from itertools import pairwise
-from typing import Any
+from typing import Any, NamedTuple
 
 PAD, START, END, UNKNOWN = "<pad>", "<s>", "</s>", "<unk>"
+CLS, SEP, MASK = "[CLS]", "[SEP]", "[MASK]"
 BYTES = [f"<0x{byte:02X}>" for byte in range(256)]
 RESERVED = 3 + len(BYTES)
 SMALLEST_WITH_BYTES = 300  # below this the bytes would leave no room for anything else
 
 # A word or one punctuation mark, with the space before it. Marks never merge, so no text can spell a
 # special token. Python's `re` and the library's engine must read this pattern alike.
-_MARKS = r"!-/:-@\[-`{-~" + "¡«»¿\u2010-\u2027\u3001-\u3003\u3008-\u3011！（），．：；？"
-_PIECE = f" ?[^ {_MARKS}]+| ?[{_MARKS}]| "
+MARKS = r"!-/:-@\[-`{-~" + "¡«»¿\u2010-\u2027\u3001-\u3003\u3008-\u3011！（），．：；？"
+_PIECE = f" ?[^ \n{MARKS}]+| ?[{MARKS}]|[ \n]"
 
 Pair = tuple[str, str]
 
 
-def learn_vocabulary(texts: Iterable[str], size: int, *, merge: bool) -> dict[str, Any]:
+class Framing(NamedTuple):
+    """A vocabulary's special tokens, and where they go round a text A or a pair A and B."""
+
+    specials: tuple[str, ...]
+    single: tuple[str, ...]
+    pair: tuple[str, ...]
+    spaced: bool = False  # whether a text's first word gets a space too, and so the tokens of any other
+
+
+FRAMINGS = {
+    "sentences": Framing((PAD, START, END), ("A", END), ("A", END, "B", END), spaced=True),
+    "encoder": Framing((PAD, CLS, SEP, MASK), (CLS, "A", SEP), (CLS, "A", SEP, "B", SEP)),
+    "stream": Framing((PAD, START, END), ("A",), ("A", "B")),
+}
+
+
+def learn_vocabulary(texts: Iterable[str], size: int, framing: Framing, *, merge: bool) -> dict[str, Any]:
     """The contents of a `tokenizer.json` with at most `size` tokens: characters, and merges if asked for."""
-    pattern, prefix = re.compile(_PIECE), " " if merge else ""
+    pattern, prefix = re.compile(_PIECE), " " if merge and framing.spaced else ""
     words = Counter(word for text in texts for word in pattern.findall(prefix + text))
     characters: Counter[str] = Counter()
     for word, count in words.items():
         for character in word:
             characters[character] += count
-    tokens = [PAD, START, END, *(BYTES if size >= SMALLEST_WITH_BYTES else [UNKNOWN])]
+    tokens = [*framing.specials, *(BYTES if size >= SMALLEST_WITH_BYTES else [UNKNOWN])]
     alphabet = sorted(characters, key=lambda character: (-characters[character], character))
     tokens += alphabet[: size - len(tokens)]
     merges = learn_merges(words, size - len(tokens)) if merge else []
     tokens += [left + right for left, right in merges]
-    return _specification(list(dict.fromkeys(tokens)), merges, prefix)
+    return _specification(list(dict.fromkeys(tokens)), merges, prefix, framing)
 
 
 def learn_merges(word_counts: Mapping[str, int], most: int) -> list[Pair]:
@@ -85,17 +102,27 @@ def _join(word: list[str], pair: Pair) -> list[str]:
     return joined
 
 
-def _specification(tokens: list[str], merges: list[Pair], prefix: str) -> dict[str, Any]:
+def _specification(tokens: list[str], merges: list[Pair], prefix: str, framing: Framing) -> dict[str, Any]:
     """The special tokens are not "added tokens", which the library would look for in the text.
 
-    The template appends the end token and the decoder removes it, so that the file alone, with no
+    The template adds them and the decoder removes them, so that the file alone, with no
     option set, keeps a literal `</s>` as text.
     """
     ids = {token: index for index, token in enumerate(tokens)}
-    end = {"SpecialToken": {"id": END, "type_id": 0}}
-    first, second = ({"Sequence": {"id": name, "type_id": 0}} for name in "AB")
+
+    def template(parts: tuple[str, ...]) -> list[dict[str, Any]]:
+        return [
+            {
+                "SpecialToken" if part in framing.specials else "Sequence": {
+                    "id": part,
+                    "type_id": int("B" in parts[: i + 1]),
+                }
+            }
+            for i, part in enumerate(parts)
+        ]
+
     decoders: list[dict[str, Any]] = [
-        *({"type": "Replace", "pattern": {"String": token}, "content": ""} for token in (PAD, START, END)),
+        *({"type": "Replace", "pattern": {"String": token}, "content": ""} for token in framing.specials),
         {"type": "ByteFallback"},
         {"type": "Fuse"},
         {"type": "Strip", "content": " ", "start": len(prefix), "stop": 0},
@@ -114,9 +141,13 @@ def _specification(tokens: list[str], merges: list[Pair], prefix: str) -> dict[s
         },
         "post_processor": {
             "type": "TemplateProcessing",
-            "single": [first, end],
-            "pair": [first, end, second, end],
-            "special_tokens": {END: {"id": END, "ids": [ids[END]], "tokens": [END]}},
+            "single": template(framing.single),
+            "pair": template(framing.pair),
+            "special_tokens": {
+                token: {"id": token, "ids": [ids[token]], "tokens": [token]}
+                for token in framing.specials
+                if token in framing.pair
+            },
         },
         "decoder": {"type": "Sequence", "decoders": decoders},
         "model": {

@@ -14,39 +14,62 @@ from numbaformer.training.settings import Settings
 
 
 class Batch(NamedTuple):
-    inputs: list[NDArray[np.int32]]
+    inputs: list[Any]
     targets: list[Any] | None
     predictions: int
+    tokens: int
 
 
 @dataclass(frozen=True)
 class Examples:
     """The arguments of `Trainer.step`, for a whole data set."""
 
-    inputs: Sequence[NDArray[np.int32]]
+    inputs: Sequence[Any]
     targets: Sequence[Any] | None
     predictions: NDArray[np.int64]  # how many each example's loss sums over
+    tokens: NDArray[
+        np.int64
+    ]  # how many it counts as in a batch: those written, or those that an encoder reads
+
+    @classmethod
+    def read_whole(
+        cls, inputs: Sequence[Any], targets: Sequence[Any], predictions: NDArray[np.int64]
+    ) -> "Examples":
+        """For an encoder."""
+        return cls(inputs, targets, predictions, np.array([len(ids) for ids in inputs], np.int64))
 
     def __len__(self) -> int:
         return len(self.inputs)
 
+    def draw(self, generator: np.random.Generator) -> tuple[Sequence[Any], Sequence[Any] | None]:
+        """One epoch's inputs and targets. A subclass may vary them, but not their counts of predictions."""
+        return self.inputs, self.targets
+
     def batches(self, settings: Settings, epoch: int = 0) -> Iterator[Batch]:
         """Every example once, in an order that the seed and the epoch fix."""
+        inputs, targets = self.draw(np.random.default_rng([settings.seed, epoch, 1]))
         for rows in self._groups(settings, epoch):
-            chosen = rows.tolist()
-            targets = None if self.targets is None else [self.targets[i] for i in chosen]
-            yield Batch([self.inputs[i] for i in chosen], targets, int(self.predictions[rows].sum()))
+            chosen, counts = (
+                rows.tolist(),
+                (int(each[rows].sum()) for each in (self.predictions, self.tokens)),
+            )
+            yield Batch(
+                [inputs[i] for i in chosen],
+                None if targets is None else [targets[i] for i in chosen],
+                *counts,
+            )
 
     def steps_per_epoch(self, settings: Settings) -> int:
-        return -(-len(self._groups(settings, 0)) // settings.accumulate)
+        return -(-len(self._groups(settings, 0)) // (settings.accumulate or 1))
 
     def updates(self, settings: Settings, done: int = 0) -> Iterator[list[Batch]]:
         """The batches of each step after the first `done`, without end. The seed alone fixes them."""
         first_epoch, skipped = divmod(done, self.steps_per_epoch(settings))
+        turns = settings.accumulate or 1
         for epoch in count(first_epoch):
             batches = list(self.batches(settings, epoch))
-            for start in range(skipped * settings.accumulate, len(batches), settings.accumulate):
-                yield batches[start : start + settings.accumulate]
+            for start in range(skipped * turns, len(batches), turns):
+                yield batches[start : start + turns]
             skipped = 0
 
     def digest(self) -> str:
@@ -58,6 +81,4 @@ class Examples:
 
     def _groups(self, settings: Settings, epoch: int) -> list[NDArray[np.int64]]:
         generator = np.random.default_rng([settings.seed, epoch])
-        return batch_at_random(
-            self.predictions, generator, tokens=settings.batch_tokens, rows=settings.batch_size
-        )
+        return batch_at_random(self.tokens, generator, tokens=settings.batch_tokens, rows=settings.batch_size)

@@ -2,6 +2,7 @@
 
 import math
 import time
+from collections.abc import Callable
 from contextlib import nullcontext
 from pathlib import Path
 
@@ -19,7 +20,7 @@ from numbaformer.training.trainer import Trainer
 
 _SECONDS_BETWEEN_READS = 0.25  # reading a loss waits for the device, so several are read at once
 _STEPS_BETWEEN_VALIDATIONS = 20, 2000  # once an epoch, within these bounds
-_LEAST_IMPROVEMENT = 1e-3  # nats a prediction; less does not renew the patience
+_LEAST_IMPROVEMENT = 1e-3  # nats a prediction, or points of a score; less does not renew the patience
 _PATIENCE = 5
 
 
@@ -29,10 +30,19 @@ def planned_steps(settings: Settings, steps_per_epoch: int) -> int | None:
 
 
 class Fit:
-    """A run in `folder`, from its checkpoint if it has one. Making one writes nothing."""
+    """A run in `folder`, from its checkpoint if it has one. Making one writes nothing.
+
+    The best model is the one with the lowest validation loss, or else the one that `judge` scores highest.
+    """
 
     def __init__(
-        self, model: Model, train: Examples, valid: Examples, settings: Settings, folder: Path
+        self,
+        model: Model,
+        train: Examples,
+        valid: Examples,
+        settings: Settings,
+        folder: Path,
+        judge: Callable[[], tuple[str, float]] | None = None,
     ) -> None:
         if settings.lr is None or settings.warmup is None:
             raise InputError("a run needs lr and warmup")
@@ -40,7 +50,7 @@ class Fit:
         self.steps_per_epoch = train.steps_per_epoch(settings)
         self.steps = planned_steps(settings, self.steps_per_epoch)
         self.patience = settings.patience or (math.inf if self.steps or settings.minutes else _PATIENCE)
-        self.warmup = settings.warmup
+        self.warmup, self.judge = settings.warmup, judge
         fewest, most = _STEPS_BETWEEN_VALIDATIONS
         self.interval = min(most, math.ceil(fewest / self.steps_per_epoch) * self.steps_per_epoch)
         self.trainer = Trainer(
@@ -54,8 +64,8 @@ class Fit:
         )
         self.standing = records.load_checkpoint(folder, self.trainer, train.digest() + valid.digest())
         self.saved_step = self.standing.step
-        self._unread: list[tuple[Loss, float, int]] = []  # a step's loss, learning rate and predictions
-        self._recent = [0.0, 0.0, 0.0]  # fading sums of loss, predictions and seconds
+        self._unread: list[tuple[Loss, float, int]] = []  # a step's loss, learning rate and tokens
+        self._recent = [0.0, 0.0, 0.0]  # fading sums of loss, tokens and seconds
 
     def run(self, display: Display) -> None:
         """Train until the budget or the patience runs out, and leave the model with its best weights."""
@@ -70,7 +80,7 @@ class Fit:
             with profile if profile and previous else nullcontext():
                 batches = next(updates)
                 loss = self.trainer.accumulate([(batch.inputs, batch.targets) for batch in batches])
-            self._unread.append((loss, self.trainer.optimiser.rate, sum(b.predictions for b in batches)))
+            self._unread.append((loss, self.trainer.optimiser.rate, sum(b.tokens for b in batches)))
             now = time.monotonic()
             standing.step += 1
             standing.seconds += now - (previous or now)
@@ -120,10 +130,10 @@ class Fit:
 
     def _record(self, display: Display, since: float, validating: bool) -> None:
         standing, history = self.standing, []
-        for step, (loss, rate, predictions) in enumerate(self._unread, standing.step - len(self._unread) + 1):
+        for step, (loss, rate, count) in enumerate(self._unread, standing.step - len(self._unread) + 1):
             epoch = (step - 1) // self.steps_per_epoch + 1
             value = self._finite(float(loss), step)
-            history.append({"step": step, "epoch": epoch, "loss": value, "lr": rate, "tokens": predictions})
+            history.append({"step": step, "epoch": epoch, "loss": value, "lr": rate, "tokens": count})
         self._unread.clear()
         latest = (
             sum(record["loss"] * record["tokens"] for record in history),
@@ -135,23 +145,32 @@ class Fit:
         speed = tokens / seconds if standing.seconds and seconds else 0.0
         display.update(standing.step, summed / tokens, speed, standing.seconds, self._share_spent())
         if validating:
-            history[-1]["valid_loss"] = valid_loss = self._validate()
+            scores = self._validate()
+            history[-1] |= {f"valid_{name}": value for name, value in scores.items()}
+            shown = f"{scores.pop('loss'):.3f}" + "".join(
+                f", {name} {value:.1f}" for name, value in scores.items()
+            )
             best = " (best)" if standing.best_step == standing.step else ""
-            display.note(f"epoch {history[-1]['epoch']}  {display.status}  validation {valid_loss:.3f}{best}")
+            display.note(f"epoch {history[-1]['epoch']}  {display.status}  validation {shown}{best}")
         records.append_history(self.folder, history)
 
-    def _validate(self) -> float:
+    def _validate(self) -> dict[str, float]:
         standing = self.standing
         batches = list(self.valid.batches(self.settings))
         losses = [self.trainer.evaluate(batch.inputs, batch.targets) for batch in batches]
         summed = sum(float(loss) * batch.predictions for loss, batch in zip(losses, batches, strict=True))
-        mean = self._finite(summed / int(self.valid.predictions.sum()), standing.step)
-        renewed = mean < standing.best_loss - _LEAST_IMPROVEMENT or standing.step <= self.warmup
-        standing.stale = 0 if renewed else standing.stale + 1
-        if mean < standing.best_loss:
-            standing.best_loss, standing.best_step = mean, standing.step
+        mean = self._finite(summed / max(1, int(self.valid.predictions.sum())), standing.step)
+        name, score = self.judge() if self.judge else ("loss", mean)
+        merit = score if self.judge else -mean
+        # A score moves in steps, so while it stands still the loss decides.
+        gain = merit - standing.best_merit or standing.best_loss - mean
+        standing.stale = (
+            0 if gain > _LEAST_IMPROVEMENT or standing.step <= self.warmup else standing.stale + 1
+        )
+        if gain > 0:
+            standing.best_loss, standing.best_merit, standing.best_step = mean, merit, standing.step
             save_weights(self.trainer.model, self.folder / records.WEIGHTS)
-        return mean
+        return {"loss": mean, name: score}
 
     def _finite(self, loss: float, step: int) -> float:
         if not math.isfinite(loss):

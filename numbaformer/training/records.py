@@ -23,6 +23,7 @@ class Standing:
     step: int = 0
     seconds: float = 0.0
     best_loss: float = math.inf
+    best_merit: float = -math.inf  # its score, or else minus its loss
     best_step: int = 0
     stale: int = 0  # validations since the last real improvement
 

@@ -45,15 +45,20 @@ def _flag() -> Any:
 class Settings:
     """What is None is for the task to choose, from its preset and the data. docs/commands.md has each."""
 
-    preset: str = _text("tiny")
+    from_: str | None = _text()  # `from` on the command line and in TOML
+    freeze: int | None = _whole(0)
+    preset: str | None = _text()
     width: int | None = _whole(1)
     heads: int | None = _whole(1)
     ffn_width: int | None = _whole(1)
     layers: int | None = _whole(1)
     norm: str | None = _text()
+    activation: str | None = _text()
+    positions: str | None = _text()
+    rms_norm: bool | None = _flag()
     dropout: float | None = _share()
     max_length: int | None = _whole(2)
-    tokenizer: str = _text("bpe")
+    tokenizer: str | None = _text()
     vocab_size: int | None = _whole(1)
 
     epochs: int | None = _whole(1)
@@ -66,7 +71,8 @@ class Settings:
     warmup: int | None = _whole(0)
     batch_size: int | None = _whole(1)
     batch_tokens: int | None = _whole(1)
-    accumulate: int = _whole(1, default=1)
+    accumulate: int | None = _whole(1)
+    balance: bool | None = _flag()
     label_smoothing: float | None = _share()
     weight_decay: float = _share(0.01)
     clip_norm: float = _positive(1.0)
@@ -99,7 +105,10 @@ class Settings:
 
     def updated(self, options: Mapping[str, Any]) -> Self:
         """A copy with the options that are not None. A new budget or batch limit replaces the old one."""
-        values = asdict(self)
+        values, options = (
+            asdict(self),
+            {"from_" if name == "from" else name: v for name, v in options.items()},
+        )
         for name in options.keys() - values.keys():
             hints = difflib.get_close_matches(name, values, n=1)
             raise InputError(
@@ -129,5 +138,9 @@ def read_toml(path: str | os.PathLike[str]) -> dict[str, Any]:
 
 def write_toml(path: Path, values: Mapping[str, Any]) -> None:
     """Write the values that are not None. JSON spells scalars and lists as TOML does."""
-    lines = [f"{name} = {json.dumps(v, ensure_ascii=False)}\n" for name, v in values.items() if v is not None]
+    lines = [
+        f"{name.rstrip('_')} = {json.dumps(v, ensure_ascii=False)}\n"
+        for name, v in values.items()
+        if v is not None
+    ]
     path.write_text("".join(lines), encoding="utf-8", errors="replace")

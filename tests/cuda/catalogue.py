@@ -13,8 +13,10 @@ from numbaformer.kernels.cuda import (
     layer_norm,
     linear,
     partials,
+    rotary,
     rows,
     softmax,
+    swiglu,
 )
 
 SIDES = (linear.SMALL, linear.LARGE)
@@ -24,9 +26,10 @@ CHOICES = {
     linear.weight_gradient_kernel: list(product(SIDES)),
     **{definition: list(product(attention.HEAD_SIZES, (True, False))) for definition in ATTENTION},
 }
+MODULES = adamw, attention, embed, epilogue, layer_norm, linear, partials, rotary, rows, softmax, swiglu
 DEFINITIONS = [
     definition
-    for module in (adamw, attention, embed, epilogue, layer_norm, linear, partials, rows, softmax)
+    for module in MODULES
     for name, definition in vars(module).items()
     if name.endswith("_kernel") and not name.startswith("_")
 ]

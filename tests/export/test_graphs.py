@@ -26,16 +26,20 @@ seeded = settings(
 def configs(draw):
     heads, key_heads = draw(st.sampled_from([(2, None), (1, None), (4, 2), (3, 1)]))
     return small(
-        width=heads * draw(st.integers(5, 12)),
+        width=heads * (head_size := draw(st.integers(5, 12))),
         heads=heads,
         key_heads=key_heads,
         ffn_width=draw(strategies.sizes(1, 40)),
         encoder_layers=draw(st.sampled_from([2, 1, 0])),
         decoder_layers=draw(st.integers(1, 2)),
-        activation=draw(strategies.activations()),
+        activation=draw(strategies.activations() | st.just("swiglu")),
         max_length=draw(st.sampled_from([100, 12])),
         norm=draw(st.sampled_from(["post", "pre"])),
-        positions=draw(st.sampled_from(["sinusoidal", "learned"])),
+        positions=draw(st.sampled_from(["rotary", "sinusoidal", "learned"][head_size % 2 :])),
+        rms_norm=draw(st.booleans()),
+        bias=draw(st.booleans()),
+        embedding_norm=draw(st.booleans()),
+        pooler=draw(st.sampled_from([None, "tanh", "relu"])),
         window=draw(st.none() | st.integers(1, 6)),
         tie_embeddings=draw(st.booleans()),
         pooling=draw(st.sampled_from(["mean", "first", "last"])),

@@ -4,8 +4,8 @@ import numpy as np
 
 from numbaformer.kernels import maths
 
-FUNCTIONS = [lambda x: x, maths.relu, maths.gelu, maths.gelu_tanh]
-SLOPES = [np.ones_like, maths.relu_slope, maths.gelu_slope, maths.gelu_tanh_slope]
+FUNCTIONS = [lambda x: x, maths.relu, maths.gelu, maths.gelu_tanh, maths.tanh]
+SLOPES = [np.ones_like, maths.relu_slope, maths.gelu_slope, maths.gelu_tanh_slope, maths.tanh_slope]
 
 
 def to_bfloat16(x):
@@ -90,15 +90,33 @@ class NumpyBackend:
         add_to(bias, dy.sum(0))
 
     def layer_norm(self, x, weight, bias, eps, out, statistics):
-        statistics[:, 0], statistics[:, 1] = x.mean(1), 1 / np.sqrt(x.var(1) + eps)
-        out[...] = self.store((x - statistics[:, :1]) * statistics[:, 1:] * weight.data + bias.data)
+        mean, squares = (0, (x * x).mean(1)) if bias is None else (x.mean(1), x.var(1))
+        statistics[:, 0], statistics[:, 1], shift = mean, 1 / np.sqrt(squares + eps), bias.data if bias else 0
+        out[...] = self.store((x - statistics[:, :1]) * statistics[:, 1:] * weight.data + shift)
 
     def layer_norm_backward(self, dy, x, weight, bias, statistics, dx, residual):
         normal, g = (x - statistics[:, :1]) * statistics[:, 1:], dy * weight.data
-        g = g - g.mean(1, keepdims=True) - normal * (g * normal).mean(1, keepdims=True)
+        g = g - g.mean(1, keepdims=True) * (bias is not None) - normal * (g * normal).mean(1, keepdims=True)
         dx[...] = self.store(g * statistics[:, 1:] + (0 if residual is None else residual))
         add_to(weight, (dy * normal).sum(0))
         add_to(bias, dy.sum(0))
+
+    def swiglu(self, x, out):
+        gates, values = np.hsplit(x, 2)
+        out[...] = self.store(maths.silu(gates) * values)
+
+    def swiglu_backward(self, dy, x, dx):
+        gates, values = np.hsplit(x, 2)
+        dx[...] = self.store(np.hstack([dy * values * maths.silu_slope(gates), dy * maths.silu(gates)]))
+
+    def rotate(self, x, table, positions, heads, direction, out):
+        (cosines, sines), size = np.hsplit(table.data[positions], 2), table.data.shape[1]
+        out[...], sines = x, sines * np.float32(direction)
+        for head in range(0, heads * size, size):
+            a, b = np.hsplit(x[:, head : head + size], 2)
+            out[:, head : head + size] = self.store(
+                np.hstack([a * cosines - b * sines, b * cosines + a * sines])
+            )
 
     def embed(self, table, ids, scale, position_table, positions, dropout, out):
         rows = scale * table.data[ids] + (0 if position_table is None else position_table.data[positions])

@@ -19,7 +19,9 @@ from numbaformer.kernels.cpu import (
     layer_norm,
     linear,
     peak,
+    rotary,
     rows,
+    swiglu,
 )
 from numbaformer.kernels.cpu.launch import TEAM
 from numbaformer.kernels.protocol import Buffer
@@ -69,6 +71,9 @@ class CpuBackend:
     elementwise = staticmethod(epilogue.elementwise)
     layer_norm_backward = staticmethod(layer_norm.layer_norm_backward)
     layer_norm = staticmethod(layer_norm.layer_norm)
+    swiglu_backward = staticmethod(swiglu.swiglu_backward)
+    swiglu = staticmethod(swiglu.swiglu)
+    rotate = staticmethod(rotary.rotate)
     embed = staticmethod(embedding.embed)
     embed_backward = staticmethod(embedding.embed_backward)
     attention = staticmethod(attention.attention)

@@ -8,7 +8,7 @@ from numbaformer.kernels.cpu.launch import Kernel, pieces, rows_per_task
 from numbaformer.kernels.cpu.pointer import Bits, Floats, as_bits, load_part, store, store_part
 from numbaformer.kernels.cpu.target import COLUMNS, LANES
 from numbaformer.kernels.cpu.tile import ROW, VECTOR, Tile, count_from, unsigned
-from numbaformer.kernels.protocol import GELU, GELU_TANH, RELU, Buffer, Dropout, Epilogue
+from numbaformer.kernels.protocol import GELU, GELU_TANH, RELU, TANH, Buffer, Dropout, Epilogue
 
 
 class DropoutJob(NamedTuple):
@@ -69,12 +69,16 @@ def finish(epilogue: EpilogueJob, z: Tile, at: int, column: int, count: int, row
             z *= maths.gelu_slope(x)
         elif activation == GELU_TANH:
             z *= maths.gelu_tanh_slope(x)
+        elif activation == TANH:
+            z *= maths.tanh_slope(x)
     elif activation == RELU:
         z = maths.relu(z)
     elif activation == GELU:
         z = maths.gelu(z)
     elif activation == GELU_TANH:
         z = maths.gelu_tanh(z)
+    elif activation == TANH:
+        z = maths.tanh(z)
     if epilogue.dropout.keys:
         z = drop(epilogue.dropout, z, row_hash, column)
     if epilogue.residual:

@@ -1,4 +1,4 @@
-"""LayerNorm, forward and backward."""
+"""LayerNorm, forward and backward. RMSNorm is the same with no bias, and a mean that is taken to be 0."""
 
 import math
 from typing import NamedTuple
@@ -33,10 +33,11 @@ def _normalise(job: NormJob, task: int, scratch: Floats) -> None:
     first, end = task * job.task_rows, min((task + 1) * job.task_rows, job.rows)
     # Each step runs over all the rows, so that one row's wait for its sum overlaps the next row's work.
     for row in range(first, end):
-        x, sums = job.x + row * width, full(0.0, ROW)
-        pivot = x[0]  # summing distances from it keeps the digits that a large mean would take
-        for i in range(0, width, COLUMNS):
-            sums += load_part(x + i, ROW, width - i, pivot) - pivot
+        x, sums, pivot = job.x + row * width, full(0.0, ROW), np.float32(0)
+        if job.bias:
+            pivot = x[0]  # summing distances from it keeps the digits that a large mean would take
+            for i in range(0, width, COLUMNS):
+                sums += load_part(x + i, ROW, width - i, pivot) - pivot
         job.statistics[2 * row] = pivot + lane_sum(sums) * share
     for row in range(first, end):
         x, mean, squares = job.x + row * width, job.statistics[2 * row], full(0.0, ROW)
@@ -49,14 +50,20 @@ def _normalise(job: NormJob, task: int, scratch: Floats) -> None:
         for i in range(0, width, COLUMNS):
             at, count = row * width + i, width - i
             normal = (load_part(job.x + at, ROW, count) - mean) * inverse
-            scaled = normal * load_part(job.weight + i, ROW, count) + load_part(job.bias + i, ROW, count)
+            scaled = normal * load_part(job.weight + i, ROW, count)
+            if job.bias:
+                scaled += load_part(job.bias + i, ROW, count)
             store_part(job.out + at, scaled, count)
 
 
-def layer_norm(x: Buffer, weight: Weight, bias: Weight, eps: float, out: Buffer, statistics: Buffer) -> None:
+def layer_norm(
+    x: Buffer, weight: Weight, bias: Weight | None, eps: float, out: Buffer, statistics: Buffer
+) -> None:
     rows, width = x.shape
     task_rows = rows_per_task(4 * width)  # they stay in L1 between the steps
-    job = NormJob(x, weight.data, bias.data, out, statistics, eps, rows, width, task_rows)
+    job = NormJob(
+        x, weight.data, None if bias is None else bias.data, out, statistics, eps, rows, width, task_rows
+    )
     _normalise(job, pieces(rows, task_rows))
 
 
@@ -68,6 +75,7 @@ class NormBackwardJob(NamedTuple):
     dx: Floats
     residual: Floats
     partials: Floats  # [2, tasks, pitch]: each task's share of the weight's gradient and of the bias's
+    centring: float  # 1 for LayerNorm, 0 for RMSNorm
     tasks: int
     rows: int
     width: int
@@ -95,7 +103,7 @@ def _normalise_backward(job: NormBackwardJob, task: int, scratch: Floats) -> Non
             dnormal = dy * load_part(job.weight + i, ROW, count)
             sums += dnormal
             moments += dnormal * normal
-        level, tilt = lane_sum(sums) * share, lane_sum(moments) * share
+        level, tilt = lane_sum(sums) * share * job.centring, lane_sum(moments) * share
         for i in range(0, width, COLUMNS):
             at, count = row * width + i, width - i
             normal = (load_part(job.x + at, ROW, count) - mean) * inverse
@@ -110,7 +118,7 @@ def layer_norm_backward(
     dy: Buffer,
     x: Buffer,
     weight: Weight,
-    bias: Weight,
+    bias: Weight | None,
     statistics: Buffer,
     dx: Buffer,
     residual: Buffer | None,
@@ -118,11 +126,11 @@ def layer_norm_backward(
     rows, width = x.shape
     task_rows, pitch = max(32, rows_per_task(width)), pieces(width, COLUMNS) * COLUMNS
     tasks = pieces(rows, task_rows)
-    partials = empty((2, tasks, pitch))
+    partials, centring = empty((2, tasks, pitch)), float(bias is not None)
     job = NormBackwardJob(
-        dy, x, weight.data, statistics, dx, residual, partials, tasks, rows, width, pitch, task_rows
+        dy, x, weight.data, statistics, dx, residual, partials, centring, tasks, rows, width, pitch, task_rows
     )
     _normalise_backward(job, tasks)
-    for gradient, layers in ((weight.grad, partials[0]), (bias.grad, partials[1])):
-        if tasks and gradient is not None:
-            add_layers(layers, gradient, gradient)
+    for parameter, layers in zip((weight, bias), partials, strict=True):
+        if tasks and parameter is not None and parameter.grad is not None:
+            add_layers(layers, parameter.grad, parameter.grad)

@@ -5,7 +5,18 @@ from typing import Any
 import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
-from numbaformer.kernels.cuda import adamw, attention, embed, epilogue, layer_norm, linear, rows, softmax
+from numbaformer.kernels.cuda import (
+    adamw,
+    attention,
+    embed,
+    epilogue,
+    layer_norm,
+    linear,
+    rotary,
+    rows,
+    softmax,
+    swiglu,
+)
 from numbaformer.kernels.cuda.memory import DeviceArray, Weights
 from numbaformer.kernels.cuda.program import Gpu
 
@@ -48,6 +59,9 @@ class CudaBackend(Gpu):
     elementwise = epilogue.elementwise
     layer_norm_backward = layer_norm.layer_norm_backward
     layer_norm = layer_norm.layer_norm
+    swiglu_backward = swiglu.swiglu_backward
+    swiglu = swiglu.swiglu
+    rotate = rotary.rotate
     embed_backward = embed.embed_backward
     embed = embed.embed
     attention_backward = attention.attention_backward

@@ -9,11 +9,12 @@ from numbaformer.kernels.cuda.memory import ABSENT, DeviceArray, matrix
 from numbaformer.kernels.cuda.program import Activations, Gpu, Integers, Kernel, Variant, blocks_for
 from numbaformer.kernels.cuda.threads import BLOCK, block, thread
 from numbaformer.kernels.cuda.tile import Tile, across, as_tile, where
-from numbaformer.kernels.protocol import GELU, GELU_TANH, RELU
+from numbaformer.kernels.protocol import GELU, GELU_TANH, RELU, TANH
 
 relu, relu_slope = for_tiles(maths.relu), for_tiles(maths.relu_slope)
 gelu, gelu_slope = for_tiles(maths.gelu), for_tiles(maths.gelu_slope)
 gelu_tanh, gelu_tanh_slope = for_tiles(maths.gelu_tanh), for_tiles(maths.gelu_tanh_slope)
+tanh, tanh_slope = for_tiles(maths.tanh), for_tiles(maths.tanh_slope)
 row_hash, keeps = for_tiles(maths.row_hash), for_tiles(maths.keeps)
 
 RUN = 8  # adjacent elements that a thread takes at once: 16 bytes of bfloat16
@@ -65,12 +66,16 @@ def finish(z: Any, rows: Any, columns: Any, epilogue: Epilogue, out: Activations
             z = z * gelu_slope(at)
         elif activation == GELU_TANH:
             z = z * gelu_tanh_slope(at)
+        elif activation == TANH:
+            z = z * tanh_slope(at)
     elif activation == RELU:
         z = relu(z)
     elif activation == GELU:
         z = gelu(z)
     elif activation == GELU_TANH:
         z = gelu_tanh(z)
+    elif activation == TANH:
+        z = tanh(z)
     if epilogue.dropout.keys.present:
         z = z * dropout_factors(epilogue.dropout, rows, 0, columns)
     if epilogue.residual.present:

@@ -1,10 +1,10 @@
-"""Layer normalisation, with a warp to a row. Later passes over a row find it in the L1 cache."""
+"""LayerNorm and RMSNorm, with a warp to a row. Later passes over a row find it in the L1 cache."""
 
 from typing import Any
 
 from numbaformer.kernels.cuda.access import read, write, write_if
 from numbaformer.kernels.cuda.epilogue import RUN
-from numbaformer.kernels.cuda.memory import DeviceArray, matrix
+from numbaformer.kernels.cuda.memory import ABSENT, DeviceArray, matrix
 from numbaformer.kernels.cuda.partials import add_partials
 from numbaformer.kernels.cuda.program import Activations, Floats, Gpu, Kernel, Variant, blocks_for
 from numbaformer.kernels.cuda.threads import BLOCK, WARPS, block, blocks, lane, over_lanes, plus, thread, warp
@@ -26,8 +26,9 @@ def layer_norm_kernel(variant: Variant) -> Kernel:
     ) -> None:
         row, width, own = block()[0] * WARPS + warp(), x.columns, across(lane() * RUN, RUN)
         # Summing distances from the first element keeps a large common offset from costing precision.
-        origin, sums = read(x, row, 0), zeros(1, RUN)
-        for first in range(0, width, _STEP):
+        centred_width = width if bias.present else 0  # RMSNorm has no bias, and takes the mean to be 0
+        origin, sums = read(x, row, 0 if bias.present else -1), zeros(1, RUN)
+        for first in range(0, centred_width, _STEP):
             sums += where(own + first < width, read(x, row, own + first, RUN) - origin, 0.0)
         offset, squares = warp_means(sums, width), zeros(1, RUN)
         for first in range(0, width, _STEP):
@@ -60,6 +61,7 @@ def layer_norm_backward_kernel(variant: Variant) -> Kernel:
         dx: Activations,
         weight_parts: Floats,
         bias_parts: Floats,
+        centring: float,  # 1 for LayerNorm, 0 for RMSNorm
     ) -> None:
         part, width, own = block()[0], x.columns, across(lane() * RUN, RUN)
         for group in range(part * _GROUP, x.rows, blocks() * _GROUP):
@@ -70,7 +72,7 @@ def layer_norm_backward_kernel(variant: Variant) -> Kernel:
                 sums += row_sums(g)
                 products += row_sums(g * normalised(x, statistics, rows, own + first, RUN))
             mean, slope, scale = (
-                warp_means(sums, width),
+                warp_means(sums, width) * centring,
                 warp_means(products, width),
                 read(statistics, rows, 1),
             )
@@ -99,13 +101,14 @@ def layer_norm(
     gpu: Gpu,
     x: DeviceArray,
     weight: Weight,
-    bias: Weight,
+    bias: Weight | None,
     eps: float,
     out: DeviceArray,
     statistics: DeviceArray,
 ) -> None:
     rows, width = x.shape
-    arguments = *x.matrix, *weight.data.matrix, *bias.data.matrix, eps, *out.matrix, *statistics.matrix
+    shift = ABSENT if bias is None else bias.data.matrix
+    arguments = *x.matrix, *weight.data.matrix, *shift, eps, *out.matrix, *statistics.matrix
     gpu.launch((layer_norm_kernel, width % RUN == 0), (blocks_for(rows, WARPS), 1, 1), *arguments)
 
 
@@ -114,7 +117,7 @@ def layer_norm_backward(
     dy: DeviceArray,
     x: DeviceArray,
     weight: Weight,
-    bias: Weight,
+    bias: Weight | None,
     statistics: DeviceArray,
     dx: DeviceArray,
     residual: DeviceArray | None,
@@ -129,6 +132,6 @@ def layer_norm_backward(
         (layer_norm_backward_kernel, width % RUN == 0),
         (parts, 1, 1),
         *(*dy.matrix, *x.matrix, *weight.data.matrix, *statistics.matrix, *matrix(residual), *dx.matrix),
-        *(*weight_parts.matrix, *bias_parts.matrix),
+        *(*weight_parts.matrix, *bias_parts.matrix, float(bias is not None)),
     )
-    add_partials(gpu, weight_parts, weight.grad, bias_parts, bias.grad)
+    add_partials(gpu, weight_parts, weight.grad, bias_parts, None if bias is None else bias.grad)

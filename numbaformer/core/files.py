@@ -1,0 +1,36 @@
+"""What models' folders share: the format's version, and a way to appear whole or not at all."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from tempfile import TemporaryDirectory
+
+from numbaformer.errors import InputError
+
+FORMAT_VERSION = 1
+
+
+@contextmanager
+def staged_folder(folder: Path) -> Iterator[Path]:
+    """A scratch folder on the same file system, whose files move to `folder` only if all goes well."""
+    try:
+        _check_free(folder)
+        nearest = next(path for path in (folder, *folder.absolute().parents) if path.exists())
+        with TemporaryDirectory(prefix=".export-", dir=nearest, ignore_cleanup_errors=True) as scratch:
+            staging = Path(scratch, "files")  # made in the ordinary way, so that others may read it
+            staging.mkdir()
+            yield staging
+            _check_free(folder, Path(scratch).name)
+            if folder.exists():
+                for path in list(staging.iterdir()):
+                    path.rename(folder / path.name)
+            else:
+                folder.parent.mkdir(parents=True, exist_ok=True)
+                staging.rename(folder)
+    except OSError as error:
+        raise InputError(f"cannot write {folder}: {error.strerror or error}") from None
+
+
+def _check_free(folder: Path, own: str = "") -> None:
+    if folder.exists() and (not folder.is_dir() or any(path.name != own for path in folder.iterdir())):
+        raise InputError(f"{folder} already exists and is not an empty folder; choose another, or remove it")

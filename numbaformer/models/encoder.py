@@ -1,0 +1,66 @@
+"""The encoder-only Transformer, on which the classifier, the tagger and BERT's pre-training stand."""
+
+from collections.abc import Sequence
+
+import numpy as np
+from numpy.random import Generator
+
+from numbaformer import nn, ops
+from numbaformer.core.layout import Sequences, pack
+from numbaformer.core.tensor import Tensor, Tokens
+from numbaformer.errors import InputError
+from numbaformer.models.base import Model, check_paired
+
+UNSCORED = -1  # the target of a token that the loss leaves out
+
+
+class Encoder(Model):
+    """`encoder_layers` blocks, which give each token a vector. It has no loss of its own."""
+
+    output_name = "last_hidden_state"  # in an ONNX graph
+
+    def __init__(self, config: nn.Config, seed: int | Generator = 0) -> None:
+        rng = np.random.default_rng(seed)
+        self.config = config
+        self.embedding = nn.Embedding(config, rng)
+        self.encoder = nn.Stack(config, config.encoder_layers, rng)
+
+    def encode(self, tokens: Tokens) -> Tensor:
+        """`[tokens, width]`."""
+        return self.encoder(self.embedding(tokens))
+
+    def __call__(self, tokens: Tokens) -> Tensor:
+        return self.encode(tokens)
+
+
+class TokenPredictor(Encoder):
+    """An encoder with a target for each token, or `UNSCORED`."""
+
+    output_name = "logits"
+
+    def logits(self, hidden: Tensor) -> Tensor:
+        """`[tokens, width]` to `[tokens, classes]`."""
+        raise NotImplementedError
+
+    def __call__(self, tokens: Tokens) -> Tensor:
+        return self.logits(self.encode(tokens))
+
+    def encode_scored(self, tokens: Tokens, targets: Sequences) -> tuple[Tensor, Tokens]:
+        """The vectors of the tokens that have a target, and those targets."""
+        check_paired(tokens.layout.lengths, targets)
+        ids, lengths = pack(targets, "targets")
+        for row in np.flatnonzero(lengths != tokens.layout.lengths):
+            raise InputError(
+                f"sequence {row} has {tokens.layout.lengths[row]} tokens but {lengths[row]} targets"
+            )
+        hidden = ops.select(self.encode(tokens), ids != UNSCORED)
+        return hidden, Tokens(tokens.run, hidden.layout, ids[ids != UNSCORED])
+
+    def count_targets(self, inputs: Sequences, targets: Sequences) -> int:
+        return int((pack(targets, "targets")[0] != UNSCORED).sum())
+
+
+def check_labels(labels: Sequence[str]) -> list[str]:
+    if isinstance(labels, str) or len(labels) < 2 or len(set(labels)) < len(labels):
+        raise InputError(f"labels must be two or more different names, not {labels!r}")
+    return list(labels)

@@ -1,0 +1,28 @@
+"""The layers that bring each token's features to one scale."""
+
+import numpy as np
+
+from numbaformer import ops
+from numbaformer.core.module import Module, Parameter
+from numbaformer.core.tensor import Tensor
+from numbaformer.nn.config import Config
+
+
+class LayerNorm(Module):
+    def __init__(self, width: int, eps: float = 1e-5) -> None:
+        self.weight, self.bias, self.eps = Parameter(np.ones(width)), Parameter(np.zeros(width)), eps
+
+    def __call__(self, x: Tensor) -> Tensor:
+        return ops.layer_norm(x, self.weight, self.bias, eps=self.eps)
+
+
+class RMSNorm(Module):
+    def __init__(self, width: int, eps: float = 1e-5) -> None:
+        self.weight, self.eps = Parameter(np.ones(width)), eps
+
+    def __call__(self, x: Tensor) -> Tensor:
+        return ops.rms_norm(x, self.weight, eps=self.eps)
+
+
+def make_norm(config: Config) -> LayerNorm | RMSNorm:
+    return (RMSNorm if config.rms_norm else LayerNorm)(config.width, config.norm_eps)

@@ -1,0 +1,7 @@
+"""Whole tasks: train a model from files, load one, and use it on text."""
+
+from numbaformer.pipeline.loading import load
+from numbaformer.pipeline.pipeline import Pipeline
+from numbaformer.pipeline.training import train
+
+__all__ = ["Pipeline", "load", "train"]

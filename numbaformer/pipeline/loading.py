@@ -1,0 +1,116 @@
+"""Opening a model: one of ours, an export, or a Hugging Face checkpoint."""
+
+import os
+from pathlib import Path
+from typing import Any
+
+from numbaformer.core.files import FORMAT_VERSION
+from numbaformer.errors import InputError
+from numbaformer.kernels import get_backend
+from numbaformer.models import storage
+from numbaformer.models.engine import NativeEngine
+from numbaformer.pipeline.folders import CONFIG, TOKENIZER
+from numbaformer.pipeline.pipeline import Pipeline
+from numbaformer.pretrained import checkpoint
+from numbaformer.pretrained.files import download, is_hub_name, read_json
+from numbaformer.tasks import get_task
+from numbaformer.tasks.base import Start, Task
+from numbaformer.text.lines import FilePath
+from numbaformer.text.tokenizer import Tokenizer
+from numbaformer.training.records import WEIGHTS
+from numbaformer.training.settings import Settings
+
+
+def load(
+    model: FilePath, *, device: str = "cpu", precision: str = "float32", threads: int | None = None
+) -> Pipeline:
+    """Open a folder that `train` or `save` wrote, a Hugging Face name or folder, or an export.
+
+    An export runs on ONNX Runtime.
+    """
+    folder = Path(model)
+    if (
+        any(folder.glob("*.onnx"))
+        and not (folder / WEIGHTS).exists()
+        and "format_version" in _describe(folder)
+    ):
+        from numbaformer.export.runner import open_engine
+
+        task = _task(folder)
+        if (device, precision) != ("cpu", "float32"):
+            raise InputError(f"an export runs on the cpu in float32, not on {device} in {precision}")
+        engine = open_engine(folder, threads=Settings(threads=threads).threads)
+        _check_together(folder, task, engine.vocab_size)
+        return Pipeline(task, engine)
+    open_device(device, precision, threads)
+    start, origin = load_start(model)
+    return Pipeline(start.task, NativeEngine(start.model.to(device), precision), start.model, origin)
+
+
+def load_start(model: FilePath) -> tuple[Start, dict[str, Any] | None]:
+    """A native model, and the settings of the Hugging Face checkpoint that it stems from, if it does."""
+    name, folder = os.fspath(model), Path(model)
+    from_hub = isinstance(model, str) and is_hub_name(name)
+    if from_hub:
+        folder = download(name, contents=False)
+    description = _describe(folder)
+    if "format_version" not in description:
+        try:
+            if from_hub:
+                checkpoint.read_shape(folder)  # so that what is not supported costs no download
+                folder = download(name, contents=True)
+            found = checkpoint.read(folder)
+        except InputError as error:
+            raise InputError(f"cannot load {name}: {error}") from None
+        task = get_task(found.task)(found.tokenizer, **found.task_config)
+        _check_together(folder, task, found.model.config.vocab_size)
+        return Start(name, task, found.model, found.spare), found.origin
+    folder = download(name, contents=True) if from_hub else folder
+    task = _task(folder)
+    if not (folder / WEIGHTS).exists():
+        if any(folder.glob("*.onnx")):
+            raise InputError(
+                f"{name} is an ONNX export, which cannot be trained: use the model that it came from"
+            )
+        raise InputError(f"{name} has no {WEIGHTS}. Training first writes it after its first validation")
+    native = storage.build(description)
+    storage.load_weights(native, folder / WEIGHTS)
+    _check_together(folder, task, native.config.vocab_size)
+    return Start(name, task, native, {}), description.get("origin")
+
+
+def open_device(device: str, precision: str, threads: int | None) -> None:
+    threads = Settings(threads=threads).threads
+    backend = get_backend(device, precision)
+    if threads is not None:
+        backend.set_threads(threads)
+
+
+def _describe(folder: Path) -> dict[str, Any]:
+    if not (folder / CONFIG).is_file():
+        cause = f"it has no {CONFIG}" if folder.is_dir() else "there is no such folder"
+        raise InputError(f"{folder} is not a model: {cause}")
+    description: dict[str, Any] = read_json(folder / CONFIG)
+    if "model_type" not in description and not {"format_version", "task"} <= description.keys():
+        raise InputError(f"{folder} is not a model for a task: its {CONFIG} names no task and no model_type")
+    if description.get("format_version", FORMAT_VERSION) != FORMAT_VERSION:
+        versions = f"format {description['format_version']}, and this numbaformer reads {FORMAT_VERSION}"
+        raise InputError(f"{folder} is in {versions}")
+    return description
+
+
+def _task(folder: Path) -> Task:
+    description = _describe(folder)
+    kind, tokenizer = get_task(description.get("task")), Tokenizer.load(folder / TOKENIZER)
+    try:
+        return kind(tokenizer, **description["task_config"])
+    except (KeyError, TypeError) as error:
+        raise InputError(f"{folder / CONFIG} is incomplete: {error}") from None
+
+
+def _check_together(folder: Path, task: Task, size: int) -> None:
+    """A checkpoint's table may be padded with rows that no token has."""
+    padded = bool({"origin", "model_type"} & _describe(folder).keys())
+    if task.tokenizer.vocab_size > size or (task.tokenizer.vocab_size < size and not padded):
+        sizes = f"{task.tokenizer.vocab_size} tokens, but the model {size}"
+        raise InputError(f"{folder / TOKENIZER} has {sizes}: they do not belong together")

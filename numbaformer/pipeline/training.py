@@ -1,0 +1,90 @@
+"""From files and options to a trained model in a folder."""
+
+from dataclasses import asdict
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from numbaformer.errors import InputError
+from numbaformer.models.engine import NativeEngine
+from numbaformer.pipeline.folders import CONFIG, RUN, TOKENIZER, check_vacant, is_resumable
+from numbaformer.pipeline.loading import load_start, open_device
+from numbaformer.pipeline.pipeline import Pipeline
+from numbaformer.tasks import get_task
+from numbaformer.text.data import Data, paths_of
+from numbaformer.text.lines import FilePath
+from numbaformer.training.display import Display
+from numbaformer.training.fit import Fit
+from numbaformer.training.profile import Profile
+from numbaformer.training.records import CHECKPOINT, HISTORY, WEIGHTS
+from numbaformer.training.settings import BUDGETS, Settings, read_toml, write_toml
+
+_FREE_ON_RESUME = (*BUDGETS, "patience", "save_every", "device", "precision", "threads", "profile")
+
+
+def train(
+    task: str,
+    data: Data | None = None,
+    *,
+    out: FilePath,
+    valid: Data | None = None,
+    config: FilePath | None = None,
+    resume: bool = False,
+    progress: bool = True,
+    **options: Any,
+) -> Pipeline:
+    """Train a model into the folder `out`, and return the one that did best in validation.
+
+    The options are the fields of `training.settings.Settings`. They override the TOML file `config`,
+    which may also name the `files` and `valid`. With `resume`, the run in `out` goes on, if there is one.
+    """
+    kind, folder = get_task(task), Path(out)
+    resuming = resume and is_resumable(folder)
+    if not resuming:
+        check_vacant(folder)
+    saved = read_toml(folder / RUN) if resuming else {}
+    configured = {} if config is None else read_toml(config)
+    for table in (configured, saved):
+        if (other := table.pop("task", task)) != task:
+            raise InputError(f"the settings are for the task {other}, not {task}")
+        files, valid_files = table.pop("files", None), table.pop("valid", None)
+        data, valid = files if data is None else data, valid_files if valid is None else valid
+    if data is None:
+        raise InputError("there is nothing to train on: give the data's files")
+    before = Settings().updated(saved)
+    settings = before.updated(configured).updated(options)
+    for name, value in asdict(before).items() if resuming else ():
+        if name not in _FREE_ON_RESUME and getattr(settings, name) != value:
+            raise InputError(
+                f"the run in {folder} has {name.rstrip('_')} = {value}, which cannot change when it resumes"
+            )
+    if settings.profile:
+        Profile(settings.device, settings.precision)  # which refuses a device that it cannot time
+    open_device(settings.device, settings.precision, settings.threads)
+
+    start, origin = load_start(settings.from_) if settings.from_ else (None, None)
+    plan = kind.plan(data, valid, settings, start)
+    del start  # its weights have been copied
+    engine = NativeEngine(plan.model, settings.precision)
+    fit = Fit(
+        plan.model, plan.train, plan.valid, plan.settings, folder, plan.judge and partial(plan.judge, engine)
+    )
+    pipeline = Pipeline(plan.task, engine, plan.model, origin)
+    if not resuming:
+        check_vacant(folder)  # again, since planning takes a while
+    folder.mkdir(parents=True, exist_ok=True)
+    named = {"task": task, "files": paths_of(data), "valid": None if valid is None else paths_of(valid)}
+    write_toml(folder / RUN, {**named, **asdict(plan.settings)})
+    try:
+        if not resuming:
+            fit.save()  # so that a run which is killed at any later moment can resume
+        pipeline.describe(folder)
+        with Display(progress) as display:
+            for note in plan.notes:
+                display.note(note)
+            fit.run(display)
+    finally:
+        if not fit.saved_step and not (folder / WEIGHTS).exists():  # keep the way clear for another attempt
+            for name in (CONFIG, TOKENIZER, HISTORY, CHECKPOINT):
+                (folder / name).unlink(missing_ok=True)
+    return pipeline

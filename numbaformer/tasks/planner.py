@@ -1,0 +1,236 @@
+"""The steps that every task takes to plan a run, from scratch or from another model."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import Any, NamedTuple, TypeVar
+
+import numpy as np
+
+from numbaformer.errors import InputError
+from numbaformer.models import Model
+from numbaformer.nn import Config
+from numbaformer.tasks.base import Engine, Plan, Start, Task
+from numbaformer.text.data import Data, Reading
+from numbaformer.text.tokenizer import Tokenizer
+from numbaformer.text.vocabulary import RESERVED
+from numbaformer.training.examples import Examples
+from numbaformer.training.fit import planned_steps
+from numbaformer.training.settings import Settings
+
+Item = TypeVar("Item")
+
+_SHAPE = "width", "heads", "ffn_width", "norm", "activation", "positions", "rms_norm", "max_length"
+_FIXED_BY_A_START = "preset", "layers", "tokenizer", "vocab_size", *_SHAPE[:-1]
+_TUNING_ROWS, _TUNING_TOKENS = 32, 2048  # a fine-tuning batch; more tokens than this are taken in turns
+
+
+class Preset(NamedTuple):
+    """A shape, and the recipe that suits it when there is plenty of data."""
+
+    width: int
+    heads: int
+    ffn_width: int
+    layers: int
+    max_length: int
+    vocab_size: int
+    batch_tokens: int
+    lr: float
+    warmup: int
+    # These learn fastest in a run of a few thousand steps.
+    norm: str = "pre"
+    activation: str = "gelu"
+    positions: str = "rotary"
+    rms_norm: bool = False
+
+
+ENCODER_PRESETS = {
+    "tiny": Preset(128, 4, 512, 4, 512, vocab_size=10_000, batch_tokens=2048, lr=2e-3, warmup=200),
+    "small": Preset(256, 4, 1024, 4, 512, vocab_size=16_000, batch_tokens=4096, lr=1e-3, warmup=500),
+    "base": Preset(768, 12, 3072, 12, 512, vocab_size=32_000, batch_tokens=8192, lr=3e-4, warmup=2000),
+}
+
+
+class Planner:
+    """Fills in the settings step by step. A start must be an instance of `body`."""
+
+    def __init__(
+        self,
+        settings: Settings,
+        presets: Mapping[str, Preset],
+        start: Start | None,
+        body: type[Model],
+        task: str,
+    ) -> None:
+        self.start, self.notes = start, list[str]()
+        self.reading = Reading(settings.columns, settings.header, settings.encoding)
+        if settings.balance and task != "classify":
+            raise InputError(f"balance weights the classes of classify, and does not apply to {task}")
+        if (name := settings.preset or "tiny") not in presets:
+            raise InputError(f"preset must be one of {', '.join(presets)}, not {name!r}")
+        self.preset = presets[name]
+        if start is None:
+            if settings.freeze:
+                raise InputError("freeze keeps layers of a trained model as they are, so it needs --from")
+            shape = {field: getattr(self.preset, field) for field in (*_SHAPE, "layers")}
+            self.settings = settings.with_defaults(preset=name, tokenizer="bpe", **shape)
+            self.max_length = self.config(1).max_length  # a bad shape fails before the slow work
+            return
+        if not isinstance(start.model, body):
+            needs = {"Seq2Seq": "a translator", "LanguageModel": "a language model, such as GPT-2"}
+            raise InputError(
+                f"{start.name} is a {type(start.model).__name__}, but {task} needs "
+                + needs.get(body.__name__, "an encoder, such as BERT")
+            )
+        for field in _FIXED_BY_A_START:
+            if getattr(settings, field) is not None:
+                raise InputError(f"{field} cannot be set with --from: {start.name} has its own")
+        self.settings, limit = settings, start.model.config.max_length
+        self.max_length = settings.max_length or limit
+        if self.max_length > limit:
+            raise InputError(
+                f"{start.name} reads at most {limit} tokens, not a max_length of {self.max_length}"
+            )
+
+    def split(
+        self, read: Callable[[Data, str], Sequence[Item]], data: Data, valid: Data | None, noun: str
+    ) -> tuple[list[Item], list[Item]]:
+        """The training and the validation items. Without `valid`, one in twenty is held out, up to 1,000."""
+        items = list(read(data, "training"))
+        if valid is not None:
+            return items, list(read(valid, "validation"))
+        if len(items) < 2:
+            raise InputError("one example is too few to train and validate on: give more, or --valid")
+        count = min(1000, max(1, len(items) // 20))
+        held = set(
+            np.random.default_rng(self.settings.seed).choice(len(items), count, replace=False).tolist()
+        )
+        self.notes.append(f"Held out {count:,} {noun} for validation; --valid gives your own.")
+        return [item for i, item in enumerate(items) if i not in held], [items[i] for i in sorted(held)]
+
+    def tokenizer(self, texts: Sequence[str], framing: str) -> Tokenizer:
+        """The start's, or a file's, or one learned from the training texts."""
+        choice, size = self.settings.tokenizer or "", self.settings.vocab_size
+        if self.start is not None:
+            return self.start.task.tokenizer
+        if choice not in ("bpe", "characters"):
+            if not Path(choice).exists():
+                raise InputError(f"tokenizer must be bpe, characters or a file, but there is no {choice}")
+            if size is not None:
+                raise InputError("vocab_size applies to a learned vocabulary, not to a tokenizer from a file")
+            return Tokenizer.load(choice)
+        # A merge for every 380 characters of text leaves the rarest token enough examples to be learned.
+        unmerged = RESERVED + len(set().union(*texts, " "))
+        size = size or unmerged + max(
+            500, min(sum(map(len, texts)) // 380, self.preset.vocab_size - unmerged)
+        )
+        self.settings = self.settings.with_defaults(vocab_size=size)
+        return Tokenizer.learn(texts, size, characters=choice == "characters", framing=framing)
+
+    def choose_recipe(self, train: Examples, tuning_lr: float = 1e-4, dropout: float = 0.1) -> None:
+        """`tuning_lr` suits a start of width 384, and `dropout` a short run from scratch."""
+        if self.start is None:
+            self._scale_preset(train, dropout)
+        else:
+            self._fine_tune(train, tuning_lr * min(5.0, (384 / self.start.model.config.width) ** 1.5))
+
+    def config(self, vocab_size: int, **own: Any) -> Config:
+        """The start's, or one from the settings and the task's `own` fields."""
+        settings = self.settings
+        if self.start is None:
+            shape: dict[str, Any] = {name: getattr(settings, name) for name in _SHAPE}
+            shape |= {"encoder_layers": settings.layers, "decoder_layers": settings.layers, **own}
+            return Config(vocab_size=vocab_size, dropout=settings.dropout or 0.0, **shape)
+        config = self.start.model.config
+        if vocab_size > config.vocab_size:
+            raise InputError(
+                f"the vocabulary of {self.start.name} lacks a special token that this task needs"
+            )
+        if settings.dropout is None:
+            return config
+        rates: dict[str, Any] = {
+            name: settings.dropout
+            for name, rate in vars(config).items()
+            if name.endswith("_dropout") and rate
+        }
+        return replace(config, dropout=settings.dropout, **rates)
+
+    def plan(
+        self,
+        task: Task,
+        model: Model,
+        examples: tuple[Examples, Examples],
+        amount: str,
+        judge: Callable[[Engine], tuple[str, float]] | None = None,
+    ) -> Plan:
+        """`model` is untrained, and `amount` says how much data there is."""
+        if self.start is not None:
+            self._adopt(model, self.start)
+            self._freeze(model, self.settings.freeze or 0)
+        size = sum(parameter.size for parameter in model.parameters().values() if parameter.trainable)
+        self.notes.append(
+            f"Training {size / 1e6:.1f}M parameters on {amount}, with a vocabulary of "
+            f"{model.config.vocab_size:,} and {examples[0].steps_per_epoch(self.settings):,} steps an epoch."
+        )
+        return Plan(task, model, *examples, self.settings, self.notes, judge)
+
+    def _scale_preset(self, train: Examples, dropout: float) -> None:
+        """The preset's recipe, scaled down for little data and short runs."""
+        settings, preset, tokens = self.settings, self.preset, int(train.tokens.sum())
+        if settings.batch_size is None:
+            # Little data needs steps more than it needs large batches, so an epoch gets a hundred if it can.
+            settings = settings.with_defaults(batch_tokens=min(preset.batch_tokens, max(256, tokens // 100)))
+        steps_per_epoch = train.steps_per_epoch(settings)
+        steps = planned_steps(settings, steps_per_epoch)
+        # Smaller batches are noisier and wider layers more sensitive; both call for a lower rate.
+        noise = min(1.0, tokens / steps_per_epoch / preset.batch_tokens) ** 0.5
+        lr = preset.lr * max(noise, 0.33) * min(1.0, preset.width / (settings.width or preset.width))
+        # Dropout slows learning, and pays for that only where the model has time to memorise its data.
+        lengthy = steps / steps_per_epoch > 15 if steps else settings.minutes is None or len(train) < 10_000
+        self.settings = settings.with_defaults(
+            lr=float(f"{lr:.2g}"),
+            warmup=min(preset.warmup, steps // 3 if steps else max(100, 4 * steps_per_epoch)),
+            dropout=dropout + 0.1 if lengthy and len(train) < 200_000 else dropout,
+        )
+
+    def _fine_tune(self, train: Examples, lr: float) -> None:
+        settings = self.settings
+        if settings.batch_size is None and settings.batch_tokens is None:
+            rows, turns = _TUNING_ROWS, 1
+            while rows > 4 and rows * 20 > len(train):  # little data needs steps
+                rows //= 2
+            while rows > 1 and rows * train.tokens.mean() > _TUNING_TOKENS:
+                rows, turns = rows // 2, turns * 2
+            settings = settings.with_defaults(batch_size=rows, accumulate=turns)
+        steps_per_epoch = train.steps_per_epoch(settings)
+        steps = planned_steps(settings, steps_per_epoch)
+        self.settings = settings.with_defaults(
+            lr=float(f"{lr:.2g}"),
+            warmup=steps // 10 if steps else min(200, max(10, steps_per_epoch // 2)),
+            patience=None if steps or settings.minutes else 2,
+        )
+
+    def _adopt(self, model: Model, start: Start) -> None:
+        """Take every weight that means the same in both models."""
+        same_head = type(model) is type(start.model) and getattr(model, "labels", []) == getattr(
+            start.model, "labels", []
+        )
+        trained, fresh = start.model.parameters(), dict[str, None]()
+        for name, parameter in model.parameters().items():
+            if name in trained and (same_head or not name.startswith("head.")):
+                parameter.assign(trained[name].numpy())
+            elif name in start.spare:
+                parameter.assign(start.spare[name])
+            else:
+                fresh[name.partition(".")[0]] = None
+        self.notes.append(
+            f"Starting from {start.name}" + (f", with a new {', '.join(fresh)}." if fresh else ".")
+        )
+
+    def _freeze(self, model: Model, layers: int) -> None:
+        if layers > (depth := max(model.config.encoder_layers, model.config.decoder_layers)):
+            raise InputError(f"freeze must be at most the model's {depth} layers, not {layers}")
+        for name, parameter in model.parameters().items():
+            stack, _, block, *_ = *name.split("."), "", ""
+            if layers and (stack == "embedding" or (block.isdecimal() and int(block) < layers)):
+                parameter.trainable = False
