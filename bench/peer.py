@@ -13,7 +13,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from numbaformer.nn import Config
-from numbaformer.nn.layers import sinusoids
+from numbaformer.nn.embedding import sinusoids
 
 
 class Attention(nn.Module):

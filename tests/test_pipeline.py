@@ -98,7 +98,7 @@ def test_a_missing_gpu_is_reported_before_any_file_is_written(tmp_path, monkeypa
             lambda data: json.dumps({**json.loads(data), "format_version": 9}).encode(),
             "format 9",
         ),
-        ("config.json", lambda data: b'{"model_type": "bert"}', "not made by numbaformer"),
+        ("config.json", lambda data: b'{"name": "other"}', "names no task and no model_type"),
         ("model.safetensors", lambda data: data[:-9], "model.safetensors"),
         ("tokenizer.json", lambda data: b"{}", "not a tokenizer"),
     ],

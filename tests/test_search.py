@@ -15,6 +15,8 @@ END = 0
 class RandomModel:
     """An engine whose logits are a fixed random function of the whole sequence."""
 
+    max_length = 1000
+
     def __init__(self, vocab_size, seed=0):
         self.vocab_size, self.seed, self.row_counts = vocab_size, seed, []
 

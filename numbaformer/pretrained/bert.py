@@ -50,7 +50,7 @@ _MASKED = {
     "transform": "cls.predictions.transform.dense",
     "transform_norm": "cls.predictions.transform.LayerNorm",
     "output": "cls.predictions.decoder.weight",
-    "output_bias": "cls.predictions.bias",
+    "output_bias": "cls.predictions.decoder.bias",
 }
 
 ARCHITECTURES = {

@@ -25,7 +25,7 @@ _MASKED = {
     "transform": "lm_head.dense",
     "transform_norm": "lm_head.layer_norm",
     "output": "lm_head.decoder.weight",
-    "output_bias": "lm_head.bias",
+    "output_bias": "lm_head.decoder.bias",
 }
 _ROBERTA = Architecture(
     "Roberta",

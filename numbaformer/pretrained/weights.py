@@ -17,6 +17,8 @@ from numbaformer.pretrained.architecture import Architecture
 from numbaformer.pretrained.files import read_json
 
 _WHOLE, _INDEX = "model.safetensors", "model.safetensors.index.json"
+# transformers has two names for a masked language model's output bias, and files hold either or both.
+_TWINS = {"cls.predictions.decoder.bias": "cls.predictions.bias", "lm_head.decoder.bias": "lm_head.bias"}
 
 
 class Tensors:
@@ -40,6 +42,9 @@ class Tensors:
             except (OSError, SafetensorError) as error:
                 raise InputError(f"cannot read {name}: {error}") from None
             self._places |= {self._plain(key): (file, key) for key in file.keys()}  # noqa: SIM118
+        for name, twin in _TWINS.items():
+            if twin in self._places:
+                self._places.setdefault(name, self._places[twin])
 
     def fill(self, model: Model) -> None:
         """Set every parameter."""
@@ -90,7 +95,7 @@ def as_checkpoint(
         for name, part in zip(names, np.split(values, cuts), strict=True):
             padded = np.concatenate([np.zeros_like(part[:skipped]), part])
             tensors[prefix * in_body + name] = np.ascontiguousarray(padded.T if flipped else padded)
-    return tensors
+    return tensors | {twin: tensors[name] for name, twin in _TWINS.items() if name in tensors}
 
 
 def _layout(architecture: Architecture, ours: str) -> tuple[bool, int]:

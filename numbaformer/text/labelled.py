@@ -67,6 +67,12 @@ def _is_whole(key: str) -> bool:
     return re.fullmatch(r"-?\d{1,18}", key) is not None
 
 
+def _are_short(cells: list[str]) -> bool:
+    return sum(map(len, cells)) < 16 * len(cells) and sum(cell.count(" ") for cell in cells) < 1.5 * len(
+        cells
+    )
+
+
 def _column(table: Table, index: int) -> list[str]:
     return [label_key(row.cells[index]) if 0 <= index < len(row.cells) else "" for row in table.rows]
 
@@ -100,12 +106,10 @@ def _find_columns(table: Table, header: bool | None, known: set[str]) -> tuple[l
     preferred = [i for i in named if top[i].casefold().startswith("label")]
     familiar = [i for i in filled if 2 * sum(cell in known for cell in cells[i]) > len(cells[i])]
 
-    def variety(i: int) -> tuple[int, float]:
-        """A label's column has few different cells, and they are short. One that never varies comes last."""
+    def variety(i: int) -> tuple[int, bool, int]:
+        """A label's column has few different cells, and is short, and comes last. It must vary, though."""
         distinct = len(set(cells[i]))
-        return (distinct if distinct > 1 or i in familiar else len(cells[i])), sum(map(len, cells[i])) / len(
-            cells[i]
-        )
+        return distinct if distinct > 1 or i in familiar else len(cells[i]), not _are_short(cells[i]), -i
 
     label = min(preferred or named or familiar or filled, key=variety)
     if header is None and table.names is None:
@@ -114,10 +118,8 @@ def _find_columns(table: Table, header: bool | None, known: set[str]) -> tuple[l
     others = [i for i in filled if i != label and not (names[i] and is_serial(names[i]))]
     texts = [i for i in others if is_text_name(names[i])] or [i for i in others if i not in numeric] or others
     # A second column of few, short values could as well be the label.
-    rivals = [i for i in others if 4 * len(set(cells[i])) <= len(cells[i]) and variety(i)[1] < 16]
-    rivals = [
-        i for i in rivals if len(others) > 1 and not is_text_name(names[i]) and len(set(cells[i])) <= 50
-    ]
+    rivals = [i for i in others if len(set(cells[i])) <= min(50, len(cells[i]) // 3) and _are_short(cells[i])]
+    rivals = [i for i in rivals if len(others) > 1 and not is_text_name(names[i])]
     if not 1 <= len(texts) <= 2 or set(rivals) & set(texts) or (rivals and not (named or familiar)):
         offered = ", ".join(names[i] or str(i + 1) for i in filled)
         raise InputError(

@@ -13,7 +13,6 @@ import pytest
 import numbaformer as nf
 from numbaformer.cli import main
 from numbaformer.cli.train import train
-from numbaformer.tasks.base import Prediction
 from numbaformer.text.grammar import HELD_OUT, sentence_pairs
 from numbaformer.training.settings import Settings, read_toml
 
@@ -58,7 +57,7 @@ def test_every_setting_is_an_option_and_is_documented():
     reference = (Path(__file__).parents[2] / "docs" / "commands.md").read_text(encoding="utf-8")
     for setting in fields(Settings):
         assert setting.name in inspect.signature(train).parameters
-        assert f"`--{setting.name.replace('_', '-')}" in reference
+        assert f"`--{setting.name.rstrip('_').replace('_', '-')}" in reference
 
 
 def test_train_takes_two_validation_files_and_reports_on_standard_error(run, tmp_path):
@@ -79,7 +78,7 @@ def test_predict_writes_one_line_for_each_line_read(run):
 
 
 def test_a_newline_in_a_prediction_is_escaped_and_markup_is_not_read(run, monkeypatch):
-    monkeypatch.setattr(nf.Pipeline, "predict_with_confidence", lambda *_: [Prediction("[red]a\nb", 1.0)])
+    monkeypatch.setattr(nf.Pipeline, "predict_details", lambda *_: [{"prediction": "[red]a\nb"}])
     assert run("predict model", stdin="x")[1] == "[red]a\\nb\n"
 
 
@@ -123,8 +122,8 @@ def test_evaluate_prints_one_object_and_an_export_scores_the_same(run, tmp_path)
         ("train translate t.en t.zh --out new --tokenizer words", "bpe, characters or a file"),
         ("train translate t.en t.zh --out new --config t.en", "not valid TOML"),
         ("train translate --out new", "nothing to train on"),
-        ("train poetry t.en --out new", "the tasks are: translate"),
-        ("predict new", "no such folder"),
+        ("train poetry t.en --out new", "the tasks are: classify"),
+        ("predict new", "there is no folder new"),
         ("predict model t.en --beams 0", "beams must be"),
         ("predict model t.en --threads 0", "threads must be"),
         ("predict model t.en --out t.zh", ".csv"),

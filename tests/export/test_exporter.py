@@ -6,9 +6,9 @@ import numpy as np
 import pytest
 
 import numbaformer as nf
-from numbaformer import nn, ops, pipeline
+from numbaformer import nn, ops
 from numbaformer.core.run import op
-from numbaformer.export import ExportError, exporter, to_onnx
+from numbaformer.export import ExportError, to_onnx
 from tests.export.models import small
 
 
@@ -39,7 +39,7 @@ def test_a_bare_model_gets_a_graph_and_a_description(tmp_path, device):
     )
     assert 0 < result.error < 1e-5
     description = json.loads((result.folder / "config.json").read_bytes())
-    assert description["format_version"] == exporter.FORMAT_VERSION == pipeline.FORMAT_VERSION
+    assert description["format_version"] == 1
     assert (description["labels"], nf.Config(**description["config"])) == (["否", "是"], small())
     assert [path.name for path in tmp_path.iterdir()] == ["new"]
 
@@ -127,6 +127,6 @@ def test_an_occupied_place_is_left_alone(tmp_path):
     for out in (tmp_path, tmp_path / "model.onnx"):
         with pytest.raises(nf.InputError, match="not an empty folder"):
             to_onnx(nf.LanguageModel(small()), out)
-    with pytest.raises(ExportError, match="cannot write"):
+    with pytest.raises(nf.InputError, match="cannot write"):
         to_onnx(nf.LanguageModel(small()), tmp_path / "model.onnx" / "out")
     assert [path.read_text() for path in tmp_path.iterdir()] == ["earlier"]

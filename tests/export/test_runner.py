@@ -8,7 +8,8 @@ import pytest
 import numbaformer as nf
 from numbaformer import reference
 from numbaformer.export import to_onnx
-from numbaformer.export.runner import best_candidates, open_engine
+from numbaformer.export.runner import open_engine
+from numbaformer.search import best_candidates
 from tests.export.models import shaken, small
 
 
@@ -79,7 +80,7 @@ def test_writing_beyond_the_last_position_is_refused(exported):
 
 def test_a_folder_with_no_usable_graph_is_refused(exported, tmp_path):
     with pytest.raises(nf.InputError, match="not a model that writes text"):
-        open_engine(exported["classifier"][1])
+        open_engine(exported["classifier"][1]).start([[1]], None, 1)
     with pytest.raises(nf.InputError, match="holds neither"):
         open_engine(tmp_path)
     (tmp_path / "model.onnx").write_text("cut short")

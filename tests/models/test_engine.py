@@ -14,7 +14,7 @@ INPUTS = [[5], [9, 8, 7, 6, 5, 4, 3], [11, 12]]
 class Uncached:
     """Runs each whole sequence by itself at every step."""
 
-    vocab_size = CONFIG.vocab_size
+    vocab_size, max_length = CONFIG.vocab_size, CONFIG.max_length
 
     def __init__(self, model):
         self.model = model

@@ -41,6 +41,7 @@ def test_outputs_and_gradients_match_transformers(family, head, changes, tmp_pat
     named = {
         name: p.grad for name, p in theirs.named_parameters(remove_duplicate=False) if p.grad is not None
     }
+    gradients = {name: gradient for name, gradient in gradients.items() if name in named}
     assert len({id(named[name]) for name in gradients}) == len(set(map(id, named.values())))
     scale = max(float(each.abs().max()) for each in named.values())
     for name, gradient in gradients.items():

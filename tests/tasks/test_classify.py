@@ -36,7 +36,8 @@ def test_it_learns_and_gives_labels_as_spelled_with_probabilities(run):
 
 
 def test_evaluation_counts_an_unknown_label_as_wrong_and_says_so(run, caplog):
-    rows = [("so great", " good"), ("so poor", "BAD"), ("so fine", "bad"), ("so awful", "meh"), ("so", "")]
+    rows = [("great", " good"), ("poor", "BAD"), ("fine", "bad"), ("awful", "meh"), ("so", "")]
+    rows = [(f"the film was very {word}", label) for word, label in rows]
     scores = nf.load(run).evaluate(rows)
     assert (scores["accuracy"], scores["macro_f1"]) == (50, pytest.approx((50 + 200 / 3) / 3))
     assert scores["confusion"]["bad"] == {"bad": 1, "Good": 1, "meh": 0}
@@ -60,7 +61,7 @@ def test_the_export_agrees_and_a_long_text_is_reported(run, tmp_path, caplog):
 
 def test_a_pairs_order_is_learned(tmp_path):
     rows = [("x", "y y", "forward"), ("y y", "x", "back"), ("x y", "y", "odd")] * 30
-    pipe = nf.train("classify", rows, out=tmp_path, epochs=20, **SMALL)
+    pipe = nf.train("classify", rows, out=tmp_path, steps=300, columns="1,2,3", **SMALL)
     assert pipe.predict(["x\ty y", ("y y", "x"), ["x y", "y"]]) == ["forward", "back", "odd"]
     with pytest.raises(nf.InputError, match=r"line 2 has 1 field.*one tab"):
         pipe.predict(["x\ty", "x y"])

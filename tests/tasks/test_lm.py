@@ -23,7 +23,7 @@ def run(tmp_path_factory):
         "max_length": 16,
         "tokenizer": "characters",
     }
-    options = {"steps": 150, "activation": "swiglu", "rms_norm": True, "progress": False}
+    options = {"steps": 400, "activation": "swiglu", "rms_norm": True, "progress": False}
     nf.train("lm", folder / "text.txt", out=folder / "run", **shape, **options)
     return folder / "run"
 

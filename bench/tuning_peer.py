@@ -1,0 +1,106 @@
+"""transformers repeats a fine-tuning run, whose `run.toml` is given as JSON, and prints its best score.
+
+It has the same data, batch size, rate, schedule, clipping and validations. Each batch is padded to its own
+longest row, AdamW is fused, and the loop is plain PyTorch, which costs less than the `Trainer` class.
+"""
+
+import json
+import sys
+from tempfile import TemporaryDirectory
+from typing import Any
+
+import torch
+import transformers
+from seqeval.metrics import f1_score
+
+from numbaformer.text.conll import read_conll
+from numbaformer.text.data import Reading
+from numbaformer.text.labelled import read_labelled
+
+UNSCORED = -100
+
+
+def classification(used: dict[str, Any], tokenizer: Any) -> tuple[list[str], list[list[dict[str, Any]]]]:
+    parts = [read_labelled(used[key], Reading()) for key in ("files", "valid")]
+    labels = sorted({row.label for row in parts[0]})
+    return labels, [
+        [{**tokenizer(*row.texts, truncation=True), "labels": labels.index(row.label)} for row in part]
+        for part in parts
+    ]
+
+
+def tagging(used: dict[str, Any], tokenizer: Any) -> tuple[list[str], list[list[dict[str, Any]]]]:
+    parts = [read_conll(used[key], Reading()) for key in ("files", "valid")]
+    labels = sorted({tag for sentence in parts[0] for tag in sentence.tags})
+
+    def example(words: list[str], tags: list[str]) -> dict[str, Any]:
+        encoded = tokenizer(words, is_split_into_words=True, truncation=True)
+        owners = encoded.word_ids()
+        firsts = [
+            None if word == before else word for word, before in zip(owners, [None, *owners], strict=False)
+        ]
+        return {
+            **encoded,
+            "labels": [UNSCORED if word is None else labels.index(tags[word]) for word in firsts],
+        }
+
+    return labels, [[example(*sentence) for sentence in part] for part in parts]
+
+
+@torch.no_grad()
+def score(model: Any, batches: Any, labels: list[str], tags: bool) -> float:
+    model.eval()
+    rows = [
+        pair
+        for batch in batches
+        for pair in zip(batch["labels"], model(**batch).logits.argmax(-1), strict=True)
+    ]
+    if not tags:
+        return 100 * sum(int(true == found) for true, found in rows) / len(rows)
+    truth, found = ([[labels[i] for i in row[side][row[0] != UNSCORED]] for row in rows] for side in (0, 1))
+    return 100 * f1_score(truth, found)
+
+
+def main(used: dict[str, Any]) -> None:
+    torch.manual_seed(used["seed"])
+    torch.set_num_threads(used["threads"])
+    tags, tokenizer = used["task"] == "tag", transformers.AutoTokenizer.from_pretrained(used["from"])
+    labels, (train, valid) = (tagging if tags else classification)(used, tokenizer)
+    kind = (
+        transformers.AutoModelForTokenClassification
+        if tags
+        else transformers.AutoModelForSequenceClassification
+    )
+    model = kind.from_pretrained(used["from"], num_labels=len(labels))
+    collate = (
+        transformers.DataCollatorForTokenClassification if tags else transformers.DataCollatorWithPadding
+    )(tokenizer)
+    size = used["batch_size"] * used["accumulate"]
+    batches = torch.utils.data.DataLoader(train, size, shuffle=True, collate_fn=collate)
+    checks = torch.utils.data.DataLoader(
+        sorted(valid, key=lambda row: len(row["input_ids"])), size, collate_fn=collate
+    )
+    optimiser = torch.optim.AdamW(
+        model.parameters(), used["lr"], (0.9, 0.98), weight_decay=used["weight_decay"], fused=True
+    )
+    schedule = transformers.get_linear_schedule_with_warmup(
+        optimiser, used["warmup"], used["epochs"] * len(batches)
+    )
+    best = -1.0
+    for _ in range(used["epochs"]):
+        model.train()
+        for batch in batches:
+            model(**batch).loss.backward()
+            torch.nn.utils.clip_grad_norm_(model.parameters(), used["clip_norm"])
+            optimiser.step()
+            schedule.step()
+            optimiser.zero_grad()
+        if (found := score(model, checks, labels, tags)) > best:
+            best = found
+            with TemporaryDirectory() as folder:
+                model.save_pretrained(folder)
+    print(json.dumps({"f1" if tags else "accuracy": round(best, 3), "version": transformers.__version__}))
+
+
+if __name__ == "__main__":
+    main(json.loads(sys.argv[1]))
