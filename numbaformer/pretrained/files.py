@@ -24,9 +24,18 @@ def is_hub_name(name: str) -> bool:
 def download(name: str, *, contents: bool) -> Path:
     """The folder in the Hub's cache with a model's settings and, if asked, its weights and vocabulary."""
     from huggingface_hub import errors, snapshot_download
+    from huggingface_hub.utils.tqdm import tqdm
+
+    class Patient(tqdm):
+        """A model that is already in the cache gets no progress bar."""
+
+        def __init__(self, *args: Any, **options: Any) -> None:
+            super().__init__(*args, **{**options, "delay": 2})  # type: ignore[no-untyped-call]
 
     try:
-        return Path(snapshot_download(name, allow_patterns=_SETTINGS + _CONTENTS * contents))
+        return Path(
+            snapshot_download(name, allow_patterns=_SETTINGS + _CONTENTS * contents, tqdm_class=Patient)
+        )
     except errors.RepositoryNotFoundError:
         raise InputError(
             f"there is no folder {name}, and the Hugging Face Hub has no such model that you may read"

@@ -118,6 +118,11 @@ def is_text_name(name: str) -> bool:
     return bool(words := _words(name) - {"a", "b"}) and words <= _TEXTS
 
 
+def in_reading_order(texts: list[int], names: list[str]) -> list[int]:
+    """A pair's columns, with one called a hypothesis, 2 or B second wherever it stands."""
+    return sorted(texts, key=lambda i: bool(re.search(r"hypothesis|2$|[\s_-]b$", names[i].casefold())))
+
+
 def is_serial(name: str) -> bool:
     return name.strip().casefold() in _SERIALS or "id" in _words(name)
 
@@ -138,7 +143,7 @@ def _default_columns(origin: str, names: list[str] | None, rows: list[Row], coun
     if all(len(indices) == 1 for indices in named):
         return [indices[0] for indices in named]
     if len(texts := [i for i, name in enumerate(folded) if is_text_name(name)]) == count:
-        return texts
+        return in_reading_order(texts, folded)
     filled = [i for i in range(width) if any(row.cells[i].strip() for row in rows)]
     useful = [i for i in filled if not names or not (is_serial(folded[i]) or folded[i] == "label")]
     chosen = useful[:count] if len(useful) >= count else list(range(count))

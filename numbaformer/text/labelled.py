@@ -2,6 +2,7 @@
 
 import logging
 import re
+import unicodedata
 from collections import Counter
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple
@@ -9,6 +10,7 @@ from typing import NamedTuple
 from numbaformer.errors import InputError
 from numbaformer.text.columns import (
     LABEL_NAMES,
+    in_reading_order,
     is_serial,
     is_text_name,
     is_usual_header,
@@ -20,6 +22,8 @@ from numbaformer.text.tables import Table
 
 log = logging.getLogger(__name__)
 
+_GAP = re.compile(r"NaN|nan|#N/A|#[A-Z/0]+[!?]")  # what pandas and spreadsheets write for no value
+
 
 class Labelled(NamedTuple):
     texts: tuple[str, ...]  # one, or a pair
@@ -28,8 +32,11 @@ class Labelled(NamedTuple):
 
 
 def label_key(label: str) -> str:
-    """Labels that differ only in letter case or spaces are one label, and so are 1 and 1.0."""
-    return re.sub(r"^(-?\d+)\.0+$", r"\1", " ".join(label.split()).casefold())
+    """Labels that differ only in letter case, spaces or a final full stop are one, and so are 1 and 1.0."""
+    key = re.sub(r"(?<=\w)\.$", "", " ".join(unicodedata.normalize("NFKC", label).split()).casefold())
+    if re.fullmatch(r"-?\d{1,15}(\.\d+)?(e\+0\d)?", key) and not key.isdecimal() and float(key).is_integer():
+        return str(int(float(key)))
+    return key
 
 
 def distinct_labels(labels: Iterable[str]) -> list[str]:
@@ -59,7 +66,8 @@ def read_labelled(data: Data, reading: Reading, known: Sequence[str] = ()) -> li
         header = _has_header(table, int(items[-1].split("+")[0]) - 1, keys)
     _, rows, values = select(table, len(items), items, header)
     return [
-        Labelled(tuple(cells[:-1]), cells[-1], row.number) for row, cells in zip(rows, values, strict=True)
+        Labelled(tuple(cells[:-1]), "" if _GAP.fullmatch(cells[-1]) else cells[-1], row.number)
+        for row, cells in zip(rows, values, strict=True)
     ]
 
 
@@ -68,9 +76,8 @@ def _is_whole(key: str) -> bool:
 
 
 def _are_short(cells: list[str]) -> bool:
-    return sum(map(len, cells)) < 16 * len(cells) and sum(cell.count(" ") for cell in cells) < 1.5 * len(
-        cells
-    )
+    joined = "".join(cells)
+    return len(joined) < 16 * len(cells) and joined.count(" ") < 1.5 * len(cells)
 
 
 def _column(table: Table, index: int) -> list[str]:
@@ -126,6 +133,7 @@ def _find_columns(table: Table, header: bool | None, known: set[str]) -> tuple[l
             f"it is not clear which columns of {table.origin} ({offered:.200}) hold the text and the label: "
             "give --columns TEXT,LABEL or --columns TEXT,TEXT,LABEL"
         )
+    texts = in_reading_order(texts, names)
     if len(filled) > 2:
         described = [names[i] or str(i + 1) for i in (*texts, label)]
         log.info(

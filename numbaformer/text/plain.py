@@ -8,7 +8,7 @@ from numbaformer.text.tables import TABLE_SUFFIXES, suffix
 
 
 def read_plain(data: Data, reading: Reading) -> list[str]:
-    """The lines of each file in turn, blank ones included. A table gives a line for each row."""
+    """The lines of each file in turn, with the blank ones between them. A table gives a line for each row."""
     paths, lines = paths_of(data), []
     for source in [data] if paths is None else paths:
         if paths is None or reading.columns is not None or suffix(str(source)) in TABLE_SUFFIXES:
@@ -18,6 +18,8 @@ def read_plain(data: Data, reading: Reading) -> list[str]:
             ]
         else:
             lines += read_lines(str(source), reading.encoding)[1 if reading.header else 0 :]
-    if not any(line.strip() for line in lines):
+        while lines and not lines[-1].strip():
+            lines.pop()
+    if not lines:
         raise InputError(f"there is no text in {' and '.join(paths or ['the data'])}")
     return lines

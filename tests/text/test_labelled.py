@@ -39,6 +39,13 @@ def test_two_texts_are_found_beside_an_id_and_a_score(tmp_path):
     assert joined == [(f"{a} {b}", label) for a, b, label in expected]
 
 
+def test_a_pair_is_in_the_order_of_its_names_and_a_spreadsheets_error_is_no_label(tmp_path):
+    assert read(tmp_path, "hypothesis,label,premise\nb,1,a\nd,#DIV/0!,c\n") == [
+        ("a", "b", "1"),
+        ("c", "d", ""),
+    ]
+
+
 def test_two_columns_that_could_each_be_the_label_need_a_choice(tmp_path):
     text = "".join(f"{text};{label};{'xy'[i // 4]}\n" for i, (text, label) in enumerate(ROWS))
     with pytest.raises(InputError, match=r"not clear.*--columns"):
@@ -52,7 +59,9 @@ def test_a_first_row_whose_label_is_known_or_among_few_is_data(tmp_path):
 
 
 def test_labels_differ_in_more_than_case_spaces_and_a_decimal_point():
-    assert distinct_labels(["10", "Very  good", "2.0", "very good", "very good", "2"]) == [
+    assert distinct_labels(
+        ["10", "Very  good", "2.0", "very good", "very good.", "very good", "２", "2.00E+00"]
+    ) == [
         "2",
         "10",
         "very good",
