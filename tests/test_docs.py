@@ -1,9 +1,73 @@
+import csv
+import io
 import re
+import shlex
+import sys
 from pathlib import Path
 
+import huggingface_hub
 import pytest
 
+import numbaformer as nf
+from numbaformer.cli import main
+from numbaformer.text.grammar import sentence_pairs
+from tests.pretrained.checkpoints import edit, make
+
 ROOT = Path(__file__).parent.parent
+STAND_INS = {
+    "sentence-transformers/all-MiniLM-L6-v2": ("Bert", "Model"),
+    "dslim/bert-base-NER": ("Bert", "ForTokenClassification"),
+    "distilbert/distilbert-base-uncased": ("DistilBert", "ForMaskedLM"),
+    "distilbert/distilgpt2": ("GPT2", "LMHeadModel"),
+    "HuggingFaceTB/SmolLM2-135M-Instruct": ("Llama", "ForCausalLM"),
+}
+
+
+def write_data(folder):
+    english, chinese = (
+        "".join(f"{line}\n" for line in side) for side in zip(*sentence_pairs()[::150], strict=True)
+    )
+    for name in ("train", "test"):
+        (folder / f"{name}.en").write_text(english, "utf-8")
+        (folder / f"{name}.zh").write_text(chinese, "utf-8")
+    (folder / "plays.txt").write_text("ROMEO:\n" + english)
+    (folder / "entities.conll").write_text("Ada\tB-PER\nLovelace\tI-PER\nwrote\tO\n\n" * 8)
+    with (folder / "reviews.csv").open("w", newline="") as file:
+        rows = [(line, "positive" if i % 2 else "negative") for i, line in enumerate(english.splitlines())]
+        csv.writer(file).writerows([("text", "label"), *rows])
+
+
+@pytest.fixture(scope="module")
+def hub(tmp_path_factory):
+    """A download cache in which tiny random models stand for the published ones."""
+    cache = tmp_path_factory.mktemp("hub")
+    for name, kind in STAND_INS.items():
+        home = cache / f"models--{name.replace('/', '--')}"
+        make(folder := home / "snapshots" / ("0" * 40), *kind)
+        edit(folder, "tokenizer_config.json", chat_template="{{ messages[0].content }}")
+        (home / "refs").mkdir()
+        (home / "refs" / "main").write_text("0" * 40)
+    return cache
+
+
+@pytest.mark.parametrize("page", ["translate", "classify", "tag", "lm", "mlm", "embed", "pretrained"])
+def test_a_tasks_commands_and_snippets_work_as_typed(page, hub, tmp_path, monkeypatch, capsys):
+    monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_CACHE", str(hub))
+    monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_OFFLINE", True)
+    monkeypatch.chdir(tmp_path)
+    write_data(tmp_path)
+    text = (ROOT / "docs" / f"{page}.md").read_text("utf-8")
+    for line in filter(None, re.search(r"```sh\n(.*?)```", text, re.DOTALL)[1].splitlines()):
+        words = shlex.split(line)
+        typed = f"{words[1]}\n" if words[0] == "echo" else ""
+        monkeypatch.setattr(sys, "stdin", io.TextIOWrapper(io.BytesIO(typed.encode())))
+        with pytest.raises(SystemExit) as stopped:
+            main(words[words.index("numbaformer") + 1 :])
+        printed = capsys.readouterr()
+        assert stopped.value.code == 0, (line, printed.err)
+        assert not typed or printed.out.count("\n") == 1, line
+    for snippet in re.findall(r"```python\n(.*?)```", text, re.DOTALL):
+        exec(snippet, {"nf": nf})
 
 
 def test_the_python_references_snippets_run_in_order():

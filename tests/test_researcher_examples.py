@@ -23,5 +23,16 @@ def test_a_users_own_block_learns_to_count_and_so_does_its_export(monkeypatch, c
     assert rows.candidates(1).ids.tolist() == [[14], [17]]
 
 
+def test_a_model_of_notes_writes_tunes_in_the_form_that_it_learned(monkeypatch, capsys):
+    tunes = re.findall(r"tune: (\S+)", run("melodies.py", monkeypatch, capsys))
+    assert len(set(tunes)) > 1
+    for motif, higher, again, cadence in (tune.split("|") for tune in tunes):
+        assert (higher, again, cadence) == (
+            motif.translate(str.maketrans("CDEFGAB", "DEFGABc")),
+            motif,
+            "GEDC",
+        )
+
+
 def test_a_users_own_op_and_loss_learn_the_largest_digit(monkeypatch, capsys):
     assert "the largest of 3 7 1 4 is about 7" in run("own_op.py", monkeypatch, capsys)

@@ -101,6 +101,34 @@ def test_cached_decoding_with_reordering_follows_the_cpu(gpu):
     np.testing.assert_allclose(decode("cuda"), decode("cpu"), atol=2e-5)
 
 
+def test_berts_and_llamas_layers_and_the_other_heads_follow_the_cpu(gpu):
+    shape = {
+        "vocab_size": 19,
+        "width": 16,
+        "heads": 2,
+        "ffn_width": 24,
+        "encoder_layers": 1,
+        "decoder_layers": 1,
+    }
+    bert = nf.Config(**shape, segments=2, embedding_norm=True, pooler="tanh", classifier_dropout=0.2)
+    llama = nf.Config(
+        **shape, activation="swiglu", rms_norm=True, positions="rotary", key_heads=1, bias=False
+    )
+    inputs, tags = [nf.Paired([3, 4, 5, 6], 2), [7, 8]], [[0, -1, 1, 1], [-1, 0]]
+
+    def gradients(device):
+        classifier = nf.Classifier(bert, ["a", "b"])
+        classifier.class_weights = [0.5, 2.0]
+        jobs = (classifier, [0, 1]), (nf.Tagger(bert, ["a", "b"]), tags), (nf.MaskedLanguageModel(bert), tags)
+        for model, targets in (*jobs, (nf.LanguageModel(llama), None)):
+            model.to(device).loss(nf.Training(device), inputs, targets).backward()
+            yield from (parameter.gradient().ravel() for parameter in model.parameters().values())
+
+    np.testing.assert_allclose(
+        np.concatenate([*gradients("cuda")]), np.concatenate([*gradients("cpu")]), atol=2e-5
+    )
+
+
 def test_the_ops_that_no_built_in_model_uses_follow_the_cpu(gpu):
     square = nf.custom_op(lambda x: x * x, lambda dout, x: 2 * x * dout)
     rows = np.random.default_rng(0).normal(size=(7, 5))
