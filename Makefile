@@ -17,8 +17,8 @@ lint: .venv/dev
 	$(BIN)/lint-imports
 
 bench: .venv/dev
-	$(BIN)/python -m bench.training --out bench/results/float32.json
-	$(BIN)/python -m bench.kernels --out bench/results/kernels.json
+	$(BIN)/python -m bench.training
+	$(BIN)/python -m bench.kernels
 
 # This one installs nothing: it uses the Python on PATH, which must have PyTorch's CUDA build.
 gpu:

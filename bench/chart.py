@@ -1,4 +1,4 @@
-"""Draws docs/speed.svg from the files in bench/results: `python -m bench.chart`."""
+"""Draws docs/speed.svg from the files in bench/results/zen5: `python -m bench.chart`."""
 
 import json
 from pathlib import Path
@@ -6,7 +6,7 @@ from pathlib import Path
 import matplotlib.pyplot as plt
 import numpy as np
 
-RESULTS = Path(__file__).parent / "results"
+RESULTS = Path(__file__).parent / "results" / "zen5"
 COLOURS = {"float32": "#2b6cb0", "bfloat16": "#dd6b20"}
 
 
@@ -31,7 +31,7 @@ def main() -> None:
     axes.margins(y=0.3)
     axes.legend(frameon=False, ncols=3, loc="upper center", fontsize=9)
     axes.spines[["top", "right"]].set_visible(False)
-    figure.savefig(RESULTS.parents[1] / "docs" / "speed.svg", metadata={"Date": None, "Creator": None})
+    figure.savefig(RESULTS.parents[2] / "docs" / "speed.svg", metadata={"Date": None, "Creator": None})
 
 
 if __name__ == "__main__":
