@@ -2,9 +2,11 @@
 
 import inspect
 import json
+import math
 import os
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import asdict, is_dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple, Protocol, runtime_checkable
 
@@ -12,8 +14,11 @@ from numbaformer.core.files import FORMAT_VERSION, staged_folder
 from numbaformer.core.module import Module
 from numbaformer.errors import InputError
 from numbaformer.export import tracing, verification
+from numbaformer.export.generation import trace_generation
 from numbaformer.export.graph import ExportError
-from numbaformer.export.runner import DECODER, ENCODER, MODEL
+from numbaformer.export.quantise import quantise
+from numbaformer.export.runner import DECODER, ENCODER, GENERATE, MODEL, OnnxEngine, open_engine
+from numbaformer.search import Generation
 
 OPSETS = range(18, 24)
 
@@ -25,8 +30,11 @@ class Described(Protocol):
     @property
     def model(self) -> Any: ...
 
-    def describe(self, folder: Path, /) -> None:
-        """Write `config.json` and `tokenizer.json`."""
+    def generation(self) -> Generation | None:
+        """How it writes text, if it does."""
+
+    def describe_export(self, folder: Path, engine: OnnxEngine, /) -> None:
+        """Write everything but the graphs, which `engine` runs."""
 
 
 class Export(NamedTuple):
@@ -42,6 +50,7 @@ def to_onnx(
     out: str | os.PathLike[str],
     opset: int = 18,
     *,
+    int8: bool = False,
     input_width: int | None = None,
     tolerance: float = 1e-3,
 ) -> Export:
@@ -49,7 +58,8 @@ def to_onnx(
 
     The graphs take any batch size and length. They are run in ONNX Runtime first, and nothing is left
     behind unless they match the model to within `tolerance` of its largest output. A module that is
-    called with a tensor, and not with tokens, needs that tensor's `input_width`.
+    called with a tensor, and not with tokens, needs that tensor's `input_width`. With `int8` the checked
+    graphs are then quantised, and the error is theirs.
     """
     described = source if isinstance(source, Described) and not isinstance(source, Module) else None
     model = source if described is None else described.model
@@ -62,11 +72,19 @@ def to_onnx(
     _check_call(model, input_width)
     folder = Path(out)
     with staged_folder(folder) as staging:
-        error = verification.verify(_write_graphs(model, staging, opset, input_width), tolerance)
+        comparisons = [_write_graphs(model, staging, opset, input_width)]
+        if rules := described and described.generation():
+            trace_generation(model, staging / GENERATE, opset, rules)
+            comparisons.append(partial(verification.compare_generation, model, staging / GENERATE, rules))
+        error = max(verification.verify(compare(), tolerance) for compare in comparisons)
+        if int8:
+            for path in list(staging.glob("*.onnx")):
+                quantise(path)
+            error = max(verification.verify(compare(), math.inf) for compare in comparisons)
         if described is None:
             _describe(model, staging)
         else:
-            described.describe(staging)
+            described.describe_export(staging, open_engine(staging))
         files = sorted(path.name for path in staging.iterdir())
     return Export(folder, files, error)
 
@@ -87,21 +105,23 @@ def _check_call(model: Module, input_width: int | None) -> None:
 
 def _write_graphs(
     model: Module, folder: Path, opset: int, input_width: int | None
-) -> Iterator[verification.Comparison]:
+) -> Callable[[], Iterator[verification.Comparison]]:
     if isinstance(model, tracing.Translator):
         paths = folder / ENCODER, folder / DECODER
-        return verification.compare_translator(model, paths, tracing.trace_translator(model, *paths, opset))
+        return partial(
+            verification.compare_translator, model, paths, tracing.trace_translator(model, *paths, opset)
+        )
     path = folder / MODEL
     if isinstance(model, tracing.Writer):
-        return verification.compare_language_model(
-            model, path, tracing.trace_language_model(model, path, opset)
+        return partial(
+            verification.compare_language_model, model, path, tracing.trace_language_model(model, path, opset)
         )
     limits = tracing.trace_module(model, path, opset, input_width)
-    return verification.compare_module(model, path, limits, input_width)
+    return partial(verification.compare_module, model, path, limits, input_width)
 
 
 def _describe(model: Module, folder: Path) -> None:
-    description: dict[str, Any] = {"format_version": FORMAT_VERSION, "architecture": type(model).__name__}
+    description: dict[str, Any] = {"format_version": FORMAT_VERSION, "model_class": type(model).__name__}
     config, labels = getattr(model, "config", None), getattr(model, "labels", None)
     if is_dataclass(config) and not isinstance(config, type):
         description["config"] = asdict(config)

@@ -1,6 +1,8 @@
 """Builds an ONNX graph a node at a time, and saves it with each weight once."""
 
-from collections.abc import Callable, Hashable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, field
 from itertools import count
 from pathlib import Path
 from typing import Any, TypeAlias
@@ -49,7 +51,9 @@ class Graph:
     def multiple(self, outputs: int, kind: str, *inputs: Operand, **attributes: Any) -> list[str]:
         """`node`, for an operator with several outputs."""
         names = [self._fresh(kind) for _ in range(outputs)]
-        self._nodes.append(helper.make_node(kind, [self.value(x) for x in inputs], names, **attributes))
+        self._nodes.append(
+            helper.make_node(kind, [self.value(x) for x in inputs], names, names[0], **attributes)
+        )
         return names
 
     def value(self, operand: Operand) -> str:
@@ -89,15 +93,46 @@ class Graph:
         first, second = branch(yes), branch(no)
         return self.multiple(len(first.output), "If", condition, then_branch=first, else_branch=second)
 
+    @contextmanager
+    def loop(self, turns: str) -> Iterator["Loop"]:
+        """Nodes made inside the block run at most `turns` times."""
+        loop = Loop(self, self._fresh("turn"), self._nodes)
+        self._nodes = []
+        yield loop
+        starts, dtypes, ranks = zip(*loop.carried.values(), strict=True)
+        outputs = [
+            self.node("Identity", value)
+            for value in (loop.go_on, *(loop.passed[name] for name in loop.carried))
+        ]
+        kinds = [(np.bool_, []), *((dtype, [None] * rank) for dtype, rank in zip(dtypes, ranks, strict=True))]
+        ins, outs = (
+            [_described(name, *kind) for name, kind in zip(names, kinds, strict=True)]
+            for names in ([self._fresh("going"), *loop.carried], outputs)
+        )
+        body = helper.make_graph(
+            self._nodes, self._fresh("body"), [_described(loop.turn, np.int64, []), *ins], outs
+        )
+        self._nodes = loop.outer
+        loop.results = dict(
+            zip(
+                loop.carried, self.multiple(len(starts), "Loop", turns, True, *starts, body=body), strict=True
+            )
+        )
+
     def input(self, name: str, dtype: DTypeLike, shape: Shape) -> str:
-        kind = helper.np_dtype_to_tensor_dtype(np.dtype(dtype))
-        self._inputs.append(helper.make_tensor_value_info(name, kind, shape))
+        self._inputs.append(_described(name, dtype, shape))
         return name
 
-    def output(self, name: str, value: str, shape: Shape, first: bool = False) -> None:
+    def option(self, name: str, default: int) -> str:
+        """An int64 input that a caller may leave out."""
+        self._constants[name] = numpy_helper.from_array(np.array(default, np.int64), name)
+        return self.input(name, np.int64, ())
+
+    def output(
+        self, name: str, value: str, shape: Shape, first: bool = False, dtype: DTypeLike = np.float32
+    ) -> None:
         self._nodes.append(helper.make_node("Identity", [value], [name]))
-        description = helper.make_tensor_value_info(name, onnx.TensorProto.FLOAT, shape)
-        self._outputs.insert(0 if first else len(self._outputs), description)
+        self._outputs.insert(0 if first else len(self._outputs), _described(name, dtype, shape))
 
     def save(self, path: Path, metadata: Mapping[str, object]) -> None:
         """Weights too large for one protobuf go beside it, in `<name>_data`."""
@@ -135,6 +170,34 @@ class Graph:
         if parameter not in self._parameter_names:
             self._parameter_names[parameter] = self._fresh("table")
         return f"model.{self._parameter_names[parameter]}"
+
+
+@dataclass
+class Loop:
+    """A loop's body, as it is built. Afterwards `results` has the last value of all that it carried."""
+
+    graph: Graph
+    turn: str
+    outer: list[onnx.NodeProto]
+    go_on: str = ""  # the condition for another turn
+    carried: dict[str, tuple[Operand, DTypeLike, int]] = field(default_factory=dict)
+    passed: dict[str, str] = field(default_factory=dict)  # what each is in the next turn
+    results: dict[str, str] = field(default_factory=dict)
+
+    def carry(self, first: Operand, dtype: DTypeLike, rank: int) -> str:
+        self.carried[name := self.graph._fresh("carried")] = first, dtype, rank
+        return name
+
+    @contextmanager
+    def before(self) -> Iterator[None]:
+        """Nodes made inside the block run once, before the loop."""
+        inner, self.graph._nodes = self.graph._nodes, self.outer
+        yield
+        self.graph._nodes = inner
+
+
+def _described(name: str, dtype: DTypeLike, shape: Sequence[int | str | None]) -> onnx.ValueInfoProto:
+    return helper.make_tensor_value_info(name, helper.np_dtype_to_tensor_dtype(np.dtype(dtype)), shape)
 
 
 def _append(path: Path, name: str, values: NDArray[np.float32]) -> onnx.TensorProto:

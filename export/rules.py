@@ -20,6 +20,7 @@ from numbaformer.ops.custom import CustomOp, custom
 Rule = TypeVar("Rule", bound=Callable[..., Any])
 
 RULES: dict[Callable[..., Any], Callable[..., Any]] = {}
+_FUSED = 23  # the opset from which attention, rotation and RMSNorm are single operators
 _HIDDEN = -1e30  # not -inf, which would make NaN of a query that sees nothing
 
 
@@ -101,6 +102,8 @@ def activate(graph: Graph, x: Padded, activation: str | None) -> str:
         return z
     if activation in ("relu", "tanh"):
         return node(activation.capitalize(), z)
+    if graph.opset >= _FUSED:
+        return node("Gelu", z, approximate="none" if activation == "gelu" else "tanh")
     # Both GELUs are spelled as PyTorch exports them, which runtimes fuse into one kernel.
     if activation == "gelu":
         gate = node("Erf", node("Div", z, math.sqrt(2)))
@@ -120,6 +123,8 @@ def layer_norm(graph: Graph, x: Padded, weight: Parameter, bias: Parameter, *, e
 @rule(ops.rms_norm)
 def rms_norm(graph: Graph, x: Padded, weight: Parameter, *, eps: float = 1e-5) -> str:
     node = graph.node
+    if graph.opset >= _FUSED:
+        return node("RMSNormalization", x.value, weight, epsilon=float(eps))
     root = node("Sqrt", node("Add", node("ReduceMean", node("Pow", x.value, 2.0), [-1]), float(eps)))
     return node("Mul", weight, node("Div", x.value, root))
 
@@ -133,22 +138,25 @@ def swiglu(graph: Graph, x: Padded) -> str:
 @rule(ops.rotate)
 def rotate(graph: Graph, x: Padded, table: Parameter, *, heads: int) -> str:
     node, head_size, turned = graph.node, table.shape[1], heads * table.shape[1]
+    fused, own = graph.opset >= _FUSED, node("Slice", x.value, [0], [turned], [2])
 
     def halves(value: str) -> list[str]:
-        return graph.multiple(2, "Split", value, [head_size // 2] * 2, axis=3)
+        return graph.multiple(2, "Split", value, [head_size // 2] * 2, axis=-1)
 
     def angles() -> str:
-        return node("Unsqueeze", node("Gather", table, x.padding.positions), [2])
+        rows = node("Gather", table, x.padding.positions)
+        return rows if fused else node("Unsqueeze", rows, [2])
 
     cosines, sines = halves(graph.shared((table, x.padding), angles))
-    first, second = halves(
-        node("Reshape", node("Slice", x.value, [0], [turned], [2]), [0, 0, heads, head_size])
-    )
-    pairs = (
-        node("Sub", node("Mul", first, cosines), node("Mul", second, sines)),
-        node("Add", node("Mul", second, cosines), node("Mul", first, sines)),
-    )
-    rotated = node("Reshape", node("Concat", *pairs, axis=3), [0, 0, turned])
+    if fused:
+        rotated = node("RotaryEmbedding", own, cosines, sines, num_heads=heads)
+    else:
+        first, second = halves(node("Reshape", own, [0, 0, heads, head_size]))
+        pairs = (
+            node("Sub", node("Mul", first, cosines), node("Mul", second, sines)),
+            node("Add", node("Mul", second, cosines), node("Mul", first, sines)),
+        )
+        rotated = node("Reshape", node("Concat", *pairs, axis=3), [0, 0, turned])
     return node("Concat", rotated, node("Slice", x.value, [turned], [x.width], [2]), axis=2)
 
 
@@ -291,6 +299,10 @@ def _attend(
         stacked = node("Reshape", left, node("Concat", [0, key_heads, -1], inner, axis=0))
         return node("Reshape", node("MatMul", stacked, right), node("Concat", [0, heads, -1], outer, axis=0))
 
-    scores = by_head(node("Mul", queries, head_size**-0.5), node("Transpose", keys, perm=[0, 1, 3, 2]))
-    gathered = by_head(node("Softmax", node("Add", scores, bias), axis=-1), values)
+    if graph.opset >= _FUSED:  # it wants a row of the mask for each query
+        rows = node("Concat", [1, 1], node("Shape", queries, start=2, end=3), [1], axis=0)
+        gathered = node("Attention", queries, keys, values, node("Expand", bias, rows))
+    else:
+        scores = by_head(node("Mul", queries, head_size**-0.5), node("Transpose", keys, perm=[0, 1, 3, 2]))
+        gathered = by_head(node("Softmax", node("Add", scores, bias), axis=-1), values)
     return node("Reshape", node("Transpose", gathered, perm=[0, 2, 1, 3]), [0, 0, heads * head_size])

@@ -17,6 +17,7 @@ __all__ = ["OnnxEngine", "open_engine"]
 
 Array: TypeAlias = NDArray[Any]
 
+GENERATE = "generate.onnx"
 MODEL, ENCODER, DECODER = "model.onnx", "encoder_model.onnx", "decoder_model_merged.onnx"
 _FATAL_ONLY = 4  # every failure is raised as well, so the runtime's log would only repeat it
 
@@ -29,6 +30,7 @@ class Session:
         options.intra_op_num_threads, options.log_severity_level = threads or 0, _FATAL_ONLY
         # Search runs in NumPy between the graph's steps; threads that spin meanwhile only slow it.
         options.add_session_config_entry("session.force_spinning_stop", "1")
+        options.add_session_config_entry("session.x64quantprecision", "1")  # or int8 saturates on plain AVX2
         try:
             self._session = onnxruntime.InferenceSession(path, options, providers=["CPUExecutionProvider"])
         except Exception as error:  # the runtime's errors have no common base of their own
@@ -163,7 +165,9 @@ class OnnxEngine:
             raise InputError("this export gives logits and no vectors: use the model that it was made from")
         return session.read(sequences)
 
-    def start(self, prefixes: Sequence[Tokens], sources: Sequence[Tokens] | None, steps: int) -> OnnxRows:
+    def start(
+        self, prefixes: Sequence[Tokens], sources: Sequence[Tokens] | None, steps: int, beams: int = 1
+    ) -> OnnxRows:
         if self.encoder is None and not self._has_cache:
             raise InputError("this export is not a model that writes text")
         ids, mask = self.session.pad(prefixes, "prefixes")

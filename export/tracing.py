@@ -73,8 +73,8 @@ class Tracing(Run):
             raise ExportError(
                 f"{function.__name__} was given tokens; if the module takes vectors, pass input_width"
             )
-        operands = [self._symbol(operand) for operand in args]
-        options = {name: self._symbol(operand) for name, operand in kwargs.items()}
+        operands = [self.symbol(operand) for operand in args]
+        options = {name: self.symbol(operand) for name, operand in kwargs.items()}
         self._inside_op = True
         try:
             result = function(*args, **kwargs)
@@ -101,7 +101,7 @@ class Tracing(Run):
         """Finish the graph with `result` as its first output."""
         if not isinstance(result, Tensor):
             raise ExportError(f"the model must return one tensor, not {type(result).__name__}")
-        value, padding, width = self._symbol(result)
+        value, padding, width = self.symbol(result)
         if padding.is_pooled:
             self.graph.output(name, self.graph.node("Squeeze", value, [1]), (_BATCH[0], width), first=True)
         else:
@@ -111,7 +111,7 @@ class Tracing(Run):
         )
         return self.limits
 
-    def _symbol(self, operand: Any) -> Any:
+    def symbol(self, operand: Any) -> Any:
         if not isinstance(operand, Tensor | Tokens):
             return operand
         if operand not in self._traced:
@@ -136,7 +136,7 @@ def trace_module(model: Module, path: Path, opset: int, input_width: int | None)
     """One pass with no cache, from token ids or from vectors of `input_width`."""
     run = Tracing(model, opset)
     if input_width is None:
-        return run.save(path, getattr(model, "output_name", "logits"), call(model, _masked_ids(run)))
+        return run.save(path, getattr(model, "output_name", "logits"), call(model, masked_ids(run)))
     features = run.graph.input("inputs_embeds", np.float32, (*_BATCH, input_width))
     padding = Padding(run.graph, run.graph.input("attention_mask", np.int64, _BATCH))
     return run.save(
@@ -158,7 +158,7 @@ def trace_translator(model: Module, encoder: Path, decoder: Path, opset: int) ->
     """The decoder takes no mask of its own: its rows all have one length."""
     assert isinstance(model, Translator)
     run = Tracing(model, opset)
-    source = _masked_ids(run)
+    source = masked_ids(run)
     memory = model.encode(source)
     source_limits = run.save(encoder, "last_hidden_state", memory)
     if memory.layout is not source.layout:
@@ -180,6 +180,6 @@ def trace_translator(model: Module, encoder: Path, decoder: Path, opset: int) ->
     return source_limits, run.save(decoder, "logits", logits)
 
 
-def _masked_ids(run: Tracing) -> Tokens:
+def masked_ids(run: Tracing) -> Tokens:
     ids, mask = (run.graph.input(name, np.int64, _BATCH) for name in ("input_ids", "attention_mask"))
     return run.given_ids(ids, Padding(run.graph, mask))

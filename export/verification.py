@@ -14,6 +14,7 @@ from numbaformer.errors import Error
 from numbaformer.export.graph import ExportError
 from numbaformer.export.runner import Array, OnnxRows, Session
 from numbaformer.export.tracing import Limits, call
+from numbaformer.search import Generation
 
 # (batch, length, a source's length). The last is longer than most attention windows.
 _SHAPES = ((1, 1, 2), (4, 7, 5), (2, 70, 83))
@@ -85,6 +86,23 @@ def compare_translator(
         (memory,) = _in_runtime(encoder.run, encoder.feeds(sources, source_mask))
         rows = OnnxRows(decoder, batch, (memory, source_mask))
         yield Comparison(targets.shape, _in_pieces(rows, targets, np.ones_like(targets)), expected)
+
+
+def compare_generation(model: Module, path: Path, rules: Generation) -> Iterator[Comparison]:
+    """Each token that the graph writes must have the model's highest logit, ties and rounding aside."""
+    session, run, steps = _in_runtime(Session, path), Run(model.device), min(4, rules.max_length // 2)
+    ids, mask = _batch(np.random.default_rng(0), 3, 7, Limits(session.vocab_size, rules.max_length - steps))
+    mask[:, 0] |= ~mask.any(1)
+    (sequences,) = _in_runtime(
+        session.run, {"input_ids": ids, "attention_mask": mask, "max_new_tokens": np.array(steps)}
+    )
+    for given, sequence in zip(_unpadded(ids, mask), sequences.tolist(), strict=True):
+        written = sequence[ids.shape[1] if rules.start is None else 1 :]
+        written = written[: written.index(rules.end) + 1] if rules.end in written else written
+        before = [*given] if rules.start is None else [rules.start]
+        texts = [[*before, *written[:-1]]] if rules.start is None else [[*given], [*before, *written[:-1]]]
+        logits = call(model, *(run.tokens([text]) for text in texts)).numpy()[-len(written) :]
+        yield Comparison(mask.shape, logits[np.arange(len(written)), written], logits.max(1))
 
 
 def _in_runtime(function: Callable[..., Any], *arguments: Any) -> Any:

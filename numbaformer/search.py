@@ -49,12 +49,25 @@ class Engine(Protocol):
     def max_length(self) -> int:
         """How many positions there are."""
 
-    def start(self, prefixes: Sequence[Tokens], sources: Sequence[Tokens] | None, steps: int) -> Rows:
-        """One row for each prefix, none of them empty. `advance` will be called fewer than `steps` times.
+    def start(
+        self, prefixes: Sequence[Tokens], sources: Sequence[Tokens] | None, steps: int, beams: int = 1
+    ) -> Rows:
+        """One row for each prefix, none of them empty. `advance` will be called fewer than `steps` times,
+        with at most `beams` rows for each.
 
         For a translator each prefix is the start token, and `sources` goes to the encoder.
         For a language model each prefix is a prompt, and `sources` is None.
         """
+
+
+class Generation(NamedTuple):
+    """How a task's greedy search starts and stops, for a graph that holds the search itself."""
+
+    start: int | None  # a translator's first token
+    end: int | None
+    length_ratio: int  # by default it writes this many tokens for each that it is given,
+    spare_tokens: int  # and these besides
+    max_length: int
 
 
 class Hypothesis(NamedTuple):
@@ -156,7 +169,7 @@ def _begin(
         raise InputError(f"the limit on new tokens must be at least 1, not {each_limit.min()}")
     if any(len(prefix) == 0 for prefix in prefixes):
         raise InputError("a prompt needs at least one token")
-    rows = engine.start(prefixes, sources, int(each_limit.max()))
+    rows = engine.start(prefixes, sources, int(each_limit.max()), strategy.beams)
     if sources is None and max(map(len, prefixes)) + each_limit.max() > engine.max_length:
         rows = _Sliding(engine, rows, [list(prefix) for prefix in prefixes])
     return _Search(rows, engine.vocab_size, each_limit, -1 if end is None else end, strategy)

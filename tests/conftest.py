@@ -12,9 +12,14 @@ def pytest_addoption(parser):
     parser.addoption("--precision", default="float32", help="for the kernel properties")
     parser.addoption("--examples", type=int, default=25, help="how many cases each kernel property gets")
     parser.addoption("--downloads", action="store_true", help="also compare real Hugging Face checkpoints")
+    parser.addoption("--optimum", help="a Python that has optimum-onnx, to load our exports with")
+    parser.addoption("--node", action="store_true", help="also run the transformers.js example")
 
 
 def pytest_configure(config):
+    os.environ.setdefault(
+        "OMP_WAIT_POLICY", "passive"
+    )  # a spinning thread would starve the other test process
     if not config.getoption("--downloads"):
         os.environ["HF_HUB_OFFLINE"] = "1"
 

@@ -60,7 +60,7 @@ def test_a_tasks_commands_and_snippets_work_as_typed(page, hub, tmp_path, monkey
     for line in filter(None, re.search(r"```sh\n(.*?)```", text, re.DOTALL)[1].splitlines()):
         words = shlex.split(line)
         typed = f"{words[1]}\n" if words[0] == "echo" else ""
-        monkeypatch.setattr(sys, "stdin", io.TextIOWrapper(io.BytesIO(typed.encode())))
+        monkeypatch.setattr(sys, "stdin", io.TextIOWrapper(io.BufferedReader(io.BytesIO(typed.encode()))))
         with pytest.raises(SystemExit) as stopped:
             main(words[words.index("numbaformer") + 1 :])
         printed = capsys.readouterr()

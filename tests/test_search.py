@@ -26,7 +26,7 @@ class RandomModel:
     def log_probs(self, sequence):
         return self.logits(sequence) - np.log(np.exp(self.logits(sequence)).sum())
 
-    def start(self, prefixes, sources, steps):
+    def start(self, prefixes, sources, steps, beams):
         self.sequences = [list(prefix) for prefix in prefixes]
         return self
 

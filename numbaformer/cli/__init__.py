@@ -12,7 +12,7 @@ import typer
 from numbaformer.cli.check import check
 from numbaformer.cli.demo import demo
 from numbaformer.cli.predict import embed, predict
-from numbaformer.cli.train import TrainCommand, train
+from numbaformer.cli.train import ValidCommand, train
 from numbaformer.cli.use import evaluate, export
 from numbaformer.errors import Error
 
@@ -25,7 +25,7 @@ _app = typer.Typer(
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110},
 )
 for _command in (demo, train, predict, embed, evaluate, export, check):
-    _app.command(cls=TrainCommand if _command is train else None)(_command)
+    _app.command(cls=ValidCommand if _command in (train, export) else None)(_command)
 
 
 class _Notes(logging.Handler):

@@ -17,7 +17,10 @@ ModelFolder = Annotated[
 ]
 Device = Annotated[str | None, option("cpu|cuda", "Where to compute. [default: cpu]")]
 Precision = Annotated[
-    str | None, option("NAME", "float32 or bfloat16; on cuda also tf32. [default: float32]")
+    str | None,
+    option(
+        "NAME", "float32 or bfloat16; tf32 on cuda; int8 on the cpu, not for training. [default: float32]"
+    ),
 ]
 Threads = Annotated[int | None, option("N", "How many processor threads to use. [default: all]")]
 Columns = Annotated[

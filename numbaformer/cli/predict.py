@@ -4,6 +4,8 @@ import json
 import logging
 import sys
 from collections.abc import Iterable, Sequence
+from contextlib import nullcontext
+from itertools import chain
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -24,7 +26,8 @@ from numbaformer.cli.options import (
 )
 from numbaformer.errors import InputError
 from numbaformer.text.columns import Selection, select
-from numbaformer.text.lines import decode, read_lines, split_lines, unpack
+from numbaformer.text.lines import open_file
+from numbaformer.text.stream import stream_lines
 from numbaformer.text.tables import TABLE_SUFFIXES, Row, read_table, suffix, write_table
 
 log = logging.getLogger(__name__)
@@ -76,12 +79,15 @@ def predict(
     ):
         texts: list[Any] = [cells[0] if len(cells) == 1 else tuple(cells) for cells in values]
         if stream:
-            for line, text in enumerate(texts, 1):
+            for line, text in enumerate(texts, rows[0].number):
                 for piece in pipe.task.stream(pipe.engine, text, line, **options):
                     print(piece if sys.stdout.isatty() else _one_line(piece), end="", flush=True)
                 print(flush=True)
             continue
-        found = [_rounded(each) for each in pipe.predict_details(texts, **options)]
+        found = [
+            _rounded(each)
+            for each in pipe.task.predict(pipe.engine, texts, rows[0].number if rows else 1, **options)
+        ]
         if out is not None:
             cells = [
                 [*row.cells, _text(each["prediction"]), each["confidence"]]
@@ -111,6 +117,7 @@ def embed(
     import numpy as np
 
     from numbaformer import pipeline
+    from numbaformer.tasks.embed import Embed
 
     if out is not None:
         _check_destination(out, (".npy",), "--per-token" if per_token else None)
@@ -122,7 +129,7 @@ def embed(
                 np.save(destination, pipe.embed(texts))
             log.info(f"Wrote {len(texts):,} vectors to {out}.")
             return
-        for vectors in pipe.embed(texts, per_token=True) if per_token else pipe.embed(texts):
+        for vectors in Embed.of(pipe.task).vectors(pipe.engine, texts, per_token, selection.rows[0].number):
             print(json.dumps(vectors.astype(float).round(7).tolist()), flush=True)
 
 
@@ -145,27 +152,31 @@ def _inputs(
     header: bool | None,
     encoding: str | None,
 ) -> Iterable[Selection]:
-    """The texts, all at once or a line at a time as they are typed. A table's row gives one of `counts`."""
+    """Lines come a block at a time, or as they are typed. A table comes whole, `counts` texts to a row."""
+    source: Any
     if file is None or str(file) == "-":
         if columns is not None:
             raise InputError("--columns needs a FILE, not standard input")
-        if sys.stdin.isatty() and not to_table:
+        if sys.stdin.isatty():
             log.info("Type a text and press Enter. Ctrl-C stops.")
-            return (_as_rows([line.rstrip("\n")]) for line in sys.stdin)
-        lines = split_lines(decode(unpack(sys.stdin.buffer.read(), "the input"), "the input", encoding))
+        source, name = nullcontext(sys.stdin.buffer), "the input"
     elif columns is not None or suffix(file) == ".xlsx" or (to_table and suffix(file) in TABLE_SUFFIXES):
         asked = 0 if columns is None else columns.count(",") + 1
-        return [select(read_table(file, encoding), asked if asked in counts else counts[0], columns, header)]
+        yield select(read_table(file, encoding), asked if asked in counts else counts[0], columns, header)
+        return
     else:
         if suffix(file) in TABLE_SUFFIXES:
             log.warning(f"Each whole line of {file} is one text. To read it as a table, give --columns.")
-        lines = read_lines(file, encoding)
-    return [_as_rows(lines[1:] if header else lines)]
-
-
-def _as_rows(lines: list[str]) -> Selection:
-    rows = [Row(number, [line]) for number, line in enumerate(lines, 1)]
-    return Selection(["input"], rows, [row.cells for row in rows])
+        source, name = open_file(file), str(file)
+    with source as opened:
+        blocks, count = stream_lines(opened, name, encoding), 0
+        for lines in [list(chain.from_iterable(blocks))] if to_table else blocks:
+            rows = [
+                Row(number, [line]) for number, line in enumerate(lines, count + 1) if number > bool(header)
+            ]
+            count += len(lines)
+            if rows or to_table:
+                yield Selection(["input"], rows, [row.cells for row in rows])
 
 
 def _rounded(value: Any) -> Any:

@@ -10,7 +10,7 @@ from typer.core import TyperCommand
 from numbaformer.cli.options import Columns, Device, Encoding, Header, Precision, Threads, option
 
 
-class TrainCommand(TyperCommand):
+class ValidCommand(TyperCommand):
     """Reads `--valid a b` as `--valid a --valid b`: the parser gives an option a fixed count of values."""
 
     def parse_args(self, ctx: Any, args: list[str]) -> list[str]:

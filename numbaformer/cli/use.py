@@ -1,6 +1,7 @@
 """`numbaformer evaluate` and `export`."""
 
 import json
+import os
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -62,7 +63,15 @@ def export(
         str, typer.Argument(metavar="MODEL", help="A folder that train wrote, or a Hugging Face model.")
     ],
     out: Annotated[Path, option("DIR", "The folder to write. It must be new or empty.")],
-    opset: Annotated[int, typer.Option(metavar="N", help="The ONNX operator set.")] = 18,
+    opset: Annotated[
+        int, typer.Option(metavar="N", help="The ONNX operator set; 23 has fused operators.")
+    ] = 18,
+    int8: Annotated[
+        bool, typer.Option("--int8", help="Quantise the weights, and print what that costs.")
+    ] = False,
+    valid: Annotated[
+        list[Path] | None, option("FILE...", "Score both models on this. [default: with --int8, the run's]")
+    ] = None,
     kind: Annotated[
         str, typer.Option("--format", metavar="onnx|transformers", help="What to write.")
     ] = "onnx",
@@ -70,15 +79,34 @@ def export(
     """Write a model as ONNX, and check it in ONNX Runtime; or write it for the transformers library."""
     from numbaformer import pipeline
     from numbaformer.export import to_onnx
+    from numbaformer.training.settings import read_toml
 
     if kind not in ("onnx", "transformers"):
         raise InputError(f"--format must be onnx or transformers, not {kind!r}")
     if kind == "transformers":
+        if int8:
+            raise InputError("--int8 is for ONNX, not for --format transformers")
         pipeline.load(model).to_transformers(out)
         print(f"Wrote {out}, which the transformers library loads with from_pretrained.")
         return
-    to_onnx(pipeline.load(model), out, opset=opset)
-    print(f"Exported to {out}. In ONNX Runtime it agrees with the native model.")
+    pipe, run = pipeline.load(model), Path(model, "run.toml")
+    used = read_toml(run) if run.is_file() and int8 and not valid else {}
+    data = valid or used.get("valid", [])
+    reading = {name: used.get(name) for name in ("columns", "header", "encoding")}
+    before = pipe.evaluate(data, **reading) if data and (valid or all(map(os.path.exists, data))) else None
+    error = to_onnx(pipe, out, opset=opset, int8=int8).error
+    if int8:
+        print(
+            f"Exported to {out}. On random ids, int8 moves the outputs by up to {error:.1%} of the largest."
+        )
+    else:
+        print(f"Exported to {out}. In ONNX Runtime it agrees with the native model.")
+    if before is not None:
+        after = pipeline.load(out).evaluate(data, **reading)
+        for name in (name for name, value in before.items() if isinstance(value, float)):
+            print(f"{name} on {Path(data[0]).name}: {before[name]:.3f} natively, {after[name]:.3f} exported")
+    elif int8 and pipe.task.name != "embed":
+        print("--valid FILE measures what that costs on your own data.")
 
 
 def _print_table(corner: str, rows: dict[str, dict[str, Any]]) -> None:

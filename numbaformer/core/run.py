@@ -33,6 +33,12 @@ def op(function: Callable[Arguments, Result]) -> Callable[Arguments, Result]:
     return call
 
 
+def trainable_precision(precision: str) -> str:
+    if precision == "int8":
+        raise InputError("int8 is for inference: train in float32 or bfloat16, and then predict in int8")
+    return precision
+
+
 class Run:
     """Inference: ops launch their kernels and keep nothing."""
 
@@ -117,7 +123,7 @@ class Training(Run):
         step: int = 0,
         first_row: int = 0,
     ) -> None:
-        super().__init__(device, precision)
+        super().__init__(device, trainable_precision(precision))
         self._key = maths.mix(maths.mix(np.array([seed & 0xFFFFFFFF], np.uint32)) + np.uint32(step))
         self._first_row = first_row
         self._dropouts = 0

@@ -16,6 +16,8 @@ Activations are `[tokens, width]`, in the back end's precision."""
 IDENTITY, RELU, GELU, GELU_TANH, TANH = range(5)
 ACTIVATIONS = {None: IDENTITY, "relu": RELU, "gelu": GELU, "gelu_tanh": GELU_TANH, "tanh": TANH}
 UNLIMITED = 1 << 30
+INT8_GROUP = 32  # in int8, `linear` gives this many neighbours in a row of x one scale, and each output one
+INT8_LEVELS = 63, 127  # x's and the weights' largest. Two products then fit AVX2's saturating 16-bit sum
 
 
 class Weight(Protocol):
@@ -94,6 +96,20 @@ class Attention(NamedTuple):
     bias: Buffer | None = None  # float32, flat
     bias_strides: tuple[int, int, int, int] = (0, 0, 0, 0)  # elements per sequence, head, query and key
     dropout: Dropout | None = None  # on the attention weights, keyed by the query
+    key_rows: Buffer | None = None  # int32; if present, the key spans count in this list of the keys' rows
+
+
+def with_keys_gathered(backend: "Backend", problem: Attention) -> Attention:
+    """The same problem with no `key_rows`, for a kernel that reads each sequence's keys as one block."""
+    if problem.key_rows is None:
+        return problem
+    copies = [
+        Columns(backend.empty((problem.key_rows.shape[0], problem.keys.width)), 0, problem.keys.width)
+        for _ in "kv"
+    ]
+    for source, target in zip((problem.keys, problem.values), copies, strict=True):
+        backend.copy_rows(source, problem.key_rows, target, None)
+    return problem._replace(keys=copies[0], values=copies[1], key_rows=None)
 
 
 class AdamWStep(NamedTuple):

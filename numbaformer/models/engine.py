@@ -16,6 +16,7 @@ from numbaformer.models import Classifier, Encoder, LanguageModel, Model, Seq2Se
 from numbaformer.models.encoder import TokenPredictor
 from numbaformer.search import Candidates, Integers, Rows, Tokens, best_candidates
 
+_RESERVED_STEPS = 256  # a cache starts with room for this many, so it seldom has to move
 _MOST_ON_DEVICE = 64  # the kernel's work grows with the count; past this, sorting on the host is cheaper
 
 
@@ -66,7 +67,9 @@ class NativeEngine:
             raise InputError(f"a {type(self.model).__name__} has no encoder, so it gives no vectors")
         return self.model.encode(Run(self.model.device, self.precision).tokens(sequences)).numpy()
 
-    def start(self, prefixes: Sequence[Tokens], sources: Sequence[Tokens] | None, steps: int) -> Rows:
+    def start(
+        self, prefixes: Sequence[Tokens], sources: Sequence[Tokens] | None, steps: int, beams: int = 1
+    ) -> Rows:
         model, device = self.model, self.model.device
         if not isinstance(model, Seq2Seq | LanguageModel):
             raise InputError(f"a {type(model).__name__} does not write text")
@@ -75,7 +78,8 @@ class NativeEngine:
         memory = None
         if isinstance(model, Seq2Seq) and sources is not None:
             memory = model.encode(Run(device, self.precision).tokens(sources))
-        return _Rows(model, Decoding(device, self.precision), memory, prefixes)
+        reserve = sum(map(len, prefixes)) + len(prefixes) * beams * min(steps, _RESERVED_STEPS)
+        return _Rows(model, Decoding(device, self.precision, reserve), memory, prefixes)
 
 
 class _Rows:

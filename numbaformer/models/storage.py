@@ -36,14 +36,15 @@ def load_weights(module: Module, path: str | os.PathLike[str]) -> None:
 def describe(model: Model) -> dict[str, Any]:
     """The entries of `config.json` that `build` needs."""
     labels = {"labels": model.labels} if isinstance(model, Classifier | Tagger) else {}
-    return {"architecture": type(model).__name__, "config": asdict(model.config), **labels}
+    # Not "architecture": optimum takes a config.json with that key for an image model.
+    return {"model_class": type(model).__name__, "config": asdict(model.config), **labels}
 
 
 def build(description: dict[str, Any]) -> Model:
     """An untrained model of the kind that `describe` described."""
-    name = description.get("architecture")
+    name = description.get("model_class")
     if name not in _ARCHITECTURES:
-        raise InputError(f"architecture must be one of {', '.join(_ARCHITECTURES)}, not {name!r}")
+        raise InputError(f"model_class must be one of {', '.join(_ARCHITECTURES)}, not {name!r}")
     try:
         labels = [description["labels"]] if name in ("Classifier", "Tagger") else []
         model: Model = _ARCHITECTURES[name](Config(**description["config"]), *labels)

@@ -29,12 +29,11 @@ def self_attention(
     width, key_width = heads * head_size, key_heads * head_size
     behind, ahead = mask_rule(causal, window)
 
-    pairs, key_spans = Columns(fused, width, 2 * key_width), layout.spans
+    pairs, key_spans, key_rows = Columns(fused, width, 2 * key_width), layout.spans, None
     if isinstance(run, Decoding):
         if not causal:
             raise InputError("only causal self-attention can be decoded; run an encoder in a plain Run")
-        cache, key_spans = run.extend(pairs, layout)
-        pairs = Columns(cache, 0, 2 * key_width)
+        pairs, key_spans, key_rows = run.extend(pairs, layout)
     problem = Attention(
         Columns(fused, 0, width),
         *_halves(pairs),
@@ -45,6 +44,7 @@ def self_attention(
         behind,
         ahead,
         dropout=run.dropout(dropout, layout),
+        key_rows=key_rows,
     )
     out, log_sum_exp = attend(backend, problem)
 

@@ -11,8 +11,10 @@ from numpy.typing import NDArray
 from numbaformer.core.files import FORMAT_VERSION, staged_folder
 from numbaformer.errors import InputError
 from numbaformer.models import Model, storage
+from numbaformer.pipeline.clients import write_client_files
 from numbaformer.pipeline.folders import CONFIG, TOKENIZER, check_vacant
 from numbaformer.pretrained import checkpoint
+from numbaformer.search import Generation
 from numbaformer.tasks.base import Engine, Prediction, Task, Text
 from numbaformer.tasks.embed import Embed
 from numbaformer.text.columns import ColumnChoice
@@ -63,8 +65,7 @@ class Pipeline:
 
     def embed(self, texts: Iterable[str], per_token: bool = False) -> Any:
         """`[len(texts), width]`, pooled as the model's files say; or `[tokens, width]` for each text."""
-        task, texts = self.task, _checked(texts)
-        embedder = task if isinstance(task, Embed) else Embed(task.tokenizer, task.max_length)
+        embedder, texts = Embed.of(self.task), _checked(texts)
         found = embedder.vectors(self.engine, texts or [""], per_token)  # which gives even no texts a width
         return (found if per_token else np.stack(found))[: len(texts)]
 
@@ -97,6 +98,13 @@ class Pipeline:
             )
         with staged_folder(Path(folder)) as staging:
             checkpoint.write(staging, model, self.tokenizer, self._origin)
+
+    def generation(self) -> Generation | None:
+        return self.task.generation
+
+    def describe_export(self, folder: Path, engine: Engine) -> None:
+        self.describe(folder)
+        write_client_files(folder, self.task, self.model, engine, self._origin)
 
     def describe(self, folder: FilePath) -> None:
         """Write `config.json` and `tokenizer.json`: everything but the weights."""

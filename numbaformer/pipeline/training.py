@@ -5,6 +5,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+from numbaformer.core.run import trainable_precision
 from numbaformer.errors import InputError
 from numbaformer.models.engine import NativeEngine
 from numbaformer.pipeline.folders import CONFIG, RUN, TOKENIZER, check_vacant, is_resumable
@@ -60,7 +61,7 @@ def train(
             )
     if settings.profile:
         Profile(settings.device, settings.precision)  # which refuses a device that it cannot time
-    open_device(settings.device, settings.precision, settings.threads)
+    open_device(settings.device, trainable_precision(settings.precision), settings.threads)
 
     start, origin = load_start(settings.from_) if settings.from_ else (None, None)
     plan = kind.plan(data, valid, settings, start)

@@ -70,8 +70,10 @@ class Task(ABC):
         """Read the data, and choose whatever the settings leave open."""
 
     @abstractmethod
-    def predict(self, engine: Engine, texts: Sequence[Any], **options: Any) -> list[Prediction]:
-        """One prediction for each text, in order."""
+    def predict(
+        self, engine: Engine, texts: Sequence[Any], first: int = 1, /, **options: Any
+    ) -> list[Prediction]:
+        """One prediction for each text, in order. They stand on the lines from `first` on."""
 
     @abstractmethod
     def evaluate(self, engine: Engine, data: Data, reading: Reading, **options: Any) -> dict[str, Any]:
@@ -85,6 +87,11 @@ class Task(ABC):
     def texts_at_once(self) -> tuple[int, ...]:
         """How many texts one prediction may be made from."""
         return (1,)
+
+    @property
+    def generation(self) -> search.Generation | None:
+        """How it writes text, if it does."""
+        return None
 
     def describe(self) -> dict[str, Any]:
         """The task's entries of `config.json`."""

@@ -80,11 +80,13 @@ class Classify(Task):
     def texts_at_once(self) -> tuple[int, ...]:
         return {None: (1, 2), False: (1,), True: (2,)}[self.pairs]
 
-    def predict(self, engine: Engine, texts: Sequence[Text], **options: Any) -> list[Prediction]:
+    def predict(
+        self, engine: Engine, texts: Sequence[Text], first: int = 1, /, **options: Any
+    ) -> list[Prediction]:
         self.check_options(options)
-        rows = [self._fields(text, line) for line, text in enumerate(texts, 1)]
+        rows = [self._fields(text, line) for line, text in enumerate(texts, first)]
         filled = [i for i, row in enumerate(rows) if any(row)]
-        sequences = framed(self, [rows[i] for i in filled], [i + 1 for i in filled])
+        sequences = framed(self, [rows[i] for i in filled], [i + first for i in filled])
         predictions: list[Prediction] = [
             {"prediction": "", "confidence": 0.0, "probabilities": {}} for _ in rows
         ]

@@ -24,19 +24,25 @@ class Embed(Task):
     lower_case: bool = False
 
     @classmethod
+    def of(cls, task: Task) -> "Embed":
+        return task if isinstance(task, Embed) else cls(task.tokenizer, task.max_length)
+
+    @classmethod
     def plan(cls, data: Data, valid: Data | None, settings: Settings, start: Start | None = None) -> NoReturn:
         raise InputError("embed has nothing to learn from: train an encoder with mlm, classify or tag")
 
-    def predict(self, engine: Engine, texts: Sequence[str], **options: Any) -> NoReturn:
+    def predict(self, engine: Engine, texts: Sequence[str], first: int = 1, /, **options: Any) -> NoReturn:
         raise InputError("this encoder has no head: use embed for its vectors, or train with --from")
 
     def evaluate(self, engine: Engine, data: Data, reading: Reading, **options: Any) -> NoReturn:
         self.predict(engine, [])
 
-    def vectors(self, engine: Engine, texts: Sequence[str], per_token: bool) -> list[NDArray[np.float32]]:
+    def vectors(
+        self, engine: Engine, texts: Sequence[str], per_token: bool, first: int = 1
+    ) -> list[NDArray[np.float32]]:
         rows = [[text.strip().lower() if self.lower_case else text.strip()] for text in texts]
         found: dict[int, NDArray[np.float32]] = {}
-        for indices, batch in in_batches(framed(self, rows, range(1, len(rows) + 1))):
+        for indices, batch in in_batches(framed(self, rows, range(first, first + len(rows)))):
             each = np.split(engine.vectors(batch), np.cumsum([len(ids) for ids in batch])[:-1])
             found.update(zip(indices, each if per_token else map(self._pool, each), strict=True))
         return [found[i] for i in range(len(texts))]

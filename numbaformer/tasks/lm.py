@@ -82,18 +82,29 @@ class Continue(Task):
         examples = train, Windows.of(task._encode(valid_text), context)
         return planner.plan(task, model, examples, f"{len(train.stream):,} tokens")
 
+    @property
+    def generation(self) -> search.Generation:
+        return search.Generation(None, self.end_id, 0, NEW_TOKENS, self.max_length)
+
     def describe(self) -> dict[str, Any]:
         return {**super().describe(), "eos_token_id": self.end_id}
 
-    def predict(self, engine: Engine, texts: Sequence[str], **options: Any) -> list[Prediction]:
+    def predict(
+        self, engine: Engine, texts: Sequence[str], first: int = 1, /, **options: Any
+    ) -> list[Prediction]:
         """Each prompt's continuation."""
-        prompts, limit, strategy = self._prepare(texts, 1, options)
+        prompts, limit, strategy = self._prepare(texts, first, options)
         predictions: list[Prediction] = [{} for _ in texts]
         held = [strategy.beams * min(len(ids) + limit, self.max_length) for ids in prompts]
         for group in batch_by_length(held, tokens=_TOKENS_AT_ONCE, rows=_ROWS_AT_ONCE // strategy.beams):
             rows, batch = group.tolist(), [prompts[i] for i in group]
             found = search.generate(
-                engine, batch, limits=limit, end=self.end_id, strategy=strategy, keys=rows
+                engine,
+                batch,
+                limits=limit,
+                end=self.end_id,
+                strategy=strategy,
+                keys=(group + first - 1).tolist(),
             )
             for i, (tokens, log_prob, ended) in zip(rows, found, strict=True):
                 text = "".join(self.tokenizer.spell(tokens, prompts[i]))

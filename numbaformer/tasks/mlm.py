@@ -82,17 +82,21 @@ class FillMasks(Task):
             task, model, (train, task._examples(valid_texts)), f"{train.tokens.sum():,} tokens"
         )
 
-    def predict(self, engine: Engine, texts: Sequence[str], **options: Any) -> list[Prediction]:
+    def predict(
+        self, engine: Engine, texts: Sequence[str], first: int = 1, /, **options: Any
+    ) -> list[Prediction]:
         """Each text with its masks filled, all in one pass. The rest of it stays as it was typed."""
         self.check_options(options)
         tokenizer, pieces = self.tokenizer, [_MASK.split(text) for text in texts]
         masked = [i for i, own in enumerate(pieces) if len(own) > 1]
         sequences = [self._with_masks(pieces[i]) for i in masked]
-        if long := [i + 1 for i, ids in zip(masked, sequences, strict=True) if len(ids) > self.max_length]:
+        if long := [
+            i + first for i, ids in zip(masked, sequences, strict=True) if len(ids) > self.max_length
+        ]:
             raise InputError(
                 f"too long: {list_lines(long)}. The model reads at most {self.max_length} tokens"
             )
-        if not masked and any(text.strip() for text in texts):
+        if first == 1 and not masked and any(text.strip() for text in texts):
             raise InputError("there is no [MASK] to fill in the text")
         predictions: list[Prediction] = [
             {"prediction": text, "confidence": 1.0, "masks": []} for text in texts

@@ -66,15 +66,17 @@ class Tag(Task):
             lambda engine: ("f1", task._score(engine, valid_sentences)["f1"]),
         )
 
-    def predict(self, engine: Engine, texts: Sequence[str], **options: Any) -> list[Prediction]:
+    def predict(
+        self, engine: Engine, texts: Sequence[str], first: int = 1, /, **options: Any
+    ) -> list[Prediction]:
         self.check_options(options)
         spans = [word_spans(text) for text in texts]
         words = [[text[start:end] for start, end in own] for text, own in zip(texts, spans, strict=True)]
         predictions = []
         for text, own, (tags, shares) in zip(texts, spans, self._tag(engine, words), strict=True):
             found = []
-            for kind, first, stop in entities(tags):
-                start, end, sure = own[first][0], own[stop - 1][1], float(shares[first:stop].mean())
+            for kind, word, stop in entities(tags):
+                start, end, sure = own[word][0], own[stop - 1][1], float(shares[word:stop].mean())
                 found.append(
                     {"text": text[start:end], "type": kind, "start": start, "end": end, "confidence": sure}
                 )

@@ -11,7 +11,7 @@ import numpy as np
 
 from numbaformer.errors import InputError
 from numbaformer.models import Seq2Seq
-from numbaformer.search import Strategy, generate
+from numbaformer.search import Generation, Strategy, generate
 from numbaformer.tasks.base import Engine, Plan, Prediction, Start, Task, list_lines
 from numbaformer.tasks.planner import Planner, Preset
 from numbaformer.text.batching import batch_by_length
@@ -55,12 +55,23 @@ class Translate(Task):
         task = cls(tokenizer, planner.max_length, max(2, math.ceil(np.quantile(ratios, 0.999))))
         return planner.plan(task, model, (train, validation), f"{len(train):,} pairs")
 
+    @property
+    def generation(self) -> Generation:
+        tokenizer = self.tokenizer
+        return Generation(
+            tokenizer.start_id, tokenizer.end_id, self.length_ratio, _SPARE_TOKENS, self.max_length
+        )
+
     def describe(self) -> dict[str, Any]:
         ends = {"decoder_start_token_id": self.tokenizer.start_id, "eos_token_id": self.tokenizer.end_id}
         return {**super().describe(), **ends}
 
-    def predict(self, engine: Engine, texts: Sequence[str], **options: Any) -> list[Prediction]:
-        return self._translate(engine, [text.strip() for text in texts], range(1, len(texts) + 1), **options)
+    def predict(
+        self, engine: Engine, texts: Sequence[str], first: int = 1, /, **options: Any
+    ) -> list[Prediction]:
+        return self._translate(
+            engine, [text.strip() for text in texts], range(first, first + len(texts)), **options
+        )
 
     def evaluate(self, engine: Engine, data: Data, reading: Reading, **options: Any) -> dict[str, Any]:
         sources, references, lines = zip(*read_pairs(data, reading), strict=True)
@@ -104,7 +115,7 @@ class Translate(Task):
                 limits=limits,
                 end=tokenizer.end_id,
                 strategy=strategy,
-                keys=rows,
+                keys=[lines[i] - 1 for i in rows],
             )
             for i, (tokens, log_prob, ended) in zip(rows, found, strict=True):
                 confidence = math.exp(log_prob / (len(tokens) + ended))

@@ -111,6 +111,7 @@ def attention(
     cache: bool = False,
 ) -> None:
     """`queries` and `keys` are lengths, and `heads` counts the query heads and the key heads."""
+    listed = cache and trial.random.random() < 0.7  # the keys lie anywhere, as those of beams do
     layout = layout or ("fused" if keys is None else "paired")
     keys = queries if keys is None else keys
     key_starts, key_rows = _place_keys(trial, keys, cache)
@@ -125,7 +126,9 @@ def attention(
     shape = (len(queries), heads[0], max(queries, default=0), max(keys, default=0))
     full_bias, bias_fields = _make_bias(trial, bias, shape) if bias else (np.zeros(shape), {})
     rule, survival = trial.dropout(dropout, tokens, shape[3], heads[0])
-    query_columns, key_columns, value_columns = _lay_out(trial, (q, k, v), layout, margin, poison=False)
+    order = trial.random.permutation(key_rows) if listed else np.arange(key_rows)
+    stored = q, k[order.argsort()], v[order.argsort()]
+    query_columns, key_columns, value_columns = _lay_out(trial, stored, layout, margin, poison=False)
     problem = Attention(
         query_columns,
         key_columns,
@@ -137,6 +140,7 @@ def attention(
         behind=window or UNLIMITED,
         ahead=1 if causal else window or UNLIMITED,
         dropout=rule,
+        key_rows=trial.integers(order) if listed else None,
         **bias_fields,
     )
 

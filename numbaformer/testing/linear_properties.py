@@ -7,9 +7,9 @@ import numpy as np
 from hypothesis import strategies as st
 
 from numbaformer import reference
-from numbaformer.kernels.protocol import ACTIVATIONS, Buffer, Epilogue
+from numbaformer.kernels.protocol import ACTIVATIONS, INT8_GROUP, Buffer, Epilogue
 from numbaformer.testing import strategies
-from numbaformer.testing.trial import Array, Property, Trial
+from numbaformer.testing.trial import FLOAT32_BOUND, Array, Property, Trial
 
 _STEEPEST = 1.13  # no activation's slope is greater
 
@@ -72,7 +72,37 @@ def linear(
         trial.rewrite(offset)
     z = reference.linear(x, weight.values, offset.values * bias)[0]
     terms = reference.linear(abs(x), abs(weight.values), abs(offset.values) * bias)[0]
+    if trial.backend.precision == "int8":
+        terms = terms + _int8_error(x, weight.values) / FLOAT32_BOUND
     _check_epilogue(trial, kernel, z, terms, **epilogue)
+
+
+def _int8_error(x: Array, weight: Array) -> Array:
+    """An operand moves by half a step at most: 1/126 of the largest in its group, 1/254 in a weight."""
+    groups = np.maximum.reduceat(abs(x), range(0, x.shape[1], INT8_GROUP), axis=1)
+    x_error = np.repeat(groups, INT8_GROUP, axis=1)[:, : x.shape[1]] / 126
+    weight_error = abs(weight).max(1) / 254
+    return np.asarray(x_error @ abs(weight).T + np.outer((abs(x) + x_error).sum(1), weight_error))
+
+
+def linear_on_a_grid(trial: Trial, shape: tuple[int, int, int], extreme: bool = False) -> None:
+    """Whole numbers that reach int8's levels, times a power of 2 a group, lose nothing in any precision.
+
+    The `extreme` ones come nearest to saturating a 16-bit sum of two products.
+    """
+    rows, inputs, outputs = shape
+    x, values = (
+        trial.random.integers(-top, top + 1, (count, inputs)).astype(float)
+        for count, top in ((rows, 63), (outputs, 127))
+    )
+    x[:, ::INT8_GROUP], values[:, 0] = 63, -127
+    if extreme:
+        x[::2], x[1::2], values[::2] = 63, -63, 127
+    x *= np.repeat(2.0 ** trial.random.integers(-8, 8, (rows, inputs)), INT8_GROUP, axis=1)[:, :inputs]
+    weight, out = trial.weight(outputs, inputs), trial.output(rows, outputs)
+    trial.backend.write(weight.data, values.astype(np.float32))
+    trial.backend.linear(trial.input(x), weight, None, out, Epilogue())
+    trial.expect("out", out, x @ values.T, terms=abs(x) @ abs(values).T, stored=abs(x @ values.T))
 
 
 def linear_input_gradient(
@@ -190,6 +220,16 @@ PROPERTIES = {
         st.fixed_dictionaries(
             {"shape": _SHAPES, "bias": st.booleans(), "updated": st.booleans(), **_EPILOGUES}
         ),
+    ),
+    "linear_on_a_grid": Property(
+        linear_on_a_grid,
+        [
+            {"shape": (7, 100, 70), "extreme": True},
+            {"shape": (1, 37, 131)},
+            {"shape": (50, 64, 9)},
+            {"shape": (1, 1, 1)},
+        ],
+        st.fixed_dictionaries({"shape": st.tuples(*[strategies.sizes()] * 3), "extreme": st.booleans()}),
     ),
     "linear_input_gradient": Property(
         linear_input_gradient,

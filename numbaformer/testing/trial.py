@@ -32,6 +32,7 @@ class Format(NamedTuple):
 
 FORMATS = {
     "float32": Format(24, 2.0**-23, 2.0**-23),
+    "int8": Format(24, 2.0**-23, 2.0**-23),  # only `linear` differs, and its property allows for that
     "tf32": Format(11, 2.0**-9, 2.0**-23),
     "bfloat16": Format(8, 2.0**-7, 2.0**-7),
 }

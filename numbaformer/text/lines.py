@@ -6,6 +6,7 @@ import math
 import os
 import re
 import zlib
+from io import BufferedReader
 from pathlib import Path
 from typing import TypeAlias
 
@@ -22,8 +23,13 @@ _DETECTED += ["gb18030", "big5", "cp932", "cp949"]
 
 def read_bytes(path: FilePath) -> bytes:
     """A file's contents, unpacked if it is gzipped."""
+    with open_file(path) as file:
+        return unpack(file.read(), str(path))
+
+
+def open_file(path: FilePath) -> BufferedReader:
     try:
-        return unpack(Path(path).read_bytes(), str(path))
+        return Path(path).open("rb")
     except FileNotFoundError:
         raise InputError(f"there is no file {path}") from None
     except OSError as error:
@@ -40,15 +46,18 @@ def unpack(data: bytes, name: str) -> bytes:
 
 
 def decode(data: bytes, name: str, encoding: str | None = None) -> str:
-    """The text, without a byte-order mark. A guess at anything but a Unicode encoding is reported."""
-    if encoding is not None:
-        try:
-            return data.decode(encoding).removeprefix("\ufeff")
-        except LookupError:
-            raise InputError(f"there is no encoding called {encoding!r}") from None
-        except UnicodeDecodeError as error:
-            line = data.count(b"\n", 0, error.start) + 1
-            raise InputError(f"line {line} of {name} is not valid {encoding}: check --encoding") from None
+    """The text, without a byte-order mark."""
+    try:
+        return data.decode(encoding or detect_encoding(data, name)).removeprefix("\ufeff")
+    except LookupError:
+        raise InputError(f"there is no encoding called {encoding!r}") from None
+    except UnicodeDecodeError as error:
+        line = data.count(b"\n", 0, error.start) + 1
+        raise InputError(f"line {line} of {name} is not valid {encoding}: check --encoding") from None
+
+
+def detect_encoding(data: bytes, name: str) -> str:
+    """A guess at anything but a Unicode encoding is reported."""
     from charset_normalizer import from_bytes
 
     matches = from_bytes(data, cp_isolation=_DETECTED, threshold=math.inf, preemptive_behaviour=False)
@@ -65,7 +74,7 @@ def decode(data: bytes, name: str, encoding: str | None = None) -> str:
             f"{name} is not UTF-8, and was read as {best.encoding}. "
             f"If these words are misspelled, give --encoding: {sample}"
         )
-    return str(best).removeprefix("\ufeff")
+    return "utf_8" if "utf_8" in best.could_be_from_charset else str(best.encoding)
 
 
 def split_lines(text: str) -> list[str]:

@@ -7,7 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from numbaformer.core.layout import Sequences
-from numbaformer.core.run import Run, Training
+from numbaformer.core.run import Run, Training, trainable_precision
 from numbaformer.core.tensor import Loss
 from numbaformer.errors import InputError
 from numbaformer.kernels import get_backend
@@ -31,7 +31,7 @@ class Trainer:
     ) -> None:
         if clip_norm is not None and not clip_norm > 0:
             raise InputError(f"clip_norm must be above 0, not {clip_norm}")
-        self.backend = get_backend(device or model.device, precision)
+        self.backend = get_backend(device or model.device, trainable_precision(precision))
         self.model, self.optimiser = model.to(self.backend.device), optimiser
         self.clip_norm, self.label_smoothing, self.seed = clip_norm, label_smoothing, seed
         optimiser.attach(model)

@@ -3,8 +3,10 @@ import inspect
 import io
 import json
 import os
+import re
 import subprocess
 import sys
+import threading
 from dataclasses import fields
 from pathlib import Path
 
@@ -13,6 +15,8 @@ import pytest
 import numbaformer as nf
 from numbaformer.cli import main
 from numbaformer.cli.train import train
+from numbaformer.tasks.translate import Translate
+from numbaformer.text import stream
 from numbaformer.text.grammar import HELD_OUT, sentence_pairs
 from numbaformer.training.settings import Settings, read_toml
 
@@ -36,7 +40,7 @@ def run(workplace, capsys, monkeypatch):
 
     def run(command, *more, stdin=""):
         capsys.readouterr()
-        monkeypatch.setattr(sys, "stdin", io.TextIOWrapper(io.BytesIO(stdin.encode())))
+        monkeypatch.setattr(sys, "stdin", io.TextIOWrapper(io.BufferedReader(io.BytesIO(stdin.encode()))))
         with pytest.raises(SystemExit) as stopped:
             main([*command.split(), *map(str, more)])
         return stopped.value.code, *capsys.readouterr()
@@ -78,8 +82,37 @@ def test_predict_writes_one_line_for_each_line_read(run):
 
 
 def test_a_newline_in_a_prediction_is_escaped_and_markup_is_not_read(run, monkeypatch):
-    monkeypatch.setattr(nf.Pipeline, "predict_details", lambda *_: [{"prediction": "[red]a\nb"}])
+    monkeypatch.setattr(Translate, "predict", lambda *_: [{"prediction": "[red]a\nb"}])
     assert run("predict model", stdin="x")[1] == "[red]a\\nb\n"
+
+
+def test_a_line_is_answered_before_the_next_arrives(workplace):
+    command = [sys.executable, "-m", "numbaformer", "predict", workplace / "model"]
+    with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE) as process:
+        watchdog = threading.Timer(120, process.kill)
+        watchdog.start()
+        for text, _ in PAIRS[:2]:
+            process.stdin.write(f"{text}\n".encode())
+            process.stdin.flush()
+            assert (
+                process.stdout.readline().decode().strip() == nf.load(workplace / "model").predict([text])[0]
+            )
+        watchdog.cancel()
+
+
+def test_a_long_file_is_read_in_blocks_with_the_same_samples_and_line_numbers(run, monkeypatch):
+    text = "".join(f"{english}\n" for english, _ in PAIRS[:30])
+    whole = run("predict model --temperature 2", stdin=text)[1]
+    monkeypatch.setattr(stream, "_BLOCK", 64)
+    status, output, errors = run("predict model --temperature 2", stdin=text + "x " * 2000)
+    assert (status, output) == (1, whole)
+    assert "too long to translate: line 31" in errors
+
+
+def test_an_int8_export_prints_what_it_costs(run, tmp_path):
+    status, output, _ = run("export model --int8 --valid t.en t.zh --out", tmp_path / "out")
+    assert status == 0
+    assert re.search(r"bleu on t.en: [\d.]+ natively, [\d.]+ exported", output)
 
 
 def test_output_is_utf8_whatever_the_locale(workplace):

@@ -18,7 +18,7 @@ from numbaformer.kernels.protocol import (
     Spans,
 )
 
-PRECISIONS = ["float32", "bfloat16"] if HAS_BFLOAT16 else ["float32"]
+PRECISIONS = ["float32", "int8", *(["bfloat16"] if HAS_BFLOAT16 else [])]
 
 
 def run_every_kernel(
@@ -58,6 +58,12 @@ def run_every_kernel(
     gain, shift, statistics = weight("gain", width), weight("shift", width), output("statistics", tokens, 2)
     backend.layer_norm(x, gain, shift, 1e-5, output("norm", tokens, width), statistics)
     backend.layer_norm_backward(dy, x, gain, shift, statistics, output("dnorm", tokens, width), dy)
+
+    backend.layer_norm(x, gain, None, 1e-5, output("rms", tokens, width), statistics)
+    backend.swiglu(x, output("gated", tokens, width // 2))
+    backend.swiglu_backward(normal(tokens, width // 2), x, output("dgated", tokens, width))
+    angles, places = weight("angles", 7, 2 * head_size), hold(random.integers(0, 7, tokens), np.int32)
+    backend.rotate(x, angles, places, 2, 1.0, output("rotated", tokens, width))
 
     ids = hold(random.integers(0, min(classes, 20), tokens), np.int32)
     backend.embed(matrix, ids, 2.0, matrix, ids, dropout, output("embedded", tokens, width))

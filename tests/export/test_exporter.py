@@ -48,7 +48,10 @@ def test_a_pipeline_describes_itself(tmp_path):
     class Pipeline:
         model = nf.Seq2Seq(small())
 
-        def describe(self, folder):
+        def generation(self):
+            return None
+
+        def describe_export(self, folder, engine):
             for name in ("config.json", "tokenizer.json"):
                 (folder / name).write_text("its own")
 

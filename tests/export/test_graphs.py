@@ -17,8 +17,9 @@ from numbaformer.export.rules import RULES
 from numbaformer.testing import strategies
 from tests.export.models import Graph, assert_close, carried, shaken, small, unpadded
 
+opsets = st.sampled_from([18, 23])
 seeded = settings(
-    max_examples=12, derandomize=True, database=None, deadline=None, suppress_health_check=list(HealthCheck)
+    max_examples=16, derandomize=True, database=None, deadline=None, suppress_health_check=list(HealthCheck)
 )
 
 
@@ -60,21 +61,21 @@ def export(model, folder, **options):
 
 
 @seeded
-@given(configs(), batches())
-def test_a_classifier_equals_the_native_one(config, batch):
+@given(configs(), batches(), opsets)
+def test_a_classifier_equals_the_native_one(config, batch, opset):
     model, (ids, mask) = nf.Classifier(config, ["a", "b", "c"]), batch
     with TemporaryDirectory() as folder:
-        (graph,) = export(model, folder)
+        (graph,) = export(model, folder, opset=opset)
     found = graph(input_ids=ids, attention_mask=mask)["logits"]
     assert_close(found, model(nf.Run().tokens(unpadded(ids, mask))))
 
 
 @seeded
-@given(configs(), batches())
-def test_a_language_model_fed_in_two_pieces_equals_the_native_one(config, batch):
+@given(configs(), batches(), opsets)
+def test_a_language_model_fed_in_two_pieces_equals_the_native_one(config, batch, opset):
     model, (ids, mask) = nf.LanguageModel(config), batch
     with TemporaryDirectory() as folder:
-        (graph,) = export(model, folder)
+        (graph,) = export(model, folder, opset=opset)
     cut = ids.shape[1] // 2
     first = graph(input_ids=ids[:, :cut], attention_mask=mask[:, :cut], **graph.past(len(ids)))
     second = graph(input_ids=ids[:, cut:], attention_mask=mask, **carried(first))
@@ -83,9 +84,9 @@ def test_a_language_model_fed_in_two_pieces_equals_the_native_one(config, batch)
     assert_close(found[mask == 1], model(nf.Run().tokens(unpadded(ids, mask))))
 
 
-def translate(model, folder, sources, mask, targets, dummy_past=0):
+def translate(model, folder, sources, mask, targets, dummy_past=0, opset=18):
     """The logits of every target token, one step at a time, beside the native ones from one pass."""
-    decoder, encoder = export(model, folder)
+    decoder, encoder = export(model, folder, opset=opset)
     memory = encoder(input_ids=sources, attention_mask=mask)["last_hidden_state"]
     past, found = decoder.past(len(targets), dummy_past), []
     for step in range(targets.shape[1]):
@@ -104,11 +105,11 @@ def translate(model, folder, sources, mask, targets, dummy_past=0):
 
 
 @seeded
-@given(configs(), batches(), st.integers(0, 1))
-def test_a_translator_equals_the_native_one_whatever_its_first_past_holds(config, batch, dummy_past):
+@given(configs(), batches(), st.integers(0, 1), opsets)
+def test_a_translator_equals_the_native_one_whatever_its_first_past_holds(config, batch, dummy_past, opset):
     targets = np.random.default_rng(0).integers(23, size=(len(batch[0]), 8))
     with TemporaryDirectory() as folder:
-        assert_close(*translate(nf.Seq2Seq(config), folder, *batch, targets, dummy_past))
+        assert_close(*translate(nf.Seq2Seq(config), folder, *batch, targets, dummy_past, opset))
 
 
 def test_the_whole_of_a_long_translation_equals_the_native_one(tmp_path):

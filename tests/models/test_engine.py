@@ -19,7 +19,7 @@ class Uncached:
     def __init__(self, model):
         self.model = model
 
-    def start(self, prefixes, sources, steps):
+    def start(self, prefixes, sources, steps, beams):
         self.rows = [
             [prefix] if sources is None else [sources[i], prefix] for i, prefix in enumerate(prefixes)
         ]

@@ -72,6 +72,18 @@ def test_cached_decoding_in_pieces_and_reordered_equals_a_full_pass(config, sour
         sources, written = [sources[row] for row in rows], [written[row] for row in rows]
 
 
+def test_reordering_beams_copies_no_key(monkeypatch):
+    model = nf.LanguageModel(nf.Config(vocab_size=9, width=8, heads=2, ffn_width=8, decoder_layers=1))
+    run, copied = nf.Decoding(reserve=64), []
+    model.decode(run.tokens([[1, 2, 3, 4], [5, 6]]))
+    copy_rows = run.backend.copy_rows
+    monkeypatch.setattr(run.backend, "copy_rows", lambda *a: (copied.append(len(a[0].buffer)), copy_rows(*a)))
+    for parents in ([0, 0, 1], [2, 0, 0]):
+        run.reorder(parents)
+        model.decode(run.tokens([[1], [2], [3]]))
+    assert copied == [3, 3]  # only the new tokens, into the cache
+
+
 def test_each_layer_of_a_stack_starts_from_its_own_weights():
     weights = nf.LanguageModel(nf.Config(vocab_size=5, width=8, heads=2, ffn_width=8)).weights()
     assert len({weights[f"decoder.blocks.{i}.feed_forward.expand.weight"].tobytes() for i in range(6)}) == 6

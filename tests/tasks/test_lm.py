@@ -39,7 +39,7 @@ def test_it_writes_far_past_its_context_natively_and_as_an_export(run, tmp_path)
 def test_a_sample_is_the_same_streamed_alone_and_in_a_batch(run):
     pipe, options = nf.load(run), {"temperature": 3.0, "seed": 4, "max_new_tokens": 50}
     pieces = list(pipe.stream("one", **options))
-    assert len(pieces) > 10
+    assert len(pieces) >= 5  # stray bytes, which such heat may give, are held back up to nine at a time
     assert (
         ["".join(pieces)]
         == pipe.predict(["one"], **options)

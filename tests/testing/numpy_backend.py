@@ -3,6 +3,7 @@
 import numpy as np
 
 from numbaformer.kernels import maths
+from numbaformer.kernels.protocol import with_keys_gathered
 
 FUNCTIONS = [lambda x: x, maths.relu, maths.gelu, maths.gelu_tanh, maths.tanh]
 SLOPES = [np.ones_like, maths.relu_slope, maths.gelu_slope, maths.gelu_tanh_slope, maths.tanh_slope]
@@ -144,6 +145,7 @@ class NumpyBackend:
                 yield own, seen, weights, self.survival(problem.dropout, own[0], keys, head)
 
     def attention(self, problem, out, log_sum_exp):
+        problem = with_keys_gathered(self, problem)
         for own, seen, weights, survival in self.heads(problem):
             out[own] = self.store(self.multiply(weights * survival, part(problem.values)[seen]))
 

@@ -16,7 +16,6 @@ from numbaformer.kernels.cpu.attention_blocks import (
     readable,
     restrict,
 )
-from numbaformer.kernels.cpu.attention_single import attend_once
 from numbaformer.kernels.cpu.epilogue import hash_rows
 from numbaformer.kernels.cpu.jit import inline
 from numbaformer.kernels.cpu.launch import Kernel
@@ -130,8 +129,5 @@ def _attend(job: AttentionJob, task: int, scratch: Floats) -> None:
 
 def attention(problem: Attention, out: Buffer, log_sum_exp: Buffer) -> None:
     job, sequences = attention_job(problem, out, log_sum_exp), len(problem.query_spans.bounds)
-    if problem.query_spans.longest == 1 and problem.dropout is None:
-        attend_once(job, sequences, problem.key_spans.longest)
-    else:
-        scratch = KEYS * (QUERIES + 2 * job.pitch) + job.chunk * (2 * job.pitch + 4)
-        _attend(job, sequences * job.heads * job.chunks, scratch)
+    scratch = KEYS * (QUERIES + 2 * job.pitch) + job.chunk * (2 * job.pitch + 4)
+    _attend(job, sequences * job.heads * job.chunks, scratch)

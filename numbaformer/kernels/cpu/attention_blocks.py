@@ -68,6 +68,7 @@ class AttentionJob(NamedTuple):
     ahead: int
     bias: Bias
     dropout: DropoutJob
+    key_rows: Integers  # for one query a sequence only
 
     def flop(self) -> float:
         """Of the two products, over the pairs of a query and a key that the rule allows."""
@@ -99,6 +100,7 @@ def attention_job(problem: Attention, out: Buffer, log_sum_exp: Buffer) -> Atten
         ahead=min(problem.ahead, UNLIMITED),
         bias=Bias(problem.bias, *problem.bias_strides),
         dropout=dropout_job(problem.dropout),
+        key_rows=problem.key_rows,
     )
 
 

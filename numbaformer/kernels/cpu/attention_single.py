@@ -4,12 +4,20 @@ import math
 
 import numpy as np
 
-from numbaformer.kernels.cpu.attention_blocks import LOWEST, AttentionJob, exp, key_range
+from numbaformer.kernels.cpu.attention_blocks import LOWEST, AttentionJob, attention_job, exp, key_range
+from numbaformer.kernels.cpu.jit import inline
 from numbaformer.kernels.cpu.launch import Kernel
 from numbaformer.kernels.cpu.moves import corner
 from numbaformer.kernels.cpu.pointer import Floats, load, load_part, store, store_part
 from numbaformer.kernels.cpu.target import LANES
 from numbaformer.kernels.cpu.tile import VECTOR, full, lane_sum
+from numbaformer.kernels.protocol import Attention, Buffer
+
+
+@inline
+def _row(job: AttentionJob, key: int) -> int:
+    row: int = job.key_rows[key] if job.key_rows else key
+    return row
 
 
 @Kernel
@@ -27,7 +35,7 @@ def _attend_once(job: AttentionJob, task: int, scratch: Floats) -> None:
         store(query + i, load_part(corner(job.queries, row, head * size + i), VECTOR, size - i) * job.scale)
     peak = np.float32(LOWEST)
     for j in range(count):
-        key, products = corner(job.keys, key_row + begin + j, key_column), full(0.0, VECTOR)
+        key, products = corner(job.keys, _row(job, key_row + begin + j), key_column), full(0.0, VECTOR)
         for i in range(0, size, LANES):
             products += load(query + i, VECTOR) * load_part(key + i, VECTOR, size - i)
         score = lane_sum(products)
@@ -47,11 +55,13 @@ def _attend_once(job: AttentionJob, task: int, scratch: Floats) -> None:
     job.log_sum_exp[slot] = peak + math.log(total) if total != 0 else total
 
     for i in range(0, size, LANES):
-        sums, values = full(0.0, VECTOR), corner(job.values, key_row + begin, key_column + i)
+        sums = full(0.0, VECTOR)
         for j in range(count):
-            sums += load_part(values + j * job.values.stride, VECTOR, size - i) * weights[j]
+            value = corner(job.values, _row(job, key_row + begin + j), key_column + i)
+            sums += load_part(value, VECTOR, size - i) * weights[j]
         store_part(corner(job.out, row, head * size + i), sums / total if total != 0 else sums, size - i)
 
 
-def attend_once(job: AttentionJob, sequences: int, most_keys: int) -> None:
-    _attend_once(job, sequences * job.heads, job.pitch + most_keys)
+def attend_once(problem: Attention, out: Buffer, log_sum_exp: Buffer) -> None:
+    job = attention_job(problem, out, log_sum_exp)
+    _attend_once(job, len(job.query_spans) * job.heads, job.pitch + problem.key_spans.longest)

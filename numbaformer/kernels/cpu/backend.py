@@ -11,6 +11,7 @@ from numbaformer.kernels.cpu import (
     adamw,
     attention,
     attention_backward,
+    attention_single,
     buffers,
     candidates,
     cross_entropy,
@@ -19,12 +20,13 @@ from numbaformer.kernels.cpu import (
     layer_norm,
     linear,
     peak,
+    quantised,
     rotary,
     rows,
     swiglu,
 )
 from numbaformer.kernels.cpu.launch import TEAM
-from numbaformer.kernels.protocol import Buffer
+from numbaformer.kernels.protocol import Attention, Buffer, with_keys_gathered
 
 
 class CpuBackend:
@@ -32,9 +34,11 @@ class CpuBackend:
     launch_listeners = TEAM.listeners
 
     def __init__(self, precision: str) -> None:
-        """Activations are float32 in either precision. In bfloat16, the products round their operands."""
+        """Activations are float32 in every precision. In bfloat16 the products round their operands, and in
+        int8 those of `linear` do.
+        """
         self.precision, self._products = precision, linear.Products(paired=precision == "bfloat16")
-        self.linear = self._products.linear
+        self.linear = quantised.linear if precision == "int8" else self._products.linear
         self.linear_input_gradient = self._products.linear_input_gradient
         self.linear_weight_gradient = self._products.linear_weight_gradient
         self.cross_entropy = partial(cross_entropy.cross_entropy, self._products)
@@ -76,10 +80,15 @@ class CpuBackend:
     rotate = staticmethod(rotary.rotate)
     embed = staticmethod(embedding.embed)
     embed_backward = staticmethod(embedding.embed_backward)
-    attention = staticmethod(attention.attention)
     attention_backward = staticmethod(attention_backward.attention_backward)
     best_candidates = staticmethod(candidates.best_candidates)
     mean_rows = staticmethod(rows.mean_rows)
     mean_rows_backward = staticmethod(rows.mean_rows_backward)
     copy_rows = staticmethod(rows.copy_rows)
     adamw = staticmethod(adamw.adamw)
+
+    def attention(self, problem: Attention, out: Buffer, log_sum_exp: Buffer) -> None:
+        if problem.query_spans.longest == 1 and problem.dropout is None:
+            attention_single.attend_once(problem, out, log_sum_exp)
+        else:
+            attention.attention(with_keys_gathered(self, problem), out, log_sum_exp)

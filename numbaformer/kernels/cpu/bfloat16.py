@@ -1,7 +1,7 @@
 """bfloat16 operands: pairs of neighbours in depth, one to a 32-bit lane, and their dot product.
 
-A pair is as wide as a float32, so the same pointers, tiles and loops serve both. This is the one file that
-names a processor's instructions. They round to nearest, and take denormals as 0.
+A pair is as wide as a float32, so the same pointers, tiles and loops serve both. The instructions
+round to nearest, and take denormals as 0.
 """
 
 from collections.abc import Callable
@@ -36,38 +36,26 @@ _ADJACENT = list(range(2 * LANES))
 _INTERLEAVED = [lane // 2 + lane % 2 * LANES for lane in _ADJACENT]
 
 
-def _registers(emitter: Emitter, vector: Any) -> list[Any]:
-    starts = range(0, vector.type.count, LANES)
-    return [emitter.shuffle(vector, vector, list(range(start, start + LANES))) for start in starts]
-
-
-def _joined(emitter: Emitter, vectors: list[Any]) -> Any:
-    while len(vectors) > 1:
-        lanes = list(range(2 * vectors[0].type.count))
-        vectors = [emitter.shuffle(vectors[i], vectors[i + 1], lanes) for i in range(0, len(vectors), 2)]
-    return vectors[0]
-
-
 def _rounded(emitter: Emitter, low: list[Any], high: list[Any], order: list[int]) -> Any:
     words = []
     for first, second in zip(low, high, strict=True):
         halves = emitter.call("llvm.x86.avx512bf16.cvtne2ps2bf16.512", _HALVES, second, first)
         shorts = emitter.builder.bitcast(halves, ir.VectorType(ir.IntType(16), 2 * LANES))
         words.append(emitter.builder.bitcast(emitter.shuffle(shorts, shorts, order), _WORDS))
-    return emitter.pack([_joined(emitter, words)])
+    return emitter.pack([emitter.join(words)])
 
 
 @primitive(lambda row, _: row.of(PAIR))
 def pair_rows(emitter: Emitter, upper: Value, lower: Value) -> Any:
     """Each element of one row with the one below it."""
-    registers = (_registers(emitter, rows_of(emitter, row, row.type)[0]) for row in (upper, lower))
+    registers = (emitter.split(rows_of(emitter, row, row.type)[0], LANES) for row in (upper, lower))
     return _rounded(emitter, next(registers), next(registers), _INTERLEAVED)
 
 
 @primitive(lambda row: TileType(1, row.columns // 2, PAIR))
 def pair_neighbours(emitter: Emitter, row: Value) -> Any:
     """Each even element of a row with the one after it."""
-    registers = _registers(emitter, rows_of(emitter, row, row.type)[0])
+    registers = emitter.split(rows_of(emitter, row, row.type)[0], LANES)
     return _rounded(emitter, registers[::2], registers[1::2], _ADJACENT)
 
 
@@ -77,8 +65,8 @@ def _dot_product(emitter: Emitter, *operands: Value) -> Any:
         return emitter.call("llvm.x86.avx512bf16.dpbf16ps.512", ir.VectorType(FLOAT, LANES), sums, *halves)
 
     rows = zip(*(rows_of(emitter, operand, emitter.result) for operand in operands), strict=True)
-    parts = (map(dot, *(_registers(emitter, vector) for vector in row)) for row in rows)
-    return emitter.pack([_joined(emitter, list(part)) for part in parts])
+    parts = (map(dot, *(emitter.split(vector, LANES) for vector in row)) for row in rows)
+    return emitter.pack([emitter.join(list(part)) for part in parts])
 
 
 @primitive(lambda _: PointerType(PAIR))

@@ -96,6 +96,11 @@ def as_bits(emitter: Emitter, pointer: Value) -> Any:
     return pointer.code
 
 
+@primitive(lambda _: PointerType(types.int32))
+def as_integers(emitter: Emitter, pointer: Value) -> Any:
+    return pointer.code
+
+
 def _loaded(pointer: PointerType, shape: Any, *_: Any) -> Any:
     return shape.instance_type.of(pointer.element)
 

@@ -47,6 +47,17 @@ class Emitter(NamedTuple):
     def shuffle(self, left: Any, right: Any, lanes: list[int]) -> Any:
         return self.builder.shuffle_vector(left, right, ir.VectorType(INT32, len(lanes))(lanes))
 
+    def split(self, vector: Any, lanes: int) -> list[Any]:
+        """A long vector's registers."""
+        starts = range(0, vector.type.count, lanes)
+        return [self.shuffle(vector, vector, list(range(start, start + lanes))) for start in starts]
+
+    def join(self, vectors: list[Any]) -> Any:
+        while len(vectors) > 1:
+            lanes = list(range(2 * vectors[0].type.count))
+            vectors = [self.shuffle(vectors[i], vectors[i + 1], lanes) for i in range(0, len(vectors), 2)]
+        return vectors[0]
+
     def merge(self, *arrivals: tuple[Any, Any]) -> Any:
         """Of some (value, basic block) pairs, the value whose block led here."""
         merged = self.builder.phi(arrivals[0][0].type)

@@ -32,5 +32,8 @@ def tuning_for(features: str) -> Tuning:
 CODEGEN = cpu_target.target_context.codegen()
 PROCESSOR: tuple[str, str, str] = CODEGEN.magic_tuple()  # these follow NUMBA_CPU_NAME and NUMBA_CPU_FEATURES
 TUNING = tuning_for(PROCESSOR[2])
-HAS_BFLOAT16 = TUNING is AVX512 and "+avx512bf16" in PROCESSOR[2].split(",")
+_FEATURES = PROCESSOR[2].split(",")
+HAS_BFLOAT16 = TUNING is AVX512 and "+avx512bf16" in _FEATURES
+HAS_INT8_DOT = ("+avx512vnni" if TUNING is AVX512 else "+avxvnni") in _FEATURES
+HAS_INT8_PAIRS = ("+avx512bw" if TUNING is AVX512 else "+avx2") in _FEATURES
 LANES, ROWS, COLUMNS = TUNING.lanes, TUNING.rows, TUNING.columns

@@ -19,6 +19,7 @@ from numbaformer.kernels.cuda import (
 )
 from numbaformer.kernels.cuda.memory import DeviceArray, Weights
 from numbaformer.kernels.cuda.program import Gpu
+from numbaformer.kernels.protocol import Attention, with_keys_gathered
 
 
 class CudaBackend(Gpu):
@@ -65,10 +66,12 @@ class CudaBackend(Gpu):
     embed_backward = embed.embed_backward
     embed = embed.embed
     attention_backward = attention.attention_backward
-    attention = attention.attention
     cross_entropy = softmax.cross_entropy
     best_candidates = softmax.best_candidates
     mean_rows = rows.mean_rows
     mean_rows_backward = rows.mean_rows_backward
     copy_rows = rows.copy_rows
     adamw = adamw.adamw
+
+    def attention(self, problem: Attention, out: DeviceArray, log_sum_exp: DeviceArray) -> None:
+        attention.attention(self, with_keys_gathered(self, problem), out, log_sum_exp)

@@ -1,0 +1,102 @@
+"""`generate.onnx`: greedy search and its cache as one `Loop`, which writes what `predict` does."""
+
+from collections.abc import Callable
+from pathlib import Path
+
+import numpy as np
+
+from numbaformer.core.module import Module
+from numbaformer.core.tensor import Tensor
+from numbaformer.export.graph import Graph, Loop
+from numbaformer.export.padding import Cache, Padded, Padding
+from numbaformer.export.rules import pool
+from numbaformer.export.tracing import Tracing, Translator, Writer, masked_ids
+from numbaformer.search import Generation
+
+_END = [2**62]
+
+
+class LoopCache(Cache):
+    """The past is what the loop carries, cut to its first `kept` places. A memory is projected before it."""
+
+    def __init__(self, loop: Loop, kept: str) -> None:
+        super().__init__(loop.graph)
+        self.loop, self.kept = loop, kept
+
+    def extend(self, new: list[str], heads: int, head_size: int) -> list[str]:
+        graph, present = self.graph, []
+        with self.loop.before():
+            batch = graph.node("Shape", "input_ids", end=1)
+            empty = graph.node("ConstantOfShape", graph.node("Concat", batch, [heads, 0, head_size], axis=0))
+        for part in new:
+            past = self.loop.carry(empty, np.float32, 4)
+            present.append(graph.node("Concat", graph.node("Slice", past, [0], self.kept, [2]), part, axis=2))
+            self.loop.passed[past] = present[-1]
+        return present
+
+    def recall(self, project: Callable[[], list[str]], heads: int, head_size: int) -> list[str]:
+        with self.loop.before():
+            return project()
+
+
+def trace_generation(model: Module, path: Path, opset: int, rules: Generation) -> None:
+    """A row's sequence is its prompt or the start token, what it wrote, and end tokens up to the longest."""
+    assert isinstance(model, Writer)
+    run = Tracing(model, opset)
+    graph, node = run.graph, run.graph.node
+    given, memory = masked_ids(run), list[Tensor]()
+    counts, ids, mask = node("ReduceSum", "attention_mask", [1]), "input_ids", "attention_mask"
+    zeros, asked = node("Mul", counts, 0), graph.option("max_new_tokens", 0)
+    usual = node("Add", node("Mul", counts, rules.length_ratio), rules.spare_tokens)
+    limits = node("Where", node("Greater", asked, 0), asked, usual)  # [batch, 1]
+    if isinstance(model, Translator):
+        memory, ids, mask = [model.encode(given)], node("Add", zeros, rules.start), node("Add", zeros, 1)
+        limits = node("Min", limits, rules.max_length)
+    unfinished = graph.cast(zeros, np.bool_)
+
+    with graph.loop(node("ReduceMax", limits, keepdims=0)) as loop:
+        sequences, window, seen = (loop.carry(each, np.int64, 2) for each in (ids, ids, mask))
+        ended = loop.carry(unfinished, np.bool_, 2)
+        kept = loop.carry([0], np.int64, 1)  # how many of the window's places the cache holds
+        new = node("Slice", window, kept, _END, [1])
+        padding = Padding(graph, seen, node("Shape", new, start=1), LoopCache(loop, kept))
+        hidden = model.decode(run.given_ids(new, padding), *memory)
+        logits = model.logits(
+            run.given_features(_last(run, hidden, padding), Padding(graph, seen).pooled, hidden.width)
+        )
+        tokens = node("ArgMax", run.symbol(logits).value, axis=2, keepdims=0)
+        if rules.end is not None:
+            tokens = node("Where", ended, rules.end, tokens)
+        done = node("GreaterOrEqual", node("Add", loop.turn, 1), limits)
+        done = node(
+            "Or", node("Or", ended, done), node("Equal", tokens, -1 if rules.end is None else rules.end)
+        )
+        loop.passed |= {sequences: node("Concat", sequences, tokens, axis=1), ended: done}
+        grown = node("Concat", window, tokens, axis=1), node("Concat", seen, node("Add", zeros, 1), axis=1)
+        loop.passed |= zip((window, seen, kept), _slide(graph, *grown, rules.max_length), strict=True)
+        loop.go_on = node("Equal", node("ReduceMin", graph.cast(done, np.int64), keepdims=0), 0)
+    graph.output(
+        "sequences", loop.results[sequences], ("batch_size", "total_sequence_length"), dtype=np.int64
+    )
+    graph.save(path, run.limits._asdict())
+
+
+def _last(run: Tracing, hidden: Tensor, padding: Padding) -> str:
+    """The vector of each row's last real token."""
+    return pool(run.graph, Padded(run.symbol(hidden).value, Padding(run.graph, padding.new_mask)), "last")
+
+
+def _slide(graph: Graph, window: str, seen: str, limit: int) -> tuple[str, str, str]:
+    """A row that has outgrown the context keeps its newer half, and then the whole batch is read afresh."""
+    node = graph.node
+    full = node("Greater", node("ReduceSum", seen, [1]), limit)
+    stale = node("And", full, node("Greater", node("CumSum", seen, 1, reverse=1), max(1, limit // 2)))
+    seen = node("Where", stale, 0, seen)
+    afresh = node("ReduceMax", graph.cast(full, np.int64), [0], keepdims=0)  # [1]
+    first = node(
+        "Mul",
+        node("ArgMax", graph.cast(node("ReduceMax", seen, [0]), np.float32), axis=1, keepdims=0),
+        afresh,
+    )
+    kept = node("Mul", node("Sub", node("Shape", seen, start=1), 1), node("Sub", 1, afresh))
+    return node("Slice", window, first, _END, [1]), node("Slice", seen, first, _END, [1]), kept

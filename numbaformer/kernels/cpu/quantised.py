@@ -1,0 +1,163 @@
+"""The linear layer in int8, for inference.
+
+Each output's weights share one scale. Activations get a scale for every `GROUP` values, so that an outlier
+coarsens only its neighbours. A group's products are summed as integers, and the groups as float32.
+"""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from numbaformer.kernels.cpu.buffers import aligned_zeros
+from numbaformer.kernels.cpu.epilogue import EpilogueJob, epilogue_job, finish, hash_rows
+from numbaformer.kernels.cpu.int8 import accumulate_quads, as_floats, as_quads
+from numbaformer.kernels.cpu.jit import subroutine
+from numbaformer.kernels.cpu.launch import TEAM, Kernel, pieces
+from numbaformer.kernels.cpu.pointer import (
+    LINE,
+    Floats,
+    Integers,
+    as_bits,
+    as_integers,
+    load,
+    load_column,
+    load_part,
+    prefetch,
+    store,
+    store_part,
+)
+from numbaformer.kernels.cpu.target import COLUMNS, ROWS
+from numbaformer.kernels.cpu.tile import ROW, TileType, full, lane_maximum, lane_sum, multiply_add
+from numbaformer.kernels.protocol import INT8_GROUP as GROUP
+from numbaformer.kernels.protocol import INT8_LEVELS, Buffer, Epilogue, Weight
+
+HEIGHT = ROWS // 2  # the integer sums and the float32 sums each take half of the registers
+BLOCK, VALUES = TileType(HEIGHT, COLUMNS), TileType(1, GROUP)
+_X_LEVELS, _WEIGHT_LEVELS = INT8_LEVELS
+_QUADS = GROUP // 4
+_SCALE, _START, _RECORD = _QUADS, _QUADS + 1, _QUADS + 2  # a group in scratch memory: its quads, then these
+_OFFSET = 128  # the instruction wants the weights unsigned, so the sums start by taking this back out
+_ROUNDER = 1.5 * 2**23  # adding it leaves the nearest integer in the lowest bits
+_MOST_ROWS = 96  # of a task: their groups stay in L2 while the panels pass by
+_AHEAD = 2048  # words; with few rows the weights stream from memory, and are fetched this far in advance
+_TASK_WORK = 1 << 20
+
+
+class QuantisedJob(NamedTuple):
+    x: Floats
+    panels: Integers  # [columns / COLUMNS, groups · GROUP / 4, COLUMNS]
+    scales: Floats  # [columns]
+    bias: Floats
+    out: Floats
+    rows: int
+    columns: int
+    depth: int
+    groups: int
+    task_rows: int
+    task_columns: int
+    across: int
+    epilogue: EpilogueJob
+
+
+@subroutine
+def _quantise(job: QuantisedJob, top: int, rows: int, records: Floats) -> None:
+    """Records are `[rows / HEIGHT, groups, HEIGHT, _RECORD]`. Rows past the end repeat the last."""
+    for row in range((rows + HEIGHT - 1) // HEIGHT * HEIGHT):
+        x = job.x + (top + min(row, rows - 1)) * job.depth
+        record = records + (row // HEIGHT * job.groups * HEIGHT + row % HEIGHT) * _RECORD
+        for start in range(0, job.depth, GROUP):
+            values = load_part(x + start, VALUES, job.depth - start)
+            peak = max(lane_maximum(abs(values)), np.float32(1e-30))
+            rounded = values * (np.float32(_X_LEVELS) / peak) + _ROUNDER
+            store(as_integers(record), as_quads(rounded))
+            total = lane_sum(rounded - _ROUNDER)
+            record[_SCALE] = peak * np.float32(1 / _X_LEVELS) if total == total else total  # NaN stays NaN
+            as_integers(record)[_START] = np.int32(total if total == total else 0) * -_OFFSET
+            record += HEIGHT * _RECORD
+
+
+@subroutine
+def _write(job: QuantisedJob, sums: Floats, row: int, rows: int, column: int, hashes: Floats) -> None:
+    count = job.columns - column
+    scales, bias = (
+        load_part(job.scales + column, ROW, count),
+        load_part(job.bias + column, ROW, count if job.bias else 0),
+    )
+    for i in range(rows):
+        at, z = (row + i) * job.columns + column, load(sums + i * COLUMNS, ROW) * scales + bias
+        store_part(job.out + at, finish(job.epilogue, z, at, column, count, as_bits(hashes)[i]), count)
+
+
+@Kernel
+def multiply_quads(job: QuantisedJob, task: int, scratch: Floats) -> None:
+    top, left = task // job.across * job.task_rows, task % job.across * job.task_columns
+    rows, hashes = min(job.task_rows, job.rows - top), scratch + HEIGHT * COLUMNS
+    records = hashes + (_MOST_ROWS + LINE)
+    hash_rows(job.epilogue.dropout, top, rows, 0, as_bits(hashes))
+    _quantise(job, top, rows, records)
+    for column in range(left, min(left + job.task_columns, job.columns), COLUMNS):
+        for row in range(0, rows, HEIGHT):
+            record, panel = records + row * job.groups * _RECORD, job.panels + column * job.groups * _QUADS
+            sums = full(0.0, BLOCK)
+            for _ in range(job.groups):
+                quads = as_integers(record)
+                products = load_column(quads + _START, BLOCK, _RECORD)
+                for k in range(_QUADS):
+                    weights = load(panel + k * COLUMNS, ROW)
+                    products = accumulate_quads(load_column(quads + k, BLOCK, _RECORD), weights, products)
+                    if row == 0:
+                        prefetch(panel + (k * COLUMNS + _AHEAD), ROW)
+                sums = multiply_add(as_floats(products), load_column(record + _SCALE, BLOCK, _RECORD), sums)
+                record, panel = record + HEIGHT * _RECORD, panel + _QUADS * COLUMNS
+            store(scratch, sums, COLUMNS)
+            _write(job, scratch, top + row, min(HEIGHT, rows - row), column, hashes + row)
+
+
+def _packed(weight: Weight) -> tuple[Buffer, Buffer]:
+    """The weight's panels and scales, kept until it changes."""
+    version, panels, scales = weight.forms.get("cpu int8", (None, None, None))
+    if version != weight.version:
+        outputs, inputs = weight.data.shape
+        count, words = pieces(outputs, COLUMNS), pieces(inputs, GROUP) * _QUADS
+        panels = aligned_zeros(count * words * COLUMNS).view(np.uint8).reshape(count, words, COLUMNS, 4)
+        scales = np.maximum(weight.data.max(1), -weight.data.min(1)).clip(1e-30) / np.float32(_WEIGHT_LEVELS)
+        for index, panel in enumerate(panels):
+            own = slice(index * COLUMNS, (index + 1) * COLUMNS)
+            levels = np.full((len(scales[own]), 4 * words), _OFFSET, np.uint8)
+            levels[:, :inputs] = np.rint(weight.data[own] / scales[own, None]) + _OFFSET
+            panel.view(np.int32)[:, : len(levels), 0] = levels.view(np.int32).T
+        weight.forms["cpu int8"] = weight.version, panels, scales
+    return panels, scales
+
+
+def linear(x: Buffer, weight: Weight, bias: Weight | None, out: Buffer, epilogue: Epilogue) -> None:
+    (rows, columns), depth = out.shape, x.shape[1]
+    if not rows:
+        return
+    threads = max(1, min(TEAM.size, max(rows, 8) * columns * depth // _TASK_WORK))
+    # A task quantises its own rows, so the columns are shared out only where rows are few.
+    down = (
+        pieces(pieces(rows, _MOST_ROWS), threads) * threads
+        if rows >= 8 * HEIGHT * threads
+        else pieces(rows, _MOST_ROWS)
+    )
+    height = pieces(pieces(rows, down), HEIGHT) * HEIGHT
+    width = pieces(pieces(columns, 1 if down >= threads else threads), COLUMNS) * COLUMNS
+    groups, across, shift = pieces(depth, GROUP), pieces(columns, width), None if bias is None else bias.data
+    job = QuantisedJob(
+        x,
+        *_packed(weight),
+        shift,
+        out,
+        rows,
+        columns,
+        depth,
+        groups,
+        height,
+        width,
+        across,
+        epilogue_job(epilogue),
+    )
+    multiply_quads(
+        job, pieces(rows, height) * across, HEIGHT * COLUMNS + _MOST_ROWS + LINE + height * groups * _RECORD
+    )

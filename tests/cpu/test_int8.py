@@ -1,0 +1,78 @@
+import re
+
+import numpy as np
+import pytest
+
+import numbaformer as nf
+from numbaformer.kernels import get_backend
+from numbaformer.kernels.cpu.target import PROCESSOR
+from numbaformer.testing import check_kernel
+
+
+def linear(x, weight):
+    return nf.ops.linear(nf.Run(precision="int8").tensor([x]), nf.Parameter(weight)).numpy()
+
+
+@pytest.mark.parametrize("name", ["linear", "linear_on_a_grid"])
+def test_the_product_stays_within_the_formats_bounds(name):
+    check_kernel(name, get_backend("cpu", "int8"))
+
+
+@pytest.mark.parametrize(
+    ("rows", "inputs", "outputs"), [(1, 64, 1), (13, 96, 65), (301, 1536, 70), (2, 768, 1601)]
+)
+def test_operands_are_rounded_to_the_nearest_step_and_nothing_else_is(rows, inputs, outputs):
+    rng = np.random.default_rng(0)
+
+    def off_the_grid(shape, top):
+        """Values that are at most 0.4 of a step from a level, and those levels."""
+        levels, steps = rng.integers(1 - top, top, shape).astype(float), rng.uniform(0.5, 2, (*shape[:-1], 1))
+        values = levels + rng.uniform(-0.4, 0.4, shape)
+        values[..., 0] = levels[..., 0] = top
+        return ((each * steps).reshape(shape[0], -1) for each in (values, levels))
+
+    (x, rounded_x), (weight, rounded_weight) = (
+        off_the_grid((rows, inputs // 32, 32), 63),
+        off_the_grid((outputs, inputs), 127),
+    )
+    expected = rounded_x @ rounded_weight.T
+    np.testing.assert_allclose(linear(x, weight), expected, rtol=0, atol=1e-5 * abs(expected).max())
+
+
+def test_an_outlier_coarsens_only_its_own_group():
+    x, weight = np.random.default_rng(0).normal(size=(1, 64)), np.eye(64)
+    x[0, 3] = 1e4
+    np.testing.assert_allclose(linear(x, weight)[0, 32:], x[0, 32:], atol=0.03)
+
+
+@pytest.mark.parametrize("fault", [np.nan, np.inf])
+def test_zeros_stay_zeros_and_what_is_not_finite_shows(fault):
+    x = np.zeros((3, 40))
+    x[1, 35] = fault
+    out = linear(x, np.ones((5, 40)))
+    assert not out[::2].any()
+    assert not np.isfinite(out[1]).any()
+
+
+def test_training_in_int8_is_refused_before_anything_is_written(tmp_path):
+    with pytest.raises(nf.InputError, match="int8 is for inference"):
+        nf.train("translate", [("a", "b")] * 9, out=tmp_path / "run", precision="int8")
+    assert not (tmp_path / "run").exists()
+
+
+@pytest.mark.skipif("+sse2" not in PROCESSOR[2], reason="this is not an x86 processor")
+@pytest.mark.parametrize(
+    ("features", "register"), [("+avx512f,+avx512bw,+avx512vnni", "zmm"), ("+avx2,+avxvnni", "ymm")]
+)
+def test_a_processor_with_the_dot_product_gets_it_with_no_spills(python, features, register):
+    code = """
+        from numbaformer.kernels.cpu.jit import compile_function
+        from numbaformer.kernels.cpu.quantised import multiply_quads as kernel
+
+        print(compile_function(kernel.function, kernel.arguments, False)[1].get_asm_str())
+    """
+    text = python(code, NUMBA_CPU_NAME="haswell", NUMBA_CPU_FEATURES=f"+avx,+fma,{features}").stdout
+    loops = [block for block in text.split("\n.LBB") if re.search(rf"vpdpbusd.*%{register}", block)]
+    assert loops
+    assert "vpmaddubsw" not in text
+    assert not [loop for loop in loops if re.search(rf"%{register}\d+, -?\d*\(%r[sb]p\)", loop)]
