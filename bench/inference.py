@@ -1,0 +1,140 @@
+"""Times inference beside ONNX Runtime and CTranslate2: `python -m bench.inference DATA TRANSLATOR`.
+
+TRANSLATOR is the Multi30k model of `bench.quality`. It needs `pip install ctranslate2`. Each side runs in a
+process of its own, in turns, from text to result. A peer's fastest settings count, and its results must
+agree with ours before it is timed.
+"""
+
+import math
+import multiprocessing
+import statistics
+import time
+from concurrent.futures import ProcessPoolExecutor
+from contextlib import ExitStack
+from functools import cache
+from importlib.metadata import version
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from typing import Any
+
+import numpy as np
+
+import numbaformer as nf
+from bench import datasets, inference_sides, sides
+from bench.inference_sides import GPT2, NEW_TOKENS, Side
+from numbaformer.tasks.translate import score
+from numbaformer.text.lines import read_lines
+
+SENTIMENT = "distilbert/distilbert-base-uncased-finetuned-sst-2-english"
+PROMPT = "The history of the city begins with"
+# Searches break ties and stop differently, and int8 rounds differently, so text may part ways.
+LEAST_AGREEMENT = {"embed": (0.9999, 0.9), "generate": (1.0, 0.0), "translate": (0.9, 0.5)}
+
+
+@cache
+def _opened(side: Side) -> Any:
+    return side.open(*side.arguments)
+
+
+def timed(side: Side, texts: list[str]) -> tuple[float, Any]:
+    work, start = _opened(side), time.perf_counter()
+    results = work(texts)
+    return time.perf_counter() - start, results
+
+
+def agreement(job: str, found: Any, expected: Any) -> float:
+    """The mean cosine of vectors; the share of a text before it first differs; the share of equal lines."""
+    if job == "embed":
+        return float(np.mean((found * expected).sum(1)))
+    if job == "generate":
+        return next(
+            (i for i, pair in enumerate(zip(found[0], expected[0], strict=False)) if pair[0] != pair[1]),
+            len(expected[0]),
+        ) / len(expected[0])
+    return float(np.mean([a == b for a, b in zip(found, expected, strict=True)]))
+
+
+def race(
+    job: str, entrants: list[Side], texts: list[str], references: list[str], rounds: int
+) -> list[dict[str, Any]]:
+    """The first entrant is ours in float32."""
+    with ExitStack() as stack:
+        context = multiprocessing.get_context("spawn")
+        pools = {side: stack.enter_context(ProcessPoolExecutor(1, context)) for side in entrants}
+        outputs = {side: pool.submit(timed, side, texts).result()[1] for side, pool in pools.items()}
+        results = {}
+        for side, found in outputs.items():
+            share = agreement(job, found, outputs[entrants[0]])
+            if share < LEAST_AGREEMENT[job][side.precision != "float32"]:
+                raise SystemExit(f"{job}: {side.name} in {side.precision} agrees with us only to {share:.4f}")
+            results[side] = {"side": side.name, "precision": side.precision, "agreement": round(share, 4)}
+            results[side] |= {"bleu": round(score(found, references)["bleu"], 2)} if references else {}
+        amount, rates = NEW_TOKENS if job == "generate" else len(texts), {side: [] for side in entrants}
+        for _ in range(rounds):
+            for side, pool in pools.items():
+                time.sleep(0.2)  # until the last side's threads stop spinning
+                rates[side].append(round(amount / pool.submit(timed, side, texts).result()[0], 1))
+    return [
+        {**results[side], "per_second": statistics.median(rates[side]), "rounds": rates[side]}
+        for side in entrants
+    ]
+
+
+def int8_costs(data: Path, scratch: Path) -> dict[str, dict[str, float]]:
+    """Besides the races' cosine and BLEU."""
+    plays, sst2 = (datasets.files(name, data, scratch)[2] for name in ("tinyshakespeare", "sst2"))
+    return {
+        f"{name}, {key}": {
+            each: round(nf.load(name, precision=each).evaluate(files)[key], 3) for each in ("float32", "int8")
+        }
+        for name, files, key in ((GPT2, plays, "perplexity"), (SENTIMENT, sst2, "accuracy"))
+    }
+
+
+def main() -> None:
+    parser = sides.parser(__doc__)
+    parser.add_argument("data", type=Path)
+    parser.add_argument("translator", type=Path)
+    parser.add_argument("--only", nargs="+", default=[*LEAST_AGREEMENT, "int8"])
+    options, results = parser.parse_args(), {}
+    sides.print_row("Job", "Side", "Precision", "A second", "Ours over it", "Agreement", "BLEU", heading=True)
+    with TemporaryDirectory() as folder:
+        scratch = Path(folder)
+        sources, references = map(read_lines, datasets.files("multi30k", options.data, scratch)[2])
+        reviews = [
+            line.partition("\t")[2]
+            for line in read_lines(datasets.files("sst2", options.data, scratch)[2][0])
+        ]
+        for job, texts in (("embed", reviews), ("generate", [PROMPT]), ("translate", sources)):
+            if job in options.only:
+                entrants = inference_sides.prepare(job, options.translator, scratch, options.threads)
+                results[job] = race(job, entrants, texts, references * (job == "translate"), options.rounds)
+                ours = {
+                    each["precision"]: each["per_second"]
+                    for each in results[job]
+                    if each["side"] == "numbaformer"
+                }
+                for each in results[job]:
+                    rate = "{:,.0f} ({:,.0f}–{:,.0f})".format(
+                        each["per_second"], min(each["rounds"]), max(each["rounds"])
+                    )
+                    ratio = f"{ours.get(each['precision'], math.nan) / each['per_second']:.2f}×"
+                    sides.print_row(
+                        job,
+                        each["side"],
+                        each["precision"],
+                        rate,
+                        ratio,
+                        each["agreement"],
+                        each.get("bleu", ""),
+                    )
+        if "int8" in options.only:
+            results["int8"] = int8_costs(options.data, scratch)
+            print(results["int8"])
+    sides.save(
+        options, {**results, "versions": {name: version(name) for name in ("onnxruntime", "ctranslate2")}}
+    )
+
+
+if __name__ == "__main__":
+    main()
