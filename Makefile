@@ -26,9 +26,9 @@ gpu:
 
 .venv/base: pyproject.toml
 	$(PYTHON) -m venv .venv
-	$(BIN)/python -m pip install -q -e .
+	$(BIN)/python -m pip install -q --no-compile -e .
 	touch $@
 
 .venv/dev: .venv/base
-	$(BIN)/python -m pip install -q -e ".[dev,cuda]"
+	$(BIN)/python -m pip install -q --no-compile -e ".[dev,cuda]"
 	touch $@
