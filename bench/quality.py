@@ -24,11 +24,11 @@ RUNS = {  # the task, the data, and the options; {runs} is the folder that holds
     "sick": ("classify", "sick", f"--from {MINILM} --epochs 3"),
     "wnut17": ("tag", "wnut17", f"--from {MINILM} --epochs 5"),
     "shakespeare": ("lm", "tinyshakespeare", f"--preset tiny {CHARACTERS} --steps 2000 --batch-size 12"),
-    "hotels-mlm": ("mlm", "chnsenticorp_htl", f"{CHARACTERS} --epochs 15"),
+    "hotels-mlm": ("mlm", "chnsenticorp_htl", f"{CHARACTERS} --epochs 6"),
     "hotels-tuned": ("classify", "chnsenticorp_htl", "--from {runs}/hotels-mlm --epochs 2"),
     "hotels-scratch": ("classify", "chnsenticorp_htl", f"{CHARACTERS} --epochs 2"),
     "weibo-scratch": ("tag", "weibo_ner", f"{CHARACTERS} --epochs 15"),
-    "weibo-tuned": ("tag", "weibo_ner", "--from google-bert/bert-base-multilingual-cased --epochs 3"),
+    "weibo-tuned": ("tag", "weibo_ner", "--from {runs}/hotels-mlm --epochs 15"),
 }
 
 
