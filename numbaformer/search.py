@@ -17,6 +17,8 @@ from numbaformer.errors import InputError
 Tokens: TypeAlias = Sequence[int] | NDArray[np.integer[Any]]
 Integers: TypeAlias = NDArray[np.int64]
 
+MOST_BEAMS = 1000
+
 
 class Candidates(NamedTuple):
     """Each row's likeliest next tokens, best first and the lower id on a tie."""
@@ -97,7 +99,10 @@ class Strategy:
 
     def __post_init__(self) -> None:
         rules = {
-            "beams": (_is_whole(self.beams, 1), "a whole number of at least 1"),
+            "beams": (
+                _is_whole(self.beams, 1) and self.beams <= MOST_BEAMS,
+                f"a whole number from 1 to {MOST_BEAMS:,}",
+            ),
             "length_penalty": (math.isfinite(self.length_penalty), "a finite number"),
             "temperature": (0 <= self.temperature < math.inf, "0 or more"),
             "top_k": (self.top_k is None or _is_whole(self.top_k, 1), "a whole number of at least 1"),

@@ -1,6 +1,5 @@
 """`numbaformer train`."""
 
-import sys
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -105,10 +104,4 @@ def train(
     keywords: dict[str, Any] = {**locals(), "data": data or None, "valid": valid or None}
     from numbaformer import pipeline
 
-    try:
-        pipeline.train(**keywords)
-    except KeyboardInterrupt:
-        print(
-            "Interrupted. The same command with --resume goes on from the last checkpoint.", file=sys.stderr
-        )
-        raise typer.Exit(130) from None
+    pipeline.train(**keywords)

@@ -1,13 +1,34 @@
-"""What models' folders share: the format's version, and a way to appear whole or not at all."""
+"""What models' folders share: the format's version, and ways to appear whole or not at all."""
 
+import os
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
 from numbaformer.errors import InputError
 
 FORMAT_VERSION = 1
+
+
+def write_whole(path: Path, data: bytes) -> None:
+    """Any earlier file stays until the new one is on the disk."""
+    unfinished = path.with_name(f"{path.name}.partial")
+    try:
+        with unfinished.open("wb") as file:
+            file.write(data)
+            file.flush()
+            os.fsync(file.fileno())
+        unfinished.replace(path)
+    except OSError as error:
+        unfinished.unlink(missing_ok=True)
+        raise InputError(f"cannot write {path}: {error.strerror}") from None
+    with suppress(OSError):  # Windows, and some network disks, cannot sync a folder
+        folder = os.open(path.parent, os.O_RDONLY)
+        try:
+            os.fsync(folder)
+        finally:
+            os.close(folder)
 
 
 @contextmanager

@@ -8,6 +8,7 @@ from typing import Any
 from safetensors import SafetensorError
 from safetensors.numpy import load_file, save
 
+from numbaformer.core.files import write_whole
 from numbaformer.core.module import Module
 from numbaformer.errors import InputError
 from numbaformer.models import Classifier, Encoder, LanguageModel, MaskedLanguageModel, Model, Seq2Seq, Tagger
@@ -20,9 +21,7 @@ _ARCHITECTURES: dict[str, Any] = {
 
 def save_weights(module: Module, path: str | os.PathLike[str]) -> None:
     """Write any module's weights. An earlier file is replaced only once the new one is whole."""
-    unfinished = Path(f"{os.fspath(path)}.partial")
-    unfinished.write_bytes(save(module.weights()))
-    unfinished.replace(path)
+    write_whole(Path(path), save(module.weights()))
 
 
 def load_weights(module: Module, path: str | os.PathLike[str]) -> None:

@@ -95,7 +95,7 @@ def _describe(folder: Path) -> dict[str, Any]:
         raise InputError(f"{folder} is not a model for a task: its {CONFIG} names no task and no model_type")
     if description.get("format_version", FORMAT_VERSION) != FORMAT_VERSION:
         versions = f"format {description['format_version']}, and this numbaformer reads {FORMAT_VERSION}"
-        raise InputError(f"{folder} is in {versions}")
+        raise InputError(f"{folder / CONFIG} is in {versions}")
     return description
 
 

@@ -8,7 +8,7 @@ from typing import Any, Literal, overload
 import numpy as np
 from numpy.typing import NDArray
 
-from numbaformer.core.files import FORMAT_VERSION, staged_folder
+from numbaformer.core.files import FORMAT_VERSION, staged_folder, write_whole
 from numbaformer.errors import InputError
 from numbaformer.models import Model, storage
 from numbaformer.pipeline.clients import write_client_files
@@ -117,8 +117,8 @@ class Pipeline:
             description["origin"] = self._origin
         Path(folder).mkdir(parents=True, exist_ok=True)
         text = json.dumps(description, indent=2, ensure_ascii=False)
-        (Path(folder) / CONFIG).write_text(text + "\n", encoding="utf-8")
-        self.tokenizer.save(Path(folder) / TOKENIZER)
+        write_whole(Path(folder) / CONFIG, f"{text}\n".encode())
+        write_whole(Path(folder) / TOKENIZER, self.tokenizer.to_json().encode())
 
 
 def _checked(texts: Iterable[Any], pairs: bool = False) -> list[Any]:

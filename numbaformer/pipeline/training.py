@@ -16,6 +16,7 @@ from numbaformer.text.data import Data, paths_of
 from numbaformer.text.lines import FilePath
 from numbaformer.training.display import Display
 from numbaformer.training.fit import Fit
+from numbaformer.training.guards import held_signals, sole_run
 from numbaformer.training.profile import Profile
 from numbaformer.training.records import CHECKPOINT, HISTORY, WEIGHTS
 from numbaformer.training.settings import BUDGETS, Settings, read_toml, write_toml
@@ -40,6 +41,9 @@ def train(
     which may also name the `files` and `valid`. With `resume`, the run in `out` goes on, if there is one.
     """
     kind, folder = get_task(task), Path(out)
+    if (folder / RUN).exists():
+        with sole_run(folder):  # a folder that is in use is refused before the slow work
+            pass
     resuming = resume and is_resumable(folder)
     if not resuming:
         check_vacant(folder)
@@ -71,21 +75,23 @@ def train(
         plan.model, plan.train, plan.valid, plan.settings, folder, plan.judge and partial(plan.judge, engine)
     )
     pipeline = Pipeline(plan.task, engine, plan.model, origin)
-    if not resuming:
-        check_vacant(folder)  # again, since planning takes a while
-    folder.mkdir(parents=True, exist_ok=True)
     named = {"task": task, "files": paths_of(data), "valid": None if valid is None else paths_of(valid)}
-    write_toml(folder / RUN, {**named, **asdict(plan.settings)})
-    try:
+    folder.mkdir(parents=True, exist_ok=True)
+    with sole_run(folder):
         if not resuming:
-            fit.save()  # so that a run which is killed at any later moment can resume
-        pipeline.describe(folder)
-        with Display(progress) as display:
-            for note in plan.notes:
-                display.note(note)
-            fit.run(display)
-    finally:
-        if not fit.saved_step and not (folder / WEIGHTS).exists():  # keep the way clear for another attempt
-            for name in (CONFIG, TOKENIZER, HISTORY, CHECKPOINT):
-                (folder / name).unlink(missing_ok=True)
+            check_vacant(folder)  # again, since planning takes a while
+        write_toml(folder / RUN, {**named, **asdict(plan.settings)})
+        try:
+            if not resuming:
+                fit.save()  # so that a run which is killed at any later moment can resume
+            if not (folder / WEIGHTS).exists():
+                pipeline.describe(folder)
+            with held_signals() as signals, Display(progress) as display:
+                for note in plan.notes:
+                    display.note(note)
+                fit.run(display, signals)
+        finally:
+            if not fit.saved_step and not (folder / WEIGHTS).exists():  # clear the way for another attempt
+                for name in (CONFIG, TOKENIZER, HISTORY, CHECKPOINT):
+                    (folder / name).unlink(missing_ok=True)
     return pipeline

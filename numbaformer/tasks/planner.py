@@ -16,6 +16,7 @@ from numbaformer.text.tokenizer import Tokenizer
 from numbaformer.text.vocabulary import RESERVED
 from numbaformer.training.examples import Examples
 from numbaformer.training.fit import planned_steps
+from numbaformer.training.guards import check_memory
 from numbaformer.training.settings import Settings
 
 Item = TypeVar("Item")
@@ -62,7 +63,7 @@ class Planner:
         body: type[Model],
         task: str,
     ) -> None:
-        self.start, self.notes = start, list[str]()
+        self.start, self.notes, self.batch_tokens = start, list[str](), 0
         self.reading = Reading(settings.columns, settings.header, settings.encoding)
         if settings.balance and task != "classify":
             raise InputError(f"balance weights the classes of classify, and does not apply to {task}")
@@ -74,7 +75,7 @@ class Planner:
                 raise InputError("freeze keeps layers of a trained model as they are, so it needs --from")
             shape = {field: getattr(self.preset, field) for field in (*_SHAPE, "layers")}
             self.settings = settings.with_defaults(preset=name, tokenizer="bpe", **shape)
-            self.max_length = self.config(1).max_length  # a bad shape fails before the slow work
+            self.max_length = self._config(1).max_length  # a bad shape fails before the slow work
             return
         if not isinstance(start.model, body):
             needs = {"Seq2Seq": "a translator", "LanguageModel": "a language model, such as GPT-2"}
@@ -133,9 +134,16 @@ class Planner:
             self._scale_preset(train, dropout)
         else:
             self._fine_tune(train, tuning_lr * min(5.0, (384 / self.start.model.config.width) ** 1.5))
+        rows, tokens = self.settings.batch_size, self.settings.batch_tokens
+        self.batch_tokens = min(int(train.tokens.sum()), tokens or int((rows or 1) * train.tokens.mean()))
 
     def config(self, vocab_size: int, **own: Any) -> Config:
-        """The start's, or one from the settings and the task's `own` fields."""
+        """The start's, or one from the settings and the task's `own` fields, if the run can fit in memory."""
+        config = self._config(vocab_size, **own)
+        check_memory(config, self.settings, self.batch_tokens)
+        return config
+
+    def _config(self, vocab_size: int, **own: Any) -> Config:
         settings = self.settings
         if self.start is None:
             shape: dict[str, Any] = {name: getattr(settings, name) for name in _SHAPE}

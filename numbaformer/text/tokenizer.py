@@ -69,7 +69,10 @@ class Tokenizer:
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write a file that the `tokenizers` library reads."""
-        Path(path).write_bytes(json.dumps(self._specification, ensure_ascii=False).encode())
+        Path(path).write_bytes(self.to_json().encode())
+
+    def to_json(self) -> str:
+        return json.dumps(self._specification, ensure_ascii=False)
 
     @property
     def vocab_size(self) -> int:

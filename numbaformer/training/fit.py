@@ -1,10 +1,12 @@
 """A whole training run: its budget, its validations, and keeping its best model."""
 
+import logging
 import math
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sized
 from contextlib import nullcontext
 from pathlib import Path
+from typing import Any
 
 from numbaformer.core.tensor import Loss
 from numbaformer.errors import InputError
@@ -18,10 +20,13 @@ from numbaformer.training.profile import Profile
 from numbaformer.training.settings import Settings
 from numbaformer.training.trainer import Trainer
 
+log = logging.getLogger(__name__)
+
 _SECONDS_BETWEEN_READS = 0.25  # reading a loss waits for the device, so several are read at once
 _STEPS_BETWEEN_VALIDATIONS = 20, 2000  # once an epoch, within these bounds
 _LEAST_IMPROVEMENT = 1e-3  # nats a prediction, or points of a score; less does not renew the patience
 _PATIENCE = 5
+_MOST_SKIPPED = 10  # steps in a row
 
 
 def planned_steps(settings: Settings, steps_per_epoch: int) -> int | None:
@@ -64,11 +69,14 @@ class Fit:
         )
         self.standing = records.load_checkpoint(folder, self.trainer, train.digest() + valid.digest())
         self.saved_step = self.standing.step
-        self._unread: list[tuple[Loss, float, int]] = []  # a step's loss, learning rate and tokens
+        self._unread: list[tuple[Loss, Loss | None, float, int]] = []  # loss, gradient norm, rate and tokens
         self._recent = [0.0, 0.0, 0.0]  # fading sums of loss, tokens and seconds
 
-    def run(self, display: Display) -> None:
-        """Train until the budget or the patience runs out, and leave the model with its best weights."""
+    def run(self, display: Display, signals: Sized = ()) -> None:
+        """Train until the budget or the patience runs out, and leave the model with its best weights.
+
+        If anything appears in `signals`, it finishes the step, saves, and returns.
+        """
         standing, save_every = self.standing, self.settings.save_every
         if standing.step:
             display.note(f"Resuming after step {standing.step}.")
@@ -80,7 +88,10 @@ class Fit:
             with profile if profile and previous else nullcontext():
                 batches = next(updates)
                 loss = self.trainer.accumulate([(batch.inputs, batch.targets) for batch in batches])
-            self._unread.append((loss, self.trainer.optimiser.rate, sum(b.tokens for b in batches)))
+            optimiser = self.trainer.optimiser
+            self._unread.append(
+                (loss, optimiser.pending_norm, optimiser.rate, sum(b.tokens for b in batches))
+            )
             now = time.monotonic()
             standing.step += 1
             standing.seconds += now - (previous or now)
@@ -92,6 +103,14 @@ class Fit:
                 if saving:
                     self.save()
                 last_read = time.monotonic()
+            if signals and not self._is_over():
+                if self._unread:
+                    self._record(display, last_read, validating=False)
+                self.save()
+                display.report(
+                    f"Stopped after step {standing.step}. The same command with --resume goes on from there."
+                )
+                return
         if standing.stale >= self.patience:
             display.note(f"Stopped: {standing.stale} validations in a row brought no improvement.")
         if profile:
@@ -129,21 +148,38 @@ class Fit:
         return by_the_clock
 
     def _record(self, display: Display, since: float, validating: bool) -> None:
-        standing, history = self.standing, []
-        for step, (loss, rate, count) in enumerate(self._unread, standing.step - len(self._unread) + 1):
+        standing, history = self.standing, list[dict[str, Any]]()
+        for step, (loss, norm, rate, count) in enumerate(self._unread, standing.step - len(self._unread) + 1):
             epoch = (step - 1) // self.steps_per_epoch + 1
-            value = self._finite(float(loss), step)
-            history.append({"step": step, "epoch": epoch, "loss": value, "lr": rate, "tokens": count})
+            value = float(loss) if math.isfinite(float(norm or 0)) else math.nan
+            standing.skipped = 0 if math.isfinite(value) else standing.skipped + 1
+            if standing.skipped == _MOST_SKIPPED:
+                raise self._diverged(
+                    f"{_MOST_SKIPPED} steps in a row, up to step {step}, had no finite gradient"
+                )
+            if standing.skipped:
+                log.warning(f"Step {step} was skipped: its loss or its gradient is not finite.")
+            history.append(
+                {
+                    "step": step,
+                    "epoch": epoch,
+                    "loss": None if standing.skipped else value,
+                    "lr": rate,
+                    "tokens": count,
+                }
+            )
         self._unread.clear()
         latest = (
-            sum(record["loss"] * record["tokens"] for record in history),
-            sum(record["tokens"] for record in history),
+            sum((record["loss"] or 0) * record["tokens"] for record in history),
+            sum(record["tokens"] for record in history if record["loss"] is not None),
             time.monotonic() - since,
         )
         self._recent = [0.8 * old + new for old, new in zip(self._recent, latest, strict=True)]
         summed, tokens, seconds = self._recent
         speed = tokens / seconds if standing.seconds and seconds else 0.0
-        display.update(standing.step, summed / tokens, speed, standing.seconds, self._share_spent())
+        display.update(
+            standing.step, summed / (tokens or math.nan), speed, standing.seconds, self._share_spent()
+        )
         if validating:
             scores = self._validate()
             history[-1] |= {f"valid_{name}": value for name, value in scores.items()}
@@ -159,7 +195,8 @@ class Fit:
         batches = list(self.valid.batches(self.settings))
         losses = [self.trainer.evaluate(batch.inputs, batch.targets) for batch in batches]
         summed = sum(float(loss) * batch.predictions for loss, batch in zip(losses, batches, strict=True))
-        mean = self._finite(summed / max(1, int(self.valid.predictions.sum())), standing.step)
+        if not math.isfinite(mean := summed / max(1, int(self.valid.predictions.sum()))):
+            raise self._diverged(f"the validation loss became {mean} at step {standing.step}")
         name, score = self.judge() if self.judge else ("loss", mean)
         merit = score if self.judge else -mean
         # A score moves in steps, so while it stands still the loss decides.
@@ -172,7 +209,5 @@ class Fit:
             save_weights(self.trainer.model, self.folder / records.WEIGHTS)
         return {"loss": mean, name: score}
 
-    def _finite(self, loss: float, step: int) -> float:
-        if not math.isfinite(loss):
-            raise InputError(f"the loss became {loss} at step {step}: try an --lr below {self.settings.lr:g}")
-        return loss
+    def _diverged(self, how: str) -> InputError:
+        return InputError(f"{how}: try an --lr below {self.settings.lr:g}, or a longer --warmup")

@@ -9,6 +9,7 @@ from numpy.typing import NDArray
 
 from numbaformer.core.activity import announce
 from numbaformer.core.module import Module, Parameter
+from numbaformer.core.tensor import Loss
 from numbaformer.errors import InputError
 from numbaformer.kernels import get_backend
 from numbaformer.kernels.protocol import AdamWStep, Buffer
@@ -36,6 +37,7 @@ class AdamW:
         self.lr, self.betas, self.eps, self.weight_decay = lr, betas, eps, weight_decay
         self.schedule = schedule
         self.steps = 0
+        self.pending_norm: Loss | None = None  # `gradient_norm`, still on the device
         self._model: Module | None = None
         self._places: dict[str, tuple[Parameter, int]] = {}
 
@@ -47,7 +49,7 @@ class AdamW:
     @property
     def gradient_norm(self) -> float:
         """The latest step's gradient norm, before clipping. If it was not finite, no weight changed."""
-        return float(self._backend.download(self._norm)[0]) if self._model else math.nan
+        return math.nan if self.pending_norm is None else float(self.pending_norm)
 
     def step(self, model: Module, clip_norm: float | None = None) -> None:
         """Update the model from its gradients, and zero them."""
@@ -62,7 +64,10 @@ class AdamW:
         step = AdamWStep(
             self.rate, first, second, *corrections, self.eps, self.weight_decay, self._decayed, limit
         )
-        self._backend.adamw(self._values, self._gradients, self._moments, step, self._norm)
+        self.pending_norm = None  # which frees its buffer for the next
+        norm = self._backend.empty((1,), np.float32)
+        self._backend.adamw(self._values, self._gradients, self._moments, step, norm)
+        self.pending_norm = Loss(self._backend, [(norm, 1.0)])
         for parameter, _ in self._places.values():
             parameter.version += 1
 
@@ -86,7 +91,6 @@ class AdamW:
         backend = self._backend = get_backend(device)
         self._values, self._gradients = backend.zeros(size), backend.zeros(size)
         self._moments = backend.zeros(size), backend.zeros(size)
-        self._norm = backend.zeros(1)
         for parameter, start in self._places.values():
             views = (backend.view(flat, start, parameter.shape) for flat in (self._values, self._gradients))
             parameter.move(device, *views)

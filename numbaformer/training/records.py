@@ -2,6 +2,7 @@
 
 import json
 import math
+import os
 from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
@@ -9,6 +10,7 @@ from typing import Any
 from safetensors import SafetensorError, safe_open
 from safetensors.numpy import load_file, save
 
+from numbaformer.core.files import write_whole
 from numbaformer.errors import InputError
 from numbaformer.training.trainer import Trainer
 
@@ -26,13 +28,14 @@ class Standing:
     best_merit: float = -math.inf  # its score, or else minus its loss
     best_step: int = 0
     stale: int = 0  # validations since the last real improvement
+    skipped: int = 0  # steps in a row whose gradient was not finite
 
 
 def save_checkpoint(folder: Path, trainer: Trainer, standing: Standing) -> None:
-    """One file, replaced only once the new one is whole."""
-    unfinished = folder / f"{CHECKPOINT}.partial"
-    unfinished.write_bytes(save(trainer.state(), {"standing": json.dumps(asdict(standing))}))
-    unfinished.replace(folder / CHECKPOINT)
+    """The history reaches the disk first, so that it is never behind the checkpoint."""
+    with (folder / HISTORY).open("ab") as history:
+        os.fsync(history.fileno())
+    write_whole(folder / CHECKPOINT, save(trainer.state(), {"standing": json.dumps(asdict(standing))}))
 
 
 def load_checkpoint(folder: Path, trainer: Trainer, data_digest: str) -> Standing:
@@ -50,7 +53,10 @@ def load_checkpoint(folder: Path, trainer: Trainer, data_digest: str) -> Standin
         raise InputError(
             f"the run in {folder} was started on other data, so it cannot resume with these files"
         )
-    trainer.load_state(state)
+    try:
+        trainer.load_state(state)
+    except InputError as error:
+        raise InputError(f"{path} belongs to another model: {error}") from None
     return standing
 
 

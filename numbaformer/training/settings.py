@@ -11,6 +11,7 @@ from numbers import Integral, Real
 from pathlib import Path
 from typing import Any, Self
 
+from numbaformer.core.files import write_whole
 from numbaformer.errors import InputError
 
 BUDGETS = ("epochs", "steps", "minutes")
@@ -143,4 +144,4 @@ def write_toml(path: Path, values: Mapping[str, Any]) -> None:
         for name, v in values.items()
         if v is not None
     ]
-    path.write_text("".join(lines), encoding="utf-8", errors="replace")
+    write_whole(path, "".join(lines).encode(errors="replace"))

@@ -1,0 +1,70 @@
+"""What protects a run: from a second run, from a request to stop, and from a size that cannot fit."""
+
+import signal
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+import psutil
+from filelock import FileLock, Timeout
+
+from numbaformer.errors import InputError
+from numbaformer.nn import Config
+from numbaformer.training.settings import Settings
+
+
+@contextmanager
+def sole_run(folder: Path) -> Iterator[None]:
+    """The system holds the lock, so it ends with the process, however that dies."""
+    try:
+        held = FileLock(folder / ".lock").acquire(blocking=False)
+    except Timeout:
+        raise InputError(
+            f"another run is training in {folder}: wait for it, or choose another --out"
+        ) from None
+    with held:
+        yield
+
+
+@contextmanager
+def held_signals() -> Iterator[list[int]]:
+    """The first Ctrl-C or SIGTERM joins the list, and takes effect after the block. A second does at once."""
+    caught: list[int] = []
+    numbers = (signal.SIGINT, signal.SIGTERM) if threading.current_thread() is threading.main_thread() else ()
+    usual = {n: handler for n in numbers if (handler := signal.getsignal(n)) not in (None, signal.SIG_IGN)}
+
+    def restore() -> None:
+        for number, handler in usual.items():
+            signal.signal(number, handler)
+
+    def catch(number: int, _frame: object) -> None:
+        caught.append(number)
+        restore()
+
+    for number in usual:
+        signal.signal(number, catch)
+    try:
+        yield caught
+    finally:
+        restore()
+    if caught:
+        signal.raise_signal(caught[0])
+        raise KeyboardInterrupt  # the program's own handler returned, but the run is unfinished
+
+
+def check_memory(config: Config, settings: Settings, batch_tokens: int) -> None:
+    """Refuse a run that cannot fit. The estimate is low, so that nothing which can is refused."""
+    width, layers = config.width, config.encoder_layers + config.decoder_layers
+    key_width = width // config.heads * (config.key_heads or config.heads)
+    weights = config.vocab_size * width + 2 * layers * width * (width + key_width + config.ffn_width)
+    model, batch = 4 * weights, 0
+    if settings.device == "cpu" and not settings.freeze:
+        model *= 4  # a gradient and two moments for each
+        batch = 4 * batch_tokens * layers * (2 * width + 2 * key_width + config.ffn_width)
+    if model + batch > (memory := psutil.virtual_memory().total):
+        raise InputError(
+            f"this run needs at least {model / 1e9:,.1f} GB for the model and {batch / 1e9:,.1f} GB for a "
+            f"batch, but the machine has {memory / 1e9:,.1f} GB: try a smaller "
+            + ("--preset, --width or --layers" if model > batch else "batch, with --accumulate")
+        )
