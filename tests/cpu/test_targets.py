@@ -94,3 +94,7 @@ def test_every_kernel_compiles_for_arm64_and_tiles_fit_its_registers(python):
     loops = {name: (int(multiply_adds), int(spills)) for name, multiply_adds, spills in map(str.split, lines)}
     assert loops["multiply_floats"] == (target.NEON.rows * target.NEON.columns // 4, 0)
     assert loops["_attend"] == loops["_attend_backward"] == (2 * target.NEON.attention_rows, 0)
+
+
+def test_no_misuse_of_the_public_calls_reaches_outside_a_buffer(python):
+    python(arguments=["-m", "tests.cpu.misuse"], **CHECKED)
