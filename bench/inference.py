@@ -2,10 +2,9 @@
 
 TRANSLATOR is the Multi30k model of `bench.quality`. It needs `pip install ctranslate2`. Each side runs in a
 process of its own, in turns, from text to result. A peer's fastest settings count, and its results must
-agree with ours before it is timed.
+agree with ours before it is timed. Results are added to those in `--out`.
 """
 
-import math
 import multiprocessing
 import statistics
 import time
@@ -91,49 +90,46 @@ def int8_costs(data: Path, scratch: Path) -> dict[str, dict[str, float]]:
     }
 
 
+def print_race(job: str, results: list[dict[str, Any]]) -> None:
+    ours = {each["precision"]: each["per_second"] for each in results if each["side"] == "numbaformer"}
+    for each in results:
+        precision, rate, rounds = each["precision"], each["per_second"], each["rounds"]
+        spread, ratio = f"{rate:,.1f} ({min(rounds):,.1f}–{max(rounds):,.1f})", ours[precision] / rate
+        sides.print_row(
+            job, each["side"], precision, spread, f"{ratio:.2f}×", each["agreement"], each.get("bleu", "")
+        )
+
+
 def main() -> None:
-    parser = sides.parser(__doc__)
+    parser, jobs = sides.parser(__doc__), [*LEAST_AGREEMENT, "int8"]
     parser.add_argument("data", type=Path)
     parser.add_argument("translator", type=Path)
-    parser.add_argument("--only", nargs="+", default=[*LEAST_AGREEMENT, "int8"])
-    options, results = parser.parse_args(), {}
+    parser.add_argument("--only", nargs="+", choices=jobs, default=jobs)
+    options = parser.parse_args()
+    results = sides.saved(options) | {
+        "versions": {name: version(name) for name in ("onnxruntime", "ctranslate2")}
+    }
     sides.print_row("Job", "Side", "Precision", "A second", "Ours over it", "Agreement", "BLEU", heading=True)
     with TemporaryDirectory() as folder:
         scratch = Path(folder)
         sources, references = map(read_lines, datasets.files("multi30k", options.data, scratch)[2])
-        reviews = [
-            line.partition("\t")[2]
-            for line in read_lines(datasets.files("sst2", options.data, scratch)[2][0])
-        ]
-        for job, texts in (("embed", reviews), ("generate", [PROMPT]), ("translate", sources)):
-            if job in options.only:
+        rows = read_lines(datasets.files("sst2", options.data, scratch)[2][0])
+        texts = {
+            "embed": [row.partition("\t")[2] for row in rows],
+            "generate": [PROMPT],
+            "translate": sources,
+        }
+        for job in options.only:
+            if job == "int8":
+                results[job] = int8_costs(options.data, scratch)
+                print(results[job])
+            else:
                 entrants = inference_sides.prepare(job, options.translator, scratch, options.threads)
-                results[job] = race(job, entrants, texts, references * (job == "translate"), options.rounds)
-                ours = {
-                    each["precision"]: each["per_second"]
-                    for each in results[job]
-                    if each["side"] == "numbaformer"
-                }
-                for each in results[job]:
-                    rate = "{:,.0f} ({:,.0f}–{:,.0f})".format(
-                        each["per_second"], min(each["rounds"]), max(each["rounds"])
-                    )
-                    ratio = f"{ours.get(each['precision'], math.nan) / each['per_second']:.2f}×"
-                    sides.print_row(
-                        job,
-                        each["side"],
-                        each["precision"],
-                        rate,
-                        ratio,
-                        each["agreement"],
-                        each.get("bleu", ""),
-                    )
-        if "int8" in options.only:
-            results["int8"] = int8_costs(options.data, scratch)
-            print(results["int8"])
-    sides.save(
-        options, {**results, "versions": {name: version(name) for name in ("onnxruntime", "ctranslate2")}}
-    )
+                results[job] = race(
+                    job, entrants, texts[job], references * (job == "translate"), options.rounds
+                )
+                print_race(job, results[job])
+            sides.save(options, results)
 
 
 if __name__ == "__main__":

@@ -26,7 +26,19 @@ def prepare(job: str, translator: Path, scratch: Path, threads: int) -> list[Sid
     """Export and convert what the job's sides need."""
     model, folder = {"embed": MINILM, "generate": GPT2}.get(job, translator), scratch / job
     found = [Side("numbaformer", each, ours, (job, model, each, threads)) for each in ("float32", "int8")]
-    pipe, precisions = nf.load(model), {"float32": "float32", "int8": "int8"}
+    pipe, precisions = nf.load(model), ("float32", "int8")
+    if job == "translate":
+        _convert(pipe, folder)
+        return found + [
+            Side(
+                f"CTranslate2, batches of {size}",
+                each,
+                translating,
+                (folder, translator, each, threads, size),
+            )
+            for size in (16, 64)
+            for each in precisions
+        ]
     for opset, precision in ((18, "float32"), (23, "float32"), (18, "int8")):
         out = nf.export.to_onnx(pipe, folder / f"{opset}-{precision}", opset, int8=precision == "int8").folder
         opening = (
@@ -38,21 +50,13 @@ def prepare(job: str, translator: Path, scratch: Path, threads: int) -> list[Sid
     if job == "embed":
         for (name, precision), graph in _pytorchs_graphs(folder).items():
             found.append(Side(name, precision, sorted_batches, (graph, out, threads)))
-    elif job == "generate":
+    else:
         from ctranslate2.converters import TransformersConverter
 
         TransformersConverter(GPT2).convert(str(folder / "peer"))
         found += [
             Side("CTranslate2", each, generator, (folder / "peer", out, each, threads)) for each in precisions
         ]
-    else:
-        _convert(pipe, folder / "peer")
-        for size in (16, 64):
-            name = f"CTranslate2, batches of {size}"
-            found += [
-                Side(name, each, translating, (folder / "peer", out, each, threads, size))
-                for each in precisions
-            ]
     return found
 
 

@@ -83,7 +83,7 @@ def main() -> None:
     parser.add_argument("--peer", action="store_true")
     options = parser.parse_args()
     options.runs.mkdir(parents=True, exist_ok=True)
-    results = json.loads(options.out.read_text())["results"] if options.out and options.out.exists() else {}
+    results = sides.saved(options)
     for name in options.only:
         results[name] = measure(name, options)
         print(name, results[name], flush=True)

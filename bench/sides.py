@@ -71,6 +71,11 @@ def machine(options: argparse.Namespace) -> dict[str, Any]:
     return found | {"python": platform.python_version()} | {name: version(name) for name in packages}
 
 
+def saved(options: argparse.Namespace) -> dict[str, Any]:
+    """The results that `--out` already holds."""
+    return json.loads(options.out.read_text())["results"] if options.out and options.out.exists() else {}
+
+
 def save(options: argparse.Namespace, results: Any) -> None:
     if options.out:
         options.out.write_text(json.dumps({"machine": machine(options), "results": results}, indent=1) + "\n")

@@ -107,11 +107,8 @@ def _sample(task: Task, engine: Engine, text: str) -> dict[str, Any] | None:
     if len(ids) >= task.max_length:
         return None
     if task.generation:
-        return {
-            **sample,
-            "max_new_tokens": 8,
-            "prediction": task.predict(engine, [text], max_new_tokens=8)[0]["prediction"],
-        }
+        options = {"max_new_tokens": 8} if task.name == "lm" else {}
+        return {**sample, **options, "prediction": task.predict(engine, [text], **options)[0]["prediction"]}
     if isinstance(task, Embed):
         return {**sample, "embedding": task.vectors(engine, [text], per_token=False)[0].tolist()}
     logits = engine.logits([ids])
