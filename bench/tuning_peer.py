@@ -21,8 +21,9 @@ UNSCORED = -100
 
 
 def classification(used: dict[str, Any], tokenizer: Any) -> tuple[list[str], list[list[dict[str, Any]]]]:
-    parts = [read_labelled(used[key], Reading()) for key in ("files", "valid")]
-    labels = sorted({row.label for row in parts[0]})
+    train = read_labelled(used["files"], Reading())
+    labels = sorted({row.label for row in train})
+    parts = train, read_labelled(used["valid"], Reading(), labels)
     return labels, [
         [{**tokenizer(*row.texts, truncation=True), "labels": labels.index(row.label)} for row in part]
         for part in parts
