@@ -68,7 +68,7 @@ def train(
     open_device(settings.device, trainable_precision(settings.precision), settings.threads)
 
     start, origin = load_start(settings.from_) if settings.from_ else (None, None)
-    plan = kind.plan(data, valid, settings, start)
+    plan = kind.plan(data, valid, settings, start, folder)
     del start  # its weights have been copied
     engine = NativeEngine(plan.model, settings.precision)
     fit = Fit(

@@ -3,6 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, fields
+from pathlib import Path
 from typing import Any, ClassVar, NamedTuple, Protocol, TypeAlias
 
 import numpy as np
@@ -66,8 +67,15 @@ class Task(ABC):
 
     @classmethod
     @abstractmethod
-    def plan(cls, data: Data, valid: Data | None, settings: Settings, start: Start | None = None) -> Plan:
-        """Read the data, and choose whatever the settings leave open."""
+    def plan(
+        cls,
+        data: Data,
+        valid: Data | None,
+        settings: Settings,
+        start: Start | None = None,
+        folder: Path | None = None,
+    ) -> Plan:
+        """Read the data, and choose whatever the settings leave open. `folder` is the run's."""
 
     @abstractmethod
     def predict(

@@ -4,6 +4,7 @@ import logging
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -24,7 +25,7 @@ from numbaformer.tasks.base import (
 )
 from numbaformer.tasks.framing import framed
 from numbaformer.tasks.metrics import label_scores
-from numbaformer.tasks.planner import ENCODER_PRESETS, Planner
+from numbaformer.tasks.planner import Planner
 from numbaformer.text.data import Data, Reading
 from numbaformer.text.labelled import Labelled, distinct_labels, label_key, read_labelled
 from numbaformer.training.examples import Examples
@@ -42,8 +43,15 @@ class Classify(Task):
     pairs: bool | None = None  # a checkpoint does not say
 
     @classmethod
-    def plan(cls, data: Data, valid: Data | None, settings: Settings, start: Start | None = None) -> Plan:
-        planner, labels = Planner(settings, ENCODER_PRESETS, start, Encoder, cls.name), list[str]()
+    def plan(
+        cls,
+        data: Data,
+        valid: Data | None,
+        settings: Settings,
+        start: Start | None = None,
+        folder: Path | None = None,
+    ) -> Plan:
+        planner, labels = Planner(settings, start, Encoder, cls.name), list[str]()
 
         def read(source: Data, role: str) -> list[Labelled]:
             rows = _complete(read_labelled(source, planner.reading, labels), role)

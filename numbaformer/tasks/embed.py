@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any, NoReturn
 
 import numpy as np
@@ -28,7 +29,14 @@ class Embed(Task):
         return task if isinstance(task, Embed) else cls(task.tokenizer, task.max_length)
 
     @classmethod
-    def plan(cls, data: Data, valid: Data | None, settings: Settings, start: Start | None = None) -> NoReturn:
+    def plan(
+        cls,
+        data: Data,
+        valid: Data | None,
+        settings: Settings,
+        start: Start | None = None,
+        folder: Path | None = None,
+    ) -> NoReturn:
         raise InputError("embed has nothing to learn from: train an encoder with mlm, classify or tag")
 
     def predict(self, engine: Engine, texts: Sequence[str], first: int = 1, /, **options: Any) -> NoReturn:

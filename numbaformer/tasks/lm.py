@@ -5,6 +5,7 @@ import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, fields
 from itertools import chain
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -14,7 +15,7 @@ from numbaformer import search
 from numbaformer.errors import InputError
 from numbaformer.models import LanguageModel
 from numbaformer.tasks.base import Engine, Plan, Prediction, Start, Task, in_batches, list_lines, log_softmax
-from numbaformer.tasks.planner import Planner, Preset
+from numbaformer.tasks.planner import Planner
 from numbaformer.text.batching import batch_by_length
 from numbaformer.text.chat import chat_prompt
 from numbaformer.text.data import Data, Reading
@@ -22,11 +23,6 @@ from numbaformer.text.plain import read_plain
 from numbaformer.training.examples import Examples
 from numbaformer.training.settings import Settings
 
-PRESETS = {
-    "tiny": Preset(128, 4, 512, 4, 64, vocab_size=4_000, batch_tokens=1024, lr=3e-3, warmup=100),
-    "small": Preset(384, 6, 1536, 6, 256, vocab_size=8_000, batch_tokens=4096, lr=1e-3, warmup=200),
-    "base": Preset(768, 12, 3072, 12, 1024, vocab_size=32_000, batch_tokens=8192, lr=5e-4, warmup=2000),
-}
 NEW_TOKENS = 100
 _TUNING_CONTEXT, _SCORING_CONTEXT = 256, 1024  # the most tokens in a window, whatever the model could read
 _ROWS_AT_ONCE, _TOKENS_AT_ONCE = 64, 8192  # counted over all beams; they bound the cache
@@ -59,8 +55,15 @@ class Continue(Task):
     chat_template: str | None = None
 
     @classmethod
-    def plan(cls, data: Data, valid: Data | None, settings: Settings, start: Start | None = None) -> Plan:
-        planner = Planner(settings, PRESETS, start, LanguageModel, cls.name)
+    def plan(
+        cls,
+        data: Data,
+        valid: Data | None,
+        settings: Settings,
+        start: Start | None = None,
+        folder: Path | None = None,
+    ) -> Plan:
+        planner = Planner(settings, start, LanguageModel, cls.name)
         text = _read(data, planner.reading)
         if valid is None:
             count = min(100_000, max(16, len(text) // 20))

@@ -4,6 +4,7 @@ import math
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -15,7 +16,7 @@ from numbaformer.models.encoder import UNSCORED
 from numbaformer.search import best_candidates
 from numbaformer.tasks.base import Engine, Plan, Prediction, Start, Task, in_batches, list_lines, log_softmax
 from numbaformer.tasks.framing import room
-from numbaformer.tasks.planner import ENCODER_PRESETS, Planner
+from numbaformer.tasks.planner import Planner
 from numbaformer.text.data import Data, Reading
 from numbaformer.text.plain import read_plain
 from numbaformer.text.tokenizer import Tokenizer
@@ -66,8 +67,15 @@ class FillMasks(Task):
     name = "mlm"
 
     @classmethod
-    def plan(cls, data: Data, valid: Data | None, settings: Settings, start: Start | None = None) -> Plan:
-        planner = Planner(settings, ENCODER_PRESETS, start, Encoder, cls.name)
+    def plan(
+        cls,
+        data: Data,
+        valid: Data | None,
+        settings: Settings,
+        start: Start | None = None,
+        folder: Path | None = None,
+    ) -> Plan:
+        planner = Planner(settings, start, Encoder, cls.name)
 
         def read(source: Data, role: str) -> list[str]:
             return _documents(read_plain(source, planner.reading))

@@ -1,9 +1,9 @@
 """The steps that every task takes to plan a run, from scratch or from another model."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from pathlib import Path
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, TypeVar
 
 import numpy as np
 
@@ -11,6 +11,7 @@ from numbaformer.errors import InputError
 from numbaformer.models import Model
 from numbaformer.nn import Config
 from numbaformer.tasks.base import Engine, Plan, Start, Task
+from numbaformer.tasks.presets import PRESETS
 from numbaformer.text.data import Data, Reading
 from numbaformer.text.tokenizer import Tokenizer
 from numbaformer.text.vocabulary import RESERVED
@@ -26,39 +27,12 @@ _FIXED_BY_A_START = "preset", "layers", "tokenizer", "vocab_size", *_SHAPE[:-1]
 _TUNING_ROWS, _TUNING_TOKENS = 32, 2048  # a fine-tuning batch; more tokens than this are taken in turns
 
 
-class Preset(NamedTuple):
-    """A shape, and the recipe that suits it when there is plenty of data."""
-
-    width: int
-    heads: int
-    ffn_width: int
-    layers: int
-    max_length: int
-    vocab_size: int
-    batch_tokens: int
-    lr: float
-    warmup: int
-    # These learn fastest in a run of a few thousand steps.
-    norm: str = "pre"
-    activation: str = "gelu"
-    positions: str = "rotary"
-    rms_norm: bool = False
-
-
-ENCODER_PRESETS = {
-    "tiny": Preset(128, 4, 512, 4, 512, vocab_size=10_000, batch_tokens=2048, lr=2e-3, warmup=200),
-    "small": Preset(256, 4, 1024, 4, 512, vocab_size=16_000, batch_tokens=4096, lr=1e-3, warmup=500),
-    "base": Preset(768, 12, 3072, 12, 512, vocab_size=32_000, batch_tokens=8192, lr=3e-4, warmup=2000),
-}
-
-
 class Planner:
     """Fills in the settings step by step. A start must be an instance of `body`."""
 
     def __init__(
         self,
         settings: Settings,
-        presets: Mapping[str, Preset],
         start: Start | None,
         body: type[Model],
         task: str,
@@ -67,6 +41,7 @@ class Planner:
         self.reading = Reading(settings.columns, settings.header, settings.encoding)
         if settings.balance and task != "classify":
             raise InputError(f"balance weights the classes of classify, and does not apply to {task}")
+        presets = PRESETS[task]
         if (name := settings.preset or "tiny") not in presets:
             raise InputError(f"preset must be one of {', '.join(presets)}, not {name!r}")
         self.preset = presets[name]
@@ -147,7 +122,8 @@ class Planner:
         settings = self.settings
         if self.start is None:
             shape: dict[str, Any] = {name: getattr(settings, name) for name in _SHAPE}
-            shape |= {"encoder_layers": settings.layers, "decoder_layers": settings.layers, **own}
+            shape |= {"encoder_layers": settings.layers, "decoder_layers": settings.layers}
+            shape |= {**self.preset.config, **own}
             return Config(vocab_size=vocab_size, dropout=settings.dropout or 0.0, **shape)
         config = self.start.model.config
         if vocab_size > config.vocab_size:

@@ -6,6 +6,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import chain
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -17,7 +18,7 @@ from numbaformer.models.encoder import UNSCORED
 from numbaformer.tasks.base import Engine, Plan, Prediction, Start, Task, in_batches, log_softmax
 from numbaformer.tasks.framing import room
 from numbaformer.tasks.metrics import entity_scores
-from numbaformer.tasks.planner import ENCODER_PRESETS, Planner
+from numbaformer.tasks.planner import Planner
 from numbaformer.text.conll import OUTSIDE, Sentence, as_bio, entities, read_conll
 from numbaformer.text.data import Data, Reading
 from numbaformer.text.labelled import distinct_labels, label_key
@@ -42,8 +43,15 @@ class Tag(Task):
     labels: list[str]
 
     @classmethod
-    def plan(cls, data: Data, valid: Data | None, settings: Settings, start: Start | None = None) -> Plan:
-        planner, labels = Planner(settings, ENCODER_PRESETS, start, Encoder, cls.name), list[str]()
+    def plan(
+        cls,
+        data: Data,
+        valid: Data | None,
+        settings: Settings,
+        start: Start | None = None,
+        folder: Path | None = None,
+    ) -> Plan:
+        planner, labels = Planner(settings, start, Encoder, cls.name), list[str]()
 
         def read(source: Data, role: str) -> list[Sentence]:
             sentences = read_conll(source, planner.reading)

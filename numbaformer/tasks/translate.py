@@ -5,6 +5,7 @@ import math
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass, fields
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -13,7 +14,7 @@ from numbaformer.errors import InputError
 from numbaformer.models import Seq2Seq
 from numbaformer.search import Generation, Strategy, generate
 from numbaformer.tasks.base import Engine, Plan, Prediction, Start, Task, list_lines
-from numbaformer.tasks.planner import Planner, Preset
+from numbaformer.tasks.planner import Planner
 from numbaformer.text.batching import batch_by_length
 from numbaformer.text.data import Data, Reading
 from numbaformer.text.pairs import Pair, read_pairs
@@ -23,12 +24,6 @@ from numbaformer.training.settings import Settings
 
 log = logging.getLogger(__name__)
 
-# Pre-norm learns faster in a run of a few thousand steps. `base` stays as the paper has it.
-PRESETS = {
-    "tiny": Preset(128, 4, 256, 4, 1024, 10_000, 1024, 3e-3, 400, "pre", "relu", "sinusoidal"),
-    "small": Preset(256, 4, 1024, 4, 1024, 16_000, 2048, 1e-3, 800, "pre", "relu", "sinusoidal"),
-    "base": Preset(512, 8, 2048, 6, 1024, 32_000, 4096, 5e-4, 4000, "post", "relu", "sinusoidal"),
-}
 _SPARE_TOKENS = 10  # a translation may always be this much longer than `length_ratio` allows
 _ROWS_AT_ONCE, _SOURCE_TOKENS_AT_ONCE = 512, 16_384  # counted over all beams; they bound the cache
 
@@ -39,8 +34,15 @@ class Translate(Task):
     length_ratio: int  # the most tokens that a translation gets for each token of its source
 
     @classmethod
-    def plan(cls, data: Data, valid: Data | None, settings: Settings, start: Start | None = None) -> Plan:
-        planner = Planner(settings.with_defaults(label_smoothing=0.1), PRESETS, start, Seq2Seq, cls.name)
+    def plan(
+        cls,
+        data: Data,
+        valid: Data | None,
+        settings: Settings,
+        start: Start | None = None,
+        folder: Path | None = None,
+    ) -> Plan:
+        planner = Planner(settings.with_defaults(label_smoothing=0.1), start, Seq2Seq, cls.name)
 
         def read(source: Data, role: str) -> list[Pair]:
             return _complete(read_pairs(source, planner.reading), role)

@@ -1,7 +1,8 @@
 import pytest
 
 import numbaformer as nf
-from numbaformer.tasks.translate import PRESETS, Translate, score
+from numbaformer.tasks.presets import TRANSLATE
+from numbaformer.tasks.translate import Translate, score
 from numbaformer.text.grammar import sentence_pairs
 from numbaformer.training.settings import Settings
 
@@ -13,7 +14,7 @@ def plan(pairs, valid=None, **options):
 
 
 def test_the_recipe_follows_the_size_of_the_data():
-    tiny = PRESETS["tiny"]
+    tiny = TRANSLATE["tiny"]
     large = plan([(source, target * 20) for source, target in PAIRS * 2], epochs=10).settings
     small = plan(PAIRS[::10], epochs=30).settings
     assert (large.batch_tokens, large.lr, large.dropout) == (tiny.batch_tokens, tiny.lr, 0.1)
