@@ -37,7 +37,10 @@ def train(
     freeze: Annotated[
         int | None, option("N", "Keep the embeddings and the lowest N layers as they are.")
     ] = None,
-    preset: Annotated[str | None, option("NAME", "tiny, small or base. [default: tiny]")] = None,
+    preset: Annotated[
+        str | None,
+        option("NAME", "tiny, small or base; or a recurrent baseline, lstm or rnn. [default: tiny]"),
+    ] = None,
     epochs: Annotated[int | None, option("N", "Stop after N passes over the data.")] = None,
     steps: Annotated[int | None, option("N", "Stop after N updates.")] = None,
     minutes: Annotated[float | None, option("M", "Stop after M minutes of training.")] = None,
@@ -100,6 +103,10 @@ def train(
     """Train a model on your files.
 
     Options with no default follow the preset and the size of the data. The run's run.toml records them.
+
+    \b
+    Example:
+      numbaformer train translate train.en train.de --out translator --epochs 10
     """
     keywords: dict[str, Any] = {**locals(), "data": data or None, "valid": valid or None}
     from numbaformer import pipeline

@@ -76,8 +76,8 @@ class Tokens:
             raise InputError(f"{what} {self.ids[row]} ({place}) is outside {among}: 0 to {limit - 1}")
 
 
-class Loss:
-    """A scaled sum of rows' losses. It stays on the device until `float(loss)` asks for it."""
+class Scalar:
+    """A sum of scaled buffers. It stays on the device until `float` asks for it."""
 
     def __init__(self, backend: Backend, parts: list[tuple[Buffer, float]]) -> None:
         self.backend, self.parts = backend, parts
@@ -88,6 +88,10 @@ class Loss:
 
     def __format__(self, specification: str) -> str:
         return format(float(self), specification)
+
+
+class Loss(Scalar):
+    """A scaled sum of rows' losses."""
 
     def __repr__(self) -> str:
         return f"Loss({float(self):.6g})"

@@ -18,7 +18,7 @@ from numbaformer.training.display import Display
 from numbaformer.training.fit import Fit
 from numbaformer.training.guards import held_signals, sole_run
 from numbaformer.training.profile import Profile
-from numbaformer.training.records import CHECKPOINT, HISTORY, WEIGHTS
+from numbaformer.training.records import CHECKPOINT, HISTORY, TIMES, WEIGHTS
 from numbaformer.training.settings import BUDGETS, Settings, read_toml, write_toml
 
 _FREE_ON_RESUME = (*BUDGETS, "patience", "save_every", "device", "precision", "threads", "profile")
@@ -92,6 +92,6 @@ def train(
                 fit.run(display, signals)
         finally:
             if not fit.saved_step and not (folder / WEIGHTS).exists():  # clear the way for another attempt
-                for name in (CONFIG, TOKENIZER, HISTORY, CHECKPOINT):
+                for name in (CONFIG, TOKENIZER, HISTORY, TIMES, CHECKPOINT):
                     (folder / name).unlink(missing_ok=True)
     return pipeline

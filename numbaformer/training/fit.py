@@ -8,7 +8,7 @@ from contextlib import nullcontext
 from pathlib import Path
 from typing import Any
 
-from numbaformer.core.tensor import Loss
+from numbaformer.core.tensor import Scalar
 from numbaformer.errors import InputError
 from numbaformer.models import Model
 from numbaformer.models.storage import load_weights, save_weights
@@ -69,7 +69,7 @@ class Fit:
         )
         self.standing = records.load_checkpoint(folder, self.trainer, train.digest() + valid.digest())
         self.saved_step = self.standing.step
-        self._unread: list[tuple[Loss, Loss | None, float, int]] = []  # loss, gradient norm, rate and tokens
+        self._unread: list[tuple[Scalar, Scalar | None, float, int]] = []  # loss, gradient norm, rate, tokens
         self._recent = [0.0, 0.0, 0.0]  # fading sums of loss, tokens and seconds
 
     def run(self, display: Display, signals: Sized = ()) -> None:
@@ -97,16 +97,14 @@ class Fit:
             standing.seconds += now - (previous or now)
             previous, last_read = now, last_read or now
             validating = standing.step % self.interval == 0 or self._is_over()
-            saving = validating or (save_every is not None and standing.step % save_every == 0)
+            stopping = bool(signals) and not self._is_over()
+            saving = validating or stopping or (save_every is not None and standing.step % save_every == 0)
             if saving or now - last_read > _SECONDS_BETWEEN_READS:
                 self._record(display, last_read, validating)
                 if saving:
                     self.save()
                 last_read = time.monotonic()
-            if signals and not self._is_over():
-                if self._unread:
-                    self._record(display, last_read, validating=False)
-                self.save()
+            if stopping:
                 display.report(
                     f"Stopped after step {standing.step}. The same command with --resume goes on from there."
                 )
@@ -188,7 +186,7 @@ class Fit:
             )
             best = " (best)" if standing.best_step == standing.step else ""
             display.note(f"epoch {history[-1]['epoch']}  {display.status}  validation {shown}{best}")
-        records.append_history(self.folder, history)
+        records.append_history(self.folder, history, standing)
 
     def _validate(self) -> dict[str, float]:
         standing = self.standing

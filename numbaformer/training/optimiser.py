@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 
 from numbaformer.core.activity import announce
 from numbaformer.core.module import Module, Parameter
-from numbaformer.core.tensor import Loss
+from numbaformer.core.tensor import Scalar
 from numbaformer.errors import InputError
 from numbaformer.kernels import get_backend
 from numbaformer.kernels.protocol import AdamWStep, Buffer
@@ -37,7 +37,7 @@ class AdamW:
         self.lr, self.betas, self.eps, self.weight_decay = lr, betas, eps, weight_decay
         self.schedule = schedule
         self.steps = 0
-        self.pending_norm: Loss | None = None  # `gradient_norm`, still on the device
+        self.pending_norm: Scalar | None = None  # `gradient_norm`, still on the device
         self._model: Module | None = None
         self._places: dict[str, tuple[Parameter, int]] = {}
 
@@ -67,7 +67,7 @@ class AdamW:
         self.pending_norm = None  # which frees its buffer for the next
         norm = self._backend.empty((1,), np.float32)
         self._backend.adamw(self._values, self._gradients, self._moments, step, norm)
-        self.pending_norm = Loss(self._backend, [(norm, 1.0)])
+        self.pending_norm = Scalar(self._backend, [(norm, 1.0)])
         for parameter, _ in self._places.values():
             parameter.version += 1
 

@@ -3,6 +3,7 @@
 import json
 import math
 import os
+from contextlib import suppress
 from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
@@ -15,6 +16,7 @@ from numbaformer.errors import InputError
 from numbaformer.training.trainer import Trainer
 
 WEIGHTS, CHECKPOINT, HISTORY = "model.safetensors", "checkpoint.safetensors", "history.jsonl"
+TIMES = "times.jsonl"  # apart from the history, which is the same bytes whenever a run is repeated
 
 
 @dataclass
@@ -33,8 +35,9 @@ class Standing:
 
 def save_checkpoint(folder: Path, trainer: Trainer, standing: Standing) -> None:
     """The history reaches the disk first, so that it is never behind the checkpoint."""
-    with (folder / HISTORY).open("ab") as history:
-        os.fsync(history.fileno())
+    for name in (HISTORY, TIMES):
+        with (folder / name).open("ab") as file:
+            os.fsync(file.fileno())
     write_whole(folder / CHECKPOINT, save(trainer.state(), {"standing": json.dumps(asdict(standing))}))
 
 
@@ -65,8 +68,16 @@ def rewind_history(folder: Path, steps: int) -> None:
     with (folder / HISTORY).open("a+b") as file:
         file.seek(0)
         file.truncate(sum(len(file.readline()) for _ in range(steps)))
+    with (folder / TIMES).open("a+b") as file:
+        kept = file.seek(0)
+        with suppress(ValueError):  # at the end, or at a line that a kill tore
+            while json.loads(line := file.readline())["step"] <= steps:
+                kept += len(line)
+        file.truncate(kept)
 
 
-def append_history(folder: Path, records: list[dict[str, Any]]) -> None:
-    with (folder / HISTORY).open("a", encoding="utf-8", newline="\n") as file:
-        file.writelines(json.dumps(record) + "\n" for record in records)
+def append_history(folder: Path, records: list[dict[str, Any]], standing: Standing) -> None:
+    times = [{"step": standing.step, "seconds": round(standing.seconds, 3)}]
+    for name, objects in ((HISTORY, records), (TIMES, times)):
+        with (folder / name).open("a", encoding="utf-8", newline="\n") as file:
+            file.writelines(json.dumps(each) + "\n" for each in objects)

@@ -16,8 +16,8 @@ def train(out, pairs=PAIRS, **options):
     return nf.train("translate", pairs, out=out, **{**SMALL, **options})
 
 
-def history(folder):
-    return [json.loads(line) for line in (folder / "history.jsonl").read_text(encoding="utf-8").splitlines()]
+def history(folder, name="history.jsonl"):
+    return [json.loads(line) for line in (folder / name).read_text(encoding="utf-8").splitlines()]
 
 
 def interrupt_at(monkeypatch, step):
@@ -72,6 +72,23 @@ def test_a_resumed_run_is_bit_equal_to_an_unbroken_one(tmp_path, monkeypatch):
     train(tmp_path / "broken", **options)
     for name in ("model.safetensors", "history.jsonl"):
         assert (tmp_path / "broken" / name).read_bytes() == (tmp_path / "whole" / name).read_bytes()
+
+
+def test_the_times_go_on_from_the_checkpoint_past_lost_steps_and_a_torn_line(tmp_path, monkeypatch):
+    monkeypatch.setattr("numbaformer.training.fit._SECONDS_BETWEEN_READS", -1)
+    for step, torn in ((3, '{"step": 4, "sec'), (8, "")):
+        with monkeypatch.context() as patch:
+            interrupt_at(patch, step)
+            with pytest.raises(KeyboardInterrupt):
+                train(tmp_path, steps=10, save_every=3, resume=True)
+        with (tmp_path / "times.jsonl").open("a") as file:
+            file.write(torn)
+    train(tmp_path, resume=True)
+    times = history(tmp_path, "times.jsonl")
+    assert [record["step"] for record in times] == list(range(1, 11))
+    seconds = [record["seconds"] for record in times]
+    assert seconds == sorted(seconds)
+    assert seconds[-1] > 0
 
 
 def test_resuming_may_extend_the_budget_but_not_change_the_data_or_the_recipe(tmp_path):
