@@ -105,10 +105,18 @@ def train(
     Options with no default follow the preset and the size of the data. The run's run.toml records them.
 
     \b
-    Example:
+    Examples:
       numbaformer train translate train.en train.de --out translator --epochs 10
+      mpiexec -n 4 numbaformer train lm book.txt --out writer --minutes 30
     """
     keywords: dict[str, Any] = {**locals(), "data": data or None, "valid": valid or None}
     from numbaformer import pipeline
+    from numbaformer.training.ranks import join
 
-    pipeline.train(**keywords)
+    ranks = join()
+    try:
+        pipeline.train(**keywords)
+    except Exception:
+        if ranks.rank:  # every rank has the error, and rank 0 prints it
+            raise typer.Exit(1) from None
+        raise

@@ -1,5 +1,7 @@
 """From files and options to a trained model in a folder."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext
 from dataclasses import asdict
 from functools import partial
 from pathlib import Path
@@ -17,7 +19,9 @@ from numbaformer.text.lines import FilePath
 from numbaformer.training.display import Display
 from numbaformer.training.fit import Fit
 from numbaformer.training.guards import held_signals, sole_run
+from numbaformer.training.parallel import ParallelEngine
 from numbaformer.training.profile import Profile
+from numbaformer.training.ranks import Ranks, join
 from numbaformer.training.records import CHECKPOINT, HISTORY, TIMES, WEIGHTS
 from numbaformer.training.settings import BUDGETS, Settings, read_toml, write_toml
 
@@ -39,15 +43,50 @@ def train(
 
     The options are the fields of `training.settings.Settings`. They override the TOML file `config`,
     which may also name the `files` and `valid`. With `resume`, the run in `out` goes on, if there is one.
+    Under `mpiexec`, every rank makes the same call, and they train one model together.
     """
-    kind, folder = get_task(task), Path(out)
-    if (folder / RUN).exists():
-        with sole_run(folder):  # a folder that is in use is refused before the slow work
-            pass
-    resuming = resume and is_resumable(folder)
-    if not resuming:
-        check_vacant(folder)
-    saved = read_toml(folder / RUN) if resuming else {}
+    ranks = join()
+    with ranks.together():
+        kind, folder = get_task(task), Path(out)
+        with ranks.first_rank_first():  # which fills the caches that the others read
+            if ranks.rank == 0 and (folder / RUN).exists():
+                with sole_run(folder):  # a folder that is in use is refused before the slow work
+                    pass
+            resuming = resume and is_resumable(folder)
+            if not resuming:
+                check_vacant(folder)
+            data, valid, settings = _settle(task, data, valid, config, options, folder if resuming else None)
+            _open_device(settings, ranks)
+            start, origin = load_start(settings.from_) if settings.from_ else (None, None)
+            plan = kind.plan(data, valid, settings, start, folder)
+            del start  # its weights have been copied
+        judge = plan.judge and partial(plan.judge, ParallelEngine(ranks, plan.model, settings.precision))
+        fit = Fit(plan.model, plan.train, plan.valid, plan.settings, folder, judge, ranks)
+        _check_agreement(fit)
+        pipeline = Pipeline(plan.task, NativeEngine(plan.model, settings.precision), plan.model, origin)
+        named = {"task": task, "files": paths_of(data), "valid": None if valid is None else paths_of(valid)}
+    with (
+        held_signals() as signals,
+        ranks.together(),  # so that a signal ends no rank before the checkpoint is written
+        _own_folder(fit, pipeline, named, resuming) if fit.writes else nullcontext(),
+        Display(progress, mute=not fit.writes) as display,
+    ):
+        for note in (*plan.notes, *ranks.describe()):
+            display.note(note)
+        fit.run(display, signals)
+    return pipeline
+
+
+def _settle(
+    task: str,
+    data: Data | None,
+    valid: Data | None,
+    config: FilePath | None,
+    options: dict[str, Any],
+    resumed: Path | None,
+) -> tuple[Data, Data | None, Settings]:
+    """The options override the TOML file, which overrides the settings of the run that is `resumed`."""
+    saved = read_toml(resumed / RUN) if resumed else {}
     configured = {} if config is None else read_toml(config)
     for table in (configured, saved):
         if (other := table.pop("task", task)) != task:
@@ -58,40 +97,51 @@ def train(
         raise InputError("there is nothing to train on: give the data's files")
     before = Settings().updated(saved)
     settings = before.updated(configured).updated(options)
-    for name, value in asdict(before).items() if resuming else ():
+    for name, value in asdict(before).items() if resumed else ():
         if name not in _FREE_ON_RESUME and getattr(settings, name) != value:
             raise InputError(
-                f"the run in {folder} has {name.rstrip('_')} = {value}, which cannot change when it resumes"
+                f"the run in {resumed} has {name.rstrip('_')} = {value}, which cannot change when it resumes"
             )
+    return data, valid, settings
+
+
+def _open_device(settings: Settings, ranks: Ranks) -> None:
     if settings.profile:
         Profile(settings.device, settings.precision)  # which refuses a device that it cannot time
-    open_device(settings.device, trainable_precision(settings.precision), settings.threads)
+    if settings.device == "cuda":
+        ranks.claim_gpu()
+    open_device(settings.device, trainable_precision(settings.precision), settings.threads or ranks.threads())
 
-    start, origin = load_start(settings.from_) if settings.from_ else (None, None)
-    plan = kind.plan(data, valid, settings, start, folder)
-    del start  # its weights have been copied
-    engine = NativeEngine(plan.model, settings.precision)
-    fit = Fit(
-        plan.model, plan.train, plan.valid, plan.settings, folder, plan.judge and partial(plan.judge, engine)
-    )
-    pipeline = Pipeline(plan.task, engine, plan.model, origin)
-    named = {"task": task, "files": paths_of(data), "valid": None if valid is None else paths_of(valid)}
+
+def _check_agreement(fit: Fit) -> None:
+    """Ranks that differ would add up the gradients of different models, or wait for each other."""
+    own = {"data": fit.standing.data_digest, "--out": fit.folder, "checkpoint": fit.standing.step}
+    own |= {name.rstrip("_"): value for name, value in asdict(fit.settings).items() if name != "threads"}
+    first, *others = fit.ranks.gathered(own)
+    for rank, theirs in enumerate(others, 1):
+        for name in (name for name in first if theirs[name] != first[name]):
+            raise InputError(
+                f"ranks 0 and {rank} differ in their {name}: "
+                "every rank needs the same command, with its files and --out on a file system that all share"
+            )
+
+
+@contextmanager
+def _own_folder(fit: Fit, pipeline: Pipeline, named: dict[str, Any], resuming: bool) -> Iterator[None]:
+    """Lock the run's folder, and write what a run starts with."""
+    folder = fit.folder
     folder.mkdir(parents=True, exist_ok=True)
     with sole_run(folder):
         if not resuming:
             check_vacant(folder)  # again, since planning takes a while
-        write_toml(folder / RUN, {**named, **asdict(plan.settings)})
+        write_toml(folder / RUN, {**named, **asdict(fit.settings)})
         try:
             if not resuming:
                 fit.save()  # so that a run which is killed at any later moment can resume
             if not (folder / WEIGHTS).exists():
                 pipeline.describe(folder)
-            with held_signals() as signals, Display(progress) as display:
-                for note in plan.notes:
-                    display.note(note)
-                fit.run(display, signals)
+            yield
         finally:
             if not fit.saved_step and not (folder / WEIGHTS).exists():  # clear the way for another attempt
                 for name in (CONFIG, TOKENIZER, HISTORY, TIMES, CHECKPOINT):
                     (folder / name).unlink(missing_ok=True)
-    return pipeline

@@ -3,8 +3,10 @@
 import logging
 import math
 import time
-from collections.abc import Callable, Sized
+from collections.abc import Callable
 from contextlib import nullcontext
+from functools import partial
+from itertools import islice
 from pathlib import Path
 from typing import Any
 
@@ -16,7 +18,9 @@ from numbaformer.training import records, schedules
 from numbaformer.training.display import Display
 from numbaformer.training.examples import Examples
 from numbaformer.training.optimiser import AdamW
+from numbaformer.training.parallel import ParallelTrainer
 from numbaformer.training.profile import Profile
+from numbaformer.training.ranks import Ranks
 from numbaformer.training.settings import Settings
 from numbaformer.training.trainer import Trainer
 
@@ -38,6 +42,7 @@ class Fit:
     """A run in `folder`, from its checkpoint if it has one. Making one writes nothing.
 
     The best model is the one with the lowest validation loss, or else the one that `judge` scores highest.
+    Every one of the `ranks` makes the same calls and keeps the same standing, and rank 0 alone writes.
     """
 
     def __init__(
@@ -48,6 +53,7 @@ class Fit:
         settings: Settings,
         folder: Path,
         judge: Callable[[], tuple[str, float]] | None = None,
+        ranks: Ranks | None = None,
     ) -> None:
         if settings.lr is None or settings.warmup is None:
             raise InputError("a run needs lr and warmup")
@@ -58,7 +64,9 @@ class Fit:
         self.warmup, self.judge = settings.warmup, judge
         fewest, most = _STEPS_BETWEEN_VALIDATIONS
         self.interval = min(most, math.ceil(fewest / self.steps_per_epoch) * self.steps_per_epoch)
-        self.trainer = Trainer(
+        self.ranks = ranks or Ranks()
+        self.writes = self.ranks.rank == 0
+        self.trainer = (Trainer if self.ranks.size == 1 else partial(ParallelTrainer, self.ranks))(
             model,
             AdamW(settings.lr, (0.9, 0.98), weight_decay=settings.weight_decay, schedule=self._schedule()),
             clip_norm=settings.clip_norm,
@@ -72,20 +80,21 @@ class Fit:
         self._unread: list[tuple[Scalar, Scalar | None, float, int]] = []  # loss, gradient norm, rate, tokens
         self._recent = [0.0, 0.0, 0.0]  # fading sums of loss, tokens and seconds
 
-    def run(self, display: Display, signals: Sized = ()) -> None:
+    def run(self, display: Display, signals: list[int]) -> None:
         """Train until the budget or the patience runs out, and leave the model with its best weights.
 
-        If anything appears in `signals`, it finishes the step, saves, and returns.
+        If a signal appears in any rank's `signals`, all note it, finish the step, save and return.
         """
         standing, save_every = self.standing, self.settings.save_every
         if standing.step:
             display.note(f"Resuming after step {standing.step}.")
-        records.rewind_history(self.folder, standing.step)
+        if self.writes:
+            records.rewind_history(self.folder, standing.step)
         updates = self.train.updates(self.settings, standing.step)
         profile = Profile(self.settings.device, self.settings.precision) if self.settings.profile else None
-        last_read = previous = None  # the clock starts after the first step, which compiles the kernels
+        origin = last_read = None  # the clock starts after the first step, which compiles the kernels
         while not self._is_over():
-            with profile if profile and previous else nullcontext():
+            with profile if profile and last_read else nullcontext():
                 batches = next(updates)
                 loss = self.trainer.accumulate([(batch.inputs, batch.targets) for batch in batches])
             optimiser = self.trainer.optimiser
@@ -93,18 +102,20 @@ class Fit:
                 (loss, optimiser.pending_norm, optimiser.rate, sum(b.tokens for b in batches))
             )
             now = time.monotonic()
+            origin, last_read = origin or now - standing.seconds, last_read or now
+            own = now - origin, now - last_read > _SECONDS_BETWEEN_READS, max(signals, default=0)
+            standing.seconds, due, signal = map(max, zip(*self.ranks.gathered(own), strict=True))
             standing.step += 1
-            standing.seconds += now - (previous or now)
-            previous, last_read = now, last_read or now
             validating = standing.step % self.interval == 0 or self._is_over()
-            stopping = bool(signals) and not self._is_over()
+            stopping = bool(signal) and not self._is_over()
             saving = validating or stopping or (save_every is not None and standing.step % save_every == 0)
-            if saving or now - last_read > _SECONDS_BETWEEN_READS:
+            if saving or due:
                 self._record(display, last_read, validating)
                 if saving:
                     self.save()
                 last_read = time.monotonic()
             if stopping:
+                signals.append(signal)
                 display.report(
                     f"Stopped after step {standing.step}. The same command with --resume goes on from there."
                 )
@@ -113,6 +124,7 @@ class Fit:
             display.note(f"Stopped: {standing.stale} validations in a row brought no improvement.")
         if profile:
             display.report(f"Every step but the first, without validation:\n{profile}")
+        self.ranks.gathered(None)  # the best weights are on the disk
         load_weights(self.trainer.model, self.folder / records.WEIGHTS)
         display.note(
             f"Kept the model of step {standing.best_step} of {standing.step}, "
@@ -121,7 +133,8 @@ class Fit:
 
     def save(self) -> None:
         """Write the checkpoint."""
-        records.save_checkpoint(self.folder, self.trainer, self.standing)
+        if self.writes:
+            records.save_checkpoint(self.folder, self.trainer, self.standing)
         self.saved_step = self.standing.step
 
     def _share_spent(self) -> float | None:
@@ -186,13 +199,15 @@ class Fit:
             )
             best = " (best)" if standing.best_step == standing.step else ""
             display.note(f"epoch {history[-1]['epoch']}  {display.status}  validation {shown}{best}")
-        records.append_history(self.folder, history, standing)
+        if self.writes:
+            records.append_history(self.folder, history, standing)
 
     def _validate(self) -> dict[str, float]:
         standing = self.standing
-        batches = list(self.valid.batches(self.settings))
+        batches = list(islice(self.valid.batches(self.settings), self.ranks.rank, None, self.ranks.size))
         losses = [self.trainer.evaluate(batch.inputs, batch.targets) for batch in batches]
         summed = sum(float(loss) * batch.predictions for loss, batch in zip(losses, batches, strict=True))
+        summed = sum(self.ranks.gathered(summed))
         if not math.isfinite(mean := summed / max(1, int(self.valid.predictions.sum()))):
             raise self._diverged(f"the validation loss became {mean} at step {standing.step}")
         name, score = self.judge() if self.judge else ("loss", mean)
@@ -204,7 +219,8 @@ class Fit:
         )
         if gain > 0:
             standing.best_loss, standing.best_merit, standing.best_step = mean, merit, standing.step
-            save_weights(self.trainer.model, self.folder / records.WEIGHTS)
+            if self.writes:
+                save_weights(self.trainer.model, self.folder / records.WEIGHTS)
         return {"loss": mean, name: score}
 
     def _diverged(self, how: str) -> InputError:

@@ -66,7 +66,7 @@ class AdamW:
         )
         self.pending_norm = None  # which frees its buffer for the next
         norm = self._backend.empty((1,), np.float32)
-        self._backend.adamw(self._values, self._gradients, self._moments, step, norm)
+        self._backend.adamw(self._values, self.gradients, self._moments, step, norm)
         self.pending_norm = Scalar(self._backend, [(norm, 1.0)])
         for parameter, _ in self._places.values():
             parameter.version += 1
@@ -89,10 +89,10 @@ class AdamW:
             if len(parameter.shape) >= 2:
                 self._decayed = size
         backend = self._backend = get_backend(device)
-        self._values, self._gradients = backend.zeros(size), backend.zeros(size)
+        self._values, self.gradients = backend.zeros(size), backend.zeros(size)
         self._moments = backend.zeros(size), backend.zeros(size)
         for parameter, start in self._places.values():
-            views = (backend.view(flat, start, parameter.shape) for flat in (self._values, self._gradients))
+            views = (backend.view(flat, start, parameter.shape) for flat in (self._values, self.gradients))
             parameter.move(device, *views)
         for name, view in self._moment_views().items():
             if name in moments:

@@ -1,7 +1,7 @@
 """One training step: from lists of token ids to updated weights."""
 
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
 from numpy.typing import NDArray
@@ -13,6 +13,8 @@ from numbaformer.errors import InputError
 from numbaformer.kernels import get_backend
 from numbaformer.models import Model
 from numbaformer.training.optimiser import AdamW
+
+Batches: TypeAlias = Sequence[tuple[Sequences, Any]]
 
 
 class Trainer:
@@ -40,27 +42,18 @@ class Trainer:
         """One update. Returns the mean loss from before it; only `float(loss)` waits for the device."""
         return self.accumulate([(inputs, targets)])
 
-    def accumulate(self, batches: Sequence[tuple[Sequences, Any]]) -> Loss:
+    def accumulate(self, batches: Batches) -> Loss:
         """One update from several `(inputs, targets)` in turn, equal to one from them all together."""
-        model, backend, row = self.model, self.backend, 0
-        total = sum(model.count_targets(*batch) for batch in batches) if len(batches) > 1 else None
-        summed = Loss(backend, [])
         try:
-            for inputs, targets in batches:
-                step = self.optimiser.steps
-                run = Training(backend.device, backend.precision, seed=self.seed, step=step, first_row=row)
-                loss = model.loss(run, inputs, targets, self.label_smoothing, total)
-                loss.backward()
-                summed.parts += loss.parts
-                row += len(inputs)
+            loss = self._find_gradients(batches)
         except BaseException:
-            for parameter in model.parameters().values():  # or half an update would leak into the next
+            for parameter in self.model.parameters().values():  # or half an update would leak into the next
                 parameter.zero_gradient()
             raise
-        if not row:
+        if not any(len(inputs) for inputs, _ in batches):
             raise InputError("the batch has no sequences")
-        self.optimiser.step(model, self.clip_norm)
-        return summed
+        self.optimiser.step(self.model, self.clip_norm)
+        return loss
 
     def evaluate(self, inputs: Sequences, targets: Any = None) -> Loss:
         """The mean loss with no dropout, no label smoothing and no update."""
@@ -78,3 +71,20 @@ class Trainer:
         self.model.load_weights({name.removeprefix("weight."): state[name] for name in names})
         self.optimiser.load_moments(self.model, state)
         self.optimiser.steps = int(state["steps"][0])
+
+    def _find_gradients(self, batches: Batches) -> Loss:
+        return self._backward(batches, 0, self._count_targets(batches) if len(batches) > 1 else None)
+
+    def _count_targets(self, batches: Batches) -> int:
+        return sum(self.model.count_targets(*batch) for batch in batches)
+
+    def _backward(self, batches: Batches, row: int, total: int | None) -> Loss:
+        """Add the gradients of an update's rows from `row` on. The whole update has `total` targets."""
+        backend, step, summed = self.backend, self.optimiser.steps, Loss(self.backend, [])
+        for inputs, targets in batches:
+            run = Training(backend.device, backend.precision, seed=self.seed, step=step, first_row=row)
+            loss = self.model.loss(run, inputs, targets, self.label_smoothing, total)
+            loss.backward()
+            summed.parts += loss.parts
+            row += len(inputs)
+        return summed
