@@ -12,6 +12,7 @@ from numbaformer.core.files import write_whole
 from numbaformer.core.module import Module
 from numbaformer.errors import InputError
 from numbaformer.models import Classifier, Encoder, LanguageModel, MaskedLanguageModel, Model, Seq2Seq, Tagger
+from numbaformer.models.sizes import check_weights
 from numbaformer.nn import Config
 
 _ARCHITECTURES: dict[str, Any] = {
@@ -39,6 +40,12 @@ def describe(model: Model) -> dict[str, Any]:
     return {"model_class": type(model).__name__, "config": asdict(model.config), **labels}
 
 
+def check_size(kind: type[Model], config: Config) -> None:
+    """Refuse a model that cannot fit, before it is built. A stack that it lacks does not count."""
+    encoder = 0 if kind is LanguageModel else config.encoder_layers
+    check_weights(config, encoder + (0 if issubclass(kind, Encoder) else config.decoder_layers))
+
+
 def build(description: dict[str, Any]) -> Model:
     """An untrained model of the kind that `describe` described."""
     name = description.get("model_class")
@@ -46,7 +53,9 @@ def build(description: dict[str, Any]) -> Model:
         raise InputError(f"model_class must be one of {', '.join(_ARCHITECTURES)}, not {name!r}")
     try:
         labels = [description["labels"]] if name in ("Classifier", "Tagger") else []
-        model: Model = _ARCHITECTURES[name](Config(**description["config"]), *labels)
+        config = Config(**description["config"])
+        check_size(_ARCHITECTURES[name], config)
+        model: Model = _ARCHITECTURES[name](config, *labels)
     except (KeyError, TypeError) as error:
         raise InputError(f"the model's configuration is incomplete or unknown: {error}") from None
     return model

@@ -56,8 +56,9 @@ def load_start(model: FilePath) -> tuple[Start, dict[str, Any] | None]:
     description = _describe(folder)
     if "format_version" not in description:
         try:
+            _, kind, config, _ = checkpoint.read_shape(folder)  # what cannot be used costs no download
+            storage.check_size(kind, config)
             if from_hub:
-                checkpoint.read_shape(folder)  # so that what is not supported costs no download
                 folder = download(name, contents=True)
             found = checkpoint.read(folder)
         except InputError as error:
@@ -73,7 +74,10 @@ def load_start(model: FilePath) -> tuple[Start, dict[str, Any] | None]:
                 f"{name} is an ONNX export, which cannot be trained: use the model that it came from"
             )
         raise InputError(f"{name} has no {WEIGHTS}. Training first writes it after its first validation")
-    native = storage.build(description)
+    try:
+        native = storage.build(description)
+    except InputError as error:
+        raise InputError(f"cannot load {folder / CONFIG}: {error}") from None
     storage.load_weights(native, folder / WEIGHTS)
     _check_together(folder, task, native.config.vocab_size)
     return Start(name, task, native, {}), description.get("origin")

@@ -6,11 +6,13 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-import psutil
 from filelock import FileLock, Timeout
 
+from numbaformer.core.memory import check_fits, in_units
 from numbaformer.errors import InputError
+from numbaformer.models.sizes import weight_bytes
 from numbaformer.nn import Config
+from numbaformer.training.ranks import join
 from numbaformer.training.settings import Settings
 
 
@@ -55,16 +57,15 @@ def held_signals() -> Iterator[list[int]]:
 
 def check_memory(config: Config, settings: Settings, batch_tokens: int) -> None:
     """Refuse a run that cannot fit. The estimate is low, so that nothing which can is refused."""
-    width, layers = config.width, config.encoder_layers + config.decoder_layers
-    key_width = width // config.heads * (config.key_heads or config.heads)
-    weights = config.vocab_size * width + 2 * layers * width * (width + key_width + config.ffn_width)
-    model, batch = 4 * weights, 0
+    layers, ranks = config.encoder_layers + config.decoder_layers, join()
+    model, batch = ranks.host_size * weight_bytes(config, layers), 0
     if settings.device == "cpu" and not settings.freeze:
         model *= 4  # a gradient and two moments for each
-        batch = 4 * batch_tokens * layers * (2 * width + 2 * key_width + config.ffn_width)
-    if model + batch > (memory := psutil.virtual_memory().total):
-        raise InputError(
-            f"this run needs at least {model / 1e9:,.1f} GB for the model and {batch / 1e9:,.1f} GB for a "
-            f"batch, but the machine has {memory / 1e9:,.1f} GB: try a smaller "
-            + ("--preset, --width or --layers" if model > batch else "batch, with --accumulate")
-        )
+        tokens = batch_tokens * ranks.host_size // ranks.size
+        batch = 4 * tokens * layers * (2 * config.width + 2 * config.key_width + config.ffn_width)
+    copies = "the model" if ranks.host_size == 1 else f"{ranks.host_size} ranks' models"
+    check_fits(
+        f"this run, with {in_units(model)} for {copies} and {in_units(batch)} for a batch,",
+        model + batch,
+        "try a smaller " + ("--preset, --width or --layers" if model > batch else "batch, with --accumulate"),
+    )

@@ -8,6 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from numbaformer.core.activity import announce
+from numbaformer.core.memory import check_fits
 from numbaformer.core.module import Module, Parameter
 from numbaformer.core.tensor import Scalar
 from numbaformer.errors import InputError
@@ -82,6 +83,10 @@ class AdamW:
             raise InputError("an optimiser keeps the moments of one model; make another for this one")
         moments, parameters, device = self.moments(), model.parameters(), model.device
         trainable = {name: parameter for name, parameter in parameters.items() if parameter.trainable}
+        if device == "cpu":
+            count = sum(parameter.size for parameter in trainable.values())
+            what = f"training {count:,} weights, with a gradient and two moments each,"
+            check_fits(what, 16 * count, "freeze some layers, or use a smaller model")
         self._places, size, self._decayed = {}, 0, 0
         for name, parameter in sorted(trainable.items(), key=lambda item: len(item[1].shape) < 2):
             self._places[name] = parameter, size

@@ -1,17 +1,20 @@
 """One training step: from lists of token ids to updated weights."""
 
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from typing import Any, TypeAlias
 
 import numpy as np
 from numpy.typing import NDArray
 
 from numbaformer.core.layout import Sequences
+from numbaformer.core.memory import check_fits
 from numbaformer.core.run import Run, Training, trainable_precision
 from numbaformer.core.tensor import Loss
 from numbaformer.errors import InputError
 from numbaformer.kernels import get_backend
-from numbaformer.models import Model
+from numbaformer.models import Model, Seq2Seq
+from numbaformer.models.sizes import tape_bytes
 from numbaformer.training.optimiser import AdamW
 
 Batches: TypeAlias = Sequence[tuple[Sequences, Any]]
@@ -37,6 +40,7 @@ class Trainer:
         self.model, self.optimiser = model.to(self.backend.device), optimiser
         self.clip_norm, self.label_smoothing, self.seed = clip_norm, label_smoothing, seed
         optimiser.attach(model)
+        self._tape_bytes = tape_bytes(model) if self.backend.device == "cpu" else 0  # a GPU refuses by itself
 
     def step(self, inputs: Sequences, targets: Any = None) -> Loss:
         """One update. Returns the mean loss from before it; only `float(loss)` waits for the device."""
@@ -82,9 +86,17 @@ class Trainer:
         """Add the gradients of an update's rows from `row` on. The whole update has `total` targets."""
         backend, step, summed = self.backend, self.optimiser.steps, Loss(self.backend, [])
         for inputs, targets in batches:
+            self._check_size(inputs, targets)
             run = Training(backend.device, backend.precision, seed=self.seed, step=step, first_row=row)
             loss = self.model.loss(run, inputs, targets, self.label_smoothing, total)
             loss.backward()
             summed.parts += loss.parts
             row += len(inputs)
         return summed
+
+    def _check_size(self, inputs: Sequences, targets: Any) -> None:
+        with suppress(TypeError):  # the model names what is wrong with a malformed batch
+            sides = (inputs, targets) if isinstance(self.model, Seq2Seq) else (inputs,)
+            tokens = min(sum(map(len, side)) for side in sides)
+            advice = "give its rows to accumulate in smaller batches"
+            check_fits(f"a batch of {tokens:,} tokens", tokens * self._tape_bytes, advice)

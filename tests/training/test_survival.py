@@ -2,12 +2,12 @@
 
 import errno
 import os
+import shutil
 import signal
 import subprocess
 import sys
 import threading
 from pathlib import Path
-from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -158,12 +158,44 @@ def test_ten_such_steps_in_a_row_stop_the_run(tmp_path, monkeypatch):
 
 
 @pytest.mark.parametrize(
-    ("options", "advice"),
-    [({"width": 2**16}, "--width"), ({"batch_size": 90, "ffn_width": 10_000}, "--accumulate")],
+    ("change", "cause"),
+    [
+        (lambda data: data[:-9], "is damaged"),
+        (lambda data: data.replace(b'"standing"', b'"standinG"'), "is damaged"),
+        (lambda data: data.replace(b"weight.embedding", b"weight.Embedding"), "belongs to another model"),
+    ],
 )
-def test_a_run_that_cannot_fit_is_refused_with_its_size(options, advice, tmp_path, monkeypatch):
-    monkeypatch.setattr("psutil.virtual_memory", lambda: SimpleNamespace(total=20e6))
-    train(tmp_path / "small", steps=1)
-    with pytest.raises(nf.InputError, match=rf"needs at least [\d.,]+ GB for the model.*{advice}"):
-        train(tmp_path / "large", steps=1, **options)
-    assert not (tmp_path / "large").exists()
+def test_a_spoilt_checkpoint_is_named_and_the_folder_is_left_as_it_is(change, cause, whole, tmp_path):
+    path = shutil.copytree(whole, tmp_path / "run") / "checkpoint.safetensors"
+    path.write_bytes(change(path.read_bytes()))
+    with pytest.raises(nf.InputError, match=f"checkpoint.safetensors {cause}"):
+        train(path.parent, **OPTIONS)
+    assert history(path.parent) == history(whole)
+
+
+def test_a_checkpoint_follows_its_records_to_the_disk_and_is_there_before_it_is_named(tmp_path, monkeypatch):
+    synced = []
+
+    def note(descriptor):
+        paths = (tmp_path, *tmp_path.iterdir())
+        synced.extend(path.name for path in paths if os.path.samestat(path.stat(), os.fstat(descriptor)))
+
+    monkeypatch.setattr(os, "fsync", note)
+    train(tmp_path, steps=1)
+    assert synced[-4:] == ["history.jsonl", "times.jsonl", "checkpoint.safetensors.partial", tmp_path.name]
+
+
+def test_a_second_signal_takes_effect_at_once(tmp_path, monkeypatch):
+    def twice(trainer, step):
+        if step == 3:
+            signal.raise_signal(signal.SIGINT)
+            signal.raise_signal(signal.SIGINT)
+
+    before_each_step(monkeypatch, twice)
+    usual = signal.signal(signal.SIGINT, signal.default_int_handler)
+    try:
+        with pytest.raises(KeyboardInterrupt):
+            train(tmp_path, save_every=2, **OPTIONS)
+    finally:
+        signal.signal(signal.SIGINT, usual)
+    assert load_file(tmp_path / "checkpoint.safetensors")["steps"] == 2

@@ -1,0 +1,27 @@
+"""Low estimates of the memory that a model needs, made before any of it is taken."""
+
+from numbaformer.core.memory import check_fits
+from numbaformer.core.module import Module
+from numbaformer.nn import Config
+
+
+def weight_bytes(config: Config, layers: int) -> int:
+    """Of a model with this many blocks in all."""
+    block = 2 * config.width * (config.width + config.key_width + config.ffn_width)
+    return 4 * (config.vocab_size * config.width + layers * block)
+
+
+def check_weights(config: Config, layers: int) -> None:
+    positions = 4 * config.max_length * (config.head_size if config.positions == "rotary" else config.width)
+    check_fits(
+        f"a model of {layers:,} layers of width {config.width:,}, with {config.vocab_size:,} tokens and "
+        f"{config.max_length:,} positions,",
+        weight_bytes(config, layers) + positions,
+        "use a smaller one",
+    )
+
+
+def tape_bytes(model: Module) -> int:
+    """What training keeps of each token: every matrix's input, and a row for the op that follows it."""
+    shapes = [each.shape for each in model.parameters().values() if each.trainable and len(each.shape) == 2]
+    return 4 * sum(inputs + min(inputs, outputs) for outputs, inputs in shapes)
