@@ -64,6 +64,14 @@ def decode(first, rows, second):
     model(run.tokens(second))
 
 
+def resume(values, moment, steps, clip_norm, label_smoothing):
+    model = nf.LanguageModel(CONFIG)
+    trainer = nf.Trainer(model, nf.AdamW(), clip_norm=clip_norm, label_smoothing=label_smoothing)
+    spoilt = {"weight.embedding.table": values, "first_moment.embedding.table": moment, "steps": steps}
+    trainer.load_state(trainer.state() | spoilt)
+    trainer.step(IDS)
+
+
 def calls(run):
     """Functions with arguments that suit them."""
 
@@ -80,6 +88,12 @@ def calls(run):
 
     def write(prefixes, sources, count, end, beams):
         nf.generate(nf.Seq2Seq(CONFIG), prefixes, sources, max_new_tokens=count, end=end, beams=beams)
+
+    def loss(x, table, bias, targets, class_weights):
+        ops.cross_entropy(x, table, bias, run.tokens(targets), class_weights=class_weights).backward()
+
+    def own_op(x, out, gradient):
+        run.backward(nf.custom_op(lambda _: out, lambda *_: gradient)(ops.activate(x, "gelu")))
 
     x, heads, square, row = ones(3, 8), ones(1, 2, 3, 8), ones(8, 8), ones(8)
     return [
@@ -98,6 +112,14 @@ def calls(run):
         (op(ops.rms_norm), tensor(8), weight(8)),
         (op(ops.self_attention, "heads", "key_heads", "window"), tensor(24), 2, 2, 2),
         (op(ops.rotate, "heads"), tensor(24), nf.nn.rotations(9, 4), 4),
+        (op(ops.cross_attention, "heads"), tensor(8), tensor(8), weight(16, 8), weight(16), 2),
+        (op(ops.feed_forward, "residual"), tensor(8), weight(3, 8), weight(3), weight(8, 3), None, tensor(8)),
+        (op(ops.concatenate), tensor(8), tensor(3)),
+        (op(ops.dropout), tensor(8), 0.5),
+        (op(ops.embed_segments), run.tokens([nf.Paired([1, 2, 3], 2)]), weight(2, 8)),
+        (loss, tensor(8), weight(11, 8), weight(11), IDS, [1] * 10 + [2]),
+        (own_op, tensor(8), ones(5, 3), ones(5, 8)),
+        (resume, ones(11, 8), ones(11, 8), [3], 1.0, 0.1),
         (op(ops.add), tensor(8), tensor(8)),
         (op(ops.swiglu), tensor(8)),
         (op(ops.pool), tensor(8), "last"),
@@ -107,7 +129,7 @@ def calls(run):
 
 
 @settings(
-    max_examples=600, derandomize=True, database=None, deadline=None, suppress_health_check=list(HealthCheck)
+    max_examples=800, derandomize=True, database=None, deadline=None, suppress_health_check=list(HealthCheck)
 )
 @given(st.data())
 def misuse(data):

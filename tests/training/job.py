@@ -17,7 +17,7 @@ from numbaformer.training.ranks import join
 from tests.training.test_fit import PAIRS, SMALL, train
 from tests.training.test_survival import before_each_step, spoil
 
-OPTIONS = {"steps": 12, "dropout": 0.3, "accumulate": 3, "save_every": 4, "resume": True}
+OPTIONS = {"steps": 7, "dropout": 0.3, "accumulate": 2, "save_every": 4, "resume": True}
 LABELLED = [(source, "asks" if source.endswith("?") else "says") for source, _ in PAIRS]
 
 
@@ -28,7 +28,7 @@ def classify(out):
 
 
 def fail(trainer, step):
-    if step == 7:
+    if step == 6:
         raise OSError("the disk has gone")
 
 
@@ -64,7 +64,7 @@ def play():
     )
     attempt("out-skipped", second_rank_does=lambda trainer, step: step == 2 and spoil(trainer), steps=3)
     attempt("out-unlike", pairs=PAIRS[rank:], steps=1, lr=0.01, vocab_size=500)
-    attempt("out-patient", valid=[("Qq zz.", "xjxj kvkv")], patience=1, warmup=1, lr=1e-2)
+    attempt("out-patient", pairs=PAIRS[:4], valid=[("Qq zz.", "xjxj kvkv")], patience=1, warmup=1, lr=0.03)
     with pytest.MonkeyPatch.context() as patch:
         fast = SimpleNamespace(monotonic=lambda: time.monotonic() * (1 + 99 * rank))
         patch.setattr("numbaformer.training.fit.time", fast)

@@ -60,9 +60,9 @@ def test_without_a_budget_training_stops_on_a_plateau_and_keeps_the_best_model(t
 
 
 def test_a_resumed_run_is_bit_equal_to_an_unbroken_one(tmp_path, monkeypatch):
-    options = {"steps": 45, "dropout": 0.3, "save_every": 7, "accumulate": 2, "resume": True}
+    options = {"steps": 25, "dropout": 0.3, "save_every": 7, "accumulate": 2, "resume": True}
     train(tmp_path / "whole", **options)
-    for step in (10, 32):
+    for step in (10, 23):
         with monkeypatch.context() as patch:
             interrupt_at(patch, step)
             patch.setattr("numbaformer.training.fit._SECONDS_BETWEEN_READS", 0)

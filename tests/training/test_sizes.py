@@ -63,6 +63,13 @@ def test_a_batch_is_refused_and_the_trainer_goes_on():
     assert np.isfinite(float(trainer.step(rows[:2], rows[:2])))
 
 
+def test_beams_past_the_stated_limit_are_refused():
+    model = nf.LanguageModel(CONFIG)
+    assert len(nf.generate(model, [[1]], max_new_tokens=2, beams=1000)) == 1
+    with pytest.raises(nf.InputError, match="from 1 to 1,000"):
+        nf.generate(model, [[1]], max_new_tokens=2, beams=1001)
+
+
 @pytest.mark.parametrize("kind", ["Seq2Seq", "LanguageModel", "Classifier"])
 def test_the_estimates_are_low_but_not_by_much(kind, monkeypatch):
     workload = Workload(kind, CONFIG, 100, 16)

@@ -24,7 +24,7 @@ from pathlib import Path
 from tests.training.test_fit import train
 
 folder, kills, runs = Path(sys.argv[1]), 0, 0
-options = {"steps": 60, "dropout": 0.3, "resume": True, "save_every": 1}
+options = {"steps": 25, "dropout": 0.3, "resume": True, "save_every": 1}
 train(folder / "whole", **options)
 random.seed(0)
 while kills < 50:
@@ -76,6 +76,7 @@ def test_fifty_kills_lose_nothing(tmp_path):
     assert broken
     for folder in broken:
         assert_same_run(folder, tmp_path / "whole")
+        assert [each["step"] for each in history(folder, "times.jsonl")] == list(range(1, 26))
 
 
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])

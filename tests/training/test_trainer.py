@@ -1,3 +1,5 @@
+from concurrent.futures import ThreadPoolExecutor
+
 import numpy as np
 import pytest
 
@@ -69,6 +71,16 @@ def test_lists_and_arrays_give_the_same_step():
     inputs, targets = batch(0)
     arrays = [[np.array(row, np.int16) for row in side] for side in (inputs, targets)]
     assert float(new_trainer().step(*arrays)) == float(new_trainer().step(inputs, targets))
+
+
+def test_threads_may_train_their_own_models_and_write_with_a_shared_one():
+    def work(shared):
+        (trainer := new_trainer()).step(*batch(0))
+        return flat(trainer), nf.generate(shared, [[1]] * 4, batch(1, 4)[0], max_new_tokens=5, beams=2)
+
+    with ThreadPoolExecutor(4) as pool:
+        found = list(pool.map(work, [nf.Seq2Seq(CONFIG)] * 4))
+    np.testing.assert_equal(found, [work(nf.Seq2Seq(CONFIG))] * 4)
 
 
 def test_a_frozen_parameter_stays_as_it_is():
