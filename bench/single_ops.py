@@ -15,14 +15,17 @@ class Case(NamedTuple):
     sequences: int
     length: int
     width: int
-    inner: int = 0  # the outputs of a linear layer or SwiGLU, the feed-forward width, or the count of heads
-    option: Any = None  # the activation, or whether attention is causal
+    inner: int = 0  # the outputs of a linear layer or SwiGLU, the feed-forward width, heads or units
+    option: Any = None  # the activation, or whether attention is causal or an LSTM bidirectional
 
     @property
     def name(self) -> str:
         if self.op == "attention":
             shape = f"{self.sequences} × {self.length}, {self.inner} heads of {self.width // self.inner}"
             return f"attention {shape}" + (", causal" if self.option else "")
+        if self.op == "lstm":
+            shape = f"{self.sequences} × {self.length}, {self.width} to {self.inner} units"
+            return f"lstm {shape}" + (", bidirectional" if self.option else "")
         sizes = " × ".join(str(size) for size in (self.length, self.width, self.inner) if size)
         return f"{self.op} {sizes}" + (f", {self.option}" if self.option else "")
 
@@ -34,14 +37,17 @@ class Case(NamedTuple):
             self.width,
             self.inner,
         )
+        directions = 2 if self.option else 1
+        outputs = {"linear": inner, "swiglu": inner, "lstm": directions * inner}.get(self.op, width)
         shapes = {
+            "lstm": [(4 * inner, width), (4 * inner, inner), (4 * inner,)] * directions,
             "linear": [(inner, width), (inner,)],
             "feed_forward": [(inner, width), (inner,), (width, inner), (width,)],
             "layer_norm": [(width,), (width,)],
             "rms_norm": [(width,)],
         }.get(self.op, [])
         x = rng.standard_normal((rows, 3 * width if self.op == "attention" else width), np.float32)
-        dy = rng.standard_normal((rows, inner if self.op in ("linear", "swiglu") else width), np.float32)
+        dy = rng.standard_normal((rows, outputs), np.float32)
         return x, [rng.standard_normal(shape, np.float32) / shape[-1] ** 0.5 for shape in shapes], dy
 
 
@@ -59,6 +65,10 @@ CASES = {
         Case("rms_norm", 1, 2048, 576),
         Case("swiglu", 1, 2048, 3072, 1536),
         Case("rotate", 1, 2048, 768, 12),
+        Case("lstm", 64, 16, 128, 112, True),
+        Case("lstm", 64, 16, 128, 224),
+        Case("lstm", 16, 64, 128, 256),
+        Case("lstm", 64, 32, 512, 512),
         *(Case("attention", 4096 // length, length, 128, 4) for length in (16, 64)),
         *(
             Case("attention", 4096 // length, length, 512, 8, causal)
@@ -81,6 +91,9 @@ def ours(case: Case, precision: str) -> Pass:
         "rms_norm": lambda: nf.ops.rms_norm(x, *parameters),
         "swiglu": lambda: nf.ops.swiglu(x),
         "rotate": lambda: nf.ops.rotate(x, table, heads=case.inner),
+        "lstm": lambda: nf.ops.recur(
+            x, [nf.ops.RecurrentWeights(*parameters[i : i + 3]) for i in range(0, len(parameters), 3)]
+        ),
         "attention": lambda: nf.ops.self_attention(x, heads=case.inner, causal=bool(case.option)),
     }[case.op]
 
@@ -107,6 +120,12 @@ def pytorch(case: Case) -> Pass:
         )
     if case.op == "swiglu":
         inputs = [half.contiguous() for half in inputs[0].chunk(2, -1)]
+    if case.op == "lstm":  # unpacked, with time first and its own weights, which is its fastest form
+        lstm = torch.nn.LSTM(case.width, case.inner, bidirectional=bool(case.option))
+        x, dy = (
+            a.view(case.sequences, case.length, -1).transpose(0, 1).contiguous() for a in (inputs[0], dy)
+        )
+        inputs = [x, *lstm.parameters()]
     if case.op == "rotate":
         table = torch.from_numpy(nf.nn.rotations(case.length, case.width // case.inner).numpy())
         cosines, sines = table[:, None].chunk(2, -1)
@@ -123,6 +142,7 @@ def pytorch(case: Case) -> Pass:
         "rms_norm": lambda x, weight: F.rms_norm(x, (case.width,), weight, 1e-5),
         "swiglu": lambda gates, values: F.silu(gates) * values,
         "rotate": rotate,
+        "lstm": lambda x, *_: lstm(x)[0],
         "attention": lambda *qkv: F.scaled_dot_product_attention(*qkv, is_causal=bool(case.option)),
     }[case.op]
     inputs = [each.requires_grad_() for each in inputs]

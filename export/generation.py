@@ -1,6 +1,6 @@
 """`generate.onnx`: greedy search and its cache as one `Loop`, which writes what `predict` does."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from pathlib import Path
 
 import numpy as np
@@ -24,19 +24,31 @@ class LoopCache(Cache):
         self.loop, self.kept = loop, kept
 
     def extend(self, new: list[str], heads: int, head_size: int) -> list[str]:
-        graph, present = self.graph, []
-        with self.loop.before():
-            batch = graph.node("Shape", "input_ids", end=1)
-            empty = graph.node("ConstantOfShape", graph.node("Concat", batch, [heads, 0, head_size], axis=0))
+        present = []
         for part in new:
-            past = self.loop.carry(empty, np.float32, 4)
-            present.append(graph.node("Concat", graph.node("Slice", past, [0], self.kept, [2]), part, axis=2))
-            self.loop.passed[past] = present[-1]
+            carried, past = self._past(heads, head_size)
+            present.append(self.graph.node("Concat", past, part, axis=2))
+            self.loop.passed[carried] = present[-1]
         return present
 
     def recall(self, project: Callable[[], list[str]], heads: int, head_size: int) -> list[str]:
         with self.loop.before():
             return project()
+
+    def _past(self, heads: int, head_size: int) -> tuple[str, str]:
+        """A value that the loop carries, empty at first, and the part of it that is kept."""
+        node = self.graph.node
+        with self.loop.before():
+            shape = node("Concat", node("Shape", "input_ids", end=1), [heads, 0, head_size], axis=0)
+            empty = node("ConstantOfShape", shape)
+        carried = self.loop.carry(empty, np.float32, 4)
+        return carried, node("Slice", carried, [0], self.kept, [2])
+
+    def _past_states(self, kinds: Sequence[str], units: int) -> dict[str, str]:
+        return dict(self._past(1, units) for _ in kinds)
+
+    def _pass_on(self, name: str, state: str, units: int) -> None:
+        self.loop.passed[name] = state
 
 
 def trace_generation(model: Module, path: Path, opset: int, rules: Generation) -> None:

@@ -81,6 +81,16 @@ class Graph:
             self._shared[key] = build()
         return self._shared[key]
 
+    @contextmanager
+    def first(self) -> Iterator[None]:
+        """Nodes made inside the block go before all the others."""
+        later, self._nodes = self._nodes, []
+        yield
+        self._nodes += later
+
+    def alias(self, name: str, value: str) -> None:
+        self._nodes.append(helper.make_node("Identity", [value], [name]))
+
     def choose(self, condition: str, yes: Callable[[], list[str]], no: Callable[[], list[str]]) -> list[str]:
         """Float values from one of two branches. Only the chosen branch is computed."""
 
@@ -131,7 +141,7 @@ class Graph:
     def output(
         self, name: str, value: str, shape: Shape, first: bool = False, dtype: DTypeLike = np.float32
     ) -> None:
-        self._nodes.append(helper.make_node("Identity", [value], [name]))
+        self.alias(name, value)
         self._outputs.insert(0 if first else len(self._outputs), _described(name, dtype, shape))
 
     def save(self, path: Path, metadata: Mapping[str, object]) -> None:

@@ -1,6 +1,6 @@
 """What a graph has in place of a layout and a decoding run: masks over padded batches, and a cache."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import NamedTuple
@@ -14,15 +14,18 @@ class Cache:
     """Hugging Face's `past_key_values` inputs and `present` outputs, `[batch, heads, length, head_size]`.
 
     A translator's `switch` is its `use_cache_branch`. While that is False, the past is ignored.
+    A recurrent state has one head, and a length of 1, or of 0 before the first token.
     """
 
     def __init__(self, graph: Graph, switch: str | None = None) -> None:
         self.graph, self.switch = graph, switch
-        self.layers = {"decoder": 0, "encoder": 0}
+        self.layers = {"decoder": 0, "encoder": 0, "recurrent": 0}
 
     def past_length(self) -> str:
         """int64 [1]. Only a translator needs it, since its decoder has no mask to count."""
         assert self.switch is not None
+        if not self.layers["decoder"]:
+            return self.graph.value([0])
         length = self.graph.node("Shape", "past_key_values.0.decoder.key", start=2, end=3)
         return self.graph.node("Mul", length, self.graph.cast(self.switch, np.int64))
 
@@ -40,6 +43,35 @@ class Cache:
         """The memory's keys and values, projected on the first pass only."""
         lengths = ("past_encoder_sequence_length", "present_encoder_sequence_length")
         return self._carry("encoder", heads, head_size, lengths, self._copy, project)
+
+    def resume(self, run: Callable[[list[str]], list[str]], kinds: Sequence[str], units: int) -> str:
+        """`run` maps a recurrence's states, `[batch, 1, units]` each, to its output and its next states."""
+        graph, node = self.graph, self.graph.node
+        lasts = []
+        for past in (pasts := self._past_states(kinds, units)).values():
+            shape = node("Concat", node("Shape", past, end=1), [1, 1, units], axis=0)
+            or_zeros = node(
+                "Slice", node("Concat", past, node("ConstantOfShape", shape), axis=2), [0], [1], [2]
+            )
+            lasts.append(node("Squeeze", or_zeros, [1]))
+        out, *present = run(lasts)
+        for name, state in zip(pasts, present, strict=True):
+            self._pass_on(name, graph.node("Unsqueeze", state, [1]), units)
+        return out
+
+    def _past_states(self, kinds: Sequence[str], units: int) -> dict[str, str]:
+        graph, layer, pasts = self.graph, self.layers["recurrent"], {}
+        self.layers["recurrent"] += 1
+        for kind in kinds:
+            name = f"{layer}.decoder.{kind}" if self.switch else f"{layer}.{kind}"
+            past = graph.input(f"past_key_values.{name}", np.float32, ("batch_size", 1, "past_states", units))
+            if self.switch:
+                past = graph.node("Slice", past, [0], graph.cast(self.switch, np.int64), [2])
+            pasts[name] = past
+        return pasts
+
+    def _pass_on(self, name: str, state: str, units: int) -> None:
+        self.graph.output(f"present.{name}", state, ("batch_size", 1, 1, units))
 
     def _copy(self, values: list[str]) -> list[str]:
         return [self.graph.node("Identity", value) for value in values]

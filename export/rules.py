@@ -13,6 +13,7 @@ import numpy as np
 
 from numbaformer import ops
 from numbaformer.core.module import Parameter
+from numbaformer.export import recurrence
 from numbaformer.export.graph import ExportError, Graph
 from numbaformer.export.padding import Padded, Padding
 from numbaformer.ops.custom import CustomOp, custom
@@ -243,6 +244,9 @@ def cross_attention(
     (by_head,) = _split_heads(graph, queries.value, [heads], head_size)
     out = _attend(graph, by_head, pairs, _mask_bias(graph, memory.padding), heads, key_heads, head_size)
     return graph.node("Mul", out, graph.shared((has_tokens.__name__, memory.padding), has_tokens))
+
+
+rule(ops.recur)(recurrence.recur)
 
 
 @rule(ops.cross_entropy)

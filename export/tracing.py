@@ -49,6 +49,9 @@ class Tracing(Run):
     def __init__(self, model: Module, opset: int) -> None:
         super().__init__(model.device)
         self.graph, self.limits = Graph(opset, model.parameters()), Limits()
+        config: Any = getattr(model, "config", None)
+        if getattr(config, "recurrence", None):  # no table of positions will tell
+            self.limits = Limits(max_length=config.max_length)
         self._traced: dict[Tensor | Tokens, Padded] = {}
         self._paddings: dict[Layout, Padding] = {}
         self._inside_op = False
@@ -170,12 +173,14 @@ def trace_translator(model: Module, encoder: Path, decoder: Path, opset: int) ->
     states = graph.input("encoder_hidden_states", np.float32, (*_SOURCES, memory.width))
     source_padding = Padding(graph, graph.input("encoder_attention_mask", np.int64, _SOURCES))
     cache, length = Cache(graph, "use_cache_branch"), graph.node("Shape", ids, start=1)
-    total = graph.node("Add", cache.past_length(), length)
+    total = graph.node("Add", "past_length", length)
     mask = graph.node("Expand", 1, graph.node("Concat", graph.node("Shape", ids, end=1), total, axis=0))
-    target = run.given_ids(ids, Padding(graph, mask, length, cache))
+    target = run.given_ids(ids, padding := Padding(graph, mask, length, cache))
     logits = model.logits(model.decode(target, run.given_features(states, source_padding, memory.width)))
-    if not cache.layers["decoder"]:
+    if not cache.layers["decoder"] and (not cache.layers["recurrent"] or "positions" in vars(padding)):
         raise ExportError("a translator needs a decoder layer, whose cache tells each token's position")
+    with graph.first():  # only now is it known whether there is a cache to measure
+        graph.alias("past_length", cache.past_length())
     graph.input("use_cache_branch", np.bool_, [1])
     return source_limits, run.save(decoder, "logits", logits)
 

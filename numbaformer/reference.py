@@ -25,6 +25,7 @@ __all__ = [
     "linear",
     "log_softmax",
     "mean_rows",
+    "recurrent",
     "rms_norm",
     "rotate",
     "swiglu",
@@ -90,6 +91,51 @@ def feed_forward(
         return (*first_backward(*activation_backward(dhidden)), dw2, db2)
 
     return out, backward
+
+
+def recurrent(
+    projected: ArrayLike, weight: ArrayLike, state: ArrayLike = 0.0, cell: ArrayLike = 0.0
+) -> Differentiated:
+    """The states along one sequence, given x · inputᵀ + bias, `[length, gates · units]`.
+
+    One gate makes a simple RNN, and four an LSTM. The backward gives (dprojected, dweight).
+    """
+    inputs, matrix = _real(projected), _real(weight)
+    units = matrix.shape[1]
+    is_lstm = len(matrix) > units
+    h, c, steps = np.zeros(units) + _real(state), np.zeros(units) + _real(cell), []
+    out = np.zeros((len(inputs), units))
+    for t, x in enumerate(inputs):
+        z = (x + matrix @ h).reshape(-1, units)
+        steps.append((h, c, z))
+        if is_lstm:
+            i, f, _, o = _sigmoid(z)
+            c = f * c + i * np.tanh(z[2])
+        h = out[t] = o * np.tanh(c) if is_lstm else np.tanh(z[0])
+
+    def backward(dout: ArrayLike) -> tuple[Array, ...]:
+        dy, dz, dweight = _real(dout), np.zeros_like(inputs), np.zeros_like(matrix)
+        dh, dc = np.zeros(units), np.zeros(units)
+        for t, (h, c, z) in reversed(list(enumerate(steps))):
+            dh = dh + dy[t]
+            if is_lstm:
+                (i, f, _, o), g = _sigmoid(z), np.tanh(z[2])
+                squashed = np.tanh(f * c + i * g)
+                dc = dc + dh * o * (1 - squashed**2)
+                dgates = np.concatenate([dc * g, dc * c, dc * i, dh * squashed])
+                dz[t] = dgates * np.concatenate([i * (1 - i), f * (1 - f), 1 - g**2, o * (1 - o)])
+                dc = dc * f
+            else:
+                dz[t] = dh * (1 - out[t] ** 2)
+            dweight += np.outer(dz[t], h)
+            dh = dz[t] @ matrix
+        return dz, dweight
+
+    return out, backward
+
+
+def _sigmoid(z: Array) -> Array:
+    return (1 + np.tanh(z / 2)) / 2
 
 
 def layer_norm(x: ArrayLike, weight: ArrayLike, bias: ArrayLike, eps: float = 1e-5) -> Differentiated:

@@ -1,6 +1,7 @@
-"""The run that feeds a model a few tokens at a time, with attention's keys and values cached."""
+"""The run that feeds a model a few tokens at a time, keeping attention's cache and recurrent states."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -14,7 +15,7 @@ from numbaformer.kernels.protocol import Buffer, Columns, Spans
 class Decoding(Run):
     """Each call of `tokens` continues the same sequences, and is followed by one pass of the model.
 
-    An encoder's memory comes from a plain `Run`. Attention ops find their state by the order of their calls.
+    An encoder's memory comes from a plain `Run`. Ops find their state by the order of their calls.
     A cache is a log to which each pass appends its tokens, and a sequence is a list of the log's rows. So
     beams share their past, and reordering them moves no key. Past `reserve` rows, the log must move.
     """
@@ -70,14 +71,24 @@ class Decoding(Run):
 
     def extend(self, new: Columns, layout: Layout) -> tuple[Columns, Spans, Buffer | None]:
         """Append keys and values to the calling op's cache. Gives all the keys, as `Attention` takes them."""
-        backend, width = self.backend, new.width
-        index = self._state(lambda: backend.empty((self._capacity, width)), width, layout)
-        if (old := self._states[index]).shape[0] < self._capacity:
-            self._states[index] = backend.empty((self._capacity, width))
-            backend.copy_rows(Columns(old, 0, width), None, Columns(self._states[index], 0, width), None)
-        log = Columns(self._states[index], 0, width)
-        backend.copy_rows(new, None, log, self._new_rows)
+        log = self._log(new.width, layout)
+        self.backend.copy_rows(new, None, log, self._new_rows)
         return (new, layout.spans, None) if self._passes == 1 else (log, self._spans, self._key_rows)
+
+    @contextmanager
+    def resume(self, states: list[Buffer], layout: Layout) -> Iterator[list[Buffer]]:
+        """Gives each sequence's last states, or zeros. The block then fills `states` for the new tokens."""
+        backend, logs = self.backend, [self._log(each.shape[1], layout) for each in states]
+        assert self._lengths is not None
+        past = self._lengths - layout.lengths
+        started, rows = np.flatnonzero(past), np.full(len(past), -1, np.int32)
+        rows[started] = self._histories[started, past[started] - 1]
+        staged, lasts = backend.stage(rows), [backend.empty((len(past), log.width)) for log in logs]
+        for log, last in zip(logs, lasts, strict=True):
+            backend.copy_rows(log, staged, Columns(last, 0, log.width), None)
+        yield lasts
+        for log, new in zip(logs, states, strict=True):
+            backend.copy_rows(Columns(new, 0, log.width), None, log, self._new_rows)
 
     def recall(
         self, project: Callable[[], Buffer], width: int, layout: Layout, memory: Layout
@@ -90,6 +101,14 @@ class Decoding(Run):
             starts, lengths = memory.starts[self._origins], memory.lengths[self._origins]
             self._memory_spans[memory] = stage_spans(self.backend, starts, lengths)
         return state, self._memory_spans[memory]
+
+    def _log(self, width: int, layout: Layout) -> Columns:
+        backend = self.backend
+        index = self._state(lambda: backend.empty((self._capacity, width)), width, layout)
+        if (old := self._states[index]).shape[0] < self._capacity:
+            self._states[index] = backend.empty((self._capacity, width))
+            backend.copy_rows(Columns(old, 0, width), None, Columns(self._states[index], 0, width), None)
+        return Columns(self._states[index], 0, width)
 
     def _state(self, create: Callable[[], Buffer], width: int, layout: Layout) -> int:
         index, self._calls = self._calls, self._calls + 1

@@ -116,6 +116,11 @@ class Layout:
         return Layout(self._backend, lengths, row_keys=self.row_keys)
 
     @cached_property
+    def longest_first(self) -> Buffer:
+        """The sequences' numbers in that order, on the device."""
+        return self._backend.stage(np.argsort(-self.lengths, kind="stable").astype(np.int32))
+
+    @cached_property
     def pooled(self) -> "Layout":
         """The same sequences with one row each."""
         return Layout(self._backend, np.ones(len(self), np.int64), row_keys=self.row_keys)

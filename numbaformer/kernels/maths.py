@@ -100,6 +100,29 @@ def gelu_tanh_slope(x: Values) -> Values:
     return gate + gate * (1.0 - gate) * x * (x * x * (3 * _TANH_CUBIC) + _TANH_LINEAR)
 
 
+def lstm(z: Values, before: Values) -> tuple[Values, Values, Values]:
+    """From the four sums z and the cell `before`: the gates' activations, the new cell and the new state."""
+    admit, keep, candidate, show = _logistic(z[0]), _logistic(z[1]), tanh(z[2]), _logistic(z[3])
+    cell = keep * before + admit * candidate
+    return (admit, keep, candidate, show), cell, show * tanh(cell)
+
+
+def lstm_backward(
+    gates: Values, before: Values, cell: Values, dstate: Values, dcell: Values
+) -> tuple[Values, Values]:
+    """The gradients of z and of the cell `before`. `dcell` is what later tokens pass back to `cell`."""
+    admit, keep, candidate, show = gates
+    squashed = tanh(cell)
+    total = dcell + dstate * show * (1.0 - squashed * squashed)
+    dz = (
+        total * candidate * admit * (1.0 - admit),
+        total * before * keep * (1.0 - keep),
+        total * admit * (1.0 - candidate * candidate),
+        dstate * squashed * show * (1.0 - show),
+    )
+    return dz, total * keep
+
+
 def mix(bits: Values) -> Values:
     """Scramble 32 bits, with the shifts and multipliers of the `lowbias32` hash."""
     first = (bits ^ (bits >> 16)) * 0x7FEB352D
@@ -138,6 +161,8 @@ SHARED = (
     _tanh_gate,
     gelu_tanh,
     gelu_tanh_slope,
+    lstm,
+    lstm_backward,
     mix,
     row_hash,
     keeps,

@@ -112,6 +112,33 @@ def with_keys_gathered(backend: "Backend", problem: Attention) -> Attention:
     return problem._replace(keys=copies[0], values=copies[1], key_rows=None)
 
 
+class Direction(NamedTuple):
+    """One direction of a recurrent layer. An LSTM has 4 gates, those of `maths.lstm`, and a simple RNN 1.
+
+    `gates` is the one buffer that kernels change in place. It starts as the inputs' share of each z. `recur`
+    leaves the gates' activations in it, and `recur_backward` turns those into the gradient of z.
+    """
+
+    weight: Weight  # [gates · units, units]
+    gates: Buffer  # [tokens, gates · units]
+    cells: Buffer | None  # [tokens, units]: receives an LSTM's cell after each token. None in a simple RNN
+    previous: Buffer | None  # [tokens, units]: receives the state before each token, if that is wanted
+
+
+class Recurrence(NamedTuple):
+    """Token by token, z = gates + (the last state) · weightᵀ, from which come the next state and cell.
+
+    The spans cover every row. A second direction goes through each from its end. First states and cells are 0
+    unless given, and are given only for one direction, with no backward pass.
+    """
+
+    directions: tuple[Direction, ...]
+    spans: Spans
+    order: Buffer  # int32 [sequences]: the longest first
+    first_states: Buffer | None = None  # [sequences, units]
+    first_cells: Buffer | None = None
+
+
 class AdamWStep(NamedTuple):
     """With g the clipped gradient: m = β1·m + (1-β1)·g, v = β2·v + (1-β2)·g², and then
 
@@ -233,6 +260,12 @@ class Backend(Protocol):
         gradients: tuple[Columns, Columns, Columns],
     ) -> None:
         """Fill the gradients of the queries, keys and values, each laid out as its input is."""
+
+    def recur(self, problem: Recurrence, out: Buffer) -> None:
+        """`out` is [tokens, directions · units]. The product with the weight is float32 in any precision."""
+
+    def recur_backward(self, problem: Recurrence, dout: Buffer) -> None:
+        """Back through time, after `recur`. The weights' gradients are left to `linear_weight_gradient`."""
 
     def cross_entropy(
         self,

@@ -23,7 +23,7 @@ class Encoder(Model):
         rng = np.random.default_rng(seed)
         self.config = config
         self.embedding = nn.Embedding(config, rng)
-        self.encoder = nn.Stack(config, config.encoder_layers, rng)
+        self.encoder = nn.make_stack(config, config.encoder_layers, rng)
 
     def encode(self, tokens: Tokens) -> Tensor:
         """`[tokens, width]`."""

@@ -16,7 +16,7 @@ class LanguageModel(TextWriter):
     def __init__(self, config: nn.Config, seed: int = 0) -> None:
         rng = np.random.default_rng(seed)
         super().__init__(config, rng)
-        self.decoder = nn.Stack(config, config.decoder_layers, rng, causal=True)
+        self.decoder = nn.make_stack(config, config.decoder_layers, rng, causal=True)
 
     def decode(self, tokens: Tokens) -> Tensor:
         """`[tokens, width]`, from which `logits` predicts each next token."""

@@ -15,8 +15,8 @@ class Seq2Seq(TextWriter):
     def __init__(self, config: nn.Config, seed: int = 0) -> None:
         rng = np.random.default_rng(seed)
         super().__init__(config, rng)
-        self.encoder = nn.Stack(config, config.encoder_layers, rng)
-        self.decoder = nn.Stack(config, config.decoder_layers, rng, causal=True, cross=True)
+        self.encoder = nn.make_stack(config, config.encoder_layers, rng)
+        self.decoder = nn.make_stack(config, config.decoder_layers, rng, causal=True, cross=True)
 
     def encode(self, source: Tokens) -> Tensor:
         """The memory: `[source tokens, width]`."""

@@ -5,6 +5,7 @@ from numbaformer.nn.config import Config
 from numbaformer.nn.embedding import Embedding, rotations
 from numbaformer.nn.layers import CrossAttention, FeedForward, Linear, SelfAttention
 from numbaformer.nn.norms import LayerNorm, RMSNorm
+from numbaformer.nn.recurrent import Recurrent, make_stack
 
 __all__ = [
     "Block",
@@ -15,7 +16,9 @@ __all__ = [
     "LayerNorm",
     "Linear",
     "RMSNorm",
+    "Recurrent",
     "SelfAttention",
     "Stack",
+    "make_stack",
     "rotations",
 ]

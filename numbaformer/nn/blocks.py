@@ -15,7 +15,18 @@ from numbaformer.nn.norms import make_norm
 Layer = Callable[..., Tensor]
 
 
-class Block(Module):
+class Residual(Module):
+    """A block whose layers each add to their input, with a norm before the layer or after the sum."""
+
+    pre_norm: bool
+
+    def add_and_norm(self, layer: Layer, norm: Layer, x: Tensor, *more: Tensor) -> Tensor:
+        if self.pre_norm:
+            return layer(norm(x), *more, residual=x)
+        return norm(layer(x, *more, residual=x))
+
+
+class Block(Residual):
     """Self-attention, attention to a memory if `cross`, and the feed-forward network."""
 
     def __init__(
@@ -39,11 +50,6 @@ class Block(Module):
                 raise InputError("a block with cross-attention needs a memory")
             x = self.add_and_norm(self.cross_attention, self.cross_norm, x, memory)
         return self.add_and_norm(self.feed_forward, self.feed_forward_norm, x)
-
-    def add_and_norm(self, layer: Layer, norm: Layer, x: Tensor, *more: Tensor) -> Tensor:
-        if self.pre_norm:
-            return layer(norm(x), *more, residual=x)
-        return norm(layer(x, *more, residual=x))
 
 
 class Stack(Module):

@@ -1,4 +1,4 @@
-"""The shape of a Transformer."""
+"""The shape of a Transformer, or of a recurrent network to set beside it."""
 
 import math
 from dataclasses import dataclass
@@ -30,7 +30,8 @@ _RATES = (
 _CHOICES = {
     "activation": ("relu", "gelu", "gelu_tanh", "swiglu"),
     "norm": ("post", "pre"),
-    "positions": ("sinusoidal", "learned", "rotary"),
+    "positions": ("sinusoidal", "learned", "rotary", "none"),
+    "recurrence": (None, "lstm", "rnn"),
     "pooling": ("mean", "first", "last"),
     "pooler": (None, "tanh", "relu"),
     **dict.fromkeys(_FLAGS, (True, False)),
@@ -51,7 +52,7 @@ class Config:
     activation: str = "relu"
     max_length: int = 1024
     norm: str = "post"  # after each residual sum, or "pre": on each sub-layer's input
-    positions: str = "sinusoidal"
+    positions: str = ""  # by default "sinusoidal", or "none" with recurrence
     attention_dropout: float = 0.0
     key_heads: int | None = None  # fewer than `heads` makes groups of heads share their keys and values
     window: int | None = None  # self-attention sees tokens fewer than this many places away
@@ -61,6 +62,7 @@ class Config:
     rotary_base: float = 10000.0
     bias: bool = True  # in the blocks' linear layers
     drop_attention_output: bool = True  # whether `dropout` applies there too
+    recurrence: str | None = None  # "lstm" or "rnn": layers of `ffn_width` units replace the blocks
 
     scale_embeddings: bool = True  # by the square root of the width
     segments: int = 0  # rows of a table that tells a pair's two texts apart
@@ -74,6 +76,8 @@ class Config:
     tagger_dropout: float = 0.0  # before a tagger's
 
     def __post_init__(self) -> None:
+        if self.positions == "":
+            object.__setattr__(self, "positions", "none" if self.recurrence else "sinusoidal")
         for name, least in _LEAST.items():
             value = getattr(self, name)
             if value is None and name in ("key_heads", "window"):
@@ -93,6 +97,14 @@ class Config:
         for name, choices in _CHOICES.items():
             if (value := getattr(self, name)) not in choices:
                 raise InputError(f"{name} must be one of {', '.join(map(str, choices))}, not {value!r}")
+        if self.recurrence and self.positions != "none":
+            raise InputError(
+                f"an {self.recurrence} reads in order, so it takes no {self.positions} positions"
+            )
+        if self.positions == "none" and not self.recurrence:
+            raise InputError("a Transformer needs positions: sinusoidal, learned or rotary")
+        if self.recurrence and self.window:
+            raise InputError(f"an {self.recurrence} has no self-attention for a window to limit")
         if self.width % self.heads:
             raise InputError(f"width {self.width} is not divisible by {self.heads} heads")
         if self.key_heads and self.heads % self.key_heads:

@@ -20,7 +20,7 @@ class Embedding(Module):
         self.dropout = config.dropout if config.embedding_dropout is None else config.embedding_dropout
         self.table = Parameter(rng.standard_normal((config.vocab_size, width), np.float32) / (2 * root))
         self.positions: Parameter | None = None  # rotary positions enter in attention instead
-        if config.positions != "rotary":
+        if config.positions in ("sinusoidal", "learned"):
             # Learned positions start from the sinusoids too, at about the size of the tokens' vectors.
             kind = Parameter if config.positions == "learned" else Constant
             self.positions = kind(sinusoids(config.max_length, width) * self.scale / root)

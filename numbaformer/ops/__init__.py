@@ -10,11 +10,13 @@ from numbaformer.ops.feed_forward import feed_forward
 from numbaformer.ops.layer_norm import layer_norm, rms_norm
 from numbaformer.ops.linear import linear
 from numbaformer.ops.pool import pool
+from numbaformer.ops.recur import RecurrentWeights, recur
 from numbaformer.ops.rotate import rotate
 from numbaformer.ops.select import select
 from numbaformer.ops.swiglu import swiglu
 
 __all__ = [
+    "RecurrentWeights",
     "activate",
     "add",
     "concatenate",
@@ -28,6 +30,7 @@ __all__ = [
     "layer_norm",
     "linear",
     "pool",
+    "recur",
     "rms_norm",
     "rotate",
     "select",

@@ -1,6 +1,9 @@
 """What an export holds for clients in other languages: settings that they know, samples, and a README."""
 
 import json
+import logging
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -63,7 +66,9 @@ def write_client_files(
     stale = "architectures", "id2label", "label2id", "torch_dtype", "dtype", "transformers.js_config"
     _write(folder / "config.json", {**{k: v for k, v in known.items() if k not in stale}, **names, **own})
     _write(folder / "tokenizer_config.json", _tokenizer_settings(task, model, origin))
-    _write(folder / "samples.json", [sample for text in SAMPLES if (sample := _sample(task, engine, text))])
+    with _unlogged(task):
+        samples = [sample for text in SAMPLES if (sample := _sample(task, engine, text))]
+    _write(folder / "samples.json", samples)
     graph = "generate.onnx" if task.generation else "model.onnx"
     facts = {
         "model_class": own["model_class"],
@@ -78,7 +83,7 @@ def write_client_files(
 def _as_hugging_face(model: Model) -> dict[str, Any]:
     """Clients choose how to feed a graph by its `model_type`. These have the same inputs as ours."""
     config = model.config
-    if not isinstance(model, Encoder | LanguageModel):
+    if not isinstance(model, Encoder if config.recurrence else Encoder | LanguageModel):
         return {}
     return {
         "model_type": "bert" if isinstance(model, Encoder) else "llama",
@@ -99,6 +104,17 @@ def _tokenizer_settings(task: Task, model: Model, origin: dict[str, Any] | None)
     inputs = ["input_ids", "attention_mask", *(["token_type_ids"] if model.config.segments > 1 else [])]
     settings = {"tokenizer_class": "PreTrainedTokenizerFast", "pad_token": pad, "model_input_names": inputs}
     return {**settings, "model_max_length": task.max_length, "clean_up_tokenization_spaces": False}
+
+
+@contextmanager
+def _unlogged(task: Task) -> Iterator[None]:
+    """A task's warnings about the samples, such as one cut short, would name lines that no user gave."""
+    log = logging.getLogger(type(task).__module__)
+    disabled, log.disabled = log.disabled, True
+    try:
+        yield
+    finally:
+        log.disabled = disabled
 
 
 def _sample(task: Task, engine: Engine, text: str) -> dict[str, Any] | None:

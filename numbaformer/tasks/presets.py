@@ -40,4 +40,22 @@ LM = {
     "small": Preset(384, 6, 1536, 6, 256, vocab_size=8_000, batch_tokens=4096, lr=1e-3, warmup=200),
     "base": Preset(768, 12, 3072, 12, 1024, vocab_size=32_000, batch_tokens=8192, lr=5e-4, warmup=2000),
 }
-PRESETS = {"translate": TRANSLATE, "lm": LM, "classify": ENCODER, "tag": ENCODER, "mlm": ENCODER}
+
+
+def _recurrent(tiny: Preset, heads: int, **cells: tuple[int, float]) -> dict[str, Preset]:
+    """From each cell's units and rate: two recurrent layers with about as many weights as `tiny`."""
+    shape = tiny._replace(heads=heads, layers=2, positions="none")
+    return {
+        cell: shape._replace(ffn_width=units, lr=lr, config={"recurrence": cell})
+        for cell, (units, lr) in cells.items()
+    }
+
+
+_READERS = ENCODER | _recurrent(ENCODER["tiny"], 1, lstm=(320, 3e-3), rnn=(640, 2e-3))
+PRESETS = {
+    "translate": TRANSLATE | _recurrent(TRANSLATE["tiny"], 4, lstm=(224, 6e-3), rnn=(448, 3e-3)),
+    "lm": LM | _recurrent(LM["tiny"], 1, lstm=(256, 6e-3), rnn=(512, 3e-3)),
+    "classify": _READERS,
+    "tag": _READERS,
+    "mlm": ENCODER,
+}

@@ -9,7 +9,13 @@ from hypothesis.configuration import set_hypothesis_home_dir
 
 from numbaformer.errors import InputError
 from numbaformer.kernels.protocol import Backend
-from numbaformer.testing import attention_properties, linear_properties, llama_properties, row_properties
+from numbaformer.testing import (
+    attention_properties,
+    linear_properties,
+    llama_properties,
+    recurrent_properties,
+    row_properties,
+)
 from numbaformer.testing.trial import Case, Finding, Property, Trial
 
 KERNEL_PROPERTIES: dict[str, Property] = {
@@ -17,6 +23,7 @@ KERNEL_PROPERTIES: dict[str, Property] = {
     **linear_properties.PROPERTIES,
     **llama_properties.PROPERTIES,
     **attention_properties.PROPERTIES,
+    **recurrent_properties.PROPERTIES,
 }
 
 

@@ -12,9 +12,11 @@ from numbaformer.kernels.protocol import (
     AdamWStep,
     Attention,
     Columns,
+    Direction,
     Dropout,
     Epilogue,
     Indices,
+    Recurrence,
     Spans,
 )
 
@@ -89,6 +91,21 @@ def run_every_kernel(
         queries=Columns(normal(count, width), 0, width), query_spans=spans_of([1] * count)
     )
     backend.attention(step, output("decoded", count, width), output("step logs", count, heads))
+
+    units, longest_first = head_size + 3, hold(np.argsort(lengths)[::-1], np.int32)
+    for cell, gates in (("lstm", 4 * units), ("rnn", units)):
+        directions = []
+        for way in (f"{cell} forwards", f"{cell} backwards"):
+            results[way] = normal(tokens, gates)
+            cells = output(f"{way} cells", tokens, units) if cell == "lstm" else None
+            previous = output(f"{way} previous", tokens, units)
+            directions.append(Direction(weight(way, gates, units), results[way], cells, previous))
+        recurrence = Recurrence(tuple(directions), spans, longest_first)
+        backend.recur(recurrence, output(cell, tokens, 2 * units))
+        backend.recur_backward(recurrence, normal(tokens, 2 * units))
+        firsts = normal(count, units), normal(count, units) if cell == "lstm" else None
+        resumed = Recurrence((directions[0],), spans, longest_first, *firsts)
+        backend.recur(resumed, output(f"resumed {cell}", tokens, units))
 
     backend.mean_rows(x, spans, output("means", count, width))
     backend.mean_rows_backward(results["means"], spans, output("dmeans", tokens, width))

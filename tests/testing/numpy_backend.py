@@ -161,6 +161,43 @@ class NumpyBackend:
         for columns, total in zip(gradients, totals, strict=True):
             part(columns)[...] = self.store(total)
 
+    def walks(self, problem):
+        """For each direction and sequence: its buffers, its columns of the output, and its rows in turn."""
+        for way, direction in enumerate(problem.directions):
+            units = direction.weight.data.shape[1]
+            for i, (first, count) in enumerate(problem.spans.bounds.tolist()):
+                rows = range(first, first + count)
+                yield direction, slice(way * units, (way + 1) * units), i, rows[::-1] if way else rows
+
+    def recur(self, problem, out):
+        for (weight, gates, cells, previous), columns, i, rows in self.walks(problem):
+            state, cell = (np.zeros_like(weight.data[0]) if x is None else x[i] for x in problem[3:])
+            for row in rows:
+                if previous is not None:
+                    previous[row] = state
+                z = gates[row] + weight.data @ state
+                if cells is None:
+                    state = gates[row] = self.store(maths.tanh(z))
+                else:
+                    opened, cell, state = maths.lstm(np.split(z, 4), cell)
+                    gates[row], cells[row] = self.store(np.concatenate(opened)), self.store(cell)
+                state = out[row, columns] = self.store(state)
+
+    def recur_backward(self, problem, dout):
+        for (weight, gates, cells, _), columns, _, rows in self.walks(problem):
+            dstate = dcell = 0
+            for step, row in reversed(list(enumerate(rows))):
+                dstate = dstate + dout[row, columns]
+                if cells is None:
+                    dz = [dstate * (1 - gates[row] ** 2)]
+                else:
+                    before = cells[rows[step - 1]] if step else 0
+                    dz, dcell = maths.lstm_backward(
+                        np.split(gates[row], 4), before, cells[row], dstate, dcell
+                    )
+                gates[row] = self.store(np.concatenate(dz))
+                dstate = gates[row] @ weight.data
+
     def cross_entropy(self, x, weight, bias, targets, smoothing, scale, losses, dx):
         logits = self.store(self.multiply(x, weight.data.T) + (0 if bias is None else bias.data))
         log_probs, classes = log_softmax(logits), logits.shape[1]

@@ -88,6 +88,12 @@ FAULTS = {
         on_problem(lambda p: p._replace(bias=None)),
     ),
     "another mask going back": ("attention_dropout", "attention_backward", on_problem(other_site)),
+    "no gradient from one direction": (
+        "lstm",
+        "recur_backward",
+        on_problem(lambda p: p._replace(directions=p.directions[:1])),
+    ),
+    "a forgotten first cell": ("recur_resumed", "recur", on_problem(lambda p: p._replace(first_cells=None))),
     "dq 5% high": ("attention", "attention_backward", scale_gradient(0)),
     "dk 5% high": ("attention", "attention_backward", scale_gradient(1)),
 }

@@ -21,6 +21,7 @@ from numbaformer.kernels.cpu import (
     linear,
     peak,
     quantised,
+    recurrence,
     rotary,
     rows,
     swiglu,
@@ -81,6 +82,8 @@ class CpuBackend:
     embed = staticmethod(embedding.embed)
     embed_backward = staticmethod(embedding.embed_backward)
     attention_backward = staticmethod(attention_backward.attention_backward)
+    recur = staticmethod(recurrence.recur)
+    recur_backward = staticmethod(recurrence.recur_backward)
     best_candidates = staticmethod(candidates.best_candidates)
     mean_rows = staticmethod(rows.mean_rows)
     mean_rows_backward = staticmethod(rows.mean_rows_backward)

@@ -1,0 +1,317 @@
+"""The loop through time of a simple RNN or an LSTM, forward and backward, in one launch a layer.
+
+A task takes some sequences through every step in one direction, with their states side by side in scratch
+memory. They are sorted longest first, so those that still have a token at any step are the leading rows. A
+sequence's sums never depend on its neighbours, so the tasks may follow the thread count.
+"""
+
+from typing import NamedTuple
+
+from numbaformer.kernels import maths
+from numbaformer.kernels.cpu.buffers import empty
+from numbaformer.kernels.cpu.jit import inline, subroutine
+from numbaformer.kernels.cpu.launch import TEAM, Kernel, pieces
+from numbaformer.kernels.cpu.moves import clear
+from numbaformer.kernels.cpu.panels import panels_of
+from numbaformer.kernels.cpu.pointer import (
+    CACHE_LINE,
+    LINE,
+    Floats,
+    Integers,
+    as_integers,
+    load,
+    load_column,
+    load_part,
+    prefetch,
+    store,
+    store_part,
+)
+from numbaformer.kernels.cpu.target import COLUMNS, ROWS
+from numbaformer.kernels.cpu.tile import ROW, Tile, TileType, full, multiply_add
+from numbaformer.kernels.protocol import Buffer, Recurrence
+
+_BLOCK, _TWO_ROWS = TileType(ROWS, COLUMNS), TileType(2, COLUMNS)
+_MOST_SEQUENCES = 8 * ROWS  # of a task: enough to pay for a pass over the weights, and few enough for L2
+_VANISHED = 1e-25  # a gradient that has faded to this becomes 0, before it slows the multiply as a denormal
+
+
+class DirectionJob(NamedTuple):
+    panels: Floats  # of weightᵀ forward, and of the weight backward
+    gates: Floats
+    cells: Floats  # absent in a simple RNN
+    previous: Floats
+
+
+class RecurrenceJob(NamedTuple):
+    forwards: DirectionJob
+    backwards: DirectionJob
+    outputs: Floats  # [tokens, directions · units], or their gradient
+    first_states: Floats
+    first_cells: Floats
+    spans: Integers
+    order: Integers
+    sequences: int
+    tokens: int
+    directions: int
+    units: int
+    gates: int  # columns: units, or 4 · units
+    groups: int  # tasks to a direction. Group g has every `groups`th sequence of the order, from g on
+    height: int  # of each matrix in scratch memory
+    state_pitch: int
+    gate_pitch: int
+
+    def flop(self) -> float:
+        return 2 * self.tokens * self.directions * self.units * self.gates
+
+
+@inline
+def _scratch(job: RecurrenceJob, scratch: Floats) -> tuple[Floats, Floats, Floats, Integers]:
+    """For each sequence: its state, cell and gates, or their gradients, and the row of its present token."""
+    size = job.height * job.state_pitch
+    gates = scratch + 2 * size
+    return scratch, scratch + size, gates, as_integers(gates + job.height * job.gate_pitch)
+
+
+@inline
+def _length(job: RecurrenceJob, group: int, member: int) -> int:
+    place = group + member * job.groups
+    return job.spans[2 * job.order[place] + 1] if place < job.sequences else 0
+
+
+@subroutine
+def _find_rows(job: RecurrenceJob, direction: int, group: int, step: int, rows: Integers) -> int:
+    """List the tokens that the group reads at this step, and count them."""
+    count = 0
+    while step < _length(job, group, count):
+        first = job.spans[2 * job.order[group + count * job.groups]]
+        rows[count] = first + (_length(job, group, count) - 1 - step if direction else step)
+        count += 1
+    return count
+
+
+@inline
+def _fetch_token(job: RecurrenceJob, direction: int, row: int, first: int, stride: int) -> None:
+    """Start fetching every `stride`th column, from `first` on, of all that a token's gates will touch."""
+    own, units = job.backwards if direction else job.forwards, job.units
+    for j in range(first, job.gates, stride):
+        prefetch(own.gates + (row * job.gates + j), ROW)
+    for j in range(first, units, stride):
+        prefetch(job.outputs + ((row * job.directions + direction) * units + j), ROW)
+        if own.cells:
+            prefetch(own.cells + (row * units + j), ROW)
+        if own.previous:
+            prefetch(own.previous + (row * units + j), ROW)
+
+
+@inline
+def _accumulate(
+    sums: Tile, shape: TileType, steps: range, left: tuple[Floats, int], panel: Floats, coming: Floats
+) -> Tile:
+    for k in steps:
+        sums = multiply_add(load_column(left[0] + k, shape, left[1]), load(panel + k * COLUMNS, ROW), sums)
+        prefetch(coming + k * COLUMNS, CACHE_LINE)
+    return sums
+
+
+@subroutine
+def _multiply(
+    job: RecurrenceJob,
+    direction: int,
+    step: int,
+    left: tuple[Floats, int],
+    out: tuple[Floats, int],
+    shape: tuple[int, int, int],
+    tokens: tuple[Integers, int],
+) -> None:
+    """out = left · the direction's panels, while the next `tokens`, rows plus an offset, are fetched.
+
+    Every other step takes the panels in reverse, and so starts on those that are still in the cache.
+    """
+    (source, pitch), (target, out_pitch), (rows, columns, depth) = left, out, shape
+    panels = job.backwards.panels if direction else job.forwards.panels
+    count, turn, share = (columns + COLUMNS - 1) // COLUMNS, 1 - step % 2 * 2, (depth + ROWS - 1) // ROWS
+    for taken in range(count):
+        column = (taken if turn > 0 else count - 1 - taken) * COLUMNS
+        panel, row, line = panels + column * depth, 0, 0
+        while row < rows:
+            # The first few tiles each fetch a column of lines of the next panel.
+            ahead = turn * depth * COLUMNS + line if (line < COLUMNS) & (taken + 1 < count) else 0
+            corner, place = (source + row * pitch, pitch), target + (row * out_pitch + column)
+            if rows - row > ROWS - 2:
+                sums = full(0.0, _BLOCK)
+                for i in range(ROWS):  # a token at a time: a burst would stall
+                    token = tokens[0][min(row + i, rows - 1)] + tokens[1]
+                    _fetch_token(job, direction, token, column, count * COLUMNS)
+                    steps = range(i * share, min(depth, (i + 1) * share))
+                    sums = _accumulate(sums, _BLOCK, steps, corner, panel, panel + ahead)
+                store(place, sums, out_pitch)
+                row += ROWS
+            else:
+                two = _accumulate(full(0.0, _TWO_ROWS), _TWO_ROWS, range(depth), corner, panel, panel + ahead)
+                store(place, two, out_pitch)
+                row += 2
+            line += LINE
+
+
+@inline
+def _load_gates(gates: Floats, units: int, count: int) -> tuple[Tile, Tile, Tile, Tile]:
+    return (
+        load_part(gates, ROW, count),
+        load_part(gates + units, ROW, count),
+        load_part(gates + 2 * units, ROW, count),
+        load_part(gates + 3 * units, ROW, count),
+    )
+
+
+@inline
+def _store_gates(gates: Floats, units: int, count: int, values: tuple[Tile, Tile, Tile, Tile]) -> None:
+    for gate in range(4):
+        store_part(gates + gate * units, values[gate], count)
+
+
+@Kernel
+def _forward(job: RecurrenceJob, task: int, scratch: Floats) -> None:
+    (direction, group), units, pitch = divmod(task, job.groups), job.units, job.state_pitch
+    own = job.backwards if direction else job.forwards
+    states, cells, sums, rows = _scratch(job, scratch)
+    clear(scratch, pitch, 2 * job.height, pitch)
+    if job.first_states:
+        for member, place in enumerate(range(group, job.sequences, job.groups)):
+            for j in range(0, units, COLUMNS):
+                at, first = member * pitch + j, job.order[place] * units + j
+                store(states + at, load_part(job.first_states + first, ROW, units - j))
+                store(cells + at, load_part(job.first_cells + first, ROW, units - j if own.cells else 0))
+
+    for step in range(_length(job, group, 0)):
+        active = _find_rows(job, direction, group, step, rows)
+        depth = units if (step > 0) | bool(job.first_states) else 0  # a state of zeros adds nothing
+        shape = active, job.gates, depth
+        _multiply(job, direction, step, (states, pitch), (sums, job.gate_pitch), shape, (rows, 0))
+        for member in range(active):
+            row = rows[member]
+            for j in range(0, units, COLUMNS):
+                at, count = member * pitch + j, units - j
+                gates, recalled = own.gates + (row * job.gates + j), sums + (member * job.gate_pitch + j)
+                if own.previous:
+                    store_part(own.previous + (row * units + j), load(states + at, ROW), count)
+                if own.cells:
+                    x, h = _load_gates(gates, units, count), _load_gates(recalled, units, count)
+                    opened, cell, state = maths.lstm(
+                        (x[0] + h[0], x[1] + h[1], x[2] + h[2], x[3] + h[3]), load(cells + at, ROW)
+                    )
+                    _store_gates(gates, units, count, opened)
+                    store(cells + at, cell)
+                    store_part(own.cells + (row * units + j), cell, count)
+                else:
+                    state = maths.tanh(load_part(gates, ROW, count) + load(recalled, ROW))
+                    store_part(gates, state, count)
+                store(states + at, state)
+                store_part(job.outputs + ((row * job.directions + direction) * units + j), state, count)
+
+
+@inline
+def _unless_vanished(gradient: Tile) -> Tile:
+    return maths.where(abs(gradient) < _VANISHED, 0.0, gradient)
+
+
+@Kernel
+def _backward(job: RecurrenceJob, task: int, scratch: Floats) -> None:
+    (direction, group), units, pitch = divmod(task, job.groups), job.units, job.state_pitch
+    own = job.backwards if direction else job.forwards
+    dstates, dcells, dsums, rows = _scratch(job, scratch)
+    # The multiply goes a few rows past the active ones. Those stay 0, as a sequence's last step needs.
+    clear(scratch, pitch, 2 * job.height, pitch)
+    clear(dsums, job.gate_pitch, job.height, job.gates)
+
+    for step in range(_length(job, group, 0) - 1, -1, -1):
+        active = _find_rows(job, direction, group, step, rows)
+        for member in range(active):
+            row = rows[member]
+            for j in range(0, units, COLUMNS):
+                at, count = member * pitch + j, units - j
+                gates, kept = own.gates + (row * job.gates + j), dsums + (member * job.gate_pitch + j)
+                dout = load_part(job.outputs + ((row * job.directions + direction) * units + j), ROW, count)
+                dstate = dout + _unless_vanished(load(dstates + at, ROW))
+                if own.cells:
+                    before = own.cells + ((row + 2 * direction - 1) * units + j)
+                    dgates, dcell = maths.lstm_backward(
+                        _load_gates(gates, units, count),
+                        load_part(before, ROW, count if step else 0),
+                        load_part(own.cells + (row * units + j), ROW, count),
+                        dstate,
+                        load(dcells + at, ROW),
+                    )
+                    _store_gates(gates, units, count, dgates)
+                    _store_gates(kept, units, count, dgates)
+                    store(dcells + at, _unless_vanished(dcell))
+                else:
+                    state = load_part(gates, ROW, count)
+                    dsum = dstate * (1.0 - state * state)
+                    store_part(gates, dsum, count)
+                    store(kept, dsum)
+        if step:
+            shape, earlier = (active, units, job.gates), (rows, 2 * direction - 1)
+            _multiply(job, direction, step, (dsums, job.gate_pitch), (dstates, pitch), shape, earlier)
+
+
+class CutJob(NamedTuple):
+    weight: Floats  # [depth, columns]
+    panels: Floats
+    depth: int
+    columns: int
+
+
+@Kernel
+def _cut(job: CutJob, task: int, scratch: Floats) -> None:
+    column = task * COLUMNS
+    for k in range(job.depth):
+        values = load_part(job.weight + (k * job.columns + column), ROW, job.columns - column)
+        store(job.panels + (task * job.depth + k) * COLUMNS, values)
+
+
+def _untransposed_panels(weight: Buffer) -> Buffer:
+    depth, columns = weight.shape
+    panels = empty((pieces(columns, COLUMNS), depth, COLUMNS))
+    _cut(CutJob(weight, panels, depth, columns), len(panels))
+    return panels
+
+
+def _launch(
+    kernel: Kernel[RecurrenceJob], problem: Recurrence, panels: list[Buffer], outputs: Buffer
+) -> None:
+    directions = [
+        DirectionJob(packed, each.gates, each.cells, each.previous)
+        for packed, each in zip(panels, problem.directions, strict=True)
+    ]
+    (gates, units), sequences = problem.directions[0].weight.data.shape, len(problem.order)
+    at_once = pieces(TEAM.size, len(directions))
+    groups = min(pieces(sequences, at_once * _MOST_SEQUENCES) * at_once, pieces(sequences, 2))
+    height = pieces(sequences, max(1, groups)) + 1
+    # An odd count of lines spreads a column of them over all the cache's sets.
+    pitches = [(pieces(size, COLUMNS) * COLUMNS // LINE | 1) * LINE for size in (units, gates)]
+    job = RecurrenceJob(
+        directions[0],
+        directions[-1],
+        outputs,
+        problem.first_states,
+        problem.first_cells,
+        problem.spans.bounds,
+        problem.order,
+        sequences,
+        len(outputs),
+        len(directions),
+        units,
+        gates,
+        groups,
+        height,
+        *pitches,
+    )
+    kernel(job, groups * len(directions), height * (2 * pitches[0] + pitches[1] + 1))
+
+
+def recur(problem: Recurrence, out: Buffer) -> None:
+    _launch(_forward, problem, [panels_of(each.weight, False) for each in problem.directions], out)
+
+
+def recur_backward(problem: Recurrence, dout: Buffer) -> None:
+    _launch(_backward, problem, [_untransposed_panels(each.weight.data) for each in problem.directions], dout)
