@@ -76,9 +76,10 @@ def resumed(trial: Trial, gates: int, lengths: Sequence[int], units: int) -> Non
 
 _FIXED = [
     {"lengths": [3, 0, 5, 1, 2], "units": 11, "directions": 2},
-    {"lengths": [4, 2], "units": 16},
-    {"lengths": [2, 0, 3, 1] * 14, "units": 67, "directions": 2, "magnitude": 30.0},
+    {"lengths": [9], "units": 5},
     {"lengths": [0, 0], "units": 1},
+    {"lengths": [2, 1], "units": 3, "directions": 2, "magnitude": 30.0},
+    {"lengths": [2, 0, 3, 1] * 14, "units": 67, "directions": 2},
     {"lengths": [40], "units": 128, "magnitude": 1e-3},
 ]
 _LENGTHS, _UNITS = strategies.lengths(20, 15), strategies.sizes(4, 140)
@@ -92,11 +93,18 @@ _CASES = st.fixed_dictionaries(
 )
 
 PROPERTIES = {
-    "lstm": Property(partial(through_time, 4), _FIXED, _CASES),
+    "lstm": Property(
+        partial(through_time, 4), [{"lengths": [4, 2], "units": 16, "directions": 2}, *_FIXED], _CASES
+    ),
     "rnn": Property(partial(through_time, 1), _FIXED, _CASES),
     "recur_resumed": Property(
         resumed,
-        [{"gates": 4, "lengths": [1, 0, 3, 1, 1], "units": 9}, {"gates": 1, "lengths": [1, 2], "units": 72}],
+        [
+            {"gates": 4, "lengths": [1, 0, 3, 1, 1], "units": 9},
+            {"gates": 1, "lengths": [1, 2], "units": 13},
+            {"gates": 4, "lengths": [1, 1], "units": 8},
+            {"gates": 1, "lengths": [1], "units": 259},
+        ],
         st.fixed_dictionaries({"gates": st.sampled_from([1, 4]), "lengths": _LENGTHS, "units": _UNITS}),
     ),
 }

@@ -13,6 +13,7 @@ from numbaformer.kernels.cuda import (
     layer_norm,
     linear,
     partials,
+    recurrence,
     rotary,
     rows,
     softmax,
@@ -21,12 +22,26 @@ from numbaformer.kernels.cuda import (
 
 SIDES = (linear.SMALL, linear.LARGE)
 ATTENTION = (attention.attention_kernel, attention.query_gradient_kernel, attention.key_gradient_kernel)
-CHOICES = {
+PRODUCTS = {
     linear.linear_kernel: list(product(SIDES, (False, True))),
     linear.weight_gradient_kernel: list(product(SIDES)),
     **{definition: list(product(attention.HEAD_SIZES, (True, False))) for definition in ATTENTION},
 }
-MODULES = adamw, attention, embed, epilogue, layer_norm, linear, partials, rotary, rows, softmax, swiglu
+CHOICES = PRODUCTS | dict.fromkeys([recurrence.recur_kernel, recurrence.recur_backward_kernel], ((4,), (1,)))
+MODULES = (
+    adamw,
+    attention,
+    embed,
+    epilogue,
+    layer_norm,
+    linear,
+    partials,
+    recurrence,
+    rotary,
+    rows,
+    softmax,
+    swiglu,
+)
 DEFINITIONS = [
     definition
     for module in MODULES

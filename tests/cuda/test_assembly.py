@@ -1,14 +1,14 @@
 import pytest
 
 from numbaformer.kernels import PRECISIONS
-from numbaformer.kernels.cuda import program
+from numbaformer.kernels.cuda import program, recurrence
 from numbaformer.kernels.cuda.program import Variant, ptx_of
-from tests.cuda.catalogue import ATTENTION, CHOICES, DEFINITIONS, assemble, spilled_bytes
+from tests.cuda.catalogue import ATTENTION, CHOICES, DEFINITIONS, PRODUCTS, assemble, spilled_bytes
 
 CAPABILITIES = [(8, 0), (9, 0)]
 HOT = [
     (definition, choices)
-    for definition, options in CHOICES.items()
+    for definition, options in PRODUCTS.items()
     for choices in options
     if definition not in ATTENTION or choices[0] <= 64
 ]
@@ -43,7 +43,13 @@ def test_hot_kernels_use_tensor_cores_and_spill_nothing(definition, choices, cap
     assert "serialized" not in report
 
 
-@pytest.mark.parametrize("definition", CHOICES, ids=name)
+@pytest.mark.parametrize("definition", [recurrence.recur_kernel, recurrence.recur_backward_kernel], ids=name)
+def test_the_lstms_kernels_spill_nothing(definition):
+    ptx = ptx_of(definition, Variant("bfloat16", (8, 0), True), 4)
+    assert spilled_bytes(assemble(ptx, "sm_80")[1]) == 0
+
+
+@pytest.mark.parametrize("definition", PRODUCTS, ids=name)
 def test_only_tf32_puts_float32_through_the_tensor_cores(definition):
     exact, rounded = (
         ptx_of(definition, Variant(p, (9, 0), True), *CHOICES[definition][0]) for p in ("float32", "tf32")

@@ -1,6 +1,7 @@
 """Whole models through the back end's host code, beside the CPU."""
 
 from ctypes import byref, c_ulonglong, c_void_p
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -99,6 +100,19 @@ def test_cached_decoding_with_reordering_follows_the_cpu(gpu):
         return np.concatenate(logits)
 
     np.testing.assert_allclose(decode("cuda"), decode("cpu"), atol=2e-5)
+
+
+def test_an_lstm_translator_trains_and_decodes_as_on_the_cpu(gpu):
+    def results(device):
+        model = nf.Seq2Seq(replace(CONFIG, recurrence="lstm", positions="none", ffn_width=16))
+        optimiser, run = nf.AdamW(lr=0.01, eps=1e-4), nf.Decoding(device)
+        losses = train(nf.Trainer(model, optimiser, device=device), "Seq2Seq", [0])
+        memory = model.encode(nf.Run(device).tokens([[1, 2, 3], [4]]))
+        model.decode(run.tokens([[1, 2], [3]]), memory)
+        run.reorder([1, 0, 0])
+        return [*losses, *model.decode(run.tokens([[5], [6], [7]]), memory).numpy().ravel()]
+
+    np.testing.assert_allclose(results("cuda"), results("cpu"), atol=2e-4)
 
 
 def test_berts_and_llamas_layers_and_the_other_heads_follow_the_cpu(gpu):

@@ -183,7 +183,7 @@ def test_layer_norm_keeps_small_differences_between_large_values(tmp_path):
 
 
 def test_every_op_has_a_rule_with_its_own_arguments():
-    for name in set(ops.__all__) - {"custom_op", "cross_entropy"}:
+    for name in set(ops.__all__) - {"custom_op", "cross_entropy", "RecurrentWeights"}:
         op = inspect.unwrap(getattr(ops, name))
         own, rule = (list(inspect.signature(f).parameters.values()) for f in (op, RULES[op]))
         assert [(p.name, p.kind, p.default) for p in own] == [(p.name, p.kind, p.default) for p in rule[1:]]

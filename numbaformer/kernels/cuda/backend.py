@@ -12,6 +12,7 @@ from numbaformer.kernels.cuda import (
     epilogue,
     layer_norm,
     linear,
+    recurrence,
     rotary,
     rows,
     softmax,
@@ -66,6 +67,8 @@ class CudaBackend(Gpu):
     embed_backward = embed.embed_backward
     embed = embed.embed
     attention_backward = attention.attention_backward
+    recur = recurrence.recur
+    recur_backward = recurrence.recur_backward
     cross_entropy = softmax.cross_entropy
     best_candidates = softmax.best_candidates
     mean_rows = rows.mean_rows
