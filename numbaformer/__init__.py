@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     import numbaformer.functional as functional
-    from numbaformer import export, nn, ops, reference, testing
+    from numbaformer import export, nn, ops, plots, reference, testing
     from numbaformer.core.decoding import Decoding
     from numbaformer.core.layout import Paired
     from numbaformer.core.module import Module, Parameter
@@ -34,7 +34,7 @@ if TYPE_CHECKING:
     from numbaformer.training.profile import Profile
     from numbaformer.training.trainer import Trainer
 
-_SUBMODULES = {name: name for name in ("export", "functional", "nn", "ops", "reference", "testing")}
+_SUBMODULES = {name: name for name in ("export", "functional", "nn", "ops", "plots", "reference", "testing")}
 _SUBMODULES["schedules"] = "training.schedules"
 _HOMES = {
     "core.decoding": ("Decoding",),
@@ -58,8 +58,8 @@ __all__ = [
     "AdamW", "Classifier", "Config", "Decoding", "DeviceError", "Encoder", "Error", "InputError",
     "LanguageModel", "Loss", "MaskedLanguageModel", "Model", "Module", "Paired", "Parameter", "Pipeline",
     "Profile", "Run", "Seq2Seq", "Tagger", "Tensor", "Tokens", "Trainer", "Training", "custom_op", "export",
-    "functional", "generate", "load", "load_weights", "nn", "ops", "reference", "save_weights", "schedules",
-    "testing", "train",
+    "functional", "generate", "load", "load_weights", "nn", "ops", "plots", "reference", "save_weights",
+    "schedules", "testing", "train",
 ]  # fmt: skip
 
 

@@ -9,8 +9,10 @@ from typing import NoReturn
 
 import typer
 
+from numbaformer.cli import plot
 from numbaformer.cli.check import check
 from numbaformer.cli.demo import demo
+from numbaformer.cli.examples import epilog
 from numbaformer.cli.predict import embed, predict
 from numbaformer.cli.train import ValidCommand, train
 from numbaformer.cli.use import evaluate, export
@@ -25,7 +27,16 @@ _app = typer.Typer(
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110},
 )
 for _command in (demo, train, predict, embed, evaluate, export, check):
-    _app.command(cls=ValidCommand if _command in (train, export) else None)(_command)
+    _kind = ValidCommand if _command in (train, export) else None
+    _app.command(cls=_kind, epilog=epilog(_command.__name__))(_command)
+_plot = typer.Typer(
+    help="Draw a model's attention, its position encoding or its training.",
+    epilog=epilog("plot"),
+    no_args_is_help=True,
+)
+for _picture in (plot.attention, plot.positions, plot.history):
+    _plot.command(epilog=epilog(f"plot {_picture.__name__}"))(_picture)
+_app.add_typer(_plot, name="plot")
 
 
 class _Notes(logging.Handler):

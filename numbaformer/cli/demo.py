@@ -11,7 +11,8 @@ from numbaformer.text.grammar import HELD_OUT, sentence_pairs
 
 def demo(
     out: Annotated[
-        Path | None, option("DIR", "Keep the data, the model and its export in this folder.")
+        Path | None,
+        option("DIR", "Keep the data, the model and its export in this folder. [default: keep nothing]"),
     ] = None,
 ) -> None:
     """Train a small English-Chinese translator on synthetic data, export it, and run both."""
@@ -19,6 +20,7 @@ def demo(
         _demonstrate(out)
         print(f"\nThe data, the model and its export are in {out}. Try the model:\n")
         print(f"    numbaformer predict {out / 'model'}")
+        print(f'    numbaformer plot attention {out / "model"} "{HELD_OUT[0]}" --out attention.png')
     else:
         with TemporaryDirectory(ignore_cleanup_errors=True) as folder:
             _demonstrate(Path(folder))

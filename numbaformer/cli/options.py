@@ -24,11 +24,16 @@ Precision = Annotated[
 ]
 Threads = Annotated[int | None, option("N", "How many processor threads to use. [default: all]")]
 Columns = Annotated[
-    str | None, option("A,B[,C]", "A table's columns: names or numbers from 1, the target last.")
+    str | None,
+    option("A,B[,C]", "A table's columns: names or numbers from 1, the target last. [default: detected]"),
 ]
 Header = Annotated[
     bool | None,
-    typer.Option("--header/--no-header", help="Whether row 1 names the columns.", show_default=False),
+    typer.Option(
+        "--header/--no-header",
+        help="Whether row 1 names the columns. [default: detected]",
+        show_default=False,
+    ),
 ]
 Encoding = Annotated[str | None, option("NAME", "The files' encoding, such as gb18030. [default: detected]")]
 Beams = Annotated[int | None, option("N", "The width of beam search. [default: 1, which is greedy]")]

@@ -1,7 +1,8 @@
 """Whole tasks: train a model from files, load one, and use it on text."""
 
+from numbaformer.pipeline.inspection import Inspection
 from numbaformer.pipeline.loading import load
 from numbaformer.pipeline.pipeline import Pipeline
 from numbaformer.pipeline.training import train
 
-__all__ = ["Pipeline", "load", "train"]
+__all__ = ["Inspection", "Pipeline", "load", "train"]

@@ -13,6 +13,7 @@ from numbaformer.errors import InputError
 from numbaformer.models import Model, storage
 from numbaformer.pipeline.clients import write_client_files
 from numbaformer.pipeline.folders import CONFIG, TOKENIZER, check_vacant
+from numbaformer.pipeline.inspection import Inspection, inspect
 from numbaformer.pretrained import checkpoint
 from numbaformer.search import Generation
 from numbaformer.tasks.base import Engine, Prediction, Task, Text
@@ -68,6 +69,16 @@ class Pipeline:
         embedder, texts = Embed.of(self.task), _checked(texts)
         found = embedder.vectors(self.engine, texts or [""], per_token)  # which gives even no texts a width
         return (found if per_token else np.stack(found))[: len(texts)]
+
+    def inspect(self, text: Text, target: str | None = None) -> Inspection:
+        """The tokens of one text or a pair, and what each layer computes for them.
+
+        A translator follows `target`, or else its own greedy translation.
+        """
+        if not isinstance(target, str | None):
+            raise InputError(f"the target is {target!r:.40}, not a string")
+        precision = getattr(self.engine, "precision", "float32")
+        return inspect(self.task, self.model, precision, _checked([text], pairs=True)[0], target)
 
     def evaluate(
         self,

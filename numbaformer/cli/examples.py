@@ -1,0 +1,30 @@
+"""The examples that end each command's `--help`."""
+
+EXAMPLES = {
+    "demo": ["demo --out demo"],
+    "train": [
+        "train translate train.en train.de --out translator --epochs 10",
+        "train classify reviews.csv --from sentence-transformers/all-MiniLM-L6-v2 --out sentiment",
+    ],
+    "predict": [
+        "predict translator test.en --beams 5",
+        "predict sentiment reviews.csv --columns text --out labelled.csv",
+    ],
+    "embed": ["embed sentence-transformers/all-MiniLM-L6-v2 sentences.txt --out vectors.npy"],
+    "evaluate": ["evaluate translator test.en test.de --beams 5"],
+    "export": ["export translator --out translator-onnx --int8"],
+    "check": ["check --precision bfloat16 --examples 100"],
+    "plot": ["plot history translator --out history.png"],
+    "plot attention": [
+        'plot attention demo/model "Why do we work?" --out cross.png',
+        'plot attention distilbert/distilgpt2 "The cat sat on the mat" --layer 5 --head 12 --out head.png',
+    ],
+    "plot positions": ["plot positions --out positions.png", "plot positions demo/model --out positions.png"],
+    "plot history": ["plot history translator translator-lstm --against minutes --out race.png"],
+}
+
+
+def epilog(command: str) -> str:
+    """The backspace keeps the help's formatter from joining the lines."""
+    lines = EXAMPLES[command]
+    return f"\b\nExample{'s' * (len(lines) > 1)}:\n" + "\n".join(f"  numbaformer {line}" for line in lines)

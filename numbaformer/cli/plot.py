@@ -1,0 +1,101 @@
+"""`numbaformer plot`."""
+
+import io
+import logging
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from numbaformer.cli.options import Device, Precision, Threads, given, option
+from numbaformer.errors import InputError
+
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
+
+log = logging.getLogger(__name__)
+
+_MAKER = "numbaformer plot"  # in a picture's metadata, which is how a later command knows it may replace it
+_MAKER_KEYS = {".png": "Software", ".svg": "Creator", ".pdf": "Creator"}
+_NATIVE = "A folder that train wrote, or a Hugging Face name or folder."
+
+Picture = Annotated[Path, option("PNG", "The picture to write: .png, .svg or .pdf.")]
+
+
+def attention(
+    model: Annotated[str, typer.Argument(metavar="MODEL", help=_NATIVE)],
+    text: Annotated[str, typer.Argument(metavar="TEXT", help="What the model reads.")],
+    out: Picture,
+    kind: Annotated[
+        str | None, option("NAME", "encoder, decoder or cross. [default: the last of those that it has]")
+    ] = None,
+    layer: Annotated[str | None, option("N[,N]|all", "Layers, counted from 1. [default: the last]")] = None,
+    head: Annotated[str | None, option("N[,N]|all", "Heads, counted from 1. [default: all]")] = None,
+    target: Annotated[
+        str | None, option("TEXT", "The translation to follow. [default: the model's own]")
+    ] = None,
+    pair: Annotated[str | None, option("TEXT", "A second text, for an encoder. [default: none]")] = None,
+    device: Device = None,
+    precision: Precision = None,
+    threads: Threads = None,
+) -> None:
+    """Draw attention as a heat map for each layer and head."""
+    _check_destination(out)
+    from numbaformer import pipeline, plots
+
+    pipe = pipeline.load(model, **given(device=device, precision=precision, threads=threads))
+    options = given(target=target, kind=kind, layer=layer, head=head)
+    _save(plots.attention(pipe, text if pair is None else (text, pair), **options), out)
+
+
+def positions(
+    out: Picture,
+    model: Annotated[
+        str | None, typer.Argument(metavar="MODEL", help=f"{_NATIVE} [default: the 2017 paper's table]")
+    ] = None,
+    length: Annotated[
+        int | None, option("N", "How many positions. [default: 100, or the model's limit if less]")
+    ] = None,
+    width: Annotated[int | None, option("N", "Features a position, with no MODEL. [default: 128]")] = None,
+    features: Annotated[
+        str | None, option("N[,N]", "Those to draw as curves, counted from 0. [default: four, fast to slow]")
+    ] = None,
+) -> None:
+    """Draw the position encoding as a heat map and as curves."""
+    _check_destination(out)
+    from numbaformer import pipeline, plots
+
+    pipe = None if model is None else pipeline.load(model)
+    _save(plots.positions(pipe, length=length, width=width, features=features), out)
+
+
+def history(
+    folders: Annotated[list[str], typer.Argument(metavar="DIR", help="Folders that train wrote.")],
+    out: Picture,
+    against: Annotated[str, typer.Option(metavar="steps|minutes", help="The horizontal axis.")] = "steps",
+) -> None:
+    """Draw the losses and validation scores of one run or several."""
+    _check_destination(out)
+    from numbaformer import plots
+
+    _save(plots.history(folders, against=against), out)
+
+
+def _check_destination(out: Path) -> None:
+    if out.suffix.lower() not in _MAKER_KEYS:
+        raise InputError(f"--out must end in {' or '.join(_MAKER_KEYS)}, not be {out}")
+    if not out.parent.is_dir():
+        raise InputError(f"there is no folder {out.parent}")
+    if out.exists() and (
+        not out.is_file() or (out.stat().st_size and _MAKER.encode() not in out.read_bytes())
+    ):
+        raise InputError(f"{out} exists already, and plot did not draw it: choose another name")
+
+
+def _save(figure: "Figure", out: Path) -> None:
+    from numbaformer.core.files import write_whole
+
+    picture, suffix = io.BytesIO(), out.suffix.lower()
+    figure.savefig(picture, format=suffix[1:], dpi=100, metadata={_MAKER_KEYS[suffix]: _MAKER})
+    write_whole(out, picture.getvalue())
+    log.info(f"Wrote {out}.")

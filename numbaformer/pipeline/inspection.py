@@ -1,0 +1,192 @@
+"""What a model computes for one text. Ordinary runs keep none of it, so a run of its own takes copies."""
+
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from copy import copy
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Any, TypeAlias
+
+import numpy as np
+from numpy.typing import NDArray
+
+from numbaformer import nn, ops, reference, search
+from numbaformer.core.layout import Paired, Sequences
+from numbaformer.core.run import Run
+from numbaformer.core.tensor import Tensor
+from numbaformer.errors import InputError
+from numbaformer.kernels import maths
+from numbaformer.models import Encoder, LanguageModel, Model, Seq2Seq
+from numbaformer.models.engine import NativeEngine
+from numbaformer.ops.attention import mask_rule
+from numbaformer.tasks.base import Task, Text
+from numbaformer.tasks.embed import Embed
+from numbaformer.text.pieces import token_names
+
+Floats: TypeAlias = NDArray[np.float32]
+
+
+@dataclass(frozen=True, eq=False)
+class Attention:
+    """One layer's attention. With rotary positions, the queries and the keys have been turned."""
+
+    queries: Floats  # [heads, queries, head_size]
+    keys: Floats  # [key_heads, keys, head_size]
+    values: Floats  # [key_heads, keys, head_size]
+    gathered: Floats  # [heads, queries, head_size]: the kernel's weights · values
+    mask: NDArray[np.bool_]  # [queries, keys], True where a query may attend
+
+    @cached_property
+    def weights(self) -> Floats:
+        """`[heads, queries, keys]`. The kernel never holds this matrix, so it is worked out here."""
+        weights = reference.attention_weights(self.queries[None], self.keys[None], self.mask)
+        return np.asarray(weights[0], np.float32)
+
+
+@dataclass(frozen=True, eq=False)
+class Inspection:
+    """Each list of `Attention` has one for each layer, and is empty if the model has none of that kind.
+
+    A stack's states are `[tokens, width]`: the embeddings, and then what each layer gives, the last after
+    any final norm. A translator's decoder reads every target token but the last.
+    """
+
+    ids: list[int]
+    tokens: list[str]
+    target_ids: list[int]
+    target_tokens: list[str]
+    encoder: list[Attention] = field(repr=False)
+    decoder: list[Attention] = field(repr=False)
+    cross: list[Attention] = field(repr=False)
+    encoder_states: list[Floats] = field(repr=False)
+    decoder_states: list[Floats] = field(repr=False)
+
+
+def inspect(task: Task, model: Model, precision: str, text: Text, target: str | None) -> Inspection:
+    if not isinstance(model, Encoder | LanguageModel | Seq2Seq):
+        raise InputError(f"a {type(model).__name__} has no encoder or decoder to inspect")
+    if target is not None and not isinstance(model, Seq2Seq):
+        raise InputError(f"only a translator takes a target, and this model's task is {task.name}")
+    engine, run = _Listening(model, precision), _Watching(model.device, precision)
+    ids = _read(task, engine, text)
+    target_ids = _write(task, engine, ids, target) if isinstance(model, Seq2Seq) else []
+    states: dict[str, list[Floats]] = {"encoder": [], "decoder": []}
+    model = copy(model)  # which shares its weights
+    for name, kept in states.items():
+        if isinstance(stack := getattr(model, name, None), nn.Stack):
+            setattr(model, name, _watched(stack, kept))
+    encoder: list[Attention] = []
+    if isinstance(model, LanguageModel):
+        states["decoder"].append(model.decode(run.tokens([ids])).numpy())
+    else:
+        memory = model.encode(run.tokens([ids]))
+        states["encoder"].append(memory.numpy())
+        encoder, run.own = run.own, []
+        if isinstance(model, Seq2Seq):
+            states["decoder"].append(model.decode(run.tokens([target_ids[:-1]]), memory).numpy())
+    tokens, target_tokens = (token_names(task.tokenizer, each) for each in (ids, target_ids))
+    return Inspection(
+        list(ids), tokens, target_ids, target_tokens, encoder, run.own, run.cross, *states.values()
+    )
+
+
+class _Watching(Run):
+    """Inference on one sequence, which keeps what goes into attention and what comes out."""
+
+    def __init__(self, device: str, precision: str) -> None:
+        super().__init__(device, precision)
+        self.own: list[Attention] = []
+        self.cross: list[Attention] = []
+
+    def apply(self, function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        out = super().apply(function, args, kwargs)
+        if function.__name__ == "self_attention":
+            queries, pairs = np.split(args[0].numpy(), [out.width], axis=1)
+            rule = mask_rule(kwargs.get("causal", False), kwargs.get("window"))
+            self.own.append(_in_heads(queries, pairs, out.numpy(), kwargs["heads"], rule))
+        elif function.__name__ == "cross_attention":
+            queries, pairs = args[0].numpy(), ops.linear(*args[1:]).numpy()  # the op projects its memory
+            self.cross.append(_in_heads(queries, pairs, out.numpy(), kwargs["heads"], mask_rule(False, None)))
+        return out
+
+
+def _in_heads(queries: Floats, pairs: Floats, out: Floats, heads: int, rule: tuple[int, int]) -> Attention:
+    keys, values = np.split(pairs, 2, axis=1)
+    size = queries.shape[1] // heads
+    q, k, v, gathered = (x.reshape(len(x), -1, size).swapaxes(0, 1) for x in (queries, keys, values, out))
+    mask = maths.visible(np.arange(len(queries))[:, None], np.arange(len(keys)), *rule)
+    return Attention(q, k, v, gathered, mask)
+
+
+def _watched(stack: nn.Stack, inputs: list[Floats]) -> nn.Stack:
+    """The same stack, but for noting what enters each block."""
+
+    def watch(block: Callable[..., Tensor]) -> Callable[..., Tensor]:
+        def call(x: Tensor, *memory: Tensor) -> Tensor:
+            inputs.append(x.numpy())
+            return block(x, *memory)
+
+        return call
+
+    twin = copy(stack)
+    twin.blocks = [watch(block) for block in stack.blocks]
+    return twin
+
+
+class _Listening(NativeEngine):
+    """Notes the ids that a task asks logits for: a tagger, say, cuts words apart before it encodes them."""
+
+    heard: Sequence[list[int]] = ()
+
+    def logits(self, sequences: Sequences, chosen: NDArray[np.bool_] | None = None) -> Floats:
+        lists = [ids if isinstance(ids, list) else list(map(int, ids)) for ids in sequences]
+        self.heard = [*self.heard, *lists]
+        return super().logits(sequences, chosen)
+
+
+def _read(task: Task, engine: _Listening, text: Text) -> list[int]:
+    """The ids that the model gets when it predicts from this text."""
+    texts, is_prompt = [text] if isinstance(text, str) else list(text), task.name == "lm"
+    if len(texts) != 1 and (len(texts) != 2 or not isinstance(engine.model, Encoder)):
+        raise InputError(f"give one text, or to an encoder a pair; not {len(texts)} to a {task.name} model")
+    texts = [part if is_prompt else part.strip() for part in texts]
+    texts = [part.lower() for part in texts] if isinstance(task, Embed) and task.lower_case else texts
+    encoded = [_encode(task, part, "text") for part in texts]
+    ids, first, second = task.tokenizer.frame(*encoded)
+    ids = ids[: first + len(encoded[0])] if is_prompt else ids
+    _check_length(task, len(ids), "text")
+    if task.name == "classify" or (task.name == "tag" and isinstance(text, str)):
+        task.predict(engine, [text])
+    elif task.name == "mlm" and isinstance(text, str):
+        with suppress(InputError):  # it has no mask to fill
+            task.predict(engine, [text])
+    if len(engine.heard) > 1:
+        raise InputError(f"the text is too long to inspect: the model reads {task.max_length} tokens at once")
+    return engine.heard[0] if engine.heard else Paired(ids, second)
+
+
+def _write(task: Task, engine: NativeEngine, source: list[int], target: str | None) -> list[int]:
+    """The target between its start and end tokens. By default it is the model's own greedy translation."""
+    start, end, rule = task.tokenizer.start_id, task.tokenizer.end_id, task.generation
+    if target is not None:
+        ids = _encode(task, target.strip(), "target")
+        _check_length(task, len(ids) + 1, "target")
+        return [start, *ids, end]
+    limit = min(task.max_length, rule.length_ratio * len(source) + rule.spare_tokens) if rule else 1
+    [found] = search.generate(engine, [[start]], [source], limits=limit, end=end, strategy=search.Strategy())
+    return [start, *found.tokens, *[end] * found.ended]
+
+
+def _encode(task: Task, text: str, name: str) -> list[int]:
+    try:
+        text.encode()
+    except UnicodeEncodeError as error:
+        raise InputError(f"character {error.start + 1} of the {name} is not valid Unicode") from None
+    if not (ids := task.tokenizer.encode(text, special_tokens=False)):
+        raise InputError(f"the {name} is empty")
+    return ids
+
+
+def _check_length(task: Task, tokens: int, name: str) -> None:
+    if tokens > task.max_length:
+        raise InputError(f"the {name} has {tokens:,} tokens, but the model reads at most {task.max_length:,}")
