@@ -31,16 +31,24 @@ def demo(
 def _demonstrate(folder: Path) -> None:
     from numbaformer import pipeline
     from numbaformer.export import to_onnx
+    from numbaformer.text.tokenizer import Tokenizer
 
     data, model, exported = folder / "pairs.tsv", folder / "model", folder / "onnx"
-    if found := [path.name for path in (model, exported, data) if path.exists()]:
+    vocabulary = folder / "vocabulary.json"
+    if found := [path.name for path in (model, exported, data, vocabulary) if path.exists()]:
         raise InputError(f"{folder} already holds {' and '.join(found)}: choose another folder")
     pairs, (question, answer) = sentence_pairs(), HELD_OUT
     folder.mkdir(parents=True, exist_ok=True)
     data.write_text("".join(f"{english}\t{chinese}\n" for english, chinese in pairs), encoding="utf-8")
+    # English words, and Chinese characters: tokens never merge across a punctuation mark. Left alone, so
+    # small a grammar would make one token of half a sentence.
+    texts = [text for english, chinese in pairs for text in (english, "。".join(chinese))]
+    Tokenizer.learn(texts, vocab_size=1000).save(vocabulary)
     print(f"1. Training on {len(pairs):,} synthetic English-Chinese pairs from a small grammar.")
     print(f'   "{question}" is not among them. The first run also compiles the kernels.', flush=True)
-    native = pipeline.train("translate", data, out=model, width=64, layers=2, epochs=10, lr=3e-3)
+    native = pipeline.train(
+        "translate", data, out=model, tokenizer=vocabulary, width=64, layers=2, epochs=5, lr=3e-3
+    )
     print("2. Exporting to ONNX, and checking the graphs in ONNX Runtime.", flush=True)
     to_onnx(native, exported)
     print("3. Translating the sentence that the model never saw.\n")

@@ -58,18 +58,20 @@ def attention(
     queries, keys = _labels(found, kind)
     side = _checked_side(rows, columns, len(queries), len(keys))
 
+    weights = [np.ma.array(stack[n - 1].weights[h - 1], mask=~stack[n - 1].mask) for n, h in maps]
+    if math.isnan(highest := float(np.max([each.max() for each in weights]))):
+        raise InputError("the model's attention is not numbers: its weights are damaged or have diverged")
+
     lettering = Lettering([*queries, *keys])
     queries, keys = ([lettering.spell(label) for label in labels] for labels in (queries, keys))
     cell = float(np.clip(12 / side, 0.12, 0.4))  # inches
     points = min(11.0, 58 * cell)
-    upright = _inches(keys, points) <= cell
-    width = columns * max(1.1, cell * len(keys) + 0.15) + _inches(queries, points) + 1.3
-    height = rows * (cell * len(queries) + 0.35) + (0.2 if upright else _inches(keys, points)) + 0.8
-    figure = Figure((max(width, 4), max(height, 2)), layout="constrained")
-    weights = [np.ma.array(stack[n - 1].weights[h - 1], mask=~stack[n - 1].mask) for n, h in maps]
-    highest = max(float(each.max()) for each in weights)
-    if math.isnan(highest):
-        raise InputError("the model's attention is not numbers: its weights are damaged or have diverged")
+    left, under = (max(_inches(label, points) for label in labels) for labels in (queries, keys))
+    # The eye can follow a few tokens across the grid, and a great many labels take long to draw.
+    label_each = len(keys) >= 10 and len(maps) * len(keys) <= MOST_TOKENS
+    width = columns * max(1.1, cell * len(keys) + 0.15) + left * (columns if label_each else 1) + 1.3
+    height = rows * (cell * len(queries) + 0.35) + under * (rows if label_each else 1) + 0.8
+    figure = Figure((max(width, 4), max(height, 2.5)), layout="constrained")
     grid, style = figure.add_gridspec(rows, columns), {"fontsize": points, **lettering.style}
     for index, (number, head_number) in enumerate(maps):
         axes = figure.add_subplot(grid[index], xticks=[], yticks=[])
@@ -78,10 +80,12 @@ def attention(
         )
         axes.set_title(f"layer {number}, head {head_number}", fontsize=9, y=1, pad=4)
         axes.tick_params(length=0)
-        if index % columns == 0:
+        if label_each or index % columns == 0:
             axes.set_yticks(range(len(queries)), queries, **style)
-        if index + columns >= len(maps):  # nothing is under it
-            axes.set_xticks(range(len(keys)), keys, rotation=0 if upright else 90, **style)
+        if label_each or index + columns >= len(maps):  # nothing is under it
+            axes.set_xticks(range(len(keys)), keys, **style)
+            for label in axes.get_xticklabels():
+                label.set_rotation(0 if under <= cell or len(label.get_text()) == 1 else 90)
     figure.colorbar(image, ax=figure.axes, label="weight", pad=0.01, fraction=0.25 / width, aspect=6 * height)
     figure.suptitle(_TITLES[kind])
     figure.supxlabel("key: the token that is looked at", fontsize=10)
@@ -130,8 +134,6 @@ def _checked_side(rows: int, columns: int, queries: int, keys: int) -> int:
     return count * tokens
 
 
-def _inches(labels: list[str], points: float) -> float:
-    """About how long the longest label is."""
-    return (
-        max(sum(1 if east_asian_width(c) in "WF" else 0.62 for c in label) for label in labels) * points / 72
-    )
+def _inches(label: str, points: float) -> float:
+    """About how long a label is."""
+    return sum(1 if east_asian_width(c) in "WF" else 0.62 for c in label) * points / 72

@@ -13,9 +13,8 @@ log = logging.getLogger(__name__)
 
 _BUNDLED = "DejaVu Sans"  # it comes with matplotlib, and has no Chinese
 _ADVICE = (
-    "For Chinese, Japanese and Korean, install a CJK font: `apt install fonts-noto-cjk`, "
-    "`dnf install google-noto-sans-cjk-fonts`, or Noto Sans CJK from https://fonts.google.com/noto, "
-    "which has other scripts too."
+    "Install one, and draw again. https://fonts.google.com/noto has every script; for a CJK font on Linux, "
+    "run `apt install fonts-noto-cjk` or `dnf install google-noto-sans-cjk-fonts`."
 )
 
 
@@ -32,7 +31,8 @@ class Lettering:
                     name = FT2Font(path).family_name
                     if name not in font_manager.get_font_names():
                         font_manager.fontManager.addfont(path)
-                    families.append(name)
+                    simplified = name.replace("CJK JP", "CJK SC")  # Noto's file opens at its Japanese face
+                    families.append(simplified if simplified in font_manager.get_font_names() else name)
                     self._missing -= held
         if self._missing:
             some = " ".join(sorted(self._missing)[:8]) + " …" * (len(self._missing) > 8)
