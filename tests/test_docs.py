@@ -10,12 +10,13 @@ import pytest
 
 import numbaformer as nf
 from numbaformer.cli import main
-from numbaformer.text.grammar import sentence_pairs
+from numbaformer.text.grammar import HELD_OUT, sentence_pairs
 from tests.pretrained.checkpoints import edit, make
 
 ROOT = Path(__file__).parent.parent
 STAND_INS = {
     "sentence-transformers/all-MiniLM-L6-v2": ("Bert", "Model"),
+    "google-bert/bert-base-uncased": ("Bert", "ForMaskedLM"),
     "dslim/bert-base-NER": ("Bert", "ForTokenClassification"),
     "distilbert/distilbert-base-uncased": ("DistilBert", "ForMaskedLM"),
     "distilbert/distilgpt2": ("GPT2", "LMHeadModel"),
@@ -50,24 +51,46 @@ def hub(tmp_path_factory):
     return cache
 
 
-@pytest.mark.parametrize("page", ["translate", "classify", "tag", "lm", "mlm", "embed", "pretrained"])
-def test_a_tasks_commands_and_snippets_work_as_typed(page, hub, tmp_path, monkeypatch, capsys):
+@pytest.fixture
+def follow(hub, tmp_path, monkeypatch, capsys):
+    """Runs a page's first block of commands and then its snippets, and returns what the commands printed."""
     monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_CACHE", str(hub))
     monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_OFFLINE", True)
     monkeypatch.chdir(tmp_path)
     write_data(tmp_path)
-    text = (ROOT / "docs" / f"{page}.md").read_text("utf-8")
-    for line in filter(None, re.search(r"```sh\n(.*?)```", text, re.DOTALL)[1].splitlines()):
-        words = shlex.split(line)
-        typed = f"{words[1]}\n" if words[0] == "echo" else ""
-        monkeypatch.setattr(sys, "stdin", io.TextIOWrapper(io.BufferedReader(io.BytesIO(typed.encode()))))
-        with pytest.raises(SystemExit) as stopped:
-            main(words[words.index("numbaformer") + 1 :])
-        printed = capsys.readouterr()
-        assert stopped.value.code == 0, (line, printed.err)
-        assert not typed or printed.out.count("\n") == 1, line
-    for snippet in re.findall(r"```python\n(.*?)```", text, re.DOTALL):
-        exec(snippet, {"nf": nf})
+
+    def follow(page):
+        text, output = (ROOT / "docs" / f"{page}.md").read_text("utf-8"), ""
+        for line in filter(None, re.search(r"```sh\n(.*?)```", text, re.DOTALL)[1].splitlines()):
+            words = shlex.split(line)
+            typed = f"{words[1]}\n" if words[0] == "echo" else ""
+            monkeypatch.setattr(sys, "stdin", io.TextIOWrapper(io.BufferedReader(io.BytesIO(typed.encode()))))
+            capsys.readouterr()
+            with pytest.raises(SystemExit) as stopped:
+                main(words[words.index("numbaformer") + 1 :])
+            printed = capsys.readouterr()
+            assert stopped.value.code == 0, (line, printed.err)
+            assert not typed or printed.out.count("\n") == 1, line
+            output += printed.out
+        exec("\n".join(re.findall(r"```python\n(.*?)```", text, re.DOTALL)), {"nf": nf})
+        return output
+
+    return follow
+
+
+@pytest.mark.parametrize("page", ["translate", "classify", "tag", "lm", "mlm", "embed", "pretrained"])
+def test_a_tasks_commands_and_snippets_work_as_typed(page, follow):
+    follow(page)
+
+
+def test_the_demo_translates_its_held_out_sentence_and_the_pages_about_it_work_as_typed(follow):
+    output = follow("walkthrough")
+    assert output.count(HELD_OUT[1]) == 2
+    assert "synthetic" in output
+    assert "numbaformer train translate" in output
+    assert not any(text in Path("demo/pairs.tsv").read_text(encoding="utf-8") for text in HELD_OUT)
+    follow("plots")
+    assert {path.name for path in Path().glob("*.png")} >= {"cross.png", "positions.png", "history.png"}
 
 
 def test_the_python_references_snippets_run_in_order():

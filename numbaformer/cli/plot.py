@@ -58,7 +58,7 @@ def positions(
     ] = None,
     width: Annotated[int | None, option("N", "Features a position, with no MODEL. [default: 128]")] = None,
     features: Annotated[
-        str | None, option("N[,N]", "Those to draw as curves, counted from 0. [default: four, fast to slow]")
+        str | None, option("N[,N]", "Those to draw as curves, counted from 0. [default: four that differ]")
     ] = None,
 ) -> None:
     """Draw the position encoding as a heat map and as curves."""

@@ -47,6 +47,8 @@ def positions(
 
     count = table.shape[1]
     usual = sorted({count // 16 * 2, min(count // 16 * 2 + 1, count - 1), count // 8 * 2, count // 4 * 2})
+    if config and config.positions == "learned":  # most of whose features hardly vary
+        usual = sorted(np.argsort(-table.std(0))[:4].tolist())
     curves = chosen(usual if features is None else features, range(count), "feature")
     if len(curves) > MOST_CURVES:
         raise InputError(
@@ -56,7 +58,7 @@ def positions(
     figure = Figure((9, 6), layout="constrained")
     above, below = figure.subplots(2, sharex=True, height_ratios=(3, 2))
     reach = float(np.quantile(abs(table), 0.995)) or 1.0  # a learned table has a few huge values
-    image = above.imshow(table.T, "RdBu_r", vmin=-reach, vmax=reach, aspect="auto", interpolation="nearest")
+    image = above.imshow(table.T, "RdBu_r", vmin=-reach, vmax=reach, aspect="auto")
     above.set(title=title, ylabel="feature")
     figure.colorbar(image, cax=above.inset_axes((1.02, 0, 0.025, 1)), label="value")
     for feature in curves:

@@ -15,9 +15,8 @@ from numpy.typing import NDArray
 from numbaformer.errors import InputError
 from numbaformer.plots.lettering import Lettering
 from numbaformer.text.lines import FilePath, read_bytes
-from numbaformer.training.records import HISTORY
+from numbaformer.training.records import HISTORY, TIMES
 
-TIMES = "times.jsonl"
 MOST_RUNS = 10  # as many as there are colours
 _POINTS = 200  # on a curve of training loss; a longer run's steps are averaged in as many groups
 

@@ -17,7 +17,7 @@ from numbaformer.cli import main
 from numbaformer.cli.train import train
 from numbaformer.tasks.translate import Translate
 from numbaformer.text import stream
-from numbaformer.text.grammar import HELD_OUT, sentence_pairs
+from numbaformer.text.grammar import sentence_pairs
 from numbaformer.training.settings import Settings, read_toml
 
 PAIRS = sentence_pairs()[::29]
@@ -182,11 +182,3 @@ def test_check_prints_each_error_and_fails_if_a_kernel_does(run, monkeypatch, er
     assert code == status
     assert output.splitlines()[2].split()[:2] == ["attention", f"{error:.1e}"]
     assert ("attention" in errors) == bool(status)
-
-
-def test_the_demo_translates_its_held_out_sentence_on_both_paths(run, tmp_path):
-    status, output, _ = run("demo --out", tmp_path)
-    assert (status, output.count(HELD_OUT[1])) == (0, 2)
-    assert "synthetic" in output
-    assert "numbaformer train translate" in output
-    assert not any(text in (tmp_path / "pairs.tsv").read_text(encoding="utf-8") for text in HELD_OUT)
