@@ -10,7 +10,7 @@ from typing import Any, TypeAlias
 import numpy as np
 from numpy.typing import NDArray
 
-from numbaformer import nn, ops, reference, search
+from numbaformer import ops, reference, search
 from numbaformer.core.layout import Paired, Sequences
 from numbaformer.core.run import Run
 from numbaformer.core.tensor import Tensor
@@ -73,7 +73,7 @@ def inspect(task: Task, model: Model, precision: str, text: Text, target: str | 
     states: dict[str, list[Floats]] = {"encoder": [], "decoder": []}
     model = copy(model)  # which shares its weights
     for name, kept in states.items():
-        if isinstance(stack := getattr(model, name, None), nn.Stack):
+        if hasattr(stack := getattr(model, name, None), "blocks"):
             setattr(model, name, _watched(stack, kept))
     encoder: list[Attention] = []
     if isinstance(model, LanguageModel):
@@ -118,7 +118,7 @@ def _in_heads(queries: Floats, pairs: Floats, out: Floats, heads: int, rule: tup
     return Attention(q, k, v, gathered, mask)
 
 
-def _watched(stack: nn.Stack, inputs: list[Floats]) -> nn.Stack:
+def _watched(stack: Any, inputs: list[Floats]) -> Any:
     """The same stack, but for noting what enters each block."""
 
     def watch(block: Callable[..., Tensor]) -> Callable[..., Tensor]:
@@ -149,6 +149,10 @@ def _read(task: Task, engine: _Listening, text: Text) -> list[int]:
     texts, is_prompt = [text] if isinstance(text, str) else list(text), task.name == "lm"
     if len(texts) != 1 and (len(texts) != 2 or not isinstance(engine.model, Encoder)):
         raise InputError(f"give one text, or to an encoder a pair; not {len(texts)} to a {task.name} model")
+    if task.texts_at_once == (2,) and len(texts) == 1 and texts[0].count("\t") != 1:
+        raise InputError(
+            "this model takes a pair of texts: give the second with --pair, or in Python a tuple"
+        )
     texts = [part if is_prompt else part.strip() for part in texts]
     texts = [part.lower() for part in texts] if isinstance(task, Embed) and task.lower_case else texts
     encoded = [_encode(task, part, "text") for part in texts]

@@ -69,7 +69,7 @@ def attention(
     left, under = (max(_inches(label, points) for label in labels) for labels in (queries, keys))
     # The eye can follow a few tokens across the grid, and a great many labels take long to draw.
     label_each = len(keys) >= 10 and len(maps) * len(keys) <= MOST_TOKENS
-    width = columns * max(1.1, cell * len(keys) + 0.15) + left * (columns if label_each else 1) + 1.3
+    width = columns * max(1.25, cell * len(keys) + 0.15) + left * (columns if label_each else 1) + 1.3
     height = rows * (cell * len(queries) + 0.35) + under * (rows if label_each else 1) + 0.8
     figure = Figure((max(width, 4), max(height, 2.5)), layout="constrained")
     grid, style = figure.add_gridspec(rows, columns), {"fontsize": points, **lettering.style}

@@ -33,7 +33,7 @@ def positions(
         title, table = "Sinusoidal positions", np.asarray(sinusoids(length, width), np.float32)
     elif width is not None:
         raise InputError(f"give a model or a width, not both: this model's is {config.width}")
-    elif getattr(config, "recurrence", None):
+    elif config.positions == "none":
         raise InputError(
             "a recurrent model has no position encoding, since it reads in order. "
             "With no model, `plot positions` draws the Transformer's"
