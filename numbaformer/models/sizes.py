@@ -3,25 +3,29 @@
 from numbaformer.core.memory import check_fits
 from numbaformer.core.module import Module
 from numbaformer.nn import Config
+from numbaformer.ops.recur import count_gates
 
 
 def weight_bytes(config: Config, layers: int) -> int:
     """Of a model with this many blocks in all."""
     block = 2 * config.width * (config.width + config.key_width + config.ffn_width)
+    if config.recurrence:  # as if it read both ways, with half the units for each
+        gates, units = count_gates(config.recurrence), config.ffn_width
+        block = gates * units * (config.width + units // 2) + units * config.width
     return 4 * (config.vocab_size * config.width + layers * block)
 
 
 def check_weights(config: Config, layers: int) -> None:
-    positions = 4 * config.max_length * (config.head_size if config.positions == "rotary" else config.width)
+    features = {"rotary": config.head_size, "none": 0}.get(config.positions, config.width)
     check_fits(
         f"a model of {layers:,} layers of width {config.width:,}, with {config.vocab_size:,} tokens and "
         f"{config.max_length:,} positions,",
-        weight_bytes(config, layers) + positions,
+        weight_bytes(config, layers) + 4 * config.max_length * features,
         "use a smaller one",
     )
 
 
 def tape_bytes(model: Module) -> int:
-    """What training keeps of each token: every matrix's input, and a row for the op that follows it."""
+    """What training keeps of each token: every matrix's input, and a part for the ops between them."""
     shapes = [each.shape for each in model.parameters().values() if each.trainable and len(each.shape) == 2]
-    return 4 * sum(inputs + min(inputs, outputs) for outputs, inputs in shapes)
+    return 4 * sum(inputs + min(inputs, outputs) // 2 for outputs, inputs in shapes)

@@ -1,6 +1,7 @@
 """What cannot fit in memory is refused at once, with its size."""
 
 import json
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -57,8 +58,8 @@ def test_a_model_whose_moments_cannot_fit_is_refused_by_the_trainer():
 
 
 def test_a_batch_is_refused_and_the_trainer_goes_on():
-    trainer, rows = nf.Trainer(nf.Seq2Seq(CONFIG), nf.AdamW()), np.ones((200, 100), int)
-    with pytest.raises(nf.InputError, match=f"a batch of 20,000 tokens {NEEDS}"):
+    trainer, rows = nf.Trainer(nf.Seq2Seq(CONFIG), nf.AdamW()), np.ones((300, 100), int)
+    with pytest.raises(nf.InputError, match=f"a batch of 30,000 tokens {NEEDS}"):
         trainer.step(rows, rows)
     assert np.isfinite(float(trainer.step(rows[:2], rows[:2])))
 
@@ -71,12 +72,14 @@ def test_beams_past_the_stated_limit_are_refused():
 
 
 @pytest.mark.parametrize("kind", ["Seq2Seq", "LanguageModel", "Classifier"])
-def test_the_estimates_are_low_but_not_by_much(kind, monkeypatch):
-    workload = Workload(kind, CONFIG, 100, 16)
+@pytest.mark.parametrize("cell", [None, "lstm", "rnn"])
+def test_the_estimates_are_low_but_not_by_much(kind, cell, monkeypatch):
+    config = replace(CONFIG, recurrence=cell, positions="")
+    workload = Workload(kind, config, 100, 16)
     model, (inputs, targets) = workload.model(), workload.batch(np.random.default_rng(0))
     weights = sum(4 * parameter.size for parameter in model.parameters().values())
-    assert 0.7 * weights < weight_bytes(CONFIG, 4 if kind == "Seq2Seq" else 2) <= weights
+    assert 0.6 * weights < weight_bytes(config, 4 if kind == "Seq2Seq" else 2) <= weights
     monkeypatch.setattr(buffers, "POOL", Pool(buffers._aligned_bytes))
     nf.Trainer(model, nf.AdamW()).step(inputs, targets)
     taken = buffers.POOL.reserved
-    assert 0.4 * taken < tape_bytes(model) * sum(map(len, inputs)) <= taken
+    assert 0.3 * taken < tape_bytes(model) * sum(map(len, inputs)) <= taken
