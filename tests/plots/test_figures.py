@@ -60,6 +60,18 @@ def test_each_map_shows_its_layer_and_head_with_the_tokens(pipe):
     np.testing.assert_array_equal(axes.images[0].get_array().mask, ~np.tri(3, dtype=bool))
 
 
+def test_a_recurrent_translator_has_one_cross_attention(untrained):
+    pipe = untrained("translate", recurrence="lstm")
+    seen = pipe.inspect("I work.", "I sing")
+    assert (seen.encoder, seen.decoder, len(seen.encoder_states), len(seen.decoder_states)) == ([], [], 3, 3)
+    [cross] = seen.cross
+    np.testing.assert_allclose(cross.weights @ cross.values, cross.gathered, atol=1e-5)
+    image = nf.plots.attention(pipe, "I work.", target="I sing", head=2).axes[0].images[0]
+    np.testing.assert_array_equal(image.get_array(), cross.weights[1])
+    with pytest.raises(nf.InputError, match="no encoder attention: choose cross"):
+        nf.plots.attention(pipe, "I work.", kind="encoder")
+
+
 def test_text_is_drawn_as_typed(pipe):
     figure = drawn(nf.plots.attention(pipe, "I", target="I$$_\n.", head=1))  # the label `$ → $` is not maths
     assert labels(figure.axes[0].yaxis)[1:4] == ["I → $", "$ → $", "$ → _"]
@@ -126,7 +138,7 @@ def workplace(tmp_path_factory, pipe, untrained):
     folder = tmp_path_factory.mktemp("plots")
     pipe.save(folder / "model")
     untrained("lm").save(folder / "lm")
-    untrained("embed", encoder_layers=0).save(folder / "bag")
+    untrained("lm", recurrence="lstm").save(folder / "lstm")
     nf.export.to_onnx(untrained("embed", encoder_layers=0), folder / "onnx")
     write_run(folder / "old", [2, 1])
     write_run(folder / "torn", [2, 1], tail="[1]\n")
@@ -165,7 +177,7 @@ def test_plot_replaces_its_own_picture_without_pyplot(plot, workplace, monkeypat
         ("attention model I --head first", "no head first"),
         ("attention lm I --kind cross", "no cross attention: choose decoder"),
         ("attention lm I --pair We", "give one text"),
-        ("attention bag I", "no attention to draw. `plot history`"),
+        ("attention lstm I", "no attention to draw. `plot history`"),
         ("attention onnx I", "ONNX export"),
         (
             f"attention lm {'.' * 101}",
@@ -175,6 +187,7 @@ def test_plot_replaces_its_own_picture_without_pyplot(plot, workplace, monkeypat
         ("attention lm I --out photo.png", "plot did not draw it"),
         ("attention lm I --out new.txt", ".png or .svg or .pdf"),
         ("attention lm I --out missing/new.png", "no folder missing"),
+        ("positions lstm", "a recurrent model has no position encoding"),
         ("positions onnx", "ONNX export"),
         ("positions lm --length 501", "from 1 to 500"),
         ("positions lm --width 8", "not both"),
