@@ -5,6 +5,7 @@ EXAMPLES = {
     "train": [
         "train translate train.en train.de --out translator --epochs 10",
         "train classify reviews.csv --from sentence-transformers/all-MiniLM-L6-v2 --out sentiment",
+        "mpiexec -n 4 numbaformer train lm book.txt --out writer --minutes 30",
     ],
     "predict": [
         "predict translator test.en --beams 5",
@@ -26,5 +27,5 @@ EXAMPLES = {
 
 def epilog(command: str) -> str:
     """The backspace keeps the help's formatter from joining the lines."""
-    lines = EXAMPLES[command]
-    return f"\b\nExample{'s' * (len(lines) > 1)}:\n" + "\n".join(f"  numbaformer {line}" for line in lines)
+    lines = [line if "numbaformer" in line else f"numbaformer {line}" for line in EXAMPLES[command]]
+    return f"\b\nExample{'s' * (len(lines) > 1)}:\n" + "\n".join(f"  {line}" for line in lines)

@@ -25,8 +25,8 @@ def test_help_ends_with_examples_that_the_command_accepts(name, capsys):
     examples = capsys.readouterr().out.rpartition("Example")[2].splitlines()[1:]
     assert examples
     for line in examples:
-        assert line.split()[: 1 + len(name.split())] == ["numbaformer", *name.split()]
-        words = shlex.split(line)[1:]
+        assert f" numbaformer {name} " in line
+        words = shlex.split(line.partition("numbaformer")[2])
         depth = 2 if words[0] == "plot" else 1
         COMMANDS[" ".join(words[:depth])].make_context(name, words[depth:])  # which parses, and runs nothing
 
