@@ -11,9 +11,9 @@ from numbaformer.kernels.cpu.bfloat16 import accumulate, as_pairs, per_word, sam
 from numbaformer.kernels.cpu.epilogue import EpilogueJob, finish, hash_rows
 from numbaformer.kernels.cpu.jit import inline, subroutine
 from numbaformer.kernels.cpu.launch import Kernel, pieces
+from numbaformer.kernels.cpu.moves import round_up
 from numbaformer.kernels.cpu.operands import Words, pack_across, pack_down
 from numbaformer.kernels.cpu.pointer import (
-    CACHE_LINE,
     LINE,
     Bits,
     Floats,
@@ -25,11 +25,13 @@ from numbaformer.kernels.cpu.pointer import (
     store,
     store_part,
 )
-from numbaformer.kernels.cpu.target import COLUMNS, ROWS, TUNING
+from numbaformer.kernels.cpu.target import COLUMNS, ROWS, STREAMS, TUNING
 from numbaformer.kernels.cpu.tile import ROW, Tile, TileType, full
 
 BLOCK = TileType(ROWS, COLUMNS)
 TWO_ROWS = TileType(2, COLUMNS)  # for the last rows, and for decoding
+_TURN = 4  # steps that share the cost of a loop's counting and prefetching
+_FETCHED = TileType(1, min(COLUMNS, 2 * LINE))
 
 # Of a packed, transposed `left`. An odd count of lines spreads a column of them over all the cache's sets.
 _PITCH = (pieces(pieces(TUNING.block_rows, COLUMNS) * COLUMNS, LINE) | 1) * LINE
@@ -74,22 +76,31 @@ Results: TypeAlias = tuple[Floats, bool, Floats, bool]
 
 
 @inline
+def _step(sums: Tile, shape: TileType, k: int, left: tuple[Words, int, int], panel: Words) -> Tile:
+    corner, row_step, depth_step = left
+    column = load_column(corner + k * depth_step, shape, row_step)
+    return accumulate(column, load(panel + k * COLUMNS, ROW), sums)
+
+
+@inline
 def _accumulate(
     sums: Tile,
-    shape: TileType,
-    steps: range,
+    steps: tuple[int, int],
     left: tuple[Words, int, int],
     panel: Words,
     next_left: tuple[Words, int],
     next_panel: tuple[Floats, int],
 ) -> Tile:
-    """sums + left · panel, while a line a step of each next operand moves into the cache."""
-    corner, row_step, depth_step = left
-    for k in steps:
-        column = load_column(corner + k * depth_step, shape, row_step)
-        sums = accumulate(column, load(panel + k * COLUMNS, ROW), sums)
-        prefetch(next_left[0] + k * next_left[1], CACHE_LINE)
-        prefetch(next_panel[0] + k * next_panel[1], CACHE_LINE)
+    """sums + left · panel, four steps a turn, while some lines of each next operand move into the cache."""
+    k, end = steps
+    while k < end:
+        sums = _step(sums, BLOCK, k, left, panel)
+        sums = _step(sums, BLOCK, k + 1, left, panel)
+        prefetch(next_left[0] + k * next_left[1], _FETCHED)
+        sums = _step(sums, BLOCK, k + 2, left, panel)
+        sums = _step(sums, BLOCK, k + 3, left, panel)
+        prefetch(next_panel[0] + k * next_panel[1], _FETCHED)
+        k += _TURN
     return sums
 
 
@@ -137,16 +148,17 @@ def _sweep(
     (top, bottom), columns, epilogue = rows, job.columns, job.epilogue
     (corner, row_step, depth_step), (out, first, addend, last) = left, results
     bias = load_part(job.bias + column, ROW, columns - column if bool(job.bias) & first else 0)
-    share = (words + ROWS - 1) // ROWS
+    whole = words // _TURN * _TURN
+    share = round_up(words, ROWS * _TURN) // ROWS
     ahead = ROWS if row_step == words else 0  # the processor follows longer rows by itself
 
     row, tile = top, 0
     while row < bottom:
         at, next_left = row * columns + column, (corner + ROWS * row_step, ahead)
         # The first few tiles each fetch a column of lines of the next panel.
-        half, line = divmod(tile * LINE, COLUMNS)
-        next_panel = coming[0] + (half * coming[2] + line), coming[1]
-        if half >= (per_word(panel) if coming[2] else 1):
+        below, line = divmod(tile * min(COLUMNS, 2 * LINE), COLUMNS)
+        next_panel = coming[0] + (below * coming[2] + line), coming[1]
+        if below * coming[2] >= _TURN * coming[1]:
             next_panel = scratch, 0
 
         height = ROWS if row + ROWS <= bottom else min(2, bottom - row)
@@ -160,8 +172,13 @@ def _sweep(
                     _prefetch_row(epilogue.saved, at + i * columns)
                     _prefetch_row(epilogue.slope_at, at + i * columns)
                     _prefetch_row(epilogue.residual, at + i * columns)
-                steps = range(i * share, min(words, (i + 1) * share))
-                sums = _accumulate(sums, BLOCK, steps, left, panel, next_left, next_panel)
+                steps = i * share, min(whole, (i + 1) * share)
+                if job.transposed:  # constant strides spare the loop a third of its other instructions
+                    sums = _accumulate(sums, steps, (corner, 1, _PITCH), panel, (corner, 0), next_panel)
+                else:
+                    sums = _accumulate(sums, steps, (corner, row_step, 1), panel, next_left, next_panel)
+            for k in range(whole, words):
+                sums = _step(sums, BLOCK, k, left, panel)
             finished = (not last) & (column + COLUMNS <= columns)
             if not finished:
                 store(scratch, sums, COLUMNS)
@@ -171,9 +188,11 @@ def _sweep(
                 store(out + at, sums, columns)
         else:
             left = corner, row_step * (height - 1), depth_step  # a lone row is read twice
-            two = _accumulate(
-                full(bias, TWO_ROWS), TWO_ROWS, range(words), left, panel, (corner, 0), next_panel
-            )
+            two = full(bias, TWO_ROWS)
+            for k in range(words):
+                two = _step(two, TWO_ROWS, k, left, panel)
+                if tile == 0:  # with so few rows, memory is the limit
+                    prefetch(coming[0] + (k % STREAMS * (words // STREAMS) + k // STREAMS) * coming[1], ROW)
             store(scratch, two, COLUMNS)
         if not finished:
             _write_rows(job, scratch, results, row, height, column, as_bits(scratch + (_HASHES + row - top)))
@@ -223,7 +242,7 @@ def _multiply_block(job: MultiplyJob, task: int, scratch: Floats, spare: Words) 
             if job.packed:
                 words = (job.depth + step - 1) // step
                 panel = same_kind(job.right, spare) + (column * words + start // step * COLUMNS)
-                coming = job.right + (next_column * words + next_start // step * COLUMNS), COLUMNS, 0
+                coming = job.right + (next_column * words + next_start // step * COLUMNS), COLUMNS, COLUMNS
             else:
                 panel, source = spare + _PANEL, job.right + (start * columns + column)
                 pack_down(panel, COLUMNS, source, columns, depth, min(COLUMNS, columns - column))

@@ -1,0 +1,66 @@
+"""Runs a module with AVX-512 BF16's two instructions emulated: `python -m bench.emulated MODULE ARGUMENT...`.
+
+It lets an AVX-512 processor without them test the bfloat16 kernels, and train in bfloat16. The arithmetic is
+the instructions' own, except that denormals are kept. The speed means nothing.
+"""
+
+import os
+import runpy
+import sys
+from tempfile import TemporaryDirectory
+from typing import Any
+
+from llvmlite import ir
+
+WORDS, FLOATS = ir.VectorType(ir.IntType(32), 16), ir.VectorType(ir.FloatType(), 16)
+
+
+def _each(value: int) -> Any:
+    return WORDS([value] * 16)
+
+
+def _convert(builder: Any, halves: Any, high: Any, low: Any) -> Any:
+    """vcvtne2ps2bf16: round both vectors to nearest, ties to even."""
+    parts = []
+    for floats in (low, high):
+        bits = builder.bitcast(floats, WORDS)
+        nudge = builder.add(builder.and_(builder.lshr(bits, _each(16)), _each(1)), _each(0x7FFF))
+        rounded = builder.lshr(builder.add(bits, nudge), _each(16))
+        rounded = builder.select(builder.fcmp_unordered("uno", floats, floats), _each(0x7FC0), rounded)
+        parts.append(builder.trunc(rounded, ir.VectorType(ir.IntType(16), 16)))
+    both = builder.shuffle_vector(*parts, ir.VectorType(ir.IntType(32), 32)(list(range(32))))
+    return builder.bitcast(both, halves)
+
+
+def _dot(emitter: Any, sums: Any, *operands: Any) -> Any:
+    """vdpbf16ps: a multiply-add for each lane's upper halves, and then one for its lower halves."""
+    builder = emitter.builder
+    for widen, by in ((builder.and_, -1 << 16), (builder.shl, 16)):
+        factors = (widen(builder.bitcast(pairs, WORDS), _each(by)) for pairs in operands)
+        sums = emitter.call("llvm.fma.v16f32", FLOATS, *(builder.bitcast(f, FLOATS) for f in factors), sums)
+    return sums
+
+
+def emulate() -> None:
+    from numbaformer.kernels import cpu
+    from numbaformer.kernels.cpu import primitive, target
+
+    if target.TUNING is not target.AVX512:
+        raise SystemExit("the emulation needs a processor with AVX-512")
+    real = primitive.Emitter.call
+
+    def call(emitter: Any, name: str, result: Any, *arguments: Any) -> Any:
+        if "cvtne2ps2bf16" in name:
+            return _convert(emitter.builder, result, *arguments)
+        return _dot(emitter, *arguments) if "dpbf16ps" in name else real(emitter, name, result, *arguments)
+
+    primitive.Emitter.call = call
+    cpu.HAS_BFLOAT16 = target.HAS_BFLOAT16 = True
+
+
+if __name__ == "__main__":
+    with TemporaryDirectory() as folder:
+        os.environ["NUMBA_CACHE_DIR"] = folder  # the cache's key does not know of the emulation
+        emulate()
+        del sys.argv[0]
+        runpy.run_module(sys.argv[0], run_name="__main__", alter_sys=True)
