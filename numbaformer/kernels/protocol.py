@@ -17,7 +17,7 @@ IDENTITY, RELU, GELU, GELU_TANH, TANH = range(5)
 ACTIVATIONS = {None: IDENTITY, "relu": RELU, "gelu": GELU, "gelu_tanh": GELU_TANH, "tanh": TANH}
 UNLIMITED = 1 << 30
 INT8_GROUP = 32  # in int8, `linear` gives this many neighbours in a row of x one scale, and each output one
-INT8_LEVELS = 63, 127  # x's and the weights' largest. Two products then fit AVX2's saturating 16-bit sum
+INT8_LEVELS = 127  # on each side of 0
 
 
 class Weight(Protocol):

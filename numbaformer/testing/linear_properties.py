@@ -7,7 +7,7 @@ import numpy as np
 from hypothesis import strategies as st
 
 from numbaformer import reference
-from numbaformer.kernels.protocol import ACTIVATIONS, INT8_GROUP, Buffer, Epilogue
+from numbaformer.kernels.protocol import ACTIVATIONS, INT8_GROUP, INT8_LEVELS, Buffer, Epilogue
 from numbaformer.testing import strategies
 from numbaformer.testing.trial import FLOAT32_BOUND, Array, Property, Trial
 
@@ -78,10 +78,13 @@ def linear(
 
 
 def _int8_error(x: Array, weight: Array) -> Array:
-    """An operand moves by half a step at most: 1/126 of the largest in its group, 1/254 in a weight."""
-    groups = np.maximum.reduceat(abs(x), range(0, x.shape[1], INT8_GROUP), axis=1)
-    x_error = np.repeat(groups, INT8_GROUP, axis=1)[:, : x.shape[1]] / 126
-    weight_error = abs(weight).max(1) / 254
+    """An operand moves by half a step at most. The top level is a row's largest weight, and in a group of x
+    the largest value or sum of a pair.
+    """
+    pairs = np.repeat(np.add.reduceat(x, range(0, x.shape[1], 2), axis=1), 2, axis=1)[:, : x.shape[1]]
+    groups = np.maximum.reduceat(np.maximum(abs(x), abs(pairs)), range(0, x.shape[1], INT8_GROUP), axis=1)
+    x_error = np.repeat(groups, INT8_GROUP, axis=1)[:, : x.shape[1]] / (2 * INT8_LEVELS)
+    weight_error = abs(weight).max(1) / (2 * INT8_LEVELS)
     return np.asarray(x_error @ abs(weight).T + np.outer((abs(x) + x_error).sum(1), weight_error))
 
 
@@ -93,11 +96,12 @@ def linear_on_a_grid(trial: Trial, shape: tuple[int, int, int], extreme: bool = 
     rows, inputs, outputs = shape
     x, values = (
         trial.random.integers(-top, top + 1, (count, inputs)).astype(float)
-        for count, top in ((rows, 63), (outputs, 127))
+        for count, top in ((rows, INT8_LEVELS // 2), (outputs, INT8_LEVELS))
     )
-    x[:, ::INT8_GROUP], values[:, 0] = 63, -127
     if extreme:
-        x[::2], x[1::2], values[::2] = 63, -63, 127
+        x[:], values[::2] = INT8_LEVELS // 2 + np.arange(inputs) % 2, INT8_LEVELS
+        x[1::2] *= -1
+    x[:, ::INT8_GROUP], x[:, 1::INT8_GROUP], values[:, 0] = INT8_LEVELS, -INT8_LEVELS, -INT8_LEVELS
     x *= np.repeat(2.0 ** trial.random.integers(-8, 8, (rows, inputs)), INT8_GROUP, axis=1)[:, :inputs]
     weight, out = trial.weight(outputs, inputs), trial.output(rows, outputs)
     trial.backend.write(weight.data, values.astype(np.float32))

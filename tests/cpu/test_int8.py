@@ -24,11 +24,14 @@ def test_the_product_stays_within_the_formats_bounds(name):
 def test_operands_are_rounded_to_the_nearest_step_and_nothing_else_is(rows, inputs, outputs):
     rng = np.random.default_rng(0)
 
-    def off_the_grid(shape, top):
+    def off_the_grid(shape, bound):
         """Values that are at most 0.4 of a step from a level, and those levels."""
-        levels, steps = rng.integers(1 - top, top, shape).astype(float), rng.uniform(0.5, 2, (*shape[:-1], 1))
+        levels, steps = (
+            rng.integers(1 - bound, bound, shape).astype(float),
+            rng.uniform(0.5, 2, (*shape[:-1], 1)),
+        )
         values = levels + rng.uniform(-0.4, 0.4, shape)
-        values[..., 0] = levels[..., 0] = top
+        values[..., :2] = levels[..., :2] = 127, -127
         return ((each * steps).reshape(shape[0], -1) for each in (values, levels))
 
     (x, rounded_x), (weight, rounded_weight) = (
@@ -37,6 +40,11 @@ def test_operands_are_rounded_to_the_nearest_step_and_nothing_else_is(rows, inpu
     )
     expected = rounded_x @ rounded_weight.T
     np.testing.assert_allclose(linear(x, weight), expected, rtol=0, atol=1e-5 * abs(expected).max())
+
+
+def test_a_pair_that_rounds_up_to_128_does_not_saturate():
+    out = linear(np.full((4, 32), 63.5) * [[1], [-1], [1], [-1]], np.ones((2, 32)))
+    np.testing.assert_allclose(abs(out), 32 * 64, rtol=1e-6)
 
 
 def test_an_outlier_coarsens_only_its_own_group():

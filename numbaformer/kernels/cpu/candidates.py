@@ -1,16 +1,19 @@
 """Each row's likeliest columns, found with a heap whose root is the worst of those kept so far."""
 
 import math
-from typing import NamedTuple
+from typing import Any, NamedTuple
+
+import numpy as np
 
 from numbaformer.kernels import maths
-from numbaformer.kernels.cpu.cross_entropy import largest
 from numbaformer.kernels.cpu.jit import inline, subroutine
 from numbaformer.kernels.cpu.launch import Kernel, pieces, rows_per_task
-from numbaformer.kernels.cpu.pointer import Floats, Integers, load_part
+from numbaformer.kernels.cpu.pointer import Floats, Integers, load_part, prefetch
 from numbaformer.kernels.cpu.target import COLUMNS
-from numbaformer.kernels.cpu.tile import ROW, full, lane_maximum, lane_sum, maximum
+from numbaformer.kernels.cpu.tile import ROW, any_lane, full, lane_sum
 from numbaformer.kernels.protocol import Buffer
+
+_LAST: Any = np.float32(-math.inf)
 
 
 class CandidatesJob(NamedTuple):
@@ -27,7 +30,7 @@ class CandidatesJob(NamedTuple):
 def _rank(logits: Floats, column: int) -> float:
     """NaN ranks with -inf."""
     value: float = logits[column]
-    return value if value > -math.inf else -math.inf
+    return value if value > _LAST else _LAST
 
 
 @inline
@@ -57,27 +60,30 @@ def _select(job: CandidatesJob, task: int, scratch: Floats) -> None:
         logits, heap = job.logits + row * classes, job.ids + row * kept
         for column in range(kept - 1, -1, -1):
             _sink(logits, heap, kept, column, column)
-        peak, totals, bar = largest(logits, classes), full(0.0, ROW), _rank(logits, heap[0])
+        bar = _rank(logits, heap[0])
         for i in range(0, classes, COLUMNS):
-            values = load_part(logits + i, ROW, classes - i, -math.inf)
-            totals += maths.exp2((values - peak) * maths.LOG2_E)
-            if lane_maximum(maximum(values, bar)) > bar:
+            if any_lane(load_part(logits + i, ROW, classes - i, bar) > bar):
                 for column in range(max(i, kept), min(i + COLUMNS, classes)):
                     if logits[column] > bar:
                         _sink(logits, heap, kept, 0, column)
                         bar = _rank(logits, heap[0])
-        log_total = math.log(lane_sum(totals))
         for size in range(kept - 1, -1, -1):
             worst = heap[0]
             _sink(logits, heap, size, 0, heap[size])
             heap[size] = worst
-            job.log_probs[row * kept + size] = logits[worst] - peak - log_total
+        peak, totals = logits[heap[0]], full(0.0, ROW)
+        for i in range(0, classes, COLUMNS):
+            totals += maths.exp2((load_part(logits + i, ROW, classes - i, -math.inf) - peak) * maths.LOG2_E)
+            prefetch(logits + (classes + i), ROW)
+        log_total = math.log(lane_sum(totals))
+        for i in range(kept):
+            job.log_probs[row * kept + i] = logits[heap[i]] - peak - log_total
 
 
 def best_candidates(logits: Buffer, ids: Buffer, log_probs: Buffer) -> None:
     (rows, classes), kept = logits.shape, ids.shape[1]
     if kept:
-        task_rows = rows_per_task(classes)
+        task_rows = rows_per_task(classes // 4)
         _select(
             CandidatesJob(logits, ids, log_probs, rows, classes, kept, task_rows), pieces(rows, task_rows)
         )

@@ -30,7 +30,7 @@ class SoftmaxJob(NamedTuple):
 
 
 @inline
-def largest(values: Floats, count: int) -> float:
+def _largest(values: Floats, count: int) -> float:
     """The maximum, NaN aside."""
     peaks = full(-math.inf, ROW)
     for i in range(0, count, COLUMNS):
@@ -44,7 +44,7 @@ def _softmax_loss(job: SoftmaxJob, task: int, scratch: Floats) -> None:
     classes, smoothing = job.classes, job.smoothing
     for row in range(task * job.task_rows, min((task + 1) * job.task_rows, job.rows)):
         logits, target = job.logits + row * classes, job.targets[row]
-        peak = largest(logits, classes)
+        peak = _largest(logits, classes)
         loss = (1.0 - smoothing) * (peak - logits[target])
         totals = gaps = full(0.0, ROW)
         for i in range(0, classes, COLUMNS):

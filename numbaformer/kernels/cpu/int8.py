@@ -22,6 +22,13 @@ def as_quads(emitter: Emitter, row: Value) -> Any:
     )
 
 
+@primitive(lambda row: row)
+def partners(emitter: Emitter, row: Value) -> Any:
+    """A row with each even lane and the next exchanged."""
+    (vector,) = rows_of(emitter, row, row.type)
+    return emitter.pack([emitter.shuffle(vector, vector, [lane ^ 1 for lane in range(row.type.columns)])])
+
+
 @primitive(lambda tile: tile.of(types.float32))
 def as_floats(emitter: Emitter, tile: Value) -> Any:
     rows = rows_of(emitter, tile, tile.type)
@@ -32,9 +39,7 @@ def _dot(emitter: Emitter, signed: Any, unsigned: Any, sums: Any) -> Any:
     builder = emitter.builder
     if HAS_INT8_DOT:
         return emitter.call(f"llvm.x86.avx512.vpdpbusd.{32 * LANES}", _WORDS, sums, unsigned, signed)
-    if (
-        HAS_INT8_PAIRS
-    ):  # sums of two products in 16 bits, which 2 · 63 · 255 cannot saturate, and then of four
+    if HAS_INT8_PAIRS:  # sums of two products in 16 bits, which 128 · 255 cannot saturate, and then of four
         name = "llvm.x86.avx512.{}.512" if LANES == 16 else "llvm.x86.avx2.{}"
         by_bytes, by_halves = ("pmaddubs.w", "pmaddw.d") if LANES == 16 else ("pmadd.ub.sw", "pmadd.wd")
         pairs = emitter.call(
@@ -57,7 +62,10 @@ def _dot(emitter: Emitter, signed: Any, unsigned: Any, sums: Any) -> Any:
 
 @primitive(lambda *operands: operands[2])
 def accumulate_quads(emitter: Emitter, signed: Value, unsigned: Value, sums: Value) -> Any:
-    """sums + the four products of each lane's signed bytes, none beyond ±63, and unsigned ones."""
+    """sums + the four products of each lane's signed and unsigned bytes.
+
+    The first two signed bytes must not add up to more than ±128, and nor must the last two.
+    """
     rows = zip(*(rows_of(emitter, each, emitter.result) for each in (signed, unsigned, sums)), strict=True)
     by_register = (zip(*(emitter.split(vector, LANES) for vector in row), strict=True) for row in rows)
     return emitter.pack([emitter.join([_dot(emitter, *each) for each in row]) for row in by_register])

@@ -10,8 +10,8 @@ import os
 import struct
 import threading
 import time
-from collections.abc import Callable
-from contextlib import suppress
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager, suppress
 from functools import cached_property
 from pathlib import Path
 from typing import Any, Generic, TypeVar
@@ -20,6 +20,7 @@ import llvmlite.binding
 import numba
 import numpy as np
 from numba import types
+from numpy.typing import NDArray
 
 from numbaformer.errors import InputError
 from numbaformer.kernels.cpu.buffers import aligned_zeros
@@ -69,6 +70,38 @@ def quota(groups: Path = Path("/sys/fs/cgroup")) -> int | None:
     return None
 
 
+class Recording:
+    """Launches that can be made again, on whatever their buffers then hold, with almost no Python."""
+
+    def __init__(self) -> None:
+        self.launches: list[
+            tuple[NDArray[np.int64], Any]
+        ] = []  # each plan, and the job that keeps its buffers
+        self.scratch = 0  # elements that the hungriest of them needs
+        self.threads = TEAM.size
+
+    @cached_property
+    def _plans(self) -> tuple[NDArray[np.int64], list[tuple[int, int]], Any]:
+        plans, scratch = np.stack([plan for plan, _ in self.launches]), aligned_zeros(self.scratch)
+        plans[:, _SCRATCH] = address_of(scratch)
+        return plans, [(address_of(plan), int(plan[_WORKERS])) for plan in plans], scratch
+
+    def repeat(self, inputs: Iterable[tuple[NDArray[Any], NDArray[Any]]]) -> bool:
+        """Overwrite each first array with the second, and launch. False if the launches need doing afresh."""
+        if TEAM.size != self.threads or TEAM.listeners:
+            return False
+        for recorded, new in inputs:
+            recorded[...] = new
+        plans, starts, _ = self._plans
+        plans[:, _COUNTERS::_COUNTER_PITCH] = 0
+        with TEAM.lock:
+            for address, workers in starts:
+                TEAM.start(address, workers)
+        if CHECKED and plans[:, _FAILED].any():
+            raise IndexError("a repeated kernel reached outside a buffer")
+        return True
+
+
 class Team:
     """The threads and their scratch memory. One launch runs at a time, as the workqueue layer demands."""
 
@@ -78,6 +111,7 @@ class Team:
         self.size = min(self._most, limit or self._most)
         self.lock = threading.Lock()
         self.listeners: list[Callable[[int, float, Any], None]] = []  # of tasks, seconds and the job
+        self._recordings: dict[int, Recording] = {}  # by the Python thread that is making each
         self._scratch = aligned_zeros(0)
         self._plan = aligned_zeros(2 * (_COUNTERS + self._most * _COUNTER_PITCH)).view(np.int64)
         self._counters = self._plan[_COUNTERS::_COUNTER_PITCH]
@@ -108,6 +142,21 @@ class Team:
         signature = ctypes.CFUNCTYPE(None, *[ctypes.c_void_p] * 5, *[ctypes.c_size_t] * 2, ctypes.c_int)
         return signature(llvmlite.binding.address_of_symbol("numba_parallel_for"))
 
+    @contextmanager
+    def record(self) -> Iterator[Recording]:
+        """Note this Python thread's launches as it makes them."""
+        self._recordings[threading.get_ident()] = recording = Recording()
+        try:
+            yield recording
+        finally:
+            del self._recordings[threading.get_ident()]
+
+    def start(self, plan: int, workers: int) -> None:
+        if workers == 1:
+            self._worker(self._zero, None, None, plan)
+        else:
+            self._parallel_for(self._worker, self._zero, plan, self._one, plan, 0, 1, workers)
+
     def run(
         self, code: int, write: Callable[..., None], job: tuple[Any, ...], tasks: int, scratch: int
     ) -> None:
@@ -120,11 +169,11 @@ class Team:
             _HEADER.pack_into(self._plan_bytes, 0, *header)
             write(self._plan_bytes, _HEADER.size, job)
             self._counters.fill(0)
+            if self._recordings and (recording := self._recordings.get(threading.get_ident())):
+                recording.launches.append((self._plan.copy(), job))
+                recording.scratch = max(recording.scratch, workers * scratch)
             start = time.perf_counter()
-            if workers == 1:
-                self._worker(self._zero, None, None, plan)
-            else:
-                self._parallel_for(self._worker, self._zero, plan, self._one, plan, 0, 1, workers)
+            self.start(plan, workers)
             for listener in self.listeners:
                 listener(tasks, time.perf_counter() - start, job)
             if CHECKED and self._plan[_FAILED]:

@@ -205,6 +205,12 @@ def lane_maximum(emitter: Emitter, row: Value) -> Any:
     return _fold(_larger, emitter, row)
 
 
+@primitive(lambda _: types.boolean)
+def any_lane(emitter: Emitter, truths: Value) -> Any:
+    bits = emitter.builder.bitcast(rows_of(emitter, truths, truths.type)[0], ir.IntType(truths.type.columns))
+    return emitter.builder.icmp_unsigned("!=", bits, bits.type(0))
+
+
 @primitive(lambda square: square)
 def transposed(emitter: Emitter, square: Value) -> Any:
     """Interleaving the top half of the rows with the bottom half, log2(size) times, transposes them."""
