@@ -11,6 +11,8 @@ from numbaformer.core.run import Run
 from numbaformer.errors import InputError
 from numbaformer.kernels.protocol import Buffer, Columns, Spans
 
+_SPARE_STEPS = 32  # of a sequence's list of rows, whose shape then seldom changes
+
 
 class Decoding(Run):
     """Each call of `tokens` continues the same sequences, and is followed by one pass of the model.
@@ -59,14 +61,17 @@ class Decoding(Run):
         layout = self._current = Layout(self.backend, lengths, past)
         new_rows = np.arange(self._logged, self._logged + layout.tokens, dtype=np.int32)
         self._logged += layout.tokens
-        if self._logged > self._capacity:
+        self._moving = self._logged > self._capacity
+        if self._moving:
             self._capacity = 2 * self._logged
         if layout.reach > self._histories.shape[1]:
-            self._histories = np.pad(self._histories, ((0, 0), (0, layout.reach + 16)))
+            self._histories = np.pad(
+                self._histories, ((0, 0), (0, layout.reach + _SPARE_STEPS - self._histories.shape[1]))
+            )
         self._histories[np.repeat(np.arange(len(lengths)), lengths), layout.host_positions] = new_rows
-        rows = self._histories[np.arange(self._histories.shape[1]) < self._lengths[:, None]]
-        self._new_rows, self._key_rows = self.backend.stage(new_rows), self.backend.stage(rows)
-        self._spans = stage_spans(self.backend, self._lengths.cumsum() - self._lengths, self._lengths)
+        count, room = self._histories.shape
+        self._new_rows, self._key_rows = map(self.backend.stage, (new_rows, self._histories.ravel()))
+        self._spans = stage_spans(self.backend, np.arange(count) * room, self._lengths)._replace(longest=room)
         return layout
 
     def extend(self, new: Columns, layout: Layout) -> tuple[Columns, Spans, Buffer | None]:

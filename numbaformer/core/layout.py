@@ -10,7 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from numbaformer.errors import InputError
-from numbaformer.kernels.protocol import Backend, Buffer, Indices, Spans
+from numbaformer.kernels.protocol import UNLIMITED, Backend, Buffer, Indices, Spans
 
 Integers: TypeAlias = NDArray[np.integer[Any]]
 Sequences: TypeAlias = Sequence[Sequence[int] | Integers] | Integers
@@ -84,6 +84,7 @@ class Layout:
         first = self.starts if past is None else self.starts - past
         self.host_positions = np.arange(self.tokens) - np.repeat(first, lengths)
         self.reach = int(self.host_positions.max(initial=-1)) + 1  # the positions that a table must hold
+        self.limit = UNLIMITED  # the shortest table that they have been checked against
         self._backend = backend
         # Staged now, not on first use, so that a batch reaches the device in one piece.
         self.spans = stage_spans(backend, self.starts, lengths)
@@ -105,6 +106,7 @@ class Layout:
         return int(np.searchsorted(self.starts + self.lengths, row, side="right"))
 
     def check_reach(self, limit: int) -> None:
+        self.limit = min(self.limit, limit)
         if self.reach > limit:
             longest = self.sequence_of(int(self.host_positions.argmax()))
             raise InputError(f"sequence {longest} has {self.reach} positions, but max_length is {limit}")

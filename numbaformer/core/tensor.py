@@ -7,7 +7,7 @@ from numpy.typing import NDArray
 
 from numbaformer.core.layout import Integers, Layout, stage_indices
 from numbaformer.errors import InputError
-from numbaformer.kernels.protocol import Backend, Buffer, Epilogue
+from numbaformer.kernels.protocol import UNLIMITED, Backend, Buffer, Epilogue
 
 if TYPE_CHECKING:
     from numbaformer.core.run import Run
@@ -68,8 +68,14 @@ class Tokens:
         self.run, self.layout, self.ids = run, layout, ids
         self.indices = stage_indices(run.backend, ids, ordered)
         self.segments: Integers | None = None  # 1 in the second text of a pair
+        self.limit = UNLIMITED  # the shortest table that the ids have been checked against
+
+    def passes_checks_of(self, other: "Tokens") -> bool:
+        """Whether these ids and positions lie within every table that the other's were checked against."""
+        return 0 <= self.ids.min() <= self.ids.max() < other.limit and self.layout.reach <= other.layout.limit
 
     def check_below(self, limit: int, what: str, among: str) -> None:
+        self.limit = min(self.limit, limit)
         if len(self.ids) and (self.ids.min() < 0 or self.ids.max() >= limit):
             row = int(np.argmax((self.ids < 0) | (self.ids >= limit)))
             place = f"sequence {self.layout.sequence_of(row)}, position {self.layout.host_positions[row]}"

@@ -7,16 +7,21 @@ import numpy as np
 from numpy.typing import NDArray
 
 from numbaformer import ops, search
-from numbaformer.core.decoding import Decoding
 from numbaformer.core.layout import Sequences
 from numbaformer.core.run import Run
 from numbaformer.core.tensor import Tensor
 from numbaformer.errors import InputError
 from numbaformer.models import Classifier, Encoder, LanguageModel, Model, Seq2Seq
 from numbaformer.models.encoder import TokenPredictor
+from numbaformer.models.repeating import Repeating
 from numbaformer.search import Candidates, Integers, Rows, Tokens, best_candidates
 
 _RESERVED_STEPS = 256  # a cache starts with room for this many, so it seldom has to move
+_LOGITS_AT_ONCE, _FEWEST_ROWS = (
+    1 << 21,
+    256,
+)  # logits stay in L3, if that leaves enough rows to share the weights
+_CACHE_FEATURES = 1 << 20  # of one step's keys, over all the rows and layers
 _MOST_ON_DEVICE = 64  # the kernel's work grows with the count; past this, sorting on the host is cheaper
 
 
@@ -51,6 +56,12 @@ class NativeEngine:
     def max_length(self) -> int:
         return self.model.config.max_length
 
+    @property
+    def rows_at_once(self) -> int:
+        """A small model decodes many rows together, or its steps would be mostly Python."""
+        config = self.model.config
+        return max(512, min(2048, _CACHE_FEATURES // max(1, config.decoder_layers * config.key_width)))
+
     def logits(self, sequences: Sequences, chosen: NDArray[np.bool_] | None = None) -> NDArray[np.float32]:
         """A classifier's row for each sequence, or a row for each `chosen` token of the whole batch."""
         model, tokens = self.model, Run(self.model.device, self.precision).tokens(sequences)
@@ -79,19 +90,34 @@ class NativeEngine:
         if isinstance(model, Seq2Seq) and sources is not None:
             memory = model.encode(Run(device, self.precision).tokens(sources))
         reserve = sum(map(len, prefixes)) + len(prefixes) * beams * min(steps, _RESERVED_STEPS)
-        return _Rows(model, Decoding(device, self.precision, reserve), memory, prefixes)
+        return _Rows(model, Repeating(device, self.precision, reserve), memory, prefixes)
 
 
 class _Rows:
     def __init__(
-        self, model: Seq2Seq | LanguageModel, run: Decoding, memory: Tensor | None, prefixes: Sequence[Tokens]
+        self,
+        model: Seq2Seq | LanguageModel,
+        run: Repeating,
+        memory: Tensor | None,
+        prefixes: Sequence[Tokens],
     ) -> None:
         self.model, self.run = model, run
         self.context = () if memory is None else (memory,)
         self.hidden = ops.pool(model.decode(run.tokens(prefixes), *self.context), "last")
 
     def candidates(self, count: int) -> Candidates:
-        logits, backend = self.model.logits(self.hidden), self.run.backend
+        rows, most = (
+            self.hidden.layout.tokens,
+            max(_FEWEST_ROWS, _LOGITS_AT_ONCE // self.model.config.vocab_size),
+        )
+        if rows <= most:
+            return self._best(self.hidden, count)
+        chunks = np.arange(rows) * (total := -(-rows // most)) // rows
+        found = [self._best(ops.select(self.hidden, chunks == chunk), count) for chunk in range(total)]
+        return Candidates(*map(np.concatenate, zip(*found, strict=True)))
+
+    def _best(self, hidden: Tensor, count: int) -> Candidates:
+        logits, backend = self.model.logits(hidden), self.run.backend
         if count > _MOST_ON_DEVICE:
             return best_candidates(logits.numpy(), count)
         shape = (logits.data.shape[0], count)
@@ -101,4 +127,5 @@ class _Rows:
 
     def advance(self, parents: Integers, tokens: Integers) -> None:
         self.run.reorder(parents)
-        self.hidden = self.model.decode(self.run.packed_tokens(tokens, np.ones_like(tokens)), *self.context)
+        new = self.run.packed_tokens(tokens, np.ones_like(tokens))
+        self.hidden = self.run.step(new, lambda new: self.model.decode(new, *self.context))

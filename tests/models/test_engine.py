@@ -1,7 +1,11 @@
+from contextlib import nullcontext
+from dataclasses import replace
+
 import numpy as np
 import pytest
 
 import numbaformer as nf
+from numbaformer.models import engine
 from numbaformer.models.engine import NativeEngine
 from numbaformer.search import Strategy, best_candidates, generate
 
@@ -41,11 +45,66 @@ def test_cached_batched_search_equals_full_passes_of_one_sequence(kind, strategy
     model = kind(CONFIG).to(device)
     inputs = ([[1]] * 3, INPUTS) if kind is nf.Seq2Seq else (INPUTS, None)
     cached, expected = (
-        generate(engine, *inputs, limits=[20, 3, 9], end=2, strategy=strategy)
-        for engine in (NativeEngine(model), Uncached(model))
+        generate(each, *inputs, limits=[20, 3, 9], end=2, strategy=strategy)
+        for each in (NativeEngine(model), Uncached(model))
     )
     assert [found.tokens for found in cached] == [found.tokens for found in expected]
     assert [found.log_prob for found in cached] == pytest.approx([f.log_prob for f in expected], abs=1e-3)
+
+
+def decoded(model, steps, afresh=False, **options):
+    """Each step's candidates, as the rows go on, move and thin out; and how many passes Python made."""
+    sources, passes, decode = INPUTS if isinstance(model, nf.Seq2Seq) else None, [], type(model).decode
+    model.decode = lambda *tensors: passes.append(1) or decode(model, *tensors)
+    rows, found = NativeEngine(model, **options).start(INPUTS, sources, 20), []
+    with nf.Profile() if afresh else nullcontext():  # a profile sees each op, so nothing is repeated
+        for step in range(steps):
+            ids, log_probs = rows.candidates(2)
+            parents = np.array({9: [2, 0, 0], 15: [0, 1]}.get(step, range(len(ids))))
+            rows.advance(parents, (ids[parents, 1] + step) % CONFIG.vocab_size)
+            found += [*ids.ravel(), *log_probs.ravel()]
+    return found, len(passes)
+
+
+@pytest.mark.parametrize(
+    ("kind", "shape", "precision"),
+    [
+        (nf.Seq2Seq, {}, "float32"),
+        (nf.LanguageModel, {"positions": "rotary", "activation": "swiglu", "window": 5}, "int8"),
+    ],
+)
+def test_repeated_passes_give_the_bits_of_fresh_ones_as_the_cache_grows(kind, shape, precision):
+    model = kind(replace(CONFIG, **shape))
+    (repeated, few), (fresh, every) = (
+        decoded(model, 80, each, precision=precision) for each in (False, True)
+    )
+    assert repeated == fresh
+    assert few < 15 < every == 81
+
+
+def test_a_pass_with_work_outside_the_kernels_is_never_repeated():
+    model, double = nf.LanguageModel(CONFIG), nf.custom_op(lambda x: 2 * x, lambda dy, x: 2 * dy)
+    model.decoder.blocks.append(double)
+    assert decoded(model, 20) == decoded(model, 20, afresh=True)
+
+
+@pytest.mark.parametrize(
+    ("token", "message"), [(70, "token id 70"), (-1, "token id -1"), (3, "max_length is 6")]
+)
+def test_a_repeated_pass_checks_its_ids_and_positions(token, message):
+    rows = NativeEngine(nf.LanguageModel(replace(CONFIG, max_length=6))).start([[1]], None, 20)
+    for _ in range(5 if token == 3 else 3):
+        rows.advance(np.array([0]), np.array([3]))
+    with pytest.raises(nf.InputError, match=message):
+        rows.advance(np.array([0]), np.array([token]))
+
+
+def test_many_rows_find_their_candidates_a_chunk_at_a_time(monkeypatch):
+    rows = NativeEngine(nf.LanguageModel(CONFIG)).start([[i] for i in range(11)], None, 1)
+    whole = rows.candidates(3)
+    monkeypatch.setattr(engine, "_LOGITS_AT_ONCE", 1)
+    monkeypatch.setattr(engine, "_FEWEST_ROWS", 4)
+    np.testing.assert_allclose(rows.candidates(3), whole, atol=1e-6)
 
 
 def test_a_translator_needs_sources():

@@ -33,6 +33,7 @@ from numbaformer.kernels.protocol import Attention, Buffer, with_keys_gathered
 class CpuBackend:
     device = "cpu"
     launch_listeners = TEAM.listeners
+    record = staticmethod(TEAM.record)
 
     def __init__(self, precision: str) -> None:
         """Activations are float32 in every precision. In bfloat16 the products round their operands, and in

@@ -1,7 +1,9 @@
 """Aligned memory, and arrays that give their block back to the pool when their last view dies."""
 
+import ctypes
 import math
 import os
+import sys
 import threading
 from typing import Any
 
@@ -12,7 +14,7 @@ from numbaformer.kernels.cpu.job import address_of
 from numbaformer.kernels.pool import Pool
 
 _ALIGNMENT = 64  # a cache line, and the widest vector
-_FLOAT32 = np.dtype(np.float32).str
+_FLOAT32 = np.dtype(np.float32)
 
 
 def _aligned_bytes(size: int) -> NDArray[np.uint8]:
@@ -26,18 +28,16 @@ def aligned_zeros(size: int) -> NDArray[np.float32]:
     return _aligned_bytes(4 * size).view(np.float32)
 
 
-class _Loan:
-    """The `base` of a pooled array. NumPy keeps it alive for as long as any view exists."""
+class _Loan(ctypes.c_char * (sys.maxsize // 2)):  # type: ignore[misc]
+    """The `base` of a pooled array, which NumPy keeps alive for as long as any view exists.
 
-    __slots__ = ("__array_interface__", "_block", "_shelf")
+    It is a window on the block's address, of no particular length: NumPy takes nothing else as quickly.
+    """
 
-    def __init__(self, block: Any, shelf: list[Any], shape: tuple[int, ...], kind: str) -> None:
-        self._block, self._shelf = block, shelf
-        data = address_of(block), False
-        self.__array_interface__ = {"version": 3, "shape": shape, "typestr": kind, "data": data}
+    __slots__ = ("block", "shelf")
 
     def __del__(self) -> None:
-        self._shelf.append(self._block)
+        self.shelf.append(self.block)
 
 
 POOL = Pool(_aligned_bytes)
@@ -46,10 +46,12 @@ _lock = threading.Lock()
 
 def empty(shape: tuple[int, ...], dtype: DTypeLike | None = None) -> NDArray[Any]:
     """An unwritten array from the pool: float32, unless another type is named."""
-    kind = _FLOAT32 if dtype is None else np.dtype(dtype).str
+    kind = _FLOAT32 if dtype is None else np.dtype(dtype)
     with _lock:
-        block, shelf = POOL.take(int(math.prod(shape)) * int(kind[2:]))
-    return np.asarray(_Loan(block, shelf, shape, kind))
+        block, shelf = POOL.take(int(math.prod(shape)) * kind.itemsize)
+    loan = _Loan.from_address(address_of(block))
+    loan.block, loan.shelf = block, shelf
+    return np.ndarray(shape, kind, loan)
 
 
 if hasattr(os, "register_at_fork"):

@@ -147,7 +147,7 @@ def _sweep(
     """Multiply some rows of `left` by the panel at `column`, over one stretch of the depth."""
     (top, bottom), columns, epilogue = rows, job.columns, job.epilogue
     (corner, row_step, depth_step), (out, first, addend, last) = left, results
-    bias = load_part(job.bias + column, ROW, columns - column if bool(job.bias) & first else 0)
+    bias = load_part(job.bias + column, ROW, columns - column) if bool(job.bias) & first else full(0.0, ROW)
     whole = words // _TURN * _TURN
     share = round_up(words, ROWS * _TURN) // ROWS
     ahead = ROWS if row_step == words else 0  # the processor follows longer rows by itself

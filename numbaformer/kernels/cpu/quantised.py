@@ -91,10 +91,8 @@ def _quantise(job: QuantisedJob, top: int, rows: int, records: Floats) -> None:
 @subroutine
 def _write(job: QuantisedJob, sums: Floats, row: int, rows: int, column: int, hashes: Floats) -> None:
     count = job.columns - column
-    scales, bias = (
-        load_part(job.scales + column, ROW, count),
-        load_part(job.bias + column, ROW, count if job.bias else 0),
-    )
+    scales = load_part(job.scales + column, ROW, count)
+    bias = load_part(job.bias + column, ROW, count) if job.bias else full(0.0, ROW)
     for i in range(rows):
         at, z = (row + i) * job.columns + column, load(sums + i * COLUMNS, ROW) * scales + bias
         store_part(job.out + at, finish(job.epilogue, z, at, column, count, as_bits(hashes)[i]), count)
