@@ -1,6 +1,6 @@
-"""Runs a module with AVX-512 BF16's two instructions emulated: `python -m bench.emulated MODULE ARGUMENT...`.
+"""Runs a module with AVX-512 BF16 emulated: `python -m tests.cpu.emulated MODULE ARGUMENT...`.
 
-It lets an AVX-512 processor without them test the bfloat16 kernels, and train in bfloat16. The arithmetic is
+It lets an AVX-512 processor without the instructions test the bfloat16 kernels. The arithmetic is
 the instructions' own, except that denormals are kept. The speed means nothing.
 """
 
