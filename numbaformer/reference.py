@@ -135,7 +135,7 @@ def recurrent(
 
 
 def _sigmoid(z: Array) -> Array:
-    return (1 + np.tanh(z / 2)) / 2
+    return _real((1 + np.tanh(z / 2)) / 2)
 
 
 def layer_norm(x: ArrayLike, weight: ArrayLike, bias: ArrayLike, eps: float = 1e-5) -> Differentiated:

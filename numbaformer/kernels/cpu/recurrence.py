@@ -32,6 +32,7 @@ from numbaformer.kernels.protocol import Buffer, Recurrence
 
 _BLOCK, _TWO_ROWS = TileType(ROWS, COLUMNS), TileType(2, COLUMNS)
 _MOST_SEQUENCES = 8 * ROWS  # of a task: enough to pay for a pass over the weights, and few enough for L2
+_STRETCH = 96  # of a panel's depth: this much stays in L1 while the tiles pass it
 _VANISHED = 1e-25  # a gradient that has faded to this becomes 0, before it slows the multiply as a denormal
 
 
@@ -90,67 +91,42 @@ def _find_rows(job: RecurrenceJob, direction: int, group: int, step: int, rows: 
 
 
 @inline
-def _fetch_token(job: RecurrenceJob, direction: int, row: int, first: int, stride: int) -> None:
-    """Start fetching every `stride`th column, from `first` on, of all that a token's gates will touch."""
-    own, units = job.backwards if direction else job.forwards, job.units
-    for j in range(first, job.gates, stride):
-        prefetch(own.gates + (row * job.gates + j), ROW)
-    for j in range(first, units, stride):
-        prefetch(job.outputs + ((row * job.directions + direction) * units + j), ROW)
-        if own.cells:
-            prefetch(own.cells + (row * units + j), ROW)
-        if own.previous:
-            prefetch(own.previous + (row * units + j), ROW)
-
-
-@inline
 def _accumulate(
-    sums: Tile, shape: TileType, steps: range, left: tuple[Floats, int], panel: Floats, coming: Floats
+    sums: Tile, shape: TileType, left: tuple[Floats, int], right: Floats, depth: int, coming: Floats
 ) -> Tile:
-    for k in steps:
-        sums = multiply_add(load_column(left[0] + k, shape, left[1]), load(panel + k * COLUMNS, ROW), sums)
+    for k in range(depth):
+        sums = multiply_add(load_column(left[0] + k, shape, left[1]), load(right + k * COLUMNS, ROW), sums)
         prefetch(coming + k * COLUMNS, CACHE_LINE)
     return sums
 
 
 @subroutine
 def _multiply(
-    job: RecurrenceJob,
-    direction: int,
-    step: int,
-    left: tuple[Floats, int],
-    out: tuple[Floats, int],
-    shape: tuple[int, int, int],
-    tokens: tuple[Integers, int],
+    left: tuple[Floats, int], panels: Floats, out: tuple[Floats, int], shape: tuple[int, int, int], step: int
 ) -> None:
-    """out = left · the direction's panels, while the next `tokens`, rows plus an offset, are fetched.
-
-    Every other step takes the panels in reverse, and so starts on those that are still in the cache.
-    """
+    """out = left · panels. Every other step takes the panels in reverse, so it starts on cached ones."""
     (source, pitch), (target, out_pitch), (rows, columns, depth) = left, out, shape
-    panels = job.backwards.panels if direction else job.forwards.panels
-    count, turn, share = (columns + COLUMNS - 1) // COLUMNS, 1 - step % 2 * 2, (depth + ROWS - 1) // ROWS
+    count, turn = (columns + COLUMNS - 1) // COLUMNS, 1 - step % 2 * 2
     for taken in range(count):
         column = (taken if turn > 0 else count - 1 - taken) * COLUMNS
-        panel, row, line = panels + column * depth, 0, 0
-        while row < rows:
-            # The first few tiles each fetch a column of lines of the next panel.
-            ahead = turn * depth * COLUMNS + line if (line < COLUMNS) & (taken + 1 < count) else 0
-            corner, place = (source + row * pitch, pitch), target + (row * out_pitch + column)
-            if rows - row > ROWS - 2:
-                sums = full(0.0, _BLOCK)
-                for i in range(ROWS):  # a token at a time: a burst would stall
-                    token = tokens[0][min(row + i, rows - 1)] + tokens[1]
-                    _fetch_token(job, direction, token, column, count * COLUMNS)
-                    steps = range(i * share, min(depth, (i + 1) * share))
-                    sums = _accumulate(sums, _BLOCK, steps, corner, panel, panel + ahead)
-                store(place, sums, out_pitch)
-                row += ROWS
-            else:
-                two = _accumulate(full(0.0, _TWO_ROWS), _TWO_ROWS, range(depth), corner, panel, panel + ahead)
-                store(place, two, out_pitch)
-                row += 2
-            line += LINE
+        panel = panels + column * depth
+        for start in range(0, max(1, depth), _STRETCH):
+            right, size = panel + start * COLUMNS, min(_STRETCH, depth - start)
+            following = right + size * COLUMNS if start + size < depth else panel + turn * depth * COLUMNS
+            row, line = 0, 0
+            while row < rows:
+                # The first few tiles each fetch a column of lines of the next stretch.
+                coming = following + line if line < COLUMNS else right
+                corner, place = (source + (row * pitch + start), pitch), target + (row * out_pitch + column)
+                if rows - row > ROWS - 2:
+                    sums = load(place, _BLOCK, out_pitch) if start else full(0.0, _BLOCK)
+                    store(place, _accumulate(sums, _BLOCK, corner, right, size, coming), out_pitch)
+                    row += ROWS
+                else:
+                    two = load(place, _TWO_ROWS, out_pitch) if start else full(0.0, _TWO_ROWS)
+                    store(place, _accumulate(two, _TWO_ROWS, corner, right, size, coming), out_pitch)
+                    row += 2
+                line += LINE
 
 
 @inline
@@ -169,6 +145,12 @@ def _store_gates(gates: Floats, units: int, count: int, values: tuple[Tile, Tile
         store_part(gates + gate * units, values[gate], count)
 
 
+@inline
+def _prefetch_gates(gates: Floats, units: int, columns: int) -> None:
+    for start in range(0, columns, units):
+        prefetch(gates + start, ROW)
+
+
 @Kernel
 def _forward(job: RecurrenceJob, task: int, scratch: Floats) -> None:
     (direction, group), units, pitch = divmod(task, job.groups), job.units, job.state_pitch
@@ -185,13 +167,13 @@ def _forward(job: RecurrenceJob, task: int, scratch: Floats) -> None:
     for step in range(_length(job, group, 0)):
         active = _find_rows(job, direction, group, step, rows)
         depth = units if (step > 0) | bool(job.first_states) else 0  # a state of zeros adds nothing
-        shape = active, job.gates, depth
-        _multiply(job, direction, step, (states, pitch), (sums, job.gate_pitch), shape, (rows, 0))
+        _multiply((states, pitch), own.panels, (sums, job.gate_pitch), (active, job.gates, depth), step)
         for member in range(active):
-            row = rows[member]
+            row, following = rows[member], rows[min(member + 1, active - 1)]
             for j in range(0, units, COLUMNS):
                 at, count = member * pitch + j, units - j
                 gates, recalled = own.gates + (row * job.gates + j), sums + (member * job.gate_pitch + j)
+                _prefetch_gates(own.gates + (following * job.gates + j), units, job.gates)
                 if own.previous:
                     store_part(own.previous + (row * units + j), load(states + at, ROW), count)
                 if own.cells:
@@ -226,13 +208,16 @@ def _backward(job: RecurrenceJob, task: int, scratch: Floats) -> None:
     for step in range(_length(job, group, 0) - 1, -1, -1):
         active = _find_rows(job, direction, group, step, rows)
         for member in range(active):
-            row = rows[member]
+            row, following = rows[member], rows[min(member + 1, active - 1)]
             for j in range(0, units, COLUMNS):
                 at, count = member * pitch + j, units - j
                 gates, kept = own.gates + (row * job.gates + j), dsums + (member * job.gate_pitch + j)
+                _prefetch_gates(own.gates + (following * job.gates + j), units, job.gates)
+                prefetch(job.outputs + ((following * job.directions + direction) * units + j), ROW)
                 dout = load_part(job.outputs + ((row * job.directions + direction) * units + j), ROW, count)
                 dstate = dout + _unless_vanished(load(dstates + at, ROW))
                 if own.cells:
+                    prefetch(own.cells + ((following + 2 * direction - 1) * units + j), ROW)
                     before = own.cells + ((row + 2 * direction - 1) * units + j)
                     dgates, dcell = maths.lstm_backward(
                         _load_gates(gates, units, count),
@@ -250,8 +235,7 @@ def _backward(job: RecurrenceJob, task: int, scratch: Floats) -> None:
                     store_part(gates, dsum, count)
                     store(kept, dsum)
         if step:
-            shape, earlier = (active, units, job.gates), (rows, 2 * direction - 1)
-            _multiply(job, direction, step, (dsums, job.gate_pitch), (dstates, pitch), shape, earlier)
+            _multiply((dsums, job.gate_pitch), own.panels, (dstates, pitch), (active, units, job.gates), step)
 
 
 class CutJob(NamedTuple):
