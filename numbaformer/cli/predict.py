@@ -5,7 +5,7 @@ import logging
 import sys
 from collections.abc import Iterable, Sequence
 from contextlib import nullcontext
-from itertools import chain
+from itertools import chain, count
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -93,7 +93,7 @@ def predict(
                 [*row.cells, _text(each["prediction"]), each["confidence"]]
                 for row, each in zip(rows, found, strict=True)
             ]
-            write_table(out, [*names, "prediction", "confidence"], cells)
+            write_table(out, _distinct([*names, "prediction", "confidence"]), cells)
             log.info(f"Wrote {len(cells):,} rows to {out}.")
             return
         for source, each in zip(texts, found, strict=True):
@@ -169,14 +169,23 @@ def _inputs(
             log.warning(f"Each whole line of {file} is one text. To read it as a table, give --columns.")
         source, name = open_file(file), str(file)
     with source as opened:
-        blocks, count = stream_lines(opened, name, encoding), 0
+        blocks, done = stream_lines(opened, name, encoding), 0
         for lines in [list(chain.from_iterable(blocks))] if to_table else blocks:
             rows = [
-                Row(number, [line]) for number, line in enumerate(lines, count + 1) if number > bool(header)
+                Row(number, [line]) for number, line in enumerate(lines, done + 1) if number > bool(header)
             ]
-            count += len(lines)
+            done += len(lines)
             if rows or to_table:
                 yield Selection(["input"], rows, [row.cells for row in rows])
+
+
+def _distinct(names: Sequence[str]) -> list[str]:
+    """A name that is taken gets a number, so that no column hides another."""
+    found: list[str] = []
+    for name in names:
+        candidates = chain([name], (f"{name} {number}" for number in count(2)))
+        found.append(name and next(each for each in candidates if each not in found))
+    return found
 
 
 def _rounded(value: Any) -> Any:

@@ -23,6 +23,7 @@ Text: TypeAlias = str | tuple[str, str]
 Prediction: TypeAlias = dict[str, Any]
 """`prediction`, a `confidence` from 0 to 1, and whatever else the task can say."""
 
+UNICODE_FORM = "unicode_form"  # the entry of `config.json` which says that accents are composed
 TOKENS_AT_ONCE = 2048  # for an encoder: enough to fill the kernels, and few enough to stay in the cache
 
 
@@ -104,7 +105,7 @@ class Task(ABC):
     def describe(self) -> dict[str, Any]:
         """The task's entries of `config.json`."""
         own = {field.name: getattr(self, field.name) for field in fields(self) if field.name != "tokenizer"}
-        return {"task": self.name, "task_config": own}
+        return {"task": self.name, "task_config": own, UNICODE_FORM: "NFC"}
 
     def check_options(self, options: Mapping[str, Any], *known: str) -> None:
         for name in sorted(options.keys() - set(known)):
@@ -126,9 +127,3 @@ def log_softmax(logits: NDArray[np.float32]) -> NDArray[np.float32]:
         raise InputError("the model's scores are not numbers: its weights are damaged or have diverged")
     shifted -= np.log(np.exp(shifted).sum(1, keepdims=True))
     return np.asarray(shifted)
-
-
-def list_lines(numbers: Sequence[int]) -> str:
-    """The first few line numbers, for a message."""
-    more = f" and {len(numbers) - 5:,} more" if len(numbers) > 5 else ""
-    return f"line{'s' * (len(numbers) > 1)} {', '.join(map(str, numbers[:5]))}{more}"

@@ -20,14 +20,15 @@ from numbaformer.tasks.base import (
     Task,
     Text,
     in_batches,
-    list_lines,
     log_softmax,
 )
 from numbaformer.tasks.framing import framed
 from numbaformer.tasks.metrics import label_scores
 from numbaformer.tasks.planner import Planner
+from numbaformer.text.account import Account
 from numbaformer.text.data import Data, Reading
 from numbaformer.text.labelled import Labelled, distinct_labels, label_key, read_labelled
+from numbaformer.text.lines import composed
 from numbaformer.training.examples import Examples
 from numbaformer.training.settings import Settings
 
@@ -51,15 +52,18 @@ class Classify(Task):
         start: Start | None = None,
         folder: Path | None = None,
     ) -> Plan:
-        planner, labels = Planner(settings, start, Encoder, cls.name), list[str]()
+        planner, labels = Planner(settings, start, Encoder, cls.name, folder), list[str]()
+        accounts = {"training": Account(data, "training"), "validation": Account(valid, "validation")}
 
         def read(source: Data, role: str) -> list[Labelled]:
-            rows = _complete(read_labelled(source, planner.reading, labels), role)
+            account = accounts[role]
+            rows = _complete(read_labelled(source, planner.reading, labels, account), account)
             labels[:] = labels or _labels_of(rows, start)
-            return rows
+            return _with_known_labels(rows, labels, account)
 
         rows, valid_rows = planner.split(read, data, valid, "rows")
-        tokenizer = planner.tokenizer([text for row in rows for text in row.texts], "encoder")
+        planner.report(accounts.values(), "rows")
+        tokenizer = planner.tokenizer(lambda: (text for row in rows for text in row.texts), "encoder")
         task = cls(tokenizer, planner.max_length, labels, len(rows[0].texts) == 2)
         train, validation = task._examples(rows, "training"), task._examples(valid_rows, "validation")
         planner.choose_recipe(train)
@@ -106,7 +110,10 @@ class Classify(Task):
 
     def evaluate(self, engine: Engine, data: Data, reading: Reading, **options: Any) -> dict[str, Any]:
         self.check_options(options)
-        rows = _complete(read_labelled(data, reading, self.labels), "evaluation")
+        account = Account(data, "evaluation")
+        rows = _complete(read_labelled(data, reading, self.labels), account)
+        for warning in account.warnings():
+            log.warning(warning)
         spelled = {
             label_key(label): label for label in [*distinct_labels(r.label for r in rows), *self.labels]
         }
@@ -132,7 +139,7 @@ class Classify(Task):
         """A tab separates a pair's texts, and is only text to a model of single ones."""
         splits = isinstance(text, str) and (self.pairs or (self.pairs is None and text.count("\t") == 1))
         parts = (text.split("\t") if splits else [text]) if isinstance(text, str) else text
-        fields = tuple(part.strip() for part in parts)
+        fields = tuple(composed(part).strip() for part in parts)
         if any(fields) and len(fields) not in self.texts_at_once:
             wanted = "a pair of texts, with one tab between them" if self.pairs else "one text"
             raise InputError(f"line {line} has {len(fields)} field(s), but the model takes {wanted}")
@@ -146,15 +153,8 @@ class Classify(Task):
 
     def _examples(self, rows: Sequence[Labelled], role: str) -> Examples:
         index = {label_key(label): i for i, label in enumerate(self.labels)}
-        if unseen := [row for row in rows if label_key(row.label) not in index]:
-            names = ", ".join(distinct_labels(row.label for row in unseen))
-            if len(unseen) == len(rows):
-                raise InputError(f"no label of the {role} data ({names:.200}) is in the training data")
-            lines = list_lines([row.line for row in unseen])
-            log.warning(f"Left out {lines} of the {role} data: training has no label {names:.200}.")
-        kept = [row for row in rows if label_key(row.label) in index]
-        targets = [index[label_key(row.label)] for row in kept]
-        return Examples.read_whole(self._sequences(kept, role), targets, np.ones(len(kept), np.int64))
+        targets = [index[label_key(row.label)] for row in rows]
+        return Examples.read_whole(self._sequences(rows, role), targets, np.ones(len(rows), np.int64))
 
     def _probabilities(self, engine: Engine, sequences: Sequence[Any]) -> NDArray[np.float32]:
         shares = np.empty((len(sequences), len(self.labels)), np.float32)
@@ -163,13 +163,25 @@ class Classify(Task):
         return shares
 
 
-def _complete(rows: list[Labelled], role: str) -> list[Labelled]:
+def _complete(rows: list[Labelled], account: Account) -> list[Labelled]:
     for part, has in (("label", lambda row: row.label), ("text", lambda row: any(row.texts))):
         if lacking := [row.line for row in rows if not has(row)]:
             if len(lacking) == len(rows):
-                raise InputError(f"no row of the {role} data has a {part}")
-            log.warning(f"Left out {list_lines(lacking)} of the {role} data: there is no {part}.")
+                raise InputError(f"no row of the {account.role} data has a {part}")
+            account.left_out[f"there is no {part}"].extend(lacking)
         rows = [row for row in rows if has(row)]
+    return rows
+
+
+def _with_known_labels(rows: list[Labelled], labels: Sequence[str], account: Account) -> list[Labelled]:
+    spelled = {label_key(label): label for label in labels}
+    if unseen := [row for row in rows if label_key(row.label) not in spelled]:
+        names = ", ".join(distinct_labels(row.label for row in unseen))
+        if len(unseen) == len(rows):
+            raise InputError(f"no label of the {account.role} data ({names:.200}) is in the training data")
+        account.left_out[f"training has no label {names:.200}"].extend(row.line for row in unseen)
+        rows = [row for row in rows if label_key(row.label) in spelled]
+    account.labels = Counter(spelled[label_key(row.label)] for row in rows)
     return rows
 
 

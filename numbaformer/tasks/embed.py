@@ -12,6 +12,7 @@ from numbaformer.errors import InputError
 from numbaformer.tasks.base import Engine, Start, Task, in_batches
 from numbaformer.tasks.framing import framed
 from numbaformer.text.data import Data, Reading
+from numbaformer.text.lines import composed
 from numbaformer.training.settings import Settings
 
 
@@ -48,7 +49,8 @@ class Embed(Task):
     def vectors(
         self, engine: Engine, texts: Sequence[str], per_token: bool, first: int = 1
     ) -> list[NDArray[np.float32]]:
-        rows = [[text.strip().lower() if self.lower_case else text.strip()] for text in texts]
+        texts = [composed(text).strip() for text in texts]
+        rows = [[text.lower() if self.lower_case else text] for text in texts]
         found: dict[int, NDArray[np.float32]] = {}
         for indices, batch in in_batches(framed(self, rows, range(first, first + len(rows)))):
             each = np.split(engine.vectors(batch), np.cumsum([len(ids) for ids in batch])[:-1])

@@ -5,7 +5,8 @@ from collections.abc import Sequence
 
 from numbaformer.core.layout import Paired
 from numbaformer.errors import InputError
-from numbaformer.tasks.base import Task, list_lines
+from numbaformer.tasks.base import Task
+from numbaformer.text.account import list_lines
 
 log = logging.getLogger(__name__)
 

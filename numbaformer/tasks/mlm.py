@@ -2,31 +2,39 @@
 
 import math
 import re
-from collections.abc import Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
+from functools import cached_property, lru_cache
 from pathlib import Path
 from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 from numbaformer.core.layout import Paired
 from numbaformer.errors import InputError
 from numbaformer.models import Encoder, MaskedLanguageModel
 from numbaformer.models.encoder import UNSCORED
 from numbaformer.search import best_candidates
-from numbaformer.tasks.base import Engine, Plan, Prediction, Start, Task, in_batches, list_lines, log_softmax
+from numbaformer.tasks import cache
+from numbaformer.tasks.base import Engine, Plan, Prediction, Start, Task, in_batches, log_softmax
 from numbaformer.tasks.framing import room
 from numbaformer.tasks.planner import Planner
+from numbaformer.text.account import Account, list_lines
 from numbaformer.text.data import Data, Reading
-from numbaformer.text.plain import read_plain
+from numbaformer.text.lines import composed
+from numbaformer.text.packing import Packer
+from numbaformer.text.plain import stream_plain
 from numbaformer.text.tokenizer import Tokenizer
 from numbaformer.training.examples import Examples
+from numbaformer.training.packed import Lazy
 from numbaformer.training.settings import Settings
 
 HIDDEN_SHARE, MASKED_SHARE, SWAPPED_SHARE = 0.15, 0.8, 0.1  # the last two are shares of the first
 _MASK = re.compile(r"\[MASK\]|<mask>")
 _CANDIDATES = 5
 _TOKENS_AT_ONCE = 1024  # an export gives every token's logits
+_DRAWN_WHOLE = 1_000_000  # tokens
 
 
 @dataclass(frozen=True)
@@ -34,32 +42,45 @@ class Masked(Examples):
     """Passages with no special tokens yet. Each epoch frames them, and hides other tokens of theirs."""
 
     tokenizer: Tokenizer = field(kw_only=True)
+    seen: NDArray[np.int64] = field(kw_only=True)  # the ids that occur
     pairs: bool = field(kw_only=True, default=False)  # whether half of them become two segments
 
-    def draw(self, generator: np.random.Generator) -> tuple[list[Any], list[Any]]:
-        tokenizer, inputs, targets = self.tokenizer, list[Any](), []
-        stops = [ids[-1] for ids in tokenizer.encode_batch(list(".!?。！？"), special_tokens=False) if ids]
-        seen = np.flatnonzero(np.bincount(np.concatenate(self.inputs)))
-        for passage, count in zip(self.inputs, self.predictions, strict=True):
-            places, fates = generator.choice(len(passage), count, replace=False), generator.random(count)
-            shown, answers = np.array(passage), np.full(len(passage), UNSCORED)
-            answers[places] = shown[places]
-            shown[places[fates < MASKED_SHARE]] = tokenizer.mask_id
-            swapped = places[fates >= 1 - SWAPPED_SHARE]
-            shown[swapped] = generator.choice(seen, len(swapped))
-            # Two segments meet where a sentence ends, which teaches the model what a pair looks like.
-            ends = (
-                np.flatnonzero(np.isin(passage[:-1], stops)) + 1
-                if self.pairs and generator.random() < 0.5
-                else ()
-            )
-            cuts = [generator.choice(ends)] if len(ends) else []
-            ids, _, second = tokenizer.frame(*(part.tolist() for part in np.split(shown, cuts)))
-            is_text = np.array(tokenizer.frame(*([-1] * len(part) for part in np.split(shown, cuts)))[0]) < 0
-            inputs.append(Paired(ids, second))
-            targets.append(np.full(len(ids), UNSCORED))
-            targets[-1][is_text] = answers
-        return inputs, targets
+    def draw(self, generator: np.random.Generator) -> tuple[Sequence[Any], Sequence[Any]]:
+        """A large corpus is masked as it is used, so there each passage has a generator of its own."""
+        if self.tokens.sum() <= _DRAWN_WHOLE:
+            drawn = [self._masked(index, generator) for index in range(len(self))]
+            return [ids for ids, _ in drawn], [answers for _, answers in drawn]
+        seed = int(generator.integers(1 << 62))
+
+        @lru_cache(4096)  # a batch asks for its inputs, and then for its targets
+        def masked(index: int) -> tuple[Paired, NDArray[np.int64]]:
+            return self._masked(index, np.random.default_rng([seed, index]))
+
+        return Lazy(len(self), lambda i: masked(i)[0]), Lazy(len(self), lambda i: masked(i)[1])
+
+    @cached_property
+    def _stops(self) -> list[int]:
+        return [
+            ids[-1] for ids in self.tokenizer.encode_batch(list(".!?。！？"), special_tokens=False) if ids
+        ]
+
+    def _masked(self, index: int, generator: np.random.Generator) -> tuple[Paired, NDArray[np.int64]]:
+        tokenizer, passage, count = self.tokenizer, self.inputs[index], self.predictions[index]
+        places, fates = generator.choice(len(passage), count, replace=False), generator.random(count)
+        shown, answers = np.array(passage), np.full(len(passage), UNSCORED)
+        answers[places] = shown[places]
+        shown[places[fates < MASKED_SHARE]] = tokenizer.mask_id
+        swapped = places[fates >= 1 - SWAPPED_SHARE]
+        shown[swapped] = generator.choice(self.seen, len(swapped))
+        # Two segments meet where a sentence ends, which teaches the model what a pair looks like.
+        splits = self.pairs and generator.random() < 0.5
+        ends = np.flatnonzero(np.isin(passage[:-1], self._stops)) + 1 if splits else ()
+        cuts = [generator.choice(ends)] if len(ends) else []
+        ids, _, second = tokenizer.frame(*(part.tolist() for part in np.split(shown, cuts)))
+        is_text = np.array(tokenizer.frame(*([-1] * len(part) for part in np.split(shown, cuts)))[0]) < 0
+        targets = np.full(len(ids), UNSCORED)
+        targets[is_text] = answers
+        return Paired(ids, second), targets
 
 
 @dataclass(frozen=True)
@@ -75,19 +96,31 @@ class FillMasks(Task):
         start: Start | None = None,
         folder: Path | None = None,
     ) -> Plan:
-        planner = Planner(settings, start, Encoder, cls.name)
+        planner = Planner(settings, start, Encoder, cls.name, folder)
+        pairs = start is None or start.model.config.segments > 1
 
-        def read(source: Data, role: str) -> list[str]:
-            return _documents(read_plain(source, planner.reading))
+        def tokenise(writer: cache.Writer) -> Tokenizer:
+            accounts = {"training": Account(data, "training"), "validation": Account(valid, "validation")}
+            parts = planner.split_on_disk(
+                lambda source, role: _documents(source, planner.reading, accounts[role]),
+                data,
+                valid,
+                "passages",
+            )
+            task = cls(planner.tokenizer(lambda: parts["training"], "encoder"), planner.max_length)
+            for role, texts in parts.items():
+                task._write(texts.blocks(), writer, role, pairs and role == "training")
+            planner.report(accounts.values(), "lines")
+            return task.tokenizer
 
-        texts, valid_texts = planner.split(read, data, valid, "passages")
-        task = cls(planner.tokenizer(texts, "encoder"), planner.max_length)
-        size = max(task.tokenizer.mask_id + 1, task.tokenizer.vocab_size)
-        train = task._examples(texts, pairs=start is None or start.model.config.segments > 1)
+        tokenizer, arrays = planner.tokenised(data, valid, tokenise)
+        task = cls(tokenizer, planner.max_length)
+        size = max(tokenizer.mask_id + 1, tokenizer.vocab_size)
+        train = task._stored(arrays, "training", pairs)
         planner.choose_recipe(train, dropout=0.0)
         model = MaskedLanguageModel(planner.config(size, decoder_layers=0, segments=2), settings.seed)
         return planner.plan(
-            task, model, (train, task._examples(valid_texts)), f"{train.tokens.sum():,} tokens"
+            task, model, (train, task._stored(arrays, "validation")), f"{train.tokens.sum():,} tokens"
         )
 
     def predict(
@@ -130,7 +163,7 @@ class FillMasks(Task):
     def evaluate(self, engine: Engine, data: Data, reading: Reading, **options: Any) -> dict[str, Any]:
         """The same tokens are hidden every time."""
         self.check_options(options)
-        examples = self._examples(_documents(read_plain(data, reading)))
+        examples = self._examples(list(_documents(data, reading, Account())))
         inputs, targets = examples.draw(np.random.default_rng(0))
         loss = right = 0.0
         for rows, batch in in_batches(inputs, _TOKENS_AT_ONCE):
@@ -144,20 +177,36 @@ class FillMasks(Task):
         count = int(examples.predictions.sum())
         return {"loss": loss / count, "accuracy": 100 * right / count}
 
-    def _examples(self, texts: Sequence[str], pairs: bool = False) -> Masked:
-        """A text that is too long becomes several passages of about one length."""
-        size, passages = room(self, 1 + pairs), []
-        for ids in self.tokenizer.encode_batch(texts, special_tokens=False):
-            passages += np.array_split(np.array(ids, np.int32), -(-len(ids) // size)) if ids else []
-        if not passages:
+    def _examples(self, texts: list[str], pairs: bool = False) -> Masked:
+        writer = cache.Writer(None)
+        self._write([texts], writer, "all", pairs)
+        return self._stored(writer.arrays(), "all", pairs)
+
+    def _write(self, blocks: Iterable[list[str]], writer: cache.Writer, role: str, pairs: bool) -> None:
+        """A text that is too long becomes several passages of about one length, the longer ones first."""
+        size, packer = room(self, 1 + pairs), Packer(self.tokenizer)
+        seen = np.zeros(self.tokenizer.vocab_size, bool)
+        for texts in blocks:
+            ids, whole = packer.pack(texts)
+            parts = -(-whole // size)
+            places = np.arange(parts.sum()) - (parts.cumsum() - parts).repeat(parts)  # each in its own text
+            shortest, spare = np.divmod(whole.repeat(parts), parts.repeat(parts))
+            lengths, seen[ids] = shortest + (places < spare), True
+            writer.append_sequences(role, ids, lengths, len(seen))
+            writer.append(f"{role} lengths", lengths)
+            writer.append(f"{role} hidden", np.rint(HIDDEN_SHARE * lengths).astype(np.int64).clip(1))
+        if not seen.any():
             raise InputError("the model's vocabulary has no token for any of the text")
-        lengths = np.array([len(ids) for ids in passages])
-        hidden = np.rint(HIDDEN_SHARE * lengths).astype(np.int64).clip(1)
-        return Masked(passages, None, hidden, lengths, tokenizer=self.tokenizer, pairs=pairs)
+        writer.append(f"{role} seen", np.flatnonzero(seen))
+
+    def _stored(self, arrays: cache.Arrays, role: str, pairs: bool = False) -> Masked:
+        hidden, lengths, seen = (arrays[f"{role} {name}"] for name in ("hidden", "lengths", "seen"))
+        passages = cache.sequences(arrays, role)
+        return Masked(passages, None, hidden, lengths, tokenizer=self.tokenizer, seen=seen, pairs=pairs)
 
     def _with_masks(self, pieces: Sequence[str]) -> list[int]:
         """A word's token includes the space before it, and so does a mask."""
-        tokenizer = self.tokenizer
+        tokenizer, pieces = self.tokenizer, list(map(composed, pieces))
         texts = [text if tokenizer.is_characters else text.rstrip(" ") for text in pieces[:-1]]
         first, *others = tokenizer.encode_batch([*texts, pieces[-1]], special_tokens=False)
         return tokenizer.frame(first + [index for ids in others for index in (tokenizer.mask_id, *ids)])[0]
@@ -167,8 +216,8 @@ class FillMasks(Task):
         return text.strip().removeprefix("##") or text
 
 
-def _documents(lines: Sequence[str]) -> list[str]:
-    return [line.strip() for line in lines if line.strip()]
+def _documents(data: Data, reading: Reading, account: Account) -> Iterator[str]:
+    return filter(None, map(str.strip, stream_plain(data, reading, account)))
 
 
 TASK = FillMasks

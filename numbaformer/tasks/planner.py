@@ -1,7 +1,12 @@
 """The steps that every task takes to plan a run, from scratch or from another model."""
 
-from collections.abc import Callable, Sequence
+import json
+import logging
+import math
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import suppress
 from dataclasses import replace
+from itertools import compress
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -10,21 +15,29 @@ import numpy as np
 from numbaformer.errors import InputError
 from numbaformer.models import Model
 from numbaformer.nn import Config
-from numbaformer.tasks.base import Engine, Plan, Start, Task
+from numbaformer.tasks import cache
+from numbaformer.tasks.base import UNICODE_FORM, Engine, Plan, Start, Task
 from numbaformer.tasks.presets import PRESETS
-from numbaformer.text.data import Data, Reading
+from numbaformer.text.account import Account
+from numbaformer.text.data import Data, Reading, paths_of
+from numbaformer.text.spool import Spool, in_blocks
 from numbaformer.text.tokenizer import Tokenizer
 from numbaformer.text.vocabulary import RESERVED
 from numbaformer.training.examples import Examples
 from numbaformer.training.fit import planned_steps
 from numbaformer.training.guards import check_memory
+from numbaformer.training.records import CHECKPOINT
 from numbaformer.training.settings import Settings
+
+log = logging.getLogger(__name__)
 
 Item = TypeVar("Item")
 
 _SHAPE = "width", "heads", "ffn_width", "norm", "activation", "positions", "rms_norm", "max_length"
 _FIXED_BY_A_START = "preset", "layers", "tokenizer", "vocab_size", *_SHAPE[:-1]
 _TUNING_ROWS, _TUNING_TOKENS = 32, 2048  # a fine-tuning batch; more tokens than this are taken in turns
+_SAMPLE, _SAMPLED_AT_ONCE = 10_000_000, 10_000  # characters that a vocabulary is learned from
+_ITEMS_AT_ONCE = 2048
 
 
 class Planner:
@@ -36,9 +49,14 @@ class Planner:
         start: Start | None,
         body: type[Model],
         task: str,
+        folder: Path | None = None,
     ) -> None:
         self.start, self.notes, self.batch_tokens = start, list[str](), 0
-        self.reading = Reading(settings.columns, settings.header, settings.encoding)
+        self.task, self.folder, self._warnings = task, folder, list[str]()
+        # A run begun before accents were composed and vocabularies sampled resumes with the ids that it had.
+        early = folder is not None and _is_early_run(folder)
+        self.reading = Reading(settings.columns, settings.header, settings.encoding, composes=not early)
+        self._sample = math.inf if early else _SAMPLE
         if settings.balance and task != "classify":
             raise InputError(f"balance weights the classes of classify, and does not apply to {task}")
         presets = PRESETS[task]
@@ -71,21 +89,90 @@ class Planner:
     def split(
         self, read: Callable[[Data, str], Sequence[Item]], data: Data, valid: Data | None, noun: str
     ) -> tuple[list[Item], list[Item]]:
-        """The training and the validation items. Without `valid`, one in twenty is held out, up to 1,000."""
+        """The training and the validation items."""
         items = list(read(data, "training"))
         if valid is not None:
             return items, list(read(valid, "validation"))
-        if len(items) < 2:
-            raise InputError("one example is too few to train and validate on: give more, or --valid")
-        count = min(1000, max(1, len(items) // 20))
-        held = set(
-            np.random.default_rng(self.settings.seed).choice(len(items), count, replace=False).tolist()
-        )
-        self.notes.append(f"Held out {count:,} {noun} for validation; --valid gives your own.")
+        held = self._held_out(len(items), noun)
         return [item for i, item in enumerate(items) if i not in held], [items[i] for i in sorted(held)]
 
-    def tokenizer(self, texts: Sequence[str], framing: str) -> Tokenizer:
-        """The start's, or a file's, or one learned from the training texts."""
+    def split_on_disk(
+        self, read: Callable[[Data, str], Iterable[Item]], data: Data, valid: Data | None, noun: str
+    ) -> dict[str, Spool[Item]]:
+        """The same split, by role, of items that need not fit in memory."""
+        items = self.spool(read(data, "training"))
+        if valid is not None:
+            return {"training": items, "validation": self.spool(read(valid, "validation"))}
+        return {"training": items, "validation": items.withhold(self._held_out(len(items), noun))}
+
+    def spool(self, items: Iterable[Item]) -> Spool[Item]:
+        return Spool(in_blocks(items, _ITEMS_AT_ONCE), self.folder)
+
+    def _held_out(self, items: int, noun: str) -> set[int]:
+        """One in twenty, up to 1,000."""
+        if items < 2:
+            raise InputError("one example is too few to train and validate on: give more, or --valid")
+        count = min(1000, max(1, items // 20))
+        self.notes.append(f"Held out {count:,} {noun} for validation; --valid gives your own.")
+        return set(np.random.default_rng(self.settings.seed).choice(items, count, replace=False).tolist())
+
+    def report(self, accounts: Iterable[Account], noun: str, label_noun: str = "Labels") -> None:
+        """Tell the user what was read, ahead of any other note."""
+        accounts = list(accounts)
+        self.notes[:0] = [account.summary(noun, label_noun) for account in accounts if account.rows]
+        for account in accounts:
+            self._warnings += account.warnings()
+        for warning in self._warnings:
+            log.warning(warning)
+
+    def tokenised(
+        self, data: Data, valid: Data | None, tokenise: Callable[[cache.Writer], Tokenizer]
+    ) -> tuple[Tokenizer, cache.Arrays]:
+        """What `tokenise` gives and writes. If the run's cache has that already, nothing is written."""
+        key, asked = self._key(data, valid), self.settings.vocab_size
+        path = None if self.folder is None else self.folder / cache.CACHE
+        # A run that resumes asks for the size that was chosen for it.
+        if path and key and (kept := cache.load(path, key)) and asked in kept[0]["vocab_sizes"]:
+            facts, arrays = kept
+            self.settings = self.settings.with_defaults(vocab_size=facts["vocab_sizes"][-1])
+            self.notes += [*facts["notes"], f"The ids come from {path}."]
+            for warning in facts["warnings"]:
+                log.warning(warning)
+            return self.start.task.tokenizer if self.start else Tokenizer(
+                json.loads(facts["tokenizer"])
+            ), arrays
+        writer = cache.Writer(self.folder)
+        try:
+            tokenizer = tokenise(writer)
+            if path and key and not writer.is_small:
+                facts = {"key": key, "vocab_sizes": [asked, self.settings.vocab_size], "notes": self.notes}
+                facts |= {
+                    "warnings": self._warnings,
+                    "tokenizer": None if self.start else tokenizer.to_json(),
+                }
+                writer.save(path, facts)
+                if kept := cache.load(path, key):
+                    return tokenizer, kept[1]
+            return tokenizer, writer.arrays()
+        except OSError as error:
+            raise InputError(f"cannot tokenise into {self.folder or 'a file'}: {error.strerror}") from None
+
+    def _key(self, data: Data, valid: Data | None) -> str | None:
+        """Everything that shapes the ids, but for the vocabulary's size. Rows in memory have no key."""
+        files, valid_files = paths_of(data), [] if valid is None else paths_of(valid)
+        if self.folder is None or files is None or valid_files is None:
+            return None
+        settings, start = self.settings, self.start
+        own = [] if settings.tokenizer in (None, "bpe", "characters") else [str(settings.tokenizer)]
+        return cache.key_of(
+            files + valid_files + own,
+            [[Path(file).name for file in part] for part in (files, valid_files)],  # a name tells the format
+            (self.task, self.reading, self.max_length, settings.seed, settings.preset, settings.tokenizer),
+            start and (start.task.tokenizer.to_json(), start.model.config.segments),
+        )
+
+    def tokenizer(self, texts: Callable[[], Iterable[str]], framing: str) -> Tokenizer:
+        """The start's, or a file's, or one learned from the training texts, which are gone over twice."""
         choice, size = self.settings.tokenizer or "", self.settings.vocab_size
         if self.start is not None:
             return self.start.task.tokenizer
@@ -95,13 +182,20 @@ class Planner:
             if size is not None:
                 raise InputError("vocab_size applies to a learned vocabulary, not to a tokenizer from a file")
             return Tokenizer.load(choice)
+        characters = sum(map(len, texts()))
+        if characters <= self._sample:
+            sample = list(texts())
+        else:
+            log.info(f"Tokenising {characters:,} characters, which takes a while the first time.")
+            sample = list(_sampled(texts(), self._sample / characters, self.settings.seed))
+            self.notes.append(
+                f"Learned the vocabulary from a sample of {sum(map(len, sample)):,} characters."
+            )
         # A merge for every 380 characters of text leaves the rarest token enough examples to be learned.
-        unmerged = RESERVED + len(set().union(*texts, " "))
-        size = size or unmerged + max(
-            500, min(sum(map(len, texts)) // 380, self.preset.vocab_size - unmerged)
-        )
+        unmerged = RESERVED + len(set().union(*sample, " "))
+        size = size or unmerged + max(500, min(characters // 380, self.preset.vocab_size - unmerged))
         self.settings = self.settings.with_defaults(vocab_size=size)
-        return Tokenizer.learn(texts, size, characters=choice == "characters", framing=framing)
+        return Tokenizer.learn(sample, size, characters=choice == "characters", framing=framing)
 
     def choose_recipe(self, train: Examples, tuning_lr: float = 1e-4, dropout: float = 0.1) -> None:
         """`tuning_lr` suits a start of width 384, and `dropout` a short run from scratch."""
@@ -218,3 +312,20 @@ class Planner:
             stack, _, block, *_ = *name.split("."), "", ""
             if layers and (stack == "embedding" or (block.isdecimal() and int(block) < layers)):
                 parameter.trainable = False
+
+
+def _sampled(texts: Iterable[str], share: float, seed: int) -> Iterator[str]:
+    """Each text, or each part of a long one, with this chance."""
+    parts = (
+        text[at : at + _SAMPLED_AT_ONCE] for text in texts for at in range(0, len(text), _SAMPLED_AT_ONCE)
+    )
+    generator = np.random.default_rng([seed, 2])
+    for block in in_blocks(parts, 256):
+        yield from compress(block, (generator.random(len(block)) < share).tolist())
+
+
+def _is_early_run(folder: Path) -> bool:
+    with suppress(OSError, ValueError, TypeError):
+        described = json.loads((folder / "config.json").read_bytes())
+        return UNICODE_FORM not in described and (folder / CHECKPOINT).exists()
+    return False

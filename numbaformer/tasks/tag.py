@@ -2,6 +2,7 @@
 
 import logging
 import re
+from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
@@ -19,9 +20,11 @@ from numbaformer.tasks.base import Engine, Plan, Prediction, Start, Task, in_bat
 from numbaformer.tasks.framing import room
 from numbaformer.tasks.metrics import entity_scores
 from numbaformer.tasks.planner import Planner
+from numbaformer.text.account import Account
 from numbaformer.text.conll import OUTSIDE, Sentence, as_bio, entities, read_conll
 from numbaformer.text.data import Data, Reading
 from numbaformer.text.labelled import distinct_labels, label_key
+from numbaformer.text.lines import composed
 from numbaformer.text.words import UNSPACED, word_spans
 from numbaformer.training.examples import Examples
 from numbaformer.training.settings import Settings
@@ -51,16 +54,20 @@ class Tag(Task):
         start: Start | None = None,
         folder: Path | None = None,
     ) -> Plan:
-        planner, labels = Planner(settings, start, Encoder, cls.name), list[str]()
+        planner, labels = Planner(settings, start, Encoder, cls.name, folder), list[str]()
+        accounts = {"training": Account(data, "training"), "validation": Account(valid, "validation")}
 
         def read(source: Data, role: str) -> list[Sentence]:
-            sentences = read_conll(source, planner.reading)
+            sentences = read_conll(source, planner.reading, accounts[role])
             labels[:] = labels or _labels_of(sentences, start)
-            return _respelled(sentences, labels, role)
+            sentences = _respelled(sentences, labels, role)
+            accounts[role].labels = Counter(kind for each in sentences for kind, _, _ in entities(each.tags))
+            return sentences
 
         sentences, valid_sentences = planner.split(read, data, valid, "sentences")
+        planner.report(accounts.values(), "sentences", "Entities")
         texts = ["".join(map(_spaced, _as_raw_words(sentence)[0].words)) for sentence in sentences]
-        task = cls(planner.tokenizer(texts, "encoder"), planner.max_length, labels)
+        task = cls(planner.tokenizer(lambda: texts, "encoder"), planner.max_length, labels)
         train = task._examples(sentences)
         planner.choose_recipe(train, tuning_lr=2e-4)
         model = Tagger(
@@ -79,7 +86,9 @@ class Tag(Task):
     ) -> list[Prediction]:
         self.check_options(options)
         spans = [word_spans(text) for text in texts]
-        words = [[text[start:end] for start, end in own] for text, own in zip(texts, spans, strict=True)]
+        words = [
+            [composed(text[start:end]) for start, end in own] for text, own in zip(texts, spans, strict=True)
+        ]
         predictions = []
         for text, own, (tags, shares) in zip(texts, spans, self._tag(engine, words), strict=True):
             found = []

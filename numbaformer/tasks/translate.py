@@ -3,8 +3,9 @@
 import logging
 import math
 import re
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, fields
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -13,11 +14,16 @@ import numpy as np
 from numbaformer.errors import InputError
 from numbaformer.models import Seq2Seq
 from numbaformer.search import Generation, Strategy, generate
-from numbaformer.tasks.base import Engine, Plan, Prediction, Start, Task, list_lines
+from numbaformer.tasks import cache
+from numbaformer.tasks.base import Engine, Plan, Prediction, Start, Task
 from numbaformer.tasks.planner import Planner
+from numbaformer.text.account import Account, list_lines
 from numbaformer.text.batching import batch_by_length
 from numbaformer.text.data import Data, Reading
-from numbaformer.text.pairs import Pair, read_pairs
+from numbaformer.text.lines import composed
+from numbaformer.text.packing import Packer
+from numbaformer.text.pairs import read_pairs, stream_pairs
+from numbaformer.text.spool import Spool
 from numbaformer.text.tokenizer import Tokenizer
 from numbaformer.training.examples import Examples
 from numbaformer.training.settings import Settings
@@ -42,19 +48,13 @@ class Translate(Task):
         start: Start | None = None,
         folder: Path | None = None,
     ) -> Plan:
-        planner = Planner(settings.with_defaults(label_smoothing=0.1), start, Seq2Seq, cls.name)
-
-        def read(source: Data, role: str) -> list[Pair]:
-            return _complete(read_pairs(source, planner.reading), role)
-
-        pairs, valid_pairs = planner.split(read, data, valid, "pairs")
-        tokenizer = planner.tokenizer([text for pair in pairs for text in pair[:2]], "sentences")
-        train = _examples(pairs, tokenizer, planner.max_length, "training")
-        validation = _examples(valid_pairs, tokenizer, planner.max_length, "validation")
+        planner = Planner(settings.with_defaults(label_smoothing=0.1), start, Seq2Seq, cls.name, folder)
+        tokenizer, arrays = planner.tokenised(data, valid, partial(_tokenise, planner, data, valid))
+        train, validation = _examples(arrays, "training"), _examples(arrays, "validation")
         planner.choose_recipe(train)
         model = Seq2Seq(planner.config(tokenizer.vocab_size), settings.seed)
-        ratios = (train.predictions - _SPARE_TOKENS) / np.maximum(1, [len(ids) for ids in train.inputs])
-        task = cls(tokenizer, planner.max_length, max(2, math.ceil(np.quantile(ratios, 0.999))))
+        ratio = np.quantile(arrays["training ratios"], 0.999)
+        task = cls(tokenizer, planner.max_length, max(2, math.ceil(ratio)))
         return planner.plan(task, model, (train, validation), f"{len(train):,} pairs")
 
     @property
@@ -72,7 +72,7 @@ class Translate(Task):
         self, engine: Engine, texts: Sequence[str], first: int = 1, /, **options: Any
     ) -> list[Prediction]:
         return self._translate(
-            engine, [text.strip() for text in texts], range(first, first + len(texts)), **options
+            engine, [composed(text).strip() for text in texts], range(first, first + len(texts)), **options
         )
 
     def evaluate(self, engine: Engine, data: Data, reading: Reading, **options: Any) -> dict[str, Any]:
@@ -150,30 +150,59 @@ def score(translations: Sequence[str], references: Sequence[str]) -> dict[str, A
     }
 
 
-def _complete(pairs: list[Pair], role: str) -> list[Pair]:
-    if halves := [pair.line for pair in pairs if not (pair.source and pair.target)]:
-        if len(halves) == len(pairs):
+def _tokenise(planner: Planner, data: Data, valid: Data | None, writer: cache.Writer) -> Tokenizer:
+    accounts = {"training": Account(data, "training"), "validation": Account(valid, "validation")}
+
+    def read(source: Data, role: str) -> Iterator[tuple[str, str, int]]:
+        account, reason = accounts[role], "one side is empty"
+        for pair in stream_pairs(source, planner.reading, account):
+            if pair[0] and pair[1]:
+                yield pair
+            else:
+                account.left_out[reason].append(pair[2])
+        if len(account.left_out.get(reason, ())) == account.rows:
             raise InputError(f"every {role} pair has an empty side")
-        log.warning(f"Left out {list_lines(halves)} of the {role} data: one side is empty.")
-    return [pair for pair in pairs if pair.source and pair.target]
 
-
-def _examples(pairs: list[Pair], tokenizer: Tokenizer, max_length: int, role: str) -> Examples:
-    sources = tokenizer.encode_batch([pair.source for pair in pairs])
-    targets = tokenizer.encode_batch([pair.target for pair in pairs], special_tokens=False)
-    fits = [max(len(s), len(t) + 1) <= max_length for s, t in zip(sources, targets, strict=True)]
-    if not any(fits):
-        raise InputError(f"every {role} pair is longer than {max_length} tokens: raise --max-length")
-    if long := [pair.line for pair, fit in zip(pairs, fits, strict=True) if not fit]:
-        log.warning(f"Left out {list_lines(long)} of the {role} data: longer than --max-length {max_length}.")
-    kept = [i for i, fit in enumerate(fits) if fit]
-    counts = np.array([len(targets[i]) + 1 for i in kept], np.int64)
-    return Examples(
-        [np.array(sources[i], np.int32) for i in kept],
-        [np.array([tokenizer.start_id, *targets[i], tokenizer.end_id], np.int32) for i in kept],
-        counts,
-        counts,
+    parts = planner.split_on_disk(read, data, valid, "pairs")
+    tokenizer = planner.tokenizer(
+        lambda: (text for pair in parts["training"] for text in pair[:2]), "sentences"
     )
+    for role, pairs in parts.items():
+        _write(pairs, tokenizer, planner.max_length, accounts[role], writer)
+    planner.report(accounts.values(), "pairs")
+    return tokenizer
+
+
+def _write(
+    pairs: Spool[tuple[str, str, int]],
+    tokenizer: Tokenizer,
+    max_length: int,
+    account: Account,
+    writer: cache.Writer,
+) -> None:
+    packer, role, frame = Packer(tokenizer), account.role, [tokenizer.start_id, tokenizer.end_id]
+    for block in pairs.blocks():
+        source_texts, target_texts, lines = zip(*block, strict=True)
+        sources, read = packer.pack(source_texts, special_tokens=True)
+        targets, written = packer.pack(target_texts)
+        fits = np.maximum(read, written + 1) <= max_length
+        if not fits.all():
+            account.left_out[f"longer than --max-length {max_length}"].extend(np.array(lines)[~fits].tolist())
+            sources, targets = sources[fits.repeat(read)], targets[fits.repeat(written)]
+            read, written = read[fits], written[fits]
+        edges = np.stack([written.cumsum() - written, written.cumsum()], 1).ravel()
+        targets = np.insert(targets, edges, np.tile(frame, len(written)))
+        writer.append_sequences(f"{role} sources", sources, read, tokenizer.vocab_size)
+        writer.append_sequences(f"{role} targets", targets, written + 2, tokenizer.vocab_size)
+        writer.append(f"{role} counts", written + 1)
+        writer.append(f"{role} ratios", (written + 1 - _SPARE_TOKENS) / np.maximum(1, read))
+    if not writer.count(f"{role} counts"):
+        raise InputError(f"every {role} pair is longer than {max_length} tokens: raise --max-length")
+
+
+def _examples(arrays: cache.Arrays, role: str) -> Examples:
+    sources, targets = (cache.sequences(arrays, f"{role} {side}") for side in ("sources", "targets"))
+    return Examples(sources, targets, arrays[f"{role} counts"], arrays[f"{role} counts"])
 
 
 TASK = Translate

@@ -47,7 +47,8 @@ def batch_at_random(
     order = generator.permutation(len(lengths))
     if tokens is None:
         return np.split(order, range(rows or len(order), len(order), rows or len(order)))
-    ends = np.minimum(lengths[order], tokens).cumsum()  # a very long sequence counts as one batch
+    ends = np.asarray(lengths[order], np.int64)  # worked on in place, since a corpus may have many millions
+    np.minimum(ends, tokens, out=ends).cumsum(out=ends)  # a very long sequence counts as one batch
     count = max(1, -(-int(ends[-1]) // tokens))
     turns = np.arange(1, count)
     cuts = np.searchsorted(ends, ends[-1] * turns // count, "right")

@@ -3,10 +3,12 @@
 import logging
 import re
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from itertools import chain
 from typing import NamedTuple, TypeAlias
 
 from numbaformer.errors import InputError
+from numbaformer.text.lines import composed
 from numbaformer.text.tables import Row, Table
 
 log = logging.getLogger(__name__)
@@ -43,6 +45,7 @@ _USUAL = {
     *_TARGETS,
     *_LANGUAGES.split(),
 }
+_TITLE_ROWS = 4
 
 
 class Selection(NamedTuple):
@@ -53,37 +56,62 @@ class Selection(NamedTuple):
     values: list[list[str]]
 
 
+class Choice(NamedTuple):
+    """A selection whose rows are still to be read."""
+
+    names: list[str]
+    used: list[str]  # the chosen columns' names, or their numbers
+    rows: Iterator[tuple[Row, list[str]]]
+
+
 def select(
     table: Table, count: int, columns: ColumnChoice | None = None, header: bool | None = None
 ) -> Selection:
+    """`choose`, and read the whole table."""
+    names, _, rows = choose(table, count, columns, header)
+    return Selection(names, *map(list, zip(*rows, strict=True)))
+
+
+def choose(
+    table: Table, count: int, columns: ColumnChoice | None = None, header: bool | None = None
+) -> Choice:
     """Take `count` columns: those asked for, or those named source and target, or else the first.
 
     Unless `header` says, row 1 is a header if `columns` names its cells or they are usual column names.
     """
     wanted = None if columns is None else _parse(columns, count)
-    names, rows = table.names, table.rows
+    names, rows, rest = table.names, table.rows, table.rest
     if names is None and rows:
-        rows = without_titles(table)
-        first = [cell.strip() for cell in rows[0].cells]
+        rows = without_titles(table, header)
+        top = rows[0].cells
+        first = [cell.strip() for cell in top]
         if header or (header is None and _is_header(first, wanted)):
-            names, rows = first, [row for row in rows[1:] if row.cells != rows[0].cells]
+            names, rows = first, [row for row in rows[1:] if row.cells != top]
+            rest = (row for row in rest if row.cells != top)
     if not rows:
         raise InputError(f"{table.origin} has no rows of data")
     width = len(names) if names else Counter(len(row.cells) for row in rows).most_common(1)[0][0]
-    body = [Row(row.number, (row.cells + [""] * width)[:width]) for row in rows]
+
+    def fitted(row: Row) -> Row:
+        return row if len(row.cells) == width else Row(row.number, (row.cells + [""] * width)[:width])
+
     if wanted is None:
-        chosen = [[index] for index in _default_columns(table.origin, names, body, count)]
+        chosen = [[i] for i in _default_columns(table.origin, names, list(map(fitted, rows)), count)]
     else:
         chosen = [[_find(part, names, width, table.origin) for part in parts] for parts in wanted]
-    needed = 0 if table.names else max(map(max, chosen)) + 1
-    for row in rows:
-        if len(row.cells) < needed or any(cell.strip() for cell in row.cells[width:]):
+    needed = max(map(max, chosen)) + 1
+
+    def taken(row: Row) -> tuple[Row, list[str]]:
+        if not table.names and (len(row.cells) < needed or "".join(row.cells[width:]).strip()):
             raise InputError(
                 f"row {row.number} of {table.origin} has {len(row.cells)} cell(s) where others have {width}: "
                 "look for a missing delimiter, or one inside a cell that is not quoted"
             )
-    values = [[" ".join(row.cells[i].strip() for i in parts).strip() for parts in chosen] for row in body]
-    return Selection(names or [f"column {i + 1}" for i in range(width)], body, values)
+        row = fitted(row)
+        return row, [" ".join([row.cells[i].strip() for i in parts]).strip() for parts in chosen]
+
+    used = ["+".join((names and names[i]) or str(i + 1) for i in parts) for parts in chosen]
+    return Choice(names or [f"column {i + 1}" for i in range(width)], used, map(taken, chain(rows, rest)))
 
 
 def _parse(columns: ColumnChoice, count: int) -> list[list[str]]:
@@ -93,14 +121,23 @@ def _parse(columns: ColumnChoice, count: int) -> list[list[str]]:
     return [[part.strip() for part in str(item).split("+")] for item in items]
 
 
-def without_titles(table: Table) -> list[Row]:
-    """Leave out lone cells above a header, such as a title or Excel's `sep=;`."""
-    for index, row in enumerate(table.rows[:10]):
-        if sum(bool(cell.strip()) for cell in row.cells) > 1:
-            if index:
-                log.warning(f"Skipped what is above row {row.number} of {table.origin}: it has one column.")
-            return table.rows[index:]
-    return table.rows
+def without_titles(table: Table, header: bool | None) -> list[Row]:
+    """Leave out what is above the table, such as a title or Excel's `sep=;`."""
+    rows, first = table.rows, 0
+    wide = [i for i, row in enumerate(rows[:10]) if sum(bool(cell.strip()) for cell in row.cells) > 1]
+    if wide and 2 * sum(len(row.cells) > 1 for row in rows[wide[0] :]) > len(rows) - wide[0]:
+        first = wide[0]
+    if header is not False and not is_usual_header(rows[first].cells):  # a title may hold the delimiter
+        first = next((i for i in wide[:_TITLE_ROWS] if _names_roles(rows[i].cells)), first)
+    if first:
+        log.warning(f"Skipped what is above row {rows[first].number} of {table.origin}, as a title.")
+    return rows[first:]
+
+
+def _names_roles(cells: list[str]) -> bool:
+    """Whether one cell names what a model reads, and another what it writes."""
+    names = {composed(cell).strip().casefold() for cell in cells}
+    return bool(names & (_SOURCES | _TEXTS) and names & (_TARGETS | LABEL_NAMES))
 
 
 def _is_header(cells: list[str], wanted: list[list[str]] | None) -> bool:
@@ -128,7 +165,7 @@ def is_serial(name: str) -> bool:
 
 
 def _words(name: str) -> set[str]:
-    return set(re.findall(r"[^\s\d_\-()]+", name.casefold()))
+    return set(re.findall(r"[^\s\d_\-()]+", composed(name).casefold()))
 
 
 def _default_columns(origin: str, names: list[str] | None, rows: list[Row], count: int) -> list[int]:
@@ -156,7 +193,7 @@ def _default_columns(origin: str, names: list[str] | None, rows: list[Row], coun
 
 
 def _find(column: str, names: list[str] | None, width: int, origin: str) -> int:
-    for fold in (str, str.casefold):
+    for fold in (composed, lambda name: " ".join(composed(name).casefold().split())):
         found = [i for i, name in enumerate(names or []) if fold(name.strip()) == fold(column)]
         if len(found) > 1:
             raise InputError(f"{origin} has {len(found)} columns called {column!r}: choose one by its number")

@@ -3,11 +3,14 @@
 import logging
 import re
 from collections.abc import Iterator, Sequence
+from itertools import chain
 from typing import NamedTuple
 
 from numbaformer.errors import InputError
+from numbaformer.text.account import Account
 from numbaformer.text.data import Data, Reading, paths_of, rows_of
 from numbaformer.text.lines import read_lines
+from numbaformer.text.tables import read_table, suffix
 
 log = logging.getLogger(__name__)
 
@@ -40,7 +43,7 @@ def entities(tags: Sequence[str]) -> list[tuple[str, int, int]]:
     return found
 
 
-def read_conll(data: Data, reading: Reading) -> list[Sentence]:
+def read_conll(data: Data, reading: Reading, account: Account | None = None) -> list[Sentence]:
     """The sentences of each file in turn. In memory, a sentence is a list of words and a list of tags."""
     paths = paths_of(data)
     if paths is None:
@@ -49,7 +52,11 @@ def read_conll(data: Data, reading: Reading) -> list[Sentence]:
         sentences = [sentence for path in paths for sentence in _read_file(path, reading)]
     if not (sentences := [sentence for sentence in sentences if sentence.words]):
         raise InputError(f"there are no tagged words in {' and '.join(paths or ['the data'])}")
-    return sentences
+    if account is not None:
+        word_at, tag_at = _columns(reading) if paths else (0, 1)
+        account.rows = len(sentences)
+        account.columns = [str(word_at + 1), "the last" if tag_at < 0 else str(tag_at + 1)]
+    return [Sentence(*(list(map(reading.spelled, part)) for part in sentence)) for sentence in sentences]
 
 
 def _given(row: Sequence[Sequence[str]], number: int) -> Sentence:
@@ -64,7 +71,7 @@ def _given(row: Sequence[Sequence[str]], number: int) -> Sentence:
 
 def _read_file(path: str, reading: Reading) -> Iterator[Sentence]:
     word_at, tag_at = _columns(reading)
-    lines = list(enumerate(read_lines(path, reading.encoding), 1))
+    lines = list(enumerate(_lines(path, reading), 1))
     lines = lines[1 if reading.header else 0 :]
     # The separator is the one after which most lines have a tag.
     sample = [line for _, line in lines[:500] if line.strip()]
@@ -95,6 +102,15 @@ def _read_file(path: str, reading: Reading) -> Iterator[Sentence]:
     if titles and started:
         log.warning(f"Skipped line(s) {', '.join(map(str, titles))} of {path}, above the first tagged word.")
     yield sentence
+
+
+def _lines(path: str, reading: Reading) -> list[str]:
+    """A workbook's rows become lines with tabs."""
+    if suffix(path) != ".xlsx":
+        return read_lines(path, reading.encoding)
+    table = read_table(path)
+    rows = {number: "\t".join(cells) for number, cells in chain(table.rows, table.rest)}
+    return [rows.get(number + 1, "") for number in range(max(rows, default=0))]
 
 
 def _columns(reading: Reading) -> tuple[int, int]:

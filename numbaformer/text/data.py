@@ -7,7 +7,7 @@ from typing import Any, TypeAlias
 
 from numbaformer.errors import InputError
 from numbaformer.text.columns import ColumnChoice
-from numbaformer.text.lines import FilePath
+from numbaformer.text.lines import FilePath, composed
 from numbaformer.text.tables import Table, read_table, table_of
 
 Data: TypeAlias = FilePath | Iterable[Any]
@@ -21,6 +21,10 @@ class Reading:
     columns: ColumnChoice | None = None
     header: bool | None = None
     encoding: str | None = None
+    composes: bool = True
+
+    def spelled(self, text: str) -> str:
+        return composed(text) if self.composes else text
 
 
 def paths_of(data: Data) -> list[str] | None:

@@ -8,13 +8,14 @@ from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
 from numbaformer.errors import InputError
+from numbaformer.text.account import Account
 from numbaformer.text.columns import (
     LABEL_NAMES,
+    choose,
     in_reading_order,
     is_serial,
     is_text_name,
     is_usual_header,
-    select,
     without_titles,
 )
 from numbaformer.text.data import Data, Reading, one_table
@@ -49,13 +50,15 @@ def distinct_labels(labels: Iterable[str]) -> list[str]:
     return [spellings[key] for key in order]
 
 
-def read_labelled(data: Data, reading: Reading, known: Sequence[str] = ()) -> list[Labelled]:
+def read_labelled(
+    data: Data, reading: Reading, known: Sequence[str] = (), account: Account | None = None
+) -> list[Labelled]:
     """Every row of a table. The `known` labels, if there are any yet, help to find their column."""
     table, keys = one_table(data, reading), set(map(label_key, known))
-    if table.names is None:
-        table = table._replace(rows=without_titles(table))
     if not table.rows:
         raise InputError(f"{table.origin} has no rows of data")
+    if table.names is None:
+        table = table._replace(rows=without_titles(table, reading.header))
     columns, header = reading.columns, reading.header
     if columns is None:
         columns, header = _find_columns(table, header, keys)
@@ -64,11 +67,14 @@ def read_labelled(data: Data, reading: Reading, known: Sequence[str] = ()) -> li
         raise InputError(f"--columns needs a text and a label, or two texts and a label, not {columns}")
     if header is None and table.names is None and all(re.fullmatch(r"[\d+ ]+", item) for item in items):
         header = _has_header(table, int(items[-1].split("+")[0]) - 1, keys)
-    _, rows, values = select(table, len(items), items, header)
-    return [
-        Labelled(tuple(cells[:-1]), "" if _GAP.fullmatch(cells[-1]) else cells[-1], row.number)
-        for row, cells in zip(rows, values, strict=True)
+    choice, spelled = choose(table, len(items), items, header), reading.spelled
+    rows = [
+        Labelled(tuple(map(spelled, texts)), "" if _GAP.fullmatch(label) else spelled(label), row.number)
+        for row, (*texts, label) in choice.rows
     ]
+    if account is not None:
+        account.rows, account.columns = len(rows), choice.used
+    return rows
 
 
 def _is_whole(key: str) -> bool:

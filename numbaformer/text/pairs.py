@@ -1,11 +1,14 @@
 """Sentence pairs, from two line-aligned files, one table or rows in memory."""
 
+from collections.abc import Iterator
+from itertools import chain, zip_longest
 from typing import NamedTuple
 
 from numbaformer.errors import InputError
-from numbaformer.text.columns import select
+from numbaformer.text.account import Account
+from numbaformer.text.columns import choose
 from numbaformer.text.data import Data, Reading, one_table, paths_of
-from numbaformer.text.lines import read_lines
+from numbaformer.text.lines import read_blocks
 from numbaformer.text.tables import TABLE_SUFFIXES, suffix
 
 
@@ -17,21 +20,29 @@ class Pair(NamedTuple):
 
 def read_pairs(data: Data, reading: Reading) -> list[Pair]:
     """Every pair that has text on either side, without the white space round it."""
+    return [Pair(*pair) for pair in stream_pairs(data, reading, Account())]
+
+
+def stream_pairs(data: Data, reading: Reading, account: Account) -> Iterator[tuple[str, str, int]]:
+    """The same pairs, as they are read."""
     paths = paths_of(data)
     if paths is not None and len(paths) > 2:
         raise InputError(f"give two line-aligned files or one table, not {len(paths)} files")
     if paths is not None and len(paths) == 2:
-        pairs = _read_aligned(paths, reading)
+        pairs = _aligned(paths, reading)
     else:
-        _, rows, values = select(one_table(data, reading), 2, reading.columns, reading.header)
-        pairs = [Pair(cells[0], cells[1], row.number) for row, cells in zip(rows, values, strict=True)]
-    pairs = [pair for pair in pairs if pair.source or pair.target]
-    if not pairs:
+        choice = choose(one_table(data, reading), 2, reading.columns, reading.header)
+        account.columns = choice.used
+        pairs = ((source, target, row.number) for row, (source, target) in choice.rows)
+    for source, target, line in pairs:
+        if source or target:
+            account.rows += 1
+            yield reading.spelled(source), reading.spelled(target), line
+    if not account.rows:
         raise InputError(f"there are no sentence pairs in {' and '.join(paths or ['the data'])}")
-    return pairs
 
 
-def _read_aligned(paths: list[str], reading: Reading) -> list[Pair]:
+def _aligned(paths: list[str], reading: Reading) -> Iterator[tuple[str, str, int]]:
     if reading.columns is not None:
         raise InputError("--columns applies to one table, not to two line-aligned files")
     if all(suffix(path) in TABLE_SUFFIXES for path in paths):
@@ -39,12 +50,18 @@ def _read_aligned(paths: list[str], reading: Reading) -> list[Pair]:
             f"{paths[0]} and {paths[1]} are named as tables: give one table, and any validation data after "
             "--valid. If they are line-aligned text, name them .txt"
         )
-    sources, targets = ([line.strip() for line in read_lines(path, reading.encoding)] for path in paths)
-    shorter = min(len(sources), len(targets))
-    if any(sources[shorter:]) or any(targets[shorter:]):
+    if workbooks := [path for path in paths if suffix(path) == ".xlsx"]:
+        raise InputError(f"{workbooks[0]} is a workbook: give it alone, with a column for each language")
+    sides = (chain.from_iterable(read_blocks(path, reading.encoding)) for path in paths)
+    surplus, unmatched, number = [0, 0], False, 0
+    for number, (source, target) in enumerate(zip_longest(*sides), 1):
+        if source is None or target is None:
+            surplus[source is None] += 1
+            unmatched = unmatched or bool((source or target or "").strip())
+        elif number > bool(reading.header):
+            yield source.strip(), target.strip(), number
+    if unmatched:
         raise InputError(
-            f"{paths[0]} has {len(sources)} lines but {paths[1]} has {len(targets)}: "
+            f"{paths[0]} has {number - surplus[1]} lines but {paths[1]} has {number - surplus[0]}: "
             "each line of one must translate the same line of the other"
         )
-    pairs = [Pair(sources[i], targets[i], i + 1) for i in range(shorter)]
-    return pairs[1:] if reading.header else pairs

@@ -1,25 +1,37 @@
 """Plain text, from files or from one column of a table."""
 
+from collections.abc import Iterator
+from itertools import chain, islice
+
 from numbaformer.errors import InputError
-from numbaformer.text.columns import select
+from numbaformer.text.account import Account
+from numbaformer.text.columns import choose
 from numbaformer.text.data import Data, Reading, one_table, paths_of
-from numbaformer.text.lines import read_lines
+from numbaformer.text.lines import read_blocks
 from numbaformer.text.tables import TABLE_SUFFIXES, suffix
 
 
-def read_plain(data: Data, reading: Reading) -> list[str]:
+def stream_plain(data: Data, reading: Reading, account: Account) -> Iterator[str]:
     """The lines of each file in turn, with the blank ones between them. A table gives a line for each row."""
-    paths, lines = paths_of(data), []
+    paths = paths_of(data)
     for source in [data] if paths is None else paths:
         if paths is None or reading.columns is not None or suffix(str(source)) in TABLE_SUFFIXES:
-            lines += [
-                text
-                for [text] in select(one_table(source, reading), 1, reading.columns, reading.header).values
-            ]
+            lines = _cells(source, reading, account)
         else:
-            lines += read_lines(str(source), reading.encoding)[1 if reading.header else 0 :]
-        while lines and not lines[-1].strip():
-            lines.pop()
-    if not lines:
+            every = chain.from_iterable(read_blocks(str(source), reading.encoding))
+            lines = islice(every, bool(reading.header), None)
+        waiting = []  # blank lines count only if text follows them
+        for line in lines:
+            waiting.append(line)
+            if line.strip():
+                account.rows += len(waiting)
+                yield from map(reading.spelled, waiting)
+                waiting.clear()
+    if not account.rows:
         raise InputError(f"there is no text in {' and '.join(paths or ['the data'])}")
-    return lines
+
+
+def _cells(source: Data, reading: Reading, account: Account) -> Iterator[str]:
+    choice = choose(one_table(source, reading), 1, reading.columns, reading.header)
+    account.columns = list(dict.fromkeys(account.columns + choice.used))
+    return (text for _, [text] in choice.rows)

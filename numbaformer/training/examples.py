@@ -3,13 +3,14 @@
 import hashlib
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from itertools import count
+from itertools import count, islice
 from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
 from numbaformer.text.batching import batch_at_random
+from numbaformer.training.packed import Packed
 from numbaformer.training.settings import Settings
 
 
@@ -45,10 +46,10 @@ class Examples:
         """One epoch's inputs and targets. A subclass may vary them, but not their counts of predictions."""
         return self.inputs, self.targets
 
-    def batches(self, settings: Settings, epoch: int = 0) -> Iterator[Batch]:
-        """Every example once, in an order that the seed and the epoch fix."""
+    def batches(self, settings: Settings, epoch: int = 0, skipped: int = 0) -> Iterator[Batch]:
+        """Every example once, in an order that the seed and the epoch fix, but for `skipped` batches."""
         inputs, targets = self.draw(np.random.default_rng([settings.seed, epoch, 1]))
-        for rows in self._groups(settings, epoch):
+        for rows in self._groups(settings, epoch)[skipped:]:
             chosen, counts = (
                 rows.tolist(),
                 (int(each[rows].sum()) for each in (self.predictions, self.tokens)),
@@ -67,17 +68,24 @@ class Examples:
         first_epoch, skipped = divmod(done, self.steps_per_epoch(settings))
         turns = settings.accumulate or 1
         for epoch in count(first_epoch):
-            batches = list(self.batches(settings, epoch))
-            for start in range(skipped * turns, len(batches), turns):
-                yield batches[start : start + turns]
+            batches = self.batches(settings, epoch, skipped * turns)
+            while update := list(islice(batches, turns)):
+                yield update
             skipped = 0
 
     def digest(self) -> str:
         """Changes if any id does."""
         digest = hashlib.sha256()
-        for values in (*self.inputs, *(self.targets or ())):
-            digest.update(np.asarray(values, "<i4").tobytes() + b"\xff" * 4)
+        for sequences in (self.inputs, self.targets or ()):
+            for ids in self._separated(sequences):
+                digest.update(ids.astype("<i4").tobytes())
         return digest.hexdigest()
+
+    def _separated(self, sequences: Sequence[Any]) -> Iterator[NDArray[Any]]:
+        """All the ids, in parts of any size, with -1 after each sequence."""
+        if isinstance(sequences, Packed):
+            return sequences.separated()
+        return (np.append(values, -1) for values in sequences)
 
     def _groups(self, settings: Settings, epoch: int) -> list[NDArray[np.int64]]:
         generator = np.random.default_rng([settings.seed, epoch])

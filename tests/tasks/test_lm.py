@@ -82,9 +82,11 @@ def test_each_epoch_cuts_the_whole_stream_at_other_places():
 
 def test_long_text_is_encoded_in_stretches_with_the_same_ids(monkeypatch):
     text = "ab  ab\n\n ab\nb a\n" * 9
-    task = lm.Continue(Tokenizer.learn([text], 300, framing="stream"), 8)
+    tokenizer = Tokenizer.learn([text], 300, framing="stream")
     monkeypatch.setattr(lm, "_STRETCH", 5)
-    assert task._encode(text).tolist() == task.tokenizer.encode(text)
+    assert np.concatenate(list(lm._encode(tokenizer, [text[:31], text[31:]]))).tolist() == tokenizer.encode(
+        text
+    )
 
 
 @pytest.mark.parametrize(("family", "head"), [("GPT2", "LMHeadModel"), ("Llama", "ForCausalLM")])

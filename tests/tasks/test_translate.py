@@ -36,7 +36,7 @@ def test_a_seeded_share_is_held_out_and_the_user_is_told():
     first, again, other = (plan(PAIRS[:200], seed=seed) for seed in (0, 0, 1))
     assert (len(first.train), len(first.valid)) == (190, 10)
     assert first.valid.digest() == again.valid.digest() != other.valid.digest()
-    assert "Held out 10" in first.notes[0]
+    assert "Held out 10" in first.notes[1]
 
 
 def test_pairs_that_are_left_out_are_reported_by_line(caplog):

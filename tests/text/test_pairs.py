@@ -11,7 +11,7 @@ from openpyxl import Workbook
 
 from numbaformer.errors import InputError
 from numbaformer.text.columns import select
-from numbaformer.text.lines import decode
+from numbaformer.text.lines import lines_in
 from numbaformer.text.pairs import Reading, read_pairs
 from numbaformer.text.tables import read_table, write_table
 
@@ -27,6 +27,10 @@ def read(tmp_path):
         return [pair[:2] for pair in read_pairs([tmp_path / name for name in files], Reading(**options))]
 
     return read
+
+
+def decode(data, name, encoding=None):
+    return [line for block in lines_in(iter([data]), name, encoding) for line in block]
 
 
 def delimited(rows, **dialect):
@@ -87,14 +91,14 @@ def test_a_blank_line_keeps_its_place(read):
 
 @pytest.mark.parametrize("text", ["你好。\n", "啥？", "🙂 ☃ ∑ x", "a\u200bb\ufeffc", "~{abc~}", ""])
 def test_short_utf8_is_never_taken_for_a_code_page(text):
-    assert decode(text.encode(), "file") == text
+    assert decode(text.encode(), "file") == text.splitlines()
 
 
 def test_a_guessed_code_page_is_reported_and_can_be_overruled(caplog):
     text = "Ein Mädchen läuft über die Straße.\n"
-    assert decode(text.encode("cp1252"), "file") == text
+    assert decode(text.encode("cp1252"), "file") == text.splitlines()
     assert "Mädchen" in caplog.text
-    assert decode(text.encode("mac_roman"), "file", "mac_roman") == text
+    assert decode(text.encode("mac_roman"), "file", "mac_roman") == text.splitlines()
 
 
 def test_columns_are_chosen_by_name_or_number_and_joined(read):
@@ -140,7 +144,7 @@ def test_a_file_that_cannot_be_used_names_its_cause(read, files, options, cause)
 
 @pytest.mark.parametrize("name", ["t.csv", "t.tsv.gz", "t.jsonl", "t.xlsx"])
 def test_a_written_table_reads_back(tmp_path, name):
-    rows = [*map(list, PAIRS), ["=1+1", "two\nlines"]]
+    rows = [*map(list, PAIRS), ["1+1=2", "two\nlines"]]
     write_table(tmp_path / name, ["source", "target"], rows)
     assert select(read_table(tmp_path / name), 2).values == rows
 

@@ -26,7 +26,7 @@ def test_blocks_that_end_inside_characters_and_line_ends_lose_nothing(encoding, 
 def test_a_bad_byte_after_the_first_block_names_its_line(monkeypatch):
     monkeypatch.setattr(stream, "_BLOCK", 4096)
     with pytest.raises(InputError, match=r"line 3001 of the input is not valid utf_8: give its --encoding"):
-        list(blocks(b"plain\n" * 3000 + b"caf\xe9\n"))
+        list(blocks("café\n".encode() * 3000 + b"caf\xe9\n"))
 
 
 def test_a_line_with_no_end_is_refused(monkeypatch):
