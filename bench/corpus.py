@@ -1,4 +1,4 @@
-"""Memory and time to the first steps, on Multi30k and on many times as much: `python -m bench.corpus`.
+"""Memory and time to the first steps, on Multi30k and on many times as much: `python -m bench.corpus DATA`.
 
 Each figure comes from a new `numbaformer train translate`, start-up and one validation included. The second
 start resumes the first. Memory is sampled from /proc, so this needs Linux. File-backed pages are the
@@ -63,7 +63,7 @@ def measure(files: list[Path], folder: Path, steps: int, threads: int) -> dict[s
 
 def main() -> None:
     parser = sides.parser(__doc__)
-    parser.add_argument("--data", type=Path, default=Path("../shared/data"), help="the folder of multi30k/")
+    parser.add_argument("data", type=Path, help="the folder that holds multi30k/")
     parser.add_argument("--times", type=int, nargs="+", default=[1, 10, 100])
     parser.add_argument("--scratch", type=Path, help="a folder on a disk, with 1.5 GB free for 100 times")
     options = parser.parse_args()

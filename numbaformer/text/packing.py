@@ -1,7 +1,6 @@
 """Encoding a whole corpus: many texts at a time, with their ids end to end."""
 
 import json
-import re
 from array import array
 from collections.abc import Sequence
 from itertools import chain
@@ -10,23 +9,24 @@ import numpy as np
 from numpy.typing import NDArray
 
 from numbaformer.text.tokenizer import Tokenizer
-from numbaformer.text.vocabulary import PIECE, space_before
+from numbaformer.text.vocabulary import space_before
 
-_REMEMBERED = 200_000  # words, which take about 30 MB
+_REMEMBERED = 2_000_000  # characters of words
+_CUT = "\ud800"  # no text holds it
 
 
 class Packer:
     """Gives the tokenizer's own ids.
 
-    A vocabulary that was learned here never merges across words, so each word is encoded once and then
-    remembered. That is several times faster than the library, which also tracks every token's offsets.
+    A vocabulary that was learned here has no space inside a token, so each word, with the space before it,
+    is encoded once and then remembered. That is several times faster than giving the library whole texts.
     """
 
     def __init__(self, tokenizer: Tokenizer) -> None:
         specification = json.loads(tokenizer.to_json())
         self._tokenizer, self._prefix = tokenizer, space_before(specification)
         self._bare = tokenizer if not self._prefix else Tokenizer({**specification, "normalizer": None})
-        self._known: dict[str, bytes] = {}
+        self._known, self._characters = dict[str, bytes](), 0
 
     def pack(
         self, texts: Sequence[str], *, special_tokens: bool = False
@@ -40,11 +40,13 @@ class Packer:
         return np.frombuffer(b"".join(rows), np.int32), np.fromiter(map(len, rows), np.int64) // 4
 
     def _by_words(self, texts: Sequence[str], prefix: str, special_tokens: bool) -> list[bytes]:
-        cut, known = re.compile(PIECE).findall, self._known
-        if len(known) > _REMEMBERED:
+        known = self._known
+        if self._characters > _REMEMBERED:
             known.clear()
-        words = [cut(text and prefix + text) for text in texts]
+            self._characters = 0
+        words = [(text and prefix + text).replace(" ", _CUT + " ").split(_CUT) for text in texts]
         new = list(set(chain.from_iterable(words)).difference(known))
+        self._characters += sum(map(len, new))
         encoded = self._bare.encode_batch(new, special_tokens=False)
         known.update(zip(new, map(_as_bytes, encoded), strict=True))
         frame, first, _ = self._tokenizer.frame([]) if special_tokens else ([], 0, 0)

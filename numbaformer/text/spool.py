@@ -20,7 +20,7 @@ def scratch_file(owner: object, near: Path | None) -> IO[bytes]:
     It is on the disk that `near` is on or will be, since the usual place for such files may be in memory.
     """
     places = [] if near is None else [near, *near.absolute().parents]
-    nearest = next((place for place in places if os.path.isdir(place)), None)
+    nearest = next((str(place) for place in places if os.path.isdir(place)), None)
     file = SpooledTemporaryFile(IN_MEMORY, dir=nearest)  # noqa: SIM115
     weakref.finalize(owner, file.close)
     return file

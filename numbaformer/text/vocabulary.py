@@ -21,8 +21,8 @@ SMALLEST_WITH_BYTES = 300  # below this the bytes would leave no room for anythi
 # A word or one punctuation mark, with the space before it. Marks never merge, so no text can spell a
 # special token. Python's `re` and the library's engine must read this pattern alike.
 MARKS = r"!-/:-@\[-`{-~" + "¡«»¿\u2010-\u2027\u3001-\u3003\u3008-\u3011！（），．：；？"
-PIECE = f" ?[^ \n{MARKS}]+| ?[{MARKS}]|[ \n]"
-_SPLITTER = {"type": "Split", "pattern": {"Regex": PIECE}, "behavior": "Isolated", "invert": False}
+_PIECE = f" ?[^ \n{MARKS}]+| ?[{MARKS}]|[ \n]"
+_SPLITTER = {"type": "Split", "pattern": {"Regex": _PIECE}, "behavior": "Isolated", "invert": False}
 _SPACER = {"type": "Prepend", "prepend": " "}
 
 Pair = tuple[str, str]
@@ -46,7 +46,7 @@ FRAMINGS = {
 
 def learn_vocabulary(texts: Iterable[str], size: int, framing: Framing, *, merge: bool) -> dict[str, Any]:
     """The contents of a `tokenizer.json` with at most `size` tokens: characters, and merges if asked for."""
-    pattern, prefix = re.compile(PIECE), " " if merge and framing.spaced else ""
+    pattern, prefix = re.compile(_PIECE), " " if merge and framing.spaced else ""
     words = Counter(word for text in texts for word in pattern.findall(prefix + text))
     characters: Counter[str] = Counter()
     for word, count in words.items():
@@ -61,7 +61,7 @@ def learn_vocabulary(texts: Iterable[str], size: int, framing: Framing, *, merge
 
 
 def space_before(specification: dict[str, Any]) -> str | None:
-    """What a vocabulary of ours puts before a text, which it then cuts by `PIECE`. None for any other."""
+    """What a vocabulary of ours puts before a text: a space or nothing. None for any other."""
     ours = (
         specification.get("pre_tokenizer") == _SPLITTER
         and specification.get("normalizer") in (None, _SPACER)
