@@ -43,6 +43,12 @@ def open_file(path: FilePath) -> BufferedReader:
         raise InputError(f"cannot read {path}: {cause}") from None
 
 
+def read_bytes(path: FilePath) -> bytes:
+    """A file's contents, unpacked if it is gzipped."""
+    with open_file(path) as file:
+        return b"".join(unpacked(file, str(path), BLOCK))
+
+
 def read_lines(path: FilePath, encoding: str | None = None) -> list[str]:
     """Every line of a text file, blank ones included."""
     return list(chain.from_iterable(read_blocks(path, encoding)))

@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from numbaformer.errors import InputError
-from numbaformer.text.lines import BLOCK, FilePath, open_file, read_blocks, unpacked
+from numbaformer.text.lines import FilePath, read_blocks, read_bytes
 from numbaformer.text.spool import Spool
 from numbaformer.text.stream import LONGEST_LINE
 
@@ -56,8 +56,7 @@ def read_table(path: FilePath, encoding: str | None = None) -> Table:
     if suffix(path) in (".xls", ".ods", ".numbers"):
         raise InputError(f"{origin} is in a format that cannot be read: save it as .xlsx or CSV")
     if suffix(path) == ".xlsx":
-        with open_file(path) as file:
-            return _tabulate(origin, _workbook_rows(b"".join(unpacked(file, origin, BLOCK)), origin))
+        return _tabulate(origin, _workbook_rows(read_bytes(path), origin))
     blocks = read_blocks(path, encoding)
     if suffix(path) in _JSON_SUFFIXES:
         return _tabulate(origin, _json_rows(chain.from_iterable(blocks), origin))
