@@ -135,6 +135,8 @@ class OnnxRows:
 class OnnxEngine:
     """An exported model. For a translator, `session` is the decoder."""
 
+    rows_at_once = 512
+
     def __init__(self, session: Session, encoder: Session | None = None) -> None:
         self.session, self.encoder = session, encoder
         self._has_cache = "total_sequence_length" in session.inputs.get("attention_mask", ())

@@ -35,7 +35,9 @@ log = logging.getLogger(__name__)
 InputFile = Annotated[
     Path | None, typer.Argument(metavar="FILE", help="One text a line. [default: standard input]")
 ]
-InputColumns = Annotated[str | None, option("A[,B]", "FILE is a table; read this column, or this pair.")]
+InputColumns = Annotated[
+    str | None, option("A[,B]", "FILE is a table; read this column, or this pair. [default: lines]")
+]
 
 
 def predict(
@@ -44,16 +46,19 @@ def predict(
     beams: Beams = None,
     length_penalty: LengthPenalty = None,
     max_new_tokens: MaxNewTokens = None,
-    min_new_tokens: Annotated[int | None, option("N", "The fewest tokens to write.")] = None,
+    min_new_tokens: Annotated[int | None, option("N", "The fewest tokens to write. [default: 0]")] = None,
     temperature: Annotated[float | None, option("X", "Sample, if above 0. [default: 0]")] = None,
-    top_k: Annotated[int | None, option("N", "Sample among the N likeliest tokens.")] = None,
-    top_p: Annotated[float | None, option("X", "Sample among the likeliest that make up this share.")] = None,
+    top_k: Annotated[int | None, option("N", "Sample among the N likeliest tokens. [default: all]")] = None,
+    top_p: Annotated[
+        float | None, option("X", "Sample among the likeliest that make up this share. [default: 1]")
+    ] = None,
     seed: Annotated[int | None, option("N", "Fixes the samples. [default: 0]")] = None,
     chat: Annotated[bool, typer.Option("--chat", help="Put each line in the model's chat template.")] = False,
     stream: Annotated[bool, typer.Option("--stream", help="Print a continuation as it is written.")] = False,
     as_json: Annotated[bool, typer.Option("--json", help="Print a JSON object for each line.")] = False,
     out: Annotated[
-        Path | None, option("TABLE", "Write the rows, with predictions, as .csv, .tsv, .jsonl or .xlsx.")
+        Path | None,
+        option("TABLE", "Write the rows, with predictions, as .csv, .tsv, .jsonl or .xlsx. [default: print]"),
     ] = None,
     device: Device = None,
     precision: Precision = None,
@@ -105,7 +110,9 @@ def embed(
     model: ModelFolder,
     file: InputFile = None,
     per_token: Annotated[bool, typer.Option("--per-token", help="Give a vector for each token.")] = False,
-    out: Annotated[Path | None, option("NPY", "Write one NumPy array, with a row for each text.")] = None,
+    out: Annotated[
+        Path | None, option("NPY", "Write one NumPy array, with a row for each text. [default: print]")
+    ] = None,
     device: Device = None,
     precision: Precision = None,
     threads: Threads = None,

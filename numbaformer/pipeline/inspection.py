@@ -186,7 +186,7 @@ def _encode(task: Task, text: str, name: str) -> list[int]:
         text.encode()
     except UnicodeEncodeError as error:
         raise InputError(f"character {error.start + 1} of the {name} is not valid Unicode") from None
-    if not (ids := task.tokenizer.encode(text, special_tokens=False)):
+    if not (ids := task.tokenizer.encode(task.spelled(text), special_tokens=False)):
         raise InputError(f"the {name} is empty")
     return ids
 

@@ -14,7 +14,7 @@ from numbaformer.pipeline.pipeline import Pipeline
 from numbaformer.pretrained import checkpoint
 from numbaformer.pretrained.files import download, is_hub_name, read_json
 from numbaformer.tasks import get_task
-from numbaformer.tasks.base import Start, Task
+from numbaformer.tasks.base import UNICODE_FORM, Start, Task
 from numbaformer.text.lines import FilePath
 from numbaformer.text.tokenizer import Tokenizer
 from numbaformer.training.records import WEIGHTS
@@ -107,7 +107,7 @@ def _task(folder: Path) -> Task:
     description = _describe(folder)
     kind, tokenizer = get_task(description.get("task")), Tokenizer.load(folder / TOKENIZER)
     try:
-        return kind(tokenizer, **description["task_config"])
+        return kind(tokenizer, **description["task_config"], composes=UNICODE_FORM in description)
     except (KeyError, TypeError) as error:
         raise InputError(f"{folder / CONFIG} is incomplete: {error}") from None
 

@@ -90,7 +90,9 @@ class Pipeline:
         **options: Any,
     ) -> dict[str, Any]:
         """The task's metrics, on data in any form that `train` takes. The options are those of `predict`."""
-        return self.task.evaluate(self.engine, data, Reading(columns, header, encoding), **_given(options))
+        return self.task.evaluate(
+            self.engine, data, Reading(columns, header, encoding, self.task.composes), **_given(options)
+        )
 
     def save(self, folder: FilePath) -> None:
         """Write a folder that `load` reads. It must not hold a model already."""

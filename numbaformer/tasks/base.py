@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, field, fields
 from pathlib import Path
 from typing import Any, ClassVar, NamedTuple, Protocol, TypeAlias
 
@@ -15,6 +15,7 @@ from numbaformer.errors import InputError
 from numbaformer.models import Model
 from numbaformer.text.batching import batch_by_length
 from numbaformer.text.data import Data, Reading
+from numbaformer.text.lines import composed
 from numbaformer.text.tokenizer import Tokenizer
 from numbaformer.training.examples import Examples
 from numbaformer.training.settings import Settings
@@ -29,6 +30,10 @@ TOKENS_AT_ONCE = 2048  # for an encoder: enough to fill the kernels, and few eno
 
 class Engine(search.Engine, Protocol):
     """A model as the tasks use it, run natively or by ONNX Runtime."""
+
+    @property
+    def rows_at_once(self) -> int:
+        """How many short sequences it should decode together, counting each beam."""
 
     def logits(self, sequences: Sequences, chosen: NDArray[np.bool_] | None = None) -> NDArray[np.float32]:
         """A classifier's row for each sequence, or a row for each `chosen` token of the whole batch."""
@@ -65,6 +70,7 @@ class Task(ABC):
     name: ClassVar[str]
     tokenizer: Tokenizer
     max_length: int
+    composes: bool = field(default=True, kw_only=True)  # False if it learned from accents as they were saved
 
     @classmethod
     @abstractmethod
@@ -104,8 +110,13 @@ class Task(ABC):
 
     def describe(self) -> dict[str, Any]:
         """The task's entries of `config.json`."""
-        own = {field.name: getattr(self, field.name) for field in fields(self) if field.name != "tokenizer"}
-        return {"task": self.name, "task_config": own, UNICODE_FORM: "NFC"}
+        names = [each.name for each in fields(self) if each.name not in ("tokenizer", "composes")]
+        own = {"task": self.name, "task_config": {name: getattr(self, name) for name in names}}
+        return own | ({UNICODE_FORM: "NFC"} if self.composes else {})
+
+    def spelled(self, text: str) -> str:
+        """The text with its accents as the model learned them."""
+        return composed(text) if self.composes else text
 
     def check_options(self, options: Mapping[str, Any], *known: str) -> None:
         for name in sorted(options.keys() - set(known)):

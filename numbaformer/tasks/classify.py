@@ -28,7 +28,6 @@ from numbaformer.tasks.planner import Planner
 from numbaformer.text.account import Account
 from numbaformer.text.data import Data, Reading
 from numbaformer.text.labelled import Labelled, distinct_labels, label_key, read_labelled
-from numbaformer.text.lines import composed
 from numbaformer.training.examples import Examples
 from numbaformer.training.settings import Settings
 
@@ -139,7 +138,7 @@ class Classify(Task):
         """A tab separates a pair's texts, and is only text to a model of single ones."""
         splits = isinstance(text, str) and (self.pairs or (self.pairs is None and text.count("\t") == 1))
         parts = (text.split("\t") if splits else [text]) if isinstance(text, str) else text
-        fields = tuple(composed(part).strip() for part in parts)
+        fields = tuple(self.spelled(part).strip() for part in parts)
         if any(fields) and len(fields) not in self.texts_at_once:
             wanted = "a pair of texts, with one tab between them" if self.pairs else "one text"
             raise InputError(f"line {line} has {len(fields)} field(s), but the model takes {wanted}")

@@ -12,7 +12,6 @@ from numbaformer.errors import InputError
 from numbaformer.tasks.base import Engine, Start, Task, in_batches
 from numbaformer.tasks.framing import framed
 from numbaformer.text.data import Data, Reading
-from numbaformer.text.lines import composed
 from numbaformer.training.settings import Settings
 
 
@@ -27,7 +26,9 @@ class Embed(Task):
 
     @classmethod
     def of(cls, task: Task) -> "Embed":
-        return task if isinstance(task, Embed) else cls(task.tokenizer, task.max_length)
+        return (
+            task if isinstance(task, Embed) else cls(task.tokenizer, task.max_length, composes=task.composes)
+        )
 
     @classmethod
     def plan(
@@ -49,7 +50,7 @@ class Embed(Task):
     def vectors(
         self, engine: Engine, texts: Sequence[str], per_token: bool, first: int = 1
     ) -> list[NDArray[np.float32]]:
-        texts = [composed(text).strip() for text in texts]
+        texts = [self.spelled(text).strip() for text in texts]
         rows = [[text.lower() if self.lower_case else text] for text in texts]
         found: dict[int, NDArray[np.float32]] = {}
         for indices, batch in in_batches(framed(self, rows, range(first, first + len(rows)))):

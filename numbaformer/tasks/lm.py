@@ -22,7 +22,6 @@ from numbaformer.text.account import Account, list_lines
 from numbaformer.text.batching import batch_by_length
 from numbaformer.text.chat import chat_prompt
 from numbaformer.text.data import Data, Reading
-from numbaformer.text.lines import composed
 from numbaformer.text.packing import Packer
 from numbaformer.text.plain import stream_plain
 from numbaformer.text.spool import Spool, in_blocks
@@ -162,7 +161,7 @@ class Continue(Task):
         limit, chat = options.pop("max_new_tokens", None), options.pop("chat", False)
         strategy = search.Strategy(**options)
         limit = strategy.checked_limit(limit) or max(NEW_TOKENS, strategy.min_new_tokens)
-        texts = list(map(composed, texts))
+        texts = list(map(self.spelled, texts))
         if chat:
             prompts = [chat_prompt(self.tokenizer, self.chat_template, text) for text in texts]
         else:

@@ -22,7 +22,6 @@ from numbaformer.tasks.framing import room
 from numbaformer.tasks.planner import Planner
 from numbaformer.text.account import Account, list_lines
 from numbaformer.text.data import Data, Reading
-from numbaformer.text.lines import composed
 from numbaformer.text.packing import Packer
 from numbaformer.text.plain import stream_plain
 from numbaformer.text.tokenizer import Tokenizer
@@ -206,7 +205,7 @@ class FillMasks(Task):
 
     def _with_masks(self, pieces: Sequence[str]) -> list[int]:
         """A word's token includes the space before it, and so does a mask."""
-        tokenizer, pieces = self.tokenizer, list(map(composed, pieces))
+        tokenizer, pieces = self.tokenizer, list(map(self.spelled, pieces))
         texts = [text if tokenizer.is_characters else text.rstrip(" ") for text in pieces[:-1]]
         first, *others = tokenizer.encode_batch([*texts, pieces[-1]], special_tokens=False)
         return tokenizer.frame(first + [index for ids in others for index in (tokenizer.mask_id, *ids)])[0]

@@ -250,7 +250,9 @@ class Planner:
             f"Training {size / 1e6:.1f}M parameters on {amount}, with a vocabulary of "
             f"{model.config.vocab_size:,} and {examples[0].steps_per_epoch(self.settings):,} steps an epoch."
         )
-        return Plan(task, model, *examples, self.settings, self.notes, judge)
+        return Plan(
+            replace(task, composes=self.reading.composes), model, *examples, self.settings, self.notes, judge
+        )
 
     def _scale_preset(self, train: Examples, dropout: float) -> None:
         """The preset's recipe, scaled down for little data and short runs."""

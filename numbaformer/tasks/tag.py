@@ -24,7 +24,6 @@ from numbaformer.text.account import Account
 from numbaformer.text.conll import OUTSIDE, Sentence, as_bio, entities, read_conll
 from numbaformer.text.data import Data, Reading
 from numbaformer.text.labelled import distinct_labels, label_key
-from numbaformer.text.lines import composed
 from numbaformer.text.words import UNSPACED, word_spans
 from numbaformer.training.examples import Examples
 from numbaformer.training.settings import Settings
@@ -87,7 +86,8 @@ class Tag(Task):
         self.check_options(options)
         spans = [word_spans(text) for text in texts]
         words = [
-            [composed(text[start:end]) for start, end in own] for text, own in zip(texts, spans, strict=True)
+            [self.spelled(text[start:end]) for start, end in own]
+            for text, own in zip(texts, spans, strict=True)
         ]
         predictions = []
         for text, own, (tags, shares) in zip(texts, spans, self._tag(engine, words), strict=True):

@@ -20,7 +20,6 @@ from numbaformer.tasks.planner import Planner
 from numbaformer.text.account import Account, list_lines
 from numbaformer.text.batching import batch_by_length
 from numbaformer.text.data import Data, Reading
-from numbaformer.text.lines import composed
 from numbaformer.text.packing import Packer
 from numbaformer.text.pairs import read_pairs, stream_pairs
 from numbaformer.text.spool import Spool
@@ -31,7 +30,7 @@ from numbaformer.training.settings import Settings
 log = logging.getLogger(__name__)
 
 _SPARE_TOKENS = 10  # a translation may always be this much longer than `length_ratio` allows
-_ROWS_AT_ONCE, _SOURCE_TOKENS_AT_ONCE = 512, 16_384  # counted over all beams; they bound the cache
+_SHORT = 32  # tokens. Of longer sources fewer are translated together, which bounds the cache
 
 
 @dataclass(frozen=True)
@@ -72,7 +71,10 @@ class Translate(Task):
         self, engine: Engine, texts: Sequence[str], first: int = 1, /, **options: Any
     ) -> list[Prediction]:
         return self._translate(
-            engine, [composed(text).strip() for text in texts], range(first, first + len(texts)), **options
+            engine,
+            [self.spelled(text).strip() for text in texts],
+            range(first, first + len(texts)),
+            **options,
         )
 
     def evaluate(self, engine: Engine, data: Data, reading: Reading, **options: Any) -> dict[str, Any]:
@@ -103,8 +105,8 @@ class Translate(Task):
         predictions, cut = [{"prediction": "", "confidence": 1.0} for _ in texts], []
         for batch in batch_by_length(
             [len(sources[i]) for i in filled],
-            tokens=_SOURCE_TOKENS_AT_ONCE // strategy.beams,
-            rows=_ROWS_AT_ONCE // strategy.beams,
+            tokens=_SHORT * engine.rows_at_once // strategy.beams,
+            rows=engine.rows_at_once // strategy.beams,
         ):
             rows = filled[batch].tolist()
             usual = [self.length_ratio * len(sources[i]) + _SPARE_TOKENS for i in rows]

@@ -6,11 +6,13 @@ import os
 import threading
 import tracemalloc
 import unicodedata
+from pathlib import Path
 from types import SimpleNamespace
 
 import numpy as np
 import pytest
 
+import numbaformer as nf
 from numbaformer import InputError
 from numbaformer.tasks import cache, get_task, mlm, planner
 from numbaformer.text import lines, packing, spool, tables
@@ -201,7 +203,7 @@ ACCENTED = {
 class Listener:
     """An engine that stops at the ids that it is first given."""
 
-    vocab_size = 1000
+    vocab_size, rows_at_once = 1000, 512
 
     def __getattr__(self, name):
         def listen(*arguments, **_):
@@ -243,6 +245,16 @@ def test_a_run_from_before_accents_were_composed_keeps_its_ids(tmp_path):
         (tmp_path / "config.json").write_text(json.dumps(described))
         resumed = plan("translate", rows, tmp_path)
         assert resumed.task.tokenizer.decode(resumed.train.inputs[0]) == text
+        assert resumed.task.spelled(rows[0][0]) == text
+
+
+def test_a_model_from_before_accents_were_composed_reads_them_as_it_did(tmp_path):
+    old, text = (
+        nf.load(Path(__file__).parents[1] / "compatibility/format1/translate"),
+        unicodedata.normalize("NFD", "Zoë"),
+    )
+    old.save(tmp_path)
+    assert old.task.spelled(text) == nf.load(tmp_path).task.spelled(text) == text
 
 
 @pytest.mark.parametrize(
