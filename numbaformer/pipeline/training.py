@@ -56,6 +56,13 @@ def train(
             if not resuming:
                 check_vacant(folder)
             data, valid, settings = _settle(task, data, valid, config, options, folder if resuming else None)
+            named = {
+                "task": task,
+                "files": paths_of(data),
+                "valid": None if valid is None else paths_of(valid),
+            }
+            if ranks.size > 1:
+                _refuse_pipes([*(named["files"] or ()), *(named["valid"] or ())])
             _open_device(settings, ranks)
             start, origin = load_start(settings.from_) if settings.from_ else (None, None)
             plan = kind.plan(data, valid, settings, start, folder)
@@ -64,12 +71,11 @@ def train(
         fit = Fit(plan.model, plan.train, plan.valid, plan.settings, folder, judge, ranks)
         _check_agreement(fit)
         pipeline = Pipeline(plan.task, NativeEngine(plan.model, settings.precision), plan.model, origin)
-        named = {"task": task, "files": paths_of(data), "valid": None if valid is None else paths_of(valid)}
     with (
         held_signals() as signals,
         ranks.together(),  # so that a signal ends no rank before the checkpoint is written
         _own_folder(fit, pipeline, named, resuming) if fit.writes else nullcontext(),
-        Display(progress, mute=not fit.writes) as display,
+        Display(progress and fit.writes) as display,
     ):
         for note in (*plan.notes, *ranks.describe()):
             display.note(note)
@@ -103,6 +109,12 @@ def _settle(
                 f"the run in {resumed} has {name.rstrip('_')} = {value}, which cannot change when it resumes"
             )
     return data, valid, settings
+
+
+def _refuse_pipes(paths: list[str]) -> None:
+    for path in map(Path, paths):
+        if path.is_fifo() or path.is_char_device() or path.is_socket():
+            raise InputError(f"{path} can be read only once, but every rank needs it: save it as a file")
 
 
 def _open_device(settings: Settings, ranks: Ranks) -> None:

@@ -15,9 +15,7 @@ _SECONDS_BETWEEN_LINES = 30  # where there is no terminal to draw a bar on
 class Display:
     """A bar with the loss, the speed and the time left, and notes above it."""
 
-    def __init__(self, visible: bool = True, mute: bool = False) -> None:
-        """One that is not `visible` still shows reports, unless it is `mute`."""
-        visible, self._mute = visible and not mute, mute
+    def __init__(self, visible: bool = True) -> None:
         self._console = Console(stderr=True, quiet=not visible, markup=False, emoji=False, highlight=False)
         self._live = visible and (self._console.is_terminal or self._console.is_jupyter)
         columns = BarColumn(bar_width=20), TextColumn("{task.description}", markup=False)
@@ -41,8 +39,7 @@ class Display:
 
     def report(self, text: str) -> None:
         """What the user asked for by name, and so sees even with no progress bar."""
-        if not self._mute:
-            print(text, file=sys.stderr)
+        print(text, file=sys.stderr)
 
     def update(self, step: int, loss: float, speed: float, seconds: float, share: float | None) -> None:
         """`share` is how much of the budget is spent, if there is one."""

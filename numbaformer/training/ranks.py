@@ -4,6 +4,7 @@ Every exchange is a meeting that each rank attends, and a rank that has failed b
 So no rank waits for ever, and all of them raise the same error.
 """
 
+import io
 import logging
 import os
 import socket
@@ -11,7 +12,7 @@ import sys
 import time
 import traceback
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext, redirect_stderr
 from functools import cache
 from typing import Any, NamedTuple, TypeVar
 
@@ -61,7 +62,10 @@ class Ranks:
 
     @contextmanager
     def together(self) -> Iterator[None]:
-        """A block that ends on every rank at once: with the same error, if any rank raises one."""
+        """A block that ends on every rank at once: with the same error, if any rank raises one.
+
+        Only rank 0 is heard in it.
+        """
         yield
 
     @contextmanager
@@ -130,7 +134,8 @@ class MpiRanks(Ranks):
         if self.rank:
             log.setLevel(logging.CRITICAL)
         try:
-            yield
+            with redirect_stderr(io.StringIO()) if self.rank else nullcontext():
+                yield
             self.gathered(None)
         except BaseException as error:
             if isinstance(error, MPI.Exception) or not isinstance(error, Exception):

@@ -63,6 +63,7 @@ def play():
         steps=9,
     )
     attempt("out-skipped", second_rank_does=lambda trainer, step: step == 2 and spoil(trainer), steps=3)
+    attempt("out-piped", pairs="pipe", steps=1)
     attempt("out-unlike", pairs=PAIRS[rank:], steps=1, lr=0.01, vocab_size=500)
     attempt("out-patient", pairs=PAIRS[:4], valid=[("Qq zz.", "xjxj kvkv")], patience=1, warmup=1, lr=0.03)
     with pytest.MonkeyPatch.context() as patch:

@@ -49,6 +49,7 @@ def job(alone, tmp_path_factory):
     """After `alone`, which compiles the kernels once for both ranks."""
     folder = tmp_path_factory.mktemp("job")
     (folder / "pairs.tsv").write_text("".join(f"{a}\t{b}\n" for a, b in PAIRS), encoding="utf-8")
+    os.mkfifo(folder / "pipe")
     done = python("-m", "tests.training.job", folder)
     assert (folder / "rank1.json").exists(), done.stderr
     first, second = (json.loads((folder / f"rank{rank}.json").read_text()) for rank in range(2))
@@ -105,6 +106,9 @@ class TestTwoRanks:
 
     def test_ranks_with_different_data_are_refused(self, job):
         assert "ranks 0 and 1 differ in their data" in job.first["out-unlike"]
+
+    def test_a_pipe_is_refused_and_not_waited_on(self, job):
+        assert "pipe can be read only once" in job.first["out-piped"]
 
     def test_a_rank_that_leaves_without_a_word_takes_the_other_with_it(self):
         code = (
