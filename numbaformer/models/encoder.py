@@ -10,6 +10,7 @@ from numbaformer.core.layout import Sequences, pack
 from numbaformer.core.tensor import Tensor, Tokens
 from numbaformer.errors import InputError
 from numbaformer.models.base import Model, check_paired
+from numbaformer.models.sizes import check_weights
 
 UNSCORED = -1  # the target of a token that the loss leaves out
 
@@ -20,6 +21,7 @@ class Encoder(Model):
     output_name = "last_hidden_state"  # in an ONNX graph
 
     def __init__(self, config: nn.Config, seed: int | Generator = 0) -> None:
+        check_weights(config, config.encoder_layers)
         rng = np.random.default_rng(seed)
         self.config = config
         self.embedding = nn.Embedding(config, rng)

@@ -14,6 +14,7 @@ from numbaformer.errors import InputError
 from numbaformer.models import Classifier, Encoder, LanguageModel, Model, Seq2Seq
 from numbaformer.models.encoder import TokenPredictor
 from numbaformer.models.repeating import Repeating
+from numbaformer.models.sizes import check_search
 from numbaformer.search import Candidates, Integers, Rows, Tokens, best_candidates
 
 _RESERVED_STEPS = 256  # a cache starts with room for this many, so it seldom has to move
@@ -86,10 +87,12 @@ class NativeEngine:
             raise InputError(f"a {type(model).__name__} does not write text")
         if isinstance(model, Seq2Seq) != (sources is not None):
             raise InputError("a Seq2Seq needs sources, and a LanguageModel takes none")
+        reserve = sum(map(len, prefixes)) + len(prefixes) * beams * min(steps, _RESERVED_STEPS)
+        if device == "cpu":
+            check_search(model.config, len(prefixes) * beams, reserve)
         memory = None
         if isinstance(model, Seq2Seq) and sources is not None:
             memory = model.encode(Run(device, self.precision).tokens(sources))
-        reserve = sum(map(len, prefixes)) + len(prefixes) * beams * min(steps, _RESERVED_STEPS)
         return _Rows(model, Repeating(device, self.precision, reserve), memory, prefixes)
 
 

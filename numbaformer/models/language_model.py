@@ -8,12 +8,14 @@ from numbaformer.core.run import Run
 from numbaformer.core.tensor import Loss, Tensor, Tokens
 from numbaformer.errors import InputError
 from numbaformer.models.base import TextWriter, count_shifted, shift
+from numbaformer.models.sizes import check_weights
 
 
 class LanguageModel(TextWriter):
     """Predicts each token from those before it, with `decoder_layers` blocks."""
 
     def __init__(self, config: nn.Config, seed: int = 0) -> None:
+        check_weights(config, config.decoder_layers)
         rng = np.random.default_rng(seed)
         super().__init__(config, rng)
         self.decoder = nn.make_stack(config, config.decoder_layers, rng, causal=True)

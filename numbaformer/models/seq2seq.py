@@ -7,12 +7,14 @@ from numbaformer.core.layout import Sequences
 from numbaformer.core.run import Run
 from numbaformer.core.tensor import Loss, Tensor, Tokens
 from numbaformer.models.base import TextWriter, check_paired, count_shifted, shift
+from numbaformer.models.sizes import check_weights
 
 
 class Seq2Seq(TextWriter):
     """Reads a source and writes a target, both in one vocabulary."""
 
     def __init__(self, config: nn.Config, seed: int = 0) -> None:
+        check_weights(config, config.encoder_layers + config.decoder_layers)
         rng = np.random.default_rng(seed)
         super().__init__(config, rng)
         self.encoder = nn.make_stack(config, config.encoder_layers, rng)

@@ -25,6 +25,13 @@ def check_weights(config: Config, layers: int) -> None:
     )
 
 
+def check_search(config: Config, rows: int, tokens: int) -> None:
+    """For the logits of `rows` sequences, and a cache of `tokens` tokens."""
+    state = config.ffn_width if config.recurrence else 2 * config.key_width
+    size = 4 * (rows * config.vocab_size + tokens * config.decoder_layers * state)
+    check_fits(f"searching {rows:,} sequences at once", size, "use fewer beams, texts or new tokens")
+
+
 def tape_bytes(model: Module) -> int:
     """What training keeps of each token: every matrix's input, and a part for the ops between them."""
     shapes = [each.shape for each in model.parameters().values() if each.trainable and len(each.shape) == 2]

@@ -41,7 +41,7 @@ def describe(model: Model) -> dict[str, Any]:
 
 
 def check_size(kind: type[Model], config: Config) -> None:
-    """Refuse a model that cannot fit, before it is built. A stack that it lacks does not count."""
+    """Refuse a model that cannot fit, as building it would. A stack that it lacks does not count."""
     encoder = 0 if kind is LanguageModel else config.encoder_layers
     check_weights(config, encoder + (0 if issubclass(kind, Encoder) else config.decoder_layers))
 
@@ -53,9 +53,7 @@ def build(description: dict[str, Any]) -> Model:
         raise InputError(f"model_class must be one of {', '.join(_ARCHITECTURES)}, not {name!r}")
     try:
         labels = [description["labels"]] if name in ("Classifier", "Tagger") else []
-        config = Config(**description["config"])
-        check_size(_ARCHITECTURES[name], config)
-        model: Model = _ARCHITECTURES[name](config, *labels)
+        model: Model = _ARCHITECTURES[name](Config(**description["config"]), *labels)
     except (KeyError, TypeError) as error:
         raise InputError(f"the model's configuration is incomplete or unknown: {error}") from None
     return model

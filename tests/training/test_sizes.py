@@ -64,6 +64,17 @@ def test_a_batch_is_refused_and_the_trainer_goes_on():
     assert np.isfinite(float(trainer.step(rows[:2], rows[:2])))
 
 
+@pytest.mark.parametrize("kind", [nf.Seq2Seq, nf.LanguageModel, nf.Encoder])
+def test_a_model_is_refused_before_it_is_built(kind):
+    with pytest.raises(nf.InputError, match=NEEDS):
+        kind(nf.Config(vocab_size=50))
+
+
+def test_a_search_is_refused_before_it_starts():
+    with pytest.raises(nf.InputError, match=f"searching 2,000 sequences at once {NEEDS}"):
+        nf.generate(nf.LanguageModel(CONFIG), [[1], [2]], max_new_tokens=100, beams=1000)
+
+
 def test_beams_past_the_stated_limit_are_refused():
     model = nf.LanguageModel(CONFIG)
     assert len(nf.generate(model, [[1]], max_new_tokens=2, beams=1000)) == 1
