@@ -25,57 +25,85 @@ def train(
     out: Annotated[Path, option("DIR", "The folder for the model. It must not hold one already.")],
     data: Annotated[
         list[Path] | None,
-        typer.Argument(metavar="FILE", help="A table; or two line-aligned files, CoNLL or plain text."),
+        typer.Argument(
+            metavar="FILE",
+            help="A table; or two line-aligned files, CoNLL or plain text. [default: --config's]",
+        ),
     ] = None,
     valid: Annotated[list[Path] | None, option("FILE...", "Validation data. [default: 5% held out]")] = None,
     from_: Annotated[
         str | None,
         typer.Option(
-            "--from", metavar="MODEL", help="Fine-tune this folder or Hugging Face model.", show_default=False
+            "--from",
+            metavar="MODEL",
+            help="Fine-tune this folder or Hugging Face model. [default: none]",
+            show_default=False,
         ),
     ] = None,
     freeze: Annotated[
-        int | None, option("N", "Keep the embeddings and the lowest N layers as they are.")
+        int | None, option("N", "Keep the embeddings and the lowest N layers as they are. [default: none]")
     ] = None,
     preset: Annotated[
         str | None,
         option("NAME", "tiny, small or base; or a recurrent baseline, lstm or rnn. [default: tiny]"),
     ] = None,
-    epochs: Annotated[int | None, option("N", "Stop after N passes over the data.")] = None,
-    steps: Annotated[int | None, option("N", "Stop after N updates.")] = None,
-    minutes: Annotated[float | None, option("M", "Stop after M minutes of training.")] = None,
+    epochs: Annotated[
+        int | None, option("N", "Stop after N passes over the data. [default: no limit]")
+    ] = None,
+    steps: Annotated[int | None, option("N", "Stop after N updates. [default: no limit]")] = None,
+    minutes: Annotated[
+        float | None, option("M", "Stop after M minutes of training. [default: no limit]")
+    ] = None,
     patience: Annotated[
         int | None, option("N", "Stop after N validations with no gain. [default: 5 if there is no budget]")
     ] = None,
     resume: Annotated[bool, typer.Option("--resume", help="Continue the run in --out, or start it.")] = False,
     save_every: Annotated[
-        int | None, option("STEPS", "Checkpoint this often, besides at validations.")
+        int | None, option("STEPS", "Checkpoint this often, besides at validations. [default: only then]")
     ] = None,
-    config: Annotated[Path | None, option("TOML", "Read options from a file, such as a run.toml.")] = None,
+    config: Annotated[
+        Path | None, option("TOML", "Read options from a file, such as a run.toml. [default: none]")
+    ] = None,
     tokenizer: Annotated[
         str | None,
         option("bpe|characters|FILE", "Learn a vocabulary, or read a tokenizer.json. [default: bpe]"),
     ] = None,
-    vocab_size: Annotated[int | None, option("N", "The most tokens that a learned vocabulary has.")] = None,
-    max_length: Annotated[int | None, option("N", "The most tokens that the model reads at once.")] = None,
-    width: Annotated[int | None, option("N", "Features a token.")] = None,
-    heads: Annotated[int | None, option("N", "Attention heads; they must divide the width.")] = None,
-    ffn_width: Annotated[int | None, option("N", "Features inside a feed-forward layer.")] = None,
-    layers: Annotated[int | None, option("N", "Blocks in each stack.")] = None,
-    norm: Annotated[str | None, option("post|pre", "Where the norm stands.")] = None,
-    activation: Annotated[str | None, option("NAME", "relu, gelu, gelu_tanh or swiglu.")] = None,
-    positions: Annotated[str | None, option("NAME", "sinusoidal, learned or rotary.")] = None,
+    vocab_size: Annotated[
+        int | None, option("N", "The most tokens that a learned vocabulary has. [default: from the data]")
+    ] = None,
+    max_length: Annotated[
+        int | None, option("N", "The most tokens that the model reads at once. [default: the preset's]")
+    ] = None,
+    width: Annotated[int | None, option("N", "Features a token. [default: the preset's]")] = None,
+    heads: Annotated[
+        int | None, option("N", "Attention heads; they must divide the width. [default: the preset's]")
+    ] = None,
+    ffn_width: Annotated[
+        int | None, option("N", "Features inside a feed-forward layer. [default: the preset's]")
+    ] = None,
+    layers: Annotated[int | None, option("N", "Blocks in each stack. [default: the preset's]")] = None,
+    norm: Annotated[str | None, option("post|pre", "Where the norm stands. [default: the preset's]")] = None,
+    activation: Annotated[
+        str | None, option("NAME", "relu, gelu, gelu_tanh or swiglu. [default: the preset's]")
+    ] = None,
+    positions: Annotated[
+        str | None, option("NAME", "sinusoidal, learned or rotary. [default: the preset's]")
+    ] = None,
     rms_norm: Annotated[
         bool | None,
         typer.Option("--rms-norm/--layer-norm", help="Which norm. [default: LayerNorm]", show_default=False),
     ] = None,
-    dropout: Annotated[float | None, option("X", "The dropout rate.")] = None,
-    lr: Annotated[float | None, option("X", "The peak learning rate.")] = None,
-    warmup: Annotated[int | None, option("STEPS", "How long the rate takes to reach its peak.")] = None,
-    batch_tokens: Annotated[
-        int | None, option("N", "Tokens a batch; of a translation, the target's.")
+    dropout: Annotated[float | None, option("X", "The dropout rate. [default: from the data]")] = None,
+    lr: Annotated[float | None, option("X", "The peak learning rate. [default: from the data]")] = None,
+    warmup: Annotated[
+        int | None, option("STEPS", "How long the rate takes to reach its peak. [default: from the data]")
     ] = None,
-    batch_size: Annotated[int | None, option("N", "Examples a batch, instead of --batch-tokens.")] = None,
+    batch_tokens: Annotated[
+        int | None, option("N", "Tokens a batch; of a translation, the target's. [default: from the data]")
+    ] = None,
+    batch_size: Annotated[
+        int | None, option("N", "Examples a batch, instead of --batch-tokens. [default: none]")
+    ] = None,
     accumulate: Annotated[int | None, option("N", "Batches an update. [default: 1]")] = None,
     label_smoothing: Annotated[
         float | None, option("X", "Label smoothing. [default: 0.1 for translate, else 0]")
@@ -83,7 +111,9 @@ def train(
     balance: Annotated[
         bool | None,
         typer.Option(
-            "--balance/--no-balance", help="In classify, weight rare labels up.", show_default=False
+            "--balance/--no-balance",
+            help="In classify, weight rare labels up. [default: off]",
+            show_default=False,
         ),
     ] = None,
     weight_decay: Annotated[float | None, option("X", "AdamW's weight decay. [default: 0.01]")] = None,
@@ -94,7 +124,11 @@ def train(
     threads: Threads = None,
     profile: Annotated[
         bool | None,
-        typer.Option("--profile/--no-profile", help="At the end, show each op's time.", show_default=False),
+        typer.Option(
+            "--profile/--no-profile",
+            help="At the end, show each op's time. [default: off]",
+            show_default=False,
+        ),
     ] = None,
     columns: Columns = None,
     header: Header = None,
@@ -102,12 +136,7 @@ def train(
 ) -> None:
     """Train a model on your files.
 
-    Options with no default follow the preset and the size of the data. The run's run.toml records them.
-
-    \b
-    Examples:
-      numbaformer train translate train.en train.de --out translator --epochs 10
-      mpiexec -n 4 numbaformer train lm book.txt --out writer --minutes 30
+    The run's run.toml records what was chosen from the preset and the data.
     """
     keywords: dict[str, Any] = {**locals(), "data": data or None, "valid": valid or None}
     from numbaformer import pipeline

@@ -24,7 +24,8 @@ from numbaformer.errors import Error, InputError
 Value = TypeVar("Value")
 
 # What launchers say of a job's size. Slurm's comes last, since mpiexec may start its own helpers with srun.
-_SIZES = "OMPI_COMM_WORLD_SIZE", "PMI_SIZE", "MV2_COMM_WORLD_SIZE", "SLURM_STEP_NUM_TASKS"
+_SLURM = "SLURM_STEP_NUM_TASKS"
+_SIZES = "OMPI_COMM_WORLD_SIZE", "PMI_SIZE", "MV2_COMM_WORLD_SIZE", _SLURM
 _PIECE = 1 << 22  # elements a reduction: MPI counts in 32 bits, and takes scratch memory of the same size
 _LONGEST_NAP = 0.05  # seconds
 
@@ -175,7 +176,14 @@ def share_of_host(processors: Sequence[frozenset[int]], index: int, quota: int |
 def join() -> Ranks:
     """The job that a launcher made this process part of. Without one, MPI is not even imported."""
     name = next((name for name in _SIZES if os.environ.get(name, "").isdecimal()), None)
-    return _job(name) if name and int(os.environ[name]) > 1 else Ranks()
+    try:
+        return _job(name) if name and int(os.environ[name]) > 1 else Ranks()
+    except InputError as error:
+        if name != _SLURM:
+            raise
+        # srun also starts runs that are meant to be separate. If they share a folder, its lock refuses them.
+        logging.getLogger(__name__).warning(f"This run trains alone. If it should not: {error}.")
+        return Ranks()
 
 
 @cache

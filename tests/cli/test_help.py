@@ -5,8 +5,6 @@ import typer
 
 from numbaformer.cli import _app, main
 
-GAPS = ("train", "predict", "embed")  # some of their options state no default
-
 
 def walk(group, path=()):
     for name, command in group.commands.items():
@@ -38,5 +36,5 @@ def test_help_explains_every_option_and_gives_its_default(name):
     for parameter in command.params:
         assert parameter.help, parameter.name
         is_switch = parameter.default is False  # off unless it is given
-        if not (parameter.required or is_switch or name in GAPS):
+        if not (parameter.required or is_switch):
             assert "[default: " in parameter.get_help_record(context)[1], parameter.name

@@ -95,6 +95,10 @@ def calls(run):
     def own_op(x, out, gradient):
         run.backward(nf.custom_op(lambda _: out, lambda *_: gradient)(ops.activate(x, "gelu")))
 
+    def recur(x, *weights_and_cell):
+        *weights, cell = weights_and_cell
+        run.backward(ops.recur(x, [ops.RecurrentWeights(*weights)] * 2, cell=cell))
+
     x, heads, square, row = ones(3, 8), ones(1, 2, 3, 8), ones(8, 8), ones(8)
     return [
         (step(nf.Seq2Seq), IDS, IDS),
@@ -120,6 +124,7 @@ def calls(run):
         (loss, tensor(8), weight(11, 8), weight(11), IDS, [1] * 10 + [2]),
         (own_op, tensor(8), ones(5, 3), ones(5, 8)),
         (resume, ones(11, 8), ones(11, 8), [3], 1.0, 0.1),
+        (recur, tensor(8), weight(8, 8), weight(8, 2), weight(8), "lstm"),
         (op(ops.add), tensor(8), tensor(8)),
         (op(ops.swiglu), tensor(8)),
         (op(ops.pool), tensor(8), "last"),

@@ -126,12 +126,15 @@ def test_a_launcher_from_another_mpi_is_refused():
     assert "counts 1: the launcher belongs to another MPI" in done.stderr
 
 
-def test_without_mpi4py_a_launcher_is_refused_but_a_batch_job_trains(tmp_path, monkeypatch):
+def test_without_mpi4py_a_launcher_is_refused_but_slurms_tasks_train_alone(tmp_path, monkeypatch, caplog):
     monkeypatch.setitem(sys.modules, "mpi4py", None)
     for name, value in {"SLURM_NTASKS": "8", "SLURM_PROCID": "0"}.items():
         monkeypatch.setenv(name, value)
     train(tmp_path / "batch", steps=1)
     monkeypatch.setenv("SLURM_STEP_NUM_TASKS", "8")
+    train(tmp_path / "task", steps=1)
+    assert caplog.text.count("trains alone") == 1
+    monkeypatch.setenv("PMI_SIZE", "8")
     with pytest.raises(nf.InputError, match=r"one of 8 processes.*\.\[mpi\]"):
         train(tmp_path / "step", steps=1)
     assert not (tmp_path / "step").exists()
