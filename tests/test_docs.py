@@ -30,7 +30,8 @@ def write_data(folder):
     )
     for name in ("train", "test"):
         (folder / f"{name}.en").write_text(english, "utf-8")
-        (folder / f"{name}.zh").write_text(chinese, "utf-8")
+        for language in ("zh", "de"):
+            (folder / f"{name}.{language}").write_text(chinese, "utf-8")
     (folder / "plays.txt").write_text("ROMEO:\n" + english)
     (folder / "entities.conll").write_text("Ada\tB-PER\nLovelace\tI-PER\nwrote\tO\n\n" * 8)
     with (folder / "reviews.csv").open("w", newline="") as file:
@@ -53,7 +54,7 @@ def hub(tmp_path_factory):
 
 @pytest.fixture
 def follow(hub, tmp_path, monkeypatch, capsys):
-    """Runs a page's first block of commands and then its snippets, and returns what the commands printed."""
+    """Runs a page's first numbaformer commands and then its snippets, and returns what the commands printed."""
     monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_CACHE", str(hub))
     monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_OFFLINE", True)
     monkeypatch.chdir(tmp_path)
@@ -61,7 +62,8 @@ def follow(hub, tmp_path, monkeypatch, capsys):
 
     def follow(page):
         text, output = (ROOT / "docs" / f"{page}.md").read_text("utf-8"), ""
-        for line in filter(None, re.search(r"```sh\n(.*?)```", text, re.DOTALL)[1].splitlines()):
+        blocks = re.findall(r"```sh\n(.*?)```", text, re.DOTALL)
+        for line in filter(None, next(block for block in blocks if "numbaformer" in block).splitlines()):
             words = shlex.split(line)
             typed = f"{words[1]}\n" if words[0] == "echo" else ""
             monkeypatch.setattr(sys, "stdin", io.TextIOWrapper(io.BufferedReader(io.BytesIO(typed.encode()))))
@@ -78,7 +80,9 @@ def follow(hub, tmp_path, monkeypatch, capsys):
     return follow
 
 
-@pytest.mark.parametrize("page", ["translate", "classify", "tag", "lm", "mlm", "embed", "pretrained"])
+@pytest.mark.parametrize(
+    "page", ["../README", "translate", "classify", "tag", "lm", "mlm", "embed", "pretrained", "recurrent"]
+)
 def test_a_tasks_commands_and_snippets_work_as_typed(page, follow):
     follow(page)
 
@@ -102,6 +106,10 @@ def test_the_python_references_snippets_run_in_order():
 
 
 @pytest.mark.parametrize("page", [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))], ids=lambda p: p.name)
-def test_links_lead_to_files(page):
-    targets = re.findall(r"\]\((?!http|#)([^)#]+)", page.read_text("utf-8"))
-    assert [target for target in targets if not (page.parent / target).exists()] == []
+def test_links_lead_to_files_and_headings(page):
+    for name, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text("utf-8")):
+        target = page.parent / name if name else page
+        assert target.exists()
+        if anchor:
+            headings = re.findall(r"^#+ (.*)", target.read_text("utf-8").lower(), re.MULTILINE)
+            assert anchor in [re.sub(r"[^\w -]", "", each).replace(" ", "-") for each in headings], name

@@ -8,6 +8,7 @@ Block = TypeVar("Block")
 
 _SMALLEST = 512
 _CLASSES_PER_DOUBLING = 8
+_SHARED_FROM = 1 << 14  # bytes. Smaller classes keep blocks of their own, since sharing them saves nothing
 
 
 @lru_cache(maxsize=256)
@@ -38,9 +39,8 @@ class Pool(Generic[Block]):
         for shelf in self._choices.get(size) or self._shelves_for(size):
             if shelf:
                 return shelf.pop(), shelf
-        if outgrown := [
-            other for other, shelf in self._shelves.items() if shelf and size < 2 * other < 2 * size
-        ]:
+        least = max(size // 2, _SHARED_FROM)
+        if outgrown := [other for other, shelf in self._shelves.items() if shelf and least < other < size]:
             self._discard(max(outgrown))
         block = self._allocate(size)
         self.reserved += size
@@ -58,8 +58,9 @@ class Pool(Generic[Block]):
         return self.reserved < before
 
     def _shelves_for(self, size: int) -> list[list[Block]]:
+        most = 3 * size if size > _SHARED_FROM else size
         self._choices[size] = [
-            self._shelves[other] for other in sorted(self._shelves) if size <= other <= 3 * size
+            self._shelves[other] for other in sorted(self._shelves) if size <= other <= most
         ]
         return self._choices[size]
 

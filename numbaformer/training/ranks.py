@@ -176,18 +176,22 @@ def share_of_host(processors: Sequence[frozenset[int]], index: int, quota: int |
 def join() -> Ranks:
     """The job that a launcher made this process part of. Without one, MPI is not even imported."""
     name = next((name for name in _SIZES if os.environ.get(name, "").isdecimal()), None)
+    return _job(name) if name and int(os.environ[name]) > 1 else Ranks()
+
+
+@cache
+def _job(variable: str) -> Ranks:
     try:
-        return _job(name) if name and int(os.environ[name]) > 1 else Ranks()
+        return _connect(variable)
     except InputError as error:
-        if name != _SLURM:
+        if variable != _SLURM:
             raise
         # srun also starts runs that are meant to be separate. If they share a folder, its lock refuses them.
         logging.getLogger(__name__).warning(f"This run trains alone. If it should not: {error}.")
         return Ranks()
 
 
-@cache
-def _job(variable: str) -> Ranks:
+def _connect(variable: str) -> Ranks:
     size = int(os.environ[variable])
     launched = f"this is one of {size} processes that a launcher started ({variable} is {size})"
     try:

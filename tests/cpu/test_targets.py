@@ -92,7 +92,7 @@ def test_every_kernel_compiles_for_arm64_and_tiles_fit_its_registers(python):
     """
     lines = python(code, NUMBA_CPU_NAME="generic").stdout.splitlines()
     loops = {name: (int(multiply_adds), int(spills)) for name, multiply_adds, spills in map(str.split, lines)}
-    assert loops["multiply_floats"] == (target.NEON.rows * target.NEON.columns // 4, 0)
+    assert loops["multiply_floats"] == (target.NEON.rows * target.NEON.columns, 0)  # four steps of four lanes
     assert loops["_attend"] == loops["_attend_backward"] == (2 * target.NEON.attention_rows, 0)
 
 
