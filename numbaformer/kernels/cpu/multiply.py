@@ -7,7 +7,7 @@ terms are added in an order that the depth alone fixes, so the blocks may follow
 
 from typing import NamedTuple, TypeAlias
 
-from numbaformer.kernels.cpu.bfloat16 import accumulate, as_pairs, per_word, same_kind
+from numbaformer.kernels.cpu.bfloat16 import as_pairs, per_word, same_kind
 from numbaformer.kernels.cpu.epilogue import EpilogueJob, finish, hash_rows
 from numbaformer.kernels.cpu.jit import inline, subroutine
 from numbaformer.kernels.cpu.launch import Kernel, pieces
@@ -19,19 +19,14 @@ from numbaformer.kernels.cpu.pointer import (
     Floats,
     as_bits,
     load,
-    load_column,
     load_part,
     prefetch,
     store,
     store_part,
 )
+from numbaformer.kernels.cpu.steps import BLOCK, FETCHED, TURN, TWO_ROWS, take_step, take_turns
 from numbaformer.kernels.cpu.target import COLUMNS, ROWS, STREAMS, TUNING
-from numbaformer.kernels.cpu.tile import ROW, Tile, TileType, full
-
-BLOCK = TileType(ROWS, COLUMNS)
-TWO_ROWS = TileType(2, COLUMNS)  # for the last rows, and for decoding
-_TURN = 4  # steps that share the cost of a loop's counting and prefetching
-_FETCHED = TileType(1, min(COLUMNS, 2 * LINE))
+from numbaformer.kernels.cpu.tile import ROW, full
 
 # Of a packed, transposed `left`. An odd count of lines spreads a column of them over all the cache's sets.
 _PITCH = (pieces(pieces(TUNING.block_rows, COLUMNS) * COLUMNS, LINE) | 1) * LINE
@@ -73,35 +68,6 @@ class MultiplyJob(NamedTuple):
 
 Results: TypeAlias = tuple[Floats, bool, Floats, bool]
 """Where a stretch's sums go, whether the bias joins them, what else does, and if the epilogue follows."""
-
-
-@inline
-def _step(sums: Tile, shape: TileType, k: int, left: tuple[Words, int, int], panel: Words) -> Tile:
-    corner, row_step, depth_step = left
-    column = load_column(corner + k * depth_step, shape, row_step)
-    return accumulate(column, load(panel + k * COLUMNS, ROW), sums)
-
-
-@inline
-def _accumulate(
-    sums: Tile,
-    steps: tuple[int, int],
-    left: tuple[Words, int, int],
-    panel: Words,
-    next_left: tuple[Words, int],
-    next_panel: tuple[Floats, int],
-) -> Tile:
-    """sums + left · panel, four steps a turn, while some lines of each next operand move into the cache."""
-    k, end = steps
-    while k < end:
-        sums = _step(sums, BLOCK, k, left, panel)
-        sums = _step(sums, BLOCK, k + 1, left, panel)
-        prefetch(next_left[0] + k * next_left[1], _FETCHED)
-        sums = _step(sums, BLOCK, k + 2, left, panel)
-        sums = _step(sums, BLOCK, k + 3, left, panel)
-        prefetch(next_panel[0] + k * next_panel[1], _FETCHED)
-        k += _TURN
-    return sums
 
 
 @inline
@@ -148,17 +114,17 @@ def _sweep(
     (top, bottom), columns, epilogue = rows, job.columns, job.epilogue
     (corner, row_step, depth_step), (out, first, addend, last) = left, results
     bias = load_part(job.bias + column, ROW, columns - column) if bool(job.bias) & first else full(0.0, ROW)
-    whole = words // _TURN * _TURN
-    share = round_up(words, ROWS * _TURN) // ROWS
+    whole = words // TURN * TURN
+    share = round_up(words, ROWS * TURN) // ROWS
     ahead = ROWS if row_step == words else 0  # the processor follows longer rows by itself
 
     row, tile = top, 0
     while row < bottom:
         at, next_left = row * columns + column, (corner + ROWS * row_step, ahead)
         # The first few tiles each fetch a column of lines of the next panel.
-        below, line = divmod(tile * min(COLUMNS, 2 * LINE), COLUMNS)
+        below, line = divmod(tile * FETCHED, COLUMNS)
         next_panel = coming[0] + (below * coming[2] + line), coming[1]
-        if below * coming[2] >= _TURN * coming[1]:
+        if below * coming[2] >= TURN * coming[1]:
             next_panel = scratch, 0
 
         height = ROWS if row + ROWS <= bottom else min(2, bottom - row)
@@ -174,11 +140,11 @@ def _sweep(
                     _prefetch_row(epilogue.residual, at + i * columns)
                 steps = i * share, min(whole, (i + 1) * share)
                 if job.transposed:  # constant strides spare the loop a third of its other instructions
-                    sums = _accumulate(sums, steps, (corner, 1, _PITCH), panel, (corner, 0), next_panel)
+                    sums = take_turns(sums, BLOCK, steps, (corner, 1, _PITCH), panel, (corner, 0), next_panel)
                 else:
-                    sums = _accumulate(sums, steps, (corner, row_step, 1), panel, next_left, next_panel)
+                    sums = take_turns(sums, BLOCK, steps, (corner, row_step, 1), panel, next_left, next_panel)
             for k in range(whole, words):
-                sums = _step(sums, BLOCK, k, left, panel)
+                sums = take_step(sums, BLOCK, k, left, panel)
             finished = (not last) & (column + COLUMNS <= columns)
             if not finished:
                 store(scratch, sums, COLUMNS)
@@ -190,7 +156,7 @@ def _sweep(
             left = corner, row_step * (height - 1), depth_step  # a lone row is read twice
             two = full(bias, TWO_ROWS)
             for k in range(words):
-                two = _step(two, TWO_ROWS, k, left, panel)
+                two = take_step(two, TWO_ROWS, k, left, panel)
                 if tile == 0:  # with so few rows, memory is the limit
                     prefetch(coming[0] + (k % STREAMS * (words // STREAMS) + k // STREAMS) * coming[1], ROW)
             store(scratch, two, COLUMNS)

@@ -14,23 +14,21 @@ from numbaformer.kernels.cpu.launch import TEAM, Kernel, pieces
 from numbaformer.kernels.cpu.moves import clear
 from numbaformer.kernels.cpu.panels import panels_of
 from numbaformer.kernels.cpu.pointer import (
-    CACHE_LINE,
     LINE,
     Floats,
     Integers,
     as_integers,
     load,
-    load_column,
     load_part,
     prefetch,
     store,
     store_part,
 )
+from numbaformer.kernels.cpu.steps import BLOCK, FETCHED, TURN, TWO_ROWS, Left, take_step, take_turns
 from numbaformer.kernels.cpu.target import COLUMNS, ROWS
-from numbaformer.kernels.cpu.tile import ROW, Tile, TileType, full, multiply_add
+from numbaformer.kernels.cpu.tile import ROW, Tile, TileType, full
 from numbaformer.kernels.protocol import Buffer, Recurrence
 
-_BLOCK, _TWO_ROWS = TileType(ROWS, COLUMNS), TileType(2, COLUMNS)
 _MOST_SEQUENCES = 8 * ROWS  # of a task: enough to pay for a pass over the weights, and few enough for L2
 _STRETCH = 96  # of a panel's depth: this much stays in L1 while the tiles pass it
 _VANISHED = 1e-25  # a gradient that has faded to this becomes 0, before it slows the multiply as a denormal
@@ -91,12 +89,11 @@ def _find_rows(job: RecurrenceJob, direction: int, group: int, step: int, rows: 
 
 
 @inline
-def _accumulate(
-    sums: Tile, shape: TileType, left: tuple[Floats, int], right: Floats, depth: int, coming: Floats
-) -> Tile:
-    for k in range(depth):
-        sums = multiply_add(load_column(left[0] + k, shape, left[1]), load(right + k * COLUMNS, ROW), sums)
-        prefetch(coming + k * COLUMNS, CACHE_LINE)
+def _accumulate(sums: Tile, shape: TileType, left: Left, panel: Floats, depth: int, coming: Floats) -> Tile:
+    whole, later = depth // TURN * TURN, coming + TURN // 2 * COLUMNS
+    sums = take_turns(sums, shape, (0, whole), left, panel, (coming, COLUMNS), (later, COLUMNS))
+    for k in range(whole, depth):
+        sums = take_step(sums, shape, k, left, panel)
     return sums
 
 
@@ -116,17 +113,20 @@ def _multiply(
             row, line = 0, 0
             while row < rows:
                 # The first few tiles each fetch a column of lines of the next stretch.
-                coming = following + line if line < COLUMNS else right
-                corner, place = (source + (row * pitch + start), pitch), target + (row * out_pitch + column)
+                coming = following + line if line < TURN // 2 * COLUMNS else right
+                corner, place = (
+                    (source + (row * pitch + start), pitch, 1),
+                    target + (row * out_pitch + column),
+                )
                 if rows - row > ROWS - 2:
-                    sums = load(place, _BLOCK, out_pitch) if start else full(0.0, _BLOCK)
-                    store(place, _accumulate(sums, _BLOCK, corner, right, size, coming), out_pitch)
+                    sums = load(place, BLOCK, out_pitch) if start else full(0.0, BLOCK)
+                    store(place, _accumulate(sums, BLOCK, corner, right, size, coming), out_pitch)
                     row += ROWS
                 else:
-                    two = load(place, _TWO_ROWS, out_pitch) if start else full(0.0, _TWO_ROWS)
-                    store(place, _accumulate(two, _TWO_ROWS, corner, right, size, coming), out_pitch)
+                    two = load(place, TWO_ROWS, out_pitch) if start else full(0.0, TWO_ROWS)
+                    store(place, _accumulate(two, TWO_ROWS, corner, right, size, coming), out_pitch)
                     row += 2
-                line += LINE
+                line += FETCHED
 
 
 @inline

@@ -1,0 +1,53 @@
+"""The centre of a matrix multiply: a tile of sums steps down a panel, which is `[depth, COLUMNS]`."""
+
+from typing import TypeAlias
+
+from numbaformer.kernels.cpu.bfloat16 import accumulate
+from numbaformer.kernels.cpu.jit import inline
+from numbaformer.kernels.cpu.operands import Words
+from numbaformer.kernels.cpu.pointer import LINE, load, load_column, prefetch
+from numbaformer.kernels.cpu.target import COLUMNS, ROWS
+from numbaformer.kernels.cpu.tile import ROW, Tile, TileType
+
+BLOCK = TileType(ROWS, COLUMNS)
+TWO_ROWS = TileType(2, COLUMNS)  # for the last rows, and for decoding
+TURN = 4  # steps that share the cost of a loop's counting and prefetching
+FETCHED = min(COLUMNS, 2 * LINE)  # elements of each coming operand, in a turn
+_FETCHED_LINES = TileType(1, FETCHED)
+
+Left: TypeAlias = tuple[Words, int, int]
+"""The left operand's corner, and its strides from row to row and from step to step."""
+
+Coming: TypeAlias = tuple[Words, int]
+"""Where an operand that will soon be wanted starts, and its stride from step to step."""
+
+
+@inline
+def take_step(sums: Tile, shape: TileType, k: int, left: Left, panel: Words) -> Tile:
+    """sums + column k of `left` · row k of the panel."""
+    corner, row_step, depth_step = left
+    column = load_column(corner + k * depth_step, shape, row_step)
+    return accumulate(column, load(panel + k * COLUMNS, ROW), sums)
+
+
+@inline
+def take_turns(
+    sums: Tile,
+    shape: TileType,
+    steps: tuple[int, int],
+    left: Left,
+    panel: Words,
+    first: Coming,
+    second: Coming,
+) -> Tile:
+    """A range of steps that is a whole number of turns, while parts of two operands move into the cache."""
+    k, end = steps
+    while k < end:
+        sums = take_step(sums, shape, k, left, panel)
+        sums = take_step(sums, shape, k + 1, left, panel)
+        prefetch(first[0] + k * first[1], _FETCHED_LINES)
+        sums = take_step(sums, shape, k + 2, left, panel)
+        sums = take_step(sums, shape, k + 3, left, panel)
+        prefetch(second[0] + k * second[1], _FETCHED_LINES)
+        k += TURN
+    return sums
