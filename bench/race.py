@@ -14,6 +14,8 @@ from tempfile import TemporaryDirectory
 from typing import Any
 from unittest.mock import patch
 
+import numpy as np
+
 import numbaformer as nf
 from bench import datasets, sides
 from numbaformer.tasks.translate import Translate
@@ -84,9 +86,14 @@ def draw(results: dict[str, Any], path: Path) -> None:
     for name, (_, label, colour) in RACERS.items():
         if result := results.get(name):
             minutes, bleu = ([0, *(point[key] for point in result["epochs"])] for key in ("minutes", "bleu"))
+            # Epochs are equal work, so the median time is free of a shared machine's slow spells.
+            minutes = np.median(np.diff(minutes)) * np.arange(len(minutes))
             label += f", {result['parameters'] / 1e6:.1f}M parameters: {result['bleu']:.1f} on test2016"
             axes.plot(minutes, bleu, color=colour, marker="o", markersize=3.5, label=label)
-    axes.set(xlabel="Minutes of training (a dot for each epoch)", ylabel="Validation BLEU, greedy")
+    axes.set(
+        xlabel="Minutes of training (a dot for each epoch, at the median epoch's pace)",
+        ylabel="Validation BLEU, greedy",
+    )
     axes.set(xlim=0, ylim=0)
     axes.set_title("Multi30k, English to German", fontsize=10)
     axes.legend(frameon=False, loc="lower right", fontsize=9)

@@ -54,7 +54,7 @@ def hub(tmp_path_factory):
 
 @pytest.fixture
 def follow(hub, tmp_path, monkeypatch, capsys):
-    """Runs a page's first numbaformer commands and then its snippets, and returns what the commands printed."""
+    """Runs a page's first numbaformer commands and then its snippets, and returns the commands' output."""
     monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_CACHE", str(hub))
     monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_OFFLINE", True)
     monkeypatch.chdir(tmp_path)

@@ -13,15 +13,13 @@ from numbaformer.core.tensor import Tensor
 from numbaformer.errors import InputError
 from numbaformer.models import Classifier, Encoder, LanguageModel, Model, Seq2Seq
 from numbaformer.models.encoder import TokenPredictor
-from numbaformer.models.repeating import Repeating
+from numbaformer.models.repeating import Repeating, is_repeatable
 from numbaformer.models.sizes import check_search
 from numbaformer.search import Candidates, Integers, Rows, Tokens, best_candidates
 
 _RESERVED_STEPS = 256  # a cache starts with room for this many, so it seldom has to move
-_LOGITS_AT_ONCE, _FEWEST_ROWS = (
-    1 << 21,
-    256,
-)  # logits stay in L3, if that leaves enough rows to share the weights
+_LOGITS_AT_ONCE = 1 << 21  # they stay in L3
+_FEWEST_ROWS = 256  # each chunk of rows reads the weights again, which fewer would not repay
 _CACHE_FEATURES = 1 << 20  # of one step's keys, over all the rows and layers
 _MOST_ON_DEVICE = 64  # the kernel's work grows with the count; past this, sorting on the host is cheaper
 
@@ -93,7 +91,9 @@ class NativeEngine:
         memory = None
         if isinstance(model, Seq2Seq) and sources is not None:
             memory = model.encode(Run(device, self.precision).tokens(sources))
-        return _Rows(model, Repeating(device, self.precision, reserve), memory, prefixes)
+        return _Rows(
+            model, Repeating(device, self.precision, reserve, is_repeatable(model)), memory, prefixes
+        )
 
 
 class _Rows:
@@ -109,10 +109,8 @@ class _Rows:
         self.hidden = ops.pool(model.decode(run.tokens(prefixes), *self.context), "last")
 
     def candidates(self, count: int) -> Candidates:
-        rows, most = (
-            self.hidden.layout.tokens,
-            max(_FEWEST_ROWS, _LOGITS_AT_ONCE // self.model.config.vocab_size),
-        )
+        rows = self.hidden.layout.tokens
+        most = max(_FEWEST_ROWS, _LOGITS_AT_ONCE // self.model.config.vocab_size)
         if rows <= most:
             return self._best(self.hidden, count)
         chunks = np.arange(rows) * (total := -(-rows // most)) // rows

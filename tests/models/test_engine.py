@@ -1,5 +1,6 @@
 from contextlib import nullcontext
 from dataclasses import replace
+from unittest.mock import patch
 
 import numpy as np
 import pytest
@@ -54,16 +55,18 @@ def test_cached_batched_search_equals_full_passes_of_one_sequence(kind, strategy
 
 def decoded(model, steps, afresh=False, **options):
     """Each step's candidates, as the rows go on, move and thin out; and how many passes Python made."""
-    sources, passes, decode = INPUTS if isinstance(model, nf.Seq2Seq) else None, [], type(model).decode
-    model.decode = lambda *tensors: passes.append(1) or decode(model, *tensors)
+    sources, kind = INPUTS if isinstance(model, nf.Seq2Seq) else None, type(model)
     rows, found = NativeEngine(model, **options).start(INPUTS, sources, 20), []
-    with nf.Profile() if afresh else nullcontext():  # a profile sees each op, so nothing is repeated
+    with (
+        nf.Profile() if afresh else nullcontext(),  # a profile sees each op, so nothing is repeated
+        patch.object(kind, "decode", autospec=True, side_effect=kind.decode) as decode,
+    ):
         for step in range(steps):
             ids, log_probs = rows.candidates(2)
             parents = np.array({9: [2, 0, 0], 15: [0, 1]}.get(step, range(len(ids))))
             rows.advance(parents, (ids[parents, 1] + step) % CONFIG.vocab_size)
             found += [*ids.ravel(), *log_probs.ravel()]
-    return found, len(passes)
+    return found, decode.call_count
 
 
 @pytest.mark.parametrize(
@@ -79,13 +82,17 @@ def test_repeated_passes_give_the_bits_of_fresh_ones_as_the_cache_grows(kind, sh
         decoded(model, 80, each, precision=precision) for each in (False, True)
     )
     assert repeated == fresh
-    assert few < 15 < every == 81
+    assert few < 15 < every == 80
 
 
-def test_a_pass_with_work_outside_the_kernels_is_never_repeated():
-    model, double = nf.LanguageModel(CONFIG), nf.custom_op(lambda x: 2 * x, lambda dy, x: 2 * dy)
-    model.decoder.blocks.append(double)
-    assert decoded(model, 20) == decoded(model, 20, afresh=True)
+def test_a_users_own_code_and_a_recurrence_run_at_every_pass():
+    model = nf.LanguageModel(CONFIG)
+    model.decoder.blocks.append(lambda x: x)
+    assert decoded(model, 20)[1] == 20
+    assert (
+        decoded(nf.LanguageModel(nf.Config(vocab_size=70, width=8, ffn_width=8, recurrence="rnn")), 20)[1]
+        == 20
+    )
 
 
 @pytest.mark.parametrize(
