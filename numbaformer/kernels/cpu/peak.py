@@ -7,9 +7,9 @@ from numbaformer.kernels.cpu.bfloat16 import accumulate, as_pairs
 from numbaformer.kernels.cpu.buffers import aligned_zeros
 from numbaformer.kernels.cpu.jit import inline
 from numbaformer.kernels.cpu.launch import TEAM, Kernel
-from numbaformer.kernels.cpu.multiply import BLOCK
 from numbaformer.kernels.cpu.operands import Words
 from numbaformer.kernels.cpu.pointer import Floats, load, store
+from numbaformer.kernels.cpu.steps import BLOCK
 from numbaformer.kernels.cpu.target import COLUMNS, ROWS
 from numbaformer.kernels.cpu.tile import ROW
 
