@@ -1,6 +1,6 @@
 """Runs a module with AVX-512 BF16 emulated: `python -m tests.cpu.emulated MODULE ARGUMENT...`.
 
-It lets an AVX-512 processor without the instructions test the bfloat16 kernels. The arithmetic is
+It lets a processor without the instructions test the bfloat16 kernels. The arithmetic is
 the instructions' own, except that denormals are kept. The speed means nothing.
 """
 
@@ -12,32 +12,30 @@ from typing import Any
 
 from llvmlite import ir
 
-WORDS, FLOATS = ir.VectorType(ir.IntType(32), 16), ir.VectorType(ir.FloatType(), 16)
-
-
-def _each(value: int) -> Any:
-    return WORDS([value] * 16)
-
 
 def _convert(builder: Any, halves: Any, high: Any, low: Any) -> Any:
     """vcvtne2ps2bf16: round both vectors to nearest, ties to even."""
-    parts = []
+    lanes, parts = low.type.count, []
+    words = ir.VectorType(ir.IntType(32), lanes)
     for floats in (low, high):
-        bits = builder.bitcast(floats, WORDS)
-        nudge = builder.add(builder.and_(builder.lshr(bits, _each(16)), _each(1)), _each(0x7FFF))
-        rounded = builder.lshr(builder.add(bits, nudge), _each(16))
-        rounded = builder.select(builder.fcmp_unordered("uno", floats, floats), _each(0x7FC0), rounded)
-        parts.append(builder.trunc(rounded, ir.VectorType(ir.IntType(16), 16)))
-    both = builder.shuffle_vector(*parts, ir.VectorType(ir.IntType(32), 32)(list(range(32))))
+        bits = builder.bitcast(floats, words)
+        nudge = builder.add(builder.and_(builder.lshr(bits, words(16)), words(1)), words(0x7FFF))
+        rounded = builder.lshr(builder.add(bits, nudge), words(16))
+        rounded = builder.select(builder.fcmp_unordered("uno", floats, floats), words(0x7FC0), rounded)
+        parts.append(builder.trunc(rounded, ir.VectorType(ir.IntType(16), lanes)))
+    both = builder.shuffle_vector(*parts, ir.VectorType(ir.IntType(32), 2 * lanes)(list(range(2 * lanes))))
     return builder.bitcast(both, halves)
 
 
 def _dot(emitter: Any, sums: Any, *operands: Any) -> Any:
     """vdpbf16ps: a multiply-add for each lane's upper halves, and then one for its lower halves."""
-    builder = emitter.builder
+    builder, floats = emitter.builder, sums.type
+    words = ir.VectorType(ir.IntType(32), floats.count)
     for widen, by in ((builder.and_, -1 << 16), (builder.shl, 16)):
-        factors = (widen(builder.bitcast(pairs, WORDS), _each(by)) for pairs in operands)
-        sums = emitter.call("llvm.fma.v16f32", FLOATS, *(builder.bitcast(f, FLOATS) for f in factors), sums)
+        factors = (
+            builder.bitcast(widen(builder.bitcast(pairs, words), words(by)), floats) for pairs in operands
+        )
+        sums = emitter.call(f"llvm.fmuladd.v{floats.count}f32", floats, *factors, sums)
     return sums
 
 
@@ -45,8 +43,6 @@ def emulate() -> None:
     from numbaformer.kernels import cpu
     from numbaformer.kernels.cpu import primitive, target
 
-    if target.TUNING is not target.AVX512:
-        raise SystemExit("the emulation needs a processor with AVX-512")
     real = primitive.Emitter.call
 
     def call(emitter: Any, name: str, result: Any, *arguments: Any) -> Any:
