@@ -1,5 +1,6 @@
 """Properties of the matrix multiplies, their epilogues and the fused cross-entropy."""
 
+import math
 from collections.abc import Callable
 from typing import Any
 
@@ -7,7 +8,7 @@ import numpy as np
 from hypothesis import strategies as st
 
 from numbaformer import reference
-from numbaformer.kernels.protocol import ACTIVATIONS, INT8_GROUP, INT8_LEVELS, Buffer, Epilogue
+from numbaformer.kernels.protocol import ACTIVATIONS, INT8_GROUP, INT8_LENGTH, INT8_LEVELS, Buffer, Epilogue
 from numbaformer.testing import strategies
 from numbaformer.testing.trial import FLOAT32_BOUND, Array, Property, Trial
 
@@ -77,31 +78,45 @@ def linear(
     _check_epilogue(trial, kernel, z, terms, **epilogue)
 
 
+def _by_strand(values: Array) -> Array:
+    """`[rows, groups, pairs, 2 strands, 2]`, with zeros up to a whole group."""
+    padded = np.pad(values, ((0, 0), (0, -values.shape[1] % INT8_GROUP)))
+    return padded.reshape(len(values), padded.shape[1] // INT8_GROUP, INT8_GROUP // 4, 2, 2)
+
+
+def _strand_lengths(values: Array) -> Array:
+    """The longer strand's in each group."""
+    return np.asarray(np.sqrt((_by_strand(values) ** 2).sum((2, 4)).max(2)))
+
+
 def _int8_error(x: Array, weight: Array) -> Array:
-    """An operand moves by half a step at most. The top level is a row's largest weight, and in a group of x
-    the largest value or sum of a pair.
+    """An operand moves by half a step at most. A step is the least that keeps every strand within its length,
+    and within the levels each weight of a row, or in a group of x the sizes of each pair together.
     """
-    pairs = np.repeat(np.add.reduceat(x, range(0, x.shape[1], 2), axis=1), 2, axis=1)[:, : x.shape[1]]
-    groups = np.maximum.reduceat(np.maximum(abs(x), abs(pairs)), range(0, x.shape[1], INT8_GROUP), axis=1)
-    x_error = np.repeat(groups, INT8_GROUP, axis=1)[:, : x.shape[1]] / (2 * INT8_LEVELS)
-    weight_error = abs(weight).max(1) / (2 * INT8_LEVELS)
+    pairs = abs(_by_strand(x)).sum(4).max((2, 3))
+    x_steps = np.maximum(pairs / INT8_LEVELS, _strand_lengths(x) / INT8_LENGTH)
+    x_error = np.repeat(x_steps, INT8_GROUP, axis=1)[:, : x.shape[1]] / 2
+    weight_error = (
+        np.maximum(abs(weight).max(1) / INT8_LEVELS, _strand_lengths(weight).max(1) / INT8_LENGTH) / 2
+    )
     return np.asarray(x_error @ abs(weight).T + np.outer((abs(x) + x_error).sum(1), weight_error))
 
 
 def linear_on_a_grid(trial: Trial, shape: tuple[int, int, int], extreme: bool = False) -> None:
     """Whole numbers that reach int8's levels, times a power of 2 a group, lose nothing in any precision.
 
-    The `extreme` ones come nearest to saturating a 16-bit sum of two products.
+    The `extreme` ones have the longest strands, and parallel ones, so their sums come nearest to 16 bits.
     """
     rows, inputs, outputs = shape
+    top = math.isqrt((INT8_LENGTH**2 - INT8_LEVELS**2) // (INT8_GROUP // 2 - 2))
     x, values = (
-        trial.random.integers(-top, top + 1, (count, inputs)).astype(float)
-        for count, top in ((rows, INT8_LEVELS // 2), (outputs, INT8_LEVELS))
+        trial.random.integers(-top, top + 1, (count, inputs)).astype(float) for count in (rows, outputs)
     )
-    if extreme:
-        x[:], values[::2] = INT8_LEVELS // 2 + np.arange(inputs) % 2, INT8_LEVELS
-        x[1::2] *= -1
-    x[:, ::INT8_GROUP], x[:, 1::INT8_GROUP], values[:, 0] = INT8_LEVELS, -INT8_LEVELS, -INT8_LEVELS
+    for each in (x, values):
+        if extreme:
+            each[:] = top
+        each[:, ::INT8_GROUP], each[:, 1::INT8_GROUP] = INT8_LEVELS, 0
+        each[1::2] *= -1
     x *= np.repeat(2.0 ** trial.random.integers(-8, 8, (rows, inputs)), INT8_GROUP, axis=1)[:, :inputs]
     weight, out = trial.weight(outputs, inputs), trial.output(rows, outputs)
     trial.backend.write(weight.data, values.astype(np.float32))

@@ -24,27 +24,33 @@ def test_the_product_stays_within_the_formats_bounds(name):
 def test_operands_are_rounded_to_the_nearest_step_and_nothing_else_is(rows, inputs, outputs):
     rng = np.random.default_rng(0)
 
-    def off_the_grid(shape, bound):
+    def off_the_grid(shape):
         """Values that are at most 0.4 of a step from a level, and those levels."""
-        levels, steps = (
-            rng.integers(1 - bound, bound, shape).astype(float),
-            rng.uniform(0.5, 2, (*shape[:-1], 1)),
-        )
+        levels, steps = rng.integers(-32, 33, shape).astype(float), rng.uniform(0.5, 2, (*shape[:-1], 1))
         values = levels + rng.uniform(-0.4, 0.4, shape)
-        values[..., :2] = levels[..., :2] = 127, -127
+        values[..., :2] = levels[..., :2] = -127, 0
         return ((each * steps).reshape(shape[0], -1) for each in (values, levels))
 
     (x, rounded_x), (weight, rounded_weight) = (
-        off_the_grid((rows, inputs // 32, 32), 63),
-        off_the_grid((outputs, inputs), 127),
+        off_the_grid((rows, inputs // 32, 32)),
+        off_the_grid((outputs, inputs)),
     )
     expected = rounded_x @ rounded_weight.T
     np.testing.assert_allclose(linear(x, weight), expected, rtol=0, atol=1e-5 * abs(expected).max())
 
 
 def test_a_pair_that_rounds_up_to_128_does_not_saturate():
-    out = linear(np.full((4, 32), 63.5) * [[1], [-1], [1], [-1]], np.ones((2, 32)))
-    np.testing.assert_allclose(abs(out), 32 * 64, rtol=1e-6)
+    out = linear(np.full((4, 2), 63.5) * [[1], [-1], [1], [-1]], [[127, 126]])
+    np.testing.assert_allclose(abs(out), 64 * (127 + 126), rtol=1e-6)
+
+
+@pytest.mark.parametrize("scale", [1e-12, 1, 1e12])
+def test_parallel_operands_whose_sums_are_the_largest_do_not_overflow(scale):
+    rng = np.random.default_rng(0)
+    values = np.concatenate([np.ones((1, 32)), rng.uniform(0.8, 1, (500, 32)), rng.normal(size=(500, 32))])
+    for sign in (1, -1):
+        found = linear(values * sign * scale, values).diagonal()
+        np.testing.assert_allclose(found, (values**2).sum(1) * sign * scale, rtol=0.03)
 
 
 def test_an_outlier_coarsens_only_its_own_group():

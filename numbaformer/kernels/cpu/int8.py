@@ -1,10 +1,15 @@
-"""int8 operands: four neighbours in depth to a 32-bit lane, and their dot product in 32-bit integers."""
+"""int8 operands: four neighbours in depth to a 32-bit lane, and their dot product.
+
+With VNNI a lane has one 32-bit sum. Elsewhere it has two of 16 bits, for its first pair of bytes and for its
+second, which may wrap on the way so long as they end within range.
+"""
 
 from typing import Any
 
 from llvmlite import ir
 from numba import types
 
+from numbaformer.kernels.cpu.jit import inline
 from numbaformer.kernels.cpu.primitive import INT32, Emitter, Value, primitive
 from numbaformer.kernels.cpu.target import HAS_INT8_DOT, HAS_INT8_PAIRS, LANES
 from numbaformer.kernels.cpu.tile import TileType, rows_of
@@ -22,41 +27,53 @@ def as_quads(emitter: Emitter, row: Value) -> Any:
     )
 
 
-@primitive(lambda row: row)
-def partners(emitter: Emitter, row: Value) -> Any:
-    """A row with each even lane and the next exchanged."""
+@primitive(lambda row: TileType(1, row.columns // 2))
+def pair_sums(emitter: Emitter, row: Value) -> Any:
+    """Each even lane plus the next."""
     (vector,) = rows_of(emitter, row, row.type)
-    return emitter.pack([emitter.shuffle(vector, vector, [lane ^ 1 for lane in range(row.type.columns)])])
+    even, odd = (emitter.shuffle(vector, vector, list(range(i, row.type.columns, 2))) for i in (0, 1))
+    return emitter.pack([emitter.builder.fadd(even, odd)])
 
 
-@primitive(lambda tile: tile.of(types.float32))
-def as_floats(emitter: Emitter, tile: Value) -> Any:
-    rows = rows_of(emitter, tile, tile.type)
-    return emitter.pack([emitter.builder.sitofp(row, emitter.result.vector) for row in rows])
+@primitive(lambda _: types.UniTuple(types.float32, 2))
+def strand_sums(emitter: Emitter, row: Value) -> Any:
+    """The sum of the first pair of every four lanes, and that of the second."""
+    builder, (vector,) = emitter.builder, rows_of(emitter, row, row.type)
+    while vector.type.count > 4:
+        vector = builder.fadd(*emitter.split(vector, vector.type.count // 2))
+    vector = builder.fadd(vector, emitter.shuffle(vector, vector, [1, 0, 3, 2]))
+    return emitter.pack([builder.extract_element(vector, INT32(lane)) for lane in (0, 2)])
+
+
+@inline
+def starting_at(first: int, second: int) -> int:
+    """A lane whose sums over its first pair and its second start at these."""
+    return first + second if HAS_INT8_DOT else (first & 0xFFFF) + (second << 16)
+
+
+def _x86(avx2: str, avx512: str) -> str:
+    return f"llvm.x86.avx512.{avx512}.512" if LANES == 16 else f"llvm.x86.avx2.{avx2}"
 
 
 def _dot(emitter: Emitter, signed: Any, unsigned: Any, sums: Any) -> Any:
     builder = emitter.builder
     if HAS_INT8_DOT:
         return emitter.call(f"llvm.x86.avx512.vpdpbusd.{32 * LANES}", _WORDS, sums, unsigned, signed)
-    if HAS_INT8_PAIRS:  # sums of two products in 16 bits, which 128 · 255 cannot saturate, and then of four
-        name = "llvm.x86.avx512.{}.512" if LANES == 16 else "llvm.x86.avx2.{}"
-        by_bytes, by_halves = ("pmaddubs.w", "pmaddw.d") if LANES == 16 else ("pmadd.ub.sw", "pmadd.wd")
-        pairs = emitter.call(
-            name.format(by_bytes), _HALVES, *(builder.bitcast(each, _BYTES) for each in (unsigned, signed))
+    if HAS_INT8_PAIRS:
+        operands = (builder.bitcast(each, _BYTES) for each in (unsigned, signed))
+        pairs = emitter.call(_x86("pmadd.ub.sw", "pmaddubs.w"), _HALVES, *operands)
+    else:
+        eight = _HALVES([8] * 2 * LANES)
+        left, right = builder.bitcast(signed, _HALVES), builder.bitcast(unsigned, _HALVES)
+        even_and_odd = (builder.shl(left, eight), builder.shl(right, eight)), (left, right)
+        pairs = builder.add(
+            *(builder.mul(builder.ashr(a, eight), builder.lshr(b, eight)) for a, b in even_and_odd)
         )
-        return builder.add(
-            sums, emitter.call(name.format(by_halves), _WORDS, pairs, _HALVES([1] * 2 * LANES))
-        )
-    # Elsewhere the even bytes and then the odd ones widen to 16 bits.
-    eight, wide = _HALVES([8] * 2 * LANES), ir.VectorType(INT32, 2 * LANES)
-    left, right = builder.bitcast(signed, _HALVES), builder.bitcast(unsigned, _HALVES)
-    for a, b in ((builder.shl(left, eight), builder.shl(right, eight)), (left, right)):
-        products = builder.mul(
-            builder.sext(builder.ashr(a, eight), wide), builder.sext(builder.lshr(b, eight), wide)
-        )
-        even, odd = (emitter.shuffle(products, products, list(range(i, 2 * LANES, 2))) for i in (0, 1))
-        sums = builder.add(sums, builder.add(even, odd))
+    sums = builder.bitcast(builder.add(builder.bitcast(sums, _HALVES), pairs), _WORDS)
+    if (
+        HAS_INT8_PAIRS
+    ):  # empty assembly pins the sum here, or LLVM would reorder the terms and spill registers
+        return builder.asm(ir.FunctionType(_WORDS, [_WORDS]), "", "=v,0", [sums], side_effect=True)
     return sums
 
 
@@ -64,8 +81,26 @@ def _dot(emitter: Emitter, signed: Any, unsigned: Any, sums: Any) -> Any:
 def accumulate_quads(emitter: Emitter, signed: Value, unsigned: Value, sums: Value) -> Any:
     """sums + the four products of each lane's signed and unsigned bytes.
 
-    The first two signed bytes must not add up to more than ±128, and nor must the last two.
+    Neither pair of signed bytes may add up to more than ±128, or AVX2's instruction could saturate.
     """
     rows = zip(*(rows_of(emitter, each, emitter.result) for each in (signed, unsigned, sums)), strict=True)
     by_register = (zip(*(emitter.split(vector, LANES) for vector in row), strict=True) for row in rows)
     return emitter.pack([emitter.join([_dot(emitter, *each) for each in row]) for row in by_register])
+
+
+def _total(emitter: Emitter, sums: Any) -> Any:
+    builder, sixteen = emitter.builder, _WORDS([16] * LANES)
+    if HAS_INT8_DOT:
+        return sums
+    if HAS_INT8_PAIRS:
+        halves, ones = builder.bitcast(sums, _HALVES), _HALVES([1] * 2 * LANES)
+        return emitter.call(_x86("pmadd.wd", "pmaddw.d"), _WORDS, halves, ones)
+    return builder.add(builder.ashr(builder.shl(sums, sixteen), sixteen), builder.ashr(sums, sixteen))
+
+
+@primitive(lambda sums: sums.of(types.float32))
+def totals(emitter: Emitter, sums: Value) -> Any:
+    """Each lane's whole sum, as a float."""
+    rows = (emitter.split(row, LANES) for row in rows_of(emitter, sums, sums.type))
+    words = (emitter.join([_total(emitter, each) for each in row]) for row in rows)
+    return emitter.pack([emitter.builder.sitofp(row, emitter.result.vector) for row in words])

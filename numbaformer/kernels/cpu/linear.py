@@ -10,6 +10,7 @@ from numbaformer.kernels.cpu.multiply import SCRATCH, Blocks, MultiplyJob, multi
 from numbaformer.kernels.cpu.panels import panels_of
 from numbaformer.kernels.cpu.partials import add_layers
 from numbaformer.kernels.cpu.pointer import LINE
+from numbaformer.kernels.cpu.streams import stream_floats, stream_pairs, task_columns
 from numbaformer.kernels.cpu.target import COLUMNS, ROWS, TUNING
 from numbaformer.kernels.protocol import IDENTITY, Buffer, Epilogue, Weight
 
@@ -24,6 +25,16 @@ def _even(size: int, count: int, unit: int) -> int:
     return pieces(pieces(size, count), unit) * unit
 
 
+def _stretch(depth: int, paired: bool) -> int:
+    return _even(depth, pieces(depth, TUNING.block_depth * (1 + paired)), 2 * LINE)
+
+
+@lru_cache(maxsize=256)
+def _plan_streams(rows: int, columns: int, depth: int, paired: bool, threads: int) -> Blocks:
+    width = task_columns(columns, pieces(depth, 1 + paired), threads)
+    return Blocks(rows, width, _stretch(depth, paired), pieces(columns, width), pieces(columns, width), 1)
+
+
 @lru_cache(maxsize=4096)
 def plan_blocks(rows: int, columns: int, depth: int, paired: bool, plain: bool, threads: int) -> Blocks:
     """The largest blocks that fit the cache and keep every thread busy.
@@ -32,7 +43,7 @@ def plan_blocks(rows: int, columns: int, depth: int, paired: bool, plain: bool, 
     needs whole sums.
     """
     threads = max(1, min(threads, max(rows, 16) * columns * depth // _TASK_WORK))
-    stretch = _even(depth, pieces(depth, TUNING.block_depth * (1 + paired)), 2 * LINE)
+    stretch = _stretch(depth, paired)
     small = threads > 1 and rows * columns < threads * _SMALL_BLOCK
     layers = pieces(depth, stretch) if plain and small else 1
     down, across = pieces(rows, TUNING.block_rows), 1
@@ -84,25 +95,17 @@ class Products(NamedTuple):
         activation, saved, _, dropout, residual = epilogue
         plain = activation == IDENTITY and saved is None and dropout is None
         addend, rest = (residual, _NO_EPILOGUE) if plain else (None, epilogue_job(epilogue))
-        blocks = plan_blocks(rows, columns, depth, self.paired, plain, TEAM.size)
-        self._launch(
-            MultiplyJob(
-                left,
-                False,
-                right,
-                packed,
-                out,
-                bias,
-                addend,
-                None,
-                rows,
-                columns,
-                depth,
-                blocks,
-                not plain,
-                rest,
-            )
+        if streamed := packed and rows < ROWS:
+            blocks = _plan_streams(rows, columns, depth, self.paired, TEAM.size)
+        else:
+            blocks = plan_blocks(rows, columns, depth, self.paired, plain, TEAM.size)
+        job = MultiplyJob(
+            left, False, right, packed, out, bias, addend, None, rows, columns, depth, blocks, not plain, rest
         )
+        if streamed:
+            (stream_pairs if self.paired else stream_floats)(job, blocks.total, SCRATCH)
+        else:
+            self._launch(job)
 
     def _launch(self, job: MultiplyJob) -> None:
         multiply, blocks = multiply_pairs if self.paired else multiply_floats, job.blocks

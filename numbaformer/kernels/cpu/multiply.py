@@ -25,16 +25,16 @@ from numbaformer.kernels.cpu.pointer import (
     store_part,
 )
 from numbaformer.kernels.cpu.steps import BLOCK, FETCHED, TURN, TWO_ROWS, take_step, take_turns
-from numbaformer.kernels.cpu.target import COLUMNS, ROWS, STREAMS, TUNING
-from numbaformer.kernels.cpu.tile import ROW, full
+from numbaformer.kernels.cpu.target import COLUMNS, ROWS, TUNING
+from numbaformer.kernels.cpu.tile import ROW, Tile, full
 
 # Of a packed, transposed `left`. An odd count of lines spreads a column of them over all the cache's sets.
 _PITCH = (pieces(pieces(TUNING.block_rows, COLUMNS) * COLUMNS, LINE) | 1) * LINE
 # Scratch memory, in order: a tile, a panel, a block of `left`, and a dropout hash for each of its rows.
 _PANEL = ROWS * COLUMNS
-_LEFT = _PANEL + TUNING.block_depth * COLUMNS
-_HASHES = _LEFT + TUNING.block_depth * _PITCH
-SCRATCH = _HASHES + TUNING.block_rows + LINE
+LEFT = _PANEL + TUNING.block_depth * COLUMNS
+HASHES = LEFT + TUNING.block_depth * _PITCH
+SCRATCH = HASHES + TUNING.block_rows + LINE
 
 
 class Blocks(NamedTuple):
@@ -71,13 +71,27 @@ Results: TypeAlias = tuple[Floats, bool, Floats, bool]
 
 
 @inline
+def results_of(job: MultiplyJob, out: Floats, begin: int, start: int, depth: int) -> Results:
+    """For the stretch at `start`, in a task whose first is at `begin`."""
+    last = (start + depth == job.depth) & (job.has_epilogue != 0)
+    return out, start == 0, out if start > begin else job.addend, last
+
+
+@inline
+def bias_at(job: MultiplyJob, column: int, wanted: bool) -> Tile:
+    return (
+        load_part(job.bias + column, ROW, job.columns - column) if bool(job.bias) & wanted else full(0.0, ROW)
+    )
+
+
+@inline
 def _prefetch_row(buffer: Floats, at: int) -> None:
     if buffer:
         prefetch(buffer + at, ROW)
 
 
 @subroutine
-def _write_rows(
+def write_rows(
     job: MultiplyJob,
     sums: Floats,
     results: Results,
@@ -113,8 +127,7 @@ def _sweep(
     """Multiply some rows of `left` by the panel at `column`, over one stretch of the depth."""
     (top, bottom), columns, epilogue = rows, job.columns, job.epilogue
     (corner, row_step, depth_step), (out, first, addend, last) = left, results
-    bias = load_part(job.bias + column, ROW, columns - column) if bool(job.bias) & first else full(0.0, ROW)
-    whole = words // TURN * TURN
+    bias, whole = bias_at(job, column, first), words // TURN * TURN
     share = round_up(words, ROWS * TURN) // ROWS
     ahead = ROWS if row_step == words else 0  # the processor follows longer rows by itself
 
@@ -157,11 +170,9 @@ def _sweep(
             two = full(bias, TWO_ROWS)
             for k in range(words):
                 two = take_step(two, TWO_ROWS, k, left, panel)
-                if tile == 0:  # with so few rows, memory is the limit
-                    prefetch(coming[0] + (k % STREAMS * (words // STREAMS) + k // STREAMS) * coming[1], ROW)
             store(scratch, two, COLUMNS)
         if not finished:
-            _write_rows(job, scratch, results, row, height, column, as_bits(scratch + (_HASHES + row - top)))
+            write_rows(job, scratch, results, row, height, column, as_bits(scratch + (HASHES + row - top)))
         corner += height * row_step
         row += height
         tile += 1
@@ -184,22 +195,21 @@ def _multiply_block(job: MultiplyJob, task: int, scratch: Floats, spare: Words) 
     bottom, end_column = min(top + blocks.rows, job.rows), min(first_column + blocks.columns, columns)
     out, begin = job.out + layer * job.rows * columns, layer * blocks.depth
     end = job.depth if blocks.layers == 1 else min(job.depth, begin + blocks.depth)
-    hash_rows(job.epilogue.dropout, top, bottom - top, 0, as_bits(scratch + _HASHES))
+    hash_rows(job.epilogue.dropout, top, bottom - top, 0, as_bits(scratch + HASHES))
     for start in range(begin, end, blocks.depth):
         depth = min(blocks.depth, end - start)
         if job.transposed:
             pack_down(
-                spare + _LEFT, _PITCH, job.left + (start * job.rows + top), job.rows, depth, bottom - top
+                spare + LEFT, _PITCH, job.left + (start * job.rows + top), job.rows, depth, bottom - top
             )
-            left = spare + _LEFT, 1, _PITCH
+            left = spare + LEFT, 1, _PITCH
             if bool(job.left_sums) & (first_column == 0):
                 _add_left_sums(job, job.left_sums + layer * job.rows, top, bottom, start, depth)
         else:
             source = job.left + (top * job.depth + start)
-            corner, stride = pack_across(spare + _LEFT, source, job.depth, bottom - top, depth)
+            corner, stride = pack_across(spare + LEFT, source, job.depth, bottom - top, depth)
             left = corner, stride, 1
-        last = (start + depth == job.depth) & (job.has_epilogue != 0)
-        results = out, start == 0, out if start > begin else job.addend, last
+        results = results_of(job, out, begin, start, depth)
 
         for column in range(first_column, end_column, COLUMNS):
             next_column, next_start = column + COLUMNS, start

@@ -106,12 +106,14 @@ def _loaded(pointer: PointerType, shape: Any, *_: Any) -> Any:
 
 
 def _offsets(emitter: Emitter, tile: TileType, stride: Value | None) -> list[Any]:
+    if stride is not None and isinstance(stride.type, types.UniTuple):
+        return list(cgutils.unpack_tuple(emitter.builder, stride.code, tile.rows))
     return [emitter.builder.mul(INT64(row), emitter.integer(stride)) for row in range(tile.rows)]
 
 
 @primitive(_loaded)
 def load(emitter: Emitter, pointer: Value, shape: Value, stride: Value | None = None) -> Any:
-    """A tile whose rows lie `stride` elements apart."""
+    """A tile whose rows lie `stride` elements apart, or at a tuple of offsets."""
     tile = emitter.result
     places = (
         _reach(emitter, pointer, offset, INT64(tile.columns), tile.vector)

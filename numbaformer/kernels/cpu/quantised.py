@@ -2,19 +2,31 @@
 
 Each output's weights share one scale. Activations get a scale for every `GROUP` values, so that an outlier
 coarsens only its neighbours. A group's products are summed as integers, and the groups as float32.
-Before VNNI, a pair of products is summed in 16 bits. So that it cannot saturate, a scale keeps within ±127
-not only each activation but the sum of each pair.
+
+Without VNNI, it is quickest to sum a group in 16 bits, as two strands: its even pairs and its odd pairs. The
+scales therefore keep the length of every strand within 179, or 181 after rounding. By the Cauchy-Schwarz
+inequality, a strand's dot product is then at most 181² = 32,761, and fits.
 """
 
+import math
+from functools import lru_cache
 from typing import NamedTuple
 
 import numpy as np
 
 from numbaformer.kernels.cpu.buffers import aligned_zeros
 from numbaformer.kernels.cpu.epilogue import EpilogueJob, epilogue_job, finish, hash_rows
-from numbaformer.kernels.cpu.int8 import accumulate_quads, as_floats, as_quads, partners
+from numbaformer.kernels.cpu.int8 import (
+    accumulate_quads,
+    as_quads,
+    pair_sums,
+    starting_at,
+    strand_sums,
+    totals,
+)
 from numbaformer.kernels.cpu.jit import inline, subroutine
 from numbaformer.kernels.cpu.launch import TEAM, Kernel, pieces
+from numbaformer.kernels.cpu.moves import clear, round_up
 from numbaformer.kernels.cpu.pointer import (
     CACHE_LINE,
     LINE,
@@ -29,35 +41,40 @@ from numbaformer.kernels.cpu.pointer import (
     store,
     store_part,
 )
-from numbaformer.kernels.cpu.target import COLUMNS, ROWS, STREAMS
+from numbaformer.kernels.cpu.steps import TURN
+from numbaformer.kernels.cpu.streams import STREAMED, SUMS, panels_at, stream_width, task_columns
+from numbaformer.kernels.cpu.target import COLUMNS, ROWS
 from numbaformer.kernels.cpu.tile import (
     ROW,
     Tile,
     TileType,
     full,
     lane_maximum,
-    lane_sum,
-    maximum,
     multiply_add,
 )
 from numbaformer.kernels.protocol import INT8_GROUP as GROUP
-from numbaformer.kernels.protocol import INT8_LEVELS, Buffer, Epilogue, Weight
+from numbaformer.kernels.protocol import INT8_LENGTH, INT8_LEVELS, Buffer, Epilogue, Weight
 
 HEIGHT = ROWS // 2  # the integer sums and the float32 sums each take half of the registers
 BLOCK, VALUES = TileType(HEIGHT, COLUMNS), TileType(1, GROUP)
 _QUADS = GROUP // 4
+_WORDS = _QUADS * COLUMNS  # of a group in a panel
 _SCALE, _START, _RECORD = _QUADS, _QUADS + 1, _QUADS + 2  # a group in scratch memory: its quads, then these
 
 _OFFSET = 128  # the instruction wants the weights unsigned, so the sums start by taking this back out
 _ROUNDER = 1.5 * 2**23  # adding it leaves the nearest integer in the lowest bits
+_LEAST_STEP = 1e-16  # the squares of smaller values would underflow
 _MOST_ROWS = 96  # of a task: their groups stay in L2 while the panels pass by
 _TASK_WORK = 1 << 20
+# Scratch memory, in order: sums, the rows' dropout hashes, and `[rows / HEIGHT, groups, HEIGHT]` records.
+_HASHES = ROWS * SUMS
+_RECORDS = _HASHES + _MOST_ROWS + LINE
 
 
 class QuantisedJob(NamedTuple):
     x: Floats
     panels: Integers  # [columns / COLUMNS, groups · GROUP / 4, COLUMNS]
-    scales: Floats  # [columns]
+    scales: Floats  # [columns / COLUMNS, COLUMNS]
     bias: Floats
     out: Floats
     rows: int
@@ -70,28 +87,38 @@ class QuantisedJob(NamedTuple):
     epilogue: EpilogueJob
 
 
+@inline
+def _record(job: QuantisedJob, scratch: Floats, row: int, group: int) -> Floats:
+    return scratch + (_RECORDS + ((row // HEIGHT * job.groups + group) * HEIGHT + row % HEIGHT) * _RECORD)
+
+
 @subroutine
-def _quantise(job: QuantisedJob, top: int, rows: int, records: Floats) -> None:
-    """Records are `[rows / HEIGHT, groups, HEIGHT, _RECORD]`. Rows past the end repeat the last."""
-    for row in range((rows + HEIGHT - 1) // HEIGHT * HEIGHT):
+def _prepare(job: QuantisedJob, top: int, rows: int, scratch: Floats) -> None:
+    """Hash and quantise some rows. Up to a whole tile, the last is repeated."""
+    hash_rows(job.epilogue.dropout, top, rows, 0, as_bits(scratch + _HASHES))
+    for row in range(round_up(rows, HEIGHT)):
         x = job.x + (top + min(row, rows - 1)) * job.depth
-        record = records + (row // HEIGHT * job.groups * HEIGHT + row % HEIGHT) * _RECORD
-        for start in range(0, job.depth, GROUP):
-            values = load_part(x + start, VALUES, job.depth - start)
-            reach = maximum(abs(values + partners(values)), abs(values))
-            peak = max(lane_maximum(reach), np.float32(1e-30))
-            rounded = values * (np.float32(INT8_LEVELS) / peak) + _ROUNDER
+        for group in range(job.groups):  # in a loop of their own, the groups' long waits overlap
+            values = load_part(x + group * GROUP, VALUES, job.depth - group * GROUP)
+            peak, squares = lane_maximum(pair_sums(abs(values))), strand_sums(values * values)
+            step = max(peak * np.float32(1 / INT8_LEVELS), np.float32(_LEAST_STEP))
+            step = max(step, math.sqrt(max(squares[0], squares[1])) * np.float32(1 / INT8_LENGTH))
+            _record(job, scratch, row, group)[_SCALE] = step
+        for group in range(job.groups):
+            record = _record(job, scratch, row, group)
+            values = load_part(x + group * GROUP, VALUES, job.depth - group * GROUP)
+            rounded = values * (np.float32(1) / record[_SCALE]) + _ROUNDER
             store(as_integers(record), as_quads(rounded))
-            total = lane_sum(rounded - _ROUNDER)
-            record[_SCALE] = peak * np.float32(1 / INT8_LEVELS) if total == total else total  # NaN stays NaN
-            as_integers(record)[_START] = np.int32(total if total == total else 0) * -_OFFSET
-            record += HEIGHT * _RECORD
+            even, odd = strand_sums(rounded - _ROUNDER)
+            if math.isnan(even + odd):
+                record[_SCALE], even, odd = even + odd, np.float32(0), np.float32(0)
+            as_integers(record)[_START] = starting_at(np.int32(even) * -_OFFSET, np.int32(odd) * -_OFFSET)
 
 
 @subroutine
 def _write(job: QuantisedJob, sums: Floats, row: int, rows: int, column: int, hashes: Floats) -> None:
     count = job.columns - column
-    scales = load_part(job.scales + column, ROW, count)
+    scales = load(job.scales + column, ROW)
     bias = load_part(job.bias + column, ROW, count) if job.bias else full(0.0, ROW)
     for i in range(rows):
         at, z = (row + i) * job.columns + column, load(sums + i * COLUMNS, ROW) * scales + bias
@@ -99,41 +126,67 @@ def _write(job: QuantisedJob, sums: Floats, row: int, rows: int, column: int, ha
 
 
 @inline
-def _product(
-    shape: TileType, groups: int, record: Floats, panel: Integers, coming: tuple[Integers, TileType, int]
-) -> Tile:
-    """Some rows by a panel. Each step also fetches a part of the next one, from several streams in turn."""
-    sums, (ahead, part, streams) = full(0.0, shape), coming
-    for _ in range(groups):
-        quads = as_integers(record)
-        products = load_column(quads + _START, shape, _RECORD)
-        for k in range(_QUADS):
-            weights = load(panel + k * COLUMNS, ROW)
-            products = accumulate_quads(load_column(quads + k, shape, _RECORD), weights, products)
-            prefetch(ahead + (k % streams * groups * (_QUADS // streams) + k // streams) * COLUMNS, part)
-        sums = multiply_add(as_floats(products), load_column(record + _SCALE, shape, _RECORD), sums)
-        record, panel = record + HEIGHT * _RECORD, panel + _QUADS * COLUMNS
-        ahead += _QUADS // streams * COLUMNS
-    return sums
+def _step(sums: Tile, k: int, quads: Integers, panel: Integers) -> Tile:
+    return accumulate_quads(load_column(quads + k, BLOCK, _RECORD), load(panel + k * COLUMNS, ROW), sums)
+
+
+@inline
+def _turn(sums: Tile, quads: Integers, panel: Integers) -> Tile:
+    sums = _step(_step(sums, 0, quads, panel), 1, quads, panel)
+    return _step(_step(sums, 2, quads, panel), 3, quads, panel)
 
 
 @Kernel
 def multiply_quads(job: QuantisedJob, task: int, scratch: Floats) -> None:
     top, left, groups = task // job.across * job.task_rows, task % job.across * job.task_columns, job.groups
-    rows, hashes = min(job.task_rows, job.rows - top), scratch + HEIGHT * COLUMNS
-    records, size = hashes + (_MOST_ROWS + LINE), groups * _QUADS * COLUMNS
-    hash_rows(job.epilogue.dropout, top, rows, 0, as_bits(hashes))
-    _quantise(job, top, rows, records)
+    rows = min(job.task_rows, job.rows - top)
+    _prepare(job, top, rows, scratch)
     for column in range(left, min(left + job.task_columns, job.columns), COLUMNS):
-        panel = job.panels + column * groups * _QUADS
         for row in range(0, rows, HEIGHT):
-            record = records + row * groups * _RECORD
-            if rows == 1:  # memory is the limit
-                store(scratch, _product(ROW, groups, record, panel, (panel + size, ROW, STREAMS)))
-            else:  # each tile fetches a column of lines
-                coming = panel + (size + row // HEIGHT * LINE % COLUMNS), CACHE_LINE, 1
-                store(scratch, _product(BLOCK, groups, record, panel, coming), COLUMNS)
-            _write(job, scratch, top + row, min(HEIGHT, rows - row), column, hashes + row)
+            record, panel = (
+                scratch + (_RECORDS + row * groups * _RECORD),
+                job.panels + column * groups * _QUADS,
+            )
+            # Each tile fetches a line from each group of the next panel.
+            sums, coming = full(0.0, BLOCK), groups * _WORDS + row // HEIGHT * LINE % _WORDS
+            for _ in range(groups):
+                prefetch(panel + coming, CACHE_LINE)
+                quads = as_integers(record)
+                products = _turn(load_column(quads + _START, BLOCK, _RECORD), quads, panel)
+                products = _turn(products, quads + TURN, panel + TURN * COLUMNS)
+                sums = multiply_add(totals(products), load_column(record + _SCALE, BLOCK, _RECORD), sums)
+                record, panel = record + HEIGHT * _RECORD, panel + _WORDS
+            store(scratch, sums, COLUMNS)
+            _write(job, scratch, top + row, min(HEIGHT, rows - row), column, scratch + (_HASHES + row))
+
+
+@Kernel
+def stream_quads(job: QuantisedJob, task: int, scratch: Floats) -> None:
+    """For a few rows, in the manner of `streams`."""
+    first = task * job.task_columns
+    end = min(first + job.task_columns, job.columns)
+    width = stream_width(end - first)
+    _prepare(job, 0, job.rows, scratch)
+    for column in range(first, first + width, COLUMNS):
+        at = panels_at(column, width, end, job.groups * _QUADS)
+        clear(scratch, SUMS, job.rows, SUMS)
+        for group in range(job.groups):
+            for row in range(job.rows):
+                record, sums = _record(job, scratch, row, group), scratch + row * SUMS
+                products = load_column(as_integers(record) + _START, STREAMED, 0)
+                for k in range(_QUADS):
+                    weights = load(job.panels + (group * _WORDS + k * COLUMNS), STREAMED, at)
+                    products = accumulate_quads(
+                        load_column(as_integers(record) + k, ROW, 0), weights, products
+                    )
+                store(
+                    sums,
+                    multiply_add(totals(products), record[_SCALE], load(sums, STREAMED, COLUMNS)),
+                    COLUMNS,
+                )
+        for row in range(job.rows):
+            for i, own in enumerate(range(column, end, width)):
+                _write(job, scratch + (row * SUMS + i * COLUMNS), row, 1, own, scratch + (_HASHES + row))
 
 
 def _packed(weight: Weight) -> tuple[Buffer, Buffer]:
@@ -143,44 +196,39 @@ def _packed(weight: Weight) -> tuple[Buffer, Buffer]:
         outputs, inputs = weight.data.shape
         count, words = pieces(outputs, COLUMNS), pieces(inputs, GROUP) * _QUADS
         panels = aligned_zeros(count * words * COLUMNS).view(np.uint8).reshape(count, words, COLUMNS, 4)
-        scales = np.maximum(weight.data.max(1), -weight.data.min(1)).clip(1e-30) / np.float32(INT8_LEVELS)
+        scales = aligned_zeros(count * COLUMNS).reshape(count, COLUMNS)
         for index, panel in enumerate(panels):
-            own = slice(index * COLUMNS, (index + 1) * COLUMNS)
-            levels = np.full((len(scales[own]), 4 * words), _OFFSET, np.uint8)
-            levels[:, :inputs] = np.rint(weight.data[own] / scales[own, None]) + _OFFSET
-            panel.view(np.int32)[:, : len(levels), 0] = levels.view(np.int32).T
+            values, own = np.zeros((COLUMNS, 4 * words), np.float32), weight.data[index * COLUMNS :][:COLUMNS]
+            values[: len(own), :inputs] = own
+            strands = values.reshape(COLUMNS, -1, _QUADS, 2, 2)
+            longest = np.sqrt(np.einsum("cgqsp,cgqsp->cgs", strands, strands).max((1, 2)))
+            scales[index] = np.maximum(abs(values).max(1) / INT8_LEVELS, longest / INT8_LENGTH).clip(
+                _LEAST_STEP
+            )
+            levels = (np.rint(values / scales[index, :, None]) + _OFFSET).astype(np.uint8)
+            panel.view(np.int32)[..., 0] = levels.view(np.int32).T
         weight.forms["cpu int8"] = weight.version, panels, scales
     return panels, scales
 
 
+@lru_cache(maxsize=256)
+def _task_shape(rows: int, columns: int, depth: int, threads: int) -> tuple[int, int]:
+    """A task quantises its own rows, so the columns are shared out only where rows are few."""
+    if rows < ROWS:
+        return ROWS, task_columns(columns, pieces(depth, 4), threads)
+    threads, down = max(1, min(threads, rows * columns * depth // _TASK_WORK)), pieces(rows, _MOST_ROWS)
+    if rows >= 8 * HEIGHT * threads:
+        down = pieces(down, threads) * threads
+    width = pieces(columns, 1 if down >= threads else threads)
+    return pieces(pieces(rows, down), HEIGHT) * HEIGHT, pieces(width, COLUMNS) * COLUMNS
+
+
 def linear(x: Buffer, weight: Weight, bias: Weight | None, out: Buffer, epilogue: Epilogue) -> None:
-    (rows, columns), depth = out.shape, x.shape[1]
-    if not rows:
-        return
-    threads = max(1, min(TEAM.size, max(rows, 8) * columns * depth // _TASK_WORK))
-    # A task quantises its own rows, so the columns are shared out only where rows are few.
-    down = (
-        pieces(pieces(rows, _MOST_ROWS), threads) * threads
-        if rows >= 8 * HEIGHT * threads
-        else pieces(rows, _MOST_ROWS)
-    )
-    height = pieces(pieces(rows, down), HEIGHT) * HEIGHT
-    width = pieces(pieces(columns, 1 if down >= threads else threads), COLUMNS) * COLUMNS
-    groups, across, shift = pieces(depth, GROUP), pieces(columns, width), None if bias is None else bias.data
+    (rows, columns), depth, shift = out.shape, x.shape[1], None if bias is None else bias.data
+    height, width = _task_shape(rows, columns, depth, TEAM.size)
+    groups, across, rest = pieces(depth, GROUP), pieces(columns, width), epilogue_job(epilogue)
     job = QuantisedJob(
-        x,
-        *_packed(weight),
-        shift,
-        out,
-        rows,
-        columns,
-        depth,
-        groups,
-        height,
-        width,
-        across,
-        epilogue_job(epilogue),
+        x, *_packed(weight), shift, out, rows, columns, depth, groups, height, width, across, rest
     )
-    multiply_quads(
-        job, pieces(rows, height) * across, HEIGHT * COLUMNS + _MOST_ROWS + LINE + height * groups * _RECORD
-    )
+    kernel = stream_quads if rows < ROWS else multiply_quads
+    kernel(job, pieces(rows, height) * across, _RECORDS + height * groups * _RECORD)

@@ -10,7 +10,7 @@ from numbaformer.kernels.cpu.target import COLUMNS, ROWS
 from numbaformer.kernels.cpu.tile import ROW, Tile, TileType
 
 BLOCK = TileType(ROWS, COLUMNS)
-TWO_ROWS = TileType(2, COLUMNS)  # for the last rows, and for decoding
+TWO_ROWS = TileType(2, COLUMNS)  # for the last rows
 TURN = 4  # steps that share the cost of a loop's counting and prefetching
 FETCHED = min(COLUMNS, 2 * LINE)  # elements of each coming operand, in a turn
 _FETCHED_LINES = TileType(1, FETCHED)

@@ -37,4 +37,3 @@ HAS_BFLOAT16 = TUNING is AVX512 and "+avx512bf16" in _FEATURES
 HAS_INT8_DOT = ("+avx512vnni" if TUNING is AVX512 else "+avxvnni") in _FEATURES
 HAS_INT8_PAIRS = ("+avx512bw" if TUNING is AVX512 else "+avx2") in _FEATURES
 LANES, ROWS, COLUMNS = TUNING.lanes, TUNING.rows, TUNING.columns
-STREAMS = 4  # a core reads memory about a fifth faster from this many places in turn than from one
