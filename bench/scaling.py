@@ -24,13 +24,13 @@ def profile(workload: Workload, cores: int, precision: str) -> nf.Profile:
     trainer = nf.Trainer(
         workload.model(), nf.AdamW(), label_smoothing=workload.label_smoothing, precision=precision
     )
-    TEAM.size = cores
+    TEAM.shared.size = cores
     trainer.step(*workload.batch(rng))
     while sum(op.seconds for op in found.ops.values()) < SECONDS:
         batch = workload.batch(rng)
         with found:
             trainer.step(*batch)
-    TEAM.size = threads
+    TEAM.shared.size = threads
     return found
 
 

@@ -1,7 +1,7 @@
 """Runs an exported folder in ONNX Runtime, as an engine for the tasks. Nothing here needs Numba."""
 
 import os
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any, TypeAlias
 
@@ -148,6 +148,10 @@ class OnnxEngine:
     @property
     def max_length(self) -> int:
         return self.session.max_length
+
+    def each(self, work: Callable[[Any], None], batches: Sequence[Any]) -> None:
+        for batch in batches:
+            work(batch)
 
     def logits(self, sequences: Sequences, chosen: Array | None = None) -> Array:
         """A classifier's row for each sequence, or a row for each `chosen` token of the whole batch."""

@@ -1,6 +1,6 @@
 """A native model as an engine for the tasks and for search."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -11,8 +11,10 @@ from numbaformer.core.layout import Sequences
 from numbaformer.core.run import Run
 from numbaformer.core.tensor import Tensor
 from numbaformer.errors import InputError
+from numbaformer.kernels import get_backend
 from numbaformer.models import Classifier, Encoder, LanguageModel, Model, Seq2Seq
 from numbaformer.models.encoder import TokenPredictor
+from numbaformer.models.own import is_own
 from numbaformer.models.repeating import Repeating, is_repeatable
 from numbaformer.models.sizes import check_search
 from numbaformer.search import Candidates, Integers, Rows, Tokens, best_candidates
@@ -59,7 +61,15 @@ class NativeEngine:
     def rows_at_once(self) -> int:
         """A small model decodes many rows together, or its steps would be mostly Python."""
         config = self.model.config
-        return max(512, min(2048, _CACHE_FEATURES // max(1, config.decoder_layers * config.key_width)))
+        return max(512, min(1024, _CACHE_FEATURES // max(1, config.decoder_layers * config.key_width)))
+
+    def each(self, work: Callable[[Any], None], batches: Sequence[Any]) -> None:
+        apart = getattr(get_backend(self.model.device, self.precision), "each_apart", None)
+        if apart and len(batches) > 1 and is_own(self.model):
+            apart(work, batches)
+        else:
+            for batch in batches:
+                work(batch)
 
     def logits(self, sequences: Sequences, chosen: NDArray[np.bool_] | None = None) -> NDArray[np.float32]:
         """A classifier's row for each sequence, or a row for each `chosen` token of the whole batch."""

@@ -15,6 +15,7 @@ from numbaformer.core.decoding import Decoding
 from numbaformer.core.tensor import Tensor, Tokens
 from numbaformer.kernels.protocol import Buffer
 from numbaformer.models.language_model import LanguageModel
+from numbaformer.models.own import made_of
 from numbaformer.models.seq2seq import Seq2Seq
 
 _REPEATABLE = {  # these do all their work in kernels, and the same work for every token
@@ -23,11 +24,8 @@ _REPEATABLE = {  # these do all their work in kernels, and the same work for eve
 }
 
 
-def is_repeatable(part: object) -> bool:
-    """Whether all that can be called in a model is among those. A user's own code must run at every pass."""
-    if type(part) in _REPEATABLE:
-        return all(map(is_repeatable, vars(part).values()))
-    return all(map(is_repeatable, part)) if isinstance(part, list | tuple) else not callable(part)
+def is_repeatable(model: Seq2Seq | LanguageModel) -> bool:
+    return made_of(model, lambda kind: kind in _REPEATABLE)
 
 
 class _Pass(NamedTuple):

@@ -19,7 +19,7 @@ from numbaformer.tasks.base import (
     Start,
     Task,
     Text,
-    in_batches,
+    for_batches,
     log_softmax,
 )
 from numbaformer.tasks.framing import framed
@@ -157,8 +157,11 @@ class Classify(Task):
 
     def _probabilities(self, engine: Engine, sequences: Sequence[Any]) -> NDArray[np.float32]:
         shares = np.empty((len(sequences), len(self.labels)), np.float32)
-        for rows, batch in in_batches(sequences):
+
+        def classify(rows: list[int], batch: list[Any]) -> None:
             shares[rows] = np.exp(log_softmax(engine.logits(batch)))
+
+        for_batches(engine, sequences, classify)
         return shares
 
 

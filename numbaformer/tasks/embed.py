@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from numbaformer.errors import InputError
-from numbaformer.tasks.base import Engine, Start, Task, in_batches
+from numbaformer.tasks.base import Engine, Start, Task, for_batches
 from numbaformer.tasks.framing import framed
 from numbaformer.text.data import Data, Reading
 from numbaformer.training.settings import Settings
@@ -53,9 +53,12 @@ class Embed(Task):
         texts = [self.spelled(text).strip() for text in texts]
         rows = [[text.lower() if self.lower_case else text] for text in texts]
         found: dict[int, NDArray[np.float32]] = {}
-        for indices, batch in in_batches(framed(self, rows, range(first, first + len(rows)))):
+
+        def embed(indices: list[int], batch: list[Any]) -> None:
             each = np.split(engine.vectors(batch), np.cumsum([len(ids) for ids in batch])[:-1])
             found.update(zip(indices, each if per_token else map(self._pool, each), strict=True))
+
+        for_batches(engine, framed(self, rows, range(first, first + len(rows))), embed)
         return [found[i] for i in range(len(texts))]
 
     def _pool(self, tokens: NDArray[np.float32]) -> NDArray[np.float32]:

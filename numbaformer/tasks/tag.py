@@ -16,7 +16,7 @@ from numpy.typing import NDArray
 from numbaformer.errors import InputError
 from numbaformer.models import Encoder, Tagger
 from numbaformer.models.encoder import UNSCORED
-from numbaformer.tasks.base import Engine, Plan, Prediction, Start, Task, in_batches, log_softmax
+from numbaformer.tasks.base import Engine, Plan, Prediction, Start, Task, for_batches, log_softmax
 from numbaformer.tasks.framing import room
 from numbaformer.tasks.metrics import entity_scores
 from numbaformer.tasks.planner import Planner
@@ -119,7 +119,8 @@ class Tag(Task):
         """Each word's tag and its probability. A word that has no token is outside every entity."""
         windows = list(self._windows(texts))
         tagged = [([OUTSIDE] * len(words), np.ones(len(words))) for words in texts]
-        for rows, batch in in_batches([window.ids for window in windows]):
+
+        def tag(rows: list[int], batch: list[Any]) -> None:
             chosen = np.concatenate([windows[i].words for i in rows]) != UNSCORED
             log_probs = log_softmax(engine.logits(batch, chosen))
             places = [
@@ -132,6 +133,8 @@ class Tag(Task):
                 places, log_probs.argmax(1), np.exp(log_probs.max(1)), strict=True
             ):
                 tagged[text][0][word], tagged[text][1][word] = self._tags[best], share
+
+        for_batches(engine, [window.ids for window in windows], tag)
         return tagged
 
     def _examples(self, sentences: Sequence[Sentence]) -> Examples:

@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 from numbaformer.errors import InputError
 from numbaformer.models import Seq2Seq
@@ -103,21 +104,19 @@ class Translate(Task):
             )
         filled = np.flatnonzero([bool(text) for text in texts])
         predictions, cut = [{"prediction": "", "confidence": 1.0} for _ in texts], []
-        for batch in batch_by_length(
-            [len(sources[i]) for i in filled],
-            tokens=_SHORT * engine.rows_at_once // strategy.beams,
-            rows=engine.rows_at_once // strategy.beams,
-        ):
+        start, end = tokenizer.start_id, tokenizer.end_id
+
+        def translate(batch: NDArray[np.int64]) -> None:
             rows = filled[batch].tolist()
             usual = [self.length_ratio * len(sources[i]) + _SPARE_TOKENS for i in rows]
             limits = [min(max_new_tokens or max(n, strategy.min_new_tokens), self.max_length) for n in usual]
-            prefixes, batch_sources = [[tokenizer.start_id]] * len(rows), [sources[i] for i in rows]
+            prefixes, batch_sources = [[start]] * len(rows), [sources[i] for i in rows]
             found = generate(
                 engine,
                 prefixes,
                 batch_sources,
                 limits=limits,
-                end=tokenizer.end_id,
+                end=end,
                 strategy=strategy,
                 keys=[lines[i] - 1 for i in rows],
             )
@@ -126,6 +125,10 @@ class Translate(Task):
                 predictions[i] = {"prediction": tokenizer.decode(tokens), "confidence": confidence}
                 if not ended:
                     cut.append(lines[i])
+
+        lengths, most = [len(sources[i]) for i in filled], engine.rows_at_once // strategy.beams
+        batches = batch_by_length(lengths, tokens=_SHORT * most, rows=most)
+        engine.each(translate, batches[::-1])  # the slowest first
         if cut:
             log.warning(
                 f"The translation of {list_lines(sorted(cut))} stopped at the limit (--max-new-tokens)."

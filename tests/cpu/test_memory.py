@@ -60,7 +60,7 @@ def test_what_scratch_memory_held_before_changes_no_result(precision):
     expected, run = digests(run_every_kernel(precision=precision)), TEAM.run
 
     def poisoned(*arguments):
-        TEAM._scratch.fill(np.nan)
+        TEAM.shared.scratch.fill(np.nan)
         run(*arguments)
 
     with pytest.MonkeyPatch.context() as patch:

@@ -205,6 +205,9 @@ class Listener:
 
     vocab_size, rows_at_once = 1000, 512
 
+    def each(self, work, batches):
+        work(*batches)
+
     def __getattr__(self, name):
         def listen(*arguments, **_):
             raise InterruptedError(repr(arguments))

@@ -9,6 +9,7 @@ from numpy.typing import NDArray
 
 from numbaformer.kernels.cpu import (
     adamw,
+    apart,
     attention,
     attention_backward,
     attention_single,
@@ -34,6 +35,7 @@ class CpuBackend:
     device = "cpu"
     launch_listeners = TEAM.listeners
     record = staticmethod(TEAM.record)
+    each_apart = staticmethod(apart.each_apart)
 
     def __init__(self, precision: str) -> None:
         """Activations are float32 in every precision. In bfloat16 the products round their operands, and in

@@ -88,13 +88,14 @@ class Recording:
 
     def repeat(self, inputs: Iterable[tuple[NDArray[Any], NDArray[Any]]]) -> bool:
         """Overwrite each first array with the second, and launch. False if the launches need doing afresh."""
-        if TEAM.size != self.threads or TEAM.listeners:
+        desk = TEAM.seat.desk()
+        if desk.size != self.threads or TEAM.listeners:
             return False
         for recorded, new in inputs:
             recorded[...] = new
         plans, starts, _ = self._plans
         plans[:, _COUNTERS::_COUNTER_PITCH] = 0
-        with TEAM.lock:
+        with desk.lock:
             for address, workers in starts:
                 TEAM.start(address, workers)
         if CHECKED and plans[:, _FAILED].any():
@@ -102,33 +103,53 @@ class Recording:
         return True
 
 
+class Desk:
+    """The memory of one launch at a time, on `size` threads, which is at most `most`."""
+
+    def __init__(self, most: int) -> None:
+        self.size = self.most = most
+        self.lock = threading.Lock()
+        self.scratch = aligned_zeros(0)
+        self.plan = aligned_zeros(2 * (_COUNTERS + most * _COUNTER_PITCH)).view(np.int64)
+        self.counters = self.plan[_COUNTERS::_COUNTER_PITCH]
+        self.plan_address, self.plan_bytes = address_of(self.plan), self.plan.data
+
+
+class _Seat(threading.local):
+    """Where each Python thread launches from."""
+
+    def __init__(self, shared: Desk) -> None:
+        self.desk: Callable[[], Desk] = lambda: shared
+
+
 class Team:
-    """The threads and their scratch memory. One launch runs at a time, as the workqueue layer demands."""
+    """Numba's threads. They share one desk, since the workqueue layer allows one launch at a time."""
 
     def __init__(self) -> None:
-        self._most: int = numba.config.NUMBA_NUM_THREADS
-        limit = None if "NUMBA_NUM_THREADS" in os.environ else quota()
-        self.size = min(self._most, limit or self._most)
-        self.lock = threading.Lock()
+        self.shared = Desk(numba.config.NUMBA_NUM_THREADS)
+        self.seat = _Seat(self.shared)
+        if "NUMBA_NUM_THREADS" not in os.environ:
+            self.resize(quota() or self.size)
         self.listeners: list[Callable[[int, float, Any], None]] = []  # of tasks, seconds and the job
         self._recordings: dict[int, Recording] = {}  # by the Python thread that is making each
-        self._scratch = aligned_zeros(0)
-        self._plan = aligned_zeros(2 * (_COUNTERS + self._most * _COUNTER_PITCH)).view(np.int64)
-        self._counters = self._plan[_COUNTERS::_COUNTER_PITCH]
-        self._plan_address, self._plan_bytes = address_of(self._plan), self._plan.data
         # Numba's pool passes worker w the address `0 + w · 1`, which serves as its number.
         self._zero, self._one = (ctypes.pointer(ctypes.c_int64(value)) for value in (0, 1))
+
+    @property
+    def size(self) -> int:
+        """How many threads the caller's next launch may use."""
+        return self.seat.desk().size
 
     def resize(self, count: int) -> None:
         """Use `count` threads, or as many as Numba's pool has if that is fewer."""
         if count < 1:
             raise InputError(f"threads must be at least 1, not {count}")
-        self.size = min(int(count), self._most)
+        self.shared.size = min(int(count), self.shared.most)
 
     def after_fork(self) -> None:
         """A child inherits none of the pool's threads, and would die or hang waiting for them."""
-        self.size = self._most = 1
-        self.lock.release()
+        self.shared.size = self.shared.most = 1
+        self.shared.lock.release()
 
     @cached_property
     def _worker(self) -> Any:
@@ -160,30 +181,32 @@ class Team:
     def run(
         self, code: int, write: Callable[..., None], job: tuple[Any, ...], tasks: int, scratch: int
     ) -> None:
-        scratch = -(-scratch // LINE) * LINE
-        with self.lock:
-            workers, plan = min(self.size, self._most, tasks), self._plan_address
-            if self._scratch.size < workers * scratch:
-                self._scratch = aligned_zeros(workers * scratch)
-            header = workers, 0, code, tasks, address_of(self._scratch), 4 * scratch
-            _HEADER.pack_into(self._plan_bytes, 0, *header)
-            write(self._plan_bytes, _HEADER.size, job)
-            self._counters.fill(0)
+        scratch, desk = -(-scratch // LINE) * LINE, self.seat.desk()
+        with desk.lock:
+            workers = min(desk.size, desk.most, tasks)
+            if desk.scratch.size < workers * scratch:
+                desk.scratch = aligned_zeros(workers * scratch)
+            header = workers, 0, code, tasks, address_of(desk.scratch), 4 * scratch
+            _HEADER.pack_into(desk.plan_bytes, 0, *header)
+            write(desk.plan_bytes, _HEADER.size, job)
+            desk.counters.fill(0)
             if self._recordings and (recording := self._recordings.get(threading.get_ident())):
-                recording.launches.append((self._plan.copy(), job))
+                recording.launches.append((desk.plan.copy(), job))
                 recording.scratch = max(recording.scratch, workers * scratch)
             start = time.perf_counter()
-            self.start(plan, workers)
+            self.start(desk.plan_address, workers)
             for listener in self.listeners:
                 listener(tasks, time.perf_counter() - start, job)
-            if CHECKED and self._plan[_FAILED]:
+            if CHECKED and desk.plan[_FAILED]:
                 raise IndexError(f"a kernel reached outside a buffer of its {type(job).__name__}")
 
 
 TEAM = Team()
 if hasattr(os, "register_at_fork"):
     os.register_at_fork(
-        before=TEAM.lock.acquire, after_in_parent=TEAM.lock.release, after_in_child=TEAM.after_fork
+        before=TEAM.shared.lock.acquire,
+        after_in_parent=TEAM.shared.lock.release,
+        after_in_child=TEAM.after_fork,
     )
 
 

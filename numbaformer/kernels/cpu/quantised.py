@@ -112,7 +112,7 @@ def _prepare(job: QuantisedJob, top: int, rows: int, scratch: Floats) -> None:
             even, odd = strand_sums(rounded - _ROUNDER)
             if math.isnan(even + odd):
                 record[_SCALE], even, odd = even + odd, np.float32(0), np.float32(0)
-            as_integers(record)[_START] = starting_at(np.int32(even) * -_OFFSET, np.int32(odd) * -_OFFSET)
+            as_integers(record)[_START] = starting_at(int(even) * -_OFFSET, int(odd) * -_OFFSET)
 
 
 @subroutine
