@@ -51,6 +51,11 @@ class Epilogue(NamedTuple):
     dropout: Dropout | None = None
     residual: Buffer | None = None
 
+    @property
+    def is_plain(self) -> bool:
+        """Whether it at most adds the residual."""
+        return self.activation == IDENTITY and self.saved is None and self.dropout is None
+
 
 class Columns(NamedTuple):
     """Adjacent columns of a buffer, such as the keys within a fused projection."""

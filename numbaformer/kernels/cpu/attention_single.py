@@ -16,6 +16,7 @@ from numbaformer.kernels.protocol import Attention, Buffer
 
 _FEATURES = 2 * LANES  # of a head, at a time
 _PART = TileType(1, _FEATURES)
+_KEYS_AHEAD = 64  # of the next sequence, that are fetched early
 
 
 class SingleJob(NamedTuple):
@@ -31,6 +32,19 @@ class SingleJob(NamedTuple):
 def _row(job: AttentionJob, key: int) -> int:
     row: int = job.key_rows[key] if job.key_rows else key
     return row
+
+
+@inline
+def _prefetch_head(job: AttentionJob, sequence: int, head: int) -> None:
+    """A cache's rows lie far apart, where the processor cannot guess them."""
+    key_row, key_length = job.key_spans[2 * sequence], job.key_spans[2 * sequence + 1]
+    begin, end = key_range(job, key_length - 1, 1, key_length)
+    first = head // job.group * job.head_size
+    for key in range(key_row + begin, key_row + min(end, begin + _KEYS_AHEAD)):
+        row = _row(job, key)
+        for column in range(first, first + job.head_size, _FEATURES):
+            prefetch(corner(job.keys, row, column), _PART)
+            prefetch(corner(job.values, row, column), _PART)
 
 
 @inline
@@ -78,6 +92,8 @@ def _attend_head(job: AttentionJob, sequence: int, head: int, scratch: Floats) -
 def _attend_once(job: SingleJob, task: int, scratch: Floats) -> None:
     for index in range(task * job.task_heads, min((task + 1) * job.task_heads, job.heads)):
         sequence, head = divmod(index, job.attention.heads)
+        if index + job.attention.heads < job.heads:
+            _prefetch_head(job.attention, sequence + 1, head)
         if job.attention.query_spans[2 * sequence + 1]:
             _attend_head(job.attention, sequence, head, scratch)
 

@@ -12,7 +12,7 @@ from numbaformer.kernels.cpu.partials import add_layers
 from numbaformer.kernels.cpu.pointer import LINE
 from numbaformer.kernels.cpu.streams import stream_floats, stream_pairs, task_columns
 from numbaformer.kernels.cpu.target import COLUMNS, ROWS, TUNING
-from numbaformer.kernels.protocol import IDENTITY, Buffer, Epilogue, Weight
+from numbaformer.kernels.protocol import Buffer, Epilogue, Weight
 
 _TASK_WORK = 1 << 19  # multiply-adds that are worth waking a thread for
 _SMALL_BLOCK = 1 << 15  # outputs. A block of fewer spends too much of its time fetching operands
@@ -92,9 +92,8 @@ class Products(NamedTuple):
         (rows, columns), depth = out.shape, left.shape[1]
         if not (rows and columns):
             return
-        activation, saved, _, dropout, residual = epilogue
-        plain = activation == IDENTITY and saved is None and dropout is None
-        addend, rest = (residual, _NO_EPILOGUE) if plain else (None, epilogue_job(epilogue))
+        plain = epilogue.is_plain
+        addend, rest = (epilogue.residual, _NO_EPILOGUE) if plain else (None, epilogue_job(epilogue))
         if streamed := packed and rows < ROWS:
             blocks = _plan_streams(rows, columns, depth, self.paired, TEAM.size)
         else:

@@ -84,6 +84,7 @@ class QuantisedJob(NamedTuple):
     task_rows: int
     task_columns: int
     across: int
+    plain: bool  # whether the epilogue is at most a residual
     epilogue: EpilogueJob
 
 
@@ -115,13 +116,17 @@ def _prepare(job: QuantisedJob, top: int, rows: int, scratch: Floats) -> None:
             as_integers(record)[_START] = starting_at(int(even) * -_OFFSET, int(odd) * -_OFFSET)
 
 
+@inline
+def _scaled(job: QuantisedJob, sums: Tile, column: int) -> Tile:
+    bias = load_part(job.bias + column, ROW, job.columns - column) if job.bias else full(0.0, ROW)
+    return multiply_add(sums, load(job.scales + column, ROW), bias)
+
+
 @subroutine
 def _write(job: QuantisedJob, sums: Floats, row: int, rows: int, column: int, hashes: Floats) -> None:
     count = job.columns - column
-    scales = load(job.scales + column, ROW)
-    bias = load_part(job.bias + column, ROW, count) if job.bias else full(0.0, ROW)
     for i in range(rows):
-        at, z = (row + i) * job.columns + column, load(sums + i * COLUMNS, ROW) * scales + bias
+        at, z = (row + i) * job.columns + column, _scaled(job, load(sums + i * COLUMNS, ROW), column)
         store_part(job.out + at, finish(job.epilogue, z, at, column, count, as_bits(hashes)[i]), count)
 
 
@@ -149,6 +154,8 @@ def multiply_quads(job: QuantisedJob, task: int, scratch: Floats) -> None:
             )
             # Each tile fetches a line from each group of the next panel.
             sums, coming = full(0.0, BLOCK), groups * _WORDS + row // HEIGHT * LINE % _WORDS
+            at, residual = (top + row) * job.columns + column, job.epilogue.residual
+            prefetch(job.out + (at + COLUMNS), BLOCK, job.columns)
             for _ in range(groups):
                 prefetch(panel + coming, CACHE_LINE)
                 quads = as_integers(record)
@@ -156,8 +163,14 @@ def multiply_quads(job: QuantisedJob, task: int, scratch: Floats) -> None:
                 products = _turn(products, quads + TURN, panel + TURN * COLUMNS)
                 sums = multiply_add(totals(products), load_column(record + _SCALE, BLOCK, _RECORD), sums)
                 record, panel = record + HEIGHT * _RECORD, panel + _WORDS
-            store(scratch, sums, COLUMNS)
-            _write(job, scratch, top + row, min(HEIGHT, rows - row), column, scratch + (_HASHES + row))
+            if job.plain and row + HEIGHT <= rows and column + COLUMNS <= job.columns:
+                z = _scaled(job, sums, column)
+                if residual:
+                    z = z + load(residual + at, BLOCK, job.columns)
+                store(job.out + at, z, job.columns)
+            else:
+                store(scratch, sums, COLUMNS)
+                _write(job, scratch, top + row, min(HEIGHT, rows - row), column, scratch + (_HASHES + row))
 
 
 @Kernel
@@ -226,9 +239,8 @@ def _task_shape(rows: int, columns: int, depth: int, threads: int) -> tuple[int,
 def linear(x: Buffer, weight: Weight, bias: Weight | None, out: Buffer, epilogue: Epilogue) -> None:
     (rows, columns), depth, shift = out.shape, x.shape[1], None if bias is None else bias.data
     height, width = _task_shape(rows, columns, depth, TEAM.size)
-    groups, across, rest = pieces(depth, GROUP), pieces(columns, width), epilogue_job(epilogue)
-    job = QuantisedJob(
-        x, *_packed(weight), shift, out, rows, columns, depth, groups, height, width, across, rest
-    )
+    groups, across = pieces(depth, GROUP), pieces(columns, width)
+    sizes = rows, columns, depth, groups, height, width, across
+    job = QuantisedJob(x, *_packed(weight), shift, out, *sizes, epilogue.is_plain, epilogue_job(epilogue))
     kernel = stream_quads if rows < ROWS else multiply_quads
     kernel(job, pieces(rows, height) * across, _RECORDS + height * groups * _RECORD)
