@@ -65,9 +65,10 @@ _OFFSET = 128  # the instruction wants the weights unsigned, so the sums start b
 _ROUNDER = 1.5 * 2**23  # adding it leaves the nearest integer in the lowest bits
 _LEAST_STEP = 1e-16  # the squares of smaller values would underflow
 _MOST_ROWS = 96  # of a task: their groups stay in L2 while the panels pass by
+_STRETCH = 6144 // _WORDS  # groups of a panel that stay in L1 while the rows pass by
 _TASK_WORK = 1 << 20
 # Scratch memory, in order: sums, the rows' dropout hashes, and `[rows / HEIGHT, groups, HEIGHT]` records.
-_HASHES = ROWS * SUMS
+_HASHES = max(ROWS * SUMS, _MOST_ROWS * COLUMNS)
 _RECORDS = _HASHES + _MOST_ROWS + LINE
 
 
@@ -141,36 +142,46 @@ def _turn(sums: Tile, quads: Integers, panel: Integers) -> Tile:
     return _step(_step(sums, 2, quads, panel), 3, quads, panel)
 
 
+@inline
+def _add_groups(sums: Tile, groups: int, record: Floats, panel: Integers, coming: int) -> Tile:
+    for _ in range(groups):
+        prefetch(panel + coming, CACHE_LINE)
+        quads = as_integers(record)
+        products = _turn(load_column(quads + _START, BLOCK, _RECORD), quads, panel)
+        products = _turn(products, quads + TURN, panel + TURN * COLUMNS)
+        sums = multiply_add(totals(products), load_column(record + _SCALE, BLOCK, _RECORD), sums)
+        record, panel = record + HEIGHT * _RECORD, panel + _WORDS
+    return sums
+
+
 @Kernel
 def multiply_quads(job: QuantisedJob, task: int, scratch: Floats) -> None:
-    top, left, groups = task // job.across * job.task_rows, task % job.across * job.task_columns, job.groups
-    rows = min(job.task_rows, job.rows - top)
+    top, left = task // job.across * job.task_rows, task % job.across * job.task_columns
+    rows, residual = min(job.task_rows, job.rows - top), job.epilogue.residual
     _prepare(job, top, rows, scratch)
     for column in range(left, min(left + job.task_columns, job.columns), COLUMNS):
-        for row in range(0, rows, HEIGHT):
-            record, panel = (
-                scratch + (_RECORDS + row * groups * _RECORD),
-                job.panels + column * groups * _QUADS,
-            )
-            # Each tile fetches a line from each group of the next panel.
-            sums, coming = full(0.0, BLOCK), groups * _WORDS + row // HEIGHT * LINE % _WORDS
-            at, residual = (top + row) * job.columns + column, job.epilogue.residual
-            prefetch(job.out + (at + COLUMNS), BLOCK, job.columns)
-            for _ in range(groups):
-                prefetch(panel + coming, CACHE_LINE)
-                quads = as_integers(record)
-                products = _turn(load_column(quads + _START, BLOCK, _RECORD), quads, panel)
-                products = _turn(products, quads + TURN, panel + TURN * COLUMNS)
-                sums = multiply_add(totals(products), load_column(record + _SCALE, BLOCK, _RECORD), sums)
-                record, panel = record + HEIGHT * _RECORD, panel + _WORDS
-            if job.plain and row + HEIGHT <= rows and column + COLUMNS <= job.columns:
-                z = _scaled(job, sums, column)
-                if residual:
-                    z = z + load(residual + at, BLOCK, job.columns)
-                store(job.out + at, z, job.columns)
-            else:
-                store(scratch, sums, COLUMNS)
-                _write(job, scratch, top + row, min(HEIGHT, rows - row), column, scratch + (_HASHES + row))
+        direct = rows - rows % HEIGHT if job.plain and column + COLUMNS <= job.columns else 0
+        for first in range(0, job.groups, _STRETCH):
+            groups = min(_STRETCH, job.groups - first)
+            panel = job.panels + (column * job.groups * _QUADS + first * _WORDS)
+            last = first + groups == job.groups
+            for row in range(0, rows, HEIGHT):
+                at, kept = (top + row) * job.columns + column, scratch + row * COLUMNS
+                if last:
+                    prefetch(job.out + (at + COLUMNS * job.plain), BLOCK, job.columns)
+                sums = load(kept, BLOCK, COLUMNS) if first else full(0.0, BLOCK)
+                # Each tile fetches a line from each group of the next stretch.
+                coming = groups * _WORDS + row // HEIGHT * LINE % _WORDS
+                sums = _add_groups(sums, groups, _record(job, scratch, row, first), panel, coming)
+                if last and row < direct:
+                    z = _scaled(job, sums, column)
+                    if residual:
+                        z = z + load(residual + at, BLOCK, job.columns)
+                    store(job.out + at, z, job.columns)
+                else:
+                    store(kept, sums, COLUMNS)
+        hashes = scratch + (_HASHES + direct)
+        _write(job, scratch + direct * COLUMNS, top + direct, rows - direct, column, hashes)
 
 
 @Kernel
