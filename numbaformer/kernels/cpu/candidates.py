@@ -10,7 +10,7 @@ from numbaformer.kernels.cpu.jit import inline, subroutine
 from numbaformer.kernels.cpu.launch import Kernel, pieces, rows_per_task
 from numbaformer.kernels.cpu.pointer import Floats, Integers, load_part, prefetch
 from numbaformer.kernels.cpu.target import COLUMNS
-from numbaformer.kernels.cpu.tile import ROW, any_lane, full, lane_sum
+from numbaformer.kernels.cpu.tile import ROW, any_lane, full, lane_maximum, lane_sum, maximum
 from numbaformer.kernels.protocol import Buffer
 
 _LAST: Any = np.float32(-math.inf)
@@ -53,6 +53,18 @@ def _sink(logits: Floats, heap: Integers, size: int, place: int, column: int) ->
     heap[place] = column
 
 
+@inline
+def _peak_and_floor(logits: Floats, classes: int, kept: int) -> tuple[float, float]:
+    """The highest logit, and a value that `kept` logits exceed or else -inf, from each lane's highest."""
+    maxima = full(-math.inf, ROW)
+    for i in range(0, classes, COLUMNS):
+        maxima = maximum(load_part(logits + i, ROW, classes - i, -math.inf), maxima)
+    peak = floor = lane_maximum(maxima)
+    for _ in range(min(kept, COLUMNS)):
+        floor = lane_maximum(maths.where(maxima < floor, maxima, -math.inf))
+    return peak, floor
+
+
 @Kernel
 def _select(job: CandidatesJob, task: int, scratch: Floats) -> None:
     classes, kept = job.classes, job.kept
@@ -60,21 +72,21 @@ def _select(job: CandidatesJob, task: int, scratch: Floats) -> None:
         logits, heap = job.logits + row * classes, job.ids + row * kept
         for column in range(kept - 1, -1, -1):
             _sink(logits, heap, kept, column, column)
-        bar = _rank(logits, heap[0])
+        peak, floor = _peak_and_floor(logits, classes, kept)
+        bar, totals = max(floor, _rank(logits, heap[0])), full(0.0, ROW)
         for i in range(0, classes, COLUMNS):
-            if any_lane(load_part(logits + i, ROW, classes - i, bar) > bar):
+            values = load_part(logits + i, ROW, classes - i, -math.inf)
+            totals += maths.exp2((values - peak) * maths.LOG2_E)
+            prefetch(logits + (classes + i), ROW)
+            if any_lane(values > bar):
                 for column in range(max(i, kept), min(i + COLUMNS, classes)):
                     if logits[column] > bar:
                         _sink(logits, heap, kept, 0, column)
-                        bar = _rank(logits, heap[0])
+                        bar = max(floor, _rank(logits, heap[0]))
         for size in range(kept - 1, -1, -1):
             worst = heap[0]
             _sink(logits, heap, size, 0, heap[size])
             heap[size] = worst
-        peak, totals = logits[heap[0]], full(0.0, ROW)
-        for i in range(0, classes, COLUMNS):
-            totals += maths.exp2((load_part(logits + i, ROW, classes - i, -math.inf) - peak) * maths.LOG2_E)
-            prefetch(logits + (classes + i), ROW)
         log_total = math.log(lane_sum(totals))
         for i in range(kept):
             job.log_probs[row * kept + i] = logits[heap[i]] - peak - log_total
