@@ -232,7 +232,10 @@ def test_decomposed_accents_train_and_predict_as_composed_ones(task, tmp_path, m
 def test_an_entitys_offsets_are_in_the_text_as_it_was_typed(tmp_path):
     (tmp_path / "data").write_text(ACCENTED["tag"] * 6, "utf-8")
     task, text = plan("tag", tmp_path / "data").task, unicodedata.normalize("NFD", "Zoë läuft")
-    always_b = SimpleNamespace(logits=lambda _, chosen: np.tile(np.float32([0, 1, 0]), (chosen.sum(), 1)))
+    always_b = SimpleNamespace(
+        logits=lambda _, chosen: np.tile(np.float32([0, 1, 0]), (chosen.sum(), 1)),
+        each=lambda work, batches: list(map(work, batches)),
+    )
     found = task.predict(always_b, [text])[0]["prediction"]
     assert [(each["text"], each["start"], each["end"]) for each in found] == [
         (text[:4], 0, 4),
