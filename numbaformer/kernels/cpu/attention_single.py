@@ -44,21 +44,27 @@ def _row(job: AttentionJob, key: int) -> int:
 
 
 @inline
-def _find_rows(job: AttentionJob, sequence: int, rows: Integers) -> tuple[int, int]:
-    """List the rows of the keys that a sequence's query sees. Gives their first position and their count."""
+def _seen(job: AttentionJob, sequence: int) -> tuple[int, int, int]:
+    """Where a sequence's keys start, the position of the first that its query sees, and how many it sees."""
     key_row, key_length = job.key_spans[2 * sequence], job.key_spans[2 * sequence + 1]
     begin, end = key_range(job, key_length - 1, 1, key_length)
-    for j in range(end - begin):
+    return key_row, begin, max(0, end - begin)
+
+
+@inline
+def _find_rows(job: AttentionJob, sequence: int, rows: Integers) -> tuple[int, int]:
+    """List the rows of the keys that a sequence's query sees. Gives their first position and their count."""
+    key_row, begin, seen = _seen(job, sequence)
+    for j in range(seen):
         rows[j] = _row(job, key_row + begin + j)
-    return begin, max(0, end - begin)
+    return begin, seen
 
 
 @inline
 def _prefetch_keys(job: AttentionJob, sequence: int, rows: Integers, count: int) -> None:
     """A cache's rows lie far apart, where the processor cannot guess them. Beams share many with `rows`."""
-    key_row, key_length = job.key_spans[2 * sequence], job.key_spans[2 * sequence + 1]
-    begin, end = key_range(job, key_length - 1, 1, key_length)
-    for j in range(min(end - begin, _KEYS_AHEAD)):
+    key_row, begin, seen = _seen(job, sequence)
+    for j in range(min(seen, _KEYS_AHEAD)):
         row = _row(job, key_row + begin + j)
         if j >= count or row != rows[j]:
             for column in range(0, job.heads // job.group * job.head_size, _FEATURES):
