@@ -68,6 +68,13 @@ def test_zeros_stay_zeros_and_what_is_not_finite_shows(fault):
     assert not np.isfinite(out[1]).any()
 
 
+@pytest.mark.parametrize("fault", [np.nan, np.inf])
+def test_a_weight_that_is_not_finite_shows_in_its_output_alone(fault):
+    weight = np.ones((5, 70))
+    weight[1, 35] = fault
+    assert np.isfinite(linear(np.ones((3, 70)), weight)).tolist() == [[True, False, True, True, True]] * 3
+
+
 def test_training_in_int8_is_refused_before_anything_is_written(tmp_path):
     with pytest.raises(nf.InputError, match="int8 is for inference"):
         nf.train("translate", [("a", "b")] * 9, out=tmp_path / "run", precision="int8")

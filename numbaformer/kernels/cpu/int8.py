@@ -13,6 +13,12 @@ from numbaformer.kernels.cpu.jit import inline
 from numbaformer.kernels.cpu.primitive import INT32, Emitter, Value, primitive
 from numbaformer.kernels.cpu.target import HAS_INT8_DOT, HAS_INT8_PAIRS, LANES
 from numbaformer.kernels.cpu.tile import TileType, rows_of
+from numbaformer.kernels.protocol import INT8_GROUP
+
+VALUES, QUADS = TileType(1, INT8_GROUP), INT8_GROUP // 4  # of a group
+OFFSET = 128  # the instruction wants the weights unsigned, so the sums start by taking this back out
+ROUNDER = 1.5 * 2**23  # adding it leaves the nearest integer in the lowest bits
+LEAST_STEP = 1e-16  # the squares of smaller values would underflow
 
 _WORDS, _HALVES, _BYTES = (ir.VectorType(ir.IntType(bits), 32 * LANES // bits) for bits in (32, 16, 8))
 

@@ -14,9 +14,13 @@ from typing import NamedTuple
 
 import numpy as np
 
-from numbaformer.kernels.cpu.buffers import aligned_zeros
 from numbaformer.kernels.cpu.epilogue import EpilogueJob, epilogue_job, finish, hash_rows
 from numbaformer.kernels.cpu.int8 import (
+    LEAST_STEP,
+    OFFSET,
+    QUADS,
+    ROUNDER,
+    VALUES,
     accumulate_quads,
     as_quads,
     pair_sums,
@@ -41,6 +45,7 @@ from numbaformer.kernels.cpu.pointer import (
     store,
     store_part,
 )
+from numbaformer.kernels.cpu.quantised_panels import quantised_panels
 from numbaformer.kernels.cpu.steps import TURN
 from numbaformer.kernels.cpu.streams import STREAMED, SUMS, panels_at, stream_width, task_columns
 from numbaformer.kernels.cpu.target import COLUMNS, ROWS
@@ -56,14 +61,10 @@ from numbaformer.kernels.protocol import INT8_GROUP as GROUP
 from numbaformer.kernels.protocol import INT8_LENGTH, INT8_LEVELS, Buffer, Epilogue, Weight
 
 HEIGHT = ROWS // 2  # the integer sums and the float32 sums each take half of the registers
-BLOCK, VALUES = TileType(HEIGHT, COLUMNS), TileType(1, GROUP)
-_QUADS = GROUP // 4
-_WORDS = _QUADS * COLUMNS  # of a group in a panel
-_SCALE, _START, _RECORD = _QUADS, _QUADS + 1, _QUADS + 2  # a group in scratch memory: its quads, then these
+BLOCK = TileType(HEIGHT, COLUMNS)
+_WORDS = QUADS * COLUMNS  # of a group in a panel
+_SCALE, _START, _RECORD = QUADS, QUADS + 1, QUADS + 2  # a group in scratch memory: its quads, then these
 
-_OFFSET = 128  # the instruction wants the weights unsigned, so the sums start by taking this back out
-_ROUNDER = 1.5 * 2**23  # adding it leaves the nearest integer in the lowest bits
-_LEAST_STEP = 1e-16  # the squares of smaller values would underflow
 _MOST_ROWS = 96  # of a task: their groups stay in L2 while the panels pass by
 _STRETCH = 6144 // _WORDS  # groups of a panel that stay in L1 while the rows pass by
 _TASK_WORK = 1 << 20
@@ -103,18 +104,18 @@ def _prepare(job: QuantisedJob, top: int, rows: int, scratch: Floats) -> None:
         for group in range(job.groups):  # in a loop of their own, the groups' long waits overlap
             values = load_part(x + group * GROUP, VALUES, job.depth - group * GROUP)
             peak, squares = lane_maximum(pair_sums(abs(values))), strand_sums(values * values)
-            step = max(peak * np.float32(1 / INT8_LEVELS), np.float32(_LEAST_STEP))
+            step = max(peak * np.float32(1 / INT8_LEVELS), np.float32(LEAST_STEP))
             step = max(step, math.sqrt(max(squares[0], squares[1])) * np.float32(1 / INT8_LENGTH))
             _record(job, scratch, row, group)[_SCALE] = step
         for group in range(job.groups):
             record = _record(job, scratch, row, group)
             values = load_part(x + group * GROUP, VALUES, job.depth - group * GROUP)
-            rounded = values * (np.float32(1) / record[_SCALE]) + _ROUNDER
+            rounded = values * (np.float32(1) / record[_SCALE]) + ROUNDER
             store(as_integers(record), as_quads(rounded))
-            even, odd = strand_sums(rounded - _ROUNDER)
+            even, odd = strand_sums(rounded - ROUNDER)
             if math.isnan(even + odd):
                 record[_SCALE], even, odd = even + odd, np.float32(0), np.float32(0)
-            as_integers(record)[_START] = starting_at(int(even) * -_OFFSET, int(odd) * -_OFFSET)
+            as_integers(record)[_START] = starting_at(int(even) * -OFFSET, int(odd) * -OFFSET)
 
 
 @inline
@@ -163,7 +164,7 @@ def multiply_quads(job: QuantisedJob, task: int, scratch: Floats) -> None:
         direct = rows - rows % HEIGHT if job.plain and column + COLUMNS <= job.columns else 0
         for first in range(0, job.groups, _STRETCH):
             groups = min(_STRETCH, job.groups - first)
-            panel = job.panels + (column * job.groups * _QUADS + first * _WORDS)
+            panel = job.panels + (column * job.groups * QUADS + first * _WORDS)
             last = first + groups == job.groups
             for row in range(0, rows, HEIGHT):
                 at, kept = (top + row) * job.columns + column, scratch + row * COLUMNS
@@ -192,13 +193,13 @@ def stream_quads(job: QuantisedJob, task: int, scratch: Floats) -> None:
     width = stream_width(end - first)
     _prepare(job, 0, job.rows, scratch)
     for column in range(first, first + width, COLUMNS):
-        at = panels_at(column, width, end, job.groups * _QUADS)
+        at = panels_at(column, width, end, job.groups * QUADS)
         clear(scratch, SUMS, job.rows, SUMS)
         for group in range(job.groups):
             for row in range(job.rows):
                 record, sums = _record(job, scratch, row, group), scratch + row * SUMS
                 products = load_column(as_integers(record) + _START, STREAMED, 0)
-                for k in range(_QUADS):
+                for k in range(QUADS):
                     weights = load(job.panels + (group * _WORDS + k * COLUMNS), STREAMED, at)
                     products = accumulate_quads(
                         load_column(as_integers(record) + k, ROW, 0), weights, products
@@ -211,28 +212,6 @@ def stream_quads(job: QuantisedJob, task: int, scratch: Floats) -> None:
         for row in range(job.rows):
             for i, own in enumerate(range(column, end, width)):
                 _write(job, scratch + (row * SUMS + i * COLUMNS), row, 1, own, scratch + (_HASHES + row))
-
-
-def _packed(weight: Weight) -> tuple[Buffer, Buffer]:
-    """The weight's panels and scales, kept until it changes."""
-    version, panels, scales = weight.forms.get("cpu int8", (None, None, None))
-    if version != weight.version:
-        outputs, inputs = weight.data.shape
-        count, words = pieces(outputs, COLUMNS), pieces(inputs, GROUP) * _QUADS
-        panels = aligned_zeros(count * words * COLUMNS).view(np.uint8).reshape(count, words, COLUMNS, 4)
-        scales = aligned_zeros(count * COLUMNS).reshape(count, COLUMNS)
-        for index, panel in enumerate(panels):
-            values, own = np.zeros((COLUMNS, 4 * words), np.float32), weight.data[index * COLUMNS :][:COLUMNS]
-            values[: len(own), :inputs] = own
-            strands = values.reshape(COLUMNS, -1, _QUADS, 2, 2)
-            longest = np.sqrt(np.einsum("cgqsp,cgqsp->cgs", strands, strands).max((1, 2)))
-            scales[index] = np.maximum(abs(values).max(1) / INT8_LEVELS, longest / INT8_LENGTH).clip(
-                _LEAST_STEP
-            )
-            levels = (np.rint(values / scales[index, :, None]) + _OFFSET).astype(np.uint8)
-            panel.view(np.int32)[..., 0] = levels.view(np.int32).T
-        weight.forms["cpu int8"] = weight.version, panels, scales
-    return panels, scales
 
 
 @lru_cache(maxsize=256)
@@ -252,6 +231,8 @@ def linear(x: Buffer, weight: Weight, bias: Weight | None, out: Buffer, epilogue
     height, width = _task_shape(rows, columns, depth, TEAM.size)
     groups, across = pieces(depth, GROUP), pieces(columns, width)
     sizes = rows, columns, depth, groups, height, width, across
-    job = QuantisedJob(x, *_packed(weight), shift, out, *sizes, epilogue.is_plain, epilogue_job(epilogue))
+    job = QuantisedJob(
+        x, *quantised_panels(weight), shift, out, *sizes, epilogue.is_plain, epilogue_job(epilogue)
+    )
     kernel = stream_quads if rows < ROWS else multiply_quads
     kernel(job, pieces(rows, height) * across, _RECORDS + height * groups * _RECORD)
