@@ -9,21 +9,19 @@ from numpy.typing import NDArray
 from numbaformer import ops, search
 from numbaformer.core.layout import Sequences
 from numbaformer.core.run import Run
-from numbaformer.core.tensor import Tensor
 from numbaformer.errors import InputError
 from numbaformer.kernels import get_backend
 from numbaformer.models import Classifier, Encoder, LanguageModel, Model, Seq2Seq
 from numbaformer.models.encoder import TokenPredictor
+from numbaformer.models.guessing import Guessing, repays_guessing
 from numbaformer.models.own import is_own
 from numbaformer.models.repeating import Repeating, is_repeatable
+from numbaformer.models.rows import NativeRows
 from numbaformer.models.sizes import check_search
-from numbaformer.search import Candidates, Integers, Rows, Tokens, best_candidates
+from numbaformer.search import Rows, Tokens
 
 _RESERVED_STEPS = 256  # a cache starts with room for this many, so it seldom has to move
-_LOGITS_AT_ONCE = 1 << 21  # they stay in L3
-_FEWEST_ROWS = 256  # each chunk of rows reads the weights again, which fewer would not repay
 _CACHE_FEATURES = 1 << 20  # of one step's keys, over all the rows and layers
-_MOST_ON_DEVICE = 64  # the kernel's work grows with the count; past this, sorting on the host is cheaper
 
 
 def generate(
@@ -98,45 +96,11 @@ class NativeEngine:
         reserve = sum(map(len, prefixes)) + len(prefixes) * beams * min(steps, _RESERVED_STEPS)
         if device == "cpu":
             check_search(model.config, len(prefixes) * beams, reserve)
+        alone = len(prefixes) == beams == 1
+        if alone and isinstance(model, LanguageModel) and repays_guessing(model, self.precision):
+            return Guessing(model, prefixes[0], steps, reserve)
         memory = None
         if isinstance(model, Seq2Seq) and sources is not None:
             memory = model.encode(Run(device, self.precision).tokens(sources))
-        return _Rows(
-            model, Repeating(device, self.precision, reserve, is_repeatable(model)), memory, prefixes
-        )
-
-
-class _Rows:
-    def __init__(
-        self,
-        model: Seq2Seq | LanguageModel,
-        run: Repeating,
-        memory: Tensor | None,
-        prefixes: Sequence[Tokens],
-    ) -> None:
-        self.model, self.run = model, run
-        self.context = () if memory is None else (memory,)
-        self.hidden = ops.pool(model.decode(run.tokens(prefixes), *self.context), "last")
-
-    def candidates(self, count: int) -> Candidates:
-        rows = self.hidden.layout.tokens
-        most = max(_FEWEST_ROWS, _LOGITS_AT_ONCE // self.model.config.vocab_size)
-        if rows <= most:
-            return self._best(self.hidden, count)
-        chunks = np.arange(rows) * (total := -(-rows // most)) // rows
-        found = [self._best(ops.select(self.hidden, chunks == chunk), count) for chunk in range(total)]
-        return Candidates(*map(np.concatenate, zip(*found, strict=True)))
-
-    def _best(self, hidden: Tensor, count: int) -> Candidates:
-        logits, backend = self.model.logits(hidden), self.run.backend
-        if count > _MOST_ON_DEVICE:
-            return best_candidates(logits.numpy(), count)
-        shape = (logits.data.shape[0], count)
-        ids, log_probs = backend.empty(shape, np.int32), backend.empty(shape, np.float32)
-        backend.best_candidates(logits.data, ids, log_probs)
-        return Candidates(backend.download(ids), backend.download(log_probs))
-
-    def advance(self, parents: Integers, tokens: Integers) -> None:
-        self.run.reorder(parents)
-        new = self.run.packed_tokens(tokens, np.ones_like(tokens))
-        self.hidden = self.run.step(new, lambda new: self.model.decode(new, *self.context))
+        run = Repeating(device, self.precision, reserve, is_repeatable(model))
+        return NativeRows(model, run, memory, prefixes)

@@ -41,7 +41,7 @@ class Repeating(Decoding):
     def __init__(self, device: str, precision: str, reserve: int, repeatable: bool) -> None:
         super().__init__(device, precision, reserve)
         self._record = getattr(self.backend, "record", None) if repeatable else None
-        self._pass: _Pass | None = None
+        self._recorded: dict[str, _Pass] = {}  # the last pass in each precision
         self._steady = False  # whether the sequences have kept their places since the last pass
 
     def reorder(self, rows: ArrayLike) -> None:
@@ -52,18 +52,18 @@ class Repeating(Decoding):
     def step(self, tokens: Tokens, forward: Callable[[Tokens], Tensor]) -> Tensor:
         """`forward(tokens)`, for one new token a sequence. The next step may overwrite the result."""
         if self._record is None or self._moving or not self._steady:
-            self._pass = None
+            self._recorded.clear()
             return forward(tokens)
-        positions, last = tokens.layout.positions.values, self._pass
+        positions, precision = tokens.layout.positions.values, self.backend.precision
         indices = [tokens.indices.values, positions, self._new_rows, self._key_rows, self._spans.bounds]
         if (
-            last
-            and self._key_rows.shape == last.indices[3].shape
+            (last := self._recorded.get(precision))
+            and all(old.shape == new.shape for old, new in zip(last.indices, indices, strict=True))
             and tokens.passes_checks_of(last.tokens)
             and last.recording.repeat(zip(last.indices, indices, strict=True))
         ):
             self._calls = len(self._states)
             return last.result
         with self._record() as recording:
-            self._pass = _Pass(recording, tokens, indices, forward(tokens))
-        return self._pass.result
+            self._recorded[precision] = _Pass(recording, tokens, indices, forward(tokens))
+        return self._recorded[precision].result

@@ -6,7 +6,6 @@ import numpy as np
 import pytest
 
 import numbaformer as nf
-from numbaformer.models import engine
 from numbaformer.models.engine import NativeEngine
 from numbaformer.search import Strategy, best_candidates, generate
 
@@ -109,8 +108,8 @@ def test_a_repeated_pass_checks_its_ids_and_positions(token, message):
 def test_many_rows_find_their_candidates_a_chunk_at_a_time(monkeypatch):
     rows = NativeEngine(nf.LanguageModel(CONFIG)).start([[i] for i in range(11)], None, 1)
     whole = rows.candidates(3)
-    monkeypatch.setattr(engine, "_LOGITS_AT_ONCE", 1)
-    monkeypatch.setattr(engine, "_FEWEST_ROWS", 4)
+    monkeypatch.setattr("numbaformer.models.rows._LOGITS_AT_ONCE", 1)
+    monkeypatch.setattr("numbaformer.models.rows._FEWEST_ROWS", 4)
     np.testing.assert_allclose(rows.candidates(3), whole, atol=1e-6)
 
 

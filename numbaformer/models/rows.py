@@ -1,0 +1,53 @@
+"""Sequences that a native model is writing, as `search.Rows`."""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from numbaformer import ops
+from numbaformer.core.tensor import Tensor
+from numbaformer.models.language_model import LanguageModel
+from numbaformer.models.repeating import Repeating
+from numbaformer.models.seq2seq import Seq2Seq
+from numbaformer.search import Candidates, Integers, Tokens, best_candidates
+
+_LOGITS_AT_ONCE = 1 << 21  # they stay in L3
+_FEWEST_ROWS = 256  # each chunk of rows reads the weights again, which fewer would not repay
+_MOST_ON_DEVICE = 64  # the kernel's work grows with the count; past this, sorting on the host is cheaper
+
+
+class NativeRows:
+    def __init__(
+        self,
+        model: Seq2Seq | LanguageModel,
+        run: Repeating,
+        memory: Tensor | None,
+        prefixes: Sequence[Tokens],
+    ) -> None:
+        self.model, self.run = model, run
+        self.context = () if memory is None else (memory,)
+        self.hidden = ops.pool(model.decode(run.tokens(prefixes), *self.context), "last")
+
+    def candidates(self, count: int) -> Candidates:
+        rows = self.hidden.layout.tokens
+        most = max(_FEWEST_ROWS, _LOGITS_AT_ONCE // self.model.config.vocab_size)
+        if rows <= most:
+            return likeliest(self.model.logits(self.hidden), count)
+        chunks = np.arange(rows) * (total := -(-rows // most)) // rows
+        parts = (ops.select(self.hidden, chunks == chunk) for chunk in range(total))
+        found = [likeliest(self.model.logits(part), count) for part in parts]
+        return Candidates(*map(np.concatenate, zip(*found, strict=True)))
+
+    def advance(self, parents: Integers, tokens: Integers) -> None:
+        self.run.reorder(parents)
+        new = self.run.packed_tokens(tokens, np.ones_like(tokens))
+        self.hidden = self.run.step(new, lambda new: self.model.decode(new, *self.context))
+
+
+def likeliest(logits: Tensor, count: int) -> Candidates:
+    if count > _MOST_ON_DEVICE:
+        return best_candidates(logits.numpy(), count)
+    backend, shape = logits.run.backend, (logits.data.shape[0], count)
+    ids, log_probs = backend.empty(shape, np.int32), backend.empty(shape, np.float32)
+    backend.best_candidates(logits.data, ids, log_probs)
+    return Candidates(backend.download(ids), backend.download(log_probs))
