@@ -12,7 +12,7 @@ from numbaformer.kernels.cpu.epilogue import EpilogueJob, finish, hash_rows
 from numbaformer.kernels.cpu.jit import inline, subroutine
 from numbaformer.kernels.cpu.launch import Kernel, pieces
 from numbaformer.kernels.cpu.moves import round_up
-from numbaformer.kernels.cpu.operands import Words, pack_across, pack_down
+from numbaformer.kernels.cpu.operands import Words, pack_across, pack_down, pack_strips
 from numbaformer.kernels.cpu.pointer import (
     LINE,
     Bits,
@@ -35,6 +35,7 @@ _PANEL = ROWS * COLUMNS
 LEFT = _PANEL + TUNING.block_depth * COLUMNS
 HASHES = LEFT + TUNING.block_depth * _PITCH
 SCRATCH = HASHES + TUNING.block_rows + LINE
+_WIDE = 384  # columns of a block, from which copying `left` into strips repays itself
 
 
 class Blocks(NamedTuple):
@@ -85,6 +86,11 @@ def bias_at(job: MultiplyJob, column: int, wanted: bool) -> Tile:
 
 
 @inline
+def _in_strips(job: MultiplyJob, spare: Words) -> bool:
+    return TUNING.strips and per_word(spare) == 1 and not job.transposed and job.blocks.columns >= _WIDE
+
+
+@inline
 def _prefetch_row(buffer: Floats, at: int) -> None:
     if buffer:
         prefetch(buffer + at, ROW)
@@ -130,6 +136,7 @@ def _sweep(
     bias, whole = bias_at(job, column, first), words // TURN * TURN
     share = round_up(words, ROWS * TURN) // ROWS
     ahead = ROWS if row_step == words else 0  # the processor follows longer rows by itself
+    in_strips = _in_strips(job, panel)
 
     row, tile = top, 0
     while row < bottom:
@@ -154,6 +161,8 @@ def _sweep(
                 steps = i * share, min(whole, (i + 1) * share)
                 if job.transposed:  # constant strides spare the loop a third of its other instructions
                     sums = take_turns(sums, BLOCK, steps, (corner, 1, _PITCH), panel, (corner, 0), next_panel)
+                elif in_strips:
+                    sums = take_turns(sums, BLOCK, steps, (corner, 1, ROWS), panel, (corner, 0), next_panel)
                 else:
                     sums = take_turns(sums, BLOCK, steps, (corner, row_step, 1), panel, next_left, next_panel)
             for k in range(whole, words):
@@ -173,7 +182,7 @@ def _sweep(
             store(scratch, two, COLUMNS)
         if not finished:
             write_rows(job, scratch, results, row, height, column, as_bits(scratch + (HASHES + row - top)))
-        corner += height * row_step
+        corner += ROWS * words if in_strips & (height == ROWS) else height * row_step
         row += height
         tile += 1
 
@@ -205,6 +214,10 @@ def _multiply_block(job: MultiplyJob, task: int, scratch: Floats, spare: Words) 
             left = spare + LEFT, 1, _PITCH
             if bool(job.left_sums) & (first_column == 0):
                 _add_left_sums(job, job.left_sums + layer * job.rows, top, bottom, start, depth)
+        elif _in_strips(job, spare):
+            source = job.left + (top * job.depth + start)
+            pack_strips(scratch + LEFT, source, job.depth, bottom - top, depth, scratch)
+            left = spare + LEFT, 1, ROWS
         else:
             source = job.left + (top * job.depth + start)
             corner, stride = pack_across(spare + LEFT, source, job.depth, bottom - top, depth)

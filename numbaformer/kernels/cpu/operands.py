@@ -3,9 +3,10 @@
 from typing import Any, TypeAlias
 
 from numbaformer.kernels.cpu.bfloat16 import by_kind, pair_neighbours, pair_rows
-from numbaformer.kernels.cpu.moves import round_up
+from numbaformer.kernels.cpu.jit import inline
+from numbaformer.kernels.cpu.moves import ONE, copy_transposed, round_up
 from numbaformer.kernels.cpu.pointer import LINE, Floats, load_part, store
-from numbaformer.kernels.cpu.target import COLUMNS, LANES
+from numbaformer.kernels.cpu.target import COLUMNS, LANES, ROWS
 from numbaformer.kernels.cpu.tile import ROW, TileType
 
 Words: TypeAlias = Any
@@ -47,3 +48,14 @@ def _pair_across(spare: Words, source: Floats, stride: int, rows: int, depth: in
 
 pack_across = by_kind(_in_place, _pair_across)
 """The address and stride of a `[rows, depth]` block, which is copied to `spare` if it must be."""
+
+
+@inline
+def pack_strips(target: Floats, source: Floats, stride: int, rows: int, depth: int, spare: Floats) -> None:
+    """Copy a `[rows, depth]` block as `[rows / ROWS, depth, ROWS]`, which a tile reads from end to end.
+
+    Each store is a whole vector, and the next overwrites what lies past its `ROWS` elements.
+    """
+    for row in range(0, rows, ROWS):
+        first, count = source + row * stride, min(LANES, rows - row)
+        copy_transposed(first, stride, count, depth, ONE, target + row * depth, ROWS, spare)

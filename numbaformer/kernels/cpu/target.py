@@ -14,10 +14,11 @@ class Tuning(NamedTuple):
     attention_rows: int  # of attention's tile, which is two vectors wide
     block_rows: int  # block_rows x block_depth of the left operand stays in L2, beside two panels
     block_depth: int
+    strips: bool = False  # whether a wide float32 product copies its left operand, into strips of `rows` rows
 
 
 AVX512 = Tuning(lanes=16, rows=6, columns=64, attention_rows=8, block_rows=264, block_depth=384)
-AVX2 = Tuning(lanes=8, rows=6, columns=16, attention_rows=4, block_rows=144, block_depth=256)
+AVX2 = Tuning(lanes=8, rows=6, columns=16, attention_rows=4, block_rows=96, block_depth=384, strips=True)
 NEON = Tuning(lanes=4, rows=4, columns=16, attention_rows=8, block_rows=192, block_depth=256)
 
 
