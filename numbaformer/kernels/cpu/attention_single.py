@@ -21,7 +21,7 @@ from numbaformer.kernels.cpu.target import LANES
 from numbaformer.kernels.cpu.tile import VECTOR, TileType, full, lane_maximum, lane_sum, maximum
 from numbaformer.kernels.protocol import Attention, Buffer
 
-_FEATURES = 2 * LANES  # of a head, at a time
+_FEATURES = min(32, 4 * LANES)  # of a head, at a time
 _PART = TileType(1, _FEATURES)
 _THREAD_TASKS = 8  # where there are so many sequences, a task takes whole ones
 _KEYS_AHEAD = 64  # of the next sequence, that are fetched early

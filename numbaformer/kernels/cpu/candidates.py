@@ -9,11 +9,13 @@ from numbaformer.kernels import maths
 from numbaformer.kernels.cpu.jit import inline, subroutine
 from numbaformer.kernels.cpu.launch import Kernel, pieces, rows_per_task
 from numbaformer.kernels.cpu.pointer import Floats, Integers, load_part, prefetch
-from numbaformer.kernels.cpu.target import COLUMNS
-from numbaformer.kernels.cpu.tile import ROW, any_lane, full, lane_maximum, lane_sum, maximum
+from numbaformer.kernels.cpu.target import LANES
+from numbaformer.kernels.cpu.tile import TileType, any_lane, full, lane_maximum, lane_sum, maximum
 from numbaformer.kernels.protocol import Buffer
 
 _LAST: Any = np.float32(-math.inf)
+_WIDTH = 4 * LANES  # so that four exponentials, each a long chain of steps, overlap
+_SPAN = TileType(1, _WIDTH)
 
 
 class CandidatesJob(NamedTuple):
@@ -56,13 +58,23 @@ def _sink(logits: Floats, heap: Integers, size: int, place: int, column: int) ->
 @inline
 def _peak_and_floor(logits: Floats, classes: int, kept: int) -> tuple[float, float]:
     """The highest logit, and a value that `kept` logits exceed or else -inf, from each lane's highest."""
-    maxima = full(-math.inf, ROW)
-    for i in range(0, classes, COLUMNS):
-        maxima = maximum(load_part(logits + i, ROW, classes - i, -math.inf), maxima)
+    maxima = full(-math.inf, _SPAN)
+    for i in range(0, classes, _WIDTH):
+        maxima = maximum(load_part(logits + i, _SPAN, classes - i, -math.inf), maxima)
     peak = floor = lane_maximum(maxima)
-    for _ in range(min(kept, COLUMNS)):
+    for _ in range(min(kept, _WIDTH)):
         floor = lane_maximum(maths.where(maxima < floor, maxima, -math.inf))
     return peak, floor
+
+
+@inline
+def _log_total(logits: Floats, classes: int, peak: float) -> float:
+    """Of the softmax, relative to the peak. The next row is fetched meanwhile."""
+    totals = full(0.0, _SPAN)
+    for i in range(0, classes, _WIDTH):
+        totals += maths.exp2((load_part(logits + i, _SPAN, classes - i, -math.inf) - peak) * maths.LOG2_E)
+        prefetch(logits + (classes + i), _SPAN)
+    return math.log(lane_sum(totals))
 
 
 @Kernel
@@ -73,13 +85,10 @@ def _select(job: CandidatesJob, task: int, scratch: Floats) -> None:
         for column in range(kept - 1, -1, -1):
             _sink(logits, heap, kept, column, column)
         peak, floor = _peak_and_floor(logits, classes, kept)
-        bar, totals = max(floor, _rank(logits, heap[0])), full(0.0, ROW)
-        for i in range(0, classes, COLUMNS):
-            values = load_part(logits + i, ROW, classes - i, -math.inf)
-            totals += maths.exp2((values - peak) * maths.LOG2_E)
-            prefetch(logits + (classes + i), ROW)
-            if any_lane(values > bar):
-                for column in range(max(i, kept), min(i + COLUMNS, classes)):
+        bar = max(floor, _rank(logits, heap[0]))
+        for i in range(0, classes, _WIDTH):
+            if any_lane(load_part(logits + i, _SPAN, classes - i, -math.inf) > bar):
+                for column in range(max(i, kept), min(i + _WIDTH, classes)):
                     if logits[column] > bar:
                         _sink(logits, heap, kept, 0, column)
                         bar = max(floor, _rank(logits, heap[0]))
@@ -87,7 +96,7 @@ def _select(job: CandidatesJob, task: int, scratch: Floats) -> None:
             worst = heap[0]
             _sink(logits, heap, size, 0, heap[size])
             heap[size] = worst
-        log_total = math.log(lane_sum(totals))
+        log_total = _log_total(logits, classes, peak)
         for i in range(kept):
             job.log_probs[row * kept + i] = logits[heap[i]] - peak - log_total
 
