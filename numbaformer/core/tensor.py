@@ -70,9 +70,9 @@ class Tokens:
         self.segments: Integers | None = None  # 1 in the second text of a pair
         self.limit = UNLIMITED  # the shortest table that the ids have been checked against
 
-    def passes_checks_of(self, other: "Tokens") -> bool:
-        """Whether these ids and positions lie within every table that the other's were checked against."""
-        return 0 <= self.ids.min() <= self.ids.max() < other.limit and self.layout.reach <= other.layout.limit
+    def within(self, ids: int, positions: int) -> bool:
+        """Whether they would pass the checks against tables of these lengths."""
+        return 0 <= self.ids.min() <= self.ids.max() < ids and self.layout.reach <= positions
 
     def check_below(self, limit: int, what: str, among: str) -> None:
         self.limit = min(self.limit, limit)

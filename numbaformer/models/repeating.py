@@ -29,10 +29,12 @@ def is_repeatable(model: Seq2Seq | LanguageModel) -> bool:
 
 
 class _Pass(NamedTuple):
+    """It holds no tensor, which would refer to the run, and keep the cache until the garbage is collected."""
+
     recording: Any
-    tokens: Tokens
+    limits: tuple[int, int]  # the shortest tables that its ids and its positions were checked against
     indices: list[Buffer]
-    result: Tensor
+    result: Buffer
 
 
 class Repeating(Decoding):
@@ -59,11 +61,12 @@ class Repeating(Decoding):
         if (
             (last := self._recorded.get(precision))
             and all(old.shape == new.shape for old, new in zip(last.indices, indices, strict=True))
-            and tokens.passes_checks_of(last.tokens)
+            and tokens.within(*last.limits)
             and last.recording.repeat(zip(last.indices, indices, strict=True))
         ):
             self._calls = len(self._states)
-            return last.result
+            return Tensor(self, tokens.layout, last.result)
         with self._record() as recording:
-            self._recorded[precision] = _Pass(recording, tokens, indices, forward(tokens))
-        return self._recorded[precision].result
+            result = forward(tokens)
+        self._recorded[precision] = _Pass(recording, (tokens.limit, tokens.layout.limit), indices, result.data)
+        return result

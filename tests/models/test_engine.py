@@ -1,3 +1,5 @@
+import gc
+import weakref
 from contextlib import nullcontext
 from dataclasses import replace
 from unittest.mock import patch
@@ -103,6 +105,19 @@ def test_a_repeated_pass_checks_its_ids_and_positions(token, message):
         rows.advance(np.array([0]), np.array([3]))
     with pytest.raises(nf.InputError, match=message):
         rows.advance(np.array([0]), np.array([token]))
+
+
+def test_a_search_lets_go_of_its_cache_without_the_garbage_collector():
+    rows = NativeEngine(nf.Seq2Seq(CONFIG)).start([[1]], [[5]], 20)
+    gc.disable()
+    try:
+        for _ in range(3):
+            rows.advance(np.array([0]), np.array([3]))
+        run = weakref.ref(rows.run)
+        del rows
+        assert run() is None
+    finally:
+        gc.enable()
 
 
 def test_many_rows_find_their_candidates_a_chunk_at_a_time(monkeypatch):
