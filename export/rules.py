@@ -307,6 +307,8 @@ def _attend(
         rows = node("Concat", [1, 1], node("Shape", queries, start=2, end=3), [1], axis=0)
         gathered = node("Attention", queries, keys, values, node("Expand", bias, rows))
     else:
+        # Reshaping keeps this transpose apart from that of the heads, so it is fused into the product.
+        keys = node("Reshape", keys, [0, 0, -1, head_size])
         scores = by_head(node("Mul", queries, head_size**-0.5), node("Transpose", keys, perm=[0, 1, 3, 2]))
         gathered = by_head(node("Softmax", node("Add", scores, bias), axis=-1), values)
     return node("Reshape", node("Transpose", gathered, perm=[0, 2, 1, 3]), [0, 0, heads * head_size])
