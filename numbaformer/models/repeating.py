@@ -68,5 +68,7 @@ class Repeating(Decoding):
             return Tensor(self, tokens.layout, last.result)
         with self._record() as recording:
             result = forward(tokens)
-        self._recorded[precision] = _Pass(recording, (tokens.limit, tokens.layout.limit), indices, result.data)
+        self._recorded[precision] = _Pass(
+            recording, (tokens.limit, tokens.layout.limit), indices, result.data
+        )
         return result

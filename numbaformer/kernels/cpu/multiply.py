@@ -24,9 +24,18 @@ from numbaformer.kernels.cpu.pointer import (
     store,
     store_part,
 )
-from numbaformer.kernels.cpu.steps import BLOCK, FETCHED, TURN, TWO_ROWS, take_step, take_turns
+from numbaformer.kernels.cpu.steps import (
+    BLOCK,
+    FETCHED,
+    STRIP_TURN,
+    TURN,
+    TWO_ROWS,
+    take_step,
+    take_strip,
+    take_turns,
+)
 from numbaformer.kernels.cpu.target import COLUMNS, ROWS, TUNING
-from numbaformer.kernels.cpu.tile import ROW, Tile, full
+from numbaformer.kernels.cpu.tile import ROW, Tile, TileType, full
 
 # Of a packed, transposed `left`. An odd count of lines spreads a column of them over all the cache's sets.
 _PITCH = (pieces(pieces(TUNING.block_rows, COLUMNS) * COLUMNS, LINE) | 1) * LINE
@@ -35,7 +44,7 @@ _PANEL = ROWS * COLUMNS
 LEFT = _PANEL + TUNING.block_depth * COLUMNS
 HASHES = LEFT + TUNING.block_depth * _PITCH
 SCRATCH = HASHES + TUNING.block_rows + LINE
-_WIDE = 384  # columns of a block, from which copying `left` into strips repays itself
+_STRIPS_ROWS, _STRIPS_COLUMNS = STRIP_TURN * ROWS, 384  # the least block that repays copying `left`
 
 
 class Blocks(NamedTuple):
@@ -87,13 +96,25 @@ def bias_at(job: MultiplyJob, column: int, wanted: bool) -> Tile:
 
 @inline
 def _in_strips(job: MultiplyJob, spare: Words) -> bool:
-    return TUNING.strips and per_word(spare) == 1 and not job.transposed and job.blocks.columns >= _WIDE
+    large = job.blocks.columns >= _STRIPS_COLUMNS and job.blocks.rows >= _STRIPS_ROWS
+    return TUNING.strips and per_word(spare) == 1 and large and not job.transposed
 
 
 @inline
-def _prefetch_row(buffer: Floats, at: int) -> None:
+def _prefetch_any(buffer: Floats, at: int, shape: TileType, stride: int) -> None:
     if buffer:
-        prefetch(buffer + at, ROW)
+        prefetch(buffer + at, shape, stride)
+
+
+@inline
+def _prefetch_results(job: MultiplyJob, out: Floats, last: bool, at: int, shape: TileType) -> None:
+    """Fetch all that writing these results will touch."""
+    prefetch(out + at, shape, job.columns)
+    _prefetch_any(job.addend, at, shape, job.columns)
+    if last:
+        _prefetch_any(job.epilogue.saved, at, shape, job.columns)
+        _prefetch_any(job.epilogue.slope_at, at, shape, job.columns)
+        _prefetch_any(job.epilogue.residual, at, shape, job.columns)
 
 
 @subroutine
@@ -131,12 +152,12 @@ def _sweep(
     scratch: Floats,
 ) -> None:
     """Multiply some rows of `left` by the panel at `column`, over one stretch of the depth."""
-    (top, bottom), columns, epilogue = rows, job.columns, job.epilogue
+    (top, bottom), columns, in_strips = rows, job.columns, _in_strips(job, panel)
     (corner, row_step, depth_step), (out, first, addend, last) = left, results
-    bias, whole = bias_at(job, column, first), words // TURN * TURN
+    turn = STRIP_TURN if in_strips else TURN
+    bias, whole = bias_at(job, column, first), words // turn * turn
     share = round_up(words, ROWS * TURN) // ROWS
     ahead = ROWS if row_step == words else 0  # the processor follows longer rows by itself
-    in_strips = _in_strips(job, panel)
 
     row, tile = top, 0
     while row < bottom:
@@ -144,25 +165,21 @@ def _sweep(
         # The first few tiles each fetch a column of lines of the next panel.
         below, line = divmod(tile * FETCHED, COLUMNS)
         next_panel = coming[0] + (below * coming[2] + line), coming[1]
-        if below * coming[2] >= TURN * coming[1]:
+        if below * coming[2] >= turn * coming[1]:
             next_panel = scratch, 0
 
         height = ROWS if row + ROWS <= bottom else min(2, bottom - row)
         finished = False
         if height == ROWS:
             sums, left = full(bias, BLOCK), (corner, row_step, depth_step)
-            for i in range(ROWS):  # what the results will touch comes a row at a time: a burst would stall
-                prefetch(out + (at + i * columns), ROW)
-                _prefetch_row(job.addend, at + i * columns)
-                if last:
-                    _prefetch_row(epilogue.saved, at + i * columns)
-                    _prefetch_row(epilogue.slope_at, at + i * columns)
-                    _prefetch_row(epilogue.residual, at + i * columns)
+            if in_strips:
+                _prefetch_results(job, out, last, at, BLOCK)
+                sums = take_strip(sums, whole, corner, panel, next_panel)
+            for i in range(0 if in_strips else ROWS):  # a row at a time, or a wide tile's burst would stall
+                _prefetch_results(job, out, last, at + i * columns, ROW)
                 steps = i * share, min(whole, (i + 1) * share)
                 if job.transposed:  # constant strides spare the loop a third of its other instructions
                     sums = take_turns(sums, BLOCK, steps, (corner, 1, _PITCH), panel, (corner, 0), next_panel)
-                elif in_strips:
-                    sums = take_turns(sums, BLOCK, steps, (corner, 1, ROWS), panel, (corner, 0), next_panel)
                 else:
                     sums = take_turns(sums, BLOCK, steps, (corner, row_step, 1), panel, next_left, next_panel)
             for k in range(whole, words):

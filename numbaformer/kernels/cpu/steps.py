@@ -12,6 +12,7 @@ from numbaformer.kernels.cpu.tile import ROW, Tile, TileType
 BLOCK = TileType(ROWS, COLUMNS)
 TWO_ROWS = TileType(2, COLUMNS)  # for the last rows
 TURN = 4  # steps that share the cost of a loop's counting and prefetching
+STRIP_TURN = 2 * TURN  # a strip needs no prefetching, so more can
 FETCHED = min(COLUMNS, 2 * LINE)  # elements of each coming operand, in a turn
 _FETCHED_LINES = TileType(1, FETCHED)
 
@@ -50,4 +51,21 @@ def take_turns(
         sums = take_step(sums, shape, k + 3, left, panel)
         prefetch(second[0] + k * second[1], _FETCHED_LINES)
         k += TURN
+    return sums
+
+
+@inline
+def _take_four(sums: Tile, k: int, left: Left, panel: Words) -> Tile:
+    sums = take_step(take_step(sums, BLOCK, k, left, panel), BLOCK, k + 1, left, panel)
+    return take_step(take_step(sums, BLOCK, k + 2, left, panel), BLOCK, k + 3, left, panel)
+
+
+@inline
+def take_strip(sums: Tile, steps: int, strip: Words, panel: Words, coming: Coming) -> Tile:
+    """`take_turns` for a left operand that is `[steps, ROWS]`, and steps that are whole strip turns."""
+    left, k = (strip, 1, ROWS), 0
+    while k < steps:
+        prefetch(coming[0] + k * coming[1], _FETCHED_LINES)
+        sums = _take_four(_take_four(sums, k, left, panel), k + TURN, left, panel)
+        k += STRIP_TURN
     return sums
