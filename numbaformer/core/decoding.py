@@ -102,10 +102,13 @@ class Decoding(Run):
         state = self._states[self._state(project, width, layout)]
         if len(memory) != self._first_batch or state.shape[0] != memory.tokens:
             raise InputError("the memory must have a sequence for each of the first batch's, and not change")
+        return state, self._spans_in(memory)
+
+    def _spans_in(self, memory: Layout) -> Spans:
         if memory not in self._memory_spans:
             starts, lengths = memory.starts[self._origins], memory.lengths[self._origins]
             self._memory_spans[memory] = stage_spans(self.backend, starts, lengths)
-        return state, self._memory_spans[memory]
+        return self._memory_spans[memory]
 
     def _log(self, width: int, layout: Layout) -> Columns:
         backend = self.backend

@@ -31,10 +31,6 @@ def repays_guessing(model: LanguageModel, precision: str) -> bool:
 class _Revising(Repeating):
     """One sequence, whose tokens lie in the cache's log in order."""
 
-    def __init__(self, device: str, reserve: int) -> None:
-        super().__init__(device, "float32", reserve, repeatable=True)
-        self._steady = True
-
     def rewind(self, count: int) -> None:
         """Forget the last `count` tokens."""
         self._logged -= count
@@ -55,7 +51,7 @@ class Guessing:
     """The `search.Rows` of one prompt, which will advance fewer than `steps` times."""
 
     def __init__(self, model: LanguageModel, prompt: Tokens, steps: int, reserve: int) -> None:
-        self._model, self._run = model, _Revising(model.device, reserve)
+        self._model, self._run = model, _Revising(model.device, "float32", reserve, repeatable=True)
         self._logits = model.logits(ops.pool(model.decode(self._run.tokens([prompt])), "last"))
         self._row = 0  # of the logits: the one that follows the text so far
         self._guesses: list[int] = []  # the tokens that lead to the later rows

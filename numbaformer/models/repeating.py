@@ -1,17 +1,16 @@
 """Decoding without Python between the kernels.
 
 From one token to the next, a pass of the model makes the same launches on the same buffers. Only indices
-differ: the ids, the positions, and the cache's rows. So a pass is recorded, and repeated with new indices.
+differ: the ids, the positions, and the rows of the cache and the memory. So while the count of sequences
+stays the same, a pass is recorded, and repeated with new indices.
 """
 
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-import numpy as np
-from numpy.typing import ArrayLike
-
 from numbaformer import nn
 from numbaformer.core.decoding import Decoding
+from numbaformer.core.layout import Layout
 from numbaformer.core.tensor import Tensor, Tokens
 from numbaformer.kernels.protocol import Buffer
 from numbaformer.models.language_model import LanguageModel
@@ -33,6 +32,7 @@ class _Pass(NamedTuple):
 
     recording: Any
     limits: tuple[int, int]  # the shortest tables that its ids and its positions were checked against
+    memories: list[Layout]
     indices: list[Buffer]
     result: Buffer
 
@@ -43,32 +43,40 @@ class Repeating(Decoding):
     def __init__(self, device: str, precision: str, reserve: int, repeatable: bool) -> None:
         super().__init__(device, precision, reserve)
         self._record = getattr(self.backend, "record", None) if repeatable else None
-        self._recorded: dict[str, _Pass] = {}  # the last pass in each precision
-        self._steady = False  # whether the sequences have kept their places since the last pass
-
-    def reorder(self, rows: ArrayLike) -> None:
-        before = list(range(len(self._origins)))
-        super().reorder(rows)
-        self._steady = np.asarray(rows).tolist() == before
+        self.repeats = self._record is not None
+        self._counts: dict[str, int] = {}  # of sequences, in the last pass of each precision
+        self._recorded: dict[str, _Pass] = {}
 
     def step(self, tokens: Tokens, forward: Callable[[Tokens], Tensor]) -> Tensor:
         """`forward(tokens)`, for one new token a sequence. The next step may overwrite the result."""
-        if self._record is None or self._moving or not self._steady:
+        precision, count = self.backend.precision, len(tokens.layout)
+        steady, self._counts[precision] = self._counts.get(precision) == count, count
+        if self._moving:
             self._recorded.clear()
+        if steady and (result := self._repeated(tokens)):
+            return result
+        self._recorded.pop(precision, None)
+        if self._record is None or self._moving or not steady:
             return forward(tokens)
-        positions, precision = tokens.layout.positions.values, self.backend.precision
-        indices = [tokens.indices.values, positions, self._new_rows, self._key_rows, self._spans.bounds]
-        if (
-            (last := self._recorded.get(precision))
-            and all(old.shape == new.shape for old, new in zip(last.indices, indices, strict=True))
-            and tokens.within(*last.limits)
-            and last.recording.repeat(zip(last.indices, indices, strict=True))
-        ):
-            self._calls = len(self._states)
-            return Tensor(self, tokens.layout, last.result)
         with self._record() as recording:
             result = forward(tokens)
-        self._recorded[precision] = _Pass(
-            recording, (tokens.limit, tokens.layout.limit), indices, result.data
-        )
+        limits, memories = (tokens.limit, tokens.layout.limit), list(self._memory_spans)
+        indices = self._indices(tokens, memories)
+        self._recorded[precision] = _Pass(recording, limits, memories, indices, result.data)
         return result
+
+    def _repeated(self, tokens: Tokens) -> Tensor | None:
+        """The recorded scratch memory is enough: a sequence continues a recorded one, and has its memory."""
+        last = self._recorded.get(self.backend.precision)
+        if last is None or not tokens.within(*last.limits):
+            return None
+        pairs = list(zip(last.indices, self._indices(tokens, last.memories), strict=True))
+        if any(old.shape != new.shape for old, new in pairs) or not last.recording.repeat(pairs):
+            return None
+        self._calls = len(self._states)
+        return Tensor(self, tokens.layout, last.result)
+
+    def _indices(self, tokens: Tokens, memories: list[Layout]) -> list[Buffer]:
+        rows = self._new_rows, self._key_rows, self._spans.bounds
+        spans = (self._spans_in(memory).bounds for memory in memories)
+        return [tokens.indices.values, tokens.layout.positions.values, *rows, *spans]

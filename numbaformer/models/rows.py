@@ -13,6 +13,7 @@ from numbaformer.search import Candidates, Integers, Tokens, best_candidates
 
 _LOGITS_AT_ONCE = 1 << 21  # they stay in L3
 _FEWEST_ROWS = 256  # each chunk of rows reads the weights again, which fewer would not repay
+_PYTHON_WORK = 1 << 23  # multiply-adds that take about half as long as the Python of one block
 _MOST_ON_DEVICE = 64  # the kernel's work grows with the count; past this, sorting on the host is cheaper
 
 
@@ -27,18 +28,26 @@ class NativeRows:
         self.model, self.run = model, run
         self.context = () if memory is None else (memory,)
         self.hidden = ops.pool(model.decode(run.tokens(prefixes), *self.context), "last")
+        self.live = len(prefixes)  # any further rows of `hidden` are filler
+        width, ffn_width = model.config.width, model.config.ffn_width
+        self.most_filler = _PYTHON_WORK // (width * (6 * width + 2 * ffn_width)) if run.repeats else 0
 
     def candidates(self, count: int) -> Candidates:
-        rows = self.hidden.layout.tokens
+        rows, live = self.hidden.layout.tokens, self.live
         most = max(_FEWEST_ROWS, _LOGITS_AT_ONCE // self.model.config.vocab_size)
-        if rows <= most:
+        if live == rows <= most:
             return likeliest(self.model.logits(self.hidden), count)
-        chunks = np.arange(rows) * (total := -(-rows // most)) // rows
+        chunks = np.arange(rows) * (total := -(-live // most)) // live
         parts = (ops.select(self.hidden, chunks == chunk) for chunk in range(total))
         found = [likeliest(self.model.logits(part), count) for part in parts]
         return Candidates(*map(np.concatenate, zip(*found, strict=True)))
 
     def advance(self, parents: Integers, tokens: Integers) -> None:
+        """When only a few rows leave, copies of the last fill their places, so the pass can be repeated."""
+        rows, self.live = self.hidden.layout.tokens, len(parents)
+        if 0 < rows - self.live <= self.most_filler:
+            filled = np.minimum(np.arange(rows), self.live - 1)
+            parents, tokens = parents[filled], tokens[filled]
         self.run.reorder(parents)
         new = self.run.packed_tokens(tokens, np.ones_like(tokens))
         self.hidden = self.run.step(new, lambda new: self.model.decode(new, *self.context))

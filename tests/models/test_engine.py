@@ -2,6 +2,7 @@ import gc
 import weakref
 from contextlib import nullcontext
 from dataclasses import replace
+from functools import partial
 from unittest.mock import patch
 
 import numpy as np
@@ -84,6 +85,18 @@ def test_repeated_passes_give_the_bits_of_fresh_ones_as_the_cache_grows(kind, sh
     )
     assert repeated == fresh
     assert few < 15 < every == 80
+
+
+def test_beams_repeat_their_passes_as_they_move_and_finish():
+    model, limits = nf.Seq2Seq(CONFIG), [30, 12, 21]
+    search = partial(
+        generate, NativeEngine(model), [[1]] * 3, INPUTS, limits=limits, end=None, strategy=Strategy(beams=4)
+    )
+    with nf.Profile(), patch("numbaformer.models.rows._PYTHON_WORK", 0):
+        fresh = search()
+    with patch.object(nf.Seq2Seq, "decode", autospec=True, side_effect=nf.Seq2Seq.decode) as decode:
+        assert search() == fresh
+    assert decode.call_count == 3
 
 
 def test_a_users_own_code_and_a_recurrence_run_at_every_pass():
