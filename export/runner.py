@@ -115,8 +115,8 @@ class OnnxRows:
         self._logits = logits[:, -1].copy()
         return logits
 
-    def candidates(self, count: int) -> Candidates:
-        return best_candidates(self._logits, count)
+    def candidates(self, count: int, among: Integers | None = None) -> Candidates:
+        return best_candidates(self._logits if among is None else self._logits[among], count)
 
     def advance(self, parents: Integers, tokens: Integers) -> None:
         if not np.array_equal(parents, np.arange(len(self._mask))):

@@ -16,8 +16,10 @@ from numbaformer.errors import InputError
 
 Tokens: TypeAlias = Sequence[int] | NDArray[np.integer[Any]]
 Integers: TypeAlias = NDArray[np.int64]
+Totals: TypeAlias = NDArray[np.float64]  # of log-probabilities
 
 MOST_BEAMS = 1000
+_ROWS_A_TURN = 128  # of beams that are scored together: fewer would not repay reading the weights
 
 
 class Candidates(NamedTuple):
@@ -30,8 +32,11 @@ class Candidates(NamedTuple):
 class Rows(Protocol):
     """Sequences that are being written, with their key-value cache."""
 
-    def candidates(self, count: int) -> Candidates:
-        """The `count` likeliest next tokens of each row. `count` is at most the vocabulary's size."""
+    def candidates(self, count: int, among: Integers | None = None) -> Candidates:
+        """The `count` likeliest next tokens of each row, or of one or more given in ascending order.
+
+        `count` is at most the vocabulary's size.
+        """
 
     def advance(self, parents: Integers, tokens: Integers) -> None:
         """Make row i the old row `parents[i]` followed by `tokens[i]`.
@@ -188,8 +193,8 @@ class _Sliding:
     rows: Rows
     contexts: list[list[int]]
 
-    def candidates(self, count: int) -> Candidates:
-        return self.rows.candidates(count)
+    def candidates(self, count: int, among: Integers | None = None) -> Candidates:
+        return self.rows.candidates(count, among)
 
     def advance(self, parents: Integers, tokens: Integers) -> None:
         limit = self.engine.max_length
@@ -225,10 +230,10 @@ class _Search:
     end: int
     strategy: Strategy
 
-    def candidates(self, count: int, length: int) -> tuple[Integers, NDArray[np.float64]]:
+    def candidates(self, count: int, length: int, among: Integers | None = None) -> tuple[Integers, Totals]:
         """Candidates for the `length`-th new token, without the end token while it is too early."""
         too_early = self.end >= 0 and length <= self.strategy.min_new_tokens
-        found = self.rows.candidates(min(count + too_early, self.vocab_size))
+        found = self.rows.candidates(min(count + too_early, self.vocab_size), among)
         ids, log_probs = found.ids.astype(np.int64), found.log_probs.astype(np.float64)
         if np.isnan(log_probs).any():
             raise InputError("the model's scores are not numbers: its weights are damaged or have diverged")
@@ -246,7 +251,7 @@ class _Search:
                 written[owner].append(token)
         return [self.hypothesis(tokens, total) for tokens, total in zip(written, totals, strict=True)]
 
-    def steps(self, keys: Sequence[int]) -> Iterator[tuple[Integers, Integers, NDArray[np.float64]]]:
+    def steps(self, keys: Sequence[int]) -> Iterator[tuple[Integers, Integers, Totals]]:
         """Greedy search or sampling. Each step gives the unfinished sequences, their tokens and log-probs."""
         strategy, count = self.strategy, len(self.limits)
         sampling = strategy.temperature > 0
@@ -279,14 +284,8 @@ class _Search:
         widths = np.full(count, beams)
         owners, totals, written = np.arange(count), np.zeros(count), np.zeros((count, 0), np.int64)
         for length in range(1, int(self.limits.max()) + 1):
-            ids, log_probs = self.candidates(beams, length)
-            parents = np.repeat(np.arange(len(owners)), ids.shape[1])
-            owners, totals = owners[parents], totals[parents] + log_probs.ravel()
-            order = np.lexsort((-totals, owners))
-            ranks = np.arange(len(order)) - np.searchsorted(owners[order], owners[order])
-            chosen = order[ranks < widths[owners[order]]]
-            parents, owners, totals = parents[chosen], owners[chosen], totals[chosen]
-            tokens = ids.ravel()[chosen]
+            parents, tokens, totals = self.continuations(owners, totals, widths, length)
+            owners = owners[parents]
             written = np.column_stack([written[parents], tokens])
 
             finished = (tokens == self.end) | (length >= self.limits[owners])
@@ -304,6 +303,31 @@ class _Search:
             self.rows.advance(parents[alive], tokens[alive])
             owners, totals, written = owners[alive], totals[alive], written[alive]
         return winners
+
+    def continuations(
+        self, owners: Integers, totals: Totals, widths: Integers, length: int
+    ) -> tuple[Integers, Integers, Totals]:
+        """The parent, token and total of each sequence's best few. Rows go by owner, and then best first.
+
+        Better rows are scored first. A total can only fall, so a row that is already behind a full beam
+        of their continuations is not scored at all.
+        """
+        beams = self.strategy.beams
+        live, starts, places = np.unique(owners, return_index=True, return_inverse=True)
+        ranks, widths = np.arange(len(owners)) - starts[places], widths[live]
+        table, tokens = np.full((len(live), beams, beams), -np.inf), np.zeros((len(owners), beams), np.int64)
+        flat, turns = table.reshape(len(live), -1), ranks // -(-_ROWS_A_TURN // len(live))
+        for turn in range(turns.max() + 1):
+            bars = np.sort(flat)[places, -widths[places]] if turn else -np.inf
+            if len(rows := np.flatnonzero((turns == turn) & (totals > bars))):
+                ids, log_probs = self.candidates(beams, length, rows)
+                tokens[rows, : ids.shape[1]] = ids
+                table[places[rows], ranks[rows], : ids.shape[1]] = totals[rows, None] + log_probs
+        order = np.argsort(-flat, kind="stable")[:, :beams]
+        best = np.take_along_axis(flat, order, 1)
+        kept = (np.arange(beams) < widths[:, None]) & (best > -np.inf)
+        parents = (starts[:, None] + order // beams)[kept]
+        return parents, tokens[parents, order[kept] % beams], best[kept]
 
     def hypothesis(self, tokens: list[int], total: float) -> Hypothesis:
         ended = tokens[-1] == self.end

@@ -30,9 +30,10 @@ class RandomModel:
         self.sequences = [list(prefix) for prefix in prefixes]
         return self
 
-    def candidates(self, count):
-        self.row_counts.append(len(self.sequences))
-        return best_candidates(np.array([self.logits(sequence) for sequence in self.sequences]), count)
+    def candidates(self, count, among):
+        sequences = self.sequences if among is None else [self.sequences[row] for row in among]
+        self.row_counts.append(len(sequences))
+        return best_candidates(np.array([self.logits(sequence) for sequence in sequences]), count)
 
     def advance(self, parents, tokens):
         self.sequences = [[*self.sequences[i], int(token)] for i, token in zip(parents, tokens, strict=True)]
@@ -66,6 +67,17 @@ def test_a_result_does_not_depend_on_the_batch(strategy):
     for i, prompt in enumerate(prompts):
         alone = generate(RandomModel(6), [prompt], limits=limits[i], end=END, strategy=strategy, keys=[i])
         assert alone == [together[i]]
+
+
+@pytest.mark.parametrize(("vocab_size", "least"), [(3, 0), (12, 2)])
+def test_leaving_hopeless_beams_unscored_changes_no_result(vocab_size, least, monkeypatch):
+    prompts, strategy = [[1] * n for n in range(1, 30)], Strategy(beams=5, min_new_tokens=least)
+    every, fewer = RandomModel(vocab_size), RandomModel(vocab_size)
+    monkeypatch.setattr("numbaformer.search._ROWS_A_TURN", 1000)
+    expected = generate(every, prompts, limits=9, end=END, strategy=strategy)
+    monkeypatch.setattr("numbaformer.search._ROWS_A_TURN", 1)
+    assert generate(fewer, prompts, limits=9, end=END, strategy=strategy) == expected
+    assert sum(fewer.row_counts) < sum(every.row_counts)
 
 
 def test_greedy_search_takes_the_likeliest_token_and_reports_its_probability():

@@ -59,7 +59,7 @@ class Guessing:
         self._room = min(steps - 1, model.config.max_length - len(prompt))  # tokens that may yet be fed
         self._patience = _PATIENCE
 
-    def candidates(self, count: int) -> Candidates:
+    def candidates(self, count: int, among: Integers | None = None) -> Candidates:
         if count > _GREEDY_COUNT:
             self._patience = 0
         if self._found is None or self._found.ids.shape[1] != count:

@@ -32,12 +32,13 @@ class NativeRows:
         width, ffn_width = model.config.width, model.config.ffn_width
         self.most_filler = _PYTHON_WORK // (width * (6 * width + 2 * ffn_width)) if run.repeats else 0
 
-    def candidates(self, count: int) -> Candidates:
-        rows, live = self.hidden.layout.tokens, self.live
+    def candidates(self, count: int, among: Integers | None = None) -> Candidates:
+        rows = np.arange(self.live) if among is None else among
         most = max(_FEWEST_ROWS, _LOGITS_AT_ONCE // self.model.config.vocab_size)
-        if live == rows <= most:
+        if self.hidden.layout.tokens == len(rows) <= most:
             return likeliest(self.model.logits(self.hidden), count)
-        chunks = np.arange(rows) * (total := -(-live // most)) // live
+        chunks = np.full(self.hidden.layout.tokens, -1)
+        chunks[rows] = np.arange(len(rows)) * (total := -(-len(rows) // most)) // len(rows)
         parts = (ops.select(self.hidden, chunks == chunk) for chunk in range(total))
         found = [likeliest(self.model.logits(part), count) for part in parts]
         return Candidates(*map(np.concatenate, zip(*found, strict=True)))

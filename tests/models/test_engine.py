@@ -32,10 +32,10 @@ class Uncached:
         ]
         return self
 
-    def candidates(self, count):
+    def candidates(self, count, among):
         run = nf.Run(self.model.device)
         logits = [self.model(*(run.tokens([ids]) for ids in row)).numpy()[-1] for row in self.rows]
-        return best_candidates(np.array(logits), count)
+        return best_candidates(np.array(logits)[slice(None) if among is None else among], count)
 
     def advance(self, parents, tokens):
         rows = [self.rows[parent] for parent in parents]
@@ -139,6 +139,8 @@ def test_many_rows_find_their_candidates_a_chunk_at_a_time(monkeypatch):
     monkeypatch.setattr("numbaformer.models.rows._LOGITS_AT_ONCE", 1)
     monkeypatch.setattr("numbaformer.models.rows._FEWEST_ROWS", 4)
     np.testing.assert_allclose(rows.candidates(3), whole, atol=1e-6)
+    among = np.array([0, 2, 3, 7, 8, 10])
+    np.testing.assert_allclose(rows.candidates(3, among), np.array(whole)[:, among], atol=1e-6)
 
 
 def test_a_translator_needs_sources():
