@@ -27,12 +27,12 @@ from numbaformer.kernels.cpu.buffers import aligned_zeros
 from numbaformer.kernels.cpu.jit import machine_code
 from numbaformer.kernels.cpu.job import address_of, claim, job_type, run_task, writer
 from numbaformer.kernels.cpu.pointer import CHECKED, LINE, PointerType
-from numbaformer.kernels.cpu.primitive import INT64, Emitter, Value, primitive
+from numbaformer.kernels.cpu.primitive import Emitter, Value, primitive
 
 Job = TypeVar("Job", bound=tuple[Any, ...])
 
 # The words of a launch's plan. The job follows them, and then a counter for each worker.
-_WORKERS, _FAILED, _KERNEL, _TASKS, _SCRATCH, _SCRATCH_BYTES, _JOB = range(7)
+_WORKERS, _FAILED, _KERNEL, _TASKS, _SCRATCH, _SCRATCH_BYTES, _NEXT, _JOB = range(8)
 _HEADER = struct.Struct("q" * _JOB)
 _COUNTERS = 256
 _COUNTER_PITCH = 16  # words, so that no two counters share a pair of cache lines
@@ -41,23 +41,27 @@ _WORDS = types.CPointer(types.int64)
 GRAIN = 1 << 14  # elements of light work that are worth a task
 
 
-@primitive(lambda _: _WORDS)
-def _job_of(emitter: Emitter, plan: Value) -> Any:
-    return emitter.builder.gep(plan.code, [INT64(_JOB)])
+@primitive(lambda *_: _WORDS)
+def _further(emitter: Emitter, plan: Value, words: Value) -> Any:
+    return emitter.builder.gep(plan.code, [emitter.integer(words)])
 
 
 def _work(identity: Any, _sizes: Any, _steps: Any, plan: Any) -> None:
     """Do one worker's share of the tasks, whose rows it may still have in cache, then help the others."""
-    worker, workers, tasks = identity[0], plan[_WORKERS], plan[_TASKS]
-    scratch = plan[_SCRATCH] + worker * plan[_SCRATCH_BYTES]
-    for turn in range(workers):
-        owner = (worker + turn) % workers
-        while True:
-            task = owner * tasks // workers + claim(plan, _COUNTERS + owner * _COUNTER_PITCH)
-            if task >= (owner + 1) * tasks // workers:
-                break
-            if run_task(plan[_KERNEL], _job_of(plan), task, scratch, scratch + plan[_SCRATCH_BYTES]):
-                plan[_FAILED] = 1
+    while True:
+        worker, workers, tasks, job = identity[0], plan[_WORKERS], plan[_TASKS], _further(plan, _JOB)
+        scratch = plan[_SCRATCH] + worker * plan[_SCRATCH_BYTES]
+        for turn in range(workers):
+            owner = (worker + turn) % workers
+            while True:
+                task = owner * tasks // workers + claim(plan, _COUNTERS + owner * _COUNTER_PITCH)
+                if task >= (owner + 1) * tasks // workers:
+                    break
+                if run_task(plan[_KERNEL], job, task, scratch, scratch + plan[_SCRATCH_BYTES]):
+                    plan[_FAILED] = 1
+        if not plan[_NEXT]:
+            return
+        plan = _further(plan, plan[_NEXT])
 
 
 def quota(groups: Path = Path("/sys/fs/cgroup")) -> int | None:
@@ -84,7 +88,11 @@ class Recording:
     def _plans(self) -> tuple[NDArray[np.int64], list[tuple[int, int]], Any]:
         plans, scratch = np.stack([plan for plan, _ in self.launches]), aligned_zeros(self.scratch)
         plans[:, _SCRATCH] = address_of(scratch)
-        return plans, [(address_of(plan), int(plan[_WORKERS])) for plan in plans], scratch
+        # Launches on one thread follow each other in compiled code, and never wait for the interpreter.
+        chained = (plans[:-1, _WORKERS] == 1) & (plans[1:, _WORKERS] == 1)
+        plans[:-1, _NEXT] = chained * plans.shape[1]
+        firsts = (plans[i] for i in np.flatnonzero([True, *~chained]))
+        return plans, [(address_of(plan), int(plan[_WORKERS])) for plan in firsts], scratch
 
     def repeat(self, inputs: Iterable[tuple[NDArray[Any], NDArray[Any]]]) -> bool:
         """Overwrite each first array with the second, and launch. False if the launches need doing afresh."""
@@ -186,7 +194,7 @@ class Team:
             workers = min(desk.size, desk.most, tasks)
             if desk.scratch.size < workers * scratch:
                 desk.scratch = aligned_zeros(workers * scratch)
-            header = workers, 0, code, tasks, address_of(desk.scratch), 4 * scratch
+            header = workers, 0, code, tasks, address_of(desk.scratch), 4 * scratch, 0
             _HEADER.pack_into(desk.plan_bytes, 0, *header)
             write(desk.plan_bytes, _HEADER.size, job)
             desk.counters.fill(0)
