@@ -19,7 +19,7 @@ Integers: TypeAlias = NDArray[np.int64]
 Totals: TypeAlias = NDArray[np.float64]  # of log-probabilities
 
 MOST_BEAMS = 1000
-_ROWS_A_TURN = 128  # of beams that are scored together: fewer would not repay reading the weights
+_ROWS_A_TURN = 256  # of beams that are scored together: fewer would not repay reading the weights
 
 
 class Candidates(NamedTuple):

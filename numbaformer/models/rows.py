@@ -12,7 +12,7 @@ from numbaformer.models.seq2seq import Seq2Seq
 from numbaformer.search import Candidates, Integers, Tokens, best_candidates
 
 _LOGITS_AT_ONCE = 1 << 21  # they stay in L3
-_FEWEST_ROWS = 256  # each chunk of rows reads the weights again, which fewer would not repay
+_FEWEST_ROWS = 512  # each chunk of rows reads the weights again, which fewer would not repay
 _PYTHON_WORK = 1 << 23  # multiply-adds that take about half as long as the Python of one block
 _MOST_ON_DEVICE = 64  # the kernel's work grows with the count; past this, sorting on the host is cheaper
 
