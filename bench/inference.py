@@ -90,6 +90,21 @@ def int8_costs(data: Path, scratch: Path) -> dict[str, dict[str, float]]:
     }
 
 
+def guessing_gains(prompts: list[str], threads: int) -> list[float]:
+    """For each prompt, float32's speed over its speed with no guesses, in one turn each."""
+    both = (
+        Side("", "float32", inference_sides.ours, ("generate", GPT2, "float32", threads)),
+        Side("", "float32", inference_sides.without_guesses, (threads,)),
+    )
+    gains = []
+    for prompt in [PROMPT, *prompts]:  # the first warms up
+        (guessed, found), (plain, expected) = (timed(side, [prompt]) for side in both)
+        if found != expected:
+            raise SystemExit(f"guessing changed what follows {prompt!r}")
+        gains.append(round(plain / guessed, 2))
+    return gains[1:]
+
+
 def print_race(job: str, results: list[dict[str, Any]]) -> None:
     ours = {each["precision"]: each["per_second"] for each in results if each["side"] == "numbaformer"}
     for each in results:
@@ -101,7 +116,7 @@ def print_race(job: str, results: list[dict[str, Any]]) -> None:
 
 
 def main() -> None:
-    parser, jobs = sides.parser(__doc__), [*LEAST_AGREEMENT, "int8"]
+    parser, jobs = sides.parser(__doc__), [*LEAST_AGREEMENT, "int8", "guessing"]
     parser.add_argument("data", type=Path)
     parser.add_argument("translator", type=Path)
     parser.add_argument("--only", nargs="+", choices=jobs, default=jobs)
@@ -122,6 +137,9 @@ def main() -> None:
         for job in options.only:
             if job == "int8":
                 results[job] = int8_costs(options.data, scratch)
+                print(results[job])
+            elif job == "guessing":
+                results[job] = guessing_gains(sources[:10] + texts["embed"][:10], options.threads)
                 print(results[job])
             else:
                 entrants = inference_sides.prepare(job, options.translator, scratch, options.threads)

@@ -4,6 +4,7 @@ from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
+from unittest.mock import patch
 
 import numpy as np
 
@@ -53,6 +54,7 @@ def prepare(job: str, translator: Path, scratch: Path, threads: int) -> list[Sid
     else:
         from ctranslate2.converters import TransformersConverter
 
+        found.append(Side("numbaformer, no guesses", "float32", without_guesses, (threads,)))
         TransformersConverter(GPT2).convert(str(folder / "peer"))
         found += [
             Side("CTranslate2", each, generator, (folder / "peer", out, each, threads)) for each in precisions
@@ -68,6 +70,11 @@ def ours(job: str, model: Any, precision: str, threads: int) -> Any:
         else dict.fromkeys(("min_new_tokens", "max_new_tokens"), NEW_TOKENS)
     )
     return pipe.embed if job == "embed" else partial(pipe.predict, **options)
+
+
+def without_guesses(threads: int) -> Any:
+    generate = ours("generate", GPT2, "float32", threads)
+    return patch("numbaformer.models.engine.repays_guessing", lambda *_: False)(generate)
 
 
 def sorted_batches(graph: Path, vocabulary: Path, threads: int) -> Any:
