@@ -237,10 +237,14 @@ class _Search:
         ids, log_probs = found.ids.astype(np.int64), found.log_probs.astype(np.float64)
         if np.isnan(log_probs).any():
             raise InputError("the model's scores are not numbers: its weights are damaged or have diverged")
-        if too_early:
-            kept = np.argsort(ids == self.end, axis=1, kind="stable")[:, : max(ids.shape[1] - 1, 1)]
-            return np.take_along_axis(ids, kept, axis=1), np.take_along_axis(log_probs, kept, axis=1)
-        return ids, log_probs
+        width = max(ids.shape[1] - too_early, 1)
+        if too_early and (ends := ids == self.end).any():
+            kept = np.argsort(ends, axis=1, kind="stable")
+            ids, log_probs = (
+                np.take_along_axis(ids, kept, axis=1),
+                np.take_along_axis(log_probs, kept, axis=1),
+            )
+        return ids[:, :width], log_probs[:, :width]
 
     def token_by_token(self, keys: Sequence[int]) -> list[Hypothesis]:
         written: list[list[int]] = [[] for _ in keys]
@@ -260,13 +264,13 @@ class _Search:
         owners = np.arange(count)  # the sequence of each row
         for length in range(1, int(self.limits.max()) + 1):
             ids, log_probs = self.candidates(width, length)
-            choices = np.zeros(len(owners), np.int64)
+            chosen: tuple[Any, Any] = slice(None), 0
             if sampling:
-                choices = _draw(log_probs, strategy, np.array([generators[i].random() for i in owners]))
-            every_row = np.arange(len(owners))
-            tokens = ids[every_row, choices]
-            yield owners, tokens, log_probs[every_row, choices]
-            alive = np.flatnonzero((tokens != self.end) & (length < self.limits[owners]))
+                uniform = np.array([generators[i].random() for i in owners])
+                chosen = np.arange(len(owners)), _draw(log_probs, strategy, uniform)
+            tokens = ids[chosen]
+            yield owners, tokens, log_probs[chosen]
+            (alive,) = ((tokens != self.end) & (length < self.limits[owners])).nonzero()
             if len(alive) == 0:
                 break
             self.rows.advance(alive, tokens[alive])

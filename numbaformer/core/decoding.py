@@ -12,6 +12,7 @@ from numbaformer.errors import InputError
 from numbaformer.kernels.protocol import Buffer, Columns, Spans
 
 _SPARE_STEPS = 32  # of a sequence's list of rows, whose shape then seldom changes
+_SPARE_ROWS = 256  # of all the lists together, so that a few sequences have more
 
 
 class Decoding(Run):
@@ -65,9 +66,8 @@ class Decoding(Run):
         if self._moving:
             self._capacity = 2 * self._logged
         if layout.reach > self._histories.shape[1]:
-            self._histories = np.pad(
-                self._histories, ((0, 0), (0, layout.reach + _SPARE_STEPS - self._histories.shape[1]))
-            )
+            room = layout.reach + max(_SPARE_STEPS, _SPARE_ROWS // len(lengths))
+            self._histories = np.pad(self._histories, ((0, 0), (0, room - self._histories.shape[1])))
         self._histories[np.repeat(np.arange(len(lengths)), lengths), layout.host_positions] = new_rows
         count, room = self._histories.shape
         self._new_rows, self._key_rows = map(self.backend.stage, (new_rows, self._histories.ravel()))
@@ -102,13 +102,10 @@ class Decoding(Run):
         state = self._states[self._state(project, width, layout)]
         if len(memory) != self._first_batch or state.shape[0] != memory.tokens:
             raise InputError("the memory must have a sequence for each of the first batch's, and not change")
-        return state, self._spans_in(memory)
-
-    def _spans_in(self, memory: Layout) -> Spans:
         if memory not in self._memory_spans:
             starts, lengths = memory.starts[self._origins], memory.lengths[self._origins]
             self._memory_spans[memory] = stage_spans(self.backend, starts, lengths)
-        return self._memory_spans[memory]
+        return state, self._memory_spans[memory]
 
     def _log(self, width: int, layout: Layout) -> Columns:
         backend = self.backend

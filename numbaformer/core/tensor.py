@@ -70,10 +70,6 @@ class Tokens:
         self.segments: Integers | None = None  # 1 in the second text of a pair
         self.limit = UNLIMITED  # the shortest table that the ids have been checked against
 
-    def within(self, ids: int, positions: int) -> bool:
-        """Whether they would pass the checks against tables of these lengths."""
-        return 0 <= self.ids.min() <= self.ids.max() < ids and self.layout.reach <= positions
-
     def check_below(self, limit: int, what: str, among: str) -> None:
         self.limit = min(self.limit, limit)
         if len(self.ids) and (self.ids.min() < 0 or self.ids.max() >= limit):

@@ -8,11 +8,13 @@ stays the same, a pass is recorded, and repeated with new indices.
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from numbaformer import nn
 from numbaformer.core.decoding import Decoding
-from numbaformer.core.layout import Layout
+from numbaformer.core.layout import Integers, Layout
 from numbaformer.core.tensor import Tensor, Tokens
-from numbaformer.kernels.protocol import Buffer
+from numbaformer.kernels.protocol import Buffer, Spans
 from numbaformer.models.language_model import LanguageModel
 from numbaformer.models.own import made_of
 from numbaformer.models.seq2seq import Seq2Seq
@@ -32,51 +34,76 @@ class _Pass(NamedTuple):
 
     recording: Any
     limits: tuple[int, int]  # the shortest tables that its ids and its positions were checked against
-    memories: list[Layout]
-    indices: list[Buffer]
+    ids: Buffer
+    layout: Layout
+    cache_indices: tuple[Buffer, Buffer, Buffer]  # the new rows, every sequence's rows, and their spans
+    memories: dict[Layout, Spans]
     result: Buffer
 
 
 class Repeating(Decoding):
-    """With a model that is not `repeatable`, or a back end that cannot record, every pass is made afresh."""
+    """With a model that is not `repeatable`, or a back end that cannot record, every pass is made afresh.
+
+    Only the CPU records, and its buffers are arrays, so new indices are written straight into them.
+    """
 
     def __init__(self, device: str, precision: str, reserve: int, repeatable: bool) -> None:
         super().__init__(device, precision, reserve)
-        self._record = getattr(self.backend, "record", None) if repeatable else None
-        self.repeats = self._record is not None
+        self.record_launches = getattr(self.backend, "record", None) if repeatable else None
         self._counts: dict[str, int] = {}  # of sequences, in the last pass of each precision
         self._recorded: dict[str, _Pass] = {}
 
-    def step(self, tokens: Tokens, forward: Callable[[Tokens], Tensor]) -> Tensor:
-        """`forward(tokens)`, for one new token a sequence. The next step may overwrite the result."""
-        precision, count = self.backend.precision, len(tokens.layout)
-        steady, self._counts[precision] = self._counts.get(precision) == count, count
-        if self._moving:
-            self._recorded.clear()
-        if steady and (result := self._repeated(tokens)):
+    def step(self, ids: Integers, forward: Callable[[Tokens], Tensor]) -> Tensor:
+        """`forward` on one new token a sequence. The next step may overwrite the result."""
+        precision, count = self.backend.precision, len(ids)
+        steady, self._counts[precision] = self._counts.get(precision, count) == count, count
+        if steady and (result := self._repeated(ids)):
             return result
         self._recorded.pop(precision, None)
-        if self._record is None or self._moving or not steady:
+        tokens = self.packed_tokens(ids, np.ones(count, np.int64))
+        if self._moving:
+            self._recorded.clear()
+        if self.record_launches is None or self._moving or not steady:
             return forward(tokens)
-        with self._record() as recording:
+        with self.record_launches() as recording:
             result = forward(tokens)
-        limits, memories = (tokens.limit, tokens.layout.limit), list(self._memory_spans)
-        indices = self._indices(tokens, memories)
-        self._recorded[precision] = _Pass(recording, limits, memories, indices, result.data)
+        limits, cache = (
+            (tokens.limit, tokens.layout.limit),
+            (self._new_rows, self._key_rows, self._spans.bounds),
+        )
+        self._recorded[precision] = _Pass(
+            recording, limits, tokens.indices.values, tokens.layout, cache, self._memory_spans, result.data
+        )
         return result
 
-    def _repeated(self, tokens: Tokens) -> Tensor | None:
-        """The recorded scratch memory is enough: a sequence continues a recorded one, and has its memory."""
-        last = self._recorded.get(self.backend.precision)
-        if last is None or not tokens.within(*last.limits):
-            return None
-        pairs = list(zip(last.indices, self._indices(tokens, last.memories), strict=True))
-        if any(old.shape != new.shape for old, new in pairs) or not last.recording.repeat(pairs):
-            return None
-        self._calls = len(self._states)
-        return Tensor(self, tokens.layout, last.result)
+    def _repeated(self, ids: Integers) -> Tensor | None:
+        """The recorded scratch memory is enough: a sequence continues a recorded one, and has its memory.
 
-    def _indices(self, tokens: Tokens, memories: list[Layout]) -> list[Buffer]:
-        rows = self._new_rows, self._key_rows, self._spans.bounds
-        spans = (self._spans_in(memory).bounds for memory in memories)
-        return [tokens.indices.values, tokens.layout.positions.values, *rows, *spans]
+        The weights have just flushed the processor's cache, so each different NumPy call costs dearly.
+        """
+        last, past, (count, room) = (
+            self._recorded.get(self.backend.precision),
+            self._lengths,
+            self._histories.shape,
+        )
+        if last is None or past is None or not last.recording.is_current():
+            return None
+        (new_rows, key_rows, spans), listed = last.cache_indices, ids.tolist()
+        if not (
+            len(listed) == count == len(new_rows)
+            and len(key_rows) == count * room
+            and self._logged + count <= self._capacity
+            and 0 <= min(listed) <= max(listed) < last.limits[0]
+            and max(past.tolist()) < min(room, last.limits[1])
+        ):
+            return None
+        rows = np.arange(count)
+        last.ids[:], last.layout.positions.values[:] = ids, past
+        new_rows[:] = self._histories[rows, past] = rows + self._logged
+        key_rows[:] = self._histories.ravel()
+        spans[:, 1] = self._lengths = past + 1
+        for memory, own in last.memories.items():
+            own.bounds[:] = memory.spans.bounds[self._origins]
+        self._logged += count
+        last.recording.repeat()
+        return Tensor(self, last.layout, last.result)

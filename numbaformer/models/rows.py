@@ -8,13 +8,13 @@ from numbaformer import ops
 from numbaformer.core.tensor import Tensor
 from numbaformer.models.language_model import LanguageModel
 from numbaformer.models.repeating import Repeating
+from numbaformer.models.scoring import Scorer
 from numbaformer.models.seq2seq import Seq2Seq
-from numbaformer.search import Candidates, Integers, Tokens, best_candidates
+from numbaformer.search import Candidates, Integers, Tokens
 
 _LOGITS_AT_ONCE = 1 << 21  # they stay in L3
 _FEWEST_ROWS = 512  # each chunk of rows reads the weights again, which fewer would not repay
 _PYTHON_WORK = 1 << 23  # multiply-adds that take about half as long as the Python of one block
-_MOST_ON_DEVICE = 64  # the kernel's work grows with the count; past this, sorting on the host is cheaper
 
 
 class NativeRows:
@@ -30,17 +30,18 @@ class NativeRows:
         self.hidden = ops.pool(model.decode(run.tokens(prefixes), *self.context), "last")
         self.live = len(prefixes)  # any further rows of `hidden` are filler
         width, ffn_width = model.config.width, model.config.ffn_width
-        self.most_filler = _PYTHON_WORK // (width * (6 * width + 2 * ffn_width)) if run.repeats else 0
+        self.most_filler = _PYTHON_WORK // (width * (6 * width + 2 * ffn_width)) if run.record_launches else 0
+        self.likeliest = Scorer(model, run.record_launches)
 
     def candidates(self, count: int, among: Integers | None = None) -> Candidates:
-        rows = np.arange(self.live) if among is None else among
         most = max(_FEWEST_ROWS, _LOGITS_AT_ONCE // self.model.config.vocab_size)
-        if self.hidden.layout.tokens == len(rows) <= most:
-            return likeliest(self.model.logits(self.hidden), count)
+        if self.hidden.layout.tokens == (self.live if among is None else len(among)) <= most:
+            return self.likeliest(self.hidden, count)
+        rows = np.arange(self.live) if among is None else among
         chunks = np.full(self.hidden.layout.tokens, -1)
         chunks[rows] = np.arange(len(rows)) * (total := -(-len(rows) // most)) // len(rows)
         parts = (ops.select(self.hidden, chunks == chunk) for chunk in range(total))
-        found = [likeliest(self.model.logits(part), count) for part in parts]
+        found = [self.likeliest(part, count) for part in parts]
         return Candidates(*map(np.concatenate, zip(*found, strict=True)))
 
     def advance(self, parents: Integers, tokens: Integers) -> None:
@@ -50,14 +51,4 @@ class NativeRows:
             filled = np.minimum(np.arange(rows), self.live - 1)
             parents, tokens = parents[filled], tokens[filled]
         self.run.reorder(parents)
-        new = self.run.packed_tokens(tokens, np.ones_like(tokens))
-        self.hidden = self.run.step(new, lambda new: self.model.decode(new, *self.context))
-
-
-def likeliest(logits: Tensor, count: int) -> Candidates:
-    if count > _MOST_ON_DEVICE:
-        return best_candidates(logits.numpy(), count)
-    backend, shape = logits.run.backend, (logits.data.shape[0], count)
-    ids, log_probs = backend.empty(shape, np.int32), backend.empty(shape, np.float32)
-    backend.best_candidates(logits.data, ids, log_probs)
-    return Candidates(backend.download(ids), backend.download(log_probs))
+        self.hidden = self.run.step(tokens, lambda new: self.model.decode(new, *self.context))

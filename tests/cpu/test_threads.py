@@ -28,6 +28,21 @@ assert not {name for other in found for name in other if other[name] != found[0]
     python(PRELUDE + code, NUMBA_NUM_THREADS=7, OMP_WAIT_POLICY="passive", NUMBA_THREADING_LAYER=layer)
 
 
+@pytest.mark.parametrize("layer", ["default", "workqueue"])
+def test_repeated_launches_wait_for_each_other_with_more_threads_than_processors(python, layer):
+    code = """
+import numbaformer as nf
+from numbaformer.models.engine import NativeEngine
+from numbaformer.search import generate
+model = nf.LanguageModel(nf.Config(vocab_size=2000, width=256, heads=4, ffn_width=1024, decoder_layers=2))
+def written(threads):
+    get_backend().set_threads(threads)
+    return generate(NativeEngine(model), [[1, 2], [3]], limits=20, end=None)
+assert written(1) == written(2) == written(7)
+"""
+    python(PRELUDE + code, NUMBA_NUM_THREADS=7, OMP_WAIT_POLICY="passive", NUMBA_THREADING_LAYER=layer)
+
+
 def test_python_threads_may_launch_at_once_under_the_workqueue_layer(python):
     code = """
 from concurrent.futures import ThreadPoolExecutor

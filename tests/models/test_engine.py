@@ -96,7 +96,20 @@ def test_beams_repeat_their_passes_as_they_move_and_finish():
         fresh = search()
     with patch.object(nf.Seq2Seq, "decode", autospec=True, side_effect=nf.Seq2Seq.decode) as decode:
         assert search() == fresh
-    assert decode.call_count == 3
+    assert decode.call_count == 2
+
+
+def test_a_repeated_pass_is_scored_again_without_python_until_the_count_changes():
+    model = nf.LanguageModel(CONFIG)
+    strategy = Strategy(min_new_tokens=10)  # until then, a second candidate stands in for the end
+    search = partial(generate, NativeEngine(model), INPUTS, limits=20, end=69, strategy=strategy)
+    with nf.Profile():
+        fresh = search()
+    with patch.object(
+        nf.LanguageModel, "logits", autospec=True, side_effect=nf.LanguageModel.logits
+    ) as logits:
+        assert search() == fresh
+    assert logits.call_count == 3
 
 
 def test_a_users_own_code_and_a_recurrence_run_at_every_pass():

@@ -65,14 +65,14 @@ def test_an_end_token_that_comes_too_early_is_passed_over(passes):
 
 @pytest.mark.parametrize(("every", "gives_up"), [(1, True), (11, False)])
 def test_wrong_guesses_are_dropped_and_too_many_end_the_guessing(every, gives_up, passes, monkeypatch):
-    likeliest = guessing.likeliest
+    likeliest = guessing.Scorer.__call__
 
-    def mistaken(logits, count):
-        found = likeliest(logits, count)
-        wrong = logits.run.backend.precision == "int8" and passes.count("int8") % every == 0
+    def mistaken(scorer, hidden, count):
+        found = likeliest(scorer, hidden, count)
+        wrong = hidden.run.backend.precision == "int8" and passes.count("int8") % every == 0
         return found._replace(ids=(found.ids + wrong) % CONFIG.vocab_size)
 
-    monkeypatch.setattr(guessing, "likeliest", mistaken)
+    monkeypatch.setattr(guessing.Scorer, "__call__", mistaken)
     written(nf.LanguageModel(CONFIG), 100)
     assert passes.count("int8") == 12 if gives_up else passes.count("int8") > 80
 

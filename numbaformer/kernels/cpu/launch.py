@@ -10,7 +10,7 @@ import os
 import struct
 import threading
 import time
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from functools import cached_property
 from pathlib import Path
@@ -25,17 +25,17 @@ from numpy.typing import NDArray
 from numbaformer.errors import InputError
 from numbaformer.kernels.cpu.buffers import aligned_zeros
 from numbaformer.kernels.cpu.jit import machine_code
-from numbaformer.kernels.cpu.job import address_of, claim, job_type, run_task, writer
+from numbaformer.kernels.cpu.job import add_to, address_of, job_type, poll, run_task, writer
 from numbaformer.kernels.cpu.pointer import CHECKED, LINE, PointerType
 from numbaformer.kernels.cpu.primitive import Emitter, Value, primitive
 
 Job = TypeVar("Job", bound=tuple[Any, ...])
 
-# The words of a launch's plan. The job follows them, and then a counter for each worker.
+# The words of a launch's plan. The job follows them, then a count of finished tasks, and one for each worker.
 _WORKERS, _FAILED, _KERNEL, _TASKS, _SCRATCH, _SCRATCH_BYTES, _NEXT, _JOB = range(8)
 _HEADER = struct.Struct("q" * _JOB)
-_COUNTERS = 256
 _COUNTER_PITCH = 16  # words, so that no two counters share a pair of cache lines
+_FINISHED, _COUNTERS = 256 - _COUNTER_PITCH, 256
 _WORDS = types.CPointer(types.int64)
 
 GRAIN = 1 << 14  # elements of light work that are worth a task
@@ -47,20 +47,27 @@ def _further(emitter: Emitter, plan: Value, words: Value) -> Any:
 
 
 def _work(identity: Any, _sizes: Any, _steps: Any, plan: Any) -> None:
-    """Do one worker's share of the tasks, whose rows it may still have in cache, then help the others."""
+    """Do one worker's share of the tasks, whose rows it may still have in cache, then help the others.
+
+    If another plan follows, the worker waits for this one's tasks, and never for a thread that has not begun.
+    """
     while True:
         worker, workers, tasks, job = identity[0], plan[_WORKERS], plan[_TASKS], _further(plan, _JOB)
-        scratch = plan[_SCRATCH] + worker * plan[_SCRATCH_BYTES]
+        scratch, finished = plan[_SCRATCH] + worker * plan[_SCRATCH_BYTES], 0
         for turn in range(workers):
             owner = (worker + turn) % workers
             while True:
-                task = owner * tasks // workers + claim(plan, _COUNTERS + owner * _COUNTER_PITCH)
+                task = owner * tasks // workers + add_to(plan, _COUNTERS + owner * _COUNTER_PITCH, 1)
                 if task >= (owner + 1) * tasks // workers:
                     break
                 if run_task(plan[_KERNEL], job, task, scratch, scratch + plan[_SCRATCH_BYTES]):
                     plan[_FAILED] = 1
+                finished += 1
         if not plan[_NEXT]:
             return
+        finished += add_to(plan, _FINISHED, finished)
+        while finished < tasks:
+            finished = poll(plan, _FINISHED)
         plan = _further(plan, plan[_NEXT])
 
 
@@ -78,37 +85,29 @@ class Recording:
     """Launches that can be made again, on whatever their buffers then hold, with almost no Python."""
 
     def __init__(self) -> None:
-        self.launches: list[
-            tuple[NDArray[np.int64], Any]
-        ] = []  # each plan, and the job that keeps its buffers
-        self.scratch = 0  # elements that the hungriest of them needs
+        self.launches: list[tuple[NDArray[np.int64], Any]] = []  # plans, and jobs that keep their buffers
         self.threads = TEAM.size
 
     @cached_property
-    def _plans(self) -> tuple[NDArray[np.int64], list[tuple[int, int]], Any]:
-        plans, scratch = np.stack([plan for plan, _ in self.launches]), aligned_zeros(self.scratch)
-        plans[:, _SCRATCH] = address_of(scratch)
-        # Launches on one thread follow each other in compiled code, and never wait for the interpreter.
-        chained = (plans[:-1, _WORKERS] == 1) & (plans[1:, _WORKERS] == 1)
-        plans[:-1, _NEXT] = chained * plans.shape[1]
-        firsts = (plans[i] for i in np.flatnonzero([True, *~chained]))
-        return plans, [(address_of(plan), int(plan[_WORKERS])) for plan in firsts], scratch
+    def _chain(self) -> tuple[NDArray[np.int64], int, Any]:
+        """Plans that each lead to the next, so the threads are started once; their workers; their scratch."""
+        plans = np.stack([plan for plan, _ in self.launches])
+        plans[0, _WORKERS] = workers = int(plans[:, _WORKERS].max())
+        scratch = aligned_zeros(workers * int(plans[:, _SCRATCH_BYTES].max()) // 4)
+        plans[:, _SCRATCH], plans[:-1, _NEXT] = address_of(scratch), plans.shape[1]
+        return plans, workers, scratch
 
-    def repeat(self, inputs: Iterable[tuple[NDArray[Any], NDArray[Any]]]) -> bool:
-        """Overwrite each first array with the second, and launch. False if the launches need doing afresh."""
-        desk = TEAM.seat.desk()
-        if desk.size != self.threads or TEAM.listeners:
-            return False
-        for recorded, new in inputs:
-            recorded[...] = new
-        plans, starts, _ = self._plans
-        plans[:, _COUNTERS::_COUNTER_PITCH] = 0
-        with desk.lock:
-            for address, workers in starts:
-                TEAM.start(address, workers)
+    def is_current(self) -> bool:
+        """False if the launches need doing afresh: for another count of threads, or under the profiler."""
+        return TEAM.size == self.threads and not TEAM.listeners
+
+    def repeat(self) -> None:
+        plans, workers, _ = self._chain
+        plans[:, _FINISHED::_COUNTER_PITCH] = 0
+        with TEAM.seat.desk().lock:
+            TEAM.start(address_of(plans), workers)
         if CHECKED and plans[:, _FAILED].any():
             raise IndexError("a repeated kernel reached outside a buffer")
-        return True
 
 
 class Desk:
@@ -166,7 +165,7 @@ class Team:
 
     @cached_property
     def _parallel_for(self) -> Any:
-        """What `prange` itself calls, in whichever threading layer Numba chose."""
+        """What `prange` calls, in whichever threading layer Numba chose. Its size is a plan's first word."""
         numba.get_num_threads()  # starts the layer
         signature = ctypes.CFUNCTYPE(None, *[ctypes.c_void_p] * 5, *[ctypes.c_size_t] * 2, ctypes.c_int)
         return signature(llvmlite.binding.address_of_symbol("numba_parallel_for"))
@@ -200,7 +199,6 @@ class Team:
             desk.counters.fill(0)
             if self._recordings and (recording := self._recordings.get(threading.get_ident())):
                 recording.launches.append((desk.plan.copy(), job))
-                recording.scratch = max(recording.scratch, workers * scratch)
             start = time.perf_counter()
             self.start(desk.plan_address, workers)
             for listener in self.listeners:
@@ -225,7 +223,7 @@ class Kernel(Generic[Job]):
         job = job_type(function.__annotations__["job"])
         self.function = function
         self.arguments = job, types.int64, PointerType(types.float32)
-        assert _JOB + len(job.format) <= _COUNTERS
+        assert _JOB + len(job.format) <= _FINISHED
 
     @cached_property
     def _write(self) -> Callable[..., None]:

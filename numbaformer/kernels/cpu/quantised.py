@@ -47,7 +47,14 @@ from numbaformer.kernels.cpu.pointer import (
 )
 from numbaformer.kernels.cpu.quantised_panels import quantised_panels
 from numbaformer.kernels.cpu.steps import TURN
-from numbaformer.kernels.cpu.streams import STREAMED, SUMS, panels_at, stream_width, task_columns
+from numbaformer.kernels.cpu.streams import (
+    STREAMED,
+    SUMS,
+    panels_at,
+    read_streams,
+    stream_width,
+    task_columns,
+)
 from numbaformer.kernels.cpu.target import COLUMNS, ROWS
 from numbaformer.kernels.cpu.tile import (
     ROW,
@@ -200,7 +207,7 @@ def stream_quads(job: QuantisedJob, task: int, scratch: Floats) -> None:
                 record, sums = _record(job, scratch, row, group), scratch + row * SUMS
                 products = load_column(as_integers(record) + _START, STREAMED, 0)
                 for k in range(QUADS):
-                    weights = load(job.panels + (group * _WORDS + k * COLUMNS), STREAMED, at)
+                    weights = read_streams(job.panels + (group * _WORDS + k * COLUMNS), at)
                     products = accumulate_quads(
                         load_column(as_integers(record) + k, ROW, 0), weights, products
                     )

@@ -11,9 +11,9 @@ from numbaformer.kernels.cpu.launch import Kernel, pieces
 from numbaformer.kernels.cpu.moves import round_up
 from numbaformer.kernels.cpu.multiply import HASHES, LEFT, MultiplyJob, bias_at, results_of, write_rows
 from numbaformer.kernels.cpu.operands import Words, pack_across
-from numbaformer.kernels.cpu.pointer import Floats, as_bits, load, load_column, store
-from numbaformer.kernels.cpu.target import COLUMNS
-from numbaformer.kernels.cpu.tile import ROW, TileType
+from numbaformer.kernels.cpu.pointer import Floats, as_bits, load, load_column, prefetch, store
+from numbaformer.kernels.cpu.target import COLUMNS, TUNING
+from numbaformer.kernels.cpu.tile import ROW, Tile, TileType
 
 STREAMS = 4
 STREAMED = TileType(STREAMS, COLUMNS)  # one row's sums, for a panel of each stream
@@ -43,6 +43,13 @@ def panels_at(column: int, width: int, end: int, words: int) -> tuple[int, int, 
 
 
 @inline
+def read_streams(place: Words, offsets: tuple[int, int, int, int]) -> Tile:
+    if TUNING.streams_ahead:
+        prefetch(place + TUNING.streams_ahead, STREAMED, offsets)
+    return load(place, STREAMED, offsets)
+
+
+@inline
 def _multiply_streams(job: MultiplyJob, task: int, scratch: Floats, spare: Words) -> None:
     first, step, hashes = task * job.blocks.columns, per_word(spare), as_bits(scratch + HASHES)
     end = min(first + job.blocks.columns, job.columns)
@@ -61,7 +68,7 @@ def _multiply_streams(job: MultiplyJob, task: int, scratch: Floats, spare: Words
                     sums = load(scratch + row * SUMS, STREAMED, COLUMNS)
                     for k in range(begin, min(begin + _STEPS, words)):
                         x = load_column(left + (row * stride + k), ROW, 0)
-                        sums = accumulate(x, load(panels + k * COLUMNS, STREAMED, at), sums)
+                        sums = accumulate(x, read_streams(panels + k * COLUMNS, at), sums)
                     store(scratch + row * SUMS, sums, COLUMNS)
             results = results_of(job, job.out, 0, start, depth)
             for row in range(job.rows):

@@ -15,9 +15,12 @@ class Tuning(NamedTuple):
     block_rows: int  # block_rows x block_depth of the left operand stays in L2, beside two panels
     block_depth: int
     strips: bool = False  # whether a wide float32 product copies its left operand, into strips of `rows` rows
+    streams_ahead: int = 0  # how far ahead a product with few rows prefetches its weights, if it does
 
 
-AVX512 = Tuning(lanes=16, rows=6, columns=64, attention_rows=8, block_rows=264, block_depth=384)
+AVX512 = Tuning(
+    lanes=16, rows=6, columns=64, attention_rows=8, block_rows=264, block_depth=384, streams_ahead=512
+)
 AVX2 = Tuning(lanes=8, rows=6, columns=16, attention_rows=4, block_rows=96, block_depth=384, strips=True)
 NEON = Tuning(lanes=4, rows=4, columns=16, attention_rows=8, block_rows=192, block_depth=256)
 
