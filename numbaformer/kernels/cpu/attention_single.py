@@ -3,7 +3,9 @@
 import math
 from typing import NamedTuple
 
-from numbaformer.kernels.cpu.attention_blocks import LOWEST, AttentionJob, attention_job, exp, key_range
+import numpy as np
+
+from numbaformer.kernels.cpu.attention_blocks import LOWEST, AttentionJob, Bias, attention_job, exp, key_range
 from numbaformer.kernels.cpu.jit import inline
 from numbaformer.kernels.cpu.launch import TEAM, Kernel, pieces, rows_per_task
 from numbaformer.kernels.cpu.moves import corner, round_up
@@ -25,6 +27,7 @@ _FEATURES = min(32, 4 * LANES)  # of a head, at a time
 _PART = TileType(1, _FEATURES)
 _THREAD_TASKS = 8  # where there are so many sequences, a task takes whole ones
 _KEYS_AHEAD = 64  # of the next sequence, that are fetched early
+_TASK_KEYS = 1 << 17  # features. With their values they stay in L2
 
 
 class SingleJob(NamedTuple):
@@ -32,6 +35,7 @@ class SingleJob(NamedTuple):
     heads: int  # of all the sequences
     task_heads: int
     room: int  # in scratch memory, for a head's scores
+    key_width: int
 
     def flop(self) -> float:
         return self.attention.flop()
@@ -61,33 +65,39 @@ def _find_rows(job: AttentionJob, sequence: int, rows: Integers) -> tuple[int, i
 
 
 @inline
-def _prefetch_keys(job: AttentionJob, sequence: int, rows: Integers, count: int) -> None:
-    """A cache's rows lie far apart, where the processor cannot guess them. Beams share many with `rows`."""
+def _prefetch_key(job: AttentionJob, row: int, begin: int, end: int) -> None:
+    """A cache's rows lie far apart, where the processor cannot guess them."""
+    for column in range(begin, end, _FEATURES):
+        prefetch(corner(job.keys, row, column), _PART)
+
+
+@inline
+def _prefetch_keys(job: AttentionJob, sequence: int, width: int, rows: Integers, count: int) -> None:
+    """Beams share many with `rows`, which have just been read."""
     key_row, begin, seen = _seen(job, sequence)
     for j in range(min(seen, _KEYS_AHEAD)):
         row = _row(job, key_row + begin + j)
         if j >= count or row != rows[j]:
-            for column in range(0, job.heads // job.group * job.head_size, _FEATURES):
-                prefetch(corner(job.keys, row, column), _PART)
+            _prefetch_key(job, row, 0, width)
 
 
 @inline
-def _score(
-    job: AttentionJob, sequence: int, head: int, begin: int, count: int, rows: Integers, scores: Floats
-) -> None:
-    size, bias, row = job.head_size, job.bias, job.query_spans[2 * sequence]
+def _score(job: AttentionJob, query: Floats, column: int, count: int, rows: Integers, scores: Floats) -> None:
+    size = job.head_size
     for i in range(0, size, _FEATURES):
-        query = load_part(corner(job.queries, row, head * size + i), _PART, size - i) * job.scale
-        column = head // job.group * size + i
+        part = load_part(query + i, _PART, size - i) * job.scale
         for j in range(count):
-            score = lane_sum(query * load_part(corner(job.keys, rows[j], column), _PART, size - i))
+            score = lane_sum(part * load_part(corner(job.keys, rows[j], column + i), _PART, size - i))
             scores[j] = score + scores[j] if i else score
-            prefetch(corner(job.values, rows[j], column), _PART)
-    if bias.data:
-        own = bias.data + (sequence * bias.per_sequence + head * bias.per_head + begin * bias.per_key)
-        for j in range(count):
-            scores[j] += own[j * bias.per_key]
+            prefetch(corner(job.values, rows[j], column + i), _PART)
     store(scores + count, full(-math.inf, VECTOR))
+
+
+@inline
+def _add_bias(bias: Bias, sequence: int, head: int, begin: int, count: int, scores: Floats) -> None:
+    own = bias.data + (sequence * bias.per_sequence + head * bias.per_head + begin * bias.per_key)
+    for j in range(count):
+        scores[j] += own[j * bias.per_key]
 
 
 @inline
@@ -106,46 +116,57 @@ def _exponentiate(scores: Floats, count: int) -> tuple[float, float]:
 
 @inline
 def _mix(
-    job: AttentionJob, row: int, head: int, count: int, rows: Integers, weights: Floats, total: float
+    job: AttentionJob, out: Floats, column: int, count: int, rows: Integers, weights: Floats, total: float
 ) -> None:
-    size = job.head_size
+    size, share = job.head_size, np.float32(1) / total if total != 0 else total
     for i in range(0, size, _FEATURES):
-        sums, column = full(0.0, _PART), head // job.group * size + i
+        sums = full(0.0, _PART)
         for j in range(count):
-            sums += load_part(corner(job.values, rows[j], column), _PART, size - i) * weights[j]
-        store_part(corner(job.out, row, head * size + i), sums / total if total != 0 else sums, size - i)
+            sums += load_part(corner(job.values, rows[j], column + i), _PART, size - i) * weights[j]
+        store_part(out + i, sums * share, size - i)
 
 
 @Kernel
 def _attend_once(job: SingleJob, task: int, scratch: Floats) -> None:
     """Each stage goes through all of a sequence's heads, so that their waits overlap."""
     attention, first, room = job.attention, task * job.task_heads, job.room
-    heads, end = attention.heads, min(first + job.task_heads, job.heads)
+    heads, size, end = attention.heads, attention.head_size, min(first + job.task_heads, job.heads)
     rows, peaks, totals = as_integers(scratch), scratch + room, scratch + (room + heads)
-    scores = scratch + round_up(room + 2 * heads, LANES)
+    columns, scores = rows + (room + 2 * heads), scratch + round_up(room + 3 * heads, LANES)
+    for head in range(heads):
+        columns[head] = head // attention.group * size  # of its keys and values
     for sequence in range(first // heads, (end - 1) // heads + 1):
         if not attention.query_spans[2 * sequence + 1]:
             continue
         (begin, count), row = _find_rows(attention, sequence, rows), attention.query_spans[2 * sequence]
-        if (sequence + 1) * heads < job.heads:
-            _prefetch_keys(attention, sequence + 1, rows, count)
-        own = range(max(0, first - sequence * heads), min(heads, end - sequence * heads))
-        for head in own:
-            _score(attention, sequence, head, begin, count, rows, scores + head * room)
-        for head in own:
+        low, high = max(0, first - sequence * heads), min(heads, end - sequence * heads)
+        if sequence * heads <= first:  # no earlier sequence has fetched them
+            for j in range(count):
+                _prefetch_key(attention, rows[j], columns[low], columns[high - 1] + size)
+        if (sequence + 1) * heads < end:
+            _prefetch_keys(attention, sequence + 1, job.key_width, rows, count)
+        for head in range(low, high):
+            query = corner(attention.queries, row, head * size)
+            _score(attention, query, columns[head], count, rows, scores + head * room)
+            if attention.bias.data:
+                _add_bias(attention.bias, sequence, head, begin, count, scores + head * room)
+        for head in range(low, high):
             peaks[head], totals[head] = _exponentiate(scores + head * room, count)
-        for head in own:
-            _mix(attention, row, head, count, rows, scores + head * room, totals[head])
-        for head in own:
+        for head in range(low, high):
+            out = corner(attention.out, row, head * size)
+            _mix(attention, out, columns[head], count, rows, scores + head * room, totals[head])
+        for head in range(low, high):
             total = totals[head]
             attention.log_sum_exp[row * heads + head] = peaks[head] + math.log(total) if total != 0 else total
 
 
 def attend_once(problem: Attention, out: Buffer, log_sum_exp: Buffer) -> None:
     job, longest = attention_job(problem, out, log_sum_exp), problem.key_spans.longest
-    heads, task_heads = len(job.query_spans) * job.heads, rows_per_task(4 * job.pitch * longest)
+    heads, features = len(job.query_spans) * job.heads, job.pitch * max(1, longest)
+    task_heads = max(rows_per_task(4 * features), min(pieces(heads, TEAM.size), _TASK_KEYS // features))
     if (sequences := len(job.query_spans) // (_THREAD_TASKS * TEAM.size)) > 0:
         task_heads = sequences * job.heads
     room = (pieces(longest, LANES) + 1) * LANES
-    scratch = (job.heads + 1) * room + 2 * job.heads + LANES
-    _attend_once(SingleJob(job, heads, task_heads, room), pieces(heads, task_heads), scratch)
+    scratch = (job.heads + 1) * room + 3 * job.heads + LANES
+    single = SingleJob(job, heads, task_heads, room, problem.keys.width)
+    _attend_once(single, pieces(heads, task_heads), scratch)
