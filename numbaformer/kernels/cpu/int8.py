@@ -4,6 +4,7 @@ With VNNI a lane has one 32-bit sum. Elsewhere it has two of 16 bits, for its fi
 second, which may wrap on the way so long as they end within range.
 """
 
+from functools import partial
 from typing import Any
 
 from llvmlite import ir
@@ -12,7 +13,7 @@ from numba import types
 from numbaformer.kernels.cpu.jit import inline
 from numbaformer.kernels.cpu.primitive import INT32, Emitter, Value, primitive
 from numbaformer.kernels.cpu.target import HAS_INT8_DOT, HAS_INT8_PAIRS, LANES
-from numbaformer.kernels.cpu.tile import TileType, rows_of
+from numbaformer.kernels.cpu.tile import TileType, larger, rows_of
 from numbaformer.kernels.protocol import INT8_GROUP
 
 VALUES, QUADS = TileType(1, INT8_GROUP), INT8_GROUP // 4  # of a group
@@ -33,22 +34,38 @@ def as_quads(emitter: Emitter, row: Value) -> Any:
     )
 
 
-@primitive(lambda row: TileType(1, row.columns // 2))
-def pair_sums(emitter: Emitter, row: Value) -> Any:
-    """Each even lane plus the next."""
-    (vector,) = rows_of(emitter, row, row.type)
-    even, odd = (emitter.shuffle(vector, vector, list(range(i, row.type.columns, 2))) for i in (0, 1))
-    return emitter.pack([emitter.builder.fadd(even, odd)])
+def _fold(emitter: Emitter, combine: Any, vector: Any, *distances: int) -> Any:
+    """For each distance in turn, combine the lanes that lie so far apart, which halves the vector."""
+    for distance in distances:
+        firsts = [lane for lane in range(vector.type.count) if not lane & distance]
+        halves = (emitter.shuffle(vector, vector, [lane + i for lane in firsts]) for i in (0, distance))
+        vector = combine(*halves)
+    return vector
+
+
+def _for_each_group(row: TileType) -> TileType:
+    return TileType(1, row.columns // INT8_GROUP)
+
+
+@primitive(_for_each_group)
+def largest_pairs(emitter: Emitter, row: Value) -> Any:
+    """Each group's largest sum of an even lane and the next."""
+    pairs = _fold(emitter, emitter.builder.fadd, *rows_of(emitter, row, row.type), 1)
+    return emitter.pack([_fold(emitter, partial(larger, emitter, None), pairs, 8, 4, 2, 1)])
+
+
+@primitive(_for_each_group)
+def largest_strands(emitter: Emitter, row: Value) -> Any:
+    """Each group's larger of the two `strand_sums`."""
+    strands = _fold(emitter, emitter.builder.fadd, *rows_of(emitter, row, row.type), 16, 8, 4, 1)
+    return emitter.pack([_fold(emitter, partial(larger, emitter, None), strands, 1)])
 
 
 @primitive(lambda _: types.UniTuple(types.float32, 2))
 def strand_sums(emitter: Emitter, row: Value) -> Any:
-    """The sum of the first pair of every four lanes, and that of the second."""
-    builder, (vector,) = emitter.builder, rows_of(emitter, row, row.type)
-    while vector.type.count > 4:
-        vector = builder.fadd(*emitter.split(vector, vector.type.count // 2))
-    vector = builder.fadd(vector, emitter.shuffle(vector, vector, [1, 0, 3, 2]))
-    return emitter.pack([builder.extract_element(vector, INT32(lane)) for lane in (0, 2)])
+    """Of one group: the sum of the first pair of every four lanes, and that of the second."""
+    strands = _fold(emitter, emitter.builder.fadd, *rows_of(emitter, row, row.type), 16, 8, 4, 1)
+    return emitter.pack([emitter.builder.extract_element(strands, INT32(lane)) for lane in (0, 1)])
 
 
 @inline

@@ -23,7 +23,8 @@ from numbaformer.kernels.cpu.int8 import (
     VALUES,
     accumulate_quads,
     as_quads,
-    pair_sums,
+    largest_pairs,
+    largest_strands,
     starting_at,
     strand_sums,
     totals,
@@ -61,7 +62,7 @@ from numbaformer.kernels.cpu.tile import (
     Tile,
     TileType,
     full,
-    lane_maximum,
+    maximum,
     multiply_add,
 )
 from numbaformer.kernels.protocol import INT8_GROUP as GROUP
@@ -72,6 +73,8 @@ BLOCK = TileType(HEIGHT, COLUMNS)
 _WORDS = QUADS * COLUMNS  # of a group in a panel
 _SCALE, _START, _RECORD = QUADS, QUADS + 1, QUADS + 2  # a group in scratch memory: its quads, then these
 
+_TOGETHER = 4  # groups whose scales are found at once
+_GROUPS = TileType(1, _TOGETHER * GROUP)
 _MOST_ROWS = 96  # of a task: their groups stay in L2 while the panels pass by
 _STRETCH = 6144 // _WORDS  # groups of a panel that stay in L1 while the rows pass by
 _TASK_WORK = 1 << 20
@@ -108,14 +111,16 @@ def _prepare(job: QuantisedJob, top: int, rows: int, scratch: Floats) -> None:
     hash_rows(job.epilogue.dropout, top, rows, 0, as_bits(scratch + _HASHES))
     for row in range(round_up(rows, HEIGHT)):
         x = job.x + (top + min(row, rows - 1)) * job.depth
-        for group in range(job.groups):  # in a loop of their own, the groups' long waits overlap
-            values = load_part(x + group * GROUP, VALUES, job.depth - group * GROUP)
-            peak, squares = lane_maximum(pair_sums(abs(values))), strand_sums(values * values)
-            step = max(peak * np.float32(1 / INT8_LEVELS), np.float32(LEAST_STEP))
-            step = max(step, math.sqrt(max(squares[0], squares[1])) * np.float32(1 / INT8_LENGTH))
-            _record(job, scratch, row, group)[_SCALE] = step
+        records = _record(job, scratch, row, 0)
+        for first in range(0, job.groups, _TOGETHER):  # in a loop of their own, their long waits overlap
+            values = load_part(x + first * GROUP, _GROUPS, job.depth - first * GROUP)
+            steps = maximum(largest_pairs(abs(values)) * (1 / INT8_LEVELS), LEAST_STEP)
+            store(scratch, maximum(math.sqrt(largest_strands(values * values)) * (1 / INT8_LENGTH), steps))
+            for i in range(min(_TOGETHER, job.groups - first)):
+                records[(first + i) * HEIGHT * _RECORD + _SCALE] = scratch[i]
         for group in range(job.groups):
-            record = _record(job, scratch, row, group)
+            record = records + group * HEIGHT * _RECORD
+            prefetch(x + (job.depth + group * GROUP), VALUES)
             values = load_part(x + group * GROUP, VALUES, job.depth - group * GROUP)
             rounded = values * (np.float32(1) / record[_SCALE]) + ROUNDER
             store(as_integers(record), as_quads(rounded))
@@ -151,8 +156,20 @@ def _turn(sums: Tile, quads: Integers, panel: Integers) -> Tile:
 
 
 @inline
-def _add_groups(sums: Tile, groups: int, record: Floats, panel: Integers, coming: int) -> Tile:
-    for _ in range(groups):
+def _prefetch_results(job: QuantisedJob, at: int) -> None:
+    prefetch(job.out + (at + COLUMNS * job.plain), ROW)
+    if job.epilogue.residual:
+        prefetch(job.epilogue.residual + at, ROW)
+
+
+@inline
+def _add_groups(
+    job: QuantisedJob, sums: Tile, groups: int, record: Floats, panel: Integers, coming: int, at: int
+) -> Tile:
+    """If the results are about to be written, `at` is their offset, and else it is negative."""
+    for i in range(groups):
+        if (i < HEIGHT) & (at >= 0):  # a row at a time, or the burst would stall
+            _prefetch_results(job, at + i * job.columns)
         prefetch(panel + coming, CACHE_LINE)
         quads = as_integers(record)
         products = _turn(load_column(quads + _START, BLOCK, _RECORD), quads, panel)
@@ -173,14 +190,13 @@ def multiply_quads(job: QuantisedJob, task: int, scratch: Floats) -> None:
             groups = min(_STRETCH, job.groups - first)
             panel = job.panels + (column * job.groups * QUADS + first * _WORDS)
             last = first + groups == job.groups
-            for row in range(0, rows, HEIGHT):
+            for tile, row in enumerate(range(0, rows, HEIGHT)):
                 at, kept = (top + row) * job.columns + column, scratch + row * COLUMNS
-                if last:
-                    prefetch(job.out + (at + COLUMNS * job.plain), BLOCK, job.columns)
                 sums = load(kept, BLOCK, COLUMNS) if first else full(0.0, BLOCK)
                 # Each tile fetches a line from each group of the next stretch.
-                coming = groups * _WORDS + row // HEIGHT * LINE % _WORDS
-                sums = _add_groups(sums, groups, _record(job, scratch, row, first), panel, coming)
+                coming = groups * _WORDS + tile * LINE % _WORDS
+                record = scratch + (_RECORDS + (tile * job.groups + first) * HEIGHT * _RECORD)
+                sums = _add_groups(job, sums, groups, record, panel, coming, at if last else -1)
                 if last and row < direct:
                     z = _scaled(job, sums, column)
                     if residual:

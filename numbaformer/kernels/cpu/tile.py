@@ -152,14 +152,14 @@ def _exp2(emitter: Emitter, element: Any, x: Any) -> Any:
 define(maths.exp2, _common, partial(_by_row, _exp2), (TileType,))
 
 
-def _larger(emitter: Emitter, _: Any, left: Any, right: Any) -> Any:
+def larger(emitter: Emitter, _: Any, left: Any, right: Any) -> Any:
     return emitter.builder.select(emitter.builder.fcmp_ordered(">", left, right), left, right)
 
 
 @primitive(_common)
 def maximum(emitter: Emitter, left: Value, right: Value) -> Any:
     """The larger in each lane, or `right` where either is NaN."""
-    return _by_row(_larger, emitter, left, right)
+    return _by_row(larger, emitter, left, right)
 
 
 @primitive(_common)
@@ -202,7 +202,7 @@ def lane_sum(emitter: Emitter, row: Value) -> Any:
 
 @primitive(lambda _: types.float32)
 def lane_maximum(emitter: Emitter, row: Value) -> Any:
-    return _fold(_larger, emitter, row)
+    return _fold(larger, emitter, row)
 
 
 @primitive(lambda _: types.boolean)
