@@ -254,8 +254,8 @@ class Backend(Protocol):
     def embed_backward(self, dy: Buffer, indices: Indices, scale: float, table: Weight) -> None:
         """table.grad[indices.values[i]] += scale · dy[i], in an order that the indices alone fix."""
 
-    def attention(self, problem: Attention, out: Buffer, log_sum_exp: Buffer) -> None:
-        """`log_sum_exp` is float32 [query tokens, heads]; only `attention_backward` reads it."""
+    def attention(self, problem: Attention, out: Buffer, log_sum_exp: Buffer | None) -> None:
+        """`log_sum_exp` is float32 [query tokens, heads], or None if `attention_backward` will not follow."""
 
     def attention_backward(
         self,

@@ -46,7 +46,7 @@ def self_attention(
         dropout=run.dropout(dropout, layout),
         key_rows=key_rows,
     )
-    out, log_sum_exp = attend(backend, problem)
+    out, log_sum_exp = attend(backend, problem, run.training)
 
     def backward(dout: Buffer) -> None:
         dqkv = backend.empty(fused.shape)
@@ -100,7 +100,7 @@ def cross_attention(
         head_size**-0.5,
         dropout=run.dropout(dropout, layout),
     )
-    out, log_sum_exp = attend(backend, problem)
+    out, log_sum_exp = attend(backend, problem, run.training)
 
     def backward(dout: Buffer) -> None:
         dqueries, dpairs = backend.empty(out.shape), backend.empty(pairs.shape)
@@ -120,11 +120,11 @@ def mask_rule(causal: bool, window: int | None) -> tuple[int, int]:
     return behind, 1 if causal else behind
 
 
-def attend(backend: Backend, problem: Attention) -> tuple[Buffer, Buffer]:
-    """The heads' outputs side by side, and what the backward pass needs of their softmaxes."""
+def attend(backend: Backend, problem: Attention, training: bool = True) -> tuple[Buffer, Buffer]:
+    """The heads' outputs side by side, and in `training` what the backward pass needs of their softmaxes."""
     tokens, width = problem.queries.buffer.shape[0], problem.queries.width
     out = backend.empty((tokens, width))
-    log_sum_exp = backend.empty((tokens, width // problem.head_size), "float32")
+    log_sum_exp = backend.empty((tokens, width // problem.head_size), "float32") if training else None
     backend.attention(problem, out, log_sum_exp)
     return out, log_sum_exp
 

@@ -118,9 +118,10 @@ def _attend(job: AttentionJob, task: int, scratch: Floats) -> None:
     prefetch_next(job.out, first_row, count, column, size, last)
     for i in range(count):
         total, out = totals[i], corner(job.out, first_row + i, column)
-        job.log_sum_exp[(first_row + i) * job.heads + head] = (
-            peaks[i] + math.log(total) if total != 0 else total
-        )
+        if job.log_sum_exp:
+            job.log_sum_exp[(first_row + i) * job.heads + head] = (
+                peaks[i] + math.log(total) if total != 0 else total
+            )
         factor = job.dropout.scale / total
         for j in range(0, size, LANES):
             mean = load(sums + (i * pitch + j), VECTOR) * factor if total != 0 else full(0.0, VECTOR)

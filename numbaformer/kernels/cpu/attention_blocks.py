@@ -54,7 +54,7 @@ class AttentionJob(NamedTuple):
     keys: Matrix
     values: Matrix
     out: Matrix
-    log_sum_exp: Floats  # [query tokens, heads]
+    log_sum_exp: Floats  # [query tokens, heads], or absent
     query_spans: Integers
     key_spans: Integers
     heads: int

@@ -155,7 +155,7 @@ def _attend_once(job: SingleJob, task: int, scratch: Floats) -> None:
         for head in range(low, high):
             out = corner(attention.out, row, head * size)
             _mix(attention, out, columns[head], count, rows, scores + head * room, totals[head])
-        for head in range(low, high):
+        for head in range(low, high if attention.log_sum_exp else low):
             total = totals[head]
             attention.log_sum_exp[row * heads + head] = peaks[head] + math.log(total) if total != 0 else total
 

@@ -76,5 +76,7 @@ class CudaBackend(Gpu):
     copy_rows = rows.copy_rows
     adamw = adamw.adamw
 
-    def attention(self, problem: Attention, out: DeviceArray, log_sum_exp: DeviceArray) -> None:
+    def attention(self, problem: Attention, out: DeviceArray, log_sum_exp: DeviceArray | None) -> None:
+        if log_sum_exp is None:  # the kernel always writes it
+            log_sum_exp = self.empty((out.shape[0], out.shape[1] // problem.head_size), "float32")
         attention.attention(self, with_keys_gathered(self, problem), out, log_sum_exp)
