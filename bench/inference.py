@@ -90,11 +90,11 @@ def int8_costs(data: Path, scratch: Path) -> dict[str, dict[str, float]]:
     }
 
 
-def guessing_gains(prompts: list[str], threads: int) -> list[float]:
-    """For each prompt, float32's speed over its speed with no guesses, in one turn each."""
+def guessing_gains(prompts: list[str], precision: str, threads: int) -> list[float]:
+    """For each prompt, our speed over our speed with no guesses, in one turn each."""
     both = (
-        Side("", "float32", inference_sides.ours, ("generate", GPT2, "float32", threads)),
-        Side("", "float32", inference_sides.without_guesses, (threads,)),
+        Side("", precision, inference_sides.ours, ("generate", GPT2, precision, threads)),
+        Side("", precision, inference_sides.without_guesses, (precision, threads)),
     )
     gains = []
     for prompt in [PROMPT, *prompts]:  # the first warms up
@@ -139,7 +139,10 @@ def main() -> None:
                 results[job] = int8_costs(options.data, scratch)
                 print(results[job])
             elif job == "guessing":
-                results[job] = guessing_gains(sources[:10] + texts["embed"][:10], options.threads)
+                prompts = sources[:10] + texts["embed"][:10]
+                results[job] = {
+                    each: guessing_gains(prompts, each, options.threads) for each in ("float32", "int8")
+                }
                 print(results[job])
             else:
                 entrants = inference_sides.prepare(job, options.translator, scratch, options.threads)

@@ -54,7 +54,9 @@ def prepare(job: str, translator: Path, scratch: Path, threads: int) -> list[Sid
     else:
         from ctranslate2.converters import TransformersConverter
 
-        found.append(Side("numbaformer, no guesses", "float32", without_guesses, (threads,)))
+        found += [
+            Side("numbaformer, no guesses", each, without_guesses, (each, threads)) for each in precisions
+        ]
         TransformersConverter(GPT2).convert(str(folder / "peer"))
         found += [
             Side("CTranslate2", each, generator, (folder / "peer", out, each, threads)) for each in precisions
@@ -72,9 +74,9 @@ def ours(job: str, model: Any, precision: str, threads: int) -> Any:
     return pipe.embed if job == "embed" else partial(pipe.predict, **options)
 
 
-def without_guesses(threads: int) -> Any:
-    generate = ours("generate", GPT2, "float32", threads)
-    return patch("numbaformer.models.engine.repays_guessing", lambda *_: False)(generate)
+def without_guesses(precision: str, threads: int) -> Any:
+    generate = ours("generate", GPT2, precision, threads)
+    return patch("numbaformer.models.engine.guessing_for", lambda *_: None)(generate)
 
 
 def sorted_batches(graph: Path, vocabulary: Path, threads: int) -> Any:

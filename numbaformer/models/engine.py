@@ -13,7 +13,7 @@ from numbaformer.errors import InputError
 from numbaformer.kernels import get_backend
 from numbaformer.models import Classifier, Encoder, LanguageModel, Model, Seq2Seq
 from numbaformer.models.encoder import TokenPredictor
-from numbaformer.models.guessing import Guessing, repays_guessing
+from numbaformer.models.guessing import guessing_for
 from numbaformer.models.own import is_own
 from numbaformer.models.repeating import Repeating, is_repeatable
 from numbaformer.models.rows import NativeRows
@@ -97,8 +97,8 @@ class NativeEngine:
         if device == "cpu":
             check_search(model.config, len(prefixes) * beams, reserve)
         alone = len(prefixes) == beams == 1
-        if alone and isinstance(model, LanguageModel) and repays_guessing(model, self.precision):
-            return Guessing(model, prefixes[0], steps, reserve)
+        if alone and isinstance(model, LanguageModel) and (guessing := guessing_for(model, self.precision)):
+            return guessing(model, prefixes[0], steps, reserve)
         memory = None
         if isinstance(model, Seq2Seq) and sources is not None:
             memory = model.encode(Run(device, self.precision).tokens(sources))

@@ -31,7 +31,7 @@ class NativeRows:
         self.live = len(prefixes)  # any further rows of `hidden` are filler
         width, ffn_width = model.config.width, model.config.ffn_width
         self.most_filler = _PYTHON_WORK // (width * (6 * width + 2 * ffn_width)) if run.record_launches else 0
-        self.likeliest = Scorer(model, run.record_launches)
+        self.likeliest = Scorer(model.logits, run.record_launches)
 
     def candidates(self, count: int, among: Integers | None = None) -> Candidates:
         most = max(_FEWEST_ROWS, _LOGITS_AT_ONCE // self.model.config.vocab_size)

@@ -8,7 +8,6 @@ import numpy as np
 
 from numbaformer.core.tensor import Tensor
 from numbaformer.kernels.protocol import Buffer
-from numbaformer.models.base import TextWriter
 from numbaformer.search import Candidates, best_candidates
 
 _MOST_ON_DEVICE = 64  # the kernel's work grows with the count; past this, sorting on the host is cheaper
@@ -24,13 +23,13 @@ class _Scoring(NamedTuple):
 class Scorer:
     """A repeated pass leaves its rows in the same buffer, so with `record` their scoring is repeated too."""
 
-    def __init__(self, model: TextWriter, record: Callable[[], Any] | None) -> None:
-        self._model, self._record = model, record or nullcontext
+    def __init__(self, logits: Callable[[Tensor], Tensor], record: Callable[[], Any] | None) -> None:
+        self._logits, self._record = logits, record or nullcontext
         self._last: _Scoring | None = None
 
     def __call__(self, hidden: Tensor, count: int) -> Candidates:
         if count > _MOST_ON_DEVICE:
-            return best_candidates(self._model.logits(hidden).numpy(), count)
+            return best_candidates(self._logits(hidden).numpy(), count)
         if not self._repeated(hidden, count):
             self._last = None  # its logits go back to the pool first
             self._last = self._score(hidden, count)
@@ -50,5 +49,5 @@ class Scorer:
         backend, shape = hidden.run.backend, (hidden.layout.tokens, count)
         ids, log_probs = backend.empty(shape, np.int32), backend.empty(shape, np.float32)
         with self._record() as recording:
-            backend.best_candidates(self._model.logits(hidden).data, ids, log_probs)
+            backend.best_candidates(self._logits(hidden).data, ids, log_probs)
         return _Scoring(recording, hidden.data, ids, log_probs)

@@ -34,6 +34,7 @@ from numbaformer.kernels.protocol import Attention, Buffer, with_keys_gathered
 
 class CpuBackend:
     device = "cpu"
+    has_quick_int8 = HAS_INT8_DOT or HAS_INT8_PAIRS
     launch_listeners = TEAM.listeners
     record = staticmethod(TEAM.record)
     each_apart = staticmethod(apart.each_apart)
@@ -44,7 +45,6 @@ class CpuBackend:
         """
         self.precision, self._products = precision, linear.Products(paired=precision == "bfloat16")
         self.linear = quantised.linear if precision == "int8" else self._products.linear
-        self.gains_by_int8 = precision == "float32" and (HAS_INT8_DOT or HAS_INT8_PAIRS)
         self.linear_input_gradient = self._products.linear_input_gradient
         self.linear_weight_gradient = self._products.linear_weight_gradient
         self.cross_entropy = partial(cross_entropy.cross_entropy, self._products)

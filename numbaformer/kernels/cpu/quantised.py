@@ -250,6 +250,7 @@ def _task_shape(rows: int, columns: int, depth: int, threads: int) -> tuple[int,
 
 
 def linear(x: Buffer, weight: Weight, bias: Weight | None, out: Buffer, epilogue: Epilogue) -> None:
+    """An `out` that is narrower than the weight gets its first outputs."""
     (rows, columns), depth, shift = out.shape, x.shape[1], None if bias is None else bias.data
     height, width = _task_shape(rows, columns, depth, TEAM.size)
     groups, across = pieces(depth, GROUP), pieces(columns, width)
