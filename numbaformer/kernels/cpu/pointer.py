@@ -200,11 +200,21 @@ LINE = 16  # elements in a cache line
 CACHE_LINE = TileType(1, LINE)
 
 
-@primitive(nothing)
-def prefetch(emitter: Emitter, pointer: Value, shape: Value, stride: Value | None = None) -> None:
-    """Start bringing a tile into the cache. It reads nothing, so any address will do."""
+def _prefetch(emitter: Emitter, pointer: Value, shape: Value, stride: Value | None, locality: int) -> None:
     tile = shape.type.instance_type
     for offset in _offsets(emitter, tile, stride):
         for column in range(0, tile.columns, LINE):
             address = _address(emitter, pointer, emitter.builder.add(offset, INT64(column)))
-            emitter.call("llvm.prefetch.p0", ir.VoidType(), address, INT32(0), INT32(2), INT32(1))
+            emitter.call("llvm.prefetch.p0", ir.VoidType(), address, INT32(0), INT32(locality), INT32(1))
+
+
+@primitive(nothing)
+def prefetch(emitter: Emitter, pointer: Value, shape: Value, stride: Value | None = None) -> None:
+    """Start bringing a tile into L2. It reads nothing, so any address will do."""
+    _prefetch(emitter, pointer, shape, stride, 2)
+
+
+@primitive(nothing)
+def prefetch_near(emitter: Emitter, pointer: Value, shape: Value, stride: Value) -> None:
+    """The same, into L1."""
+    _prefetch(emitter, pointer, shape, stride, 3)

@@ -51,8 +51,8 @@ from numbaformer.kernels.cpu.steps import TURN
 from numbaformer.kernels.cpu.streams import (
     STREAMED,
     SUMS,
+    fetch_ahead,
     panels_at,
-    read_streams,
     stream_width,
     task_columns,
 )
@@ -213,7 +213,7 @@ def stream_quads(job: QuantisedJob, task: int, scratch: Floats) -> None:
     """For a few rows, in the manner of `streams`."""
     first = task * job.task_columns
     end = min(first + job.task_columns, job.columns)
-    width = stream_width(end - first)
+    width, pace = stream_width(end - first), COLUMNS // job.rows
     _prepare(job, 0, job.rows, scratch)
     for column in range(first, first + width, COLUMNS):
         at = panels_at(column, width, end, job.groups * QUADS)
@@ -223,7 +223,8 @@ def stream_quads(job: QuantisedJob, task: int, scratch: Floats) -> None:
                 record, sums = _record(job, scratch, row, group), scratch + row * SUMS
                 products = load_column(as_integers(record) + _START, STREAMED, 0)
                 for k in range(QUADS):
-                    weights = read_streams(job.panels + (group * _WORDS + k * COLUMNS), at)
+                    weights = load(job.panels + (group * _WORDS + k * COLUMNS), STREAMED, at)
+                    fetch_ahead(job.panels + (group * _WORDS + (row * QUADS + k) * pace), at)
                     products = accumulate_quads(
                         load_column(as_integers(record) + k, ROW, 0), weights, products
                     )

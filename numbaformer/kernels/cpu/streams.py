@@ -11,14 +11,15 @@ from numbaformer.kernels.cpu.launch import Kernel, pieces
 from numbaformer.kernels.cpu.moves import round_up
 from numbaformer.kernels.cpu.multiply import HASHES, LEFT, MultiplyJob, bias_at, results_of, write_rows
 from numbaformer.kernels.cpu.operands import Words, pack_across
-from numbaformer.kernels.cpu.pointer import Floats, as_bits, load, load_column, prefetch, store
+from numbaformer.kernels.cpu.pointer import Floats, as_bits, load, load_column, prefetch_near, store
 from numbaformer.kernels.cpu.target import COLUMNS, TUNING
-from numbaformer.kernels.cpu.tile import ROW, Tile, TileType
+from numbaformer.kernels.cpu.tile import ROW, TileType
 
 STREAMS = 4
 STREAMED = TileType(STREAMS, COLUMNS)  # one row's sums, for a panel of each stream
 SUMS = STREAMS * COLUMNS
-_STEPS = 16  # that one row takes before the next, so that the reading never rests for long
+# Steps that one row takes before the next, so that the reading never rests for long.
+_STEPS = TUNING.streams_ahead // COLUMNS or 16
 _THREAD_WORDS = 1 << 15  # of weights, that are worth waking a thread for
 _TASK_WORDS = 1 << 20
 
@@ -43,17 +44,17 @@ def panels_at(column: int, width: int, end: int, words: int) -> tuple[int, int, 
 
 
 @inline
-def read_streams(place: Words, offsets: tuple[int, int, int, int]) -> Tile:
+def fetch_ahead(place: Words, offsets: tuple[int, int, int, int]) -> None:
+    """The rows take turns over the same weights, so `place` should move on by 1 / rows of a step at each."""
     if TUNING.streams_ahead:
-        prefetch(place + TUNING.streams_ahead, STREAMED, offsets)
-    return load(place, STREAMED, offsets)
+        prefetch_near(place + TUNING.streams_ahead, STREAMED, offsets)
 
 
 @inline
 def _multiply_streams(job: MultiplyJob, task: int, scratch: Floats, spare: Words) -> None:
     first, step, hashes = task * job.blocks.columns, per_word(spare), as_bits(scratch + HASHES)
     end = min(first + job.blocks.columns, job.columns)
-    width = stream_width(end - first)
+    width, pace = stream_width(end - first), COLUMNS // job.rows
     hash_rows(job.epilogue.dropout, 0, job.rows, 0, hashes)
     for column in range(first, first + width, COLUMNS):
         at = panels_at(column, width, end, (job.depth + step - 1) // step)
@@ -64,11 +65,14 @@ def _multiply_streams(job: MultiplyJob, task: int, scratch: Floats, spare: Words
             for i in range(job.rows * STREAMS):
                 store(scratch + i * COLUMNS, bias_at(job, column + i % STREAMS * width, start == 0))
             for begin in range(0, words, _STEPS):
+                coming = panels + begin * COLUMNS
                 for row in range(job.rows):
                     sums = load(scratch + row * SUMS, STREAMED, COLUMNS)
                     for k in range(begin, min(begin + _STEPS, words)):
                         x = load_column(left + (row * stride + k), ROW, 0)
-                        sums = accumulate(x, read_streams(panels + k * COLUMNS, at), sums)
+                        sums = accumulate(x, load(panels + k * COLUMNS, STREAMED, at), sums)
+                        fetch_ahead(coming, at)
+                        coming += pace
                     store(scratch + row * SUMS, sums, COLUMNS)
             results = results_of(job, job.out, 0, start, depth)
             for row in range(job.rows):
