@@ -39,6 +39,7 @@ class Graph:
         self._constants: dict[Hashable, onnx.TensorProto] = {}
         self._weights: dict[Parameter, str] = {}
         self._transposed: dict[Parameter, str] = {}
+        self._parts: dict[Hashable, Parameter] = {}
         self._shared: dict[Hashable, str] = {}
 
     def node(self, kind: str, *inputs: Operand, **attributes: Any) -> str:
@@ -71,6 +72,14 @@ class Graph:
     def transposed(self, matrix: Parameter) -> str:
         """An `[out, in]` weight as the `[in, out]` that MatMul takes."""
         return self._transposed.setdefault(matrix, f"{self._name(matrix)}.transposed")
+
+    def part(self, parameter: Parameter, rows: slice, name: str) -> Parameter:
+        """Some rows of a parameter, as a parameter of their own."""
+        whole = self._name(parameter).removeprefix("model.")
+        if (key := (parameter, rows.start, rows.stop)) not in self._parts:
+            self._parts[key] = Parameter(parameter.numpy()[rows])
+            self._parameter_names[self._parts[key]] = self._fresh(f"{whole}.{name}")
+        return self._parts[key]
 
     def cast(self, value: str, dtype: DTypeLike) -> str:
         return self.node("Cast", value, to=helper.np_dtype_to_tensor_dtype(np.dtype(dtype)))
@@ -146,13 +155,19 @@ class Graph:
 
     def save(self, path: Path, metadata: Mapping[str, object]) -> None:
         """Weights too large for one protobuf go beside it, in `<name>_data`."""
-        # A tied matrix is stored as it is, and the runtime transposes it once when it loads the graph.
-        tied = [matrix for matrix in self._transposed if matrix in self._weights]
-        nodes = [helper.make_node("Transpose", [self._weights[m]], [self._transposed[m]]) for m in tied]
-        stored = {**self._transposed, **self._weights}
-        graph = helper.make_graph(
-            nodes + self._nodes, path.stem, self._inputs, self._outputs, list(self._constants.values())
+        used = {output.name for output in self._outputs}
+        kept = _needed(self._nodes, used)
+        weights, transposed = (
+            {parameter: name for parameter, name in names.items() if name in used}
+            for names in (self._weights, self._transposed)
         )
+        # A tied matrix is stored as it is, and the runtime transposes it once when it loads the graph.
+        tied = [matrix for matrix in transposed if matrix in weights]
+        nodes = [helper.make_node("Transpose", [weights[m]], [transposed[m]]) for m in tied]
+        stored = {**transposed, **weights}
+        used |= {each.name for each in self._inputs}
+        constants = [each for each in self._constants.values() if each.name in used]
+        graph = helper.make_graph(nodes + kept, path.stem, self._inputs, self._outputs, constants)
         opsets = [helper.make_opsetid("", self.opset)]
         version = helper.find_min_ir_version_for(opsets)
         model = helper.make_model(
@@ -161,7 +176,7 @@ class Graph:
         helper.set_model_props(model, {key: str(value) for key, value in metadata.items()})
         external = 4 * sum(parameter.size for parameter in stored) > INLINE_LIMIT
         for parameter, name in stored.items():
-            values = parameter.numpy() if parameter in self._weights else parameter.numpy().T
+            values = parameter.numpy() if parameter in weights else parameter.numpy().T
             if external:
                 model.graph.initializer.append(_append(path.with_name(f"{path.name}_data"), name, values))
             else:
@@ -204,6 +219,21 @@ class Loop:
         inner, self.graph._nodes = self.graph._nodes, self.outer
         yield
         self.graph._nodes = inner
+
+
+def _needed(nodes: Sequence[onnx.NodeProto], used: set[str]) -> list[onnx.NodeProto]:
+    """The nodes that lead to the `used` values, which all that they read then joins."""
+    kept = []
+    for node in reversed(nodes):
+        if used.intersection(node.output):
+            kept.append(node)
+            used.update(node.input)
+            for inner in (attribute.g for attribute in node.attribute if attribute.HasField("g")):
+                used.update(output.name for output in inner.output)
+                inner.CopyFrom(
+                    helper.make_graph(_needed(inner.node, used), inner.name, inner.input, inner.output)
+                )
+    return kept[::-1]
 
 
 def _described(name: str, dtype: DTypeLike, shape: Sequence[int | str | None]) -> onnx.ValueInfoProto:

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -147,3 +147,4 @@ class Padded(NamedTuple):
     value: str
     padding: Padding
     width: int = 0
+    projection: tuple[Any, ...] = ()  # if it is a plain linear layer's result: the input, weight and any bias

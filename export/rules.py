@@ -208,7 +208,10 @@ def self_attention(
 ) -> str:
     padding, key_heads = qkv.padding, key_heads or heads
     head_size = qkv.width // (heads + 2 * key_heads)
-    queries, *pairs = _split_heads(graph, qkv.value, [heads, key_heads, key_heads], head_size)
+    if qkv.projection and padding.cache is None:
+        queries, *pairs = _project_apart(graph, heads, key_heads, head_size, *qkv.projection)
+    else:
+        queries, *pairs = _split_heads(graph, qkv.value, [heads, key_heads, key_heads], head_size)
     if padding.cache is not None:
         if not causal:
             raise ExportError("a decoder's self-attention must be causal, or its past could not be cached")
@@ -270,6 +273,29 @@ def _split_heads(graph: Graph, value: str, heads: list[int], head_size: int) -> 
     by_token = graph.node("Reshape", value, [0, 0, sum(heads), head_size])
     by_head = graph.node("Transpose", by_token, perm=[0, 2, 1, 3])
     return graph.multiple(len(heads), "Split", by_head, heads, axis=1) if heads[1:] else [by_head]
+
+
+def _project_apart(
+    graph: Graph,
+    heads: int,
+    key_heads: int,
+    head_size: int,
+    x: Padded,
+    weight: Parameter,
+    bias: Parameter | None = None,
+) -> list[str]:
+    """Queries, keys and values by head, from a product each: a runtime would split one product by copying it.
+
+    The keys' bias adds the same to all of a query's scores, so the softmax does not need it.
+    """
+    found, start = [], 0
+    for name, count in (("query", heads), ("key", key_heads), ("value", key_heads)):
+        rows = slice(start, start := start + count * head_size)
+        shift = None if bias is None or name == "key" else graph.part(bias, rows, name)
+        found += _split_heads(
+            graph, linear(graph, x, graph.part(weight, rows, name), shift), [count], head_size
+        )
+    return found
 
 
 def _mask_bias(graph: Graph, padding: Padding, causal: bool = False, window: int | None = None) -> str:

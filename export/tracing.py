@@ -13,7 +13,7 @@ from numbaformer.core.run import Run
 from numbaformer.core.tensor import Tensor, Tokens
 from numbaformer.export.graph import ExportError, Graph
 from numbaformer.export.padding import Cache, Padded, Padding
-from numbaformer.export.rules import RULES, embed, embed_segments, rotate
+from numbaformer.export.rules import RULES, embed, embed_segments, linear, rotate
 from numbaformer.kernels.protocol import UNLIMITED, Buffer
 
 _BATCH = ("batch_size", "sequence_length")
@@ -90,7 +90,14 @@ class Tracing(Run):
             self._note_rotations(*args, **kwargs)
         if result.layout not in self._paddings:
             self._paddings[result.layout] = operands[0].padding.pooled
-        self._traced[result] = Padded(value, self._paddings[result.layout], result.width)
+        plain = (
+            RULES[function] is linear
+            and options.keys() <= {"dropout", "residual"}
+            and not options.get("residual")
+        )
+        self._traced[result] = Padded(
+            value, self._paddings[result.layout], result.width, tuple(operands) * plain
+        )
         return result
 
     def read(self, data: Buffer) -> NDArray[np.float32]:
@@ -104,7 +111,7 @@ class Tracing(Run):
         """Finish the graph with `result` as its first output."""
         if not isinstance(result, Tensor):
             raise ExportError(f"the model must return one tensor, not {type(result).__name__}")
-        value, padding, width = self.symbol(result)
+        value, padding, width, _ = self.symbol(result)
         if padding.is_pooled:
             self.graph.output(name, self.graph.node("Squeeze", value, [1]), (_BATCH[0], width), first=True)
         else:

@@ -70,6 +70,31 @@ def test_a_classifier_equals_the_native_one(config, batch, opset):
     assert_close(found, model(nf.Run().tokens(unpadded(ids, mask))))
 
 
+def test_an_encoder_projects_queries_keys_and_values_apart_and_stores_each_weight_once(tmp_path):
+    model = nf.Classifier(small(positions="learned"), ["a", "b"])
+    export(model, tmp_path / "out")
+    graph = onnx.load(tmp_path / "out" / "model.onnx").graph
+    assert "Split" not in {node.op_type for node in graph.node}
+    stored = sum(np.prod(each.dims) for each in graph.initializer if each.name.startswith("model."))
+    assert stored <= sum(each.size for each in model.parameters().values())
+
+
+def test_a_projection_that_attention_takes_apart_is_still_there_for_other_ops(tmp_path):
+    class Reusing(nf.Module):
+        def __init__(self):
+            rng = np.random.default_rng(0)
+            self.fused, self.back = nn.Linear(8, 24, rng), nn.Linear(24, 8, rng)
+
+        def __call__(self, x):
+            qkv = self.fused(x)
+            return ops.linear(qkv, self.back.weight, residual=ops.self_attention(qkv, heads=2))
+
+    model, x = Reusing(), np.random.default_rng(1).normal(size=(1, 5, 8)).astype(np.float32)
+    (graph,) = export(model, tmp_path / "out", input_width=8)
+    found = graph(inputs_embeds=x, attention_mask=np.ones((1, 5), np.int64))["last_hidden_state"]
+    assert_close(found[0], model(nf.Run().tensor(x)))
+
+
 @seeded
 @given(configs(), batches(), opsets)
 def test_a_language_model_fed_in_two_pieces_equals_the_native_one(config, batch, opset):
