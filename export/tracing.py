@@ -90,14 +90,11 @@ class Tracing(Run):
             self._note_rotations(*args, **kwargs)
         if result.layout not in self._paddings:
             self._paddings[result.layout] = operands[0].padding.pooled
-        plain = (
-            RULES[function] is linear
-            and options.keys() <= {"dropout", "residual"}
-            and not options.get("residual")
-        )
-        self._traced[result] = Padded(
-            value, self._paddings[result.layout], result.width, tuple(operands) * plain
-        )
+        traced = Padded(value, self._paddings[result.layout], result.width)
+        named = (options.get(name) for name in ("weight", "bias", "residual"))
+        if RULES[function] is linear and not any(named):
+            traced = traced._replace(projection=tuple(operands))
+        self._traced[result] = traced
         return result
 
     def read(self, data: Buffer) -> NDArray[np.float32]:

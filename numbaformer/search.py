@@ -240,10 +240,7 @@ class _Search:
         width = max(ids.shape[1] - too_early, 1)
         if too_early and (ends := ids == self.end).any():
             kept = np.argsort(ends, axis=1, kind="stable")
-            ids, log_probs = (
-                np.take_along_axis(ids, kept, axis=1),
-                np.take_along_axis(log_probs, kept, axis=1),
-            )
+            ids, log_probs = np.take_along_axis(ids, kept, 1), np.take_along_axis(log_probs, kept, 1)
         return ids[:, :width], log_probs[:, :width]
 
     def token_by_token(self, keys: Sequence[int]) -> list[Hypothesis]:

@@ -67,10 +67,8 @@ class Repeating(Decoding):
             return forward(tokens)
         with self.record_launches() as recording:
             result = forward(tokens)
-        limits, cache = (
-            (tokens.limit, tokens.layout.limit),
-            (self._new_rows, self._key_rows, self._spans.bounds),
-        )
+        limits = tokens.limit, tokens.layout.limit
+        cache = self._new_rows, self._key_rows, self._spans.bounds
         self._recorded[precision] = _Pass(
             recording, limits, tokens.indices.values, tokens.layout, cache, self._memory_spans, result.data
         )
@@ -81,14 +79,11 @@ class Repeating(Decoding):
 
         The weights have just flushed the processor's cache, so each different NumPy call costs dearly.
         """
-        last, past, (count, room) = (
-            self._recorded.get(self.backend.precision),
-            self._lengths,
-            self._histories.shape,
-        )
+        last, past = self._recorded.get(self.backend.precision), self._lengths
         if last is None or past is None or not last.recording.is_current():
             return None
-        (new_rows, key_rows, spans), listed = last.cache_indices, ids.tolist()
+        new_rows, key_rows, spans = last.cache_indices
+        (count, room), listed = self._histories.shape, ids.tolist()
         if not (
             len(listed) == count == len(new_rows)
             and len(key_rows) == count * room

@@ -6,6 +6,7 @@ import pytest
 
 import numbaformer as nf
 from numbaformer.kernels import get_backend
+from numbaformer.kernels.cpu.launch import Recording
 from numbaformer.models import guessing
 from numbaformer.models.engine import NativeEngine
 from numbaformer.search import Strategy, generate, stream
@@ -108,6 +109,19 @@ def test_int8_reads_the_whole_vocabulary_once_in_three_tokens(passes, monkeypatc
 def test_int8_guesses_stop_at_the_limit_and_at_the_end_of_the_context(limit, passes, monkeypatch):
     assert len(written(wordy(monkeypatch, 0.5, max_length=12), limit, precision="int8")) == limit
     assert bool(passes) == (limit > 1)
+
+
+def test_weights_that_are_packed_during_a_recorded_pass_are_not_packed_at_each_repeat(passes, monkeypatch):
+    jobs, repeat = set(), Recording.repeat
+
+    def noting(recording):
+        jobs.update(type(job).__name__ for _, job in recording.launches)
+        repeat(recording)
+
+    monkeypatch.setattr(Recording, "repeat", noting)
+    nf.generate(nf.LanguageModel(CONFIG), [PROMPT], max_new_tokens=20)
+    assert "QuantisedJob" in jobs
+    assert not {name for name in jobs if "Panels" in name}
 
 
 def test_sampling_does_not_guess(passes):

@@ -172,7 +172,7 @@ class Team:
 
     @contextmanager
     def record(self) -> Iterator[Recording]:
-        """Note this Python thread's launches as it makes them."""
+        """Note this Python thread's launches as it makes them, but for any job whose result `lasts`."""
         self._recordings[threading.get_ident()] = recording = Recording()
         try:
             yield recording
@@ -197,7 +197,8 @@ class Team:
             _HEADER.pack_into(desk.plan_bytes, 0, *header)
             write(desk.plan_bytes, _HEADER.size, job)
             desk.counters.fill(0)
-            if self._recordings and (recording := self._recordings.get(threading.get_ident())):
+            recording = self._recordings.get(threading.get_ident()) if self._recordings else None
+            if recording and not getattr(job, "lasts", False):
                 recording.launches.append((desk.plan.copy(), job))
             start = time.perf_counter()
             self.start(desk.plan_address, workers)

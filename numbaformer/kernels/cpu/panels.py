@@ -24,6 +24,10 @@ class PanelsJob(NamedTuple):
     words: int
     parts: int  # tasks to a panel
 
+    @property
+    def lasts(self) -> bool:
+        return True
+
 
 @inline
 def _pack(job: PanelsJob, task: int, panels: Words, scratch: Floats) -> None:

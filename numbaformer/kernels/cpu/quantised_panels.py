@@ -24,6 +24,10 @@ class QuantisedPanelsJob(NamedTuple):
     inputs: int
     groups: int
 
+    @property
+    def lasts(self) -> bool:
+        return True
+
 
 @inline
 def _finest_step(weights: Floats, count: int) -> Any:
