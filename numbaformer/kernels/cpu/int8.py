@@ -13,7 +13,7 @@ from numba import types
 from numbaformer.kernels.cpu.jit import inline
 from numbaformer.kernels.cpu.primitive import INT32, Emitter, Value, primitive
 from numbaformer.kernels.cpu.target import HAS_INT8_DOT, HAS_INT8_PAIRS, LANES
-from numbaformer.kernels.cpu.tile import TileType, larger, rows_of
+from numbaformer.kernels.cpu.tile import TileType, fold_lanes, larger, rows_of
 from numbaformer.kernels.protocol import INT8_GROUP
 
 VALUES, QUADS = TileType(1, INT8_GROUP), INT8_GROUP // 4  # of a group
@@ -34,13 +34,9 @@ def as_quads(emitter: Emitter, row: Value) -> Any:
     )
 
 
-def _fold(emitter: Emitter, combine: Any, vector: Any, *distances: int) -> Any:
-    """For each distance in turn, combine the lanes that lie so far apart, which halves the vector."""
-    for distance in distances:
-        firsts = [lane for lane in range(vector.type.count) if not lane & distance]
-        halves = (emitter.shuffle(vector, vector, [lane + i for lane in firsts]) for i in (0, distance))
-        vector = combine(*halves)
-    return vector
+def _strands(emitter: Emitter, row: Value) -> Any:
+    """Two lanes for each group: the sum of its even pairs, and that of its odd pairs."""
+    return fold_lanes(emitter, emitter.builder.fadd, *rows_of(emitter, row, row.type), 16, 8, 4, 1)
 
 
 def _for_each_group(row: TileType) -> TileType:
@@ -50,21 +46,21 @@ def _for_each_group(row: TileType) -> TileType:
 @primitive(_for_each_group)
 def largest_pairs(emitter: Emitter, row: Value) -> Any:
     """Each group's largest sum of an even lane and the next."""
-    pairs = _fold(emitter, emitter.builder.fadd, *rows_of(emitter, row, row.type), 1)
-    return emitter.pack([_fold(emitter, partial(larger, emitter, None), pairs, 8, 4, 2, 1)])
+    pairs = fold_lanes(emitter, emitter.builder.fadd, *rows_of(emitter, row, row.type), 1)
+    return emitter.pack([fold_lanes(emitter, partial(larger, emitter, None), pairs, 8, 4, 2, 1)])
 
 
 @primitive(_for_each_group)
 def largest_strands(emitter: Emitter, row: Value) -> Any:
     """Each group's larger of the two `strand_sums`."""
-    strands = _fold(emitter, emitter.builder.fadd, *rows_of(emitter, row, row.type), 16, 8, 4, 1)
-    return emitter.pack([_fold(emitter, partial(larger, emitter, None), strands, 1)])
+    strands = _strands(emitter, row)
+    return emitter.pack([fold_lanes(emitter, partial(larger, emitter, None), strands, 1)])
 
 
 @primitive(lambda _: types.UniTuple(types.float32, 2))
 def strand_sums(emitter: Emitter, row: Value) -> Any:
     """Of one group: the sum of the first pair of every four lanes, and that of the second."""
-    strands = _fold(emitter, emitter.builder.fadd, *rows_of(emitter, row, row.type), 16, 8, 4, 1)
+    strands = _strands(emitter, row)
     return emitter.pack([emitter.builder.extract_element(strands, INT32(lane)) for lane in (0, 1)])
 
 

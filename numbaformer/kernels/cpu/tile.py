@@ -186,12 +186,20 @@ def unsigned(emitter: Emitter, tile: Value) -> Any:
     return tile.code
 
 
+def fold_lanes(emitter: Emitter, combine: Callable[..., Any], vector: Any, *distances: int) -> Any:
+    """For each distance in turn, combine the lanes that lie so far apart, which halves the vector."""
+    for distance in distances:
+        firsts = [lane for lane in range(vector.type.count) if not lane & distance]
+        halves = (emitter.shuffle(vector, vector, [lane + i for lane in firsts]) for i in (0, distance))
+        vector = combine(*halves)
+    return vector
+
+
 def _fold(instruction: Callable[..., Any], emitter: Emitter, row: Value) -> Any:
     """Combine the halves of a row until one lane is left, which fixes the order of the operations."""
     (vector,) = rows_of(emitter, row, row.type)
     while half := vector.type.count // 2:
-        halves = (emitter.shuffle(vector, vector, list(range(start, start + half))) for start in (0, half))
-        vector = instruction(emitter, types.float32, *halves)
+        vector = fold_lanes(emitter, partial(instruction, emitter, types.float32), vector, half)
     return emitter.builder.extract_element(vector, INT32(0))
 
 
