@@ -318,3 +318,8 @@ class Backend(Protocol):
 
         float32 `norm` [1] receives the gradients' norm. If that is not finite, they are only zeroed.
         """
+
+
+def for_encoders(backend: Backend) -> Backend:
+    """Kernels for inference in which no row is hidden from another, and so may disturb its last bits."""
+    return getattr(backend, "for_encoders", backend)

@@ -11,6 +11,7 @@ from numbaformer.core.layout import Sequences
 from numbaformer.core.run import Run
 from numbaformer.errors import InputError
 from numbaformer.kernels import get_backend
+from numbaformer.kernels.protocol import for_encoders
 from numbaformer.models import Classifier, Encoder, LanguageModel, Model, Seq2Seq
 from numbaformer.models.encoder import TokenPredictor
 from numbaformer.models.guessing import guessing_for
@@ -69,9 +70,15 @@ class NativeEngine:
             for batch in batches:
                 work(batch)
 
+    def _run(self) -> Run:
+        run = Run(self.model.device, self.precision)
+        if not isinstance(self.model, LanguageModel):
+            run.backend = for_encoders(run.backend)
+        return run
+
     def logits(self, sequences: Sequences, chosen: NDArray[np.bool_] | None = None) -> NDArray[np.float32]:
         """A classifier's row for each sequence, or a row for each `chosen` token of the whole batch."""
-        model, tokens = self.model, Run(self.model.device, self.precision).tokens(sequences)
+        model, tokens = self.model, self._run().tokens(sequences)
         if isinstance(model, Classifier):
             return model(tokens).numpy()
         if not isinstance(model, LanguageModel | TokenPredictor):
@@ -83,7 +90,7 @@ class NativeEngine:
         """The encoder's row for each token of the whole batch."""
         if not isinstance(self.model, Encoder | Seq2Seq):
             raise InputError(f"a {type(self.model).__name__} has no encoder, so it gives no vectors")
-        return self.model.encode(Run(self.model.device, self.precision).tokens(sequences)).numpy()
+        return self.model.encode(self._run().tokens(sequences)).numpy()
 
     def start(
         self, prefixes: Sequence[Tokens], sources: Sequence[Tokens] | None, steps: int, beams: int = 1

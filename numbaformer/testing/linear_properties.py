@@ -8,7 +8,15 @@ import numpy as np
 from hypothesis import strategies as st
 
 from numbaformer import reference
-from numbaformer.kernels.protocol import ACTIVATIONS, INT8_GROUP, INT8_LENGTH, INT8_LEVELS, Buffer, Epilogue
+from numbaformer.kernels.protocol import (
+    ACTIVATIONS,
+    INT8_GROUP,
+    INT8_LENGTH,
+    INT8_LEVELS,
+    Buffer,
+    Epilogue,
+    for_encoders,
+)
 from numbaformer.testing import strategies
 from numbaformer.testing.trial import FLOAT32_BOUND, Array, Property, Trial
 
@@ -76,6 +84,12 @@ def linear(
     if trial.backend.precision == "int8":
         terms = terms + _int8_error(x, weight.values) / FLOAT32_BOUND
     _check_epilogue(trial, kernel, z, terms, **epilogue)
+
+
+def linear_for_encoders(trial: Trial, **case: Any) -> None:
+    """Rows of like size meet `linear`'s bound even where they are mixed."""
+    trial.backend = for_encoders(trial.backend)
+    linear(trial, **case)
 
 
 def _by_strand(values: Array) -> Array:
@@ -211,6 +225,9 @@ def cross_entropy(
 
 
 _SHAPES = st.tuples(strategies.sizes(0), strategies.sizes(), strategies.sizes())
+_ENCODER_SHAPES = st.tuples(
+    st.integers(140, 320), st.sampled_from([256, 384, 512]), st.sampled_from([128, 256])
+)
 _FROZEN = st.sampled_from(["", "", "weight", "bias", "weight and bias"])
 _EPILOGUES: dict[str, st.SearchStrategy[Any]] = {
     "activation": st.sampled_from(list(ACTIVATIONS)),
@@ -238,6 +255,19 @@ PROPERTIES = {
         ],
         st.fixed_dictionaries(
             {"shape": _SHAPES, "bias": st.booleans(), "updated": st.booleans(), **_EPILOGUES}
+        ),
+    ),
+    "linear_for_encoders": Property(
+        linear_for_encoders,
+        [
+            {"shape": (145, 256, 128), "activation": "gelu", "residual": True, "updated": True},
+            {"shape": (307, 768, 384), "residual": True},
+            {"shape": (144, 512, 256), "bias": False, "magnitude": 1e3},
+            {"shape": (155, 768, 128), "activation": "relu", "saved": True, "dropout": 0.1},
+            {"shape": (150, 384, 130)},
+        ],
+        st.fixed_dictionaries(
+            {"shape": _ENCODER_SHAPES, "bias": st.booleans(), "updated": st.booleans(), **_EPILOGUES}
         ),
     ),
     "linear_on_a_grid": Property(

@@ -30,7 +30,8 @@ def test_cutting_for_64_threads_changes_no_bit(monkeypatch, precision):
 
 
 @pytest.mark.parametrize(
-    "name", ["linear", "linear_input_gradient", "linear_weight_gradient", "cross_entropy"]
+    "name",
+    ["linear", "linear_for_encoders", "linear_input_gradient", "linear_weight_gradient", "cross_entropy"],
 )
 def test_the_properties_hold_when_cut_for_64_threads(monkeypatch, name):
     monkeypatch.setattr(TEAM.shared, "size", 64)

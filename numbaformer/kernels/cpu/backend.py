@@ -1,7 +1,8 @@
 """The CPU's kernels and memory, gathered behind the back-end protocol. Buffers are NumPy arrays."""
 
+import copy
 import math
-from functools import partial
+from functools import cached_property, partial
 from typing import Any
 
 import numpy as np
@@ -48,6 +49,14 @@ class CpuBackend:
         self.linear_input_gradient = self._products.linear_input_gradient
         self.linear_weight_gradient = self._products.linear_weight_gradient
         self.cross_entropy = partial(cross_entropy.cross_entropy, self._products)
+
+    @cached_property
+    def for_encoders(self) -> "CpuBackend":
+        """The same, but a large float32 `linear` saves time by mixing rows, which share their rounding."""
+        backend = copy.copy(self)
+        if self.precision == "float32":
+            backend.linear = linear.linear_by_halves
+        return backend
 
     def peak(self) -> float:
         """Measure the most floating-point operations a second that the threads can do in this precision."""

@@ -3,6 +3,7 @@
 from functools import lru_cache
 from typing import NamedTuple
 
+from numbaformer.kernels.cpu import strassen
 from numbaformer.kernels.cpu.buffers import empty
 from numbaformer.kernels.cpu.epilogue import epilogue_job
 from numbaformer.kernels.cpu.launch import TEAM, pieces
@@ -17,6 +18,8 @@ from numbaformer.kernels.protocol import Buffer, Epilogue, Weight
 _TASK_WORK = 1 << 19  # multiply-adds that are worth waking a thread for
 _SMALL_BLOCK = 1 << 15  # outputs. A block of fewer spends too much of its time fetching operands
 _BUSY = 0.9  # the share of the threads' turns that should find a task
+_HALVED_ROWS = 144  # with fewer, reading Strassen's larger weights costs more than it saves
+_HALVED_WEIGHTS = 768 * 3072  # BERT-base's largest. Past it, the memory matters more than the time
 _NO_EPILOGUE = epilogue_job(Epilogue())
 
 
@@ -36,7 +39,15 @@ def _plan_streams(rows: int, columns: int, depth: int, paired: bool, threads: in
 
 
 @lru_cache(maxsize=4096)
-def plan_blocks(rows: int, columns: int, depth: int, paired: bool, plain: bool, threads: int) -> Blocks:
+def plan_blocks(
+    rows: int,
+    columns: int,
+    depth: int,
+    paired: bool,
+    plain: bool,
+    threads: int,
+    most_rows: int = TUNING.block_rows,
+) -> Blocks:
     """The largest blocks that fit the cache and keep every thread busy.
 
     A small, deep product, such as a weight's gradient, is cut in depth too, if it is `plain`: an epilogue
@@ -46,7 +57,7 @@ def plan_blocks(rows: int, columns: int, depth: int, paired: bool, plain: bool, 
     stretch = _stretch(depth, paired)
     small = threads > 1 and rows * columns < threads * _SMALL_BLOCK
     layers = pieces(depth, stretch) if plain and small else 1
-    down, across = pieces(rows, TUNING.block_rows), 1
+    down, across = pieces(rows, most_rows), 1
     while True:
         height, width = _even(rows, down, ROWS), _even(columns, across, COLUMNS)
         count = pieces(rows, height) * pieces(columns, width)
@@ -54,10 +65,20 @@ def plan_blocks(rows: int, columns: int, depth: int, paired: bool, plain: bool, 
         if busy >= _BUSY or (height, width) == (ROWS, COLUMNS):
             return Blocks(height, width, stretch, pieces(columns, width), count, layers)
         # With plenty of rows, cutting them keeps each token with the thread that the last op gave it to.
-        if width == COLUMNS or height > max(ROWS, min(width, TUNING.block_rows // 2)):
+        if width == COLUMNS or height > max(ROWS, min(width, most_rows // 2)):
             down += 1
         else:
             across += 1
+
+
+def _job(
+    left: Buffer, right: Buffer, packed: bool, bias: Buffer, out: Buffer, blocks: Blocks, epilogue: Epilogue
+) -> MultiplyJob:
+    (rows, columns), depth, plain = out.shape, left.shape[1], epilogue.is_plain
+    addend, rest = (epilogue.residual, _NO_EPILOGUE) if plain else (None, epilogue_job(epilogue))
+    return MultiplyJob(
+        left, False, right, packed, out, bias, addend, None, rows, columns, depth, blocks, not plain, rest
+    )
 
 
 class Products(NamedTuple):
@@ -92,15 +113,11 @@ class Products(NamedTuple):
         (rows, columns), depth = out.shape, left.shape[1]
         if not (rows and columns):
             return
-        plain = epilogue.is_plain
-        addend, rest = (epilogue.residual, _NO_EPILOGUE) if plain else (None, epilogue_job(epilogue))
         if streamed := packed and rows < ROWS:
             blocks = _plan_streams(rows, columns, depth, self.paired, TEAM.size)
         else:
-            blocks = plan_blocks(rows, columns, depth, self.paired, plain, TEAM.size)
-        job = MultiplyJob(
-            left, False, right, packed, out, bias, addend, None, rows, columns, depth, blocks, not plain, rest
-        )
+            blocks = plan_blocks(rows, columns, depth, self.paired, epilogue.is_plain, TEAM.size)
+        job = _job(left, right, packed, bias, out, blocks, epilogue)
         if streamed:
             (stream_pairs if self.paired else stream_floats)(job, blocks.total, SCRATCH)
         else:
@@ -119,3 +136,15 @@ class Products(NamedTuple):
         add_layers(layers, job.addend, job.out)
         if sums is not None:
             add_layers(sums, job.left_sums, job.left_sums)
+
+
+def linear_by_halves(x: Buffer, weight: Weight, bias: Weight | None, out: Buffer, epilogue: Epilogue) -> None:
+    """The float32 `linear`, by Strassen's method where the shapes suit it."""
+    (rows, columns), depth = out.shape, x.shape[1]
+    stretch = next((each for each in strassen.STRETCHES if depth % each == 0), 0)
+    if not stretch or columns % 128 or rows < _HALVED_ROWS or columns * depth > _HALVED_WEIGHTS:
+        return Products(paired=False).linear(x, weight, bias, out, epilogue)
+    halves = plan_blocks(pieces(rows, 2), columns // 2, depth, False, False, TEAM.size, strassen.HALF_ROWS)
+    sums, offsets = strassen.weight_sums(weight, stretch), None if bias is None else bias.data
+    job = _job(x, sums, True, offsets, out, halves._replace(depth=stretch), epilogue)
+    strassen.multiply_by_halves(job, halves.total, strassen.SCRATCH)

@@ -117,6 +117,16 @@ def _prefetch_results(job: MultiplyJob, out: Floats, last: bool, at: int, shape:
         _prefetch_any(job.epilogue.residual, at, shape, job.columns)
 
 
+@inline
+def write_tile(job: MultiplyJob, sums: Tile, results: Results, at: int) -> None:
+    """For a whole tile that no epilogue follows."""
+    out, _, addend, _ = results
+    if addend:
+        store(out + at, sums + load(addend + at, BLOCK, job.columns), job.columns)
+    else:
+        store(out + at, sums, job.columns)
+
+
 @subroutine
 def write_rows(
     job: MultiplyJob,
@@ -153,7 +163,7 @@ def _sweep(
 ) -> None:
     """Multiply some rows of `left` by the panel at `column`, over one stretch of the depth."""
     (top, bottom), columns, in_strips = rows, job.columns, _in_strips(job, panel)
-    (corner, row_step, depth_step), (out, first, addend, last) = left, results
+    (corner, row_step, depth_step), (out, first, _, last) = left, results
     turn = STRIP_TURN if in_strips else TURN
     bias, whole = bias_at(job, column, first), words // turn * turn
     share = round_up(words, ROWS * TURN) // ROWS
@@ -185,12 +195,10 @@ def _sweep(
             for k in range(whole, words):
                 sums = take_step(sums, BLOCK, k, left, panel)
             finished = (not last) & (column + COLUMNS <= columns)
-            if not finished:
-                store(scratch, sums, COLUMNS)
-            elif addend:
-                store(out + at, sums + load(addend + at, BLOCK, columns), columns)
+            if finished:
+                write_tile(job, sums, results, at)
             else:
-                store(out + at, sums, columns)
+                store(scratch, sums, COLUMNS)
         else:
             left = corner, row_step * (height - 1), depth_step  # a lone row is read twice
             two = full(bias, TWO_ROWS)
