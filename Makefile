@@ -7,8 +7,9 @@ BIN := .venv/bin
 demo: .venv/base
 	$(BIN)/numbaformer demo
 
+# The slowest files have few tests, so xdist's own order would leave them until last.
 test: .venv/dev
-	$(BIN)/python -m pytest -q -n 2 --dist loadfile
+	$(BIN)/python -m pytest -q -n 2 --dist loadfile --no-loadscope-reorder
 
 lint: .venv/dev
 	$(BIN)/ruff check .

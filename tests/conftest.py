@@ -1,5 +1,6 @@
 """Which back end the device-independent tests run on, and how many examples a property gets."""
 
+import gc
 import os
 
 import pytest
@@ -22,6 +23,12 @@ def pytest_configure(config):
     )  # a spinning thread would starve the other test process
     if not config.getoption("--downloads"):
         os.environ["HF_HUB_OFFLINE"] = "1"
+
+
+def pytest_collection_finish():
+    """Compiling makes objects by the million, and each full collection would walk all of PyTorch's too."""
+    gc.freeze()
+    gc.set_threshold(50_000)
 
 
 @pytest.fixture
