@@ -106,10 +106,10 @@ def _record(job: QuantisedJob, scratch: Floats, row: int, group: int) -> Floats:
 
 
 @subroutine
-def _prepare(job: QuantisedJob, top: int, rows: int, scratch: Floats) -> None:
-    """Hash and quantise some rows. Up to a whole tile, the last is repeated."""
+def _prepare(job: QuantisedJob, top: int, rows: int, height: int, scratch: Floats) -> None:
+    """Hash and quantise some rows. Up to a multiple of `height`, the last is repeated."""
     hash_rows(job.epilogue.dropout, top, rows, 0, as_bits(scratch + _HASHES))
-    for row in range(round_up(rows, HEIGHT)):
+    for row in range(round_up(rows, height)):
         x = job.x + (top + min(row, rows - 1)) * job.depth
         records = _record(job, scratch, row, 0)
         for first in range(0, job.groups, _TOGETHER):  # in a loop of their own, their long waits overlap
@@ -183,7 +183,7 @@ def _add_groups(
 def multiply_quads(job: QuantisedJob, task: int, scratch: Floats) -> None:
     top, left = task // job.across * job.task_rows, task % job.across * job.task_columns
     rows, residual = min(job.task_rows, job.rows - top), job.epilogue.residual
-    _prepare(job, top, rows, scratch)
+    _prepare(job, top, rows, HEIGHT, scratch)
     for column in range(left, min(left + job.task_columns, job.columns), COLUMNS):
         direct = rows - rows % HEIGHT if job.plain and column + COLUMNS <= job.columns else 0
         for first in range(0, job.groups, _STRETCH):
@@ -214,7 +214,7 @@ def stream_quads(job: QuantisedJob, task: int, scratch: Floats) -> None:
     first = task * job.task_columns
     end = min(first + job.task_columns, job.columns)
     width, pace = stream_width(end - first), COLUMNS // job.rows
-    _prepare(job, 0, job.rows, scratch)
+    _prepare(job, 0, job.rows, 1, scratch)
     for column in range(first, first + width, COLUMNS):
         at = panels_at(column, width, end, job.groups * QUADS)
         clear(scratch, SUMS, job.rows, SUMS)
