@@ -17,6 +17,7 @@ IDENTITY, RELU, GELU, GELU_TANH, TANH = range(5)
 ACTIVATIONS = {None: IDENTITY, "relu": RELU, "gelu": GELU, "gelu_tanh": GELU_TANH, "tanh": TANH}
 UNLIMITED = 1 << 30
 INT8_GROUP = 32  # in int8, `linear` gives this many neighbours in a row of x one scale, and each output one
+INT8_WIDE_GROUP = 128  # the same for an encoder, whose outliers are milder, where that is quicker
 INT8_LEVELS = 127  # on each side of 0
 INT8_LENGTH = 179  # in levels, of a group's even pairs as one vector, and of its odd pairs
 

@@ -13,6 +13,7 @@ from numbaformer.kernels.protocol import (
     INT8_GROUP,
     INT8_LENGTH,
     INT8_LEVELS,
+    INT8_WIDE_GROUP,
     Buffer,
     Epilogue,
     for_encoders,
@@ -66,6 +67,7 @@ def linear(
     bias: bool = True,
     magnitude: float = 1.0,
     updated: bool = False,
+    widest_group: int = INT8_GROUP,
     **epilogue: Any,
 ) -> None:
     rows, inputs, outputs = shape
@@ -82,14 +84,14 @@ def linear(
     z = reference.linear(x, weight.values, offset.values * bias)[0]
     terms = reference.linear(abs(x), abs(weight.values), abs(offset.values) * bias)[0]
     if trial.backend.precision == "int8":
-        terms = terms + _int8_error(x, weight.values) / FLOAT32_BOUND
+        terms = terms + _int8_error(x, weight.values, widest_group) / FLOAT32_BOUND
     _check_epilogue(trial, kernel, z, terms, **epilogue)
 
 
 def linear_for_encoders(trial: Trial, **case: Any) -> None:
     """Rows of like size meet `linear`'s bound even where they are mixed."""
     trial.backend = for_encoders(trial.backend)
-    linear(trial, **case)
+    linear(trial, widest_group=INT8_WIDE_GROUP, **case)
 
 
 def _by_strand(values: Array) -> Array:
@@ -103,13 +105,17 @@ def _strand_lengths(values: Array) -> Array:
     return np.asarray(np.sqrt((_by_strand(values) ** 2).sum((2, 4)).max(2)))
 
 
-def _int8_error(x: Array, weight: Array) -> Array:
+def _int8_error(x: Array, weight: Array, widest_group: int) -> Array:
     """An operand moves by half a step at most. A step is the least that keeps every strand within its length,
-    and within the levels each weight of a row, or in a group of x the sizes of each pair together.
+    and within the levels each weight of a row, or in a group of x the sizes of each pair together. In a
+    wider group of x, it is the least that keeps each value within the levels.
     """
     pairs = abs(_by_strand(x)).sum(4).max((2, 3))
     x_steps = np.maximum(pairs / INT8_LEVELS, _strand_lengths(x) / INT8_LENGTH)
     x_error = np.repeat(x_steps, INT8_GROUP, axis=1)[:, : x.shape[1]] / 2
+    for start in range(0, x.shape[1], widest_group):
+        part = np.s_[:, start : start + widest_group]
+        x_error[part] = np.maximum(x_error[part], abs(x[part]).max(1, keepdims=True) / INT8_LEVELS / 2)
     weight_error = (
         np.maximum(abs(weight).max(1) / INT8_LEVELS, _strand_lengths(weight).max(1) / INT8_LENGTH) / 2
     )
@@ -265,6 +271,7 @@ PROPERTIES = {
             {"shape": (144, 512, 256), "bias": False, "magnitude": 1e3},
             {"shape": (155, 768, 128), "activation": "relu", "saved": True, "dropout": 0.1},
             {"shape": (150, 384, 130)},
+            {"shape": (17, 128, 3), "activation": "gelu_tanh", "residual": True},
         ],
         st.fixed_dictionaries(
             {"shape": _ENCODER_SHAPES, "bias": st.booleans(), "updated": st.booleans(), **_EPILOGUES}

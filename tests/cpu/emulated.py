@@ -1,6 +1,6 @@
 """Runs a module with AVX-512 BF16 emulated: `python -m tests.cpu.emulated MODULE ARGUMENT...`.
 
-It lets a processor without the instructions test the bfloat16 kernels. The arithmetic is
+It lets a processor without the instructions test the bfloat16 kernels, other than AMX's. The arithmetic is
 the instructions' own, except that denormals are kept. The speed means nothing.
 """
 

@@ -13,7 +13,7 @@ def linear(x, weight):
     return nf.ops.linear(nf.Run(precision="int8").tensor([x]), nf.Parameter(weight)).numpy()
 
 
-@pytest.mark.parametrize("name", ["linear", "linear_on_a_grid"])
+@pytest.mark.parametrize("name", ["linear", "linear_for_encoders", "linear_on_a_grid"])
 def test_the_product_stays_within_the_formats_bounds(name):
     check_kernel(name, get_backend("cpu", "int8"))
 

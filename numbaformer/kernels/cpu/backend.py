@@ -23,6 +23,7 @@ from numbaformer.kernels.cpu import (
     linear,
     peak,
     quantised,
+    quantised_amx,
     recurrence,
     rotary,
     rows,
@@ -52,15 +53,19 @@ class CpuBackend:
 
     @cached_property
     def for_encoders(self) -> "CpuBackend":
-        """The same, but a large float32 `linear` saves time by mixing rows, which share their rounding."""
+        """The same, but `linear` may save time: in float32 by mixing rows, which share their rounding,
+        and in int8 by giving more activations one scale.
+        """
         backend = copy.copy(self)
         if self.precision == "float32":
             backend.linear = linear.linear_by_halves
+        elif self.precision == "int8":
+            backend.linear = quantised_amx.linear
         return backend
 
     def peak(self) -> float:
         """Measure the most floating-point operations a second that the threads can do in this precision."""
-        return peak.measure_peak(self._products.paired)
+        return peak.measure_peak(self._products)
 
     empty = staticmethod(buffers.empty)
     zeros = staticmethod(buffers.aligned_zeros)

@@ -3,7 +3,7 @@
 from functools import lru_cache
 from typing import NamedTuple
 
-from numbaformer.kernels.cpu import strassen
+from numbaformer.kernels.cpu import amx, multiply_amx, strassen
 from numbaformer.kernels.cpu.buffers import empty
 from numbaformer.kernels.cpu.epilogue import epilogue_job
 from numbaformer.kernels.cpu.launch import TEAM, pieces
@@ -47,6 +47,7 @@ def plan_blocks(
     plain: bool,
     threads: int,
     most_rows: int = TUNING.block_rows,
+    tile_rows: int = ROWS,
 ) -> Blocks:
     """The largest blocks that fit the cache and keep every thread busy.
 
@@ -59,13 +60,13 @@ def plan_blocks(
     layers = pieces(depth, stretch) if plain and small else 1
     down, across = pieces(rows, most_rows), 1
     while True:
-        height, width = _even(rows, down, ROWS), _even(columns, across, COLUMNS)
+        height, width = _even(rows, down, tile_rows), _even(columns, across, COLUMNS)
         count = pieces(rows, height) * pieces(columns, width)
         busy = count * layers / (pieces(count * layers, threads) * threads)
-        if busy >= _BUSY or (height, width) == (ROWS, COLUMNS):
+        if busy >= _BUSY or (height, width) == (tile_rows, COLUMNS):
             return Blocks(height, width, stretch, pieces(columns, width), count, layers)
         # With plenty of rows, cutting them keeps each token with the thread that the last op gave it to.
-        if width == COLUMNS or height > max(ROWS, min(width, most_rows // 2)):
+        if width == COLUMNS or height > max(tile_rows, min(width, most_rows // 2)):
             down += 1
         else:
             across += 1
@@ -84,10 +85,13 @@ def _job(
 class Products(NamedTuple):
     paired: bool  # whether the operands are rounded to bfloat16
 
+    @property
+    def in_amx(self) -> bool:
+        return self.paired and amx.is_granted()
+
     def linear(self, x: Buffer, weight: Weight, bias: Weight | None, out: Buffer, epilogue: Epilogue) -> None:
-        self._product(
-            x, panels_of(weight, self.paired), True, None if bias is None else bias.data, out, epilogue
-        )
+        panels = panels_of(weight, self.paired, amx.SIDE if self.in_amx else 1)
+        self._product(x, panels, True, None if bias is None else bias.data, out, epilogue)
 
     def linear_input_gradient(self, dy: Buffer, weight: Weight, dx: Buffer, epilogue: Epilogue) -> None:
         # Here the weight's rows already run along the lanes, so panels are cut from it as they are needed.
@@ -98,7 +102,7 @@ class Products(NamedTuple):
         out, sums = weight.grad, None if bias is None else bias.grad
         if not (depth and rows) or (out is None and sums is None):
             return
-        blocks = plan_blocks(rows, columns, depth, self.paired, out is not None, TEAM.size)
+        blocks = self._plan(rows, columns, depth, out is not None)
         if out is None:  # with no columns, only the sums of dy are found
             columns, blocks = 0, blocks._replace(across=1, total=blocks.total // blocks.across)
         self._launch(
@@ -113,26 +117,32 @@ class Products(NamedTuple):
         (rows, columns), depth = out.shape, left.shape[1]
         if not (rows and columns):
             return
-        if streamed := packed and rows < ROWS:
+        if few := packed and rows < ROWS:
             blocks = _plan_streams(rows, columns, depth, self.paired, TEAM.size)
         else:
-            blocks = plan_blocks(rows, columns, depth, self.paired, epilogue.is_plain, TEAM.size)
+            blocks = self._plan(rows, columns, depth, epilogue.is_plain)
         job = _job(left, right, packed, bias, out, blocks, epilogue)
-        if streamed:
+        if few and not self.in_amx:  # AMX adds in an order of its own, which a row keeps in any batch
             (stream_pairs if self.paired else stream_floats)(job, blocks.total, SCRATCH)
         else:
             self._launch(job)
 
+    def _plan(self, rows: int, columns: int, depth: int, plain: bool) -> Blocks:
+        heights = (multiply_amx.BLOCK_ROWS, amx.GRID) if self.in_amx else ()
+        return plan_blocks(rows, columns, depth, self.paired, plain, TEAM.size, *heights)
+
     def _launch(self, job: MultiplyJob) -> None:
-        multiply, blocks = multiply_pairs if self.paired else multiply_floats, job.blocks
+        multiply, scratch, blocks = multiply_pairs if self.paired else multiply_floats, SCRATCH, job.blocks
+        if self.in_amx:
+            multiply, scratch = multiply_amx.amx_pairs, multiply_amx.SCRATCH
         if blocks.layers == 1:
-            return multiply(job, blocks.total, SCRATCH)
+            return multiply(job, blocks.total, scratch)
         # Adding the layers in order gives the very bits that one task would, going through the stretches.
         layers = empty((blocks.layers, job.rows * job.columns))
         sums = None if job.left_sums is None else empty((blocks.layers, job.rows))
         if sums is not None:
             sums.fill(0)
-        multiply(job._replace(out=layers, addend=None, left_sums=sums), blocks.total * blocks.layers, SCRATCH)
+        multiply(job._replace(out=layers, addend=None, left_sums=sums), blocks.total * blocks.layers, scratch)
         add_layers(layers, job.addend, job.out)
         if sums is not None:
             add_layers(sums, job.left_sums, job.left_sums)

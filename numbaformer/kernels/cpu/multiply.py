@@ -107,7 +107,7 @@ def _prefetch_any(buffer: Floats, at: int, shape: TileType, stride: int) -> None
 
 
 @inline
-def _prefetch_results(job: MultiplyJob, out: Floats, last: bool, at: int, shape: TileType) -> None:
+def prefetch_results(job: MultiplyJob, out: Floats, last: bool, at: int, shape: TileType) -> None:
     """Fetch all that writing these results will touch."""
     prefetch(out + at, shape, job.columns)
     _prefetch_any(job.addend, at, shape, job.columns)
@@ -183,10 +183,10 @@ def _sweep(
         if height == ROWS:
             sums, left = full(bias, BLOCK), (corner, row_step, depth_step)
             if in_strips:
-                _prefetch_results(job, out, last, at, BLOCK)
+                prefetch_results(job, out, last, at, BLOCK)
                 sums = take_strip(sums, whole, corner, panel, next_panel)
             for i in range(0 if in_strips else ROWS):  # a row at a time, or a wide tile's burst would stall
-                _prefetch_results(job, out, last, at + i * columns, ROW)
+                prefetch_results(job, out, last, at + i * columns, ROW)
                 steps = i * share, min(whole, (i + 1) * share)
                 if job.transposed:  # constant strides spare the loop a third of its other instructions
                     sums = take_turns(sums, BLOCK, steps, (corner, 1, _PITCH), panel, (corner, 0), next_panel)
@@ -213,7 +213,7 @@ def _sweep(
 
 
 @subroutine
-def _add_left_sums(job: MultiplyJob, totals: Floats, top: int, bottom: int, start: int, depth: int) -> None:
+def add_left_sums(job: MultiplyJob, totals: Floats, top: int, bottom: int, start: int, depth: int) -> None:
     for row in range(top, bottom, COLUMNS):
         sums, total, count = full(0.0, ROW), totals + row, bottom - row
         for k in range(start, start + depth):
@@ -222,13 +222,28 @@ def _add_left_sums(job: MultiplyJob, totals: Floats, top: int, bottom: int, star
 
 
 @inline
+def block_of(job: MultiplyJob, task: int) -> tuple[tuple[int, int], tuple[int, int], tuple[int, int], int]:
+    """A task's range of rows, of columns and of the depth, and its layer."""
+    blocks = job.blocks
+    layer, block = divmod(task, blocks.total)
+    top, left = block // blocks.across * blocks.rows, block % blocks.across * blocks.columns
+    bottom, right = min(top + blocks.rows, job.rows), min(left + blocks.columns, job.columns)
+    begin = layer * blocks.depth
+    end = job.depth if blocks.layers == 1 else min(job.depth, begin + blocks.depth)
+    return (top, bottom), (left, right), (begin, end), layer
+
+
+@inline
+def next_panel_at(column: int, first_column: int, end_column: int, start: int, depth: int) -> tuple[int, int]:
+    """The column and the start in depth of the panel that a task takes after this one."""
+    return (column + COLUMNS, start) if column + COLUMNS < end_column else (first_column, start + depth)
+
+
+@inline
 def _multiply_block(job: MultiplyJob, task: int, scratch: Floats, spare: Words) -> None:
     blocks, columns, step = job.blocks, job.columns, per_word(spare)
-    layer, block = divmod(task, blocks.total)
-    top, first_column = block // blocks.across * blocks.rows, block % blocks.across * blocks.columns
-    bottom, end_column = min(top + blocks.rows, job.rows), min(first_column + blocks.columns, columns)
-    out, begin = job.out + layer * job.rows * columns, layer * blocks.depth
-    end = job.depth if blocks.layers == 1 else min(job.depth, begin + blocks.depth)
+    (top, bottom), (first_column, end_column), (begin, end), layer = block_of(job, task)
+    out = job.out + layer * job.rows * columns
     hash_rows(job.epilogue.dropout, top, bottom - top, 0, as_bits(scratch + HASHES))
     for start in range(begin, end, blocks.depth):
         depth = min(blocks.depth, end - start)
@@ -238,7 +253,7 @@ def _multiply_block(job: MultiplyJob, task: int, scratch: Floats, spare: Words) 
             )
             left = spare + LEFT, 1, _PITCH
             if bool(job.left_sums) & (first_column == 0):
-                _add_left_sums(job, job.left_sums + layer * job.rows, top, bottom, start, depth)
+                add_left_sums(job, job.left_sums + layer * job.rows, top, bottom, start, depth)
         elif _in_strips(job, spare):
             source = job.left + (top * job.depth + start)
             pack_strips(scratch + LEFT, source, job.depth, bottom - top, depth, scratch)
@@ -250,9 +265,7 @@ def _multiply_block(job: MultiplyJob, task: int, scratch: Floats, spare: Words) 
         results = results_of(job, out, begin, start, depth)
 
         for column in range(first_column, end_column, COLUMNS):
-            next_column, next_start = column + COLUMNS, start
-            if next_column >= end_column:
-                next_column, next_start = first_column, start + depth
+            next_column, next_start = next_panel_at(column, first_column, end_column, start, depth)
             if job.packed:
                 words = (job.depth + step - 1) // step
                 panel = same_kind(job.right, spare) + (column * words + start // step * COLUMNS)

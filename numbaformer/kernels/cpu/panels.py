@@ -50,14 +50,15 @@ def _pack_pairs(job: PanelsJob, task: int, scratch: Floats) -> None:
     _pack(job, task, as_pairs(job.panels), scratch)
 
 
-def panels_of(weight: Weight, paired: bool) -> Buffer:
+def panels_of(weight: Weight, paired: bool, multiple: int = 1) -> Buffer:
+    """Each is padded with zeros to a `multiple` of words in depth."""
     form = "cpu panels of pairs" if paired else "cpu panels"
     version, panels = weight.forms.get(form, (None, None))
     if version != weight.version:
         outputs, inputs = weight.data.shape
         count, words, parts = (
             pieces(outputs, COLUMNS),
-            pieces(inputs, 1 + paired),
+            pieces(inputs, (1 + paired) * multiple) * multiple,
             pieces(inputs, _TASK_INPUTS),
         )
         if panels is None or panels.shape != (count, words, COLUMNS):

@@ -3,10 +3,12 @@
 import time
 from typing import NamedTuple
 
+from numbaformer.kernels.cpu import amx
 from numbaformer.kernels.cpu.bfloat16 import accumulate, as_pairs
 from numbaformer.kernels.cpu.buffers import aligned_zeros
 from numbaformer.kernels.cpu.jit import inline
 from numbaformer.kernels.cpu.launch import TEAM, Kernel
+from numbaformer.kernels.cpu.linear import Products
 from numbaformer.kernels.cpu.operands import Words
 from numbaformer.kernels.cpu.pointer import Floats, load, store
 from numbaformer.kernels.cpu.steps import BLOCK
@@ -38,12 +40,30 @@ def _spin_pairs(job: SpinJob, task: int, scratch: Floats) -> None:
     _spin(job, as_pairs(job.values), scratch)
 
 
-def measure_peak(paired: bool) -> float:
+@Kernel
+def _spin_amx_pairs(job: SpinJob, task: int, scratch: Floats) -> None:
+    pairs = as_pairs(job.values)
+    amx.claim()
+    amx.fill(4, job.values, 0)
+    amx.fill(5, job.values, 0)
+    for _ in range(_STEPS // 4):
+        amx.add_product(0, 4, 5, pairs)
+        amx.add_product(1, 4, 5, pairs)
+        amx.add_product(2, 4, 5, pairs)
+        amx.add_product(3, 4, 5, pairs)
+    amx.spill(3, scratch, amx.SIDE)
+    amx.release()
+
+
+def measure_peak(products: Products) -> float:
     """Floating-point operations a second, in the best of several bursts."""
     job, tasks, best = SpinJob(aligned_zeros(ROWS * COLUMNS)), 16 * TEAM.size, float("inf")
     job.values.fill(0.7)
+    spin, words = _spin_pairs if products.paired else _spin_floats, ROWS * COLUMNS
+    if products.in_amx:
+        spin, words = _spin_amx_pairs, amx.SIDE**3
     for _ in range(12):
         start = time.perf_counter()
-        (_spin_pairs if paired else _spin_floats)(job, tasks, ROWS * COLUMNS)
+        spin(job, tasks, ROWS * COLUMNS)
         best = min(best, time.perf_counter() - start)
-    return 2 * (1 + paired) * ROWS * COLUMNS * _STEPS * tasks / best
+    return 2 * (1 + products.paired) * words * _STEPS * tasks / best

@@ -40,7 +40,7 @@ def _address(emitter: Emitter, pointer: Value, offset: Any) -> Any:
     return emitter.builder.gep(emitter.builder.extract_value(pointer.code, 0), [offset])
 
 
-def _reach(emitter: Emitter, pointer: Value, offset: Any, count: Any, kind: Any) -> Any:
+def reach(emitter: Emitter, pointer: Value, offset: Any, count: Any, kind: Any) -> Any:
     """The address of `count` elements that are about to be read or written as a `kind`."""
     builder, address = emitter.builder, _address(emitter, pointer, offset)
     if CHECKED:
@@ -59,7 +59,7 @@ def _advance(emitter: Emitter, pointer: Value, offset: Value) -> Any:
 
 def _element(emitter: Emitter, pointer: Value, index: Value) -> Any:
     kind = emitter.context.get_value_type(pointer.type.element)
-    return _reach(emitter, pointer, emitter.integer(index), INT64(1), kind)
+    return reach(emitter, pointer, emitter.integer(index), INT64(1), kind)
 
 
 def _get(emitter: Emitter, pointer: Value, index: Value) -> Any:
@@ -116,7 +116,7 @@ def load(emitter: Emitter, pointer: Value, shape: Value, stride: Value | None = 
     """A tile whose rows lie `stride` elements apart, or at a tuple of offsets."""
     tile = emitter.result
     places = (
-        _reach(emitter, pointer, offset, INT64(tile.columns), tile.vector)
+        reach(emitter, pointer, offset, INT64(tile.columns), tile.vector)
         for offset in _offsets(emitter, tile, stride)
     )
     return emitter.pack([emitter.builder.load(place, align=4) for place in places])
@@ -126,9 +126,7 @@ def load(emitter: Emitter, pointer: Value, shape: Value, stride: Value | None = 
 def store(emitter: Emitter, pointer: Value, value: Value, stride: Value | None = None) -> None:
     tile = value.type
     for offset, row in zip(_offsets(emitter, tile, stride), rows_of(emitter, value, tile), strict=True):
-        emitter.builder.store(
-            row, _reach(emitter, pointer, offset, INT64(tile.columns), tile.vector), align=4
-        )
+        emitter.builder.store(row, reach(emitter, pointer, offset, INT64(tile.columns), tile.vector), align=4)
 
 
 @primitive(_loaded)
@@ -136,7 +134,7 @@ def load_column(emitter: Emitter, pointer: Value, shape: Value, stride: Value) -
     """One element for each row, repeated along it."""
     tile = emitter.result
     places = (
-        _reach(emitter, pointer, offset, INT64(1), tile.vector.element)
+        reach(emitter, pointer, offset, INT64(1), tile.vector.element)
         for offset in _offsets(emitter, tile, stride)
     )
     return emitter.pack([emitter.splat(emitter.builder.load(place), tile.columns) for place in places])
@@ -148,7 +146,7 @@ def _masked(emitter: Emitter, name: str, pointer: Value, tile: TileType, count: 
     lanes = ir.VectorType(INT32, tile.columns)(list(range(tile.columns)))
     mask = builder.icmp_signed("<", lanes, emitter.splat(builder.trunc(count, INT32), tile.columns))
     function = f"llvm.masked.{name}.v{tile.columns}{tile.vector.element.intrinsic_name}.p0"
-    return function, _reach(emitter, pointer, INT64(0), count, tile.vector), mask
+    return function, reach(emitter, pointer, INT64(0), count, tile.vector), mask
 
 
 @primitive(_loaded)

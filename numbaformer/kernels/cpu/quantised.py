@@ -137,7 +137,7 @@ def _scaled(job: QuantisedJob, sums: Tile, column: int) -> Tile:
 
 
 @subroutine
-def _write(job: QuantisedJob, sums: Floats, row: int, rows: int, column: int, hashes: Floats) -> None:
+def write_rows(job: QuantisedJob, sums: Floats, row: int, rows: int, column: int, hashes: Floats) -> None:
     count = job.columns - column
     for i in range(rows):
         at, z = (row + i) * job.columns + column, _scaled(job, load(sums + i * COLUMNS, ROW), column)
@@ -156,7 +156,7 @@ def _turn(sums: Tile, quads: Integers, panel: Integers) -> Tile:
 
 
 @inline
-def _prefetch_results(job: QuantisedJob, at: int) -> None:
+def prefetch_results(job: QuantisedJob, at: int) -> None:
     prefetch(job.out + (at + COLUMNS * job.plain), ROW)
     if job.epilogue.residual:
         prefetch(job.epilogue.residual + at, ROW)
@@ -169,7 +169,7 @@ def _add_groups(
     """If the results are about to be written, `at` is their offset, and else it is negative."""
     for i in range(groups):
         if (i < HEIGHT) & (at >= 0):  # a row at a time, or the burst would stall
-            _prefetch_results(job, at + i * job.columns)
+            prefetch_results(job, at + i * job.columns)
         prefetch(panel + coming, CACHE_LINE)
         quads = as_integers(record)
         products = _turn(load_column(quads + _START, BLOCK, _RECORD), quads, panel)
@@ -205,7 +205,7 @@ def multiply_quads(job: QuantisedJob, task: int, scratch: Floats) -> None:
                 else:
                     store(kept, sums, COLUMNS)
         hashes = scratch + (_HASHES + direct)
-        _write(job, scratch + direct * COLUMNS, top + direct, rows - direct, column, hashes)
+        write_rows(job, scratch + direct * COLUMNS, top + direct, rows - direct, column, hashes)
 
 
 @Kernel
@@ -235,7 +235,7 @@ def stream_quads(job: QuantisedJob, task: int, scratch: Floats) -> None:
                 )
         for row in range(job.rows):
             for i, own in enumerate(range(column, end, width)):
-                _write(job, scratch + (row * SUMS + i * COLUMNS), row, 1, own, scratch + (_HASHES + row))
+                write_rows(job, scratch + (row * SUMS + i * COLUMNS), row, 1, own, scratch + (_HASHES + row))
 
 
 @lru_cache(maxsize=256)

@@ -38,6 +38,7 @@ PROCESSOR: tuple[str, str, str] = CODEGEN.magic_tuple()  # these follow NUMBA_CP
 TUNING = tuning_for(PROCESSOR[2])
 _FEATURES = PROCESSOR[2].split(",")
 HAS_BFLOAT16 = TUNING is AVX512 and "+avx512bf16" in _FEATURES
+HAS_AMX = HAS_BFLOAT16 and {"+amx-bf16", "+amx-int8"} <= set(_FEATURES)
 HAS_INT8_DOT = ("+avx512vnni" if TUNING is AVX512 else "+avxvnni") in _FEATURES
 HAS_INT8_PAIRS = ("+avx512bw" if TUNING is AVX512 else "+avx2") in _FEATURES
 LANES, ROWS, COLUMNS = TUNING.lanes, TUNING.rows, TUNING.columns
