@@ -1,6 +1,7 @@
 """The encoder-only Transformer, on which the classifier, the tagger and BERT's pre-training stand."""
 
 from collections.abc import Sequence
+from numbers import Integral
 
 import numpy as np
 from numpy.random import Generator
@@ -63,6 +64,6 @@ class TokenPredictor(Encoder):
 
 
 def check_labels(labels: Sequence[str]) -> list[str]:
-    if isinstance(labels, str) or len(labels) < 2 or len(set(labels)) < len(labels):
+    if isinstance(labels, str | Integral) or len(labels) < 2 or len(set(labels)) < len(labels):
         raise InputError(f"labels must be two or more different names, not {labels!r}")
     return list(labels)

@@ -114,3 +114,10 @@ def test_weights_survive_a_save_and_a_tied_one_is_stored_once(tmp_path):
 def test_a_bad_configuration_is_refused(settings, message):
     with pytest.raises(nf.InputError, match=message):
         nf.Config(vocab_size=10, **settings)
+
+
+@pytest.mark.parametrize("kind", [nf.Classifier, nf.Tagger])
+@pytest.mark.parametrize("labels", [3, np.int64(3), "ab", ["a"], ["a", "a"]])
+def test_labels_that_are_not_different_names_are_refused(kind, labels):
+    with pytest.raises(nf.InputError, match="labels must be two or more different names"):
+        kind(nf.Config(vocab_size=9, width=8, heads=2, ffn_width=8, encoder_layers=1), labels)
