@@ -52,6 +52,7 @@ def main(arguments: Sequence[str] | None = None) -> None:
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(encoding="utf-8")  # a pipe on Windows would get a code page with no Chinese
     logger, notes = logging.getLogger("numbaformer"), _Notes()
+    level = logger.level
     logger.setLevel(logging.INFO)
     logger.addHandler(notes)
     try:
@@ -64,6 +65,7 @@ def main(arguments: Sequence[str] | None = None) -> None:
         _fail("there is not enough memory: try a smaller --preset, --batch-size, --max-length or --beams")
     finally:
         logger.removeHandler(notes)
+        logger.setLevel(level)
 
 
 def _fail(message: str) -> NoReturn:

@@ -2,6 +2,7 @@ import csv
 import inspect
 import io
 import json
+import logging
 import os
 import re
 import subprocess
@@ -182,3 +183,9 @@ def test_check_prints_each_error_and_fails_if_a_kernel_does(run, monkeypatch, er
     assert code == status
     assert output.splitlines()[2].split()[:2] == ["attention", f"{error:.1e}"]
     assert ("attention" in errors) == bool(status)
+
+
+def test_a_command_leaves_the_callers_logging_as_it_was(run, caplog):
+    caplog.set_level(logging.ERROR, "numbaformer")
+    run("predict model t.en")
+    assert logging.getLogger("numbaformer").level == logging.ERROR
