@@ -1,7 +1,6 @@
 """The encoder-only Transformer, on which the classifier, the tagger and BERT's pre-training stand."""
 
-from collections.abc import Sequence
-from numbers import Integral
+from collections.abc import Sequence, Sized
 
 import numpy as np
 from numpy.random import Generator
@@ -64,6 +63,7 @@ class TokenPredictor(Encoder):
 
 
 def check_labels(labels: Sequence[str]) -> list[str]:
-    if isinstance(labels, str | Integral) or len(labels) < 2 or len(set(labels)) < len(labels):
+    listed = isinstance(labels, Sized) and not isinstance(labels, str)
+    if not listed or len(labels) < 2 or len(set(labels)) < len(labels):
         raise InputError(f"labels must be two or more different names, not {labels!r}")
     return list(labels)
