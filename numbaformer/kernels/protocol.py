@@ -322,5 +322,8 @@ class Backend(Protocol):
 
 
 def for_encoders(backend: Backend) -> Backend:
-    """Kernels for inference in which no row is hidden from another, and so may disturb its last bits."""
+    """Kernels for inference in which no row is hidden from another, and so may disturb its last bits.
+
+    In int8 they may also share scales more widely, up to their `widest_group`.
+    """
     return getattr(backend, "for_encoders", backend)

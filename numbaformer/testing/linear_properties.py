@@ -13,7 +13,6 @@ from numbaformer.kernels.protocol import (
     INT8_GROUP,
     INT8_LENGTH,
     INT8_LEVELS,
-    INT8_WIDE_GROUP,
     Buffer,
     Epilogue,
     for_encoders,
@@ -67,7 +66,6 @@ def linear(
     bias: bool = True,
     magnitude: float = 1.0,
     updated: bool = False,
-    widest_group: int = INT8_GROUP,
     **epilogue: Any,
 ) -> None:
     rows, inputs, outputs = shape
@@ -84,6 +82,7 @@ def linear(
     z = reference.linear(x, weight.values, offset.values * bias)[0]
     terms = reference.linear(abs(x), abs(weight.values), abs(offset.values) * bias)[0]
     if trial.backend.precision == "int8":
+        widest_group = getattr(trial.backend, "widest_group", INT8_GROUP)
         terms = terms + _int8_error(x, weight.values, widest_group) / FLOAT32_BOUND
     _check_epilogue(trial, kernel, z, terms, **epilogue)
 
@@ -91,7 +90,7 @@ def linear(
 def linear_for_encoders(trial: Trial, **case: Any) -> None:
     """Rows of like size meet `linear`'s bound even where they are mixed."""
     trial.backend = for_encoders(trial.backend)
-    linear(trial, widest_group=INT8_WIDE_GROUP, **case)
+    linear(trial, **case)
 
 
 def _by_strand(values: Array) -> Array:

@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 
 from numbaformer.kernels.cpu import (
     adamw,
+    amx,
     apart,
     attention,
     attention_backward,
@@ -31,12 +32,13 @@ from numbaformer.kernels.cpu import (
 )
 from numbaformer.kernels.cpu.launch import TEAM
 from numbaformer.kernels.cpu.target import HAS_INT8_DOT, HAS_INT8_PAIRS
-from numbaformer.kernels.protocol import Attention, Buffer, with_keys_gathered
+from numbaformer.kernels.protocol import INT8_GROUP, INT8_WIDE_GROUP, Attention, Buffer, with_keys_gathered
 
 
 class CpuBackend:
     device = "cpu"
     has_quick_int8 = HAS_INT8_DOT or HAS_INT8_PAIRS
+    widest_group = INT8_GROUP  # of activations that share a scale in int8
     launch_listeners = TEAM.listeners
     record = staticmethod(TEAM.record)
     each_apart = staticmethod(apart.each_apart)
@@ -59,8 +61,8 @@ class CpuBackend:
         backend = copy.copy(self)
         if self.precision == "float32":
             backend.linear = linear.linear_by_halves
-        elif self.precision == "int8":
-            backend.linear = quantised_amx.linear
+        elif self.precision == "int8" and amx.is_granted():
+            backend.linear, backend.widest_group = quantised_amx.linear, INT8_WIDE_GROUP
         return backend
 
     def peak(self) -> float:

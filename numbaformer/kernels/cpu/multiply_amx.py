@@ -24,11 +24,11 @@ from numbaformer.kernels.cpu.multiply import (
 from numbaformer.kernels.cpu.operands import pack_down
 from numbaformer.kernels.cpu.pointer import LINE, Floats, as_bits, load, load_part, prefetch, store
 from numbaformer.kernels.cpu.target import COLUMNS, TUNING
-from numbaformer.kernels.cpu.tile import ROW, TileType, transposed
+from numbaformer.kernels.cpu.tile import ROW, SQUARE, VECTOR, TileType, transposed
 
 STEP = 2 * SIDE  # of the depth, in one register
 BLOCK_ROWS = 8 * GRID
-_ACROSS, _DOWN, _SQUARE = TileType(1, STEP), TileType(1, SIDE), TileType(SIDE, SIDE)
+_ACROSS = TileType(1, STEP)
 # Scratch memory, in order: sums, a row of the bias, a panel, a block of `left`, and its rows' dropout hashes.
 _BIAS = GRID * COLUMNS
 _PANEL = _BIAS + COLUMNS
@@ -53,12 +53,12 @@ def _pack_left(job: MultiplyJob, top: int, rows: int, start: int, depth: int, ta
         for k in range(step * STEP, (step + 1) * STEP, 2):
             source, place = job.left + ((start + k) * job.rows + top), target + k // 2 * SIDE
             for row in range(0, rows, SIDE):
-                upper = load_part(source + row, _DOWN, (rows - row) * (k < depth))
-                lower = load_part(source + (job.rows + row), _DOWN, (rows - row) * (k + 1 < depth))
+                upper = load_part(source + row, VECTOR, (rows - row) * (k < depth))
+                lower = load_part(source + (job.rows + row), VECTOR, (rows - row) * (k + 1 < depth))
                 store(as_pairs(place + row * steps * SIDE), pair_rows(upper, lower))
         for row in range(0, rows, SIDE):
             place = target + (row * steps * SIDE + step * AREA)
-            store(place, transposed(load(place, _SQUARE, SIDE)), SIDE)
+            store(place, transposed(load(place, SQUARE, SIDE)), SIDE)
 
 
 @subroutine

@@ -250,14 +250,30 @@ def _task_shape(rows: int, columns: int, depth: int, threads: int) -> tuple[int,
     return pieces(pieces(rows, down), HEIGHT) * HEIGHT, pieces(width, COLUMNS) * COLUMNS
 
 
-def linear(x: Buffer, weight: Weight, bias: Weight | None, out: Buffer, epilogue: Epilogue) -> None:
-    """An `out` that is narrower than the weight gets its first outputs."""
+def quantised_job(
+    x: Buffer,
+    weight: Weight,
+    bias: Weight | None,
+    out: Buffer,
+    epilogue: Epilogue,
+    group: int,
+    task_shape: tuple[int, int],
+) -> tuple[QuantisedJob, int]:
+    """The job, for groups of this length, and its count of tasks."""
     (rows, columns), depth, shift = out.shape, x.shape[1], None if bias is None else bias.data
-    height, width = _task_shape(rows, columns, depth, TEAM.size)
-    groups, across = pieces(depth, GROUP), pieces(columns, width)
-    sizes = rows, columns, depth, groups, height, width, across
+    height, width = task_shape
+    across = pieces(columns, width)
+    sizes = rows, columns, depth, pieces(depth, group), height, width, across
     job = QuantisedJob(
         x, *quantised_panels(weight), shift, out, *sizes, epilogue.is_plain, epilogue_job(epilogue)
     )
+    return job, pieces(rows, height) * across
+
+
+def linear(x: Buffer, weight: Weight, bias: Weight | None, out: Buffer, epilogue: Epilogue) -> None:
+    """An `out` that is narrower than the weight gets its first outputs."""
+    rows, columns = out.shape
+    task_shape = _task_shape(rows, columns, x.shape[1], TEAM.size)
+    job, tasks = quantised_job(x, weight, bias, out, epilogue, GROUP, task_shape)
     kernel = stream_quads if rows < ROWS else multiply_quads
-    kernel(job, pieces(rows, height) * across, _RECORDS + height * groups * _RECORD)
+    kernel(job, tasks, _RECORDS + job.task_rows * job.groups * _RECORD)

@@ -8,7 +8,7 @@ import numpy as np
 
 from numbaformer.kernels.cpu import amx, quantised
 from numbaformer.kernels.cpu.amx import AREA, GRID, SIDE
-from numbaformer.kernels.cpu.epilogue import epilogue_job, hash_rows
+from numbaformer.kernels.cpu.epilogue import hash_rows
 from numbaformer.kernels.cpu.int8 import LEAST_STEP, OFFSET, ROUNDER, as_quads, totals
 from numbaformer.kernels.cpu.jit import inline, subroutine
 from numbaformer.kernels.cpu.launch import TEAM, Kernel
@@ -23,8 +23,7 @@ from numbaformer.kernels.cpu.pointer import (
     prefetch,
     store,
 )
-from numbaformer.kernels.cpu.quantised import QuantisedJob, prefetch_results, write_rows
-from numbaformer.kernels.cpu.quantised_panels import quantised_panels
+from numbaformer.kernels.cpu.quantised import QuantisedJob, prefetch_results, quantised_job, write_rows
 from numbaformer.kernels.cpu.target import COLUMNS
 from numbaformer.kernels.cpu.tile import ROW, TileType, full, lane_maximum, lane_sum, maximum, multiply_add
 from numbaformer.kernels.protocol import INT8_LEVELS, Buffer, Epilogue, Weight
@@ -115,13 +114,10 @@ def amx_quads(job: QuantisedJob, task: int, scratch: Floats) -> None:
 
 
 def linear(x: Buffer, weight: Weight, bias: Weight | None, out: Buffer, epilogue: Epilogue) -> None:
-    """It leaves the work to `quantised` without AMX, or if the groups do not fill the depth."""
-    (rows, columns), depth, shift = out.shape, x.shape[1], None if bias is None else bias.data
-    if depth % GROUP or not (rows and amx.is_granted()):
+    """It leaves the work to `quantised` if the groups do not fill the depth."""
+    (rows, columns), depth = out.shape, x.shape[1]
+    if depth % GROUP or not rows:
         return quantised.linear(x, weight, bias, out, epilogue)
     blocks = plan_blocks(rows, columns, depth, False, False, TEAM.size, _MOST_ROWS, GRID)
-    sizes = rows, columns, depth, depth // GROUP, blocks.rows, blocks.columns, blocks.across
-    job = QuantisedJob(
-        x, *quantised_panels(weight), shift, out, *sizes, epilogue.is_plain, epilogue_job(epilogue)
-    )
-    amx_quads(job, blocks.total, _SCALES + blocks.rows * (2 * job.groups + depth // 4))
+    job, tasks = quantised_job(x, weight, bias, out, epilogue, GROUP, (blocks.rows, blocks.columns))
+    amx_quads(job, tasks, _SCALES + blocks.rows * (2 * job.groups + depth // 4))
