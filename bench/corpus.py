@@ -5,6 +5,7 @@ start resumes the first. Memory is sampled from /proc, so this needs Linux. File
 libraries and the mapped cache, which the system drops when it needs the room.
 """
 
+import os
 import subprocess
 import sys
 import tempfile
@@ -15,8 +16,8 @@ from pathlib import Path
 import numpy as np
 
 from bench import sides
-from numbaformer.tasks.cache import CACHE
-from numbaformer.text.lines import read_lines
+from numbaformer.data.cache import CACHE
+from numbaformer.data.lines import read_lines
 
 STEPS = 5
 KINDS = {"RssAnon:": "anonymous, MB", "RssFile:": "file-backed, MB"}
@@ -27,7 +28,7 @@ def write_corpus(source: Path, path: Path, times: int) -> None:
 
     At one join in five the space is dropped, so new words keep coming, as they do in real text.
     """
-    lines, generator = read_lines(source), np.random.default_rng(0)
+    lines, generator = list(read_lines(source)), np.random.default_rng(0)
     words = [line.split() for line in lines]
     heads = [" ".join(each[: len(each) // 2]) for each in words]
     tails = [" ".join(each[len(each) // 2 :]) for each in words]
@@ -48,6 +49,8 @@ def measure(files: list[Path], folder: Path, steps: int, threads: int) -> dict[s
     peaks, start = dict.fromkeys(KINDS.values(), 0), time.perf_counter()
     with tempfile.TemporaryFile() as errors, subprocess.Popen(command, stderr=errors) as process:
         while process.poll() is None:
+            with suppress(OSError):  # a finished run deletes its cache, which one that is stopped would keep
+                os.link(folder / CACHE, folder.with_suffix(".cache"))
             with suppress(OSError):
                 for name, *size in map(
                     str.split, Path(f"/proc/{process.pid}/status").read_text().splitlines()
@@ -58,6 +61,8 @@ def measure(files: list[Path], folder: Path, steps: int, threads: int) -> dict[s
         if process.returncode:
             errors.seek(0)
             raise SystemExit(errors.read().decode())
+    with suppress(OSError):
+        folder.with_suffix(".cache").rename(folder / CACHE)
     return {"seconds": round(time.perf_counter() - start, 1), **peaks}
 
 

@@ -21,8 +21,8 @@ import numpy as np
 import numbaformer as nf
 from bench import datasets, inference_sides, sides
 from bench.inference_sides import GPT2, NEW_TOKENS, Side
+from numbaformer.data.lines import read_lines
 from numbaformer.tasks.translate import score
-from numbaformer.text.lines import read_lines
 
 SENTIMENT = "distilbert/distilbert-base-uncased-finetuned-sst-2-english"
 PROMPT = "The history of the city begins with"
@@ -127,7 +127,9 @@ def main() -> None:
     sides.print_row("Job", "Side", "Precision", "A second", "Ours over it", "Agreement", "BLEU", heading=True)
     with TemporaryDirectory() as folder:
         scratch = Path(folder)
-        sources, references = map(read_lines, datasets.files("multi30k", options.data, scratch)[2])
+        sources, references = (
+            [*read_lines(path)] for path in datasets.files("multi30k", options.data, scratch)[2]
+        )
         rows = read_lines(datasets.files("sst2", options.data, scratch)[2][0])
         texts = {
             "embed": [row.partition("\t")[2] for row in rows],

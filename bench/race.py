@@ -18,8 +18,8 @@ import numpy as np
 
 import numbaformer as nf
 from bench import datasets, sides
+from numbaformer.data.sources import Reading
 from numbaformer.tasks.translate import Translate
-from numbaformer.text.data import Reading
 
 RACERS = {  # the preset, the label and the colour
     "transformer": ("tiny", "Transformer", "#2b6cb0"),

@@ -13,28 +13,30 @@ import torch
 import transformers
 from seqeval.metrics import f1_score
 
-from numbaformer.text.conll import read_conll
-from numbaformer.text.data import Reading
-from numbaformer.text.labelled import read_labelled
+from numbaformer.data.labelled import read_labelled
+from numbaformer.data.report import LoadReport
+from numbaformer.data.sources import Reading
+from numbaformer.data.tagged import read_tagged
 
 UNSCORED = -100
 
 
 def classification(used: dict[str, Any], tokenizer: Any) -> tuple[list[str], list[list[dict[str, Any]]]]:
-    train = read_labelled(used["files"], Reading())
-    labels = sorted({row.label for row in train})
-    parts = train, read_labelled(used["valid"], Reading(), labels)
+    train = list(read_labelled(used["files"], Reading(), LoadReport()))
+    labels = sorted({label for _, label, _ in train})
+    parts = train, read_labelled(used["valid"], Reading(), LoadReport(), labels)
     return labels, [
-        [{**tokenizer(*row.texts, truncation=True), "labels": labels.index(row.label)} for row in part]
+        [{**tokenizer(*texts, truncation=True), "labels": labels.index(label)} for texts, label, _ in part]
         for part in parts
     ]
 
 
 def tagging(used: dict[str, Any], tokenizer: Any) -> tuple[list[str], list[list[dict[str, Any]]]]:
-    parts = [read_conll(used[key], Reading()) for key in ("files", "valid")]
-    labels = sorted({tag for sentence in parts[0] for tag in sentence.tags})
+    parts = [list(read_tagged(used[key], Reading(), LoadReport())) for key in ("files", "valid")]
+    labels = sorted({tag for _, marks in parts[0] for _, _, tag in marks})
 
-    def example(words: list[str], tags: list[str]) -> dict[str, Any]:
+    def example(text: str, marks: list[tuple[int, int, str]]) -> dict[str, Any]:
+        words, tags = [text[start:end] for start, end, _ in marks], [tag for _, _, tag in marks]
         encoded = tokenizer(words, is_split_into_words=True, truncation=True)
         owners = encoded.word_ids()
         firsts = [

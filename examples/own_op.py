@@ -41,7 +41,7 @@ def huber_backward(dout: Array, predicted: Array, wanted: Array) -> Array:
     return dout * np.clip(predicted - wanted, -1, 1) / len(wanted)
 
 
-swish = nf.custom_op(swish_forward, swish_backward, swish_onnx, name="swish")
+swish = nf.custom_op(swish_forward, swish_backward, swish_onnx, name="swish", per_token=True)
 huber = nf.custom_op(huber_forward, huber_backward, name="huber")
 
 

@@ -10,17 +10,27 @@ from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple, Protocol, runtime_checkable
 
-from numbaformer.core.files import FORMAT_VERSION, staged_folder
 from numbaformer.core.module import Module
 from numbaformer.errors import InputError
 from numbaformer.export import tracing, verification
 from numbaformer.export.generation import trace_generation
 from numbaformer.export.graph import ExportError
 from numbaformer.export.quantise import quantise
-from numbaformer.export.runner import DECODER, ENCODER, GENERATE, MODEL, OnnxEngine, open_engine
+from numbaformer.export.runner import (
+    DECODER,
+    ENCODER,
+    GENERATE,
+    MODEL,
+    OnnxEngine,
+    open_engine,
+    without_warnings,
+)
+from numbaformer.files import FORMAT_VERSION, staged_folder
+from numbaformer.ops.pool import Pooling
 from numbaformer.search import Generation
 
 OPSETS = range(18, 24)
+_UNFUSED = 22  # the last opset in which attention has a Softmax of its own, which `quantise` widens
 
 
 @runtime_checkable
@@ -33,8 +43,11 @@ class Described(Protocol):
     def generation(self) -> Generation | None:
         """How it writes text, if it does."""
 
+    def pooling(self) -> Pooling | None:
+        """How it makes a sentence embedding, if that is its task."""
+
     def describe_export(self, folder: Path, engine: OnnxEngine, /) -> None:
-        """Write everything but the graphs, which `engine` runs."""
+        """Write everything but the graphs, which `engine` runs, and check it against them."""
 
 
 class Export(NamedTuple):
@@ -72,19 +85,23 @@ def to_onnx(
     _check_call(model, input_width)
     folder = Path(out)
     with staged_folder(folder) as staging:
-        comparisons = [_write_graphs(model, staging, opset, input_width)]
+        traced = min(opset, _UNFUSED) if int8 else opset
+        comparisons = [
+            _write_graphs(model, staging, traced, input_width, described.pooling() if described else None)
+        ]
         if rules := described and described.generation():
-            trace_generation(model, staging / GENERATE, opset, rules)
+            trace_generation(model, staging / GENERATE, traced, rules)
             comparisons.append(partial(verification.compare_generation, model, staging / GENERATE, rules))
         error = max(verification.verify(compare(), tolerance) for compare in comparisons)
         if int8:
             for path in list(staging.glob("*.onnx")):
-                quantise(path)
+                quantise(path, opset)
             error = max(verification.verify(compare(), math.inf) for compare in comparisons)
         if described is None:
             _describe(model, staging)
         else:
-            described.describe_export(staging, open_engine(staging))
+            with without_warnings():
+                described.describe_export(staging, open_engine(staging))
         files = sorted(path.name for path in staging.iterdir())
     return Export(folder, files, error)
 
@@ -104,7 +121,7 @@ def _check_call(model: Module, input_width: int | None) -> None:
 
 
 def _write_graphs(
-    model: Module, folder: Path, opset: int, input_width: int | None
+    model: Module, folder: Path, opset: int, input_width: int | None, pooling: Pooling | None
 ) -> Callable[[], Iterator[verification.Comparison]]:
     if isinstance(model, tracing.Translator):
         paths = folder / ENCODER, folder / DECODER
@@ -116,7 +133,7 @@ def _write_graphs(
         return partial(
             verification.compare_language_model, model, path, tracing.trace_language_model(model, path, opset)
         )
-    limits = tracing.trace_module(model, path, opset, input_width)
+    limits = tracing.trace_module(model, path, opset, input_width, pooling)
     return partial(verification.compare_module, model, path, limits, input_width)
 
 

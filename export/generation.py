@@ -77,12 +77,11 @@ def trace_generation(model: Module, path: Path, opset: int, rules: Generation) -
             run.given_features(_last(run, hidden, padding), Padding(graph, seen).pooled, hidden.width)
         )
         tokens = node("ArgMax", run.symbol(logits).value, axis=2, keepdims=0)
-        if rules.end is not None:
-            tokens = node("Where", ended, rules.end, tokens)
-        done = node("GreaterOrEqual", node("Add", loop.turn, 1), limits)
-        done = node(
-            "Or", node("Or", ended, done), node("Equal", tokens, -1 if rules.end is None else rules.end)
-        )
+        if rules.ends:
+            tokens = node("Where", ended, rules.ends[0], tokens)
+        done = node("Or", ended, node("GreaterOrEqual", node("Add", loop.turn, 1), limits))
+        for end in rules.ends:
+            done = node("Or", done, node("Equal", tokens, end))
         loop.passed |= {sequences: node("Concat", sequences, tokens, axis=1), ended: done}
         grown = node("Concat", window, tokens, axis=1), node("Concat", seen, node("Add", zeros, 1), axis=1)
         loop.passed |= zip((window, seen, kept), _slide(graph, *grown, rules.max_length), strict=True)

@@ -1,7 +1,8 @@
 """Runs an exported folder in ONNX Runtime, as an engine for the tasks. Nothing here needs Numba."""
 
 import os
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any, TypeAlias
 
@@ -19,6 +20,7 @@ Array: TypeAlias = NDArray[Any]
 
 GENERATE = "generate.onnx"
 MODEL, ENCODER, DECODER = "model.onnx", "encoder_model.onnx", "decoder_model_merged.onnx"
+_WARNINGS = 2  # the runtime's own default
 _FATAL_ONLY = 4  # every failure is raised as well, so the runtime's log would only repeat it
 
 
@@ -30,7 +32,8 @@ class Session:
         options.intra_op_num_threads, options.log_severity_level = threads or 0, _FATAL_ONLY
         # Search runs in NumPy between the graph's steps; threads that spin meanwhile only slow it.
         options.add_session_config_entry("session.force_spinning_stop", "1")
-        options.add_session_config_entry("session.x64quantprecision", "1")  # or int8 saturates on plain AVX2
+        if _has_full_range_weights(path):
+            options.add_session_config_entry("session.x64quantprecision", "1")
         try:
             self._session = onnxruntime.InferenceSession(path, options, providers=["CPUExecutionProvider"])
         except Exception as error:  # the runtime's errors have no common base of their own
@@ -57,7 +60,7 @@ class Session:
     def read(self, sequences: Sequences) -> Array:
         """An encoder's output, without its padding."""
         ids, mask = self.pad(sequences, "sequences")
-        out = self.run(self.feeds(ids, mask, pack_segments(sequences)))[0]
+        [out] = self.run(self.feeds(ids, mask, pack_segments(sequences)), list(self.outputs)[:1])
         return out if out.ndim == 2 else np.asarray(out[mask == 1])
 
     def check_length(self, positions: int) -> None:
@@ -75,6 +78,23 @@ class Session:
         padded = np.zeros(mask.shape, np.int64)
         padded[mask] = ids
         return padded, mask.astype(np.int64)
+
+
+@contextmanager
+def without_warnings() -> Iterator[None]:
+    """For a default session, which remarks on `generate.onnx`'s optional input."""
+    onnxruntime.set_default_logger_severity(_FATAL_ONLY)
+    try:
+        yield
+    finally:
+        onnxruntime.set_default_logger_severity(_WARNINGS)
+
+
+def _has_full_range_weights(path: Path) -> bool:
+    """Whether ONNX Runtime's own quantiser wrote it, whose sums overflow on AVX2 without that option."""
+    with suppress(OSError), path.open("rb") as file:
+        return b"onnx.quantize" in file.read(64)
+    return False
 
 
 class OnnxRows:
@@ -117,6 +137,9 @@ class OnnxRows:
 
     def candidates(self, count: int, among: Integers | None = None) -> Candidates:
         return best_candidates(self._logits if among is None else self._logits[among], count)
+
+    def logits(self) -> Array:
+        return self._logits.copy()
 
     def advance(self, parents: Integers, tokens: Integers) -> None:
         if not np.array_equal(parents, np.arange(len(self._mask))):

@@ -13,8 +13,9 @@ from numbaformer.core.run import Run
 from numbaformer.core.tensor import Tensor, Tokens
 from numbaformer.export.graph import ExportError, Graph
 from numbaformer.export.padding import Cache, Padded, Padding
-from numbaformer.export.rules import RULES, embed, embed_segments, linear, rotate
+from numbaformer.export.rules import RULES, embed, embed_segments, linear, pool, rotate
 from numbaformer.kernels.protocol import UNLIMITED, Buffer
+from numbaformer.ops.pool import Pooling
 
 _BATCH = ("batch_size", "sequence_length")
 _SOURCES = ("batch_size", "encoder_sequence_length")
@@ -139,16 +140,29 @@ def call(model: Module, *inputs: Tensor | Tokens) -> Any:
     return forward(*inputs)
 
 
-def trace_module(model: Module, path: Path, opset: int, input_width: int | None) -> Limits:
+def trace_module(
+    model: Module, path: Path, opset: int, input_width: int | None, pooling: Pooling | None
+) -> Limits:
     """One pass with no cache, from token ids or from vectors of `input_width`."""
     run = Tracing(model, opset)
     if input_width is None:
-        return run.save(path, getattr(model, "output_name", "logits"), call(model, masked_ids(run)))
+        result = call(model, masked_ids(run))
+        if pooling is not None:
+            _sentence_embedding(run.graph, run.symbol(result), pooling)
+        return run.save(path, getattr(model, "output_name", "logits"), result)
     features = run.graph.input("inputs_embeds", np.float32, (*_BATCH, input_width))
     padding = Padding(run.graph, run.graph.input("attention_mask", np.int64, _BATCH))
     return run.save(
         path, "last_hidden_state", call(model, run.given_features(features, padding, input_width))
     )
+
+
+def _sentence_embedding(graph: Graph, tokens: Padded, pooling: Pooling) -> None:
+    node, features = graph.node, min(tokens.width, pooling.features or tokens.width)
+    vectors = node("Squeeze", pool(graph, tokens, pooling.kind), [1])
+    if pooling.normalise:
+        vectors = node("Div", vectors, node("Max", node("ReduceL2", vectors, [1]), 1e-12))
+    graph.output("sentence_embedding", node("Slice", vectors, [0], [features], [1]), (_BATCH[0], features))
 
 
 def trace_language_model(model: Module, path: Path, opset: int) -> Limits:

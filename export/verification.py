@@ -62,7 +62,7 @@ def compare_module(model: Module, path: Path, limits: Limits, width: int | None)
         else:
             inputs = random.standard_normal((*mask.shape, width), np.float32)
             name, expected = "inputs_embeds", call(model, run.tensor(_unpadded(inputs, mask)))
-        (found,) = _in_runtime(session.run, {name: inputs, **feeds})
+        found, *_ = _in_runtime(session.run, {name: inputs, **feeds})
         real = found[mask == 1] if not pooled and found.shape[:2] == mask.shape else found
         yield Comparison(mask.shape, real, expected.numpy())
 
@@ -98,7 +98,7 @@ def compare_generation(model: Module, path: Path, rules: Generation) -> Iterator
     )
     for given, sequence in zip(_unpadded(ids, mask), sequences.tolist(), strict=True):
         written = sequence[ids.shape[1] if rules.start is None else 1 :]
-        written = written[: written.index(rules.end) + 1] if rules.end in written else written
+        written = written[: next((i + 1 for i, token in enumerate(written) if token in rules.ends), None)]
         before = [*given] if rules.start is None else [rules.start]
         texts = [[*before, *written[:-1]]] if rules.start is None else [[*given], [*before, *written[:-1]]]
         logits = call(model, *(run.tokens([text]) for text in texts)).numpy()[-len(written) :]

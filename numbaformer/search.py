@@ -18,7 +18,11 @@ Tokens: TypeAlias = Sequence[int] | NDArray[np.integer[Any]]
 Integers: TypeAlias = NDArray[np.int64]
 Totals: TypeAlias = NDArray[np.float64]  # of log-probabilities
 
+End: TypeAlias = int | Sequence[int] | None  # the token, or any of the tokens, that ends a text
+
 MOST_BEAMS = 1000
+_NOT_NUMBERS = "the model's scores are not numbers: its weights are damaged or have diverged"
+_SORTED = 512  # candidates for a sample: this few are sorted, and more are first narrowed down
 _ROWS_A_TURN = 256  # of beams that are scored together: fewer would not repay reading the weights
 
 
@@ -37,6 +41,9 @@ class Rows(Protocol):
 
         `count` is at most the vocabulary's size.
         """
+
+    def logits(self) -> NDArray[np.float32]:
+        """`[rows, vocab_size]`, which the caller may change."""
 
     def advance(self, parents: Integers, tokens: Integers) -> None:
         """Make row i the old row `parents[i]` followed by `tokens[i]`.
@@ -71,7 +78,7 @@ class Generation(NamedTuple):
     """How a task's greedy search starts and stops, for a graph that holds the search itself."""
 
     start: int | None  # a translator's first token
-    end: int | None
+    ends: tuple[int, ...]  # any of these ends a text
     length_ratio: int  # by default it writes this many tokens for each that it is given,
     spare_tokens: int  # and these besides
     max_length: int
@@ -91,7 +98,8 @@ class Strategy:
 
     With several `beams`, the winner has the highest `log_prob / length ** length_penalty`, where the
     length counts the new tokens and the end token. Sampling divides the logits by `temperature`, keeps
-    the `top_k` likeliest tokens, and of those the fewest whose share reaches `top_p`.
+    the `top_k` likeliest tokens, and of those the fewest whose probability reaches `top_p`. Before that, the
+    logit of a token that the text already has is divided by `repetition_penalty`, or multiplied if negative.
     """
 
     beams: int = 1
@@ -101,6 +109,7 @@ class Strategy:
     top_p: float = 1.0
     min_new_tokens: int = 0
     seed: int = 0
+    repetition_penalty: float = 1.0
 
     def __post_init__(self) -> None:
         rules = {
@@ -114,10 +123,13 @@ class Strategy:
             "top_p": (0 < self.top_p <= 1, "above 0 and at most 1"),
             "min_new_tokens": (_is_whole(self.min_new_tokens, 0), "a whole number, 0 or more"),
             "seed": (_is_whole(self.seed, 0), "a whole number, 0 or more"),
+            "repetition_penalty": (0 < self.repetition_penalty < math.inf, "a number above 0"),
         }
         for name, (holds, wanted) in rules.items():
             if not holds:
                 raise InputError(f"{name} must be {wanted}, not {getattr(self, name)!r}")
+            if isinstance(value := getattr(self, name), np.generic):  # a GPU's launch takes only Python's own
+                object.__setattr__(self, name, value.item())
         if self.temperature > 0 and self.beams > 1:
             raise InputError("beam search does not sample: give beams or a temperature, not both")
         if self.temperature == 0 and (self.top_k is not None or self.top_p < 1):
@@ -126,7 +138,7 @@ class Strategy:
     def checked_limit(self, max_new_tokens: int | None) -> int | None:
         if max_new_tokens is not None and not _is_whole(max_new_tokens, max(1, self.min_new_tokens)):
             raise InputError(f"max_new_tokens must be at least 1 and min_new_tokens, not {max_new_tokens}")
-        return max_new_tokens
+        return None if max_new_tokens is None else int(max_new_tokens)
 
 
 def generate(
@@ -135,7 +147,7 @@ def generate(
     sources: Sequence[Tokens] | None = None,
     *,
     limits: int | Sequence[int],
-    end: int | None,
+    end: End,
     strategy: Strategy | None = None,
     keys: Sequence[int] | None = None,
 ) -> list[Hypothesis]:
@@ -157,13 +169,13 @@ def generate(
 
 
 def stream(
-    engine: Engine, prefix: Tokens, *, limit: int, end: int | None, strategy: Strategy, key: int = 0
+    engine: Engine, prefix: Tokens, *, limit: int, end: End, strategy: Strategy, key: int = 0
 ) -> Iterator[int]:
     """The tokens that `generate` gives a language model's prompt, each as soon as it is chosen."""
     if strategy.beams > 1:
         raise InputError("beam search cannot stream: it knows its first token only at the end")
-    steps = _begin(engine, [prefix], None, limit, end, strategy).steps([key])
-    return (int(tokens[0]) for _, tokens, _ in steps if tokens[0] != end)
+    search = _begin(engine, [prefix], None, limit, end, strategy)
+    return (int(tokens[0]) for _, tokens, _ in search.steps([key]) if tokens[0] not in search.ends)
 
 
 def _begin(
@@ -171,7 +183,7 @@ def _begin(
     prefixes: Sequence[Tokens],
     sources: Sequence[Tokens] | None,
     limits: int | Sequence[int],
-    end: int | None,
+    end: End,
     strategy: Strategy,
 ) -> "_Search":
     each_limit = np.broadcast_to(np.asarray(limits, np.int64), len(prefixes))
@@ -182,7 +194,45 @@ def _begin(
     rows = engine.start(prefixes, sources, int(each_limit.max()), strategy.beams)
     if sources is None and max(map(len, prefixes)) + each_limit.max() > engine.max_length:
         rows = _Sliding(engine, rows, [list(prefix) for prefix in prefixes])
-    return _Search(rows, engine.vocab_size, each_limit, -1 if end is None else end, strategy)
+    if strategy.repetition_penalty != 1:
+        seen = np.zeros((len(prefixes), engine.vocab_size), bool)
+        for own, prefix in zip(seen, prefixes, strict=True):
+            own[prefix] = True
+        rows = _Penalised(rows, seen, strategy)
+    ends = np.array([] if end is None else end, np.int64).reshape(-1)
+    return _Search(rows, engine.vocab_size, each_limit, ends, strategy)
+
+
+@dataclass
+class _Penalised:
+    """Rows with a repetition penalty. As in transformers, beam search applies it to log-probabilities."""
+
+    rows: Rows
+    seen: NDArray[np.bool_]  # [rows, vocab_size]
+    strategy: Strategy
+
+    def candidates(self, count: int, among: Integers | None = None) -> Candidates:
+        scores = self.logits() if among is None else self.logits()[among]
+        found = best_candidates(scores, count)
+        return (
+            found
+            if self.strategy.beams == 1
+            else Candidates(found.ids, np.take_along_axis(scores, found.ids, 1))
+        )
+
+    def logits(self) -> NDArray[np.float32]:
+        logits, penalty = self.rows.logits(), self.strategy.repetition_penalty
+        if self.strategy.beams > 1:
+            logits -= logits.max(1, keepdims=True)
+            logits -= np.log(np.exp(logits).sum(1, keepdims=True))
+        repeated = logits[self.seen]
+        logits[self.seen] = np.where(repeated < 0, repeated * penalty, repeated / penalty)
+        return logits
+
+    def advance(self, parents: Integers, tokens: Integers) -> None:
+        self.seen = self.seen[parents]
+        self.seen[np.arange(len(tokens)), tokens] = True
+        self.rows.advance(parents, tokens)
 
 
 @dataclass
@@ -195,6 +245,9 @@ class _Sliding:
 
     def candidates(self, count: int, among: Integers | None = None) -> Candidates:
         return self.rows.candidates(count, among)
+
+    def logits(self) -> NDArray[np.float32]:
+        return self.rows.logits()
 
     def advance(self, parents: Integers, tokens: Integers) -> None:
         limit = self.engine.max_length
@@ -227,18 +280,21 @@ class _Search:
     rows: Rows
     vocab_size: int
     limits: Integers
-    end: int
+    ends: Integers
     strategy: Strategy
+
+    def is_end(self, tokens: Integers) -> NDArray[np.bool_]:
+        return np.asarray((tokens[..., None] == self.ends).any(-1))
 
     def candidates(self, count: int, length: int, among: Integers | None = None) -> tuple[Integers, Totals]:
         """Candidates for the `length`-th new token, without the end token while it is too early."""
-        too_early = self.end >= 0 and length <= self.strategy.min_new_tokens
+        too_early = len(self.ends) if length <= self.strategy.min_new_tokens else 0
         found = self.rows.candidates(min(count + too_early, self.vocab_size), among)
         ids, log_probs = found.ids.astype(np.int64), found.log_probs.astype(np.float64)
         if np.isnan(log_probs).any():
-            raise InputError("the model's scores are not numbers: its weights are damaged or have diverged")
+            raise InputError(_NOT_NUMBERS)
         width = max(ids.shape[1] - too_early, 1)
-        if too_early and (ends := ids == self.end).any():
+        if too_early and (ends := self.is_end(ids)).any():
             kept = np.argsort(ends, axis=1, kind="stable")
             ids, log_probs = np.take_along_axis(ids, kept, 1), np.take_along_axis(log_probs, kept, 1)
         return ids[:, :width], log_probs[:, :width]
@@ -257,21 +313,39 @@ class _Search:
         strategy, count = self.strategy, len(self.limits)
         sampling = strategy.temperature > 0
         generators = [np.random.default_rng([strategy.seed, key]) for key in keys] if sampling else []
-        width = (strategy.top_k or self.vocab_size) if sampling else 1
         owners = np.arange(count)  # the sequence of each row
         for length in range(1, int(self.limits.max()) + 1):
-            ids, log_probs = self.candidates(width, length)
-            chosen: tuple[Any, Any] = slice(None), 0
-            if sampling:
-                uniform = np.array([generators[i].random() for i in owners])
-                chosen = np.arange(len(owners)), _draw(log_probs, strategy, uniform)
-            tokens = ids[chosen]
-            yield owners, tokens, log_probs[chosen]
-            (alive,) = ((tokens != self.end) & (length < self.limits[owners])).nonzero()
+            uniform = np.array([generators[i].random() for i in owners]) if sampling else np.zeros(0)
+            if sampling and strategy.top_k is None:
+                tokens, log_probs = self.sample(length, uniform)
+            else:
+                ids, ranked = self.candidates(strategy.top_k or 1, length)
+                chosen = (
+                    (np.arange(len(owners)), _draw(ranked, strategy, uniform))
+                    if sampling
+                    else (slice(None), 0)
+                )
+                tokens, log_probs = ids[chosen], ranked[chosen]
+            yield owners, tokens, log_probs
+            (alive,) = (~self.is_end(tokens) & (length < self.limits[owners])).nonzero()
             if len(alive) == 0:
                 break
             self.rows.advance(alive, tokens[alive])
             owners = owners[alive]
+
+    def sample(self, length: int, uniform: Totals) -> tuple[Integers, Totals]:
+        """A token of the whole vocabulary for each row, and its log-probability."""
+        tokens, log_probs = np.zeros(len(uniform), np.int64), np.zeros(len(uniform))
+        for row, logits in enumerate(self.rows.logits()):
+            if math.isnan(highest := logits.max()):
+                raise InputError(_NOT_NUMBERS)
+            logits -= highest
+            log_total = math.log(np.exp(logits).sum())
+            if length <= self.strategy.min_new_tokens:
+                logits[self.ends[self.ends < len(logits)]] = -np.inf
+            tokens[row] = _draw_unsorted(logits, self.strategy, uniform[row])
+            log_probs[row] = logits[tokens[row]] - log_total
+        return tokens, log_probs
 
     def with_beams(self) -> list[Hypothesis]:
         """Each hypothesis that finishes narrows its sequence's beam by one.
@@ -289,7 +363,7 @@ class _Search:
             owners = owners[parents]
             written = np.column_stack([written[parents], tokens])
 
-            finished = (tokens == self.end) | (length >= self.limits[owners])
+            finished = self.is_end(tokens) | (length >= self.limits[owners])
             for row in np.flatnonzero(finished):
                 owner, score = owners[row], totals[row] / length**penalty
                 widths[owner] -= 1
@@ -331,7 +405,7 @@ class _Search:
         return parents, tokens[parents, order[kept] % beams], best[kept]
 
     def hypothesis(self, tokens: list[int], total: float) -> Hypothesis:
-        ended = tokens[-1] == self.end
+        ended = tokens[-1] in self.ends
         return Hypothesis(tokens[:-1] if ended else tokens, float(total), ended)
 
 
@@ -342,6 +416,34 @@ def _draw(log_probs: NDArray[np.float64], strategy: Strategy, uniform: NDArray[n
     mass = np.take_along_axis(cumulative, last, axis=1)
     choices: Integers = (cumulative < uniform[:, None] * mass).sum(axis=1)
     return choices
+
+
+def _draw_unsorted(logits: NDArray[np.float32], strategy: Strategy, uniform: float) -> int:
+    """The token that `_draw` would give, found as quickselect finds a median."""
+    weights = logits - logits.max()
+    np.exp(np.multiply(weights, 1 / max(strategy.temperature, 1e-30), out=weights), out=weights)
+
+    def reaching(mass: float) -> tuple[int, float]:
+        """The first token, likeliest first, with which the weights add up to `mass`; and their sum."""
+        ids, own, before = None, weights, 0.0
+        while len(own) > _SORTED:
+            highest, lowest = own.max(), own.min()
+            is_likelier = own > max(highest / 256, np.sqrt(highest) * np.sqrt(lowest))
+            places = np.flatnonzero(is_likelier)
+            if len(places) in (0, len(own)):  # they are all equal
+                break
+            if (reached := before + own[places].sum(dtype=np.float64)) < mass and own[~is_likelier].any():
+                places, before = np.flatnonzero(~is_likelier), reached
+            ids, own = places if ids is None else ids[places], own[places]
+        ids = np.arange(len(own)) if ids is None else ids
+        ids = ids[np.argsort(-logits[ids], kind="stable")]
+        sums = before + weights[ids].cumsum(dtype=np.float64)
+        place = min(np.searchsorted(sums, mass), np.searchsorted(sums, sums[-1]))
+        return int(ids[place]), float(sums[place])
+
+    total = float(weights.sum())
+    kept = total if strategy.top_p == 1 else reaching(strategy.top_p * total)[1]
+    return reaching(uniform * kept)[0]
 
 
 def _is_whole(value: object, least: int) -> bool:

@@ -1,11 +1,19 @@
 """Which back end the device-independent tests run on, and how many examples a property gets."""
 
 import gc
+import io
 import os
+import shutil
+import sys
+from collections import namedtuple
+from pathlib import Path
 
 import pytest
 
+from numbaformer.cli import main
 from numbaformer.kernels import get_backend
+
+Result = namedtuple("Result", "status output errors")
 
 
 def pytest_addoption(parser):
@@ -18,9 +26,6 @@ def pytest_addoption(parser):
 
 
 def pytest_configure(config):
-    os.environ.setdefault(
-        "OMP_WAIT_POLICY", "passive"
-    )  # a spinning thread would starve the other test process
     if not config.getoption("--downloads"):
         os.environ["HF_HUB_OFFLINE"] = "1"
 
@@ -44,3 +49,19 @@ def backend(request, device):
 @pytest.fixture
 def examples(request):
     return request.config.getoption("--examples")
+
+
+@pytest.fixture
+def command(capsys, monkeypatch, tmp_path):
+    """Runs `numbaformer WORDS` in a scratch folder that holds a copy of tests/cases."""
+    shutil.copytree(Path(__file__).with_name("cases"), tmp_path, dirs_exist_ok=True)
+    monkeypatch.chdir(tmp_path)
+
+    def command(words, *more, stdin=""):
+        capsys.readouterr()
+        monkeypatch.setattr(sys, "stdin", io.TextIOWrapper(io.BufferedReader(io.BytesIO(stdin.encode()))))
+        with pytest.raises(SystemExit) as stopped:
+            main([*words.split(), *map(str, more)])
+        return Result(stopped.value.code, *capsys.readouterr())
+
+    return command

@@ -122,3 +122,9 @@ def test_a_damaged_folder_names_the_file(folder, tmp_path, name, change, cause):
 def test_a_bad_call_of_predict_names_its_cause(pipe, texts, options, cause):
     with pytest.raises(nf.InputError, match=cause):
         pipe.predict(texts, **options)
+
+
+def test_a_paragraph_is_translated_a_sentence_at_a_time_onto_one_line(pipe):
+    sentences = [source for source, _ in TRAIN[:400:100]]
+    assert pipe.predict([" ".join(sentences)]) == ["".join(pipe.predict(sentences))]
+    assert pipe.predict([" ".join(sentences)], split=False) != pipe.predict([" ".join(sentences)])

@@ -20,7 +20,9 @@ class RandomModel:
     def __init__(self, vocab_size, seed=0):
         self.vocab_size, self.seed, self.row_counts = vocab_size, seed, []
 
-    def logits(self, sequence):
+    def logits(self, sequence=None):
+        if sequence is None:  # of every row
+            return np.float32(list(map(self.logits, self.sequences)))
         return 1.5 * np.random.default_rng([self.seed, len(sequence), *sequence]).normal(size=self.vocab_size)
 
     def log_probs(self, sequence):
@@ -138,3 +140,15 @@ def test_candidates_are_distinct_and_prefer_the_lower_id(count):
 def test_a_bad_strategy_names_its_cause(options, cause):
     with pytest.raises(InputError, match=cause):
         Strategy(**options)
+
+
+@pytest.mark.parametrize(("temperature", "top_p"), [(0.05, 1), (1, 1), (1, 0.9), (30, 0.3), (1e-40, 1)])
+def test_sampling_without_sorting_draws_what_sorting_the_whole_vocabulary_does(temperature, top_p):
+    found = [
+        generate(RandomModel(3000), [[1], [2]], limits=20, end=[0, 5], strategy=strategy)
+        for strategy in (
+            Strategy(temperature=temperature, top_p=top_p, top_k=k, min_new_tokens=3) for k in (None, 3000)
+        )
+    ]
+    assert [each.tokens for each in found[0]] == [each.tokens for each in found[1]]
+    assert [each.log_prob for each in found[0]] == pytest.approx([each.log_prob for each in found[1]])

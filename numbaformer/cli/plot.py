@@ -93,7 +93,7 @@ def _check_destination(out: Path) -> None:
 
 
 def _save(figure: "Figure", out: Path) -> None:
-    from numbaformer.core.files import write_whole
+    from numbaformer.files import write_whole
 
     picture, suffix = io.BytesIO(), out.suffix.lower()
     figure.savefig(picture, format=suffix[1:], dpi=100, metadata={_MAKER_KEYS[suffix]: _MAKER})

@@ -3,9 +3,8 @@
 import json
 import logging
 import sys
-from collections.abc import Iterable, Sequence
-from contextlib import nullcontext
-from itertools import chain, count
+from collections.abc import Sequence
+from itertools import chain
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -23,20 +22,20 @@ from numbaformer.cli.options import (
     Threads,
     given,
     option,
+    switch,
 )
 from numbaformer.errors import InputError
-from numbaformer.text.columns import Selection, select
-from numbaformer.text.lines import open_file
-from numbaformer.text.stream import stream_lines
-from numbaformer.text.tables import TABLE_SUFFIXES, Row, read_table, suffix, write_table
 
 log = logging.getLogger(__name__)
 
+_ESCAPES = {ord(c): json.dumps(c)[1:-1] for c in "\n\r\v\f\x1c\x1d\x1e\x85\u2028\u2029"}
+_NUMBERS_AT_ONCE = 1 << 20  # of --json, which has a probability for every label
+
 InputFile = Annotated[
-    Path | None, typer.Argument(metavar="FILE", help="One text a line. [default: standard input]")
+    Path | None, typer.Argument(metavar="FILE", help="One text a line, or a table. [default: standard input]")
 ]
 InputColumns = Annotated[
-    str | None, option("A[,B]", "FILE is a table; read this column, or this pair. [default: lines]")
+    str | None, option("A[,B]", "FILE is a table; read this column, or this pair. [default: detected]")
 ]
 
 
@@ -47,18 +46,35 @@ def predict(
     length_penalty: LengthPenalty = None,
     max_new_tokens: MaxNewTokens = None,
     min_new_tokens: Annotated[int | None, option("N", "The fewest tokens to write. [default: 0]")] = None,
-    temperature: Annotated[float | None, option("X", "Sample, if above 0. [default: 0]")] = None,
+    temperature: Annotated[
+        float | None, option("X", "Sample, if above 0. [default: 0, or a checkpoint's]")
+    ] = None,
     top_k: Annotated[int | None, option("N", "Sample among the N likeliest tokens. [default: all]")] = None,
     top_p: Annotated[
         float | None, option("X", "Sample among the likeliest that make up this share. [default: 1]")
     ] = None,
     seed: Annotated[int | None, option("N", "Fixes the samples. [default: 0]")] = None,
-    chat: Annotated[bool, typer.Option("--chat", help="Put each line in the model's chat template.")] = False,
+    repetition_penalty: Annotated[
+        float | None, option("X", "Above 1, make tokens that the text has less likely. [default: 1]")
+    ] = None,
+    chat: Annotated[
+        bool | None, switch("--chat/--no-chat", "Put each line in the model's chat template. [default: off]")
+    ] = None,
+    split: Annotated[
+        bool | None,
+        switch(
+            "--split/--no-split", "Translate a line's sentences one by one. [default: as the model learned]"
+        ),
+    ] = None,
     stream: Annotated[bool, typer.Option("--stream", help="Print a continuation as it is written.")] = False,
     as_json: Annotated[bool, typer.Option("--json", help="Print a JSON object for each line.")] = False,
     out: Annotated[
         Path | None,
-        option("TABLE", "Write the rows, with predictions, as .csv, .tsv, .jsonl or .xlsx. [default: print]"),
+        option(
+            "TABLE",
+            "Write the rows, with predictions, as .csv, .tsv, .xlsx, .jsonl, .json or .parquet. [default: "
+            "print]",
+        ),
     ] = None,
     device: Device = None,
     precision: Precision = None,
@@ -69,40 +85,44 @@ def predict(
 ) -> None:
     """Translate, classify, tag, continue or fill in: exactly one line out for each line in."""
     from numbaformer import pipeline
+    from numbaformer.data import writers
+    from numbaformer.data.inputs import read_inputs
+    from numbaformer.data.sources import Reading
 
     if out is not None:
-        _check_destination(out, TABLE_SUFFIXES, "--json" if as_json else None)
+        _check_destination(out, writers.SUFFIXES, "--json" if as_json else None)
+        writers.check_writable(out)
     if stream and (as_json or out):
         raise InputError("--stream prints plain text, so it goes with neither --json nor --out")
-    options = given(
-        beams=beams, length_penalty=length_penalty, temperature=temperature, seed=seed, chat=chat or None
-    )
+    options = given(beams=beams, length_penalty=length_penalty, temperature=temperature, seed=seed)
     options |= given(max_new_tokens=max_new_tokens, min_new_tokens=min_new_tokens, top_k=top_k, top_p=top_p)
+    options |= given(repetition_penalty=repetition_penalty, chat=chat, split=split)
     pipe = pipeline.load(model, **given(device=device, precision=precision, threads=threads))
-    for names, rows, values in _inputs(
-        file, out is not None, pipe.task.texts_at_once, columns, header, encoding
-    ):
-        texts: list[Any] = [cells[0] if len(cells) == 1 else tuple(cells) for cells in values]
+    task, engine, reading = pipe.task, pipe.engine, Reading(columns, header, encoding)
+    for names, rows, texts in read_inputs(file, reading, task.texts_at_once, whole=out is not None):
+        lines = [row.number for row in rows]
         if stream:
-            for line, text in enumerate(texts, rows[0].number):
-                for piece in pipe.task.stream(pipe.engine, text, line, **options):
+            for line, text in zip(lines, texts, strict=True):
+                for piece in task.stream(engine, text, line, **options):
                     print(piece if sys.stdout.isatty() else _one_line(piece), end="", flush=True)
                 print(flush=True)
-            continue
-        found = [
-            _rounded(each)
-            for each in pipe.task.predict(pipe.engine, texts, rows[0].number if rows else 1, **options)
-        ]
-        if out is not None:
-            cells = [
-                [*row.cells, _text(each["prediction"]), each["confidence"]]
-                for row, each in zip(rows, found, strict=True)
-            ]
-            write_table(out, _distinct([*names, "prediction", "confidence"]), cells)
-            log.info(f"Wrote {len(cells):,} rows to {out}.")
-            return
-        for source, each in zip(texts, found, strict=True):
-            print(_one_line(_text({"input": source, **each} if as_json else each["prediction"])))
+        elif as_json:
+            at_once = max(1, _NUMBERS_AT_ONCE // len(getattr(task, "labels", "1")))
+            for first in range(0, len(texts), at_once):
+                part = slice(first, first + at_once)
+                for text, each in zip(
+                    texts[part], task.predict(engine, texts[part], lines[part], **options), strict=True
+                ):
+                    print(_one_line(_text({"input": text, **_rounded(each)})))
+        else:
+            found = _rounded(task.predict_briefly(engine, texts, lines, **options))
+            predictions = [_text(each["prediction"]) for each in found]
+            if out is None:
+                print("".join(f"{_one_line(text)}\n" for text in predictions), end="")
+            else:
+                added = {"prediction": predictions, "confidence": [each["confidence"] for each in found]}
+                writers.write_table(out, names, rows, added)
+                log.info(f"Wrote {len(rows):,} rows to {out}.")
         sys.stdout.flush()
 
 
@@ -124,75 +144,36 @@ def embed(
     import numpy as np
 
     from numbaformer import pipeline
-    from numbaformer.tasks.embed import Embed
+    from numbaformer.data.inputs import read_inputs
+    from numbaformer.data.sources import Reading
+    from numbaformer.files import whole_file
 
     if out is not None:
         _check_destination(out, (".npy",), "--per-token" if per_token else None)
     pipe = pipeline.load(model, **given(device=device, precision=precision, threads=threads))
-    for selection in _inputs(file, out is not None, (1,), columns, header, encoding):
-        texts = [text for [text] in selection.values]
-        if out is not None:
-            with out.open("xb") as destination:
-                np.save(destination, pipe.embed(texts))
-            log.info(f"Wrote {len(texts):,} vectors to {out}.")
-            return
-        for vectors in Embed.of(pipe.task).vectors(pipe.engine, texts, per_token, selection.rows[0].number):
+    blocks = (
+        pipe.embedder.vectors(pipe.engine, texts, [row.number for row in rows], per_token)
+        for _, rows, texts in read_inputs(file, Reading(columns, header, encoding), (1,), whole=False)
+    )
+    if out is None:
+        for vectors in chain.from_iterable(blocks):
             print(json.dumps(vectors.astype(float).round(7).tolist()), flush=True)
+        return
+    array = np.concatenate([np.stack(block) for block in blocks] or [pipe.embed([])])
+    with whole_file(out) as destination:
+        np.save(destination, array)
+    log.info(f"Wrote {len(array):,} vectors to {out}.")
 
 
 def _check_destination(out: Path, suffixes: Sequence[str], rival: str | None) -> None:
     if rival:
         raise InputError(f"give {rival} or --out, not both")
-    if suffix(out) not in suffixes:
-        raise InputError(f"--out must end in {' or '.join(suffixes[:4])}. For plain lines, use > {out}")
+    if not out.name.lower().removesuffix(".gz" if suffixes[1:] else "").endswith(tuple(suffixes)):
+        raise InputError(f"--out must end in {' or '.join(suffixes[:6])}. For plain lines, use > {out}")
     if out.exists():
         raise InputError(f"{out} exists already: choose another name")
     if not out.parent.is_dir():
         raise InputError(f"there is no folder {out.parent}")
-
-
-def _inputs(
-    file: Path | None,
-    to_table: bool,
-    counts: Sequence[int],
-    columns: str | None,
-    header: bool | None,
-    encoding: str | None,
-) -> Iterable[Selection]:
-    """Lines come a block at a time, or as they are typed. A table comes whole, `counts` texts to a row."""
-    source: Any
-    if file is None or str(file) == "-":
-        if columns is not None:
-            raise InputError("--columns needs a FILE, not standard input")
-        if sys.stdin.isatty():
-            log.info("Type a text and press Enter. Ctrl-C stops.")
-        source, name = nullcontext(sys.stdin.buffer), "the input"
-    elif columns is not None or suffix(file) == ".xlsx" or (to_table and suffix(file) in TABLE_SUFFIXES):
-        asked = 0 if columns is None else columns.count(",") + 1
-        yield select(read_table(file, encoding), asked if asked in counts else counts[0], columns, header)
-        return
-    else:
-        if suffix(file) in TABLE_SUFFIXES:
-            log.warning(f"Each whole line of {file} is one text. To read it as a table, give --columns.")
-        source, name = open_file(file), str(file)
-    with source as opened:
-        blocks, done = stream_lines(opened, name, encoding), 0
-        for lines in [list(chain.from_iterable(blocks))] if to_table else blocks:
-            rows = [
-                Row(number, [line]) for number, line in enumerate(lines, done + 1) if number > bool(header)
-            ]
-            done += len(lines)
-            if rows or to_table:
-                yield Selection(["input"], rows, [row.cells for row in rows])
-
-
-def _distinct(names: Sequence[str]) -> list[str]:
-    """A name that is taken gets a number, so that no column hides another."""
-    found: list[str] = []
-    for name in names:
-        candidates = chain([name], (f"{name} {number}" for number in count(2)))
-        found.append(name and next(each for each in candidates if each not in found))
-    return found
 
 
 def _rounded(value: Any) -> Any:
@@ -209,4 +190,4 @@ def _text(value: Any) -> str:
 
 def _one_line(text: str) -> str:
     """Escape, as JSON would, whatever some reader takes for the end of a line."""
-    return text.translate({ord(c): json.dumps(c)[1:-1] for c in "\n\r\v\f\x1c\x1d\x1e\x85\u2028\u2029"})
+    return text.translate(_ESCAPES)

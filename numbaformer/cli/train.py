@@ -6,7 +6,7 @@ from typing import Annotated, Any
 import typer
 from typer.core import TyperCommand
 
-from numbaformer.cli.options import Columns, Device, Encoding, Header, Precision, Threads, option
+from numbaformer.cli.options import Columns, Device, Encoding, Header, Precision, Threads, option, switch
 
 
 class ValidCommand(TyperCommand):
@@ -90,8 +90,7 @@ def train(
         str | None, option("NAME", "sinusoidal, learned or rotary. [default: the preset's]")
     ] = None,
     rms_norm: Annotated[
-        bool | None,
-        typer.Option("--rms-norm/--layer-norm", help="Which norm. [default: LayerNorm]", show_default=False),
+        bool | None, switch("--rms-norm/--layer-norm", "Which norm. [default: LayerNorm]")
     ] = None,
     dropout: Annotated[float | None, option("X", "The dropout rate. [default: from the data]")] = None,
     lr: Annotated[float | None, option("X", "The peak learning rate. [default: from the data]")] = None,
@@ -109,12 +108,7 @@ def train(
         float | None, option("X", "Label smoothing. [default: 0.1 for translate, else 0]")
     ] = None,
     balance: Annotated[
-        bool | None,
-        typer.Option(
-            "--balance/--no-balance",
-            help="In classify, weight rare labels up. [default: off]",
-            show_default=False,
-        ),
+        bool | None, switch("--balance/--no-balance", "In classify, weight rare labels up. [default: off]")
     ] = None,
     weight_decay: Annotated[float | None, option("X", "AdamW's weight decay. [default: 0.01]")] = None,
     clip_norm: Annotated[float | None, option("X", "The largest gradient norm. [default: 1]")] = None,
@@ -123,16 +117,19 @@ def train(
     precision: Precision = None,
     threads: Threads = None,
     profile: Annotated[
-        bool | None,
-        typer.Option(
-            "--profile/--no-profile",
-            help="At the end, show each op's time. [default: off]",
-            show_default=False,
-        ),
+        bool | None, switch("--profile/--no-profile", "At the end, show each op's time. [default: off]")
     ] = None,
     columns: Columns = None,
     header: Header = None,
     encoding: Encoding = None,
+    exact_labels: Annotated[
+        bool | None,
+        switch(
+            "--exact-labels/--no-exact-labels",
+            "Take labels just as they are spelled, or merge those such as Pos and pos. [default: ask if in "
+            "doubt]",
+        ),
+    ] = None,
 ) -> None:
     """Train a model on your files.
 

@@ -2,20 +2,36 @@
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from typing import Any
 
 import numpy as np
-from numpy.typing import ArrayLike
+from numpy.typing import ArrayLike, NDArray
 
 from numbaformer.core.layout import Integers, Layout, stage_spans
-from numbaformer.core.run import Run
+from numbaformer.core.run import HostOp, Run
 from numbaformer.errors import InputError
 from numbaformer.kernels.protocol import Buffer, Columns, Spans
 
+_ROUNDING = 1e-5  # of the largest result
 _SPARE_STEPS = 32  # of a sequence's list of rows, whose shape then seldom changes
 _SPARE_ROWS = 256  # of all the lists together, so that a few sequences have more
 
 
-class Decoding(Run):
+class LooksAheadError(InputError):
+    """An op's result for a token changed when later ones came, so the KV cache is out of date."""
+
+
+class Separate(Run):
+    """Inference in which a user's op sees one sequence at a time, so that none affects another."""
+
+    def on_sequences(
+        self, forward: HostOp, inputs: list[Any], layout: Layout, name: str
+    ) -> NDArray[np.float32]:
+        parts = [forward(own) for own in _by_sequence(inputs, layout) if len(own[0])]
+        return np.concatenate(parts) if parts else forward(inputs)
+
+
+class Decoding(Separate):
     """Each call of `tokens` continues the same sequences, and is followed by one pass of the model.
 
     An encoder's memory comes from a plain `Run`. Ops find their state by the order of their calls.
@@ -34,6 +50,10 @@ class Decoding(Run):
         self._memory_spans: dict[Layout, Spans] = {}
         self._calls = 0
         self._passes = 0
+        self._host_calls = 0
+        self._seen: list[
+            list[list[Any]]
+        ] = []  # by a user's op and by sequence: its inputs so far, and its result
 
     def reorder(self, rows: ArrayLike) -> None:
         """Go on with these sequences only, in this order. A row may appear more than once."""
@@ -47,6 +67,7 @@ class Decoding(Run):
         chosen = chosen.astype(np.int64)
         self._lengths = self._lengths[chosen]
         self._histories, self._origins = self._histories[chosen], self._origins[chosen]
+        self._seen = [[sequences[row] for row in chosen] for sequences in self._seen]
 
     def layout(self, lengths: Integers) -> Layout:
         if self._lengths is None:
@@ -58,7 +79,7 @@ class Decoding(Run):
         if self._calls != len(self._states):
             raise InputError("a decoding run needs one whole pass of the model after each batch of tokens")
         self._lengths, self._calls, self._memory_spans = past + lengths, 0, {}
-        self._passes += 1
+        self._passes, self._host_calls = self._passes + 1, 0
         layout = self._current = Layout(self.backend, lengths, past)
         new_rows = np.arange(self._logged, self._logged + layout.tokens, dtype=np.int32)
         self._logged += layout.tokens
@@ -107,6 +128,29 @@ class Decoding(Run):
             self._memory_spans[memory] = stage_spans(self.backend, starts, lengths)
         return state, self._memory_spans[memory]
 
+    def on_sequences(
+        self, forward: HostOp, inputs: list[Any], layout: Layout, name: str
+    ) -> NDArray[np.float32]:
+        """The op gets each sequence's earlier tokens again, and must give for them what it gave before."""
+        if layout is not self._current or not layout.tokens:
+            return super().on_sequences(forward, inputs, layout, name)
+        if self._host_calls == len(self._seen):
+            self._seen.append([[] for _ in range(len(layout))])
+        seen, self._host_calls, results = self._seen[self._host_calls], self._host_calls + 1, []
+        for row, new in enumerate(_by_sequence(inputs, layout)):
+            if not len(new[0]):
+                continue
+            *earlier, before = seen[row] or [*(part[:0] for part in new), np.zeros((0, 1))]
+            whole = [np.concatenate(parts) for parts in zip(earlier, new, strict=True)]
+            out = forward([part.copy() for part in whole])
+            if abs(out[: len(before)] - before).max(initial=0) > _ROUNDING * abs(before).max(initial=0):
+                raise LooksAheadError(
+                    f"{name} looks at later tokens, so each new one needs a whole pass in a plain Run"
+                )
+            seen[row] = [*whole, out]
+            results.append(out[len(before) :])
+        return np.concatenate(results)
+
     def _log(self, width: int, layout: Layout) -> Columns:
         backend = self.backend
         index = self._state(lambda: backend.empty((self._capacity, width)), width, layout)
@@ -122,3 +166,8 @@ class Decoding(Run):
         if layout is not self._current or index >= len(self._states) or self._states[index].shape[1] != width:
             raise InputError("a decoding run needs the same model, once, on each new batch of tokens")
         return index
+
+
+def _by_sequence(arrays: list[Any], layout: Layout) -> Iterator[list[Any]]:
+    for start, length in zip(layout.starts, layout.lengths, strict=True):
+        yield [array[start : start + length] for array in arrays]

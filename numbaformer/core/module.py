@@ -24,6 +24,16 @@ class Parameter:
         self.version = 0
         self.forms: dict[str, Any] = {}
 
+    def __getstate__(self) -> dict[str, Any]:
+        """A copy has its own values, and none of the packed weights that suit this processor."""
+        data, grad = (self.data, self.grad) if self.device == "cpu" else (self.numpy(), self.gradient())
+        return {**vars(self), "data": data, "grad": None if self.grad is None else grad, "forms": {}}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state, device="cpu", data=np.require(state["data"], requirements=["C", "A", "W"]))
+        if (device := state["device"]) != "cpu":
+            self.move(device, self.allocate(device), None if self.grad is None else self.allocate(device))
+
     def numpy(self) -> NDArray[np.float32]:
         """A copy of the values."""
         return get_backend(self.device).download(self.data)

@@ -17,6 +17,7 @@ from numbaformer.kernels.protocol import Buffer, Dropout
 
 Arguments = ParamSpec("Arguments")
 Result = TypeVar("Result")
+HostOp = Callable[[list[Any]], NDArray[np.float32]]
 
 
 def op(function: Callable[Arguments, Result]) -> Callable[Arguments, Result]:
@@ -78,6 +79,12 @@ class Run:
 
     def read(self, data: Buffer) -> NDArray[np.float32]:
         return self.backend.download(data)
+
+    def on_sequences(
+        self, forward: HostOp, inputs: list[Any], layout: Layout, name: str
+    ) -> NDArray[np.float32]:
+        """Carry out an op of the user's, which may mix tokens, on `[tokens, width]` arrays."""
+        return forward(inputs)
 
     def check(self, parameter: Parameter | None, name: str, shape: tuple[int, ...]) -> None:
         """Make sure that a kernel may use a parameter as an array of this shape."""

@@ -7,6 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from numbaformer import ops, search
+from numbaformer.core.decoding import Separate
 from numbaformer.core.layout import Sequences
 from numbaformer.core.run import Run
 from numbaformer.errors import InputError
@@ -17,7 +18,7 @@ from numbaformer.models.encoder import TokenPredictor
 from numbaformer.models.guessing import guessing_for
 from numbaformer.models.own import is_own
 from numbaformer.models.repeating import Repeating, is_repeatable
-from numbaformer.models.rows import NativeRows
+from numbaformer.models.rows import CheckedRows, NativeRows
 from numbaformer.models.sizes import check_search
 from numbaformer.search import Rows, Tokens
 
@@ -31,11 +32,11 @@ def generate(
     sources: Sequence[Tokens] | None = None,
     *,
     max_new_tokens: int,
-    end: int | None = None,
+    end: search.End = None,
     precision: str = "float32",
     **strategy: Any,
 ) -> list[list[int]]:
-    """The ids that follow each prefix, up to the token `end`. The other options are `search.Strategy`'s."""
+    """The ids that follow each prefix, up to a token of `end`. The other options are `search.Strategy`'s."""
     engine, how = NativeEngine(model, precision), search.Strategy(**strategy)
     how.checked_limit(max_new_tokens)
     found = search.generate(engine, prefixes, sources, limits=max_new_tokens, end=end, strategy=how)
@@ -108,6 +109,7 @@ class NativeEngine:
             return guessing(model, prefixes[0], steps, reserve)
         memory = None
         if isinstance(model, Seq2Seq) and sources is not None:
-            memory = model.encode(Run(device, self.precision).tokens(sources))
+            memory = model.encode(Separate(device, self.precision).tokens(sources))
         run = Repeating(device, self.precision, reserve, is_repeatable(model))
-        return NativeRows(model, run, memory, prefixes)
+        rows = NativeRows(model, run, memory, prefixes)
+        return rows if is_own(model) else CheckedRows(rows, prefixes, sources)

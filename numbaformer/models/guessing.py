@@ -8,6 +8,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable
 
 import numpy as np
+from numpy.typing import NDArray
 
 from numbaformer import ops
 from numbaformer.core.layout import Layout
@@ -71,6 +72,10 @@ class Guessing(ABC):
         if self._found is None or self._found.ids.shape[1] != count:
             self._found = self._check(self._hidden, count)
         return Candidates(self._found.ids[self._row, None], self._found.log_probs[self._row, None])
+
+    def logits(self) -> NDArray[np.float32]:
+        self._patience = 0
+        return self._model.logits(self._hidden).numpy()[self._row, None]
 
     def advance(self, parents: Integers, tokens: Integers) -> None:
         ids = tokens.tolist()

@@ -3,14 +3,17 @@
 from collections.abc import Sequence
 
 import numpy as np
+from numpy.typing import NDArray
 
 from numbaformer import ops
+from numbaformer.core.decoding import LooksAheadError
+from numbaformer.core.run import Run
 from numbaformer.core.tensor import Tensor
 from numbaformer.models.language_model import LanguageModel
 from numbaformer.models.repeating import Repeating
 from numbaformer.models.scoring import Scorer
 from numbaformer.models.seq2seq import Seq2Seq
-from numbaformer.search import Candidates, Integers, Tokens
+from numbaformer.search import Candidates, Integers, Tokens, best_candidates
 
 _LOGITS_AT_ONCE = 1 << 21  # they stay in L3
 _FEWEST_ROWS = 512  # each chunk of rows reads the weights again, which fewer would not repay
@@ -44,6 +47,9 @@ class NativeRows:
         found = [self.likeliest(part, count) for part in parts]
         return Candidates(*map(np.concatenate, zip(*found, strict=True)))
 
+    def logits(self) -> NDArray[np.float32]:
+        return self.model.logits(self.hidden).numpy()[: self.live]
+
     def advance(self, parents: Integers, tokens: Integers) -> None:
         """When only a few rows leave, copies of the last fill their places, so the pass can be repeated."""
         rows, self.live = self.hidden.layout.tokens, len(parents)
@@ -52,3 +58,41 @@ class NativeRows:
             parents, tokens = parents[filled], tokens[filled]
         self.run.reorder(parents)
         self.hidden = self.run.step(tokens, lambda new: self.model.decode(new, *self.context))
+
+
+class CheckedRows:
+    """For a model with a user's code in it. If an op looks ahead, each token then gets a whole pass."""
+
+    def __init__(
+        self, cached: NativeRows, prefixes: Sequence[Tokens], sources: Sequence[Tokens] | None
+    ) -> None:
+        self.model, self.precision = cached.model, cached.run.backend.precision
+        self.cached: NativeRows | None = cached
+        # For each row, the arguments of the model's call: any source, and the text so far.
+        self.texts = [
+            [*([] if sources is None else [sources[i]]), list(ids)] for i, ids in enumerate(prefixes)
+        ]
+
+    def candidates(self, count: int, among: Integers | None = None) -> Candidates:
+        if self.cached:
+            return self.cached.candidates(count, among)
+        return best_candidates(self.logits()[slice(None) if among is None else among], count)
+
+    def logits(self) -> NDArray[np.float32]:
+        return (
+            self.cached.logits() if self.cached else np.concatenate(list(map(self._whole_pass, self.texts)))
+        )
+
+    def advance(self, parents: Integers, tokens: Integers) -> None:
+        chosen = zip((self.texts[row] for row in parents), tokens.tolist(), strict=True)
+        self.texts = [[*texts[:-1], [*texts[-1], token]] for texts, token in chosen]
+        try:
+            if self.cached:
+                self.cached.advance(parents, tokens)
+        except LooksAheadError:
+            self.cached = None
+
+    def _whole_pass(self, texts: list[Tokens]) -> NDArray[np.float32]:
+        model, run = self.model, Run(self.model.device, self.precision)
+        memory = [model.encode(run.tokens(texts[:1]))] if isinstance(model, Seq2Seq) else []
+        return model.logits(ops.pool(model.decode(run.tokens(texts[-1:]), *memory), "last")).numpy()

@@ -1,7 +1,8 @@
 """Low estimates of the memory that a model needs, made before any of it is taken."""
 
-from numbaformer.core.memory import check_fits
 from numbaformer.core.module import Module
+from numbaformer.errors import InputError
+from numbaformer.machine import check_fits
 from numbaformer.nn import Config
 from numbaformer.ops.recur import count_gates
 
@@ -23,6 +24,12 @@ def check_weights(config: Config, layers: int) -> None:
         weight_bytes(config, layers) + 4 * config.max_length * features,
         "use a smaller one",
     )
+
+
+def check_stored_size(config: Config, layers: int, stored: int) -> None:
+    """Refuse a configuration that asks for far more weights than its file has `stored`."""
+    if (wanted := weight_bytes(config, layers) // 4) > max(2 * stored, 1 << 22):
+        raise InputError(f"config.json describes over {wanted:,} weights, but the files hold {stored:,}")
 
 
 def check_search(config: Config, rows: int, tokens: int) -> None:

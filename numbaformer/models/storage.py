@@ -1,18 +1,21 @@
 """A model's files: `model.safetensors` holds weights by name, and `config.json` what rebuilds it."""
 
 import os
+from collections.abc import Iterator
 from dataclasses import asdict
+from itertools import chain, zip_longest
+from numbers import Real
 from pathlib import Path
 from typing import Any
 
 from safetensors import SafetensorError
 from safetensors.numpy import load_file, save
 
-from numbaformer.core.files import write_whole
-from numbaformer.core.module import Module
+from numbaformer.core.module import Module, Parameter
 from numbaformer.errors import InputError
+from numbaformer.files import write_whole
 from numbaformer.models import Classifier, Encoder, LanguageModel, MaskedLanguageModel, Model, Seq2Seq, Tagger
-from numbaformer.models.sizes import check_weights
+from numbaformer.models.sizes import check_stored_size, check_weights
 from numbaformer.nn import Config
 
 _ARCHITECTURES: dict[str, Any] = {
@@ -41,19 +44,57 @@ def describe(model: Model) -> dict[str, Any]:
 
 
 def check_size(kind: type[Model], config: Config) -> None:
-    """Refuse a model that cannot fit, as building it would. A stack that it lacks does not count."""
-    encoder = 0 if kind is LanguageModel else config.encoder_layers
-    check_weights(config, encoder + (0 if issubclass(kind, Encoder) else config.decoder_layers))
+    """Refuse a model that cannot fit, as building it would."""
+    check_weights(config, _layers(kind, config))
 
 
-def build(description: dict[str, Any]) -> Model:
-    """An untrained model of the kind that `describe` described."""
+def build(description: dict[str, Any], weights: Path | None = None) -> Model:
+    """An untrained model of the kind that `describe` described, if its file of `weights` could fill it."""
     name = description.get("model_class")
     if name not in _ARCHITECTURES:
         raise InputError(f"model_class must be one of {', '.join(_ARCHITECTURES)}, not {name!r}")
     try:
-        labels = [description["labels"]] if name in ("Classifier", "Tagger") else []
-        model: Model = _ARCHITECTURES[name](Config(**description["config"]), *labels)
+        kind, config = _ARCHITECTURES[name], Config(**description["config"])
+        if weights is not None:
+            check_size(kind, config)
+            check_stored_size(config, _layers(kind, config), weights.stat().st_size // 4)
+        model: Model = kind(config, *([description["labels"]] if name in ("Classifier", "Tagger") else []))
     except (KeyError, TypeError) as error:
         raise InputError(f"the model's configuration is incomplete or unknown: {error}") from None
     return model
+
+
+def check_rebuildable(model: Model) -> None:
+    """Refuse a model that `build` would not give back, such as one with a block replaced."""
+    if type(model) not in _ARCHITECTURES.values():
+        difference: str | None = type(model).__name__
+    else:
+        rebuilt = build(describe(model))
+        names = sorted(model.parameters().keys() ^ rebuilt.parameters().keys())
+        difference = next(chain(_differences(model, rebuilt, "model"), names), None)
+    if difference:
+        raise InputError(
+            f"{difference} is not what the model's configuration builds, so a saved folder could not be "
+            "loaded. Keep its weights with nf.save_weights, or export it with nf.export.to_onnx"
+        )
+
+
+def _differences(own: Any, usual: Any, name: str) -> Iterator[str]:
+    """The names of the parts that differ in more than their weights' values or their dropout."""
+    if type(own) is not type(usual) and not (isinstance(own, Real) and isinstance(usual, Real)):
+        yield name
+    elif isinstance(own, Module | Config):
+        added = [key for key, part in vars(own).items() if callable(part)]
+        for key in (key for key in dict.fromkeys([*vars(usual), *added]) if "dropout" not in key):
+            yield from _differences(vars(own).get(key), vars(usual).get(key), f"{name}.{key}")
+    elif isinstance(own, list | tuple):
+        for index, parts in enumerate(zip_longest(own, usual)):
+            yield from _differences(parts[0], parts[1], f"{name}.{index}")
+    elif own.shape != usual.shape if isinstance(own, Parameter) else own != usual:
+        yield name
+
+
+def _layers(kind: type[Model], config: Config) -> int:
+    """A stack that a model lacks does not count."""
+    encoder = 0 if kind is LanguageModel else config.encoder_layers
+    return encoder + (0 if issubclass(kind, Encoder) else config.decoder_layers)

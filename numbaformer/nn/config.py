@@ -18,6 +18,7 @@ _LEAST = {
     "window": 1,
     "segments": 0,
 }
+_MOST = {"encoder_layers": 1000, "decoder_layers": 1000, "max_length": 1 << 20, "segments": 1000}
 _FLAGS = "tie_embeddings", "rms_norm", "bias", "scale_embeddings", "embedding_norm", "drop_attention_output"
 _RATES = (
     "dropout",
@@ -84,6 +85,8 @@ class Config:
                 continue
             if not isinstance(value, Integral) or isinstance(value, bool) or int(value) < least:
                 raise InputError(f"{name} must be a whole number of at least {least}, not {value!r}")
+            if int(value) > _MOST.get(name, math.inf):
+                raise InputError(f"{name} must be at most {_MOST[name]:,}, not {value:,}")
             object.__setattr__(self, name, int(value))
         for name in ("norm_eps", "rotary_base"):
             if not isinstance(value := getattr(self, name), Real) or not 0 < float(value) < math.inf:

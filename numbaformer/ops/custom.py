@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 from numbaformer.core.module import Parameter
 from numbaformer.core.run import op
@@ -22,6 +23,7 @@ class CustomOp:
     forward: Callable[..., Any]
     backward: Callable[..., Any]
     onnx: Callable[..., Any] | None
+    per_token: bool = False
 
     def __call__(self, x: Tensor, *operands: Any) -> Tensor:
         return custom(x, self, *operands)
@@ -32,14 +34,18 @@ def custom_op(
     backward: Callable[..., Any],
     onnx: Callable[..., Any] | None = None,
     name: str | None = None,
+    per_token: bool = False,
 ) -> CustomOp:
     """An op that maps each token's features to new ones. On a GPU its arrays travel to the host and back.
 
     `forward(*operands)` returns a `[tokens, width]` array; tensors and parameters reach it as float32
     arrays. `backward(dout, *operands)` returns a gradient for each tensor and parameter, in order.
     `onnx(graph, *operands)` emits the op for export.
+
+    While a model writes, `forward` gets one sequence at a time, with all its tokens so far. `per_token`
+    promises that a row's result needs no other row, so that it gets only the new ones.
     """
-    return CustomOp(name or getattr(forward, "__name__", "custom op"), forward, backward, onnx)
+    return CustomOp(name or getattr(forward, "__name__", "custom op"), forward, backward, onnx, per_token)
 
 
 @op
@@ -55,9 +61,24 @@ def custom(x: Tensor, definition: CustomOp, *others: Any) -> Tensor:
             run.check(operand, f"a parameter of {definition.name}", operand.shape)
             sinks.append((operand, operand.shape))
         arrays.append(operand.numpy() if isinstance(operand, Tensor | Parameter) else operand)
-    out = np.asarray(definition.forward(*arrays), np.float32)
-    if out.ndim != 2 or len(out) != x.layout.tokens or not out.shape[1]:
-        raise InputError(f"{definition.name} returned shape {out.shape}, not [{x.layout.tokens}, width]")
+    tensors = [i for i, operand in enumerate(operands) if isinstance(operand, Tensor)]
+
+    def forward(rows: Sequence[Any]) -> NDArray[np.float32]:
+        """With these in place of the tensors' arrays."""
+        given = dict(zip(tensors, rows, strict=True))
+        out = np.asarray(
+            definition.forward(*(given.get(i, each) for i, each in enumerate(arrays))), np.float32
+        )
+        if out.ndim != 2 or len(out) != len(rows[0]) or not out.shape[1]:
+            raise InputError(f"{definition.name} returned shape {out.shape}, not [{len(rows[0])}, width]")
+        return out
+
+    inputs = [arrays[i] for i in tensors]
+    out = (
+        forward(inputs)
+        if definition.per_token
+        else run.on_sequences(forward, inputs, x.layout, definition.name)
+    )
 
     def backward(dy: Buffer) -> None:
         result = definition.backward(backend.download(dy), *arrays)

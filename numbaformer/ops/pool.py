@@ -1,6 +1,9 @@
 """From a vector for each token to a vector for each sequence."""
 
+from typing import NamedTuple
+
 import numpy as np
+from numpy.typing import NDArray
 
 from numbaformer.core.run import op
 from numbaformer.core.tensor import Tensor
@@ -9,6 +12,21 @@ from numbaformer.kernels.protocol import Buffer
 from numbaformer.ops.common import gather_rows
 
 POOLINGS = ("mean", "first", "last")
+
+
+class Pooling(NamedTuple):
+    """How an embedder turns its tokens' vectors into a sentence embedding."""
+
+    kind: str = "mean"
+    normalise: bool = False  # to a length of 1
+    features: int | None = None  # how many of the first features are then kept, if not all
+
+    def of(self, tokens: NDArray[np.float32]) -> NDArray[np.float32]:
+        """`[tokens, width]` to `[features]`."""
+        kept = {"mean": tokens, "first": tokens[:1], "last": tokens[-1:]}[self.kind]
+        vector: NDArray[np.float32] = kept.sum(0) / max(1, len(kept))
+        length = max(1e-12, float(np.linalg.norm(vector))) if self.normalise else 1
+        return (vector / length)[: self.features]
 
 
 @op

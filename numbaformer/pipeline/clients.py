@@ -1,4 +1,4 @@
-"""What an export holds for clients in other languages: settings that they know, samples, and a README."""
+"""What an export holds for other programs: settings that they know, samples, and a README that is checked."""
 
 import json
 import logging
@@ -7,11 +7,23 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
+from numbaformer.errors import InputError
+from numbaformer.files import read_json, write_json
 from numbaformer.models import Encoder, LanguageModel, Model
+from numbaformer.pipeline.snippets import snippet
+from numbaformer.pretrained import checkpoint
+from numbaformer.pretrained.embedders import write_embedder
+from numbaformer.pretrained.generation import generation_config
+from numbaformer.pretrained.vocabularies import client_settings
 from numbaformer.tasks.base import Engine, Task
 from numbaformer.tasks.embed import Embed
+from numbaformer.tasks.lm import Continue
+from numbaformer.tasks.tag import Tag
+from numbaformer.text.unicode import composed
 
 SAMPLES = "Why do we work?", "A warm film.", "你好，世界。"
+# Clients go wrong on decomposed accents, on text that spells a special token, and on the spaces round marks.
+_AWKWARD = "Zoe\u0308's cafe\u0301", "a [SEP] </s>", "@Ada,  in #北京!"
 
 _README = """\
 # An ONNX export of a {model_class} (task: {task})
@@ -22,62 +34,105 @@ _README = """\
 | `tokenizer.json`, `tokenizer_config.json` | Text to ids, special tokens included, and back |
 | `config.json` | The shape and the task's settings, and any labels as `id2label` |
 | `samples.json` | A few texts with their ids and outputs, to check a client against |
-
+"""
+_USAGE = """
 In this folder, with `pip install onnxruntime tokenizers`:
 
 ```python
-import json
+{program}
 
-import numpy as np
-from onnxruntime import InferenceSession
-from tokenizers import Tokenizer
-
-config = json.load(open("config.json", encoding="utf-8"))
-tokenizer = Tokenizer.from_file("tokenizer.json")
-tokenizer = tokenizer.compile() if hasattr(tokenizer, "compile") else tokenizer  # from version 1.0 on
-session = InferenceSession("{graph}")
-
-ids = np.array([tokenizer.encode({text}).ids], np.int64)
-inputs = {{"input_ids": ids, "attention_mask": np.ones_like(ids), "token_type_ids": np.zeros_like(ids)}}
-[out] = session.run(None, {{each.name: inputs[each.name] for each in session.get_inputs()}})[0]
-print({result})
+print(predict({text}))
 ```
 """
-_RESULTS = {
-    "translate": "tokenizer.decode(out.tolist())",
-    "lm": "tokenizer.decode(out.tolist())",
-    "classify": 'config["id2label"][str(out.argmax())]',
-    "tag": '[config["id2label"][str(best)] for best in out.argmax(1)]',
-    "mlm": "tokenizer.decode(out.argmax(1).tolist())",
-    "embed": "out.mean(0)",
-}
 
 
 def write_client_files(
     folder: Path, task: Task, model: Model, engine: Engine, origin: dict[str, Any] | None
 ) -> None:
     """Add to a folder that holds the graphs, which `engine` runs, and our `config.json`."""
-    own = json.loads((folder / "config.json").read_bytes())
+    own = read_json(folder / "config.json")
     known = origin["config.json"] if origin else _as_hugging_face(model)
     labels = dict(enumerate(own.get("labels", [])))
     names = (
         {"id2label": labels, "label2id": {label: index for index, label in labels.items()}} if labels else {}
     )
     stale = "architectures", "id2label", "label2id", "torch_dtype", "dtype", "transformers.js_config"
-    _write(folder / "config.json", {**{k: v for k, v in known.items() if k not in stale}, **names, **own})
-    _write(folder / "tokenizer_config.json", _tokenizer_settings(task, model, origin))
-    with _unlogged(task):
-        samples = [sample for text in SAMPLES if (sample := _sample(task, engine, text))]
-    _write(folder / "samples.json", samples)
-    graph = "generate.onnx" if task.generation else "model.onnx"
-    facts = {
-        "model_class": own["model_class"],
-        "task": task.name,
-        "limit": model.config.max_length,
-        "graph": graph,
-    }
-    readme = _README.format(**facts, text=json.dumps(SAMPLES[1]), result=_RESULTS[task.name])
+    write_json(folder / "config.json", {**{k: v for k, v in known.items() if k not in stale}, **names, **own})
+    _write_settings(folder, task, model, origin)
+    readme = _README.format(model_class=own["model_class"], task=task.name, limit=model.config.max_length)
+    with _unlogged():
+        write_json(
+            folder / "samples.json", [sample for text in SAMPLES if (sample := _sample(task, engine, text))]
+        )
+        if program := snippet(task, "."):
+            _check_snippet(folder, task, engine)
+            readme += _USAGE.format(program=program, text=json.dumps(_prompt(task, SAMPLES[1])))
     (folder / "README.md").write_text(readme, encoding="utf-8")
+
+
+def write_transformers_files(folder: Path, task: Task, model: Model, origin: dict[str, Any]) -> None:
+    """Fill an empty folder with what transformers loads; an embedder's, sentence-transformers too."""
+    rule = {"_word_rule": task.word_rule} if isinstance(task, Tag) else {}
+    checkpoint.write(folder, model, {**origin, "config.json": {**origin["config.json"], **rule}})
+    task.tokenizer.save(folder / "tokenizer.json")
+    _write_settings(folder, task, model, origin)
+    if isinstance(task, Embed):
+        write_embedder(folder, model.config.width, task.describe()["task_config"])
+
+
+def _write_settings(folder: Path, task: Task, model: Model, origin: dict[str, Any] | None) -> None:
+    own = origin["tokenizer_config.json"] if origin else None
+    settings = client_settings(task.tokenizer, own, task.max_length, model.config.segments > 1)
+    write_json(folder / "tokenizer_config.json", settings)
+    if isinstance(task, Continue):
+        write_json(folder / "generation_config.json", generation_config(task.end_id, task.search))
+
+
+def _prompt(task: Task, text: str) -> str:
+    return f"{text} [MASK]" if task.name == "mlm" else text
+
+
+def _check_snippet(folder: Path, task: Task, engine: Engine) -> None:
+    """Run the README's program as a stranger would, with the files in the folder and a default session."""
+    from numbaformer.export import ExportError
+
+    program: dict[str, Any] = {}
+    try:
+        exec(snippet(task, str(folder)) or "", program)
+        for text in (*SAMPLES, *_AWKWARD):
+            ids = task.own_ids(text)
+            if len(task.tokenizer.frame(ids)[0]) + 2 > task.max_length:
+                continue
+            if (found := program["encode"](text)) != ids:
+                raise ExportError(f"tokenizer.json gives {found} for {text!r}, where the model reads {ids}")
+            if not task.generation or text == SAMPLES[1]:
+                _compare(task, engine, _prompt(task, text), program["predict"](_prompt(task, text)))
+    except (ExportError, InputError):
+        raise
+    except Exception as error:  # the libraries' errors have no common base
+        raise ExportError(f"the program in the export's README fails: {error!r}") from None
+
+
+def _compare(task: Task, engine: Engine, text: str, found: Any) -> None:
+    """What `generate.onnx` writes has been compared with the model already."""
+    from numbaformer.export import ExportError
+
+    if task.generation:
+        return
+    if isinstance(task, Embed):
+        expected: Any
+        [expected] = task.vectors(engine, [text], [1])
+        agrees = found.shape == expected.shape and abs(found - expected).max() <= 1e-3 * abs(expected).max()
+    else:
+        [details] = task.predict(engine, [composed(text)], [1])
+        expected = details["masks"][0][0]["token"].strip() if task.name == "mlm" else details["prediction"]
+        if isinstance(task, Tag):
+            expected = [{key: entity[key] for key in entity if key != "confidence"} for entity in expected]
+        agrees = found == expected
+    if not agrees:
+        raise ExportError(
+            f"for {text!r}, the README's program gives {found!r:.200}, and the model {expected!r:.200}"
+        )
 
 
 def _as_hugging_face(model: Model) -> dict[str, Any]:
@@ -97,43 +152,41 @@ def _as_hugging_face(model: Model) -> dict[str, Any]:
     }
 
 
-def _tokenizer_settings(task: Task, model: Model, origin: dict[str, Any] | None) -> dict[str, Any]:
-    pad = next((name for name in ("<pad>", "[PAD]") if name in task.tokenizer.special_tokens), None)
-    if origin:
-        return {"pad_token": pad, **origin["tokenizer_config.json"], "model_max_length": task.max_length}
-    inputs = ["input_ids", "attention_mask", *(["token_type_ids"] if model.config.segments > 1 else [])]
-    settings = {"tokenizer_class": "PreTrainedTokenizerFast", "pad_token": pad, "model_input_names": inputs}
-    return {**settings, "model_max_length": task.max_length, "clean_up_tokenization_spaces": False}
-
-
 @contextmanager
-def _unlogged(task: Task) -> Iterator[None]:
+def _unlogged() -> Iterator[None]:
     """A task's warnings about the samples, such as one cut short, would name lines that no user gave."""
-    log = logging.getLogger(type(task).__module__)
-    disabled, log.disabled = log.disabled, True
+    log = logging.getLogger("numbaformer.tasks")
+    level = log.level
+    log.setLevel(logging.ERROR)
     try:
         yield
     finally:
-        log.disabled = disabled
+        log.setLevel(level)
 
 
 def _sample(task: Task, engine: Engine, text: str) -> dict[str, Any] | None:
     """None for a text that the model has no room for."""
     sample: dict[str, Any] = {"text": text, "input_ids": (ids := task.tokenizer.encode(text))}
-    if len(ids) >= task.max_length:
+    if len(ids) >= task.max_length or not (ids or task.generation):
         return None
     if task.generation:
-        options = {"max_new_tokens": 8} if task.name == "lm" else {}
-        return {**sample, **options, "prediction": task.predict(engine, [text], **options)[0]["prediction"]}
+        shown = {"max_new_tokens": 8} if isinstance(task, Continue) else {}
+        greedy = {
+            "temperature": 0,
+            "beams": 1,
+            "repetition_penalty": 1,
+            "min_new_tokens": 0,
+        }  # as generate.onnx
+        return {
+            **sample,
+            **shown,
+            "prediction": task.predict(engine, [text], [1], **shown, **greedy)[0]["prediction"],
+        }
     if isinstance(task, Embed):
-        return {**sample, "embedding": task.vectors(engine, [text], per_token=False)[0].tolist()}
+        return {**sample, "embedding": task.vectors(engine, [text], [1])[0].tolist()}
     logits = engine.logits([ids])
     return (
         {**sample, "logits": logits[0].tolist()}
         if task.name == "classify"
         else {**sample, "argmax": logits.argmax(1).tolist()}
     )
-
-
-def _write(path: Path, value: object) -> None:
-    path.write_text(json.dumps(value, indent=1, ensure_ascii=False) + "\n", encoding="utf-8")

@@ -20,8 +20,9 @@ from numbaformer.models import Encoder, LanguageModel, Model, Seq2Seq
 from numbaformer.models.engine import NativeEngine
 from numbaformer.ops.attention import mask_rule
 from numbaformer.tasks.base import Task, Text
-from numbaformer.tasks.embed import Embed
+from numbaformer.tasks.framing import most_characters
 from numbaformer.text.pieces import token_names
+from numbaformer.text.unicode import check_characters
 
 Floats: TypeAlias = NDArray[np.float32]
 
@@ -134,7 +135,7 @@ def _watched(stack: Any, inputs: list[Floats]) -> Any:
 
 
 class _Listening(NativeEngine):
-    """Notes the ids that a task asks logits for: a tagger, say, cuts words apart before it encodes them."""
+    """Notes the ids that a task asks logits for: a classifier, say, cuts a pair apart at its tab."""
 
     heard: Sequence[list[int]] = ()
 
@@ -154,18 +155,19 @@ def _read(task: Task, engine: _Listening, text: Text) -> list[int]:
             "this model takes a pair of texts: give the second with --pair, or in Python a tuple"
         )
     texts = [part if is_prompt else part.strip() for part in texts]
-    texts = [part.lower() for part in texts] if isinstance(task, Embed) and task.lower_case else texts
+    if (longest := max(map(len, texts))) > most_characters(task):
+        raise InputError(
+            f"the text has {longest:,} characters, but the model reads at most {task.max_length:,} tokens"
+        )
     encoded = [_encode(task, part, "text") for part in texts]
     ids, first, second = task.tokenizer.frame(*encoded)
     ids = ids[: first + len(encoded[0])] if is_prompt else ids
     _check_length(task, len(ids), "text")
-    if task.name == "classify" or (task.name == "tag" and isinstance(text, str)):
-        task.predict(engine, [text])
+    if task.name == "classify":
+        task.predict(engine, [text], [1])
     elif task.name == "mlm" and isinstance(text, str):
         with suppress(InputError):  # it has no mask to fill
-            task.predict(engine, [text])
-    if len(engine.heard) > 1:
-        raise InputError(f"the text is too long to inspect: the model reads {task.max_length} tokens at once")
+            task.predict(engine, [text], [1])
     return engine.heard[0] if engine.heard else Paired(ids, second)
 
 
@@ -182,11 +184,8 @@ def _write(task: Task, engine: NativeEngine, source: list[int], target: str | No
 
 
 def _encode(task: Task, text: str, name: str) -> list[int]:
-    try:
-        text.encode()
-    except UnicodeEncodeError as error:
-        raise InputError(f"character {error.start + 1} of the {name} is not valid Unicode") from None
-    if not (ids := task.tokenizer.encode(task.spelled(text), special_tokens=False)):
+    check_characters(text, f"the {name}")
+    if not (ids := task.tokenizer.encode(text, special_tokens=False)):
         raise InputError(f"the {name} is empty")
     return ids
 

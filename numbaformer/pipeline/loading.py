@@ -4,19 +4,17 @@ import os
 from pathlib import Path
 from typing import Any
 
-from numbaformer.core.files import FORMAT_VERSION
 from numbaformer.errors import InputError
+from numbaformer.files import FORMAT_VERSION, FilePath, read_json
 from numbaformer.kernels import get_backend
 from numbaformer.models import storage
 from numbaformer.models.engine import NativeEngine
 from numbaformer.pipeline.folders import CONFIG, TOKENIZER
 from numbaformer.pipeline.pipeline import Pipeline
 from numbaformer.pretrained import checkpoint
-from numbaformer.pretrained.files import download, is_hub_name, read_json
+from numbaformer.pretrained.hub import download, is_hub_name, may_lack
 from numbaformer.tasks import get_task
-from numbaformer.tasks.base import UNICODE_FORM, Start, Task
-from numbaformer.text.lines import FilePath
-from numbaformer.text.tokenizer import Tokenizer
+from numbaformer.tasks.base import Start, Task
 from numbaformer.training.records import WEIGHTS
 from numbaformer.training.settings import Settings
 
@@ -44,6 +42,8 @@ def load(
         return Pipeline(task, engine)
     open_device(device, precision, threads)
     start, origin = load_start(model)
+    if start.task.name == "embed" and origin and isinstance(model, str) and is_hub_name(model):
+        _check_pooling_is_known(model)
     return Pipeline(start.task, NativeEngine(start.model.to(device), precision), start.model, origin)
 
 
@@ -75,7 +75,7 @@ def load_start(model: FilePath) -> tuple[Start, dict[str, Any] | None]:
             )
         raise InputError(f"{name} has no {WEIGHTS}. Training first writes it after its first validation")
     try:
-        native = storage.build(description)
+        native = storage.build(description, folder / WEIGHTS)
     except InputError as error:
         raise InputError(f"cannot load {folder / CONFIG}: {error}") from None
     storage.load_weights(native, folder / WEIGHTS)
@@ -88,6 +88,14 @@ def open_device(device: str, precision: str, threads: int | None) -> None:
     backend = get_backend(device, precision)
     if threads is not None:
         backend.set_threads(threads)
+
+
+def _check_pooling_is_known(name: str) -> None:
+    if may_lack(name, download(name, contents=False), "modules.json"):
+        raise InputError(
+            f"the cache holds only a part of {name}. It lacks modules.json, which says how the model pools "
+            "its vectors: load it once with a network"
+        )
 
 
 def _describe(folder: Path) -> dict[str, Any]:
@@ -104,12 +112,7 @@ def _describe(folder: Path) -> dict[str, Any]:
 
 
 def _task(folder: Path) -> Task:
-    description = _describe(folder)
-    kind, tokenizer = get_task(description.get("task")), Tokenizer.load(folder / TOKENIZER)
-    try:
-        return kind(tokenizer, **description["task_config"], composes=UNICODE_FORM in description)
-    except (KeyError, TypeError) as error:
-        raise InputError(f"{folder / CONFIG} is incomplete: {error}") from None
+    return get_task(_describe(folder).get("task")).stored_in(folder)
 
 
 def _check_together(folder: Path, task: Task, size: int) -> None:

@@ -1,26 +1,25 @@
 """A model with its task and its tokenizer."""
 
-import json
 from collections.abc import Iterable, Iterator
+from functools import cached_property
 from pathlib import Path
 from typing import Any, Literal, overload
 
 import numpy as np
 from numpy.typing import NDArray
 
-from numbaformer.core.files import FORMAT_VERSION, staged_folder, write_whole
+from numbaformer.data.inputs import checked_texts
+from numbaformer.data.sources import ColumnChoice, Data, Reading
 from numbaformer.errors import InputError
+from numbaformer.files import FORMAT_VERSION, FilePath, staged_folder, write_json
 from numbaformer.models import Model, storage
-from numbaformer.pipeline.clients import write_client_files
+from numbaformer.ops.pool import Pooling
+from numbaformer.pipeline.clients import write_client_files, write_transformers_files
 from numbaformer.pipeline.folders import CONFIG, TOKENIZER, check_vacant
 from numbaformer.pipeline.inspection import Inspection, inspect
-from numbaformer.pretrained import checkpoint
 from numbaformer.search import Generation
 from numbaformer.tasks.base import Engine, Prediction, Task, Text
 from numbaformer.tasks.embed import Embed
-from numbaformer.text.columns import ColumnChoice
-from numbaformer.text.data import Data, Reading
-from numbaformer.text.lines import FilePath
 from numbaformer.text.tokenizer import Tokenizer
 from numbaformer.training.records import WEIGHTS
 
@@ -44,19 +43,24 @@ class Pipeline:
             raise InputError("this is an ONNX export, with no native model: use the folder that train wrote")
         return self._model
 
+    @cached_property
+    def embedder(self) -> Embed:
+        return Embed.of(self.task)
+
     def predict(self, texts: Iterable[Text], **options: Any) -> list[Any]:
         """For each text: a translation, label or continuation, the text unmasked, or a list of entities."""
-        return [found["prediction"] for found in self.predict_details(texts, **options)]
+        texts = checked_texts(texts, self.task.texts_at_once)
+        found = self.task.predict_briefly(self.engine, texts, _lines(texts), **_given(options))
+        return [each["prediction"] for each in found]
 
     def predict_details(self, texts: Iterable[Text], **options: Any) -> list[Prediction]:
         """For each text, its `prediction` and `confidence`, and a classifier's `probabilities`."""
-        return self.task.predict(
-            self.engine, _checked(texts, 2 in self.task.texts_at_once), **_given(options)
-        )
+        texts = checked_texts(texts, self.task.texts_at_once)
+        return self.task.predict(self.engine, texts, _lines(texts), **_given(options))
 
     def stream(self, prompt: str, **options: Any) -> Iterator[str]:
         """A language model's continuation, in pieces as it is written."""
-        return self.task.stream(self.engine, _checked([prompt])[0], 1, **_given(options))
+        return self.task.stream(self.engine, checked_texts([prompt])[0], 1, **_given(options))
 
     @overload
     def embed(self, texts: Iterable[str], per_token: Literal[False] = False) -> NDArray[np.float32]: ...
@@ -66,8 +70,9 @@ class Pipeline:
 
     def embed(self, texts: Iterable[str], per_token: bool = False) -> Any:
         """`[len(texts), width]`, pooled as the model's files say; or `[tokens, width]` for each text."""
-        embedder, texts = Embed.of(self.task), _checked(texts)
-        found = embedder.vectors(self.engine, texts or [""], per_token)  # which gives even no texts a width
+        texts = checked_texts(texts)
+        filled = texts or [""]  # which gives even no texts a width
+        found = self.embedder.vectors(self.engine, filled, _lines(filled), per_token)
         return (found if per_token else np.stack(found))[: len(texts)]
 
     def inspect(self, text: Text, target: str | None = None) -> Inspection:
@@ -78,7 +83,7 @@ class Pipeline:
         if not isinstance(target, str | None):
             raise InputError(f"the target is {target!r:.40}, not a string")
         precision = getattr(self.engine, "precision", "float32")
-        return inspect(self.task, self.model, precision, _checked([text], pairs=True)[0], target)
+        return inspect(self.task, self.model, precision, checked_texts([text], (1, 2))[0], target)
 
     def evaluate(
         self,
@@ -90,16 +95,20 @@ class Pipeline:
         **options: Any,
     ) -> dict[str, Any]:
         """The task's metrics, on data in any form that `train` takes. The options are those of `predict`."""
-        return self.task.evaluate(
-            self.engine, data, Reading(columns, header, encoding, self.task.composes), **_given(options)
-        )
+        return self.task.evaluate(self.engine, data, Reading(columns, header, encoding), **_given(options))
 
     def save(self, folder: FilePath) -> None:
         """Write a folder that `load` reads. It must not hold a model already."""
         model = self.model
         check_vacant(Path(folder))
-        self.describe(folder)
-        storage.save_weights(model, Path(folder) / WEIGHTS)
+        storage.check_rebuildable(model)
+        try:
+            self.describe(folder)
+            storage.save_weights(model, Path(folder) / WEIGHTS)
+        except InputError:  # such as a full disk: half a model would block the next attempt
+            for name in (CONFIG, TOKENIZER):
+                Path(folder, name).unlink(missing_ok=True)
+            raise
 
     def to_transformers(self, folder: FilePath) -> None:
         """Write a folder that the transformers library loads. It must be new or empty."""
@@ -109,11 +118,15 @@ class Pipeline:
                 "only a model that started --from a Hugging Face checkpoint has an architecture that "
                 "transformers knows; export this one as ONNX"
             )
+        storage.check_rebuildable(model)
         with staged_folder(Path(folder)) as staging:
-            checkpoint.write(staging, model, self.tokenizer, self._origin)
+            write_transformers_files(staging, self.task, model, self._origin)
 
     def generation(self) -> Generation | None:
         return self.task.generation
+
+    def pooling(self) -> Pooling | None:
+        return self.task.pooler if isinstance(self.task, Embed) else None
 
     def describe_export(self, folder: Path, engine: Engine) -> None:
         self.describe(folder)
@@ -129,20 +142,12 @@ class Pipeline:
         if self._origin is not None:
             description["origin"] = self._origin
         Path(folder).mkdir(parents=True, exist_ok=True)
-        text = json.dumps(description, indent=2, ensure_ascii=False)
-        write_whole(Path(folder) / CONFIG, f"{text}\n".encode())
-        write_whole(Path(folder) / TOKENIZER, self.tokenizer.to_json().encode())
+        self.tokenizer.save(Path(folder) / TOKENIZER)
+        write_json(Path(folder) / CONFIG, description)
 
 
-def _checked(texts: Iterable[Any], pairs: bool = False) -> list[Any]:
-    if isinstance(texts, str | bytes) or not isinstance(texts, Iterable):
-        raise InputError(f"give a list of texts, such as [text], not a {type(texts).__name__}")
-    texts = list(texts)
-    for index, text in enumerate(texts):
-        parts = text if pairs and isinstance(text, tuple | list) else [text]
-        if not all(isinstance(part, str) for part in parts):
-            raise InputError(f"texts[{index}] is {text!r:.40}, not a string" + " or a pair of them" * pairs)
-    return texts
+def _lines(texts: list[Any]) -> range:
+    return range(1, len(texts) + 1)
 
 
 def _given(options: dict[str, Any]) -> dict[str, Any]:

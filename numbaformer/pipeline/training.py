@@ -1,5 +1,6 @@
 """From files and options to a trained model in a folder."""
 
+import logging
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
 from dataclasses import asdict
@@ -8,24 +9,28 @@ from pathlib import Path
 from typing import Any
 
 from numbaformer.core.run import trainable_precision
+from numbaformer.data.cache import CACHE
+from numbaformer.data.sources import Data, paths_of
 from numbaformer.errors import InputError
+from numbaformer.files import FilePath
 from numbaformer.models.engine import NativeEngine
-from numbaformer.pipeline.folders import CONFIG, RUN, TOKENIZER, check_vacant, is_resumable
+from numbaformer.pipeline.folders import CONFIG, RUN, TOKENIZER, check_vacant_for_run, is_resumable
 from numbaformer.pipeline.loading import load_start, open_device
 from numbaformer.pipeline.pipeline import Pipeline
 from numbaformer.tasks import get_task
-from numbaformer.text.data import Data, paths_of
-from numbaformer.text.lines import FilePath
 from numbaformer.training.display import Display
 from numbaformer.training.fit import Fit
 from numbaformer.training.guards import held_signals, sole_run
 from numbaformer.training.parallel import ParallelEngine
 from numbaformer.training.profile import Profile
 from numbaformer.training.ranks import Ranks, join
-from numbaformer.training.records import CHECKPOINT, HISTORY, TIMES, WEIGHTS
+from numbaformer.training.records import CHECKPOINT, HISTORY, TIMES, WEIGHTS, is_untrained
 from numbaformer.training.settings import BUDGETS, Settings, read_toml, write_toml
 
-_FREE_ON_RESUME = (*BUDGETS, "patience", "save_every", "device", "precision", "threads", "profile")
+log = logging.getLogger(__name__)
+
+_READING = "columns", "header", "encoding", "exact_labels"  # the ids' digest shows if these change anything
+_FREE_ON_RESUME = (*BUDGETS, *_READING, "patience", "save_every", "device", "precision", "threads", "profile")
 
 
 def train(
@@ -49,12 +54,13 @@ def train(
     with ranks.together():
         kind, folder = get_task(task), Path(out)
         with ranks.first_rank_first():  # which fills the caches that the others read
-            if ranks.rank == 0 and (folder / RUN).exists():
+            if ranks.rank == 0 and (is_resumable(folder) or is_untrained(folder)):
                 with sole_run(folder):  # a folder that is in use is refused before the slow work
-                    pass
+                    if not is_resumable(folder):  # a start was killed between its first two files
+                        (folder / CHECKPOINT).unlink(missing_ok=True)
             resuming = resume and is_resumable(folder)
             if not resuming:
-                check_vacant(folder)
+                check_vacant_for_run(folder)
             data, valid, settings = _settle(task, data, valid, config, options, folder if resuming else None)
             named = {
                 "task": task,
@@ -80,6 +86,8 @@ def train(
         for note in (*plan.notes, *ranks.describe()):
             display.note(note)
         fit.run(display, signals)
+        if fit.writes and fit.is_over():
+            _forget_text(folder)
     return pipeline
 
 
@@ -111,6 +119,14 @@ def _settle(
     return data, valid, settings
 
 
+def _forget_text(folder: Path) -> None:
+    """The training text can be read back from its ids, and a finished model's folder gets shared."""
+    try:
+        (folder / CACHE).unlink(missing_ok=True)
+    except OSError as error:
+        log.warning(f"Could not remove {folder / CACHE}, which holds the training text: {error.strerror}.")
+
+
 def _refuse_pipes(paths: list[str]) -> None:
     for path in map(Path, paths):
         if path.is_fifo() or path.is_char_device() or path.is_socket():
@@ -121,7 +137,9 @@ def _open_device(settings: Settings, ranks: Ranks) -> None:
     if settings.profile:
         Profile(settings.device, settings.precision)  # which refuses a device that it cannot time
     if settings.device == "cuda":
-        ranks.claim_gpu()
+        from numbaformer.kernels.cuda import choose_gpu
+
+        choose_gpu(ranks.host_rank)
     open_device(settings.device, trainable_precision(settings.precision), settings.threads or ranks.threads())
 
 
@@ -145,15 +163,15 @@ def _own_folder(fit: Fit, pipeline: Pipeline, named: dict[str, Any], resuming: b
     folder.mkdir(parents=True, exist_ok=True)
     with sole_run(folder):
         if not resuming:
-            check_vacant(folder)  # again, since planning takes a while
-        write_toml(folder / RUN, {**named, **asdict(fit.settings)})
+            check_vacant_for_run(folder)  # again, since planning takes a while
         try:
             if not resuming:
                 fit.save()  # so that a run which is killed at any later moment can resume
+            write_toml(folder / RUN, {**named, **asdict(fit.settings)})
             if not (folder / WEIGHTS).exists():
                 pipeline.describe(folder)
             yield
         finally:
             if not fit.saved_step and not (folder / WEIGHTS).exists():  # clear the way for another attempt
-                for name in (CONFIG, TOKENIZER, HISTORY, TIMES, CHECKPOINT):
+                for name in (CONFIG, TOKENIZER, HISTORY, TIMES, RUN, CHECKPOINT):
                     (folder / name).unlink(missing_ok=True)

@@ -12,9 +12,10 @@ from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
 from numpy.typing import NDArray
 
+from numbaformer.data.lines import open_file
 from numbaformer.errors import InputError
+from numbaformer.files import FilePath
 from numbaformer.plots.lettering import Lettering
-from numbaformer.text.lines import FilePath, read_bytes
 from numbaformer.training.records import HISTORY, TIMES
 
 MOST_RUNS = 10  # as many as there are colours
@@ -84,7 +85,9 @@ def _curves(folder: Path, against: str) -> dict[str, Curve]:
 def _read(path: Path, needed: str) -> dict[str, Curve]:
     """Each entry's finite values, by step. A last line with no end is still being written."""
     points: dict[str, list[tuple[float, float]]] = {}
-    for number, line in enumerate(read_bytes(path).split(b"\n")[:-1], 1):
+    with open_file(path) as file:
+        lines = file.read().split(b"\n")[:-1]
+    for number, line in enumerate(lines, 1):
         try:
             record = json.loads(line)
             step = float(record["step"])

@@ -24,22 +24,29 @@ _NEUTRAL: dict[str, Any] = {
     "auto_map": None,  # it names the checkpoint's own code
     "position_embedding_type": "absolute",
     "sliding_window": None,
+    "transformers_weights": "model.safetensors",
 }
 # Bookkeeping, and settings of other heads, of generation, or of how transformers spends memory.
 _IRRELEVANT = re.compile(
-    r"_.*|.*_token_ids?|output_.*|return_dict.*|(summary|pooler)_.*|transformers.*|(torch_)?dtype|model_type"
+    r"_.*|.*_token_ids?|output_.*|return_dict.*|(summary|pooler)_.*|transformers(_version|\.js_config)|(torch_)?dtype|model_type"
     r"|architectures|id2label|label2id|num_labels|problem_type|initializer_range|use_cache|use_bfloat16|n_ctx"
     r"|gradient_checkpointing|chunk_size_feed_forward|finetuning_task|task_specific_params|directionality"
     r"|tokenizer_class|torchscript|tie_weights_|qa_dropout|reorder_and_upcast_attn|pretraining_tp|is_llama_config"
-    r"|(max|min)_length|do_sample|num_beams|temperature|top_[kp]|.*_penalty|early_stopping|num_return_sequences"
+    r"|prefix|task_name|sep_token|cross_attention_hidden_size|tie_encoder_decoder|tf_legacy_loss|sentence_transformers"
+    r"|sbert_ce_default_activation_function"
 )
 
 
 class Options:
-    """A checkpoint's `config.json`, which notes what has been read of it."""
+    """One of a checkpoint's settings files, which notes what has been read of it."""
 
-    def __init__(self, values: Mapping[str, Any]) -> None:
-        self._values, self._read = values, set[str]()
+    def __init__(self, values: Mapping[str, Any], file: str = "config.json") -> None:
+        self._values, self.file, self._read = dict(values), file, set[str]()
+
+    def alias(self, **names: str) -> None:
+        """transformers takes each of these keys in place of the one that it names."""
+        for alias, name in names.items():
+            self._values[name] = self.get(alias, self._values.get(name))
 
     def get(self, name: str, default: Any) -> Any:
         self._read.add(name)
@@ -49,18 +56,22 @@ class Options:
         """The option's value, which is the first of these by default, and must be one of them."""
         if (value := self.get(name, supported[0])) not in supported:
             choices = " or ".join(map(repr, supported))
-            raise InputError(f"{name} = {value!r:.80} is not supported, only {choices}")
+            raise InputError(f"{name} = {value!r:.80} is not supported, only {choices} ({self.file})")
         return value
 
     def activation(self, name: str, default: str) -> str:
         return _ACTIVATIONS[self.require(name, *dict.fromkeys([default, *_ACTIVATIONS]))]
 
-    def finish(self) -> None:
+    def finish(self, *known: re.Pattern[str]) -> None:
+        """Check what any architecture's `config.json` may carry."""
         for name, neutral in _NEUTRAL.items():
             self.require(name, neutral)
-        unread = [name for name in self._values if name not in self._read and not _IRRELEVANT.fullmatch(name)]
-        if unread:
-            log.warning(f"config.json has {', '.join(unread)}, which this architecture does not use.")
+        self.report_unread(_IRRELEVANT, *known)
+
+    def report_unread(self, *known: re.Pattern[str]) -> None:
+        given = [name for name, value in self._values.items() if value is not None and name not in self._read]
+        if unread := [name for name in given if not any(each.fullmatch(name) for each in known)]:
+            log.warning(f"{self.file} has {', '.join(unread):.300}, which this architecture does not use.")
 
 
 class Architecture(NamedTuple):
@@ -74,6 +85,7 @@ class Architecture(NamedTuple):
     config: Callable[[Options], Config]
     body: Mapping[str, str | tuple[str, ...]]
     heads: Mapping[type[Model], tuple[str, Mapping[str, str]]]  # how the class's name ends, and the weights
+    tokenizer_class: str  # unless the checkpoint names another
     transposed: bool = False  # whether the blocks' matrices are stored `[in, out]`
     first_position: int = 0  # the row of the position table that a first token takes
 

@@ -65,5 +65,6 @@ ARCHITECTURES = {
             Classifier: ("ForSequenceClassification", {"head": "classifier"}),
             Tagger: ("ForTokenClassification", {"head": "classifier"}),
         },
+        "BertTokenizer",
     )
 }

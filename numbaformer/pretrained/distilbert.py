@@ -6,6 +6,8 @@ from numbaformer.pretrained.architecture import Architecture, Options
 
 
 def read_config(options: Options) -> Config:
+    options.alias(hidden_size="dim", num_attention_heads="n_heads", num_hidden_layers="n_layers")
+    options.require("is_decoder", False)
     options.require("sinusoidal_pos_embds", False)
     return Config(
         vocab_size=options.get("vocab_size", 30522),
@@ -63,5 +65,6 @@ ARCHITECTURES = {
             Classifier: ("ForSequenceClassification", {"pooler": "pre_classifier", "head": "classifier"}),
             Tagger: ("ForTokenClassification", {"head": "classifier"}),
         },
+        "BertTokenizer",
     )
 }

@@ -6,6 +6,8 @@ from numbaformer.pretrained.architecture import Architecture, Options
 
 
 def read_config(options: Options) -> Config:
+    options.alias(hidden_size="n_embd", num_attention_heads="n_head", num_hidden_layers="n_layer")
+    options.alias(max_position_embeddings="n_positions")
     options.require("scale_attn_weights", True)
     options.require("scale_attn_by_inverse_layer_idx", False)
     options.require("is_decoder", False, True)
@@ -49,6 +51,7 @@ ARCHITECTURES = {
         read_config,
         _BODY,
         {LanguageModel: ("LMHeadModel", {"output": "lm_head.weight"})},
+        "GPT2Tokenizer",
         transposed=True,
     )
 }

@@ -59,6 +59,11 @@ _BODY: dict[str, str | tuple[str, ...]] = {
 
 ARCHITECTURES = {
     "llama": Architecture(
-        "Llama", "model.", read_config, _BODY, {LanguageModel: ("ForCausalLM", {"output": "lm_head.weight"})}
+        "Llama",
+        "model.",
+        read_config,
+        _BODY,
+        {LanguageModel: ("ForCausalLM", {"output": "lm_head.weight"})},
+        "PreTrainedTokenizerFast",
     )
 }

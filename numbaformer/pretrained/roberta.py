@@ -41,7 +41,11 @@ _ROBERTA = Architecture(
         ),
         Tagger: ("ForTokenClassification", {"head": "classifier"}),
     },
+    "RobertaTokenizer",
     first_position=_FIRST_POSITION,
 )
 
-ARCHITECTURES = {"roberta": _ROBERTA, "xlm-roberta": _ROBERTA._replace(class_name="XLMRoberta")}
+ARCHITECTURES = {
+    "roberta": _ROBERTA,
+    "xlm-roberta": _ROBERTA._replace(class_name="XLMRoberta", tokenizer_class="XLMRobertaTokenizer"),
+}

@@ -1,82 +1,308 @@
-"""A checkpoint's tokenizer: its `tokenizer.json`, or one made from the older files."""
+"""A checkpoint's tokenizer, as transformers builds it.
 
+For its own classes, such as `BertTokenizer`, transformers takes only the vocabulary from `tokenizer.json`,
+and the rest from `tokenizer_config.json`. Only its generic class reads the whole file.
+"""
+
+import re
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
+from numbaformer.data.lines import read_lines
 from numbaformer.errors import InputError
-from numbaformer.pretrained.files import read_json
-from numbaformer.text.lines import read_lines
-from numbaformer.text.tokenizer import Tokenizer
+from numbaformer.files import read_json
+from numbaformer.pretrained.architecture import Options
+from numbaformer.text.tokenizer import Tokenizer, normalizers
+
+GENERIC = "PreTrainedTokenizerFast"
 
 _BYTE_LEVEL = {"type": "ByteLevel", "add_prefix_space": False, "trim_offsets": True, "use_regex": True}
-_SPECIAL = "[PAD] [UNK] [CLS] [SEP] [MASK] <s> <pad> </s> <unk> <mask> <|endoftext|>".split()  # noqa: SIM905
+_BERT = {name: f"[{name.upper()}]" for name in ("unk", "sep", "pad", "cls", "mask")}
+_LLAMA = {"bos": "<s>", "eos": "</s>", "unk": "<unk>"}
+_ROBERTA = {**_LLAMA, "cls": "<s>", "sep": "</s>", "pad": "<pad>", "mask": "<mask>"}
+_GPT2 = dict.fromkeys(("bos", "eos", "unk"), "<|endoftext|>")
+_USUAL_CONTROLS = {*_BERT.values(), *_ROBERTA.values(), *_GPT2.values()}
+_FLAGS = dict.fromkeys(("single_word", "lstrip", "rstrip", "normalized", "special"), False)
+
+Specification = dict[str, Any]
 
 
-def read_tokenizer(folder: Path, settings: dict[str, Any], is_encoder: bool) -> Tokenizer:
-    """`settings` is `tokenizer_config.json`."""
-    if (folder / "tokenizer.json").exists():
-        return Tokenizer.load(folder / "tokenizer.json")
-    try:
-        if (folder / "vocab.txt").exists():
-            specification = _word_pieces(folder, settings)
-        elif (folder / "vocab.json").exists():
-            specification = _byte_pairs(folder, settings, is_encoder)
-        else:
-            raise InputError("there is no tokenizer.json, vocab.txt, or vocab.json with merges.txt")
-    except KeyError as error:
-        raise InputError(f"the vocabulary has no token {error}") from None
+class Vocabulary:
+    """`settings` is `tokenizer_config.json`, with the chat template and the older files' tokens added."""
+
+    def __init__(self, folder: Path, usual_class: str) -> None:
+        self.folder, self.settings = folder, _settings(folder)
+        self.options = options = Options(self.settings, "tokenizer_config.json")
+        for name, neutral in (("auto_map", None), ("truncation_side", "right"), ("fix_mistral_regex", False)):
+            options.require(name, neutral)
+        options.require("fast_tokenizer_files", [])
+        self.specification = _read_files(folder)
+        kind = str(options.get("tokenizer_class", usual_class)).removesuffix("Fast")
+        is_byte_level = "ByteLevel" in str(self.specification.get("pre_tokenizer"))
+        if kind in ("PreTrainedTokenizer", "TokenizersBackend") or (
+            kind == "LlamaTokenizer" and is_byte_level
+        ):
+            kind = GENERIC
+        kind = Options({"tokenizer_class": kind}, options.file).require("tokenizer_class", *_CLASSES)
+        self._build, usual = _CLASSES[kind]
+        self._has_segments = "token_type_ids" in options.get(
+            "model_input_names", ["token_type_ids"] * (usual is _BERT)
+        )
+        named = {f"{name}_token": token for name, token in usual.items()} | self.settings
+        extra = options.get("extra_special_tokens", {})
+        named |= extra if isinstance(extra, dict) else {}
+        self.named = {name: _content(token) for name, token in named.items() if name.endswith("_token")}
+        self.named = {name: token for name, token in self.named.items() if isinstance(token, str)}
+
+    @property
+    def chat_template(self) -> str | None:
+        template = self.settings.get("chat_template")
+        if isinstance(template, list):  # of several, by name
+            template = {each["name"]: each["template"] for each in template}
+        return template.get("default") if isinstance(template, dict) else template
+
+    def tokenizer(self, end_ids: list[int]) -> Tokenizer:
+        """The owner's markers are one token each in text. Control tokens, such as [SEP], stay text."""
+        specification = {**self.specification, "added_tokens": self._added_tokens(end_ids)}
+        try:
+            specification |= self._build(self, specification)
+        except KeyError as error:
+            raise InputError(f"the vocabulary has no token {error}") from None
+        if not self._has_segments:
+            specification["post_processor"] = _one_segment(specification.get("post_processor"))
+        try:
+            return Tokenizer(specification)
+        except Exception as error:  # the library raises nothing narrower
+            raise InputError(f"the tokenizer cannot be built: {error}") from None
+
+    def frame(self, specification: Specification, first: str, last: str) -> tuple[list[Any], list[Any]]:
+        """Two named tokens, each with its id."""
+        ids = _ids(specification) | {token["content"]: token["id"] for token in specification["added_tokens"]}
+        start, end = (
+            [token, ids[token]] for token in (self.named[f"{name}_token"] for name in (first, last))
+        )
+        return start, end
+
+    def _added_tokens(self, end_ids: list[int]) -> list[dict[str, Any]]:
+        options, ids = self.options, _ids(self.specification)
+        added = {token["content"]: dict(token) for token in self.specification.get("added_tokens") or ()}
+        for content, index in read_json(self.folder / "added_tokens.json").items():
+            added.setdefault(content, {**_FLAGS, "id": index, "content": content, "normalized": True})
+        for index, token in options.get("added_tokens_decoder", {}).items():
+            added[token["content"]] = {
+                **_FLAGS,
+                **{k: v for k, v in token.items() if k != "__type"},
+                "id": int(index),
+            }
+        extra = [*options.get("additional_special_tokens", []), *options.get("extra_special_tokens", [])]
+        extra = [token for token in map(_content, extra) if token not in self.named]
+        usual = [] if (self.folder / "tokenizer.json").exists() else sorted(_USUAL_CONTROLS & ids.keys())
+        for content in (*self.named.values(), *extra, *usual):
+            if content not in added and (content in ids or content in extra):
+                fresh = max([len(ids) - 1, *(token["id"] for token in added.values())]) + 1
+                added[content] = {
+                    **_FLAGS,
+                    "id": ids.get(content, fresh),
+                    "content": content,
+                    "special": True,
+                }
+        template, framing = self.chat_template or "", str(self.specification.get("post_processor"))
+        for content, token in added.items():
+            is_named = content in _USUAL_CONTROLS or content in self.named.values() or token["id"] in end_ids
+            in_chat = content in template or (template and re.fullmatch(r"<\|.*\|>", content))
+            is_control = in_chat or repr(content) in framing or options.get("split_special_tokens", False)
+            token["special"] = is_named or (token["special"] and bool(is_control))
+        return sorted(added.values(), key=lambda token: token["id"])
+
+
+def _settings(folder: Path) -> dict[str, Any]:
+    settings = read_json(folder / "tokenizer_config.json")
+    if "added_tokens_decoder" not in settings:  # which took the older file's place
+        settings |= {
+            name: _content(token) for name, token in read_json(folder / "special_tokens_map.json").items()
+        }
+    if (template := folder / "chat_template.jinja").exists():
+        settings["chat_template"] = template.read_text("utf-8")
+    return dict(settings)
+
+
+def _content(token: Any) -> Any:
+    return token.get("content") if isinstance(token, dict) else token
+
+
+def _ids(specification: Specification) -> dict[str, int]:
     vocabulary = specification["model"]["vocab"]
-    added = {token: {"id": vocabulary[token], "special": True} for token in _SPECIAL if token in vocabulary}
-    added |= {token: {"id": index} for token, index in read_json(folder / "added_tokens.json").items()}
-    for index, token in settings.get("added_tokens_decoder", {}).items():
-        added[token["content"]] = {**token, "id": int(index)}
-    flags = dict.fromkeys(("single_word", "lstrip", "rstrip", "normalized", "special"), False)
-    entries = sorted(
-        ({**flags, **entry, "content": token} for token, entry in added.items()), key=lambda e: e["id"]
-    )
-    return Tokenizer({"version": "1.0", "added_tokens": entries, **specification})
+    return vocabulary if isinstance(vocabulary, dict) else {entry[0]: i for i, entry in enumerate(vocabulary)}
 
 
-def _word_pieces(folder: Path, settings: dict[str, Any]) -> dict[str, Any]:
-    ids = {token: index for index, token in enumerate(read_lines(folder / "vocab.txt", "utf-8"))}
+def _read_files(folder: Path) -> Specification:
+    if (folder / "tokenizer.json").exists():
+        specification: Specification = read_json(folder / "tokenizer.json")
+        if not isinstance(specification.get("model"), dict) or "vocab" not in specification["model"]:
+            raise InputError("tokenizer.json has no vocabulary")
+        return specification
+    if (folder / "vocab.txt").exists():
+        tokens = read_lines(folder / "vocab.txt", "utf-8")
+        return {"version": "1.0", "model": {"vocab": {token: index for index, token in enumerate(tokens)}}}
+    if not (folder / "vocab.json").exists():
+        raise InputError("there is no tokenizer.json, vocab.txt, or vocab.json with merges.txt")
+    lines = read_lines(folder / "merges.txt", "utf-8")
+    merges = [line.split(" ") for line in lines if line and not line.startswith("#version")]
+    return {"version": "1.0", "model": {"vocab": read_json(folder / "vocab.json"), "merges": merges}}
+
+
+def _generic(vocabulary: Vocabulary, specification: Specification) -> Specification:
+    """The file as it is. With only `vocab.json` and `merges.txt`, they are byte-level."""
+    if (vocabulary.folder / "tokenizer.json").exists():
+        return {}
+    return _gpt2(vocabulary, specification)
+
+
+def _bert(vocabulary: Vocabulary, specification: Specification) -> Specification:
+    options, stored = vocabulary.options, specification.get("normalizer") or {}
+    if "do_lower_case" not in vocabulary.settings and stored.get("lowercase") is False:
+        raise InputError(
+            "tokenizer.json keeps letter case, but transformers lowers it when tokenizer_config.json has no "
+            "do_lower_case: set that key"
+        )
+    start, end = vocabulary.frame(specification, "cls", "sep")
     return {
         "normalizer": {
             "type": "BertNormalizer",
             "clean_text": True,
-            "handle_chinese_chars": settings.get("tokenize_chinese_chars", True),
-            "strip_accents": settings.get("strip_accents"),
-            "lowercase": settings.get("do_lower_case", True),
+            "handle_chinese_chars": options.get("tokenize_chinese_chars", True),
+            "strip_accents": options.get("strip_accents", None),
+            "lowercase": options.get("do_lower_case", True),
         },
         "pre_tokenizer": {"type": "BertPreTokenizer"},
-        "post_processor": {
-            "type": "BertProcessing",
-            "cls": ["[CLS]", ids["[CLS]"]],
-            "sep": ["[SEP]", ids["[SEP]"]],
-        },
+        "post_processor": {"type": "BertProcessing", "cls": start, "sep": end},
         "decoder": {"type": "WordPiece", "prefix": "##", "cleanup": True},
         "model": {
             "type": "WordPiece",
-            "unk_token": "[UNK]",
+            "unk_token": vocabulary.named["unk_token"],
             "continuing_subword_prefix": "##",
             "max_input_chars_per_word": 100,
-            "vocab": ids,
+            "vocab": _ids(specification),
         },
     }
 
 
-def _byte_pairs(folder: Path, settings: dict[str, Any], is_encoder: bool) -> dict[str, Any]:
-    ids, lines = read_json(folder / "vocab.json"), read_lines(folder / "merges.txt", "utf-8")
-    splitter = {**_BYTE_LEVEL, "add_prefix_space": settings.get("add_prefix_space", False)}
-    frame = splitter
-    if is_encoder:
-        frame = {"type": "RobertaProcessing", "cls": ["<s>", ids["<s>"]], "sep": ["</s>", ids["</s>"]]}
-        frame |= {"trim_offsets": True, "add_prefix_space": splitter["add_prefix_space"]}
-    merges = [line.split(" ") for line in lines if line and not line.startswith("#version")]
-    model = {"type": "BPE", "vocab": ids, "merges": merges}
+def _gpt2(vocabulary: Vocabulary, specification: Specification) -> Specification:
+    options = vocabulary.options
+    splitter = {**_BYTE_LEVEL, "add_prefix_space": options.get("add_prefix_space", False)}
+    if not (vocabulary.folder / "tokenizer.json").exists():
+        for name in ("add_bos_token", "add_eos_token"):
+            options.require(name, False)
+    model = {"type": "BPE", "vocab": _ids(specification), "merges": _merges(vocabulary, specification)}
+    return {"normalizer": None, "pre_tokenizer": splitter, "decoder": _BYTE_LEVEL, "model": model}
+
+
+def _roberta(vocabulary: Vocabulary, specification: Specification) -> Specification:
+    parts = _gpt2(vocabulary, specification)
+    spaced = parts["pre_tokenizer"]["add_prefix_space"]
+    return {**parts, "post_processor": _framing(*vocabulary.frame(specification, "cls", "sep"), spaced)}
+
+
+def _xlm_roberta(vocabulary: Vocabulary, specification: Specification) -> Specification:
+    if not (vocabulary.folder / "tokenizer.json").exists():
+        return _roberta(vocabulary, specification)
+    if not isinstance(pieces := specification["model"]["vocab"], list):
+        raise InputError("XLMRobertaTokenizer needs a tokenizer.json with a Unigram vocabulary")
+    spacer = _metaspace("always" if vocabulary.options.get("add_prefix_space", True) else "never", split=True)
+    return {
+        "normalizer": next(
+            (step for step in normalizers(specification) if step["type"] == "Precompiled"), None
+        ),
+        "pre_tokenizer": {"type": "Sequence", "pretokenizers": [{"type": "WhitespaceSplit"}, spacer]},
+        "post_processor": _framing(*vocabulary.frame(specification, "bos", "eos"), False),
+        "decoder": spacer,
+        "model": {"type": "Unigram", "vocab": pieces, "unk_id": 3, "byte_fallback": False},
+    }
+
+
+def _llama(vocabulary: Vocabulary, specification: Specification) -> Specification:
+    spaced = vocabulary.options.get("add_prefix_space", True)
+    scheme = "never" if not spaced else "always" if vocabulary.options.get("legacy", False) else "first"
+    decoders = [
+        {"type": "Replace", "pattern": {"String": "▁"}, "content": " "},
+        {"type": "ByteFallback"},
+        {"type": "Fuse"},
+    ]
+    decoders += [{"type": "Strip", "content": " ", "start": 1, "stop": 0}] * spaced
+    model = {"type": "BPE", "vocab": _ids(specification), "merges": _merges(vocabulary, specification)}
     return {
         "normalizer": None,
-        "pre_tokenizer": splitter,
-        "post_processor": frame,
-        "decoder": _BYTE_LEVEL,
-        "model": model,
+        "pre_tokenizer": _metaspace(scheme, split=False),
+        "decoder": {"type": "Sequence", "decoders": decoders},
+        "model": {**model, "fuse_unk": True, "byte_fallback": True},
     }
+
+
+def _merges(vocabulary: Vocabulary, specification: Specification) -> Any:
+    if "merges" not in specification["model"]:
+        raise InputError(
+            f"the tokenizer_class needs byte-pair merges, which {vocabulary.folder.name} does not have"
+        )
+    return specification["model"]["merges"]
+
+
+def _metaspace(scheme: str, split: bool) -> Specification:
+    return {"type": "Metaspace", "replacement": "▁", "prepend_scheme": scheme, "split": split}
+
+
+def _framing(start: list[Any], end: list[Any], spaced: bool) -> Specification:
+    return {
+        "type": "RobertaProcessing",
+        "cls": start,
+        "sep": end,
+        "trim_offsets": True,
+        "add_prefix_space": spaced,
+    }
+
+
+def _one_segment(processor: Specification | None) -> Specification | None:
+    """transformers gives such a model no `token_type_ids`, so a pair's second text is in segment 0 too."""
+    if processor and processor["type"] == "BertProcessing":
+        start, end = processor["cls"], processor["sep"]
+        cls, sep = ({"SpecialToken": {"id": token[0]}} for token in (start, end))
+        single = [cls, {"Sequence": {"id": "A"}}, sep]
+        tokens = {name: {"id": name, "ids": [index], "tokens": [name]} for name, index in (start, end)}
+        processor = {
+            "type": "TemplateProcessing",
+            "single": single,
+            "pair": [*single, {"Sequence": {"id": "B"}}, sep],
+        }
+        processor["special_tokens"] = tokens
+    if not processor or processor["type"] != "TemplateProcessing":
+        return processor
+    return processor | {
+        key: [{kind: {**piece, "type_id": 0} for kind, piece in entry.items()} for entry in processor[key]]
+        for key in ("single", "pair")
+    }
+
+
+_CLASSES: dict[str, tuple[Callable[[Vocabulary, Specification], Specification], dict[str, str]]] = {
+    GENERIC: (_generic, {}),
+    "BertTokenizer": (_bert, _BERT),
+    "DistilBertTokenizer": (_bert, _BERT),
+    "GPT2Tokenizer": (_gpt2, _GPT2),
+    "RobertaTokenizer": (_roberta, _ROBERTA),
+    "XLMRobertaTokenizer": (_xlm_roberta, _ROBERTA),
+    "LlamaTokenizer": (_llama, _LLAMA),
+}
+
+
+def client_settings(
+    tokenizer: Tokenizer, origin: dict[str, Any] | None, max_length: int, segments: bool
+) -> dict[str, Any]:
+    """A `tokenizer_config.json` with which transformers and its kin give this tokenizer's ids."""
+    special, steps = tokenizer.special_tokens, [step["type"] for step in normalizers(tokenizer.specification)]
+    usual = (item for each in (_GPT2, _ROBERTA, _BERT) for item in each.items() if item[1] in special)
+    named = {f"{name}_token": token for name, token in usual if origin is not None or name == "pad"}
+    pair, _, second = tokenizer.frame([0], [0])
+    inputs = ["input_ids", *["token_type_ids"] * (segments and second < len(pair)), "attention_mask"]
+    settings = {**named, "clean_up_tokenization_spaces": False, **(origin or {}), "model_input_names": inputs}
+    if steps != ["BertNormalizer"]:  # another class would build its own normalizer, which composes no accents
+        settings["tokenizer_class"] = GENERIC
+    return {**settings, "model_max_length": max_length}

@@ -1,5 +1,6 @@
 """A checkpoint's tensors to our parameters, and back."""
 
+import math
 import re
 from collections.abc import Mapping
 from pathlib import Path
@@ -11,10 +12,11 @@ from numpy.typing import NDArray
 from safetensors import SafetensorError, safe_open
 
 from numbaformer.errors import InputError
+from numbaformer.files import read_json
 from numbaformer.models import Encoder, Model
+from numbaformer.models.sizes import check_stored_size
 from numbaformer.nn import Config
 from numbaformer.pretrained.architecture import Architecture
-from numbaformer.pretrained.files import read_json
 
 _WHOLE, _INDEX = "model.safetensors", "model.safetensors.index.json"
 # transformers has two names for a masked language model's output bias, and files hold either or both.
@@ -54,6 +56,23 @@ class Tensors:
         for name in self._places:
             if any(int(number) >= layers for number in re.findall(r"\.(\d+)\.", name)[:1]):
                 raise InputError(f"there is a tensor {name}, but config.json says {layers} layers")
+
+    def are_tied(self, kind: type[Model], config: Config) -> bool:
+        """transformers keeps a stored output matrix that differs, whatever `config.json` says."""
+        names = "embedding.table", "output"
+        if "output" not in self._architecture.heads[kind][1] or not all(
+            self.has(kind, name) for name in names
+        ):
+            return True
+        table, output = (self.read(kind, config, name, (config.vocab_size, config.width)) for name in names)
+        return np.array_equal(table, output)
+
+    def check_size(self, config: Config) -> None:
+        """A `config.json` that asks for more than the files hold is refused before it is built."""
+        layers = config.encoder_layers + config.decoder_layers
+        check_stored_size(
+            config, layers, sum(math.prod(f.get_slice(k).get_shape()) for f, k in self._places.values())
+        )
 
     def has(self, kind: type[Model], ours: str) -> bool:
         return all(name in self._places for name in self._architecture.names(kind, ours)[1])

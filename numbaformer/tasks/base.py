@@ -2,20 +2,20 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field, fields
+from dataclasses import dataclass, fields
 from pathlib import Path
-from typing import Any, ClassVar, NamedTuple, Protocol, TypeAlias
+from typing import Any, ClassVar, NamedTuple, Protocol, Self, TypeAlias
 
 import numpy as np
 from numpy.typing import NDArray
 
 from numbaformer import search
 from numbaformer.core.layout import Sequences
+from numbaformer.data.batching import batch_by_length
+from numbaformer.data.sources import Data, Reading
 from numbaformer.errors import InputError
+from numbaformer.files import read_json
 from numbaformer.models import Model
-from numbaformer.text.batching import batch_by_length
-from numbaformer.text.data import Data, Reading
-from numbaformer.text.lines import composed
 from numbaformer.text.tokenizer import Tokenizer
 from numbaformer.training.examples import Examples
 from numbaformer.training.settings import Settings
@@ -24,7 +24,6 @@ Text: TypeAlias = str | tuple[str, str]
 Prediction: TypeAlias = dict[str, Any]
 """`prediction`, a `confidence` from 0 to 1, and whatever else the task can say."""
 
-UNICODE_FORM = "unicode_form"  # the entry of `config.json` which says that accents are composed
 TOKENS_AT_ONCE = 2048  # for an encoder: enough to fill the kernels, and few enough to stay in the cache
 
 
@@ -73,7 +72,15 @@ class Task(ABC):
     name: ClassVar[str]
     tokenizer: Tokenizer
     max_length: int
-    composes: bool = field(default=True, kw_only=True)  # False if it learned from accents as they were saved
+
+    @classmethod
+    def stored_in(cls, folder: Path) -> Self:
+        """The task of a model that was saved with `describe`."""
+        tokenizer = Tokenizer.load(folder / "tokenizer.json")
+        try:
+            return cls(tokenizer, **read_json(folder / "config.json")["task_config"])
+        except (KeyError, TypeError) as error:
+            raise InputError(f"{folder / 'config.json'} is incomplete: {error}") from None
 
     @classmethod
     @abstractmethod
@@ -89,13 +96,19 @@ class Task(ABC):
 
     @abstractmethod
     def predict(
-        self, engine: Engine, texts: Sequence[Any], first: int = 1, /, **options: Any
+        self, engine: Engine, texts: Sequence[Any], lines: Sequence[int], /, **options: Any
     ) -> list[Prediction]:
-        """One prediction for each text, in order. They stand on the lines from `first` on."""
+        """One prediction for each text, in order. `lines` are their numbers, for messages and samples."""
 
     @abstractmethod
     def evaluate(self, engine: Engine, data: Data, reading: Reading, **options: Any) -> dict[str, Any]:
         """The metrics, by name."""
+
+    def predict_briefly(
+        self, engine: Engine, texts: Sequence[Any], lines: Sequence[int], /, **options: Any
+    ) -> list[Prediction]:
+        """`predict`, for a caller that needs only each `prediction` and `confidence`."""
+        return self.predict(engine, texts, lines, **options)
 
     def stream(self, engine: Engine, text: str, line: int, **options: Any) -> Iterator[str]:
         """The prediction for the text on this line, in pieces as it is written."""
@@ -111,15 +124,14 @@ class Task(ABC):
         """How it writes text, if it does."""
         return None
 
+    def own_ids(self, text: str) -> list[int]:
+        """The ids that the model reads for a text, without the special tokens round them."""
+        return self.tokenizer.encode(text, special_tokens=False)
+
     def describe(self) -> dict[str, Any]:
         """The task's entries of `config.json`."""
-        names = [each.name for each in fields(self) if each.name not in ("tokenizer", "composes")]
-        own = {"task": self.name, "task_config": {name: getattr(self, name) for name in names}}
-        return own | ({UNICODE_FORM: "NFC"} if self.composes else {})
-
-    def spelled(self, text: str) -> str:
-        """The text with its accents as the model learned them."""
-        return composed(text) if self.composes else text
+        names = [each.name for each in fields(self) if each.name != "tokenizer"]
+        return {"task": self.name, "task_config": {name: getattr(self, name) for name in names}}
 
     def check_options(self, options: Mapping[str, Any], *known: str) -> None:
         for name in sorted(options.keys() - set(known)):

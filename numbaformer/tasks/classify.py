@@ -2,38 +2,37 @@
 
 import logging
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 
+from numbaformer.core.layout import Paired, pack
+from numbaformer.data import cache
+from numbaformer.data.labelled import Labelled, read_labelled
+from numbaformer.data.labels import Labels, check_classes, choose_labels, find_gaps, is_gap, label_key
+from numbaformer.data.packed import Packed
+from numbaformer.data.report import LoadReport
+from numbaformer.data.sources import Data, Reading
+from numbaformer.data.spool import Spool, in_blocks
 from numbaformer.errors import InputError
 from numbaformer.models import Classifier, Encoder
-from numbaformer.tasks.base import (
-    Engine,
-    Plan,
-    Prediction,
-    Start,
-    Task,
-    Text,
-    for_batches,
-    log_softmax,
-)
-from numbaformer.tasks.framing import framed
+from numbaformer.tasks.base import Engine, Plan, Prediction, Start, Task, Text, for_batches, log_softmax
+from numbaformer.tasks.framing import cut_to_fit, framed, truncation
 from numbaformer.tasks.metrics import label_scores
 from numbaformer.tasks.planner import Planner
-from numbaformer.text.account import Account
-from numbaformer.text.data import Data, Reading
-from numbaformer.text.labelled import Labelled, distinct_labels, label_key, read_labelled
+from numbaformer.text.packing import Packer
+from numbaformer.text.pieces import shown
+from numbaformer.text.tokenizer import Tokenizer
 from numbaformer.training.examples import Examples
 from numbaformer.training.settings import Settings
 
 log = logging.getLogger(__name__)
 
-MOST_LABELS = 10_000
+_ROWS_AT_ONCE = 8192  # in evaluation
 
 
 @dataclass(frozen=True)
@@ -51,24 +50,18 @@ class Classify(Task):
         start: Start | None = None,
         folder: Path | None = None,
     ) -> Plan:
-        planner, labels = Planner(settings, start, Encoder, cls.name, folder), list[str]()
-        accounts = {"training": Account(data, "training"), "validation": Account(valid, "validation")}
-
-        def read(source: Data, role: str) -> list[Labelled]:
-            account = accounts[role]
-            rows = _complete(read_labelled(source, planner.reading, labels, account), account)
-            labels[:] = labels or _labels_of(rows, start)
-            return _with_known_labels(rows, labels, account)
-
-        rows, valid_rows = planner.split(read, data, valid, "rows")
-        planner.report(accounts.values(), "rows")
-        tokenizer = planner.tokenizer(lambda: (text for row in rows for text in row.texts), "encoder")
-        task = cls(tokenizer, planner.max_length, labels, len(rows[0].texts) == 2)
-        train, validation = task._examples(rows, "training"), task._examples(valid_rows, "validation")
+        planner = Planner(settings, start, Encoder, cls, folder)
+        tokenizer, arrays = planner.tokenised(data, valid, partial(_tokenise, planner, data, valid))
+        task = cls(tokenizer, planner.max_length, **planner.learned)
+        labels, train, validation = (
+            task.labels,
+            _examples(arrays, "training"),
+            _examples(arrays, "validation"),
+        )
         planner.choose_recipe(train)
         config = planner.config(tokenizer.vocab_size, decoder_layers=0, segments=2)
         model = Classifier(config, labels, settings.seed)
-        counts = np.bincount(np.array(train.targets), minlength=len(labels)).clip(1)
+        counts = np.bincount(arrays["training labels"], minlength=len(labels)).clip(1)
         if settings.balance:
             model.class_weights = (counts.sum() / len(labels) / counts).tolist()
         elif counts.max() > 10 * counts.min():
@@ -77,136 +70,226 @@ class Classify(Task):
             )
 
         def judge(engine: Engine) -> tuple[str, float]:
-            found = task._probabilities(engine, validation.inputs).argmax(1)
+            truth = [labels[i] for i in arrays["validation labels"]]
+            found = [each["prediction"] for each in task._classify(engine, validation.inputs)]
             name = "macro_f1" if settings.balance else "accuracy"
-            return name, label_scores(
-                [labels[i] for i in validation.targets or ()], [labels[i] for i in found]
-            )[name]
+            return name, label_scores(truth, found)[name]
 
-        return planner.plan(
-            task, model, (train, validation), f"{len(train):,} rows with {len(labels)} labels", judge
-        )
+        amount = f"{len(train):,} rows with {len(labels)} labels"
+        example = f"{shown(tokenizer, train.inputs[0])} → {labels[arrays['training labels'][0]]}"
+        return planner.plan(task, model, (train, validation), amount, example, judge)
 
     @property
     def texts_at_once(self) -> tuple[int, ...]:
         return {None: (1, 2), False: (1,), True: (2,)}[self.pairs]
 
     def predict(
-        self, engine: Engine, texts: Sequence[Text], first: int = 1, /, **options: Any
+        self, engine: Engine, texts: Sequence[Text], lines: Sequence[int], /, **options: Any
     ) -> list[Prediction]:
         self.check_options(options)
-        rows = [self._fields(text, line) for line, text in enumerate(texts, first)]
-        filled = [i for i, row in enumerate(rows) if any(row)]
-        sequences = framed(self, [rows[i] for i in filled], [i + first for i in filled])
-        predictions: list[Prediction] = [
-            {"prediction": "", "confidence": 0.0, "probabilities": {}} for _ in rows
-        ]
-        for i, shares in zip(filled, self._probabilities(engine, sequences).tolist(), strict=True):
-            best = int(np.argmax(shares))
-            predictions[i] = {"prediction": self.labels[best], "confidence": shares[best]}
-            predictions[i]["probabilities"] = dict(zip(self.labels, shares, strict=True))
-        return predictions
+        return self._predict(engine, texts, lines, every_label=True)
+
+    def predict_briefly(
+        self, engine: Engine, texts: Sequence[Text], lines: Sequence[int], /, **options: Any
+    ) -> list[Prediction]:
+        self.check_options(options)
+        return self._predict(engine, texts, lines, every_label=False)
 
     def evaluate(self, engine: Engine, data: Data, reading: Reading, **options: Any) -> dict[str, Any]:
         self.check_options(options)
-        account = Account(data, "evaluation")
-        rows = _complete(read_labelled(data, reading, self.labels), account)
-        for warning in account.warnings():
+        report, known = LoadReport(data, "evaluation"), Labels(self.labels)
+        rows = _complete(read_labelled(data, reading, report, self.labels), report)
+        given, found = list[str](), list[str]()
+        for block in in_blocks(_labelled(rows, known, report), _ROWS_AT_ONCE):
+            texts, spellings, lines = zip(*block, strict=True)
+            self._check_count(len(texts[0]), "evaluation")
+            given += spellings
+            sequences = framed(self, texts, lines, "evaluation")
+            found += [each["prediction"] for each in self._classify(engine, sequences)]
+        for warning in report.warnings():
             log.warning(warning)
-        spelled = {
-            label_key(label): label for label in [*distinct_labels(r.label for r in rows), *self.labels]
+        if not given:
+            raise InputError("no row of the evaluation data has a label")
+        names = self._names_of(Counter(given))
+        return label_scores([names[spelling] for spelling in given], found, self.labels)
+
+    def _names_of(self, counts: Mapping[str, int]) -> dict[str, str]:
+        """For each spelling in the evaluation data, the label that it is scored as."""
+        numbered = {str(i): label for i, label in enumerate(self.labels)}
+        if set(map(label_key, counts)) <= numbered.keys() and not any(
+            map(str.isdecimal, map(label_key, self.labels))
+        ):
+            log.warning(
+                f"Read the labels as the model's, in order: {', '.join(map(' = '.join, numbered.items()))}."
+            )
+            return {spelling: numbered[label_key(spelling)] for spelling in counts}
+        known = Labels(self.labels)
+        unknown = {spelling: count for spelling, count in counts.items() if known.index(spelling) is None}
+        others = choose_labels(unknown, False, [])
+        if len(unknown) == len(counts):
+            raise InputError(f"the data's labels are {others!r:.200}, but the model's {self.labels!r:.200}")
+        if others:
+            log.warning(
+                f"The model does not know the label(s) {', '.join(others):.200}; their rows count as wrong."
+            )
+        spelled = {label_key(label): label for label in others}
+        indices = {spelling: known.index(spelling) for spelling in counts}
+        return {
+            each: spelled[label_key(each)] if i is None else self.labels[i] for each, i in indices.items()
         }
-        given, numbers = {label_key(row.label) for row in rows}, list(map(str, range(len(self.labels))))
-        if given <= set(numbers) and not any(label_key(label).isdecimal() for label in self.labels):
-            spelled = dict(zip(numbers, self.labels, strict=True))
-            log.warning(
-                f"Read the labels as the model's, in order: {', '.join(map(' = '.join, spelled.items()))}."
-            )
-        truth = [spelled[label_key(row.label)] for row in rows]
-        if unknown := sorted(set(truth) - set(self.labels)):
-            if len(unknown) == len(set(truth)):
-                raise InputError(
-                    f"the data's labels are {unknown!r:.200}, but the model's {self.labels!r:.200}"
-                )
-            log.warning(
-                f"The model does not know the label(s) {', '.join(unknown):.200}; their rows count as wrong."
-            )
-        found = self._probabilities(engine, self._sequences(rows, "evaluation")).argmax(1)
-        return label_scores(truth, [self.labels[i] for i in found], self.labels)
+
+    def _predict(
+        self, engine: Engine, texts: Sequence[Text], lines: Sequence[int], every_label: bool
+    ) -> list[Prediction]:
+        rows = list(map(self._fields, texts, lines))
+        filled = [i for i, row in enumerate(rows) if any(row)]
+        sequences = framed(self, [rows[i] for i in filled], [lines[i] for i in filled])
+        found = dict(zip(filled, self._classify(engine, sequences, every_label), strict=True))
+        return [
+            found.get(i) or {"prediction": "", "confidence": 0.0, "probabilities": {}}
+            for i in range(len(rows))
+        ]
+
+    def _classify(
+        self, engine: Engine, sequences: Sequence[Any], every_label: bool = False
+    ) -> list[Prediction]:
+        predictions: list[Prediction] = [{} for _ in range(len(sequences))]
+
+        def classify(rows: list[int], batch: list[Any]) -> None:
+            for i, probabilities in zip(rows, np.exp(log_softmax(engine.logits(batch))), strict=True):
+                best = probabilities.argmax()
+                predictions[i] = {"prediction": self.labels[best], "confidence": float(probabilities[best])}
+                if every_label:
+                    predictions[i]["probabilities"] = dict(
+                        zip(self.labels, probabilities.tolist(), strict=True)
+                    )
+
+        for_batches(engine, sequences, classify)
+        return predictions
 
     def _fields(self, text: Text, line: int) -> tuple[str, ...]:
         """A tab separates a pair's texts, and is only text to a model of single ones."""
         splits = isinstance(text, str) and (self.pairs or (self.pairs is None and text.count("\t") == 1))
         parts = (text.split("\t") if splits else [text]) if isinstance(text, str) else text
-        fields = tuple(self.spelled(part).strip() for part in parts)
+        fields = tuple(part.strip() for part in parts)
         if any(fields) and len(fields) not in self.texts_at_once:
             wanted = "a pair of texts, with one tab between them" if self.pairs else "one text"
             raise InputError(f"line {line} has {len(fields)} field(s), but the model takes {wanted}")
         return fields
 
-    def _sequences(self, rows: Sequence[Labelled], role: str) -> list[list[int]]:
-        if len(rows[0].texts) not in self.texts_at_once:
-            counts = f"{len(rows[0].texts)} text(s) a row, but the model takes {self.texts_at_once[0]}"
+    def _check_count(self, texts: int, role: str) -> None:
+        if texts not in self.texts_at_once:
+            counts = f"{texts} text(s) a row, but the model takes {self.texts_at_once[0]}"
             raise InputError(f"the {role} data has {counts}: choose them with --columns")
-        return framed(self, [row.texts for row in rows], [row.line for row in rows], role)
-
-    def _examples(self, rows: Sequence[Labelled], role: str) -> Examples:
-        index = {label_key(label): i for i, label in enumerate(self.labels)}
-        targets = [index[label_key(row.label)] for row in rows]
-        return Examples.read_whole(self._sequences(rows, role), targets, np.ones(len(rows), np.int64))
-
-    def _probabilities(self, engine: Engine, sequences: Sequence[Any]) -> NDArray[np.float32]:
-        shares = np.empty((len(sequences), len(self.labels)), np.float32)
-
-        def classify(rows: list[int], batch: list[Any]) -> None:
-            shares[rows] = np.exp(log_softmax(engine.logits(batch)))
-
-        for_batches(engine, sequences, classify)
-        return shares
 
 
-def _complete(rows: list[Labelled], account: Account) -> list[Labelled]:
-    for part, has in (("label", lambda row: row.label), ("text", lambda row: any(row.texts))):
-        if lacking := [row.line for row in rows if not has(row)]:
-            if len(lacking) == len(rows):
-                raise InputError(f"no row of the {account.role} data has a {part}")
-            account.left_out[f"there is no {part}"].extend(lacking)
-        rows = [row for row in rows if has(row)]
-    return rows
+def _tokenise(planner: Planner, data: Data, valid: Data | None, writer: cache.Writer) -> Tokenizer:
+    reports = {"training": LoadReport(data, "training"), "validation": LoadReport(valid, "validation")}
+    names: list[str] = []
 
+    def read(source: Data, role: str) -> Iterator[tuple[tuple[str, ...], int, int]]:
+        report = reports[role]
+        rows = planner.spool(_complete(read_labelled(source, planner.reading, report, names), report))
+        counts = Counter(spelling for _, spelling, _ in rows)
+        gaps = set[str]() if names else _settle_labels(planner, counts, report, names)
+        return _with_known_labels(rows, counts, Labels(names), gaps, report)
 
-def _with_known_labels(rows: list[Labelled], labels: Sequence[str], account: Account) -> list[Labelled]:
-    spelled = {label_key(label): label for label in labels}
-    if unseen := [row for row in rows if label_key(row.label) not in spelled]:
-        names = ", ".join(distinct_labels(row.label for row in unseen))
-        if len(unseen) == len(rows):
-            raise InputError(f"no label of the {account.role} data ({names:.200}) is in the training data")
-        account.left_out[f"training has no label {names:.200}"].extend(row.line for row in unseen)
-        rows = [row for row in rows if label_key(row.label) in spelled]
-    account.labels = Counter(spelled[label_key(row.label)] for row in rows)
-    return rows
-
-
-def _labels_of(rows: Sequence[Labelled], start: Start | None) -> list[str]:
-    """Labels that the start has too keep its order, so that its head goes on learning."""
-    labels = distinct_labels(row.label for row in rows)
-    if len(labels) < 2:
-        raise InputError(f"every row has the label {labels[0]!r:.60}, and a classifier needs two or more")
-    singles = sum(count == 1 for count in Counter(label_key(row.label) for row in rows).values())
-    if len(labels) > MOST_LABELS or (len(rows) >= 20 and singles > 0.9 * len(rows)):
-        raise InputError(
-            f"{len(rows):,} rows have {len(labels):,} different labels, such as {labels[0]!r:.60}. "
-            f"They must recur, and be at most {MOST_LABELS:,}: check --columns, whose last is the label's"
-        )
-    spelled, earlier = (
-        {label_key(label): label for label in labels},
-        getattr(start and start.task, "labels", []),
+    parts = planner.split(read, data, valid, "rows")
+    tokenizer = planner.tokenizer(
+        lambda: (text for texts, _, _ in parts["training"] for text in texts), "encoder"
     )
-    return (
-        [spelled[label_key(label)] for label in earlier]
-        if sorted(map(label_key, earlier)) == sorted(spelled)
-        else labels
+    planner.learned = {"labels": names, "pairs": len(next(iter(parts["training"]))[0]) == 2}
+    task, packer = Classify(tokenizer, planner.max_length, **planner.learned), Packer(tokenizer)
+    for role, rows in parts.items():
+        cut_lines = []
+        for block in rows.blocks():
+            texts, labels, lines = zip(*block, strict=True)
+            task._check_count(len(texts[0]), role)
+            sequences, cut = cut_to_fit(task, texts, packer.encode)
+            cut_lines += [lines[i] for i in cut]
+            writer.append_sequences(role, *pack(sequences), tokenizer.vocab_size)
+            writer.append(f"{role} labels", np.array(labels, np.int32))
+            writer.append(
+                f"{role} seconds", np.array([getattr(ids, "second", 0) for ids in sequences], np.int32)
+            )
+        planner.warnings += [truncation(task, cut_lines, role)] if cut_lines else []
+    planner.report(reports.values(), "rows")
+    return tokenizer
+
+
+def _examples(arrays: cache.Arrays, role: str) -> Examples:
+    inputs, seconds = cache.sequences(arrays, role), arrays[f"{role} seconds"]
+    if seconds.any():
+        inputs = Packed(inputs.ids, inputs.ends, lambda i, ids: Paired(ids.tolist(), int(seconds[i])))
+    labels = arrays[f"{role} labels"]
+    targets = Packed(labels, np.arange(1, len(labels) + 1), lambda _, ids: int(ids[0]))
+    return Examples(inputs, targets, np.ones(len(labels), np.int64), inputs.lengths())
+
+
+def _complete(rows: Iterable[Labelled], report: LoadReport) -> Iterator[Labelled]:
+    """The rows that have a text and a label."""
+    kept = 0
+    for texts, label, line in rows:
+        if label and any(texts):
+            kept += 1
+            yield texts, label, line
+        else:
+            report.left_out[f"there is no {'text' if label else 'label'}"].append(line)
+    if not kept:
+        raise InputError(f"no row of the {report.role} data has a text and a label")
+
+
+def _labelled(rows: Iterable[Labelled], known: Labels, report: LoadReport) -> Iterator[Labelled]:
+    """The rows whose label is not a mark for a missing one."""
+    for row in rows:
+        if is_gap(row[1]) and known.index(row[1]) is None:
+            report.left_out[f"{row[1]!r} stands for no label"].append(row[2])
+        else:
+            yield row
+
+
+def _settle_labels(
+    planner: Planner, counts: Mapping[str, int], report: LoadReport, names: list[str]
+) -> set[str]:
+    """Fill in the labels' `names` from the training data, and return the spellings that are no label."""
+    if planner.resumed:
+        names += planner.resumed.labels
+        Labels(names).check_resumable(counts)
+        return set()
+    exact = planner.settings.exact_labels
+    gaps = find_gaps(counts, exact)
+    if not (counts := {spelling: count for spelling, count in counts.items() if spelling not in gaps}):
+        raise InputError("no row of the training data has a label")
+    check_classes(counts, report.columns[-1], exact)
+    names += choose_labels(counts, exact, report.merges)
+    if len(names) < 2:
+        raise InputError(f"every row has the label {names[0]!r:.60}, and a classifier needs two or more")
+    # Labels that the start has too keep its order, so that its head goes on learning.
+    earlier = list(map(Labels(names).index, getattr(planner.start and planner.start.task, "labels", [])))
+    if len(earlier) == len(names) and set(earlier) == set(range(len(names))):
+        names[:] = [names[i or 0] for i in earlier]
+    return gaps
+
+
+def _with_known_labels(
+    rows: Spool[Labelled], counts: Mapping[str, int], labels: Labels, gaps: set[str], report: LoadReport
+) -> Iterator[tuple[tuple[str, ...], int, int]]:
+    """Each with its label's index."""
+    indices = {spelling: None if spelling in gaps else labels.index(spelling) for spelling in counts}
+    unseen = ", ".join(
+        each for each, i in indices.items() if i is None and each not in gaps and not is_gap(each)
     )
+    if all(index is None for index in indices.values()):
+        raise InputError(f"no label of the {report.role} data ({unseen:.200}) is in the training data")
+    report.labels = found = Counter[str]()
+    for texts, spelling, line in rows:
+        if (index := indices[spelling]) is not None:
+            found[labels.names[index]] += 1
+            yield texts, index, line
+        elif spelling in gaps or is_gap(spelling):
+            report.left_out[f"{spelling!r} stands for no label"].append(line)
+        else:
+            report.left_out[f"training has no label {unseen:.200}"].append(line)
 
 
 TASK = Classify

@@ -8,10 +8,13 @@ from typing import Any, NoReturn
 import numpy as np
 from numpy.typing import NDArray
 
+from numbaformer.data.sources import Data, Reading
 from numbaformer.errors import InputError
+from numbaformer.ops.pool import Pooling
 from numbaformer.tasks.base import Engine, Start, Task, for_batches
 from numbaformer.tasks.framing import framed
-from numbaformer.text.data import Data, Reading
+from numbaformer.text.tokenizer import Tokenizer, normalizers
+from numbaformer.text.words import without_word_cuts
 from numbaformer.training.settings import Settings
 
 
@@ -23,12 +26,17 @@ class Embed(Task):
     pooling: str = "mean"
     normalise: bool = False
     lower_case: bool = False
+    features: int | None = None  # how many of a vector's first features are kept, if not all
+
+    def __post_init__(self) -> None:
+        specification = self.tokenizer.specification
+        if self.lower_case and {"type": "Lowercase"} not in (steps := normalizers(specification)):
+            normalizer = {"type": "Sequence", "normalizers": [{"type": "Lowercase"}, *steps]}
+            object.__setattr__(self, "tokenizer", Tokenizer({**specification, "normalizer": normalizer}))
 
     @classmethod
     def of(cls, task: Task) -> "Embed":
-        return (
-            task if isinstance(task, Embed) else cls(task.tokenizer, task.max_length, composes=task.composes)
-        )
+        return task if isinstance(task, Embed) else cls(without_word_cuts(task.tokenizer), task.max_length)
 
     @classmethod
     def plan(
@@ -41,30 +49,29 @@ class Embed(Task):
     ) -> NoReturn:
         raise InputError("embed has nothing to learn from: train an encoder with mlm, classify or tag")
 
-    def predict(self, engine: Engine, texts: Sequence[str], first: int = 1, /, **options: Any) -> NoReturn:
+    def predict(
+        self, engine: Engine, texts: Sequence[str], lines: Sequence[int], /, **options: Any
+    ) -> NoReturn:
         raise InputError("this encoder has no head: use embed for its vectors, or train with --from")
 
     def evaluate(self, engine: Engine, data: Data, reading: Reading, **options: Any) -> NoReturn:
-        self.predict(engine, [])
+        self.predict(engine, [], [])
 
     def vectors(
-        self, engine: Engine, texts: Sequence[str], per_token: bool, first: int = 1
+        self, engine: Engine, texts: Sequence[str], lines: Sequence[int], per_token: bool = False
     ) -> list[NDArray[np.float32]]:
-        texts = [self.spelled(text).strip() for text in texts]
-        rows = [[text.lower() if self.lower_case else text] for text in texts]
         found: dict[int, NDArray[np.float32]] = {}
 
         def embed(indices: list[int], batch: list[Any]) -> None:
             each = np.split(engine.vectors(batch), np.cumsum([len(ids) for ids in batch])[:-1])
-            found.update(zip(indices, each if per_token else map(self._pool, each), strict=True))
+            found.update(zip(indices, each if per_token else map(self.pooler.of, each), strict=True))
 
-        for_batches(engine, framed(self, rows, range(first, first + len(rows))), embed)
+        for_batches(engine, framed(self, [[text.strip()] for text in texts], lines), embed)
         return [found[i] for i in range(len(texts))]
 
-    def _pool(self, tokens: NDArray[np.float32]) -> NDArray[np.float32]:
-        kept = {"mean": tokens, "first": tokens[:1], "last": tokens[-1:]}[self.pooling]
-        vector: NDArray[np.float32] = kept.sum(0) / max(1, len(kept))
-        return vector / max(1e-12, float(np.linalg.norm(vector))) if self.normalise else vector
+    @property
+    def pooler(self) -> Pooling:
+        return Pooling(self.pooling, self.normalise, self.features)
 
 
 TASK = Embed

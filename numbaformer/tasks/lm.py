@@ -1,9 +1,10 @@
 """Language modelling: predicting the next token of one long stream of text, and continuing prompts."""
 
+import logging
 import math
 import re
-from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass, field, fields
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, fields, replace
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -12,25 +13,31 @@ import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 from numpy.typing import NDArray
 
-from numbaformer import search
+from numbaformer.data import cache
+from numbaformer.data.batching import batch_by_length
+from numbaformer.data.packed import Lazy
+from numbaformer.data.plain import stream_plain
+from numbaformer.data.report import LoadReport, list_lines
+from numbaformer.data.sources import Data, Reading
+from numbaformer.data.spool import Spool, in_blocks
 from numbaformer.errors import InputError
 from numbaformer.models import LanguageModel
-from numbaformer.tasks import cache
+from numbaformer.search import Generation, Strategy, generate, stream
 from numbaformer.tasks.base import Engine, Plan, Prediction, Start, Task, in_batches, log_softmax
+from numbaformer.tasks.framing import most_characters
 from numbaformer.tasks.planner import Planner
-from numbaformer.text.account import Account, list_lines
-from numbaformer.text.batching import batch_by_length
 from numbaformer.text.chat import chat_prompt
-from numbaformer.text.data import Data, Reading
 from numbaformer.text.packing import Packer
-from numbaformer.text.plain import stream_plain
-from numbaformer.text.spool import Spool, in_blocks
+from numbaformer.text.pieces import shown
 from numbaformer.text.tokenizer import Tokenizer
 from numbaformer.training.examples import Examples
-from numbaformer.training.packed import Lazy
 from numbaformer.training.settings import Settings
 
-NEW_TOKENS = 100
+log = logging.getLogger(__name__)
+
+NEW_TOKENS, ANSWER_TOKENS = 100, 2048  # the default limits of a continuation, and of a chat model's answer
+_END_MARKS = "<|endoftext|>", "</s>"  # what corpora put after a document, whatever model they are for
+_END = "\ud800"  # stands for the end token in a text, which cannot itself hold this
 _TUNING_CONTEXT, _SCORING_CONTEXT = 256, 1024  # the most tokens in a window, whatever the model could read
 _ROWS_AT_ONCE, _TOKENS_AT_ONCE = 64, 8192  # counted over all beams; they bound the cache
 _STRETCH, _LINE_END = 200_000, re.compile(r"\S(?=\n)")
@@ -78,8 +85,11 @@ def _windows(stream: NDArray[Any], context: int, shift: int) -> Lazy:
 @dataclass(frozen=True)
 class Continue(Task):
     name = "lm"
-    end_id: int | None = None  # a checkpoint's token for the end of a text
+    end_id: int | list[int] | None = None  # the token, or any of the tokens, that ends a text
     chat_template: str | None = None
+    chat_variables: dict[str, Any] | None = None  # the special tokens that the template may name
+    search: dict[str, Any] = field(default_factory=dict)  # a checkpoint's own defaults for the options
+    ends_documents: bool = False  # whether it learned `end_id` from lines that end with that token's text
 
     @classmethod
     def plan(
@@ -90,9 +100,13 @@ class Continue(Task):
         start: Start | None = None,
         folder: Path | None = None,
     ) -> Plan:
-        planner = Planner(settings, start, LanguageModel, cls.name, folder)
+        planner = Planner(settings, start, LanguageModel, cls, folder)
         tokenizer, arrays = planner.tokenised(data, valid, partial(_tokenise, planner, data, valid))
         task = start.task if start and isinstance(start.task, cls) else cls(tokenizer, planner.max_length)
+        if planner.learned["end_id"] is not None:
+            task = replace(
+                task, end_id=task.end_id if task.ends else planner.learned["end_id"], ends_documents=True
+            )
         context = settings.max_length or min(
             planner.max_length, _TUNING_CONTEXT if start else planner.max_length
         )
@@ -100,31 +114,42 @@ class Continue(Task):
         planner.choose_recipe(train, tuning_lr=3e-4, dropout=0.0)
         model = LanguageModel(planner.config(tokenizer.vocab_size, encoder_layers=0), settings.seed)
         examples = train, Windows.of(arrays["validation"], context)
-        return planner.plan(task, model, examples, f"{len(train.stream):,} tokens")
+        return planner.plan(
+            task, model, examples, f"{len(train.stream):,} tokens", shown(tokenizer, train.inputs[0])
+        )
 
     @property
-    def generation(self) -> search.Generation:
-        return search.Generation(None, self.end_id, 0, NEW_TOKENS, self.max_length)
+    def ends(self) -> tuple[int, ...]:
+        return () if self.end_id is None else tuple(np.atleast_1d(self.end_id).tolist())
+
+    @property
+    def generation(self) -> Generation:
+        return Generation(None, self.ends, 0, self.search.get("max_new_tokens", NEW_TOKENS), self.max_length)
 
     def describe(self) -> dict[str, Any]:
         return {**super().describe(), "eos_token_id": self.end_id}
 
     def predict(
-        self, engine: Engine, texts: Sequence[str], first: int = 1, /, **options: Any
+        self, engine: Engine, texts: Sequence[str], lines: Sequence[int], /, **options: Any
     ) -> list[Prediction]:
         """Each prompt's continuation."""
-        prompts, limit, strategy = self._prepare(texts, first, options)
+        prompts, limits, strategy = self._prepare(texts, lines, options)
         predictions: list[Prediction] = [{} for _ in texts]
-        held = [strategy.beams * min(len(ids) + limit, self.max_length) for ids in prompts]
+        # Few answers reach their limit, and the KV cache grows for those that do.
+        held = [
+            strategy.beams * min(len(ids) + min(n, 256), self.max_length)
+            for ids, n in zip(prompts, limits, strict=True)
+        ]
+        cut = []
         for group in batch_by_length(held, tokens=_TOKENS_AT_ONCE, rows=_ROWS_AT_ONCE // strategy.beams):
-            rows, batch = group.tolist(), [prompts[i] for i in group]
-            found = search.generate(
+            rows = group.tolist()
+            found = generate(
                 engine,
-                batch,
-                limits=limit,
-                end=self.end_id,
+                [prompts[i] for i in rows],
+                limits=[limits[i] for i in rows],
+                end=self.ends,
                 strategy=strategy,
-                keys=(group + first - 1).tolist(),
+                keys=[lines[i] - 1 for i in rows],
             )
             for i, (tokens, log_prob, ended) in zip(rows, found, strict=True):
                 text = "".join(self.tokenizer.spell(tokens, prompts[i]))
@@ -132,18 +157,28 @@ class Continue(Task):
                     "prediction": text,
                     "confidence": math.exp(log_prob / (len(tokens) + ended)),
                 }
+                cut += [] if ended else [lines[i]]
+        _report_cut(sorted(cut), options)
         return predictions
 
     def stream(self, engine: Engine, text: str, line: int, **options: Any) -> Iterator[str]:
-        [prompt], limit, strategy = self._prepare([text], line, options)
-        tokens = search.stream(engine, prompt, limit=limit, end=self.end_id, strategy=strategy, key=line - 1)
-        return self.tokenizer.spell(tokens, prompt)
+        [prompt], [limit], strategy = self._prepare([text], [line], options)
+        tokens = stream(engine, prompt, limit=limit, end=self.ends, strategy=strategy, key=line - 1)
+
+        def counted() -> Iterator[int]:
+            count = 0
+            for count, token in enumerate(tokens, 1):  # noqa: B007
+                yield token
+            _report_cut([line] * (count == limit), options)
+
+        return self.tokenizer.spell(counted(), prompt)
 
     def evaluate(self, engine: Engine, data: Data, reading: Reading, **options: Any) -> dict[str, Any]:
         """Every token but the first is predicted once, from those before it in its window."""
         self.check_options(options)
-        stream = np.concatenate(list(_encode(self.tokenizer, _read(data, reading, Account()))))
-        windows = Windows.of(stream, min(self.max_length, _SCORING_CONTEXT))
+        text = _read(data, reading, LoadReport(), _end_marks(self) if self.ends_documents else ())
+        ids = np.concatenate(list(_encode(self.tokenizer, text, next(iter(self.ends), None))))
+        windows = Windows.of(ids, min(self.max_length, _SCORING_CONTEXT))
         summed = 0.0
         for _, batch in in_batches(windows.inputs, _SCORING_CONTEXT):
             log_probs = log_softmax(engine.logits([window[:-1] for window in batch]))
@@ -153,36 +188,81 @@ class Continue(Task):
         return {"loss": loss, "perplexity": math.exp(min(loss, 700))}
 
     def _prepare(
-        self, texts: Sequence[str], first_line: int, options: dict[str, Any]
-    ) -> tuple[list[list[int]], int, search.Strategy]:
-        self.check_options(
-            options, "max_new_tokens", "chat", *(each.name for each in fields(search.Strategy))
-        )
-        limit, chat = options.pop("max_new_tokens", None), options.pop("chat", False)
-        strategy = search.Strategy(**options)
-        limit = strategy.checked_limit(limit) or max(NEW_TOKENS, strategy.min_new_tokens)
-        texts = list(map(self.spelled, texts))
+        self, texts: Sequence[str], lines: Sequence[int], options: Mapping[str, Any]
+    ) -> tuple[list[list[int]], list[int], Strategy]:
+        """The prompts' ids, and how far and how each is continued."""
+        self.check_options(options, "max_new_tokens", "chat", *(each.name for each in fields(Strategy)))
+        options = self._with_defaults(options)
+        limit, total, chat = (options.pop(name, None) for name in ("max_new_tokens", "max_length", "chat"))
+        strategy, most = Strategy(**options), most_characters(self)
+        limit = strategy.checked_limit(limit)
         if chat:
-            prompts = [chat_prompt(self.tokenizer, self.chat_template, text) for text in texts]
+            variables = self._guessed_variables() if self.chat_variables is None else self.chat_variables
+            prompts = [
+                chat_prompt(self.tokenizer, self.chat_template, variables, text[:most]) for text in texts
+            ]
         else:
-            encoded = self.tokenizer.encode_batch(texts, special_tokens=False)
-            blank = (
-                [self.end_id]
-                if self.end_id is not None
-                else self.tokenizer.encode("\n", special_tokens=False)
-            )
+            if self.chat_template and chat is None and min(lines, default=0) == 1:
+                log.warning(
+                    "This is a chat model, and it was given a bare prompt to continue. For an answer, add "
+                    "--chat."
+                )
+            encoded = self.tokenizer.encode_batch([text[:most] for text in texts], special_tokens=False)
+            blank = list(self.ends[:1]) or self.tokenizer.encode("\n", special_tokens=False)
             prompts = [_opening(self.tokenizer) + ids or blank for ids in encoded]
-        if long := [i for i, ids in enumerate(prompts) if len(ids) >= self.max_length]:
+        if long := [
+            i for i, ids in enumerate(prompts) if len(ids) >= self.max_length or len(texts[i]) > most
+        ]:
+            count = f"{len(prompts[long[0]])}{' or more' * (len(texts[long[0]]) > most)}"
             raise InputError(
-                f"too long to continue: {list_lines([i + first_line for i in long])}. A prompt must be "
-                f"shorter than the model's context of {self.max_length} tokens, not {len(prompts[long[0]])}"
+                f"too long to continue: {list_lines([lines[i] for i in long])}. A prompt must be "
+                f"shorter than the model's context of {self.max_length} tokens, not {count}"
             )
-        return prompts, limit, strategy
+
+        def usual(prompt: list[int]) -> int:
+            answer = min(ANSWER_TOKENS, max(NEW_TOKENS, self.max_length - len(prompt)))
+            left = answer if chat else NEW_TOKENS
+            return max(min(left, total - len(prompt)) if total else left, strategy.min_new_tokens, 1)
+
+        return prompts, [limit or usual(ids) for ids in prompts], strategy
+
+    def _with_defaults(self, options: Mapping[str, Any]) -> dict[str, Any]:
+        """A checkpoint's way of sampling or searching gives way to any other that the caller asks for."""
+        usual = dict(self.search)
+        if options.get("temperature") == 0 or options.get("beams", 1) != 1:
+            usual = {
+                name: value for name, value in usual.items() if name not in ("temperature", "top_k", "top_p")
+            }
+        if options.get("temperature"):
+            usual.pop("beams", None)
+        if usual.get("min_new_tokens", 0) > options.get("max_new_tokens", math.inf):
+            del usual["min_new_tokens"]
+        return {**usual, **options}
+
+    def _guessed_variables(self) -> dict[str, str]:
+        """For a stored model that names none."""
+        names = {index: name for name, index in self.tokenizer.special_tokens.items()}
+        opening = "".join(names.get(index, "") for index in self.tokenizer.frame([])[0][:1])
+        return {"bos_token": opening, "eos_token": "</s>" if "</s>" in names.values() else ""}
+
+
+def _report_cut(lines: Sequence[int], options: Mapping[str, Any]) -> None:
+    if lines and options.get("chat"):
+        log.warning(
+            f"The answer to {list_lines(lines)} is unfinished: it stopped at the limit (--max-new-tokens)."
+        )
+
+
+def _end_marks(task: Task | None) -> tuple[str, ...]:
+    special = task.tokenizer.special_tokens if task else {}
+    return *_END_MARKS, *(name for name, index in special.items() if index in getattr(task, "ends", ()))
 
 
 def _tokenise(planner: Planner, data: Data, valid: Data | None, writer: cache.Writer) -> Tokenizer:
-    accounts = [Account(data, "training"), Account(valid, "validation")]
-    text = Spool(([part] for part in _read(data, planner.reading, accounts[0])), planner.folder)
+    reports = [LoadReport(data, "training"), LoadReport(valid, "validation")]
+    earlier: Any = planner.resumed or (planner.start and planner.start.task)
+    marks = _end_marks(earlier) if not planner.resumed or planner.resumed.ends_documents else ()
+    text = Spool(([part] for part in _read(data, planner.reading, reports[0], marks)), planner.folder)
     length = sum(map(len, text))
     at = count = 0
     if valid is None:
@@ -193,20 +273,30 @@ def _tokenise(planner: Planner, data: Data, valid: Data | None, writer: cache.Wr
         planner.notes.append(f"Held out {count:,} characters for validation; --valid gives your own.")
         valid_text: Iterable[str] = _between(text, (at, at + count))
     else:
-        valid_text = Spool(([part] for part in _read(valid, planner.reading, accounts[1])), planner.folder)
+        valid_text = Spool(
+            ([part] for part in _read(valid, planner.reading, reports[1], marks)), planner.folder
+        )
     kept = partial(_between, text, (0, at), (at + count, length))
-    tokenizer = planner.tokenizer(lambda: _stretches(kept()), "stream")
+    tokenizer = planner.tokenizer(lambda: (part.replace(_END, "\n") for part in _stretches(kept())), "stream")
+    end = None
+    if documents := sum(part.count(_END) for part in text):
+        end = earlier.ends[0] if earlier and earlier.ends else tokenizer.end_id
+        planner.notes.append(
+            f"The text marks the end of {documents:,} documents, so the model learns to stop."
+        )
+    planner.learned["end_id"] = end
     for role, parts in (("training", kept()), ("validation", valid_text)):
-        for ids in _encode(tokenizer, parts):
+        for ids in _encode(tokenizer, parts, end):
             writer.append_ids(role, ids, tokenizer.vocab_size)
-    planner.report(accounts, "lines")
+    planner.report(reports, "lines")
     return tokenizer
 
 
-def _read(data: Data, reading: Reading, account: Account) -> Iterator[str]:
-    """The text, in parts."""
-    for lines in in_blocks(stream_plain(data, reading, account), _LINES_AT_ONCE):
-        yield "\n".join(lines) + "\n"
+def _read(data: Data, reading: Reading, report: LoadReport, end_marks: tuple[str, ...]) -> Iterator[str]:
+    """The text, in parts. Where a line ends with one of the marks, so does a document."""
+    ending = re.compile(f"(?:{'|'.join(map(re.escape, end_marks)) or '(?!)'})[ \t]*\n")
+    for lines in in_blocks(stream_plain(data, reading, report, answers=False), _LINES_AT_ONCE):
+        yield ending.sub(_END, "\n".join(lines) + "\n")
 
 
 def _between(parts: Iterable[str], *spans: tuple[int, int]) -> Iterator[str]:
@@ -230,11 +320,15 @@ def _stretches(parts: Iterable[str]) -> Iterator[str]:
         yield text
 
 
-def _encode(tokenizer: Tokenizer, parts: Iterable[str]) -> Iterator[NDArray[np.int32]]:
-    packer = Packer(tokenizer)
-    yield np.array(_opening(tokenizer), np.int32)
+def _encode(
+    tokenizer: Tokenizer, parts: Iterable[str], end: int | None = None
+) -> Iterator[NDArray[np.int32]]:
+    packer, opening = Packer(tokenizer), _opening(tokenizer)
+    between = opening if end is None else [end, *opening]  # documents
+    yield np.array(opening, np.int32)
     for stretch in _stretches(parts):
-        yield packer.pack([stretch])[0]
+        ids, lengths = packer.pack(stretch.split(_END))
+        yield np.insert(ids, lengths.cumsum()[:-1].repeat(len(between)), between * (len(lengths) - 1))
 
 
 def _opening(tokenizer: Tokenizer) -> list[int]:

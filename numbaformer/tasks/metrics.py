@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Sequence
 from typing import Any
 
-from numbaformer.text.conll import entities
+from numbaformer.data.tags import Mark
 
 _LARGEST_MATRIX = 100  # labels; beyond that, the confusions that never happen are left out
 
@@ -25,10 +25,10 @@ def label_scores(truth: Sequence[str], found: Sequence[str], order: Sequence[str
     }
 
 
-def entity_scores(truth: Sequence[Sequence[str]], found: Sequence[Sequence[str]]) -> dict[str, Any]:
-    """From each sentence's tags. An entity is right only if its type and both its ends are."""
+def entity_scores(truth: Sequence[Sequence[Mark]], found: Sequence[Sequence[Mark]]) -> dict[str, Any]:
+    """From each sentence's entities. One is right only if its type and both its ends are."""
     wanted, given = (
-        {(*entity, number) for number, tags in enumerate(side) for entity in entities(tags)}
+        {(kind, start, end, number) for number, spans in enumerate(side) for start, end, kind in spans}
         for side in (truth, found)
     )
     counts = [Counter(entity[0] for entity in group) for group in (wanted & given, given, wanted)]

@@ -12,21 +12,22 @@ import numpy as np
 from numpy.typing import NDArray
 
 from numbaformer.core.layout import Paired
+from numbaformer.data import cache
+from numbaformer.data.packed import Lazy
+from numbaformer.data.plain import stream_plain
+from numbaformer.data.report import LoadReport, list_lines
+from numbaformer.data.sources import Data, Reading
 from numbaformer.errors import InputError
 from numbaformer.models import Encoder, MaskedLanguageModel
 from numbaformer.models.encoder import UNSCORED
 from numbaformer.search import best_candidates
-from numbaformer.tasks import cache
 from numbaformer.tasks.base import Engine, Plan, Prediction, Start, Task, in_batches, log_softmax
-from numbaformer.tasks.framing import room
+from numbaformer.tasks.framing import most_characters, report_unknown, room
 from numbaformer.tasks.planner import Planner
-from numbaformer.text.account import Account, list_lines
-from numbaformer.text.data import Data, Reading
 from numbaformer.text.packing import Packer
-from numbaformer.text.plain import stream_plain
+from numbaformer.text.pieces import shown
 from numbaformer.text.tokenizer import Tokenizer
 from numbaformer.training.examples import Examples
-from numbaformer.training.packed import Lazy
 from numbaformer.training.settings import Settings
 
 HIDDEN_SHARE, MASKED_SHARE, SWAPPED_SHARE = 0.15, 0.8, 0.1  # the last two are shares of the first
@@ -95,13 +96,16 @@ class FillMasks(Task):
         start: Start | None = None,
         folder: Path | None = None,
     ) -> Plan:
-        planner = Planner(settings, start, Encoder, cls.name, folder)
+        planner = Planner(settings, start, Encoder, cls, folder)
         pairs = start is None or start.model.config.segments > 1
 
         def tokenise(writer: cache.Writer) -> Tokenizer:
-            accounts = {"training": Account(data, "training"), "validation": Account(valid, "validation")}
-            parts = planner.split_on_disk(
-                lambda source, role: _documents(source, planner.reading, accounts[role]),
+            reports = {
+                "training": LoadReport(data, "training"),
+                "validation": LoadReport(valid, "validation"),
+            }
+            parts = planner.split(
+                lambda source, role: _documents(source, planner.reading, reports[role]),
                 data,
                 valid,
                 "passages",
@@ -109,7 +113,7 @@ class FillMasks(Task):
             task = cls(planner.tokenizer(lambda: parts["training"], "encoder"), planner.max_length)
             for role, texts in parts.items():
                 task._write(texts.blocks(), writer, role, pairs and role == "training")
-            planner.report(accounts.values(), "lines")
+            planner.report(reports.values(), "lines")
             return task.tokenizer
 
         tokenizer, arrays = planner.tokenised(data, valid, tokenise)
@@ -118,26 +122,29 @@ class FillMasks(Task):
         train = task._stored(arrays, "training", pairs)
         planner.choose_recipe(train, dropout=0.0)
         model = MaskedLanguageModel(planner.config(size, decoder_layers=0, segments=2), settings.seed)
+        ids, answers = train._masked(0, np.random.default_rng(0))
+        hidden = [shown(tokenizer, [answer]) if answer != UNSCORED else "" for answer in answers[:100]]
+        examples = train, task._stored(arrays, "validation")
         return planner.plan(
-            task, model, (train, task._stored(arrays, "validation")), f"{train.tokens.sum():,} tokens"
+            task, model, examples, f"{train.tokens.sum():,} tokens", shown(tokenizer, ids, hidden)
         )
 
     def predict(
-        self, engine: Engine, texts: Sequence[str], first: int = 1, /, **options: Any
+        self, engine: Engine, texts: Sequence[str], lines: Sequence[int], /, **options: Any
     ) -> list[Prediction]:
         """Each text with its masks filled, all in one pass. The rest of it stays as it was typed."""
         self.check_options(options)
         tokenizer, pieces = self.tokenizer, [_MASK.split(text) for text in texts]
         masked = [i for i, own in enumerate(pieces) if len(own) > 1]
-        sequences = [self._with_masks(pieces[i]) for i in masked]
-        if long := [
-            i + first for i, ids in zip(masked, sequences, strict=True) if len(ids) > self.max_length
-        ]:
+        fitting = {i: self._with_masks(pieces[i]) for i in masked if len(texts[i]) <= most_characters(self)}
+        sequences = list(fitting.values())
+        if long := [lines[i] for i in masked if i not in fitting or len(fitting[i]) > self.max_length]:
             raise InputError(
                 f"too long: {list_lines(long)}. The model reads at most {self.max_length} tokens"
             )
-        if first == 1 and not masked and any(text.strip() for text in texts):
+        if not masked and any(text.strip() for text in texts) and lines[0] <= 2:
             raise InputError("there is no [MASK] to fill in the text")
+        report_unknown(self, sequences, [lines[i] for i in masked])
         predictions: list[Prediction] = [
             {"prediction": text, "confidence": 1.0, "masks": []} for text in texts
         ]
@@ -162,7 +169,7 @@ class FillMasks(Task):
     def evaluate(self, engine: Engine, data: Data, reading: Reading, **options: Any) -> dict[str, Any]:
         """The same tokens are hidden every time."""
         self.check_options(options)
-        examples = self._examples(list(_documents(data, reading, Account())))
+        examples = self._examples(list(_documents(data, reading, LoadReport())))
         inputs, targets = examples.draw(np.random.default_rng(0))
         loss = right = 0.0
         for rows, batch in in_batches(inputs, _TOKENS_AT_ONCE):
@@ -205,7 +212,7 @@ class FillMasks(Task):
 
     def _with_masks(self, pieces: Sequence[str]) -> list[int]:
         """A word's token includes the space before it, and so does a mask."""
-        tokenizer, pieces = self.tokenizer, list(map(self.spelled, pieces))
+        tokenizer = self.tokenizer
         texts = [text if tokenizer.is_characters else text.rstrip(" ") for text in pieces[:-1]]
         first, *others = tokenizer.encode_batch([*texts, pieces[-1]], special_tokens=False)
         return tokenizer.frame(first + [index for ids in others for index in (tokenizer.mask_id, *ids)])[0]
@@ -215,8 +222,8 @@ class FillMasks(Task):
         return text.strip().removeprefix("##") or text
 
 
-def _documents(data: Data, reading: Reading, account: Account) -> Iterator[str]:
-    return filter(None, map(str.strip, stream_plain(data, reading, account)))
+def _documents(data: Data, reading: Reading, report: LoadReport) -> Iterator[str]:
+    return filter(None, map(str.strip, stream_plain(data, reading, report)))
 
 
 TASK = FillMasks

@@ -1,10 +1,7 @@
 """The steps that every task takes to plan a run, from scratch or from another model."""
 
-import json
 import logging
-import math
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import suppress
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import replace
 from itertools import compress
 from pathlib import Path
@@ -12,17 +9,20 @@ from typing import Any, TypeVar
 
 import numpy as np
 
+from numbaformer.data import cache
+from numbaformer.data.report import LoadReport
+from numbaformer.data.sources import Data, Reading, paths_of
+from numbaformer.data.spool import Spool, in_blocks
 from numbaformer.errors import InputError
 from numbaformer.models import Model
 from numbaformer.nn import Config
-from numbaformer.tasks import cache
-from numbaformer.tasks.base import UNICODE_FORM, Engine, Plan, Start, Task
+from numbaformer.tasks.base import Engine, Plan, Start, Task
+from numbaformer.tasks.framing import MULTILINGUAL
 from numbaformer.tasks.presets import PRESETS
-from numbaformer.text.account import Account
-from numbaformer.text.data import Data, Reading, paths_of
-from numbaformer.text.spool import Spool, in_blocks
+from numbaformer.text.packing import Packer
 from numbaformer.text.tokenizer import Tokenizer
 from numbaformer.text.vocabulary import RESERVED
+from numbaformer.text.words import without_word_cuts
 from numbaformer.training.examples import Examples
 from numbaformer.training.fit import planned_steps
 from numbaformer.training.guards import check_memory
@@ -38,6 +38,7 @@ _FIXED_BY_A_START = "preset", "layers", "tokenizer", "vocab_size", *_SHAPE[:-1]
 _TUNING_ROWS, _TUNING_TOKENS = 32, 2048  # a fine-tuning batch; more tokens than this are taken in turns
 _SAMPLE, _SAMPLED_AT_ONCE = 10_000_000, 10_000  # characters that a vocabulary is learned from
 _ITEMS_AT_ONCE = 2048
+_CHECKED, _MOST_UNKNOWN = 300_000, 0.1  # characters, and the share of their tokens that may be [UNK]
 
 
 class Planner:
@@ -48,15 +49,17 @@ class Planner:
         settings: Settings,
         start: Start | None,
         body: type[Model],
-        task: str,
+        kind: type[Task],
         folder: Path | None = None,
     ) -> None:
         self.start, self.notes, self.batch_tokens = start, list[str](), 0
-        self.task, self.folder, self._warnings = task, folder, list[str]()
-        # A run begun before accents were composed and vocabularies sampled resumes with the ids that it had.
-        early = folder is not None and _is_early_run(folder)
-        self.reading = Reading(settings.columns, settings.header, settings.encoding, composes=not early)
-        self._sample = math.inf if early else _SAMPLE
+        task = self.task = kind.name
+        self.folder, self.warnings = folder, list[str]()
+        self.reading = Reading(settings.columns, settings.header, settings.encoding)
+        self.learned: dict[str, Any] = {}  # what a task found out while it read, which is kept with the ids
+        # A run that resumes keeps the vocabulary, the labels and the rules that it was started with.
+        resumes = folder is not None and all((folder / name).exists() for name in (CHECKPOINT, "config.json"))
+        self.resumed: Any = kind.stored_in(folder) if folder and resumes else None
         if settings.balance and task != "classify":
             raise InputError(f"balance weights the classes of classify, and does not apply to {task}")
         presets = PRESETS[task]
@@ -87,19 +90,9 @@ class Planner:
             )
 
     def split(
-        self, read: Callable[[Data, str], Sequence[Item]], data: Data, valid: Data | None, noun: str
-    ) -> tuple[list[Item], list[Item]]:
-        """The training and the validation items."""
-        items = list(read(data, "training"))
-        if valid is not None:
-            return items, list(read(valid, "validation"))
-        held = self._held_out(len(items), noun)
-        return [item for i, item in enumerate(items) if i not in held], [items[i] for i in sorted(held)]
-
-    def split_on_disk(
         self, read: Callable[[Data, str], Iterable[Item]], data: Data, valid: Data | None, noun: str
     ) -> dict[str, Spool[Item]]:
-        """The same split, by role, of items that need not fit in memory."""
+        """The training and the validation items, by role. They need not fit in memory."""
         items = self.spool(read(data, "training"))
         if valid is not None:
             return {"training": items, "validation": self.spool(read(valid, "validation"))}
@@ -116,13 +109,12 @@ class Planner:
         self.notes.append(f"Held out {count:,} {noun} for validation; --valid gives your own.")
         return set(np.random.default_rng(self.settings.seed).choice(items, count, replace=False).tolist())
 
-    def report(self, accounts: Iterable[Account], noun: str, label_noun: str = "Labels") -> None:
+    def report(self, reports: Iterable[LoadReport], noun: str, label_noun: str = "Labels") -> None:
         """Tell the user what was read, ahead of any other note."""
-        accounts = list(accounts)
-        self.notes[:0] = [account.summary(noun, label_noun) for account in accounts if account.rows]
-        for account in accounts:
-            self._warnings += account.warnings()
-        for warning in self._warnings:
+        reports = list(reports)
+        self.notes[:0] = [report.summary(noun, label_noun) for report in reports if report.rows]
+        self.warnings[:0] = [warning for report in reports for warning in report.warnings()]
+        for warning in self.warnings:
             log.warning(warning)
 
     def tokenised(
@@ -138,17 +130,17 @@ class Planner:
             self.notes += [*facts["notes"], f"The ids come from {path}."]
             for warning in facts["warnings"]:
                 log.warning(warning)
-            return self.start.task.tokenizer if self.start else Tokenizer(
-                json.loads(facts["tokenizer"])
-            ), arrays
+            self.learned = facts["learned"]
+            return Tokenizer(facts["tokenizer"]), arrays
         writer = cache.Writer(self.folder)
         try:
             tokenizer = tokenise(writer)
             if path and key and not writer.is_small:
                 facts = {"key": key, "vocab_sizes": [asked, self.settings.vocab_size], "notes": self.notes}
                 facts |= {
-                    "warnings": self._warnings,
-                    "tokenizer": None if self.start else tokenizer.to_json(),
+                    "warnings": self.warnings,
+                    "learned": self.learned,
+                    "tokenizer": tokenizer.specification,
                 }
                 writer.save(path, facts)
                 if kept := cache.load(path, key):
@@ -166,7 +158,7 @@ class Planner:
         own = [] if settings.tokenizer in (None, "bpe", "characters") else [str(settings.tokenizer)]
         return cache.key_of(
             files + valid_files + own,
-            [[Path(file).name for file in part] for part in (files, valid_files)],  # a name tells the format
+            (len(files), settings.exact_labels),
             (self.task, self.reading, self.max_length, settings.seed, settings.preset, settings.tokenizer),
             start and (start.task.tokenizer.to_json(), start.model.config.segments),
         )
@@ -174,20 +166,22 @@ class Planner:
     def tokenizer(self, texts: Callable[[], Iterable[str]], framing: str) -> Tokenizer:
         """The start's, or a file's, or one learned from the training texts, which are gone over twice."""
         choice, size = self.settings.tokenizer or "", self.settings.vocab_size
+        if self.resumed:
+            return without_word_cuts(self.resumed.tokenizer)
         if self.start is not None:
-            return self.start.task.tokenizer
+            return self._checked(without_word_cuts(self.start.task.tokenizer), self.start.name, texts)
         if choice not in ("bpe", "characters"):
             if not Path(choice).exists():
                 raise InputError(f"tokenizer must be bpe, characters or a file, but there is no {choice}")
             if size is not None:
                 raise InputError("vocab_size applies to a learned vocabulary, not to a tokenizer from a file")
-            return Tokenizer.load(choice)
+            return self._checked(without_word_cuts(Tokenizer.load(choice)), choice, texts)
         characters = sum(map(len, texts()))
-        if characters <= self._sample:
+        if characters <= _SAMPLE:
             sample = list(texts())
         else:
             log.info(f"Tokenising {characters:,} characters, which takes a while the first time.")
-            sample = list(_sampled(texts(), self._sample / characters, self.settings.seed))
+            sample = list(_sampled(texts(), _SAMPLE / characters, self.settings.seed))
             self.notes.append(
                 f"Learned the vocabulary from a sample of {sum(map(len, sample)):,} characters."
             )
@@ -196,6 +190,27 @@ class Planner:
         size = size or unmerged + max(500, min(characters // 380, self.preset.vocab_size - unmerged))
         self.settings = self.settings.with_defaults(vocab_size=size)
         return Tokenizer.learn(sample, size, characters=choice == "characters", framing=framing)
+
+    def _checked(self, tokenizer: Tokenizer, name: str, texts: Callable[[], Iterable[str]]) -> Tokenizer:
+        """A model learns nothing from text that its vocabulary cannot spell."""
+        if (unknown := tokenizer.unknown_id) is None:
+            return tokenizer
+        sample = list(_sampled(texts(), _CHECKED / max(1, sum(map(len, texts()))), self.settings.seed))
+        ids = Packer(tokenizer).pack(sample)[0]
+        share = np.count_nonzero(ids == unknown) / max(1, len(ids))
+        found = f"{share:.0%} of the training text's tokens are unknown to the vocabulary of {name}"
+        if share > _MOST_UNKNOWN:
+            other = (
+                "one that knows its language"
+                if self.task == "lm"
+                else f"a multilingual model, such as {MULTILINGUAL}"
+            )
+            raise InputError(
+                f"{found}, so it cannot read that text. Start --from {other}, or train from scratch"
+            )
+        if share > _MOST_UNKNOWN / 10:
+            self.notes.append(f"{found}.")
+        return tokenizer
 
     def choose_recipe(self, train: Examples, tuning_lr: float = 1e-4, dropout: float = 0.1) -> None:
         """`tuning_lr` suits a start of width 384, and `dropout` a short run from scratch."""
@@ -239,20 +254,20 @@ class Planner:
         model: Model,
         examples: tuple[Examples, Examples],
         amount: str,
+        example: str,
         judge: Callable[[Engine], tuple[str, float]] | None = None,
     ) -> Plan:
-        """`model` is untrained, and `amount` says how much data there is."""
+        """`model` is untrained. `amount` says how much data there is, and `example` shows some of it."""
         if self.start is not None:
             self._adopt(model, self.start)
             self._freeze(model, self.settings.freeze or 0)
         size = sum(parameter.size for parameter in model.parameters().values() if parameter.trainable)
+        self.notes.append(f"An example, as the model sees it: {example}")
         self.notes.append(
             f"Training {size / 1e6:.1f}M parameters on {amount}, with a vocabulary of "
             f"{model.config.vocab_size:,} and {examples[0].steps_per_epoch(self.settings):,} steps an epoch."
         )
-        return Plan(
-            replace(task, composes=self.reading.composes), model, *examples, self.settings, self.notes, judge
-        )
+        return Plan(self.resumed or task, model, *examples, self.settings, self.notes, judge)
 
     def _scale_preset(self, train: Examples, dropout: float) -> None:
         """The preset's recipe, scaled down for little data and short runs."""
@@ -324,10 +339,3 @@ def _sampled(texts: Iterable[str], share: float, seed: int) -> Iterator[str]:
     generator = np.random.default_rng([seed, 2])
     for block in in_blocks(parts, 256):
         yield from compress(block, (generator.random(len(block)) < share).tolist())
-
-
-def _is_early_run(folder: Path) -> bool:
-    with suppress(OSError, ValueError, TypeError):
-        described = json.loads((folder / "config.json").read_bytes())
-        return UNICODE_FORM not in described and (folder / CHECKPOINT).exists()
-    return False

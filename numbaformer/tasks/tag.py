@@ -2,10 +2,11 @@
 
 import logging
 import re
+from bisect import bisect_right
 from collections import Counter
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
-from functools import cached_property
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass, field
+from functools import cached_property, partial
 from itertools import chain
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -13,22 +14,40 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from numbaformer.core.layout import pack
+from numbaformer.data import cache
+from numbaformer.data.labels import MOST_LABELS, Labels, choose_labels
+from numbaformer.data.packed import Packed
+from numbaformer.data.report import LoadReport
+from numbaformer.data.sources import Data, Reading
+from numbaformer.data.spool import in_blocks
+from numbaformer.data.tagged import read_tagged
+from numbaformer.data.tags import OUTSIDE, Mark, Scheme, Sentence, as_bio, entities, entity_spans
 from numbaformer.errors import InputError
 from numbaformer.models import Encoder, Tagger
 from numbaformer.models.encoder import UNSCORED
 from numbaformer.tasks.base import Engine, Plan, Prediction, Start, Task, for_batches, log_softmax
-from numbaformer.tasks.framing import room
+from numbaformer.tasks.framing import report_unknown, room
 from numbaformer.tasks.metrics import entity_scores
 from numbaformer.tasks.planner import Planner
-from numbaformer.text.account import Account
-from numbaformer.text.conll import OUTSIDE, Sentence, as_bio, entities, read_conll
-from numbaformer.text.data import Data, Reading
-from numbaformer.text.labelled import distinct_labels, label_key
-from numbaformer.text.words import UNSPACED, word_spans
+from numbaformer.text.pieces import shown
+from numbaformer.text.tokenizer import Tokenizer
+from numbaformer.text.unicode import composed
+from numbaformer.text.words import (
+    WordRule,
+    adds_spaces,
+    learn_word_rule,
+    with_word_cuts,
+    without_word_cuts,
+    word_spans,
+)
 from numbaformer.training.examples import Examples
 from numbaformer.training.settings import Settings
 
 log = logging.getLogger(__name__)
+
+_SENTENCES_AT_ONCE = 4096  # in evaluation
+_WINDOWS_AT_ONCE = 4096
 
 
 class Window(NamedTuple):
@@ -43,6 +62,11 @@ class Window(NamedTuple):
 class Tag(Task):
     name = "tag"
     labels: list[str]
+    # The fields of a `WordRule`. A stored tagger that names none was trained with this one.
+    word_rule: dict[str, Any] = field(default_factory=lambda: {"groups_posts": True})
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "tokenizer", with_word_cuts(self.tokenizer, self._rule))
 
     @classmethod
     def plan(
@@ -53,74 +77,96 @@ class Tag(Task):
         start: Start | None = None,
         folder: Path | None = None,
     ) -> Plan:
-        planner, labels = Planner(settings, start, Encoder, cls.name, folder), list[str]()
-        accounts = {"training": Account(data, "training"), "validation": Account(valid, "validation")}
-
-        def read(source: Data, role: str) -> list[Sentence]:
-            sentences = read_conll(source, planner.reading, accounts[role])
-            labels[:] = labels or _labels_of(sentences, start)
-            sentences = _respelled(sentences, labels, role)
-            accounts[role].labels = Counter(kind for each in sentences for kind, _, _ in entities(each.tags))
-            return sentences
-
-        sentences, valid_sentences = planner.split(read, data, valid, "sentences")
-        planner.report(accounts.values(), "sentences", "Entities")
-        texts = ["".join(map(_spaced, _as_raw_words(sentence)[0].words)) for sentence in sentences]
-        task = cls(planner.tokenizer(lambda: texts, "encoder"), planner.max_length, labels)
-        train = task._examples(sentences)
+        planner = Planner(settings, start, Encoder, cls, folder)
+        tokenizer, arrays = planner.tokenised(data, valid, partial(_tokenise, planner, data, valid))
+        learned, train = planner.learned, _examples(arrays, "training")
+        task = cls(tokenizer, planner.max_length, learned["labels"], learned["word_rule"])
         planner.choose_recipe(train, tuning_lr=2e-4)
-        model = Tagger(
-            planner.config(task.tokenizer.vocab_size, decoder_layers=0, segments=2), labels, settings.seed
-        )
+        config = planner.config(tokenizer.vocab_size, decoder_layers=0, segments=2)
+        targets, tags = train.targets or (), [tag * (tag != OUTSIDE) for tag in task.tags] + [""]
+        first = next((i for i in range(min(100, len(train))) if any(tags[t] for t in targets[i])), 0)
         return planner.plan(
             task,
-            model,
-            (train, task._examples(valid_sentences)),
-            f"{len(sentences):,} sentences with {len(labels)} tags",
-            lambda engine: ("f1", task._score(engine, valid_sentences)["f1"]),
+            Tagger(config, task.labels, settings.seed),
+            (train, _examples(arrays, "validation")),
+            f"{learned['sentences']:,} sentences with {len(task.labels)} tags",
+            shown(tokenizer, train.inputs[first], [tags[t] for t in targets[first]]),
+            lambda engine: ("f1", task._score(engine, learned["validation"])["f1"]),
         )
 
+    def describe(self) -> dict[str, Any]:
+        return {**super().describe(), "word_pattern": self._pattern, "bio_tags": self.tags}
+
+    def own_ids(self, text: str) -> list[int]:
+        words = re.findall(self._pattern, composed(text))
+        return list(chain.from_iterable(map(self._tokens_of([words]).__getitem__, words)))
+
     def predict(
-        self, engine: Engine, texts: Sequence[str], first: int = 1, /, **options: Any
+        self, engine: Engine, texts: Sequence[str], lines: Sequence[int], /, **options: Any
     ) -> list[Prediction]:
         self.check_options(options)
-        spans = [word_spans(text) for text in texts]
+        spans = [word_spans(text, self._pattern) for text in texts]
         words = [
-            [self.spelled(text[start:end]) for start, end in own]
-            for text, own in zip(texts, spans, strict=True)
+            [composed(text[start:end]) for start, end in own] for text, own in zip(texts, spans, strict=True)
         ]
         predictions = []
-        for text, own, (tags, shares) in zip(texts, spans, self._tag(engine, words), strict=True):
+        for text, own, (tags, probabilities) in zip(
+            texts, spans, self._tag(engine, words, lines), strict=True
+        ):
             found = []
             for kind, word, stop in entities(tags):
-                start, end, sure = own[word][0], own[stop - 1][1], float(shares[word:stop].mean())
+                start, end, sure = own[word][0], own[stop - 1][1], float(probabilities[word:stop].mean())
                 found.append(
                     {"text": text[start:end], "type": kind, "start": start, "end": end, "confidence": sure}
                 )
-            predictions.append({"prediction": found, "confidence": float(shares.min(initial=1))})
+            predictions.append({"prediction": found, "confidence": float(probabilities.min(initial=1))})
         return predictions
 
     def evaluate(self, engine: Engine, data: Data, reading: Reading, **options: Any) -> dict[str, Any]:
         self.check_options(options)
-        return self._score(engine, _respelled(read_conll(data, reading), self._tags, "evaluation"))
+        sentences = read_tagged(data, reading, LoadReport())
+        return self._score(engine, _respelled(sentences, self.tags, "evaluation"))
 
     @cached_property
-    def _tags(self) -> list[str]:
-        """A checkpoint's label with no prefix makes an entity of each word."""
-        return [as_bio(label) or f"B-{label}" for label in self.labels]
+    def tags(self) -> list[str]:
+        """The labels as BIO. Neighbours with one plain label are one entity, unless there is no O."""
+        scheme = Scheme.of(self.labels)
+        prefix = "I" if scheme.has_outside else "B"
+        known = (
+            as_bio(label) if scheme.is_bio or label.upper() == OUTSIDE else None for label in self.labels
+        )
+        return [tag or f"{prefix}-{label}" for tag, label in zip(known, self.labels, strict=True)]
 
-    def _score(self, engine: Engine, sentences: Sequence[Sentence]) -> dict[str, Any]:
-        raw, firsts = zip(*map(_as_raw_words, sentences), strict=True)
-        tagged = self._tag(engine, [sentence.words for sentence in raw])
-        found = [[tags[i] for i in own] for (tags, _), own in zip(tagged, firsts, strict=True)]
-        return entity_scores([sentence.tags for sentence in sentences], found)
+    @cached_property
+    def _rule(self) -> WordRule:
+        return WordRule(**self.word_rule)
 
-    def _tag(self, engine: Engine, texts: Sequence[Sequence[str]]) -> list[tuple[list[str], NDArray[Any]]]:
+    @cached_property
+    def _pattern(self) -> str:
+        return self._rule.pattern(self.tokenizer.markers)
+
+    @cached_property
+    def _word_tokenizer(self) -> Tokenizer:
+        return without_word_cuts(self.tokenizer)
+
+    def _score(self, engine: Engine, sentences: Iterable[Sentence]) -> dict[str, Any]:
+        """What `predict` finds in each text, against what the data marks, by their characters."""
+        truth, found = list[list[Mark]](), list[list[Mark]]()
+        for block in in_blocks(sentences, _SENTENCES_AT_ONCE):
+            truth += [entity_spans(marks) for _, marks in block]
+            for each in self.predict(engine, [text for text, _ in block], ()):
+                found.append(
+                    [(entity["start"], entity["end"], entity["type"]) for entity in each["prediction"]]
+                )
+        return entity_scores(truth, found)
+
+    def _tag(
+        self, engine: Engine, texts: Sequence[Sequence[str]], lines: Sequence[int]
+    ) -> list[tuple[list[str], NDArray[Any]]]:
         """Each word's tag and its probability. A word that has no token is outside every entity."""
-        windows = list(self._windows(texts))
         tagged = [([OUTSIDE] * len(words), np.ones(len(words))) for words in texts]
 
-        def tag(rows: list[int], batch: list[Any]) -> None:
+        def tag(windows: list[Window], rows: list[int], batch: list[Any]) -> None:
             chosen = np.concatenate([windows[i].words for i in rows]) != UNSCORED
             log_probs = log_softmax(engine.logits(batch, chosen))
             places = [
@@ -129,34 +175,42 @@ class Tag(Task):
                 for word in windows[i].words.tolist()
                 if word != UNSCORED
             ]
-            for (text, word), best, share in zip(
+            for (text, word), best, probability in zip(
                 places, log_probs.argmax(1), np.exp(log_probs.max(1)), strict=True
             ):
-                tagged[text][0][word], tagged[text][1][word] = self._tags[best], share
+                tagged[text][0][word], tagged[text][1][word] = self.tags[best], probability
 
-        for_batches(engine, [window.ids for window in windows], tag)
+        for windows in in_blocks(self._windows(texts), _WINDOWS_AT_ONCE):
+            sequences = [window.ids for window in windows]
+            if lines:
+                report_unknown(self, sequences, [lines[window.text] for window in windows])
+            for_batches(engine, sequences, partial(tag, windows))
         return tagged
 
-    def _examples(self, sentences: Sequence[Sentence]) -> Examples:
-        raw, index = (
-            [_as_raw_words(sentence)[0] for sentence in sentences],
-            {t: i for i, t in enumerate(self._tags)},
-        )
-        answers = [np.array([*(index.get(tag, UNSCORED) for tag in each.tags), UNSCORED]) for each in raw]
-        if not (windows := list(self._windows([sentence.words for sentence in raw]))):
-            raise InputError("the model's vocabulary has no token for any word of the data")
-        targets = [answers[window.text][window.words] for window in windows]  # UNSCORED picks the last answer
-        counts = np.array([(each != UNSCORED).sum() for each in targets])
-        return Examples.read_whole([window.ids for window in windows], targets, counts)
+    def _write(self, sentences: Sequence[Sentence], writer: cache.Writer, role: str) -> None:
+        words, tags = zip(*(_tagged_words(sentence, self._pattern) for sentence in sentences), strict=True)
+        index = {tag: i for i, tag in enumerate(self.tags)}
+        answers = [np.array([*(index.get(tag, UNSCORED) for tag in own), UNSCORED], np.int16) for own in tags]
+        if windows := list(self._windows(words)):
+            targets = [
+                answers[window.text][window.words] for window in windows
+            ]  # UNSCORED picks the last answer
+            writer.append_sequences(
+                role, *pack([window.ids for window in windows]), self.tokenizer.vocab_size
+            )
+            writer.append(f"{role} tags", np.concatenate(targets))
+            writer.append(f"{role} counts", np.array([(each != UNSCORED).sum() for each in targets]))
+
+    def _tokens_of(self, texts: Sequence[Sequence[str]]) -> dict[str, list[int]]:
+        """Each word's, as it has them after a space."""
+        tokenizer, distinct = self._word_tokenizer, list(dict.fromkeys(chain(*texts)))
+        markers = [] if self._rule.groups_posts else tokenizer.markers
+        spelled = distinct if adds_spaces(tokenizer) else _spaced(distinct, self._rule, markers)
+        return dict(zip(distinct, tokenizer.encode_batch(spelled, special_tokens=False), strict=True))
 
     def _windows(self, texts: Sequence[Sequence[str]]) -> Iterator[Window]:
         """Windows overlap by half. Each word is read in the one whose middle half holds it."""
-        tokenizer, distinct, size = self.tokenizer, list(dict.fromkeys(chain(*texts))), room(self)
-        one, two = tokenizer.encode_batch(["a", "a a"], special_tokens=False)
-        spelled = (
-            distinct if two == one + one else list(map(_spaced, distinct))
-        )  # some tokenizers add the space
-        tokens = dict(zip(distinct, tokenizer.encode_batch(spelled, special_tokens=False), strict=True))
+        tokenizer, tokens, size = self.tokenizer, self._tokens_of(texts), room(self)
         margin, lead = size // 4, int(tokenizer.is_characters)  # there a word's first token is that space
         for number, words in enumerate(texts):
             ids, owners = list[int](), list[int]()
@@ -175,39 +229,106 @@ class Tag(Task):
                 done = stop
 
 
-def _spaced(word: str) -> str:
-    return word if re.match(f"[{UNSPACED}]", word) else f" {word}"
+def _tokenise(planner: Planner, data: Data, valid: Data | None, writer: cache.Writer) -> Tokenizer:
+    reports = {"training": LoadReport(data, "training"), "validation": LoadReport(valid, "validation")}
+    labels, learned = list[str](), planner.learned
+
+    def read(source: Data, role: str) -> Iterator[Sentence]:
+        sentences = planner.spool(read_tagged(source, planner.reading, reports[role]))
+        if role == "training":
+            labels.extend(_labels_of(planner, sentences, reports[role]))
+            spans = ((text, [span[:2] for span in entity_spans(marks)]) for text, marks in sentences)
+            learned["word_rule"] = (
+                planner.resumed.word_rule if planner.resumed else learn_word_rule(spans)._asdict()
+            )
+        reports[role].labels = counts = Counter[str]()
+        for sentence in _respelled(sentences, labels, role):
+            counts.update(kind for _, _, kind in entity_spans(sentence[1]))
+            yield sentence
+
+    parts = planner.split(read, data, valid, "sentences")
+    rule = WordRule(**learned["word_rule"])
+    words = (_tagged_words(sentence, rule.pattern())[0] for sentence in parts["training"])
+    texts = planner.spool("".join(_spaced(own, rule)) for own in words)
+    tokenizer = planner.tokenizer(lambda: texts, "encoder")
+    task = Tag(tokenizer, planner.max_length, labels, learned["word_rule"])
+    for role, sentences in parts.items():
+        for block in sentences.blocks():
+            task._write(block, writer, role)
+        if not writer.count(role):
+            raise InputError(f"the model's vocabulary has no token for any word of the {role} data")
+    learned |= {
+        "labels": labels,
+        "sentences": len(parts["training"]),
+        "validation": list(parts["validation"]),
+    }
+    planner.report(reports.values(), "sentences", "Entities")
+    return tokenizer
 
 
-def _as_raw_words(sentence: Sentence) -> tuple[Sentence, list[int]]:
-    """The sentence cut into words as raw text is, and where each of its own words now begins."""
-    raw, firsts = Sentence([], []), []
-    for word, tag in zip(*sentence, strict=True):
-        firsts.append(len(raw.words))
-        pieces = [word[start:end] for start, end in word_spans(word)] or [word]
-        raw.words.extend(pieces)
-        raw.tags.extend([tag, *[tag if tag == OUTSIDE else f"I{tag[1:]}"] * (len(pieces) - 1)])
-    return raw, firsts
+def _examples(arrays: cache.Arrays, role: str) -> Examples:
+    inputs = cache.sequences(arrays, role)
+    return Examples(
+        inputs, Packed(arrays[f"{role} tags"], inputs.ends), arrays[f"{role} counts"], inputs.lengths()
+    )
 
 
-def _labels_of(sentences: Sequence[Sentence], start: Start | None) -> list[str]:
+def _spaced(words: Iterable[str], rule: WordRule, markers: Sequence[str] = ()) -> list[str]:
+    unspaced, whole = re.compile(f"[{rule.unspaced}]").match, set(markers)
+    return [word if unspaced(word) or word in whole else f" {word}" for word in words]
+
+
+def _tagged_words(sentence: Sentence, pattern: str) -> tuple[list[str], list[str]]:
+    """The words that `predict` would see in the text, each with the tag of the mark that it starts in."""
+    text, marks = sentence
+    blanks = [(start, end) for start, end, _ in marks if text[start:end].isspace()]
+    words, tags, ends, latest = [], [], [end for _, end, _ in marks], -1
+    for start, end in sorted(word_spans(text, pattern) + blanks):
+        at = bisect_right(ends, start)
+        is_marked = at < len(marks) and marks[at][0] < end
+        tag = marks[at][2] if is_marked else OUTSIDE
+        words.append(text[start:end])
+        tags.append(f"I{tag[1:]}" if at == latest and tag != OUTSIDE else tag)
+        latest = at if is_marked else -1
+    return words, tags
+
+
+def _labels_of(planner: Planner, sentences: Iterable[Sentence], report: LoadReport) -> list[str]:
     """Labels that the start has too keep its order, so that its head goes on learning."""
-    kinds = distinct_labels(tag[2:] for sentence in sentences for tag in sentence.tags if tag != OUTSIDE)
-    if not kinds:
+    counts = Counter(tag[2:] for _, marks in sentences for _, _, tag in marks if tag != OUTSIDE)
+    if not counts:
         raise InputError("every word of the training data is tagged O, so there is nothing to learn")
+    earlier = getattr(planner.start and planner.start.task, "labels", [])
+    if planner.resumed:
+        if planner.resumed.labels != earlier:
+            Labels(_kinds(planner.resumed.labels)).check_resumable(counts)
+        return list(planner.resumed.labels)
+    kinds = choose_labels(counts, planner.settings.exact_labels, report.merges)
     labels = [OUTSIDE, *(f"{prefix}-{kind}" for kind in kinds for prefix in "BI")]
-    earlier = getattr(start and start.task, "labels", [])
+    if len(labels) > MOST_LABELS:
+        raise InputError(
+            f"the data has {len(kinds):,} types, such as {kinds[0]!r:.60}: check --columns WORD,TAG"
+        )
     return list(earlier) if set(labels) <= set(earlier) else labels
 
 
-def _respelled(sentences: list[Sentence], labels: Sequence[str], role: str) -> list[Sentence]:
-    """The same sentences, with each tag in the labels' letter case."""
-    spelled = {label_key(label[2:]): label[2:] for label in labels if label != OUTSIDE}
-    kinds = {tag[2:] for sentence in sentences for tag in sentence.tags if tag != OUTSIDE}
-    if unseen := sorted(kind for kind in kinds if label_key(kind) not in spelled):
-        log.warning(f"The {role} data has the type(s) {', '.join(unseen):.200}, which the model cannot find.")
-    names = {kind: spelled.get(label_key(kind), kind) for kind in kinds}
-    return [Sentence(words, [tag[:2] + names.get(tag[2:], "") for tag in tags]) for words, tags in sentences]
+def _kinds(tags: Iterable[str]) -> list[str]:
+    return list(dict.fromkeys(tag[2:] for tag in tags if tag != OUTSIDE))
+
+
+def _respelled(sentences: Iterable[Sentence], tags: Sequence[str], role: str) -> Iterator[Sentence]:
+    """The same sentences, with each type spelled as the model's `tags` spell it."""
+    known, spelled, unseen = Labels(_kinds(tags)), {OUTSIDE: OUTSIDE}, set()
+    for text, marks in sentences:
+        for tag in {tag for _, _, tag in marks}.difference(spelled):
+            if (index := known.index(tag[2:])) is None:
+                unseen.add(tag[2:])
+            spelled[tag] = tag if index is None else tag[:2] + known.names[index]
+        yield text, [(start, end, spelled[tag]) for start, end, tag in marks]
+    if unseen:
+        log.warning(
+            f"The {role} data has the type(s) {', '.join(sorted(unseen)):.200}, which the model cannot find."
+        )
 
 
 TASK = Tag

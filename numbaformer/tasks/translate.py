@@ -6,24 +6,28 @@ import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, fields
 from functools import partial
+from itertools import islice
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
+from numbaformer.data import cache
+from numbaformer.data.batching import batch_by_length
+from numbaformer.data.pairs import read_pairs, stream_pairs
+from numbaformer.data.report import LoadReport, list_lines
+from numbaformer.data.sources import Data, Reading
+from numbaformer.data.spool import Spool
 from numbaformer.errors import InputError
 from numbaformer.models import Seq2Seq
 from numbaformer.search import Generation, Strategy, generate
-from numbaformer.tasks import cache
 from numbaformer.tasks.base import Engine, Plan, Prediction, Start, Task
+from numbaformer.tasks.framing import most_characters, report_unknown
 from numbaformer.tasks.planner import Planner
-from numbaformer.text.account import Account, list_lines
-from numbaformer.text.batching import batch_by_length
-from numbaformer.text.data import Data, Reading
 from numbaformer.text.packing import Packer
-from numbaformer.text.pairs import read_pairs, stream_pairs
-from numbaformer.text.spool import Spool
+from numbaformer.text.pieces import shown
+from numbaformer.text.sentences import join_sentences, sentence_language, split_sentences
 from numbaformer.text.tokenizer import Tokenizer
 from numbaformer.training.examples import Examples
 from numbaformer.training.settings import Settings
@@ -31,6 +35,7 @@ from numbaformer.training.settings import Settings
 log = logging.getLogger(__name__)
 
 _SPARE_TOKENS = 10  # a translation may always be this much longer than `length_ratio` allows
+_SAMPLED_SOURCES = 500  # which show whether the training pairs are single sentences
 _SHORT = 32  # tokens. Of longer sources fewer are translated together, which bounds the cache
 
 
@@ -38,6 +43,7 @@ _SHORT = 32  # tokens. Of longer sources fewer are translated together, which bo
 class Translate(Task):
     name = "translate"
     length_ratio: int  # the most tokens that a translation gets for each token of its source
+    sentence_language: str | None = None  # whose rules cut a line into sentences, if it learned single ones
 
     @classmethod
     def plan(
@@ -48,20 +54,21 @@ class Translate(Task):
         start: Start | None = None,
         folder: Path | None = None,
     ) -> Plan:
-        planner = Planner(settings.with_defaults(label_smoothing=0.1), start, Seq2Seq, cls.name, folder)
+        planner = Planner(settings.with_defaults(label_smoothing=0.1), start, Seq2Seq, cls, folder)
         tokenizer, arrays = planner.tokenised(data, valid, partial(_tokenise, planner, data, valid))
         train, validation = _examples(arrays, "training"), _examples(arrays, "validation")
         planner.choose_recipe(train)
         model = Seq2Seq(planner.config(tokenizer.vocab_size), settings.seed)
         ratio = np.quantile(arrays["training ratios"], 0.999)
-        task = cls(tokenizer, planner.max_length, max(2, math.ceil(ratio)))
-        return planner.plan(task, model, (train, validation), f"{len(train):,} pairs")
+        task = cls(tokenizer, planner.max_length, max(2, math.ceil(ratio)), planner.learned["language"])
+        example = " → ".join(shown(tokenizer, side[0]) for side in (train.inputs, train.targets or ()))
+        return planner.plan(task, model, (train, validation), f"{len(train):,} pairs", example)
 
     @property
     def generation(self) -> Generation:
         tokenizer = self.tokenizer
         return Generation(
-            tokenizer.start_id, tokenizer.end_id, self.length_ratio, _SPARE_TOKENS, self.max_length
+            tokenizer.start_id, (tokenizer.end_id,), self.length_ratio, _SPARE_TOKENS, self.max_length
         )
 
     def describe(self) -> dict[str, Any]:
@@ -69,41 +76,56 @@ class Translate(Task):
         return {**super().describe(), **ends}
 
     def predict(
-        self, engine: Engine, texts: Sequence[str], first: int = 1, /, **options: Any
+        self,
+        engine: Engine,
+        texts: Sequence[str],
+        lines: Sequence[int],
+        /,
+        split: bool | None = None,
+        **options: Any,
     ) -> list[Prediction]:
-        return self._translate(
-            engine,
-            [self.spelled(text).strip() for text in texts],
-            range(first, first + len(texts)),
-            **options,
-        )
+        """A line's sentences are translated one by one, unless the model learned longer texts."""
+        language = self.sentence_language or "en"
+        splits = self.sentence_language is not None if split is None else split
+        parts = [split_sentences(text.strip(), language) if splits else [text.strip()] for text in texts]
+        places = [(line, i) for line, own in zip(lines, parts, strict=True) for i in range(len(own))]
+        found = iter(self._translate(engine, [text for own in parts for text in own], places, **options))
+        predictions = []
+        for own in parts:
+            written, log_probs, counts = zip(*islice(found, len(own)), strict=True)
+            confidence = math.exp(sum(log_probs) / max(1, sum(counts)))
+            predictions.append({"prediction": join_sentences(written), "confidence": confidence})
+        return predictions
 
     def evaluate(self, engine: Engine, data: Data, reading: Reading, **options: Any) -> dict[str, Any]:
         sources, references, lines = zip(*read_pairs(data, reading), strict=True)
         if missing := [line for line, reference in zip(lines, references, strict=True) if not reference]:
             log.warning(f"There is no reference for {list_lines(missing)}, which lowers the scores.")
-        found = self._translate(engine, sources, lines, **options)
+        found = self.predict(engine, sources, lines, **options)
         return score([each["prediction"] for each in found], references)
 
     def _translate(
         self,
         engine: Engine,
         texts: Sequence[str],
-        lines: Sequence[int],
+        places: Sequence[tuple[int, int]],
         max_new_tokens: int | None = None,
         **options: Any,
-    ) -> list[Prediction]:
-        self.check_options(options, "max_new_tokens", *(field.name for field in fields(Strategy)))
-        strategy, tokenizer = Strategy(**options), self.tokenizer
-        strategy.checked_limit(max_new_tokens)
-        sources = tokenizer.encode_batch(texts)
-        if long := [i for i, ids in enumerate(sources) if len(ids) > self.max_length]:
+    ) -> list[tuple[str, float, int]]:
+        """Each sentence's translation, log-probability and tokens. A place is a line and a number in it."""
+        self.check_options(options, "max_new_tokens", "split", *(field.name for field in fields(Strategy)))
+        strategy, tokenizer, lines = Strategy(**options), self.tokenizer, [line for line, _ in places]
+        max_new_tokens, most = strategy.checked_limit(max_new_tokens), most_characters(self)
+        sources = tokenizer.encode_batch([text[:most] for text in texts])
+        if long := [i for i, ids in enumerate(sources) if len(ids) > self.max_length or len(texts[i]) > most]:
+            count = f"{len(sources[long[0]])}{' or more' * (len(texts[long[0]]) > most)}"
             raise InputError(
-                f"too long to translate: {list_lines([lines[i] for i in long])}. The model reads at most "
-                f"{self.max_length} tokens, not {len(sources[long[0]])}; split long lines into sentences"
+                f"too long to translate: {list_lines(sorted({lines[i] for i in long}))}. The model reads at "
+                f"most {self.max_length} tokens, not {count}; split long lines into sentences"
             )
+        report_unknown(self, sources, lines)
         filled = np.flatnonzero([bool(text) for text in texts])
-        predictions, cut = [{"prediction": "", "confidence": 1.0} for _ in texts], []
+        translations, cut = [("", 0.0, 0)] * len(texts), set()
         start, end = tokenizer.start_id, tokenizer.end_id
 
         def translate(batch: NDArray[np.int64]) -> None:
@@ -111,29 +133,23 @@ class Translate(Task):
             usual = [self.length_ratio * len(sources[i]) + _SPARE_TOKENS for i in rows]
             limits = [min(max_new_tokens or max(n, strategy.min_new_tokens), self.max_length) for n in usual]
             prefixes, batch_sources = [[start]] * len(rows), [sources[i] for i in rows]
+            keys = [line - 1 + (number << 32) for line, number in (places[i] for i in rows)]
             found = generate(
-                engine,
-                prefixes,
-                batch_sources,
-                limits=limits,
-                end=end,
-                strategy=strategy,
-                keys=[lines[i] - 1 for i in rows],
+                engine, prefixes, batch_sources, limits=limits, end=end, strategy=strategy, keys=keys
             )
             for i, (tokens, log_prob, ended) in zip(rows, found, strict=True):
-                confidence = math.exp(log_prob / (len(tokens) + ended))
-                predictions[i] = {"prediction": tokenizer.decode(tokens), "confidence": confidence}
+                translations[i] = tokenizer.decode(tokens), log_prob, len(tokens) + ended
                 if not ended:
-                    cut.append(lines[i])
+                    cut.add(lines[i])
 
-        lengths, most = [len(sources[i]) for i in filled], engine.rows_at_once // strategy.beams
-        batches = batch_by_length(lengths, tokens=_SHORT * most, rows=most)
+        lengths, at_once = [len(sources[i]) for i in filled], engine.rows_at_once // strategy.beams
+        batches = batch_by_length(lengths, tokens=_SHORT * at_once, rows=at_once)
         engine.each(translate, batches[::-1])  # the slowest first
         if cut:
             log.warning(
                 f"The translation of {list_lines(sorted(cut))} stopped at the limit (--max-new-tokens)."
             )
-        return predictions
+        return translations
 
 
 def score(translations: Sequence[str], references: Sequence[str]) -> dict[str, Any]:
@@ -156,25 +172,28 @@ def score(translations: Sequence[str], references: Sequence[str]) -> dict[str, A
 
 
 def _tokenise(planner: Planner, data: Data, valid: Data | None, writer: cache.Writer) -> Tokenizer:
-    accounts = {"training": Account(data, "training"), "validation": Account(valid, "validation")}
+    reports = {"training": LoadReport(data, "training"), "validation": LoadReport(valid, "validation")}
 
     def read(source: Data, role: str) -> Iterator[tuple[str, str, int]]:
-        account, reason = accounts[role], "one side is empty"
-        for pair in stream_pairs(source, planner.reading, account):
+        report, reason = reports[role], "one side is empty"
+        for pair in stream_pairs(source, planner.reading, report):
             if pair[0] and pair[1]:
                 yield pair
             else:
-                account.left_out[reason].append(pair[2])
-        if len(account.left_out.get(reason, ())) == account.rows:
+                report.left_out[reason].append(pair[2])
+        if len(report.left_out.get(reason, ())) == report.rows:
             raise InputError(f"every {role} pair has an empty side")
 
-    parts = planner.split_on_disk(read, data, valid, "pairs")
+    parts = planner.split(read, data, valid, "pairs")
     tokenizer = planner.tokenizer(
         lambda: (text for pair in parts["training"] for text in pair[:2]), "sentences"
     )
+    every = max(1, len(parts["training"]) // _SAMPLED_SOURCES)
+    sources = [source[:2000] for source, _, _ in islice(parts["training"], 0, None, every)]
+    planner.learned["language"] = sentence_language(sources)
     for role, pairs in parts.items():
-        _write(pairs, tokenizer, planner.max_length, accounts[role], writer)
-    planner.report(accounts.values(), "pairs")
+        _write(pairs, tokenizer, planner.max_length, reports[role], writer)
+    planner.report(reports.values(), "pairs")
     return tokenizer
 
 
@@ -182,17 +201,17 @@ def _write(
     pairs: Spool[tuple[str, str, int]],
     tokenizer: Tokenizer,
     max_length: int,
-    account: Account,
+    report: LoadReport,
     writer: cache.Writer,
 ) -> None:
-    packer, role, frame = Packer(tokenizer), account.role, [tokenizer.start_id, tokenizer.end_id]
+    packer, role, frame = Packer(tokenizer), report.role, [tokenizer.start_id, tokenizer.end_id]
     for block in pairs.blocks():
         source_texts, target_texts, lines = zip(*block, strict=True)
         sources, read = packer.pack(source_texts, special_tokens=True)
         targets, written = packer.pack(target_texts)
         fits = np.maximum(read, written + 1) <= max_length
         if not fits.all():
-            account.left_out[f"longer than --max-length {max_length}"].extend(np.array(lines)[~fits].tolist())
+            report.left_out[f"longer than --max-length {max_length}"].extend(np.array(lines)[~fits].tolist())
             sources, targets = sources[fits.repeat(read)], targets[fits.repeat(written)]
             read, written = read[fits], written[fits]
         edges = np.stack([written.cumsum() - written, written.cumsum()], 1).ravel()

@@ -1,1 +1,1 @@
-"""Files to rows of text, text to ids, and ids to batches."""
+"""Text to token ids and back, chat templates, words and sentences."""

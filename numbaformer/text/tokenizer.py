@@ -9,6 +9,8 @@ from pathlib import Path
 from typing import Any, Self, TypeAlias
 
 from numbaformer.errors import InputError
+from numbaformer.files import parse_json, write_whole
+from numbaformer.text.unicode import check_characters
 from numbaformer.text.vocabulary import (
     END,
     FRAMINGS,
@@ -25,22 +27,28 @@ log = logging.getLogger(__name__)
 _START_NAMES = (START, "[CLS]", "<bos>", "[BOS]", "<|begin_of_text|>", "<|endoftext|>")
 _END_NAMES = (END, "[SEP]", "<eos>", "[EOS]", "<|end_of_text|>", "<|endoftext|>")
 _SMALLEST = 8
+_NEVER = -1000.0  # a Unigram score that loses to any other way of spelling the same text
 _CONTEXT = 8  # tokens; some decoders drop the space before a first word, and a character has up to 4 bytes
 
 Template: TypeAlias = list[tuple[int | str, int]]  # a special token's id, or "A" or "B"; and its segment
 
 
 class Tokenizer:
-    """The vocabulary in a `tokenizer.json`. It never pads or truncates, and a literal `</s>` stays text.
+    """A `tokenizer.json`. It composes accents, never pads or cuts, and keeps a literal `</s>` as text.
 
     `start_id` and `end_id` frame what a translator writes, and `mask_id` hides a token from an encoder.
     A file that lacks one of them is given it on first use.
     """
 
     def __init__(self, specification: dict[str, Any]) -> None:
-        self._specification: dict[str, Any] = {**specification, "padding": None, "truncation": None}
+        self.specification: dict[str, Any] = {**specification, "padding": None, "truncation": None}
+        self.specification |= {"normalizer": _composing(specification), "model": _guarded(specification)}
         self._open()
         self._single, self._pair = _templates(specification.get("post_processor"))
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """The library's own pickle forgets that special tokens are to stay text."""
+        return type(self), (self.specification,)
 
     @classmethod
     def learn(
@@ -61,7 +69,7 @@ class Tokenizer:
         """Read a `tokenizer.json`, or the one in a folder."""
         file = Path(path) / "tokenizer.json" if Path(path).is_dir() else Path(path)
         try:
-            return cls(json.loads(file.read_bytes()))
+            return cls(parse_json(file.read_bytes(), "it"))
         except OSError as error:
             raise InputError(f"cannot read {file}: {error.strerror}") from None
         except Exception as error:  # the library raises nothing narrower
@@ -69,10 +77,10 @@ class Tokenizer:
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write a file that the `tokenizers` library reads."""
-        Path(path).write_bytes(self.to_json().encode())
+        write_whole(Path(path), self.to_json().encode())
 
     def to_json(self) -> str:
-        return json.dumps(self._specification, ensure_ascii=False)
+        return json.dumps(self.specification, ensure_ascii=False)
 
     @property
     def vocab_size(self) -> int:
@@ -94,18 +102,32 @@ class Tokenizer:
     @property
     def special_tokens(self) -> dict[str, int]:
         """The id of each token that no text is encoded as."""
-        added = [
-            entry["content"] for entry in self._specification.get("added_tokens", []) if entry["special"]
-        ]
+        added = [entry["content"] for entry in self.specification.get("added_tokens", []) if entry["special"]]
         ids = {
             name: self._library.token_to_id(name) for name in (*added, PAD, MASK, *_START_NAMES, *_END_NAMES)
         }
         return {name: int(index) for name, index in ids.items() if index is not None}
 
     @property
+    def markers(self) -> list[str]:
+        """The tokens that were added to the vocabulary to be found in text, such as [T]."""
+        return [
+            entry["content"] for entry in self.specification.get("added_tokens", []) if not entry["special"]
+        ]
+
+    @property
+    def unknown_id(self) -> int | None:
+        """The token for what the vocabulary cannot spell, if there is one."""
+        model = self.specification["model"]
+        index = (
+            self._library.token_to_id(model["unk_token"]) if model.get("unk_token") else model.get("unk_id")
+        )
+        return None if index is None else int(index)
+
+    @property
     def is_characters(self) -> bool:
         """Whether every character is a token by itself, spaces too."""
-        return bool(self._specification["model"].get("merges") == [])
+        return bool(self.specification["model"].get("merges") == [])
 
     def frame(self, *texts: Sequence[int]) -> tuple[list[int], int, int]:
         """The ids of one text or a pair among their special tokens.
@@ -126,10 +148,16 @@ class Tokenizer:
 
     def encode_batch(self, texts: Sequence[str], *, special_tokens: bool = True) -> list[list[int]]:
         """`encode` for each text."""
+        for text in texts:
+            check_characters(text, "a text")
         encodings = self._library.encode_batch(
             list(texts), add_special_tokens=special_tokens, **self._options
         )
         return [encoding.ids for encoding in encodings]
+
+    def encode_with_control_tokens(self, text: str) -> list[int]:
+        """For a rendered chat template, in which `</s>` is that token."""
+        return list(self._trusting.encode(text, add_special_tokens=False).ids)
 
     def decode(self, ids: Iterable[int]) -> str:
         """The text, without special tokens."""
@@ -152,16 +180,16 @@ class Tokenizer:
         if piece := added():
             yield piece
 
-    def _open(self) -> None:
-        import tokenizers
+    @cached_property
+    def _trusting(self) -> Any:
+        return _library(self.specification)
 
-        self._library = tokenizers.Tokenizer.from_str(json.dumps(self._specification))
-        self._options: dict[str, bool] = {}
-        if hasattr(self._library, "compile"):  # version 1.0 and later
-            self._library = self._library.compile()
-            self._options["encode_special_tokens"] = True
-        else:
+    def _open(self) -> None:
+        self._library, self._options = _library(self.specification), dict[str, bool]()
+        if hasattr(self._library, "encode_special_tokens"):  # before version 1.0
             self._library.encode_special_tokens = True
+        else:
+            self._options["encode_special_tokens"] = True
         self._vocab_size: int = max(self._library.get_vocab().values()) + 1
 
     def _find_or_add(self, names: Sequence[str]) -> int:
@@ -170,9 +198,41 @@ class Tokenizer:
                 return int(found)
         flags = dict.fromkeys(("single_word", "lstrip", "rstrip", "normalized"), False)
         added = {"id": self.vocab_size, "content": names[0], "special": True, **flags}
-        self._specification["added_tokens"] = [*self._specification.get("added_tokens", []), added]
+        self.specification["added_tokens"] = [*self.specification.get("added_tokens", []), added]
         self._open()
         return self._find_or_add(names)
+
+
+def normalizers(specification: dict[str, Any]) -> list[dict[str, Any]]:
+    """The steps of a `tokenizer.json`'s normalizer."""
+    normalizer = specification.get("normalizer")
+    return list(normalizer.get("normalizers", [normalizer])) if normalizer else []
+
+
+def _library(specification: dict[str, Any]) -> Any:
+    import tokenizers
+
+    library = tokenizers.Tokenizer.from_str(json.dumps(specification))
+    return library.compile() if hasattr(library, "compile") else library  # from version 1.0 on
+
+
+def _composing(specification: dict[str, Any]) -> dict[str, Any]:
+    """Its normalizer, after one that composes accents, unless it does so itself or strips them."""
+    steps = normalizers(specification)
+    first = steps[0] if steps else {"type": None}
+    strips = first.get("lowercase") if first.get("strip_accents") is None else first["strip_accents"]
+    if first["type"] in ("NFC", "NFKC", "NFD", "NFKD") or (first["type"] == "BertNormalizer" and strips):
+        return dict(specification["normalizer"])
+    return {"type": "Sequence", "normalizers": [{"type": "NFC"}, *steps]}
+
+
+def _guarded(specification: dict[str, Any]) -> dict[str, Any]:
+    """Its model. A Unigram vocabulary lists special tokens among its pieces, and would find them in text."""
+    model = dict(specification["model"])
+    if isinstance(model["vocab"], list):
+        special = {entry["content"] for entry in specification.get("added_tokens", []) if entry["special"]}
+        model["vocab"] = [[piece, _NEVER if piece in special else score] for piece, score in model["vocab"]]
+    return model
 
 
 def _templates(processor: dict[str, Any] | None) -> tuple[Template, Template]:

@@ -7,9 +7,10 @@ here because the `tokenizers` library has had no trainers since version 1.0.
 
 import heapq
 import re
+import sys
+from array import array
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Mapping
-from itertools import pairwise
 from typing import Any, NamedTuple
 
 PAD, START, END, UNKNOWN = "<pad>", "<s>", "</s>", "<unk>"
@@ -61,58 +62,63 @@ def learn_vocabulary(texts: Iterable[str], size: int, framing: Framing, *, merge
 
 
 def space_before(specification: dict[str, Any]) -> str | None:
-    """What a vocabulary of ours puts before a text: a space or nothing. None for any other."""
+    """What a vocabulary of ours puts before a composed text: a space or nothing. None for any other."""
+    steps = specification["normalizer"].get("normalizers")
     ours = (
         specification.get("pre_tokenizer") == _SPLITTER
-        and specification.get("normalizer") in (None, _SPACER)
+        and steps in ([{"type": "NFC"}], [{"type": "NFC"}, _SPACER])
         and (specification.get("post_processor") or {}).get("type") == "TemplateProcessing"
         and all(token["special"] for token in specification.get("added_tokens", []))
     )
-    return " " * bool(specification.get("normalizer")) if ours else None
+    return " " * (_SPACER in steps) if ours else None
 
 
 def learn_merges(word_counts: Mapping[str, int], most: int) -> list[Pair]:
-    """Join the commonest pair of neighbours, up to `most` times, while some pair occurs twice."""
-    words, weights = [list(word) for word in word_counts], list(word_counts.values())
+    """Join the commonest pair of neighbours, up to `most` times, while some pair occurs twice.
+
+    The words lie end to end as a linked list, and each pair knows its places. So a merge costs only as much
+    as the pair occurs, however long the words are.
+    """
+    symbols, weights = [""], array("q", [0])  # "" is the gap between words, or a symbol that has been merged
+    for word, count in word_counts.items():
+        symbols += [*map(sys.intern, word), ""]
+        weights.extend([count] * (len(word) + 1))
+    before, after = array("i", range(-1, len(symbols) - 1)), array("i", range(1, len(symbols) + 1))
     counts: Counter[Pair] = Counter()
-    holders: defaultdict[Pair, set[int]] = defaultdict(set)  # the words in which a pair has been seen
-    for index, word in enumerate(words):
-        for pair in pairwise(word):
-            counts[pair] += weights[index]
-            holders[pair].add(index)
-    queue = [(-count, pair) for pair, count in counts.items()]
-    heapq.heapify(queue)
-    merges: list[Pair] = []
-    while queue and len(merges) < most:
+    places: defaultdict[Pair, array[int]] = defaultdict(lambda: array("i"))  # where a pair has stood
+    changed: set[Pair] = set()
+
+    def tally(left: int, sign: int) -> None:
+        pair = symbols[left], symbols[after[left]]
+        if pair[0] and pair[1]:
+            counts[pair] += sign * weights[left]
+            changed.add(pair)
+            if sign > 0:
+                places[pair].append(left)
+
+    for place in range(len(symbols) - 1):
+        tally(place, 1)
+    queue, merges = list[tuple[int, Pair]](), list[Pair]()
+    while len(merges) < most:
+        while changed:
+            if counts[pair := changed.pop()] > 1:
+                heapq.heappush(queue, (-counts[pair], pair))
+        if not queue:
+            break
         negated, best = heapq.heappop(queue)
         if -negated != counts[best]:
             continue  # every change of a count queues a new entry, so this one is stale
-        if -negated < 2:
-            break
         merges.append(best)
-        changes: defaultdict[Pair, int] = defaultdict(int)
-        for index in holders.pop(best):
-            for pair in pairwise(words[index]):
-                changes[pair] -= weights[index]
-            words[index] = _join(words[index], best)
-            for pair in pairwise(words[index]):
-                changes[pair] += weights[index]
-                holders[pair].add(index)
-        for pair, change in changes.items():
-            if change:
-                counts[pair] += change
-                heapq.heappush(queue, (-counts[pair], pair))
+        joined = best[0] + best[1]
+        for left in sorted(places.pop(best)):
+            if symbols[left] == best[0] and symbols[right := after[left]] == best[1]:
+                for place in (before[left], left, right):
+                    tally(place, -1)
+                symbols[left], symbols[right] = joined, ""
+                after[left], before[after[right]] = after[right], left
+                tally(before[left], 1)
+                tally(left, 1)
     return merges
-
-
-def _join(word: list[str], pair: Pair) -> list[str]:
-    joined: list[str] = []
-    for symbol in word:
-        if symbol == pair[1] and joined and joined[-1] == pair[0]:
-            joined[-1] += symbol
-        else:
-            joined.append(symbol)
-    return joined
 
 
 def _specification(tokens: list[str], merges: list[Pair], prefix: str, framing: Framing) -> dict[str, Any]:

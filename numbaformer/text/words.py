@@ -1,33 +1,158 @@
-"""Cutting raw text into the words that a tagger labels."""
+"""Cutting raw text into the words that a tagger labels, here and inside its `tokenizer.json`.
+
+A word is encoded by itself, with a space before it. A tagger's `tokenizer.json` puts that space at each
+word's start, so that it gives the same ids from a whole text. Python's `re` and the library's engine must
+therefore read these patterns alike.
+"""
 
 import re
 import unicodedata
+from collections import Counter
+from collections.abc import Iterable, Sequence
+from typing import Any, NamedTuple
 
-from numbaformer.text.lines import composed
+from numbaformer.text.tokenizer import Tokenizer, normalizers
+from numbaformer.text.unicode import composed
 from numbaformer.text.vocabulary import MARKS
 
-# Chinese and Japanese put no spaces between words, so each character stands alone.
-UNSPACED = "\u3040-\u30ff\u3400-\u9fff\uf900-\ufaff\U00020000-\U0003ffff"
+# These scripts put no space where a name ends, so each of their characters stands alone.
+CHINESE_JAPANESE = "\u3040-\u30ff\u3400-\u9fff\uf900-\ufaff\U00020000-\U0003ffff"
+_THAI_TO_KHMER = "\u0e00-\u109f\u1780-\u17ff"
+_HANGUL = "\uac00-\ud7a3"
+_PARTICLES = set("은는이가을를에의도와과로만") | {
+    "에서",
+    "으로",
+    "에게",
+}  # a Korean name takes them with no space
+_PROCLITICS = set("وبلفكובלמהכש")  # words of one letter, which Arabic and Hebrew join to the next
+
 _SYMBOLS = "\u20a0-\u20cf\u2190-\u2bff\U0001f000-\U0001faff"  # currencies, arrows and emoji
-_LETTER = f"[^\\s{MARKS}{UNSPACED}{_SYMBOLS}]"
-_WORD = re.compile(
-    r"https?://[!-~]*[\w/]"
-    r"|['’](?:s|re|ve|ll|d|m|t)\b"
-    f"|[@#](?:{_LETTER}|_)+"
-    f"|{_LETTER}+"
-    r"|\S",
-    re.ASCII,
-)
+_JOINERS = "\ufe0f\u200d"  # inside emoji
+_SPACES = "\t-\r\x1c-\x20\x85\xa0\u1680\u2000-\u200a\u2028\u2029\u202f\u205f\u3000"
+_MOST_AFFIXES, _COMMON = 50, 0.02  # and the share of the entities that must have one
+_GAP = "\ue0ff"  # stands between characters while a `tokenizer.json` finds the words
+
+_TIDY = {"type": "Replace", "pattern": {"Regex": f"[{_SPACES}]+"}, "content": " "}
 
 
-def word_spans(text: str) -> list[tuple[int, int]]:
-    """Where each word starts and ends. A punctuation mark is a word, and so is an ending such as 's.
+class WordRule(NamedTuple):
+    """Words end at spaces, and a punctuation mark or a symbol is a word."""
 
-    The words are those of the composed text, and the places are in `text` as it is.
-    """
+    unspaced: str = CHINESE_JAPANESE  # characters that are words by themselves, with no space before them
+    prefixes: str = ""  # letters that are cut from a word's start
+    suffixes: Sequence[str] = ()  # endings that are cut from a word
+    groups_posts: bool = False  # a link, a name with its @ or #, and an ending such as 's, are each one word
+
+    def letter(self) -> str:
+        return f"[^{_SPACES}{MARKS}{self.unspaced}{_SYMBOLS}{'' if self.groups_posts else _JOINERS}]"
+
+    def affix(self) -> str:
+        """Matches between a word's stem and its affixes, up to three on each side."""
+        letter, endings = self.letter(), "|".join(self.suffixes)
+        runs = (f"[{self.prefixes}]" * count for count in (1, 2, 3))
+        cuts = [f"(?<={run})(?<!{letter}{run})" for run in runs if self.prefixes]
+        cuts += [f"(?=(?:{endings}){{1,3}}(?!{letter}))"] * bool(endings)
+        return "|".join(cuts)
+
+    def pattern(self, markers: Iterable[str] = ()) -> str:
+        """Matches each word. A vocabulary's own `markers`, such as [T], stay whole."""
+        if self.groups_posts:
+            return self._post_pattern("")
+        letter, whole = self.letter(), [re.escape(each) for each in sorted(markers, key=len, reverse=True)]
+        word = f"{letter}(?:(?!{self.affix()}){letter})*" if self.affix() else f"{letter}+"
+        return "|".join([*whole, word, f"[^{_SPACES}]"])
+
+    def _post_pattern(self, gap: str) -> str:
+        """With `gap` between every two characters."""
+        letter, alphanumeric = self.letter(), "A-Za-z0-9_"
+        endings = "|".join(map(gap.join, ("s", "re", "ve", "ll", "d", "m", "t")))
+        return (
+            f"{gap.join('http')}(?:{gap}s)?{gap.join(['', *'://'])}(?:{gap}[!-~])*{gap}[{alphanumeric}/]"
+            f"|['’]{gap}(?:{endings})(?!{gap}[{alphanumeric}])"
+            f"|[@#](?:{gap}(?:{letter}|_))+"
+            f"|{letter}(?:{gap}{letter})*"
+            f"|[^{_SPACES}]"
+        )
+
+    def spacing(self) -> list[dict[str, Any]]:
+        """The steps of a normalizer that leaves one space between words."""
+        tidy: list[dict[str, Any]] = [_TIDY, {"type": "Strip", "strip_left": True, "strip_right": True}]
+        if self.groups_posts:
+            # The library can only replace what it matches, so each character is first given a gap to replace.
+            last_gap = f"(?:{self._post_pattern(_GAP)})\\K{_GAP}"
+            return [_TIDY, _replace("(?<=[^ ])", _GAP), _replace(last_gap, " "), _replace(_GAP, ""), *tidy]
+        cut = "|".join(filter(None, [f"(?<!{self.letter()})|(?!{self.letter()})", self.affix()]))
+        return [*tidy, _replace(f"(?<=[^ ])(?=[^ ])(?:{cut})", " ")]
+
+
+def learn_word_rule(texts: Iterable[tuple[str, list[tuple[int, int]]]]) -> WordRule:
+    """A rule under which raw text has a word's edge wherever these texts' entities start and end."""
+    rule = WordRule(CHINESE_JAPANESE + _THAI_TO_KHMER)
+    ending, hangul = re.compile(f"(?<={rule.letter()}){rule.letter()}+"), re.compile(f"[{_HANGUL}]")
+    before, after, count, particles = Counter[str](), Counter[str](), 0, 0
+    for text, spans in texts:
+        for start, end in spans:
+            count += 1
+            joined, following = ending.match(text, end), "".join(text[end : end + 4].split()[:1])
+            particles += bool(hangul.match(text, end)) or following in _PARTICLES
+            after.update([joined[0]] if joined and joined[0].isalpha() else [])
+            before.update(_PROCLITICS.intersection(text[max(0, start - 3) : start].split()[-1:]))
+    least = max(2, _COMMON * count)
+    if particles >= min(least, max(1, count / 4)):
+        rule = rule._replace(unspaced=rule.unspaced + _HANGUL)
+    endings = [each for each, n in after.most_common() if n > 1 and re.fullmatch(f"{rule.letter()}+", each)]
+    return rule._replace(
+        prefixes="".join(sorted(before)) if before.total() >= least else "",
+        suffixes=endings[:_MOST_AFFIXES] if sum(map(after.__getitem__, endings)) >= least else [],
+    )
+
+
+def word_spans(text: str, pattern: str) -> list[tuple[int, int]]:
+    """Where each word starts and ends. The words are the composed text's, and the places are in `text`."""
     whole = composed(text)
     places = range(len(text) + 1) if whole == text else _places_before_composing(text)
-    return [(places[word.start()], places[word.end()]) for word in _WORD.finditer(re.sub(r"\s", " ", whole))]
+    return [(places[word.start()], places[word.end()]) for word in re.finditer(pattern, whole)]
+
+
+def adds_spaces(tokenizer: Tokenizer) -> bool:
+    """Whether a word has the same tokens with a space before it as without."""
+    one, two = tokenizer.encode_batch(["a", "a a"], special_tokens=False)
+    return two == one + one
+
+
+def with_word_cuts(tokenizer: Tokenizer, rule: WordRule) -> Tokenizer:
+    """One that gives a whole text the ids that its words have one by one."""
+    tokenizer = without_word_cuts(tokenizer)
+    specification, steps = tokenizer.specification, rule.spacing()
+    splitter = specification.get("pre_tokenizer")
+    if not adds_spaces(tokenizer):
+        steps += [{"type": "Prepend", "prepend": " "}, _replace(f" (?=[{rule.unspaced}])", "")]
+        apart = {
+            "type": "Split",
+            "pattern": {"Regex": f"[{rule.unspaced}]"},
+            "behavior": "Isolated",
+            "invert": False,
+        }
+        splitter = {"type": "Sequence", "pretokenizers": [apart, *filter(None, [splitter])]}
+    own = [step for step in normalizers(specification) if step["type"] != "NFC"]
+    normalizer = {"type": "Sequence", "normalizers": [{"type": "Sequence", "normalizers": steps}, *own]}
+    return Tokenizer({**specification, "normalizer": normalizer, "pre_tokenizer": splitter})
+
+
+def without_word_cuts(tokenizer: Tokenizer) -> Tokenizer:
+    specification = tokenizer.specification
+    steps, splitter = normalizers(specification), specification.get("pre_tokenizer")
+    if not (cuts := [step for step in steps if step.get("normalizers", [])[:1] == [_TIDY]]):
+        return tokenizer
+    if any(step["type"] == "Prepend" for step in cuts[0]["normalizers"]):
+        splitter = next(iter(specification["pre_tokenizer"]["pretokenizers"][1:]), None)
+    own = [step for step in steps if step not in cuts and step["type"] != "NFC"]
+    normalizer = own[0] if len(own) == 1 else {"type": "Sequence", "normalizers": own}
+    return Tokenizer({**specification, "normalizer": normalizer, "pre_tokenizer": splitter})
+
+
+def _replace(pattern: str, content: str) -> dict[str, Any]:
+    return {"type": "Replace", "pattern": {"Regex": pattern}, "content": content}
 
 
 def _places_before_composing(text: str) -> list[int]:
@@ -38,7 +163,7 @@ def _places_before_composing(text: str) -> list[int]:
         joins = following and (
             unicodedata.combining(following[0]) or composed(letter + following) != letter + following
         )
-        if not joins:
+        if not joins or stop - start > 30:  # Unicode's own limit on a run of combining marks
             places += [start, *(max(start, stop - back) for back in range(len(letter) - 1, 0, -1))]
             start = stop
     return [*places, len(text)]

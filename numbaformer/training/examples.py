@@ -9,8 +9,8 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from numbaformer.text.batching import batch_at_random
-from numbaformer.training.packed import Packed
+from numbaformer.data.batching import batch_at_random
+from numbaformer.data.packed import Packed
 from numbaformer.training.settings import Settings
 
 
@@ -28,16 +28,7 @@ class Examples:
     inputs: Sequence[Any]
     targets: Sequence[Any] | None
     predictions: NDArray[np.int64]  # how many each example's loss sums over
-    tokens: NDArray[
-        np.int64
-    ]  # how many it counts as in a batch: those written, or those that an encoder reads
-
-    @classmethod
-    def read_whole(
-        cls, inputs: Sequence[Any], targets: Sequence[Any], predictions: NDArray[np.int64]
-    ) -> "Examples":
-        """For an encoder."""
-        return cls(inputs, targets, predictions, np.array([len(ids) for ids in inputs], np.int64))
+    tokens: NDArray[np.int64]  # how many it counts as in a batch: those written, or those an encoder reads
 
     def __len__(self) -> int:
         return len(self.inputs)

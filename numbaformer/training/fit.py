@@ -8,7 +8,7 @@ from contextlib import nullcontext
 from functools import partial
 from itertools import islice
 from pathlib import Path
-from typing import Any
+from typing import Any, SupportsFloat
 
 from numbaformer.core.tensor import Scalar
 from numbaformer.errors import InputError
@@ -77,7 +77,7 @@ class Fit:
         )
         self.standing = records.load_checkpoint(folder, self.trainer, train.digest() + valid.digest())
         self.saved_step = self.standing.step
-        self._unread: list[tuple[Scalar, Scalar | None, float, int]] = []  # loss, gradient norm, rate, tokens
+        self._unread: list[tuple[Scalar, SupportsFloat | None, float, int]] = []  # loss, norm, rate, tokens
         self._recent = [0.0, 0.0, 0.0]  # fading sums of loss, tokens and seconds
 
     def run(self, display: Display, signals: list[int]) -> None:
@@ -93,7 +93,7 @@ class Fit:
         updates = self.train.updates(self.settings, standing.step)
         profile = Profile(self.settings.device, self.settings.precision) if self.settings.profile else None
         origin = last_read = None  # the clock starts after the first step, which compiles the kernels
-        while not self._is_over():
+        while not self.is_over():
             with profile if profile and last_read else nullcontext():
                 batches = next(updates)
                 loss = self.trainer.accumulate([(batch.inputs, batch.targets) for batch in batches])
@@ -106,8 +106,8 @@ class Fit:
             own = now - origin, now - last_read > _SECONDS_BETWEEN_READS, max(signals, default=0)
             standing.seconds, due, signal = map(max, zip(*self.ranks.gathered(own), strict=True))
             standing.step += 1
-            validating = standing.step % self.interval == 0 or self._is_over()
-            stopping = bool(signal) and not self._is_over()
+            validating = standing.step % self.interval == 0 or self.is_over()
+            stopping = bool(signal) and not self.is_over()
             saving = validating or stopping or (save_every is not None and standing.step % save_every == 0)
             if saving or due:
                 self._record(display, last_read, validating)
@@ -142,7 +142,7 @@ class Fit:
             return min(1.0, self.standing.seconds / (60 * self.settings.minutes))
         return min(1.0, self.standing.step / self.steps) if self.steps else None
 
-    def _is_over(self) -> bool:
+    def is_over(self) -> bool:
         return self._share_spent() == 1 or self.standing.stale >= self.patience
 
     def _schedule(self) -> schedules.Schedule:

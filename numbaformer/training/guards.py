@@ -8,8 +8,8 @@ from pathlib import Path
 
 from filelock import FileLock, Timeout
 
-from numbaformer.core.memory import check_fits, in_units
 from numbaformer.errors import InputError
+from numbaformer.machine import check_fits, in_units
 from numbaformer.models.sizes import weight_bytes
 from numbaformer.nn import Config
 from numbaformer.training.ranks import join
@@ -20,7 +20,7 @@ from numbaformer.training.settings import Settings
 def sole_run(folder: Path) -> Iterator[None]:
     """The system holds the lock, so it ends with the process, however that dies."""
     try:
-        held = FileLock(folder / ".lock").acquire(blocking=False)
+        held = FileLock(folder / ".numbaformer.lock").acquire(blocking=False)
     except Timeout:
         raise InputError(
             f"another run is training in {folder}: wait for it, or choose another --out"

@@ -8,12 +8,12 @@ import numpy as np
 from numpy.typing import NDArray
 
 from numbaformer.core.activity import announce
-from numbaformer.core.memory import check_fits
 from numbaformer.core.module import Module, Parameter
 from numbaformer.core.tensor import Scalar
 from numbaformer.errors import InputError
 from numbaformer.kernels import get_backend
 from numbaformer.kernels.protocol import AdamWStep, Buffer
+from numbaformer.machine import check_fits
 from numbaformer.training.schedules import Schedule
 
 _ALIGNMENT = 64  # elements; every parameter starts on such a boundary
@@ -38,9 +38,23 @@ class AdamW:
         self.lr, self.betas, self.eps, self.weight_decay = lr, betas, eps, weight_decay
         self.schedule = schedule
         self.steps = 0
-        self.pending_norm: Scalar | None = None  # `gradient_norm`, still on the device
+        self.pending_norm: Scalar | float | None = None  # `gradient_norm`, perhaps still on the device
         self._model: Module | None = None
         self._places: dict[str, tuple[Parameter, int]] = {}
+        self._attached: list[tuple[Parameter, bool, Buffer, Buffer]] = []
+        self._copied: dict[str, NDArray[np.float32]] = {}  # a copy's moments, until it has buffers of its own
+
+    def __getstate__(self) -> dict[str, Any]:
+        """A copied parameter is no view of a copied buffer, so a copy gathers its parameters again."""
+        flat = "_backend", "_values", "gradients", "_moments"
+        state = {name: value for name, value in vars(self).items() if name not in flat}
+        return {
+            **state,
+            "pending_norm": self.gradient_norm,
+            "_places": {},
+            "_attached": [],
+            "_copied": self.moments(),
+        }
 
     @property
     def rate(self) -> float:
@@ -74,9 +88,13 @@ class AdamW:
 
     def attach(self, model: Module) -> None:
         """Gather the model's trainable parameters into the flat buffers, unless they are there already."""
-        if model is self._model and all(
-            parameter.trainable == trainable and parameter.data is data and parameter.grad is grad
-            for parameter, trainable, data, grad in self._attached
+        if (
+            self._attached
+            and model is self._model
+            and all(
+                parameter.trainable == trainable and parameter.data is data and parameter.grad is grad
+                for parameter, trainable, data, grad in self._attached
+            )
         ):
             return
         if self._model is not None and model is not self._model:
@@ -102,15 +120,16 @@ class AdamW:
         for name, view in self._moment_views().items():
             if name in moments:
                 backend.write(view, moments[name])
-        self._model = model
-        self._attached: list[tuple[Parameter, bool, Buffer, Buffer]] = [
+        self._model, self._copied = model, {}
+        self._attached = [
             (parameter, parameter.trainable, parameter.data, parameter.grad)
             for parameter in parameters.values()
         ]
 
     def moments(self) -> dict[str, NDArray[np.float32]]:
         """A copy of both moments of each parameter, by name."""
-        return {name: self._backend.download(view) for name, view in self._moment_views().items()}
+        views = self._moment_views().items()
+        return dict(self._copied) or {name: self._backend.download(view) for name, view in views}
 
     def load_moments(self, model: Module, moments: Mapping[str, NDArray[Any]]) -> None:
         self.attach(model)

@@ -20,6 +20,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from numbaformer.errors import Error, InputError
+from numbaformer.machine import processor_quota
 
 Value = TypeVar("Value")
 
@@ -54,9 +55,6 @@ class Ranks:
     def threads(self) -> int | None:
         """This rank's share of its host, if it must share."""
         return None
-
-    def claim_gpu(self) -> None:
-        """Leave this rank one GPU of its own to see. The driver must not have started."""
 
     def describe(self) -> list[str]:
         return []
@@ -106,14 +104,7 @@ class MpiRanks(Ranks):
         return total
 
     def threads(self) -> int:
-        from numbaformer.kernels.cpu.launch import quota
-
-        return share_of_host(self._neighbours, self.host_rank, quota())
-
-    def claim_gpu(self) -> None:
-        visible = os.environ.get("CUDA_VISIBLE_DEVICES")
-        names = [str(self.host_rank)] if visible is None else visible.split(",")
-        os.environ["CUDA_VISIBLE_DEVICES"] = names[self.host_rank % len(names)]
+        return share_of_host(self._neighbours, self.host_rank, processor_quota())
 
     def describe(self) -> list[str]:
         hosts = len({seat.host for seat in self._seats})

@@ -11,8 +11,8 @@ from typing import Any
 from safetensors import SafetensorError, safe_open
 from safetensors.numpy import load_file, save
 
-from numbaformer.core.files import write_whole
 from numbaformer.errors import InputError
+from numbaformer.files import write_whole
 from numbaformer.training.trainer import Trainer
 
 WEIGHTS, CHECKPOINT, HISTORY = "model.safetensors", "checkpoint.safetensors", "history.jsonl"
@@ -35,10 +35,22 @@ class Standing:
 
 def save_checkpoint(folder: Path, trainer: Trainer, standing: Standing) -> None:
     """The history reaches the disk first, so that it is never behind the checkpoint."""
-    for name in (HISTORY, TIMES):
+    for name in (HISTORY, TIMES) if standing.step else ():
         with (folder / name).open("ab") as file:
             os.fsync(file.fileno())
     write_whole(folder / CHECKPOINT, save(trainer.state(), {"standing": json.dumps(asdict(standing))}))
+
+
+def is_untrained(folder: Path) -> bool:
+    """Whether there is a checkpoint of ours from before the first step."""
+    with suppress(OSError, SafetensorError, KeyError, TypeError, ValueError):
+        return _standing(folder / CHECKPOINT).step == 0
+    return False
+
+
+def _standing(path: Path) -> Standing:
+    with safe_open(path, "numpy") as file:
+        return Standing(**json.loads(file.metadata()["standing"]))
 
 
 def load_checkpoint(folder: Path, trainer: Trainer, data_digest: str) -> Standing:
@@ -47,9 +59,7 @@ def load_checkpoint(folder: Path, trainer: Trainer, data_digest: str) -> Standin
     if not path.exists():
         return Standing(data_digest)
     try:
-        with safe_open(path, "numpy") as file:
-            standing = Standing(**json.loads(file.metadata()["standing"]))
-        state = load_file(path)
+        standing, state = _standing(path), load_file(path)
     except (SafetensorError, KeyError, TypeError, ValueError) as error:
         raise InputError(f"{path} is damaged: {error}") from None
     if standing.data_digest != data_digest:

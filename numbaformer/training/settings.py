@@ -1,7 +1,6 @@
 """The settings of a training run. Each is a command-line option, a Python keyword and a TOML key."""
 
 import difflib
-import json
 import math
 import os
 import tomllib
@@ -11,8 +10,8 @@ from numbers import Integral, Real
 from pathlib import Path
 from typing import Any, Self
 
-from numbaformer.core.files import write_whole
 from numbaformer.errors import InputError
+from numbaformer.files import write_whole
 
 BUDGETS = ("epochs", "steps", "minutes")
 _ALTERNATIVES = (BUDGETS, ("batch_size", "batch_tokens"))
@@ -87,6 +86,7 @@ class Settings:
     columns: str | None = _text()
     header: bool | None = _flag()
     encoding: str | None = _text()
+    exact_labels: bool | None = _flag()
 
     def __post_init__(self) -> None:
         if isinstance(self.columns, list | tuple):
@@ -132,16 +132,14 @@ def read_toml(path: str | os.PathLike[str]) -> dict[str, Any]:
         table = tomllib.loads(Path(path).read_text(encoding="utf-8-sig"))
     except OSError as error:
         raise InputError(f"cannot read {path}: {error.strerror}") from None
-    except ValueError as error:
+    except (ValueError, RecursionError) as error:
         raise InputError(f"{path} is not valid TOML in UTF-8: {error}") from None
     return {name.replace("-", "_"): value for name, value in table.items()}
 
 
 def write_toml(path: Path, values: Mapping[str, Any]) -> None:
-    """Write the values that are not None. JSON spells scalars and lists as TOML does."""
-    lines = [
-        f"{name.rstrip('_')} = {json.dumps(v, ensure_ascii=False)}\n"
-        for name, v in values.items()
-        if v is not None
-    ]
-    write_whole(path, "".join(lines).encode(errors="replace"))
+    """Write the values that are not None."""
+    import tomli_w
+
+    table = {name.rstrip("_"): value for name, value in values.items() if value is not None}
+    write_whole(path, tomli_w.dumps(table).encode(errors="replace"))

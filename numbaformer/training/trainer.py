@@ -8,11 +8,11 @@ import numpy as np
 from numpy.typing import NDArray
 
 from numbaformer.core.layout import Sequences
-from numbaformer.core.memory import check_fits
 from numbaformer.core.run import Run, Training, trainable_precision
 from numbaformer.core.tensor import Loss
 from numbaformer.errors import InputError
 from numbaformer.kernels import get_backend
+from numbaformer.machine import check_fits
 from numbaformer.models import Model, Seq2Seq
 from numbaformer.models.sizes import tape_bytes
 from numbaformer.training.optimiser import AdamW
@@ -41,6 +41,12 @@ class Trainer:
         self.clip_norm, self.label_smoothing, self.seed = clip_norm, label_smoothing, seed
         optimiser.attach(model)
         self._tape_bytes = tape_bytes(model) if self.backend.device == "cpu" else 0  # a GPU refuses by itself
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**vars(self), "backend": (self.backend.device, self.backend.precision)}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state, backend=get_backend(*state["backend"]))
 
     def step(self, inputs: Sequences, targets: Any = None) -> Loss:
         """One update. Returns the mean loss from before it; only `float(loss)` waits for the device."""

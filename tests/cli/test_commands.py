@@ -16,8 +16,8 @@ import pytest
 import numbaformer as nf
 from numbaformer.cli import main
 from numbaformer.cli.train import train
+from numbaformer.data import lines
 from numbaformer.tasks.translate import Translate
-from numbaformer.text import stream
 from numbaformer.text.grammar import sentence_pairs
 from numbaformer.training.settings import Settings, read_toml
 
@@ -104,7 +104,7 @@ def test_a_line_is_answered_before_the_next_arrives(workplace):
 def test_a_long_file_is_read_in_blocks_with_the_same_samples_and_line_numbers(run, monkeypatch):
     text = "".join(f"{english}\n" for english, _ in PAIRS[:30])
     whole = run("predict model --temperature 2", stdin=text)[1]
-    monkeypatch.setattr(stream, "_BLOCK", 64)
+    monkeypatch.setattr(lines, "BLOCK", 64)
     status, output, errors = run("predict model --temperature 2", stdin=text + "x " * 2000)
     assert (status, output) == (1, whole)
     assert "too long to translate: line 31" in errors

@@ -4,7 +4,6 @@ import pytest
 
 from numbaformer.errors import InputError
 from numbaformer.kernels import get_backend
-from numbaformer.kernels.cpu.launch import quota
 
 PRELUDE = """
 import numba
@@ -70,29 +69,11 @@ assert TEAM.size == 2 and digests(run_every_kernel()) == expected
     python(PRELUDE + code, NUMBA_NUM_THREADS=2, NUMBA_THREADING_LAYER=layer)
 
 
-@pytest.mark.parametrize(
-    ("files", "expected"),
-    [
-        ({"cpu.max": "250000 100000\n"}, 3),
-        ({"cpu.max": "50000 100000\n"}, 1),
-        ({"cpu.max": "max 100000\n"}, None),
-        ({"cpu/cpu.cfs_quota_us": "200000\n", "cpu/cpu.cfs_period_us": "100000\n"}, 2),
-        ({"cpu/cpu.cfs_quota_us": "-1\n", "cpu/cpu.cfs_period_us": "100000\n"}, None),
-        ({}, None),
-    ],
-)
-def test_a_container_quota_is_read_in_whole_processors(tmp_path, files, expected):
-    (tmp_path / "cpu").mkdir()
-    for name, text in files.items():
-        (tmp_path / name).write_text(text)
-    assert quota(tmp_path) == expected
-
-
 def test_the_default_thread_count_follows_the_quota_unless_the_user_names_one(monkeypatch):
     from numbaformer.kernels.cpu import launch
 
     monkeypatch.setattr(launch.numba.config, "NUMBA_NUM_THREADS", 8)
-    monkeypatch.setattr(launch, "quota", lambda: 3)
+    monkeypatch.setattr(launch, "processor_quota", lambda: 3)
     monkeypatch.delenv("NUMBA_NUM_THREADS", raising=False)
     assert launch.Team().size == 3
     monkeypatch.setenv("NUMBA_NUM_THREADS", "8")

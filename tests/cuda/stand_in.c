@@ -12,7 +12,7 @@
 static __thread CUcontext current;
 static struct { void *to; const void *from; size_t size; } copies[64];
 static long queued, landed;
-unsigned launch_shape[7], launch_size, shared_limit;
+unsigned launch_shape[7], launch_size, shared_limit, opened;
 char launch_arguments[4096];
 
 static CUresult land(long count) {
@@ -22,7 +22,8 @@ static CUresult land(long count) {
 
 CUresult cuInit(unsigned flags) { NEED(flags == 0); return CUDA_SUCCESS; }
 CUresult cuDriverGetVersion(int *version) { *version = CUDA_VERSION; return CUDA_SUCCESS; }
-CUresult cuDeviceGet(CUdevice *device, int ordinal) { *device = ordinal + 5; return CUDA_SUCCESS; }
+CUresult cuDeviceGetCount(int *count) { *count = 3; return CUDA_SUCCESS; }
+CUresult cuDeviceGet(CUdevice *device, int ordinal) { opened = ordinal; *device = 5; return CUDA_SUCCESS; }
 CUresult cuDeviceGetName(char *name, int size, CUdevice device) {
     NEED(device == 5); strncpy(name, "Stand-in", size); return CUDA_SUCCESS;
 }

@@ -11,7 +11,8 @@ import numpy as np
 import pytest
 
 from numbaformer import DeviceError
-from numbaformer.kernels.cuda import driver
+from numbaformer.kernels import cuda
+from numbaformer.kernels.cuda import driver, program
 from numbaformer.kernels.cuda.epilogue import elementwise_kernel
 from numbaformer.kernels.cuda.program import Variant, ptx_of
 
@@ -57,3 +58,17 @@ def test_failures_become_errors_that_name_the_call(library):
         gpu.allocate(1 << 40)
     with pytest.raises(DeviceError, match="failed in cuLaunchKernel: a reason"):
         gpu.launch(None, (1, 1, 1), 32, 0, b"")
+
+
+@pytest.mark.parametrize(("rank", "ordinal"), [(0, 0), (2, 2), (4, 1)])
+def test_each_rank_of_a_host_opens_its_own_gpu_by_ordinal(library, rank, ordinal, monkeypatch):
+    monkeypatch.setattr(cuda, "_ordinal", 0)
+    cuda.choose_gpu(rank)
+    cuda._memory.__wrapped__()
+    assert ctypes.c_uint.in_dll(library, "opened").value == ordinal
+
+
+def test_cached_ptx_is_not_used_with_another_compiler(monkeypatch):
+    before = program._source_digest.__wrapped__()
+    monkeypatch.setattr("numba.cuda.cudadrv.nvvm.NVVM.get_version", lambda _: (1, 0))
+    assert program._source_digest.__wrapped__() != before

@@ -8,10 +8,12 @@ from pathlib import Path
 
 import numpy as np
 import onnx
+import onnxruntime
 import pytest
 
 import numbaformer as nf
 from numbaformer.export import ExportError, generation, to_onnx
+from numbaformer.text.words import without_word_cuts
 from tests.export.conftest import PAIRS
 from tests.export.models import Graph
 from tests.pretrained.checkpoints import make
@@ -112,3 +114,31 @@ def test_an_export_predicts_without_numba_and_the_example_without_numbaformer(pi
         )
         assert done.stdout.splitlines() == pipes["translate"].predict(TEXTS)
         assert absent not in {line.split("|")[-1].strip() for line in done.stderr.splitlines()}
+
+
+def test_int8_needs_no_session_option_and_has_a_scale_for_each_token(tmp_path):
+    """Equal weights and equal activations make the largest sums, which overflow 16 bits on AVX2."""
+    layer = nf.nn.Linear(64, 8, np.random.default_rng(0))
+    layer.weight.assign(np.ones((8, 64)))
+    to_onnx(layer, tmp_path, int8=True, input_width=64)
+    rows = np.float32([0.01, 100])[:, None, None] * np.ones((2, 3, 64), np.float32)
+    session = onnxruntime.InferenceSession(tmp_path / "model.onnx")
+    [found] = session.run(None, {"inputs_embeds": rows, "attention_mask": np.ones((2, 3), np.int64)})
+    assert found[:, 0, 0] == pytest.approx([0.64, 6400], rel=1e-4)
+
+
+@pytest.mark.parametrize("opset", [18, 23])
+def test_an_int8_encoders_result_is_the_same_alone_and_in_a_padded_batch(opset, tmp_path):
+    make(tmp_path / "in", "Bert", "Model")
+    to_onnx(nf.load(tmp_path / "in"), tmp_path / "out", opset, int8=True)
+    pipe, texts = nf.load(tmp_path / "out"), [text for text, _ in PAIRS[:100]]
+    np.testing.assert_allclose(pipe.embed(texts), [pipe.embed([text])[0] for text in texts], atol=1e-5)
+    assert onnx.load(tmp_path / "out/model.onnx").opset_import[0].version == opset
+
+
+def test_a_tokenizer_file_that_gives_other_ids_leaves_no_folder(pipes, tmp_path, monkeypatch):
+    bare = without_word_cuts(pipes["tag"].tokenizer).to_json()
+    monkeypatch.setattr(type(pipes["tag"].tokenizer), "to_json", lambda _: bare)
+    with pytest.raises(ExportError, match=r"tokenizer\.json gives"):
+        to_onnx(pipes["tag"], tmp_path / "out")
+    assert not list(tmp_path.iterdir())

@@ -51,6 +51,8 @@ def test_a_pipeline_describes_itself(tmp_path):
         def generation(self):
             return None
 
+        pooling = generation
+
         def describe_export(self, folder, engine):
             for name in ("config.json", "tokenizer.json"):
                 (folder / name).write_text("its own")

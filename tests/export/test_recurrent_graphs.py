@@ -65,6 +65,6 @@ def test_the_generating_graph_writes_what_predict_does_and_exporting_is_quiet(ta
     ids, steps = pipe.tokenizer.encode(PAIRS[0][0]), 40 if task == "lm" else 9
     outputs = graph(input_ids=[ids], attention_mask=np.ones((1, len(ids)), np.int64), max_new_tokens=steps)
     given = ([ids], None) if task == "lm" else ([[pipe.tokenizer.start_id]], [ids])
-    (native,) = generate(NativeEngine(pipe.model), *given, limits=steps, end=pipe.generation().end)
+    (native,) = generate(NativeEngine(pipe.model), *given, limits=steps, end=pipe.generation().ends)
     assert outputs["sequences"][0, len(given[0][0]) :].tolist()[: len(native.tokens)] == native.tokens
     assert len(native.tokens) == steps

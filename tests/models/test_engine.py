@@ -32,10 +32,12 @@ class Uncached:
         ]
         return self
 
-    def candidates(self, count, among):
+    def logits(self):
         run = nf.Run(self.model.device)
-        logits = [self.model(*(run.tokens([ids]) for ids in row)).numpy()[-1] for row in self.rows]
-        return best_candidates(np.array(logits)[slice(None) if among is None else among], count)
+        return np.array([self.model(*(run.tokens([ids]) for ids in row)).numpy()[-1] for row in self.rows])
+
+    def candidates(self, count, among):
+        return best_candidates(self.logits()[slice(None) if among is None else among], count)
 
     def advance(self, parents, tokens):
         rows = [self.rows[parent] for parent in parents]

@@ -133,7 +133,7 @@ def test_the_tokens_are_those_that_predict_reads(untrained, task, text, tokens):
         ("lm", ["a\udcff"], "character 2 of the text is not valid"),
         ("lm", ["I", "我"], "only a translator takes a target"),
         ("classify", ["I"], "takes a pair"),
-        ("tag", ["." * 15], "reads 20 tokens at once"),
+        ("tag", ["." * 15], "32 tokens, but the model reads at most 20"),
     ],
 )
 def test_what_cannot_be_inspected_is_refused(untrained, task, arguments, cause):

@@ -81,7 +81,7 @@ class EmulatedDriver:
         if shared_bytes > function.shared_bytes:
             raise KernelError(f"{program.name} was loaded for {function.shared_bytes} bytes of shared memory")
         size = program.sizes["param"]
-        if not size <= len(arguments) <= size + -size % 8:
+        if len(arguments) != size:
             raise KernelError(f"{program.name} takes {size} bytes of arguments, not {len(arguments)}")
         self.log.append(("launch", (function, grid, threads, shared_bytes, arguments)))
         self._memory.enter_module(function.variables)

@@ -1,21 +1,19 @@
 """What planning reads, says and keeps, with no training."""
 
 import errno
-import json
 import os
 import threading
 import tracemalloc
 import unicodedata
-from pathlib import Path
 from types import SimpleNamespace
 
 import numpy as np
 import pytest
 
-import numbaformer as nf
 from numbaformer import InputError
-from numbaformer.tasks import cache, get_task, mlm, planner
-from numbaformer.text import lines, packing, spool, tables
+from numbaformer.data import cache, lines, spool, table
+from numbaformer.tasks import get_task, mlm, planner
+from numbaformer.text import packing
 from numbaformer.text.grammar import sentence_pairs
 from numbaformer.text.tokenizer import Tokenizer
 from numbaformer.training.display import Display
@@ -99,7 +97,7 @@ def test_a_stale_or_damaged_cache_is_made_again(fault, corpus):
             "empty": b"",
         }
         (folder / cache.CACHE).write_bytes(damaged[fault])
-    (folder / f"{cache.CACHE}.1.partial").write_bytes(b"left by a kill")
+    (folder / ".numbaformer-99999999-0123abcd.partial").write_bytes(b"left by a kill")
     assert identity(plan("translate", corpus, folder)) == identity(plan("translate", corpus))
     assert os.listdir(folder) == [cache.CACHE]
 
@@ -114,7 +112,7 @@ def test_a_failed_plan_and_a_full_disk_leave_no_file(corpus, monkeypatch):
         plan("translate", corpus, folder, max_length=2)
     assert os.listdir(corpus.parent) == [corpus.name]
     monkeypatch.setattr(cache.Writer, "_parts", fill)
-    with pytest.raises(InputError, match=r"run: No space left"):
+    with pytest.raises(InputError, match=r"corpus.cache: No space left"):
         plan("translate", corpus, folder)
     assert os.listdir(folder) == []
 
@@ -128,7 +126,7 @@ def test_a_pipe_is_read_once(corpus):
 
 @pytest.mark.parametrize("task", CACHED)
 def test_the_digest_is_that_of_the_examples_one_by_one(task, corpus, monkeypatch):
-    monkeypatch.setattr("numbaformer.training.packed._HASHED_AT_ONCE", 7)
+    monkeypatch.setattr("numbaformer.data.packed._HASHED_AT_ONCE", 7)
     train = plan(task, corpus, max_length=16).train
     listed = Examples(
         list(train.inputs), train.targets and list(train.targets), train.predictions, train.tokens
@@ -140,7 +138,7 @@ def test_the_digest_is_that_of_the_examples_one_by_one(task, corpus, monkeypatch
 def test_memory_does_not_follow_the_size_of_the_corpus(task, corpus, monkeypatch):
     for module in (lines, cache):
         monkeypatch.setattr(module, "BLOCK", 4096)
-    monkeypatch.setattr(tables, "_HEAD", 50)
+    monkeypatch.setattr(table, "_HEAD", 50)
     monkeypatch.setattr(planner, "_SAMPLE", 4000)
     monkeypatch.setattr(mlm, "_DRAWN_WHOLE", 0)
     monkeypatch.setattr("numbaformer.tasks.lm._STRETCH", 2000)
@@ -217,14 +215,14 @@ class Listener:
 
 @pytest.mark.parametrize("task", ACCENTED)
 def test_decomposed_accents_train_and_predict_as_composed_ones(task, tmp_path, monkeypatch):
-    monkeypatch.setattr("numbaformer.search.generate", lambda engine, *ids, **_: engine.listen(ids))
+    monkeypatch.setattr("numbaformer.tasks.lm.generate", lambda engine, *ids, **_: engine.listen(ids))
     monkeypatch.setattr("numbaformer.tasks.translate.generate", lambda engine, *ids, **_: engine.listen(ids))
     found = []
     for form in ("NFC", "NFD"):
         (tmp_path / "data").write_text(unicodedata.normalize(form, ACCENTED[task] * 6), "utf-8")
         made = plan(task, tmp_path / "data")
         with pytest.raises(InterruptedError) as heard:
-            made.task.predict(Listener(), [unicodedata.normalize(form, "Zoë läuft [MASK]")])
+            made.task.predict(Listener(), [unicodedata.normalize(form, "Zoë läuft [MASK]")], [1])
         found.append((identity(made), made.task.describe(), str(heard.value)))
     assert found[0] == found[1]
 
@@ -236,31 +234,11 @@ def test_an_entitys_offsets_are_in_the_text_as_it_was_typed(tmp_path):
         logits=lambda _, chosen: np.tile(np.float32([0, 1, 0]), (chosen.sum(), 1)),
         each=lambda work, batches: list(map(work, batches)),
     )
-    found = task.predict(always_b, [text])[0]["prediction"]
+    found = task.predict(always_b, [text], [1])[0]["prediction"]
     assert [(each["text"], each["start"], each["end"]) for each in found] == [
         (text[:4], 0, 4),
         (text[5:], 5, 11),
     ]
-
-
-def test_a_run_from_before_accents_were_composed_keeps_its_ids(tmp_path):
-    rows = [(unicodedata.normalize("NFD", "Zoë läuft"), "über")] * 6
-    made = plan("translate", rows, tmp_path)
-    (tmp_path / "checkpoint.safetensors").touch()
-    for described, text in ((made.task.describe(), "Zoë läuft"), ({"task": "translate"}, rows[0][0])):
-        (tmp_path / "config.json").write_text(json.dumps(described))
-        resumed = plan("translate", rows, tmp_path)
-        assert resumed.task.tokenizer.decode(resumed.train.inputs[0]) == text
-        assert resumed.task.spelled(rows[0][0]) == text
-
-
-def test_a_model_from_before_accents_were_composed_reads_them_as_it_did(tmp_path):
-    old, text = (
-        nf.load(Path(__file__).parents[1] / "compatibility/format1/translate"),
-        unicodedata.normalize("NFD", "Zoë"),
-    )
-    old.save(tmp_path)
-    assert old.task.spelled(text) == nf.load(tmp_path).task.spelled(text) == text
 
 
 @pytest.mark.parametrize(
@@ -284,7 +262,7 @@ def test_a_model_from_before_accents_were_composed_reads_them_as_it_did(tmp_path
             "tag",
             "d.txt",
             "A B-per\nL I-per\n\nR B-loc\nP B-loc\n",
-            "2 training sentences from d.txt. Columns: 1, the last. Entities: loc (2), per (1).",
+            "2 training sentences from d.txt. Columns: 1, 2. Entities: loc (2), per (1).",
         ),
         ("lm", "d.txt", "one two\n\nthree\n", "3 training lines from d.txt."),
         ("mlm", "d.csv", "id,text\n1,one\n2,two\n", "2 training lines from d.csv. Columns: text."),

@@ -97,3 +97,13 @@ def test_fine_tuning_a_checkpoint_lowers_its_loss(run, family, head, tmp_path):
     assert (
         nf.load(tmp_path / "run").evaluate(text)["loss"] < nf.load(tmp_path / "in").evaluate(text)["loss"] / 2
     )
+
+
+@pytest.mark.parametrize("ending", ["<|endoftext|>\n", "\n<|endoftext|>\n"])
+@pytest.mark.parametrize("tuned", [False, True])
+def test_an_end_token_at_a_lines_end_teaches_the_model_to_stop(ending, tuned, tmp_path):
+    (tmp_path / "text.txt").write_text(f"Motto: soup.{ending}" * 300)
+    make(tmp_path / "in", "GPT2", "LMHeadModel")
+    start = {"from_": tmp_path / "in", "lr": 1e-2} if tuned else {"layers": 1, "width": 32}
+    nf.train("lm", tmp_path / "text.txt", out=tmp_path / "run", steps=120, progress=False, **start)
+    assert nf.load(tmp_path / "run").predict(["Motto:"])[0].rstrip() == " soup."

@@ -1,13 +1,21 @@
+import json
+import re
+from pathlib import Path
+
 import numpy as np
 import pytest
+import transformers
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from seqeval import metrics
 
 import numbaformer as nf
+from numbaformer.data.tags import entity_spans, of_words
 from numbaformer.tasks.metrics import entity_scores
 from numbaformer.tasks.tag import Tag
 from numbaformer.text.tokenizer import Tokenizer
+from numbaformer.text.words import without_word_cuts
+from tests.pretrained.checkpoints import make
 
 NAMES = {"Ada Lovelace": "PER", "Noether": "PER", "New York": "LOC", "北 京": "LOC", "St.Ives": "LOC"}
 
@@ -79,6 +87,68 @@ def test_each_word_is_read_once_at_its_first_token_in_a_window_that_fits(words, 
 )
 def test_the_scores_equal_seqevals(pairs):
     truth, found = ([[pair[side] for pair in sentence] for sentence in pairs] for side in (0, 1))
-    scores = entity_scores(truth, found)
+    marked = (
+        [entity_spans(of_words(["word"] * len(tags), tags)[1]) for tags in side] for side in (truth, found)
+    )
+    scores = entity_scores(*marked)
     for name in ("f1", "precision", "recall"):
         assert scores[name] == pytest.approx(100 * getattr(metrics, f"{name}_score")(truth, found))
+
+
+def test_korean_names_are_found_without_their_particles_and_evaluate_agrees_with_predict(tmp_path):
+    data = Path(__file__).parents[1] / "cases/korean.conll"
+    pipe = nf.train("tag", data, out=tmp_path, steps=150, layers=1, progress=False)
+    [found] = pipe.predict(["지영만 어제 부산에서 걸었다."])
+    assert [(each["text"], each["type"]) for each in found] == [("지영", "PER"), ("부산", "LOC")]
+    assert pipe.evaluate(data)["f1"] == 100
+
+
+@pytest.mark.parametrize(
+    ("marked", "raw"),
+    [
+        ("<Helsingi>ssä asuu <Matti>", None),
+        ("<ยูน>ไป<กรุงเทพ>เมื่อวาน", None),
+        ("<דנה> גרה ב <לונדון>", "דנה גרה בלונדון"),
+        ("<민수>는 <서울>에서 산다", None),
+    ],
+)
+def test_predict_can_find_what_the_data_marks_inside_a_word(marked, raw, tmp_path):
+    names, text = re.findall("<(.*?)>", marked), re.sub("[<>]", "", marked)
+    row = {"text": text, "spans": [[text.index(name), text.index(name) + len(name), "X"] for name in names]}
+    pipe = nf.train("tag", [row] * 20, out=tmp_path / "run", steps=200, layers=2, width=32, progress=False)
+    nf.export.to_onnx(pipe, tmp_path / "onnx")
+    assert [each["text"] for each in nf.load(tmp_path / "onnx").predict([raw or text])[0]] == names
+    assert pipe.tokenizer.encode(raw or text, special_tokens=False) == pipe.task.own_ids(raw or text)
+
+
+PIECES = [*"ab@#_'’s.,:/ \t\u00a0北京한ก😀\ufe0fé", "e\u0301", "https://", "'re", "[SEP]", "</s>", "ssä", "ב"]
+RULES = [{"groups_posts": True}, {}, {"unspaced": "北京한ก", "prefixes": "בa", "suffixes": ["ssä", "s"]}]
+
+
+@pytest.mark.parametrize("rule", RULES, ids=["stored", "usual", "learned"])
+@pytest.mark.parametrize("family", ["own", "characters", "Bert", "Roberta"])
+def test_a_taggers_tokenizer_file_gives_a_whole_text_the_ids_of_its_words(rule, family, tmp_path):
+    if family in ("Bert", "Roberta"):
+        make(tmp_path, family, "Model")
+        tokenizer = nf.load(tmp_path).tokenizer
+    else:
+        tokenizer = Tokenizer.learn(
+            [" ab a北京 北京, 's"] * 3, 400, characters=family != "own", framing="encoder"
+        )
+    task, random = Tag(tokenizer, 64, ["O", "B-x"], rule), np.random.default_rng(0)
+    texts = ["".join(random.choice(PIECES, random.integers(9))) for _ in range(1500)]
+    found = Tokenizer(json.loads(task.tokenizer.to_json())).encode_batch(texts, special_tokens=False)
+    assert {text: task.own_ids(text) for text in texts} == dict(zip(texts, found, strict=True))
+    assert without_word_cuts(task.tokenizer).encode_batch(texts) == tokenizer.encode_batch(texts)
+
+
+def test_transformers_gets_a_tuned_robertas_native_ids_and_tags(tmp_path):
+    make(tmp_path / "in", "Roberta", "Model")
+    pipe = nf.train(
+        "tag", list(sentences(20)), out=tmp_path / "run", from_=tmp_path / "in", steps=2, progress=False
+    )
+    pipe.to_transformers(tmp_path / "out")
+    text = "a,a's (Ada)"
+    ids = transformers.AutoTokenizer.from_pretrained(tmp_path / "out")(text)["input_ids"]
+    assert ids == pipe.inspect(text).ids
+    assert nf.load(tmp_path / "out").predict([text]) == pipe.predict([text])

@@ -68,3 +68,11 @@ def test_bleu_is_high_for_a_near_miss_in_any_script(translation, reference, word
     scores = score([translation], [reference])
     assert 60 < scores["bleu"] < 100
     assert f"tok:{words}" in scores["signature"]
+
+
+@pytest.mark.parametrize(
+    ("source", "language"),
+    [("We work.", "en"), ("Am 3. Mai arbeiten wir.", "de"), ("We work. You sing.", None)],
+)
+def test_lines_are_cut_into_sentences_as_the_training_sources_were(source, language):
+    assert plan([(source, "工作")] * 20).task.sentence_language == language

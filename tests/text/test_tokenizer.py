@@ -96,3 +96,9 @@ def test_a_file_that_is_no_tokenizer_is_refused(tmp_path):
     (tmp_path / "vocab.txt").write_text("a\nb\n", encoding="utf-8")
     with pytest.raises(InputError, match=r"vocab\.txt is not a tokenizer"):
         Tokenizer.load(tmp_path / "vocab.txt")
+
+
+def test_the_file_alone_composes_accents(saved):
+    library = tokenizers.Tokenizer.from_file(str(saved))
+    library = library.compile() if hasattr(library, "compile") else library
+    assert library.encode("cafe\u0301").ids == library.encode("café").ids

@@ -15,7 +15,7 @@ from safetensors.numpy import load_file
 
 import numbaformer as nf
 from numbaformer.training.parallel import own_rows
-from numbaformer.training.ranks import MpiRanks, share_of_host
+from numbaformer.training.ranks import share_of_host
 from tests.training.job import OPTIONS, classify
 from tests.training.test_fit import PAIRS, history, train
 from tests.training.test_survival import assert_same_run
@@ -166,10 +166,3 @@ def test_rows_are_split_by_their_tokens_and_each_has_one_owner(tokens, size, bou
 def test_a_hosts_processors_are_divided_within_its_pinning_and_its_quota(processors, quota, threads):
     sets = [frozenset(each) for each in processors]
     assert [share_of_host(sets, index, quota) for index in range(len(sets))] == threads
-
-
-@pytest.mark.parametrize(("visible", "claimed"), [(None, "1"), ("4,6,7", "6"), ("3", "3")])
-def test_each_rank_of_a_host_takes_its_own_gpu(visible, claimed, monkeypatch):
-    monkeypatch.setattr(os, "environ", {} if visible is None else {"CUDA_VISIBLE_DEVICES": visible})
-    MpiRanks.claim_gpu(SimpleNamespace(host_rank=1))
-    assert os.environ["CUDA_VISIBLE_DEVICES"] == claimed

@@ -8,7 +8,7 @@ import pytest
 
 import numbaformer as nf
 from bench.workloads import Workload
-from numbaformer.core import memory
+from numbaformer import machine
 from numbaformer.kernels.cpu import buffers
 from numbaformer.kernels.pool import Pool
 from numbaformer.models.sizes import tape_bytes, weight_bytes
@@ -20,8 +20,9 @@ NEEDS = r"needs at least [\d.,]+ [MG]B, but the machine has 70 MB"
 
 @pytest.fixture(autouse=True)
 def _container(tmp_path, monkeypatch):
-    (tmp_path / "memory.max").write_text("70000000\n")
-    monkeypatch.setattr(memory, "_GROUPS", tmp_path)
+    (tmp_path / "sys/fs/cgroup").mkdir(parents=True)
+    (tmp_path / "sys/fs/cgroup/memory.max").write_text("70000000\n")
+    monkeypatch.setattr(machine, "_ROOT", tmp_path)
 
 
 @pytest.mark.parametrize(
@@ -34,7 +35,7 @@ def test_a_run_is_refused_before_anything_is_written(options, advice, tmp_path):
     assert not (tmp_path / "large" / "run.toml").exists()
 
 
-@pytest.mark.parametrize("change", [{"encoder_layers": 10_000}, {"max_length": 2_000_000}])
+@pytest.mark.parametrize("change", [{"ffn_width": 1_000_000}, {"max_length": 1_000_000, "width": 64}])
 def test_a_model_is_refused_before_it_is_loaded(change, tmp_path):
     train(tmp_path / "run", steps=1)
     description = json.loads((path := tmp_path / "run" / "config.json").read_bytes())

@@ -183,7 +183,13 @@ def test_a_checkpoint_follows_its_records_to_the_disk_and_is_there_before_it_is_
 
     monkeypatch.setattr(os, "fsync", note)
     train(tmp_path, steps=1)
-    assert synced[-4:] == ["history.jsonl", "times.jsonl", "checkpoint.safetensors.partial", tmp_path.name]
+    history, times, draft, folder = synced[-4:]
+    assert (history, times, Path(draft).suffix, folder) == (
+        "history.jsonl",
+        "times.jsonl",
+        ".partial",
+        tmp_path.name,
+    )
 
 
 def test_a_second_signal_takes_effect_at_once(tmp_path, monkeypatch):

@@ -5,15 +5,13 @@ the tasks of every kernel, so no kernel pays for compiling `parallel=True`, and 
 """
 
 import ctypes
-import math
 import os
 import struct
 import threading
 import time
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from functools import cached_property
-from pathlib import Path
 from typing import Any, Generic, TypeVar
 
 import llvmlite.binding
@@ -28,6 +26,7 @@ from numbaformer.kernels.cpu.jit import machine_code
 from numbaformer.kernels.cpu.job import add_to, address_of, job_type, poll, run_task, writer
 from numbaformer.kernels.cpu.pointer import CHECKED, LINE, PointerType
 from numbaformer.kernels.cpu.primitive import Emitter, Value, primitive
+from numbaformer.machine import processor_quota
 
 Job = TypeVar("Job", bound=tuple[Any, ...])
 
@@ -37,6 +36,10 @@ _HEADER = struct.Struct("q" * _JOB)
 _COUNTER_PITCH = 16  # words, so that no two counters share a pair of cache lines
 _FINISHED, _COUNTERS = 256 - _COUNTER_PITCH, 256
 _WORDS = types.CPointer(types.int64)
+
+# How long an idle thread spins before it sleeps: long enough to bridge the Python between two launches.
+# OpenMP's own 300,000 turns would hold a core for milliseconds while another process waits for it.
+_SPINS = 1500
 
 GRAIN = 1 << 14  # elements of light work that are worth a task
 
@@ -69,16 +72,6 @@ def _work(identity: Any, _sizes: Any, _steps: Any, plan: Any) -> None:
         while finished < tasks:
             finished = poll(plan, _FINISHED)
         plan = _further(plan, plan[_NEXT])
-
-
-def quota(groups: Path = Path("/sys/fs/cgroup")) -> int | None:
-    """How many processors' worth of time a container allows, if this is one and it has a limit."""
-    for names in (["cpu.max"], ["cpu/cpu.cfs_quota_us", "cpu/cpu.cfs_period_us"]):
-        with suppress(OSError, ValueError):
-            allowed, period = (int(word) for name in names for word in (groups / name).read_text().split())
-            if allowed > 0:
-                return math.ceil(allowed / period)
-    return None
 
 
 class Recording:
@@ -136,7 +129,7 @@ class Team:
         self.shared = Desk(numba.config.NUMBA_NUM_THREADS)
         self.seat = _Seat(self.shared)
         if "NUMBA_NUM_THREADS" not in os.environ:
-            self.resize(quota() or self.size)
+            self.resize(processor_quota() or self.size)
         self.listeners: list[Callable[[int, float, Any], None]] = []  # of tasks, seconds and the job
         self._recordings: dict[int, Recording] = {}  # by the Python thread that is making each
         # Numba's pool passes worker w the address `0 + w · 1`, which serves as its number.
@@ -166,7 +159,12 @@ class Team:
     @cached_property
     def _parallel_for(self) -> Any:
         """What `prange` calls, in whichever threading layer Numba chose. Its size is a plan's first word."""
-        numba.get_num_threads()  # starts the layer
+        is_ours = not {"OMP_WAIT_POLICY", "GOMP_SPINCOUNT"} & os.environ.keys()
+        if is_ours:
+            os.environ["GOMP_SPINCOUNT"] = str(_SPINS)
+        numba.get_num_threads()  # starts the layer, and OpenMP reads its settings as it loads
+        if is_ours:
+            del os.environ["GOMP_SPINCOUNT"]
         signature = ctypes.CFUNCTYPE(None, *[ctypes.c_void_p] * 5, *[ctypes.c_size_t] * 2, ctypes.c_int)
         return signature(llvmlite.binding.address_of_symbol("numba_parallel_for"))
 

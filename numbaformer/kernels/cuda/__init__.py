@@ -8,6 +8,14 @@ from numbaformer.kernels.cuda.driver import NvidiaDriver
 from numbaformer.kernels.cuda.memory import Memory
 from numbaformer.kernels.protocol import Backend
 
+_ordinal = 0
+
+
+def choose_gpu(ordinal: int) -> None:
+    """Which of the visible GPUs to open. Hiding the others would come too late after a CUDA-aware MPI."""
+    global _ordinal
+    _ordinal = ordinal
+
 
 def open_backend(precision: str) -> Backend:
     if find_spec("numba_cuda") is None:
@@ -16,11 +24,17 @@ def open_backend(precision: str) -> Backend:
             "or use --device cpu"
         )
     memory = _memory()
-    from numbaformer.kernels.cuda.backend import CudaBackend  # imports numba.cuda
+    try:
+        from numbaformer.kernels.cuda.backend import CudaBackend  # imports numba.cuda
+    except ImportError as error:
+        raise DeviceError(
+            f"the CUDA packages do not work together ({error}): "
+            'run pip install ".[cuda]" in numbaformer\'s folder'
+        ) from error
 
     return CudaBackend(memory, precision)
 
 
 @cache
 def _memory() -> Memory:
-    return Memory(NvidiaDriver())
+    return Memory(NvidiaDriver(_ordinal))

@@ -53,9 +53,9 @@ def _library() -> Any:
 
 
 class NvidiaDriver:
-    """The first GPU that CUDA_VISIBLE_DEVICES leaves visible."""
+    """One of the GPUs that CUDA_VISIBLE_DEVICES leaves visible. Past the last, ordinals go round again."""
 
-    def __init__(self) -> None:
+    def __init__(self, ordinal: int = 0) -> None:
         try:
             self._cuda = _library()
         except OSError:
@@ -67,7 +67,7 @@ class NvidiaDriver:
                 f"the NVIDIA driver found no usable GPU ({self._describe(status)}): "
                 "check nvidia-smi and CUDA_VISIBLE_DEVICES, or use --device cpu"
             )
-        self._open_gpu()
+        self._open_gpu(ordinal)
         self.stream = self._create("cuStreamCreate", 0)
         self._pinned = [
             (self._create("cuMemHostAlloc", c_size_t(_PINNED_BYTES), 0), self._create("cuEventCreate", 2))
@@ -79,11 +79,12 @@ class NvidiaDriver:
         self._launch = self._cuda.cuLaunchKernel
         self._lock = threading.Lock()
 
-    def _open_gpu(self) -> None:
-        version, gpu, major, minor = c_int(), c_int(), c_int(), c_int()
+    def _open_gpu(self, ordinal: int) -> None:
+        version, count, gpu, major, minor = (c_int() for _ in range(5))
         name = ctypes.create_string_buffer(256)
         self.call("cuDriverGetVersion", byref(version))
-        self.call("cuDeviceGet", byref(gpu), 0)
+        self.call("cuDeviceGetCount", byref(count))
+        self.call("cuDeviceGet", byref(gpu), ordinal % max(1, count.value))
         self.call("cuDeviceGetName", name, len(name), gpu)
         self.call("cuDeviceGetAttribute", byref(major), _CAPABILITY_MAJOR, gpu)
         self.call("cuDeviceGetAttribute", byref(minor), _CAPABILITY_MINOR, gpu)

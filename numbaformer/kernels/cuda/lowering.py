@@ -9,6 +9,7 @@ import dataclasses
 import operator
 from collections.abc import Callable, Iterator
 from functools import cache
+from importlib.metadata import distributions
 from types import FunctionType
 from typing import Any, TypeVar, cast
 
@@ -205,3 +206,11 @@ def compile_ptx(
         _teach_function(function)
     ptx, _ = cuda.compile_ptx(kernel, tuple(map(type_of, examples)), cc=target, launch_bounds=bounds)
     return str(ptx)
+
+
+def nvvm_version() -> str:
+    """The compiler's, which decides the version of the PTX, and so the drivers that accept it."""
+    from numba.cuda.cudadrv.nvvm import NVVM
+
+    packages = [f"{each.name} {each.version}" for each in distributions(name="nvidia-nvvm")]
+    return f"{NVVM().get_version()} {NVVM().get_ir_version()} {packages}"

@@ -13,10 +13,11 @@ from typing import Annotated, Any, NamedTuple, TypeAlias, get_type_hints
 
 from numba.misc.appdirs import AppDirs
 
-from numbaformer.errors import DeviceError
+from numbaformer.errors import DeviceError, InputError
+from numbaformer.files import write_whole
 from numbaformer.kernels.cuda.access import Matrix
 from numbaformer.kernels.cuda.driver import entry_name
-from numbaformer.kernels.cuda.lowering import compile_ptx
+from numbaformer.kernels.cuda.lowering import compile_ptx, nvvm_version
 from numbaformer.kernels.cuda.memory import Memory
 from numbaformer.kernels.cuda.threads import BLOCK
 from numbaformer.kernels.cuda.tile import ADDRESS, FLOAT, INT, Tile
@@ -80,7 +81,7 @@ def _format(example: Any) -> str:
 def _source_digest() -> str:
     folder = Path(__file__).parent
     sources = [*sorted(folder.glob("*.py")), folder.parent / "maths.py", folder.parent / "protocol.py"]
-    tools = f"{version('numba')} {version('numba-cuda')}".encode()
+    tools = f"{version('numba')} {version('numba-cuda')} NVVM {nvvm_version()}".encode()
     return hashlib.sha256(b"\0".join([tools, *map(Path.read_bytes, sources)])).hexdigest()[:20]
 
 
@@ -103,11 +104,9 @@ def ptx_of(definition: Definition, variant: Variant, *choices: Any) -> str:
     examples = list(_examples(kernel.function, variant))
     ptx = compile_ptx(kernel.function, examples, target, (kernel.threads, kernel.resident))
     ptx = ptx.replace(entry_name(ptx), definition.__name__)  # for profilers, in place of the mangled name
-    with contextlib.suppress(OSError):  # with nowhere to write, every run compiles
+    with contextlib.suppress(OSError, InputError):  # with nowhere to write, every run compiles
         path.parent.mkdir(parents=True, exist_ok=True)
-        unfinished = path.with_suffix(f".{os.getpid()}")
-        unfinished.write_text(ptx, encoding="utf-8")
-        unfinished.replace(path)
+        write_whole(path, ptx.encode())
     return ptx
 
 

@@ -1,0 +1,1 @@
+"""Users' files to rows, rows to what a task learns from, and token ids to batches."""

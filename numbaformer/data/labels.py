@@ -1,0 +1,190 @@
+"""Which cells are the same label, which are no label, and which are not classes at all."""
+
+import ast
+import json
+import re
+import unicodedata
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Mapping, Sequence
+from contextlib import suppress
+from functools import lru_cache
+from typing import Any
+
+from numbaformer.data.columns import LANGUAGES
+from numbaformer.errors import InputError
+
+MOST_LABELS = 10_000
+
+# What data sets, pandas and spreadsheets write for no value. The doubtful ones are also names of classes.
+_GAP = re.compile(r"[-–—?]+|NaN|nan|<NA>|\\N|#N/A|#[A-Z/0]+[!?]")
+_DOUBTFUL_GAP = re.compile(r"N/?A|n/a|null|NULL")
+_NUMBER = re.compile(r"[-+]?(\d+([.,]\d*)?|\.\d+)(e[-+]?\d+)?", re.IGNORECASE)
+_SCORES = re.compile("score|similarity|relatedness|rating|price|amount|分数|评分", re.IGNORECASE)
+_LONGEST_SCALE = 11  # whole numbers, as from 0 to 10, that may be classes whatever their column is called
+_RARE = 0.05  # of the rows
+_KEEP_THEM = "--exact-labels takes each label just as it is spelled"
+
+
+class Labels:
+    """A model's labels, and the spellings by which data may refer to them."""
+
+    def __init__(self, names: Sequence[str]) -> None:
+        self.names, self._exact = list(names), {name: i for i, name in enumerate(names)}
+        self._by_key = _grouped(names)
+
+    def index(self, spelling: str) -> int | None:
+        if spelling not in self._exact and len(alike := self._by_key.get(label_key(spelling), [])) == 1:
+            spelling = alike[0]
+        return self._exact.get(spelling)
+
+    def check_resumable(self, counts: Mapping[str, int]) -> None:
+        """The ids of a run would not show that a label has been renamed."""
+        values = set(map(_value, counts))
+        for name in (name for name in self.names if _value(name) not in values):
+            raise InputError(f"the run was started with the label {name!r}, so it cannot resume without it")
+
+
+def as_list(cell: str) -> list[Any] | None:
+    """The list that a cell spells, in JSON or as Python or NumPy prints it."""
+    if cell.startswith("[") and cell.endswith("]"):
+        with suppress(ValueError, RecursionError):
+            return list(json.loads(cell))
+        with suppress(ValueError, SyntaxError, RecursionError, MemoryError, TypeError):
+            quoted = re.findall(r""""(?:[^"\\]|\\.)*"|'(?:[^'\\]|\\.)*'""", cell)
+            return list(ast.literal_eval(f"[{','.join(quoted)}]" if re.match(r"\[\s*['\"]", cell) else cell))
+    return None
+
+
+@lru_cache(maxsize=MOST_LABELS)
+def one_label(cell: str) -> str | None:
+    """A list of one is that label, and an empty list is none. Several give None."""
+    labels = as_list(cell)
+    return cell if labels is None else None if labels[1:] else "".join(map(str, labels)).strip()
+
+
+def several_labels(evidence: str, advice: str = "Keep one label in each row") -> InputError:
+    return InputError(
+        f"{evidence}. Several labels a text is multi-label classification, which numbaformer does not have "
+        f"yet. {advice}"
+    )
+
+
+def label_key(label: str) -> str:
+    """Equal for spellings that differ only in letter case, spaces or a final full stop, and for 1 and 1.0."""
+    return _value(re.sub(r"(?<=\w)\.$", "", unicodedata.normalize("NFKC", label).strip().casefold()))
+
+
+def is_whole(key: str) -> bool:
+    return re.fullmatch(r"-?\d{1,18}", key) is not None
+
+
+def is_gap(spelling: str) -> bool:
+    return bool(_GAP.fullmatch(spelling) or _DOUBTFUL_GAP.fullmatch(spelling))
+
+
+def choose_labels(counts: Mapping[str, int], exact: bool | None, merges: list[str]) -> list[str]:
+    """Each label in its commonest spelling: whole numbers in order, and then words. Notes the `merges`.
+
+    With `exact` None, a rare spelling joins a common one, and two common ones are a question for the user.
+    """
+    names = []
+    for spellings in [[each] for each in counts] if exact else _grouped(counts).values():
+        name, *others = sorted(spellings, key=lambda spelling: -counts[spelling])
+        names.append(name)
+        for other in others:
+            is_stray = 2 * counts[other] <= counts[name] and _is_rare(counts[other], counts[name])
+            both = f"{name!r} ({counts[name]:,} times) and {other!r} ({counts[other]:,})"
+            if exact is None and not is_stray and _value(other) != _value(name):
+                raise InputError(
+                    f"the labels {both} may be one label or two: --no-exact-labels merges them, and "
+                    "--exact-labels keeps them apart"
+                )
+            merges.append(f"Merged the labels {both}; --exact-labels keeps them apart.")
+
+    def order(name: str) -> tuple[bool, int, str, str]:
+        key = label_key(name)
+        return not is_whole(key), int(key) if is_whole(key) else 0, key, name
+
+    return sorted(names, key=order)
+
+
+def find_gaps(counts: Mapping[str, int], exact: bool | None) -> set[str]:
+    """The spellings that stand for a missing label."""
+    gaps, rows = set(filter(is_gap, counts)), sum(counts.values())
+    others = counts.keys() - gaps
+    if exact:
+        return set()
+    if len(others) < 2 or not all(any(map(str.isalnum, label)) for label in others):  # such as + and -
+        gaps = {gap for gap in gaps if _GAP.fullmatch(gap) and gap.strip("-–—?")}
+    if all(re.fullmatch("[a-z]{2,3}([-_].*)?", label) for label in others) and others & LANGUAGES:
+        gaps.discard("nan")  # the language code of Southern Min
+    if {"-1", "0", "1", "2"} <= others and others - {"-1"} == set(map(str, range(len(others) - 1))):
+        gaps |= {"-1"} if counts["-1"] < _RARE * rows else set()  # as Hugging Face's datasets mark none
+    for gap in sorted(filter(_DOUBTFUL_GAP.fullmatch, gaps)) if exact is None else ():
+        if not _is_rare(counts[gap], rows):
+            raise InputError(
+                f"{counts[gap]:,} rows have the label {gap!r}, which may mean that they have none: "
+                "--no-exact-labels leaves them out, and --exact-labels makes it a class"
+            )
+    return gaps
+
+
+def check_classes(counts: Mapping[str, int], column: str, exact: bool | None) -> None:
+    """Refuse what a classifier would learn without complaint, and to no purpose."""
+    keys, rows = Counter[str](), sum(counts.values())
+    for spelling, count in counts.items():
+        keys[label_key(spelling)] += count
+    examples = ", ".join(map(repr, list(counts)[:3]))
+    if not exact and len(keys) > 2 and all(map(_NUMBER.fullmatch, keys)):
+        is_scale = len(keys) > _LONGEST_SCALE and _SCORES.search(column)
+        if is_scale or not all(map(is_whole, keys)):
+            raise InputError(
+                f"the labels are {len(keys):,} different numbers, such as {examples:.80}. Predicting a "
+                "number is the task score, which numbaformer does not have yet. If they are classes, "
+                f"{_KEEP_THEM}"
+            )
+    singles = sum(count == 1 for count in keys.values())
+    if len(keys) > MOST_LABELS or (rows >= 20 and singles > 0.9 * rows):
+        raise InputError(
+            f"{rows:,} rows have {len(keys):,} different labels, such as {examples:.80}. They must recur, "
+            f"and be at most {MOST_LABELS:,}: check --columns, whose last is the label's"
+        )
+    if not exact and (joined := _joined(keys)):
+        spelling = next(each for each in counts if label_key(each) == joined)
+        raise several_labels(
+            f"the label {spelling!r:.80} joins other labels", f"If it is one class, {_KEEP_THEM}"
+        )
+
+
+def _joined(keys: Mapping[str, int]) -> str | None:
+    """A label whose parts are labels too: by themselves, or in other company."""
+    for separator in (r"\s*[,;|、+]\s*", " "):
+        parts = {key: set(re.split(separator, key)) - {""} for key in keys}
+        uses = Counter(part for own in parts.values() if len(own) == 1 or separator != " " for part in own)
+        for key, own in parts.items():
+            if len(own) > 1 and all(uses[part] > (separator != " ") for part in own):
+                return key
+    return None
+
+
+def _is_rare(count: int, among: int) -> bool:
+    return count <= max(2, _RARE * among)
+
+
+def _grouped(spellings: Iterable[str]) -> dict[str, list[str]]:
+    groups = defaultdict(list)
+    for spelling in spellings:
+        groups[label_key(spelling)].append(spelling)
+    return groups
+
+
+def _value(label: str) -> str:
+    """Equal for what programs, not people, spell in several ways."""
+    text = " ".join(label.split())
+    if (
+        re.fullmatch(r"-?\d{1,15}(\.\d+)?([eE]\+0\d)?", text)
+        and not text.isdecimal()
+        and float(text).is_integer()
+    ):
+        return str(int(float(text)))
+    return text.lower() if text.lower() in ("true", "false") else text
