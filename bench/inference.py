@@ -142,9 +142,7 @@ def main() -> None:
                 print(results[job])
             elif job == "guessing":
                 prompts = sources[:10] + texts["embed"][:10]
-                results[job] = {
-                    each: guessing_gains(prompts, each, options.threads) for each in ("float32", "int8")
-                }
+                results[job] = guessing_gains(prompts, "float32", options.threads)
                 print(results[job])
             else:
                 entrants = inference_sides.prepare(job, options.translator, scratch, options.threads)

@@ -54,9 +54,7 @@ def prepare(job: str, translator: Path, scratch: Path, threads: int) -> list[Sid
     else:
         from ctranslate2.converters import TransformersConverter
 
-        found += [
-            Side("numbaformer, no guesses", each, without_guesses, (each, threads)) for each in precisions
-        ]
+        found.append(Side("numbaformer, no guesses", "float32", without_guesses, ("float32", threads)))
         TransformersConverter(GPT2).convert(str(folder / "peer"))
         found += [
             Side("CTranslate2", each, generator, (folder / "peer", out, each, threads)) for each in precisions
@@ -76,7 +74,7 @@ def ours(job: str, model: Any, precision: str, threads: int) -> Any:
 
 def without_guesses(precision: str, threads: int) -> Any:
     generate = ours("generate", GPT2, precision, threads)
-    return patch("numbaformer.models.engine.guessing_for", lambda *_: None)(generate)
+    return patch("numbaformer.models.engine.is_worth_guessing", lambda *_: False)(generate)
 
 
 def sorted_batches(graph: Path, vocabulary: Path, threads: int) -> Any:

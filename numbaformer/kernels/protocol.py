@@ -4,6 +4,7 @@ Ops check every argument before it gets here; kernels check nothing. Any count o
 An output never overlaps an input. Gradients of weights are added to; every other output is overwritten.
 """
 
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, Protocol, TypeAlias
 
 import numpy as np
@@ -163,11 +164,29 @@ class AdamWStep(NamedTuple):
     clip_norm: float  # g = gradient · min(1, clip_norm / (norm + 1e-6)); may be inf
 
 
+class Recording(Protocol):
+    """Launches that can be replayed, on whatever their buffers then hold."""
+
+    def is_current(self) -> bool:
+        """False if they must be made afresh."""
+
+    def repeat(self) -> None: ...
+
+
 class Backend(Protocol):
     """One device in one precision. Back ends on one device share their memory."""
 
     device: str
     precision: str
+    has_quick_int8: bool  # whether int8 is much faster than float32, and so worth drafting with
+    widest_group: int  # of the activations that share a scale in int8
+
+    @property
+    def for_encoders(self) -> "Backend":
+        """Kernels for an encoder's inference. Its outliers are mild, so int8 may share scales more widely."""
+
+    def each_apart(self, work: Callable[[Any], None], batches: Sequence[Any]) -> None:
+        """Call `work` on every batch, in any order, and on several threads if that is quicker."""
 
     def empty(self, shape: tuple[int, ...], dtype: DTypeLike | None = None) -> Buffer:
         """Unwritten activations, or float32 or int32, from the pool, which takes it back once unused."""
@@ -319,11 +338,3 @@ class Backend(Protocol):
 
         float32 `norm` [1] receives the gradients' norm. If that is not finite, they are only zeroed.
         """
-
-
-def for_encoders(backend: Backend) -> Backend:
-    """Kernels for inference in which no row is hidden from another, and so may disturb its last bits.
-
-    In int8 they may also share scales more widely, up to their `widest_group`.
-    """
-    return getattr(backend, "for_encoders", backend)

@@ -12,10 +12,9 @@ from numbaformer.core.layout import Sequences
 from numbaformer.core.run import Run
 from numbaformer.errors import InputError
 from numbaformer.kernels import get_backend
-from numbaformer.kernels.protocol import for_encoders
 from numbaformer.models import Classifier, Encoder, LanguageModel, Model, Seq2Seq
 from numbaformer.models.encoder import TokenPredictor
-from numbaformer.models.guessing import guessing_for
+from numbaformer.models.guessing import Guessing, is_worth_guessing
 from numbaformer.models.own import is_own
 from numbaformer.models.repeating import Repeating, is_repeatable
 from numbaformer.models.rows import CheckedRows, NativeRows
@@ -64,9 +63,8 @@ class NativeEngine:
         return max(512, min(1024, _CACHE_FEATURES // max(1, config.decoder_layers * config.key_width)))
 
     def each(self, work: Callable[[Any], None], batches: Sequence[Any]) -> None:
-        apart = getattr(get_backend(self.model.device, self.precision), "each_apart", None)
-        if apart and len(batches) > 1 and is_own(self.model):
-            apart(work, batches)
+        if len(batches) > 1 and is_own(self.model):
+            get_backend(self.model.device, self.precision).each_apart(work, batches)
         else:
             for batch in batches:
                 work(batch)
@@ -74,7 +72,7 @@ class NativeEngine:
     def _run(self) -> Run:
         run = Run(self.model.device, self.precision)
         if not isinstance(self.model, LanguageModel):
-            run.backend = for_encoders(run.backend)
+            run.backend = run.backend.for_encoders
         return run
 
     def logits(self, sequences: Sequences, chosen: NDArray[np.bool_] | None = None) -> NDArray[np.float32]:
@@ -105,8 +103,8 @@ class NativeEngine:
         if device == "cpu":
             check_search(model.config, len(prefixes) * beams, reserve)
         alone = len(prefixes) == beams == 1
-        if alone and isinstance(model, LanguageModel) and (guessing := guessing_for(model, self.precision)):
-            return guessing(model, prefixes[0], steps, reserve)
+        if alone and isinstance(model, LanguageModel) and is_worth_guessing(model, self.precision):
+            return Guessing(model, prefixes[0], steps, reserve)
         memory = None
         if isinstance(model, Seq2Seq) and sources is not None:
             memory = model.encode(Separate(device, self.precision).tokens(sources))

@@ -4,17 +4,12 @@ A product costs one read of its weights, whether it has one row or a few. The se
 checked scores, so a guess changes how soon they come and nothing else.
 """
 
-from abc import ABC, abstractmethod
-from collections.abc import Callable
-
 import numpy as np
 from numpy.typing import NDArray
 
 from numbaformer import ops
-from numbaformer.core.layout import Layout
 from numbaformer.core.tensor import Tensor
 from numbaformer.kernels import get_backend
-from numbaformer.kernels.protocol import Epilogue
 from numbaformer.models.language_model import LanguageModel
 from numbaformer.models.repeating import Repeating, is_repeatable
 from numbaformer.models.scoring import Scorer
@@ -22,7 +17,8 @@ from numbaformer.models.sizes import weight_bytes
 from numbaformer.search import Candidates, Integers, Tokens
 
 _LEAST_BYTES = 64e6  # of weights. Fewer may stay in the processor's cache, where reading them is cheap
-_COMMON_TOKENS = 8192  # a vocabulary that was learned by merging lists its commonest tokens first
+_GUESSES = 4  # for each check
+_WASTE = 2  # a wrong guess loses about what this many right ones gain
 _SPARE = 256  # a sequence's list of rows grows by this much, so that a recorded pass lasts
 _GREEDY_COUNT = 2  # of candidates: the best, and one to stand in for an early end. A search for more samples
 _PATIENCE = 3  # wrong guesses that are forgiven at the start
@@ -48,23 +44,22 @@ class _Revising(Repeating):
         return self.step(np.array(ids), model.decode)
 
 
-class Guessing(ABC):
-    """The `search.Rows` of one prompt, which will advance fewer than `steps` times."""
+class Guessing:
+    """The `search.Rows` of one prompt, which will advance fewer than `steps` times.
 
-    precision: str
-    guesses: int  # for each check
-    waste: int  # a wrong guess loses about what this many right ones gain
+    The model in int8, which reads a quarter as much, guesses; one float32 pass checks.
+    """
 
     def __init__(self, model: LanguageModel, prompt: Tokens, steps: int, reserve: int) -> None:
-        self._model, self._run = model, _Revising(model.device, self.precision, reserve, repeatable=True)
+        self._model, self._run = model, _Revising(model.device, "float32", reserve, repeatable=True)
         self._hidden = ops.pool(model.decode(self._run.tokens([prompt])), "last")
         self._check = Scorer(model.logits, self._run.record_launches)
-        self._guesser = Scorer(self._cheap_logits(model), self._run.record_launches)
+        self._guesser = Scorer(model.logits, self._run.record_launches)
         self._row = 0  # of `_hidden`: the one that follows the text so far
         self._guessed: list[int] = []  # the tokens that lead to the later rows
         self._found: Candidates | None = None  # of every row
         self._room = min(steps - 1, model.config.max_length - len(prompt))  # tokens that may yet be fed
-        self._patience = _PATIENCE * self.waste
+        self._patience = _PATIENCE * _WASTE
 
     def candidates(self, count: int, among: Integers | None = None) -> Candidates:
         if count > _GREEDY_COUNT:
@@ -85,74 +80,21 @@ class Guessing(ABC):
             return
         if self._guessed:
             self._run.rewind(len(self._guessed))
-            self._patience -= self.waste
-        self._hidden = self._run_ahead(ids, min(self.guesses, self._room) if self._patience > 0 else 0)
+            self._patience -= _WASTE
+        self._hidden = self._run_ahead(ids, min(_GUESSES, self._room) if self._patience > 0 else 0)
         self._row, self._guessed, self._found = 0, ids[1:], None
 
-    def _guess(self, hidden: Tensor) -> int:
-        return int(self._guesser(hidden, 1).ids[0, 0])
-
-    @staticmethod
-    @abstractmethod
-    def _cheap_logits(model: LanguageModel) -> Callable[[Tensor], Tensor]:
-        """What a guess is the highest of."""
-
-    @abstractmethod
     def _run_ahead(self, ids: list[int], count: int) -> Tensor:
         """Append `count` guesses to the one token of `ids`. Gives the true hidden row after each token."""
-
-
-class GuessingInInt8(Guessing):
-    """For float32. The model in int8, which reads a quarter as much, guesses; one float32 pass checks."""
-
-    precision, guesses, waste = "float32", 4, 2
-
-    @staticmethod
-    def _cheap_logits(model: LanguageModel) -> Callable[[Tensor], Tensor]:
-        return model.logits
-
-    def _run_ahead(self, ids: list[int], count: int) -> Tensor:
         for _ in range(count):
-            ids.append(self._guess(self._run.feed(self._model, ids[-1:], "int8")))
+            hidden = self._run.feed(self._model, ids[-1:], "int8")
+            ids.append(int(self._guesser(hidden, 1).ids[0, 0]))
         self._run.rewind(count)  # float32's keys and values take the place of int8's
         return self._run.feed(self._model, ids, "float32")
 
 
-class GuessingCommonTokens(Guessing):
-    """For int8. The blocks run as usual, but the whole vocabulary is read only to check."""
-
-    precision, guesses, waste = "int8", 2, 3
-
-    @staticmethod
-    def _cheap_logits(model: LanguageModel) -> Callable[[Tensor], Tensor]:
-        def of_common_tokens(hidden: Tensor) -> Tensor:
-            backend = hidden.run.backend
-            logits = backend.empty((1, _COMMON_TOKENS))
-            backend.linear(hidden.data, model.output, None, logits, Epilogue())
-            return Tensor(hidden.run, hidden.layout, logits)
-
-        return of_common_tokens
-
-    def _run_ahead(self, ids: list[int], count: int) -> Tensor:
-        run, rows = self._run, self._hidden  # in the same buffer, their check can be repeated
-        if rows.layout.tokens != count + 1:
-            layout = Layout(run.backend, np.ones(count + 1, np.int64))
-            rows = Tensor(run, layout, run.backend.empty((count + 1, rows.width)))
-        for i in range(count + 1):
-            hidden = run.feed(self._model, ids[-1:], "int8")
-            rows.data[i] = hidden.data
-            if i < count:
-                ids.append(self._guess(hidden))
-        return rows
-
-
-def guessing_for(model: LanguageModel, precision: str) -> type[Guessing] | None:
-    """The way of guessing that would save time, if one would."""
-    config, backend = model.config, get_backend(model.device, precision)
-    size = weight_bytes(config, config.decoder_layers)
-    if size < _LEAST_BYTES or not getattr(backend, "has_quick_int8", False) or not is_repeatable(model):
-        return None
-    rare = 4 * (config.vocab_size - _COMMON_TOKENS) * config.width
-    if precision == "int8" and 3 * rare >= size:
-        return GuessingCommonTokens
-    return GuessingInInt8 if precision == "float32" else None
+def is_worth_guessing(model: LanguageModel, precision: str) -> bool:
+    large = weight_bytes(model.config, model.config.decoder_layers) >= _LEAST_BYTES
+    return (
+        large and precision == "float32" and get_backend(model.device).has_quick_int8 and is_repeatable(model)
+    )

@@ -15,7 +15,6 @@ from numbaformer.kernels.protocol import (
     INT8_LEVELS,
     Buffer,
     Epilogue,
-    for_encoders,
 )
 from numbaformer.testing import strategies
 from numbaformer.testing.trial import FLOAT32_BOUND, Array, Property, Trial
@@ -82,14 +81,13 @@ def linear(
     z = reference.linear(x, weight.values, offset.values * bias)[0]
     terms = reference.linear(abs(x), abs(weight.values), abs(offset.values) * bias)[0]
     if trial.backend.precision == "int8":
-        widest_group = getattr(trial.backend, "widest_group", INT8_GROUP)
-        terms = terms + _int8_error(x, weight.values, widest_group) / FLOAT32_BOUND
+        terms = terms + _int8_error(x, weight.values, trial.backend.widest_group) / FLOAT32_BOUND
     _check_epilogue(trial, kernel, z, terms, **epilogue)
 
 
 def linear_for_encoders(trial: Trial, **case: Any) -> None:
-    """Rows of like size meet `linear`'s bound even where they are mixed."""
-    trial.backend = for_encoders(trial.backend)
+    """In int8 its bound follows the back end's `widest_group`."""
+    trial.backend = trial.backend.for_encoders
     linear(trial, **case)
 
 

@@ -53,7 +53,7 @@ def run_every_kernel(
     epilogue = Epilogue(GELU, output("saved", tokens, classes), None, dropout, wide)
     backend.linear(x, matrix, bias, output("linear", tokens, classes), epilogue)
     backend.linear(x[:5], matrix, bias, output("short linear", len(x[:5]), classes), Epilogue())
-    even, out = weight("even", 256, 512), output("linear by halves", tokens, 256)
+    even, out = weight("even", 256, 512), output("linear for encoders", tokens, 256)
     backend.for_encoders.linear(normal(tokens, 512), even, None, out, Epilogue(GELU, None, None, dropout))
     backend.linear_input_gradient(wide, matrix, output("dx", tokens, width), Epilogue(residual=dy))
     backend.linear_weight_gradient(wide, x, matrix, bias)

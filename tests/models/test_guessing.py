@@ -78,39 +78,6 @@ def test_wrong_guesses_are_dropped_and_too_many_end_the_guessing(every, gives_up
     assert passes.count("int8") == 12 if gives_up else passes.count("int8") > 80
 
 
-def wordy(monkeypatch, rare_weight, **shape):
-    """A model that is mostly vocabulary, whose rare tokens' logits are scaled by `rare_weight`."""
-    monkeypatch.setattr(guessing, "_COMMON_TOKENS", 100)
-    model = nf.LanguageModel(replace(CONFIG, vocab_size=3000, **shape))
-    model.output.assign(model.output.numpy() * np.where(np.arange(3000) < 100, 1, rare_weight)[:, None])
-    return model
-
-
-@pytest.mark.parametrize(("rare_weight", "wasted"), [(0, range(1)), (0.5, range(1, 60)), (9, range(6, 7))])
-def test_int8_guesses_common_tokens_and_still_writes_the_rare_ones(rare_weight, wasted, passes, monkeypatch):
-    tokens = written(wordy(monkeypatch, rare_weight), 300, precision="int8")
-    assert (max(tokens) >= 100) == (rare_weight > 0)
-    assert len(passes) - 299 in wasted
-
-
-def test_int8_reads_the_whole_vocabulary_once_in_three_tokens(passes, monkeypatch):
-    model, score, counts = wordy(monkeypatch, 0), guessing.Scorer.__call__, []
-
-    def noting(scorer, hidden, count):
-        counts.append(hidden.layout.tokens)
-        return score(scorer, hidden, count)
-
-    monkeypatch.setattr(guessing.Scorer, "__call__", noting)
-    nf.generate(model, [PROMPT], max_new_tokens=31, precision="int8")
-    assert counts == [1, *[1, 1, 3] * 10]
-
-
-@pytest.mark.parametrize("limit", [1, 2, 3, 4, 5, 40])
-def test_int8_guesses_stop_at_the_limit_and_at_the_end_of_the_context(limit, passes, monkeypatch):
-    assert len(written(wordy(monkeypatch, 0.5, max_length=12), limit, precision="int8")) == limit
-    assert bool(passes) == (limit > 1)
-
-
 def test_weights_that_are_packed_during_a_recorded_pass_are_not_packed_at_each_repeat(passes, monkeypatch):
     jobs, repeat = set(), Recording.repeat
 
@@ -136,7 +103,7 @@ def test_a_stream_gives_the_same_tokens(passes):
     )
 
 
-def test_batches_beams_a_small_vocabulary_in_int8_and_a_users_own_code_do_not_guess(passes):
+def test_batches_beams_int8_and_a_users_own_code_do_not_guess(passes):
     model = nf.LanguageModel(CONFIG)
     nf.generate(model, [PROMPT, PROMPT], max_new_tokens=9)
     nf.generate(model, [PROMPT], max_new_tokens=9, beams=2)

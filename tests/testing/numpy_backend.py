@@ -36,7 +36,7 @@ class NumpyBackend:
     device = "cpu"
 
     def __init__(self, precision="float32"):
-        self.precision = precision
+        self.precision, self.for_encoders = precision, self
         self.store = to_bfloat16 if precision == "bfloat16" else np.float32
         self.operand = to_tf32 if precision == "tf32" else self.store
 

@@ -55,14 +55,11 @@ class CpuBackend:
 
     @cached_property
     def for_encoders(self) -> "CpuBackend":
-        """The same, but `linear` may save time: in float32 by mixing rows, which share their rounding,
-        and in int8 by giving more activations one scale.
-        """
+        """The same, but in AMX `linear` saves time by giving more int8 activations one scale."""
+        if self.precision != "int8" or not amx.is_granted():
+            return self
         backend = copy.copy(self)
-        if self.precision == "float32":
-            backend.linear = linear.linear_by_halves
-        elif self.precision == "int8" and amx.is_granted():
-            backend.linear, backend.widest_group = quantised_amx.linear, INT8_WIDE_GROUP
+        backend.linear, backend.widest_group = quantised_amx.linear, INT8_WIDE_GROUP
         return backend
 
     def peak(self) -> float:

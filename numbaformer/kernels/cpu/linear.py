@@ -3,7 +3,7 @@
 from functools import lru_cache
 from typing import NamedTuple
 
-from numbaformer.kernels.cpu import amx, multiply_amx, strassen
+from numbaformer.kernels.cpu import amx, multiply_amx
 from numbaformer.kernels.cpu.buffers import empty
 from numbaformer.kernels.cpu.epilogue import epilogue_job
 from numbaformer.kernels.cpu.launch import TEAM, pieces
@@ -18,8 +18,6 @@ from numbaformer.kernels.protocol import Buffer, Epilogue, Weight
 _TASK_WORK = 1 << 19  # multiply-adds that are worth waking a thread for
 _SMALL_BLOCK = 1 << 15  # outputs. A block of fewer spends too much of its time fetching operands
 _BUSY = 0.9  # the share of the threads' turns that should find a task
-_HALVED_ROWS = 144  # with fewer, reading Strassen's larger weights costs more than it saves
-_HALVED_WEIGHTS = 768 * 3072  # BERT-base's largest. Past it, the memory matters more than the time
 _NO_EPILOGUE = epilogue_job(Epilogue())
 
 
@@ -146,15 +144,3 @@ class Products(NamedTuple):
         add_layers(layers, job.addend, job.out)
         if sums is not None:
             add_layers(sums, job.left_sums, job.left_sums)
-
-
-def linear_by_halves(x: Buffer, weight: Weight, bias: Weight | None, out: Buffer, epilogue: Epilogue) -> None:
-    """The float32 `linear`, by Strassen's method where the shapes suit it."""
-    (rows, columns), depth = out.shape, x.shape[1]
-    stretch = next((each for each in strassen.STRETCHES if depth % each == 0), 0)
-    if not stretch or columns % 128 or rows < _HALVED_ROWS or columns * depth > _HALVED_WEIGHTS:
-        return Products(paired=False).linear(x, weight, bias, out, epilogue)
-    halves = plan_blocks(pieces(rows, 2), columns // 2, depth, False, False, TEAM.size, strassen.HALF_ROWS)
-    sums, offsets = strassen.weight_sums(weight, stretch), None if bias is None else bias.data
-    job = _job(x, sums, True, offsets, out, halves._replace(depth=stretch), epilogue)
-    strassen.multiply_by_halves(job, halves.total, strassen.SCRATCH)

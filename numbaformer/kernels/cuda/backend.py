@@ -1,5 +1,6 @@
 """The back-end protocol, put together from the kernels' files."""
 
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -20,11 +21,21 @@ from numbaformer.kernels.cuda import (
 )
 from numbaformer.kernels.cuda.memory import DeviceArray, Weights
 from numbaformer.kernels.cuda.program import Gpu
-from numbaformer.kernels.protocol import Attention, with_keys_gathered
+from numbaformer.kernels.protocol import INT8_GROUP, Attention, with_keys_gathered
 
 
 class CudaBackend(Gpu):
     device = "cuda"
+    has_quick_int8 = False
+    widest_group = INT8_GROUP
+
+    @property
+    def for_encoders(self) -> "CudaBackend":
+        return self
+
+    def each_apart(self, work: Callable[[Any], None], batches: Sequence[Any]) -> None:
+        for batch in batches:
+            work(batch)
 
     def empty(self, shape: tuple[int, ...], dtype: DTypeLike | None = None) -> DeviceArray:
         if dtype is None:
