@@ -23,8 +23,8 @@ from bench import sides
 from bench.worker import LR
 from bench.workloads import WORKLOADS
 from numbaformer.kernels import get_backend
-from numbaformer.training.parallel import ParallelTrainer
-from numbaformer.training.ranks import Ranks, join
+from numbaformer.training.distributed.data_parallel import ParallelTrainer
+from numbaformer.training.distributed.ranks import Ranks, join
 
 # The estimate's assumptions. None is measured.
 NODE_FLOPS, NODE_BYTES = 1e12, 100e9  # a second, sustained

@@ -52,8 +52,17 @@ def stages(results: Path) -> dict[str, tuple[list[str], int]]:
     """Each stage's arguments to Python, and its limit in seconds. Those with figures write `results`."""
     cores = os.cpu_count() or 1
     parallel = ["-n", str(min(12, cores))] if find_spec("xdist") else []
-    tests = ["-m", "pytest", "-q", "--tb=short", "--device", "cuda", *parallel, "tests/kernels"]
-    gpu_tests = [f"tests/cuda/test_{name}.py" for name in ("kernels", "models", "refusals")]
+    tests = [
+        "-m",
+        "pytest",
+        "-q",
+        "--tb=short",
+        "--device",
+        "cuda",
+        *parallel,
+        "tests/kernels/test_properties.py",
+    ]
+    gpu_tests = [f"tests/kernels/cuda/test_{name}.py" for name in ("kernels", "models", "refusals")]
     benchmark = ["-m", "bench.training", "--device", "cuda", "--precision", "bfloat16", "--scales", "1", "16"]
     return {
         "tests": ([*tests, *gpu_tests], 200),

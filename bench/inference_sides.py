@@ -74,7 +74,7 @@ def ours(job: str, model: Any, precision: str, threads: int) -> Any:
 
 def without_guesses(precision: str, threads: int) -> Any:
     generate = ours("generate", GPT2, precision, threads)
-    return patch("numbaformer.models.engine.is_worth_guessing", lambda *_: False)(generate)
+    return patch("numbaformer.inference.engine.is_worth_guessing", lambda *_: False)(generate)
 
 
 def sorted_batches(graph: Path, vocabulary: Path, threads: int) -> Any:

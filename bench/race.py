@@ -48,7 +48,7 @@ def race(name: str, data: datasets.Files, options: Any) -> dict[str, Any]:
         plan = usual_plan(*arguments, **keywords)
         start = time.perf_counter()
 
-        def judge(engine: Any) -> tuple[str, float]:
+        def selection_metric(engine: Any) -> tuple[str, float]:
             nonlocal start
             seconds = time.perf_counter() - start
             bleu = plan.task.evaluate(engine, valid, Reading())["bleu"]
@@ -57,7 +57,7 @@ def race(name: str, data: datasets.Files, options: Any) -> dict[str, Any]:
             start = time.perf_counter() - seconds
             return "bleu", bleu
 
-        return plan._replace(judge=judge)
+        return plan._replace(selection_metric=selection_metric)
 
     with patch.object(Translate, "plan", timed_plan):
         pipe = train(name, files, valid, out, options, epochs=options.epochs)

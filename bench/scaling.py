@@ -13,38 +13,38 @@ import numpy as np
 import numbaformer as nf
 from bench import sides
 from bench.workloads import WORKLOADS, Workload
-from numbaformer.kernels.cpu.launch import TEAM
+from numbaformer.kernels.cpu.runtime.launch import THREADS
 
 CORES = 16, 64
 SECONDS = 3
 
 
 def profile(workload: Workload, cores: int, precision: str) -> nf.Profile:
-    rng, threads, found = np.random.default_rng(0), TEAM.size, nf.Profile(precision=precision)
+    rng, threads, found = np.random.default_rng(0), THREADS.size, nf.Profile(precision=precision)
     trainer = nf.Trainer(
         workload.model(), nf.AdamW(), label_smoothing=workload.label_smoothing, precision=precision
     )
-    TEAM.shared.size = cores
+    THREADS.shared.size = cores
     trainer.step(*workload.batch(rng))
     while sum(op.seconds for op in found.ops.values()) < SECONDS:
         batch = workload.batch(rng)
         with found:
             trainer.step(*batch)
-    TEAM.shared.size = threads
+    THREADS.shared.size = threads
     return found
 
 
 def best_speed_up(found: nf.Profile, cores: int) -> float:
     python = sum(op.seconds - op.kernel_seconds for op in found.ops.values())
     launches = [launch for op in found.ops.values() for launch in op.launches]
-    each = [(tasks, seconds / math.ceil(tasks / TEAM.size)) for tasks, seconds in launches]  # of one task
+    each = [(tasks, seconds / math.ceil(tasks / THREADS.size)) for tasks, seconds in launches]  # of one task
     alone = sum(tasks * seconds for tasks, seconds in each)
     return (python + alone) / (python + sum(math.ceil(tasks / cores) * seconds for tasks, seconds in each))
 
 
 def main() -> None:
     options, cells, limits = sides.parser(__doc__).parse_args(), defaultdict(dict), defaultdict(dict)
-    TEAM.resize(options.threads)
+    THREADS.resize(options.threads)
     for name, workload in WORKLOADS.items():
         profiles = {cores: profile(workload, cores, options.precision) for cores in CORES}
         for key, op in profiles[CORES[-1]].ops.items():

@@ -38,13 +38,19 @@ def parser(description: str | None) -> argparse.ArgumentParser:
 
 
 @contextmanager
-def worker(library: str, precision: str, options: argparse.Namespace, timed: bool = True) -> Iterator[Any]:
+def worker(
+    library: str,
+    precision: str,
+    options: argparse.Namespace,
+    timed: bool = True,
+    checkout: Path | None = None,
+) -> Iterator[Any]:
     """A function that puts a request to `bench.worker`, and returns its answer."""
     command = [sys.executable, "-m", "bench.worker", library, options.device, precision, str(options.threads)]
     environment = os.environ | (KEEP_MEMORY if timed and library == "pytorch" else {})
     environment |= AVX2 if options.avx2 else {}
     with subprocess.Popen(
-        command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True, env=environment
+        command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True, env=environment, cwd=checkout
     ) as process:
 
         def ask(**request: Any) -> Any:

@@ -18,7 +18,7 @@ from numbaformer.data.report import LoadReport
 from numbaformer.data.sources import Reading
 from numbaformer.data.tagged import read_tagged
 
-UNSCORED = -100
+IGNORE_INDEX = -100
 
 
 def classification(used: dict[str, Any], tokenizer: Any) -> tuple[list[str], list[list[dict[str, Any]]]]:
@@ -44,7 +44,7 @@ def tagging(used: dict[str, Any], tokenizer: Any) -> tuple[list[str], list[list[
         ]
         return {
             **encoded,
-            "labels": [UNSCORED if word is None else labels.index(tags[word]) for word in firsts],
+            "labels": [IGNORE_INDEX if word is None else labels.index(tags[word]) for word in firsts],
         }
 
     return labels, [[example(*sentence) for sentence in part] for part in parts]
@@ -60,7 +60,9 @@ def score(model: Any, batches: Any, labels: list[str], tags: bool) -> float:
     ]
     if not tags:
         return 100 * sum(int(true == found) for true, found in rows) / len(rows)
-    truth, found = ([[labels[i] for i in row[side][row[0] != UNSCORED]] for row in rows] for side in (0, 1))
+    truth, found = (
+        [[labels[i] for i in row[side][row[0] != IGNORE_INDEX]] for row in rows] for side in (0, 1)
+    )
     return 100 * f1_score(truth, found)
 
 

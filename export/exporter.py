@@ -26,8 +26,8 @@ from numbaformer.export.runner import (
     without_warnings,
 )
 from numbaformer.files import FORMAT_VERSION, staged_folder
+from numbaformer.inference.search import Generation
 from numbaformer.ops.pool import Pooling
-from numbaformer.search import Generation
 
 OPSETS = range(18, 24)
 _UNFUSED = 22  # the last opset in which attention has a Softmax of its own, which `quantise` widens

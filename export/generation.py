@@ -11,7 +11,7 @@ from numbaformer.export.graph import Graph, Loop
 from numbaformer.export.padding import Cache, Padded, Padding
 from numbaformer.export.rules import pool
 from numbaformer.export.tracing import Tracing, Translator, Writer, masked_ids
-from numbaformer.search import Generation
+from numbaformer.inference.search import Generation
 
 _END = [2**62]
 

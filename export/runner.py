@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 
 from numbaformer.core.layout import Sequences, pack, pack_segments
 from numbaformer.errors import InputError
-from numbaformer.search import Candidates, Integers, Tokens, best_candidates
+from numbaformer.inference.search import Candidates, Integers, Tokens, best_candidates
 
 __all__ = ["OnnxEngine", "open_engine"]
 
@@ -135,8 +135,8 @@ class OnnxRows:
         self._logits = logits[:, -1].copy()
         return logits
 
-    def candidates(self, count: int, among: Integers | None = None) -> Candidates:
-        return best_candidates(self._logits if among is None else self._logits[among], count)
+    def candidates(self, count: int) -> Candidates:
+        return best_candidates(self._logits, count)
 
     def logits(self) -> Array:
         return self._logits.copy()
@@ -187,7 +187,7 @@ class OnnxEngine:
             rows = self.session.read(sequences)
         return rows if chosen is None else rows[chosen]
 
-    def vectors(self, sequences: Sequences) -> Array:
+    def embeddings(self, sequences: Sequences) -> Array:
         """The encoder's row for each token of the whole batch."""
         session = self.encoder or self.session
         if "last_hidden_state" not in session.outputs:

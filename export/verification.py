@@ -14,7 +14,7 @@ from numbaformer.errors import Error
 from numbaformer.export.graph import ExportError
 from numbaformer.export.runner import Array, OnnxRows, Session
 from numbaformer.export.tracing import Limits, call
-from numbaformer.search import Generation
+from numbaformer.inference.search import Generation
 
 # (batch, length, a source's length). The last is longer than most attention windows.
 _SHAPES = ((1, 1, 2), (4, 7, 5), (2, 70, 83))

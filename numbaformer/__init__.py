@@ -15,6 +15,7 @@ if TYPE_CHECKING:
     from numbaformer.core.run import Run, Training
     from numbaformer.core.tensor import Loss, Tensor, Tokens
     from numbaformer.errors import DeviceError, Error, InputError
+    from numbaformer.inference.engine import generate
     from numbaformer.models import (
         Classifier,
         Encoder,
@@ -24,7 +25,6 @@ if TYPE_CHECKING:
         Seq2Seq,
         Tagger,
     )
-    from numbaformer.models.engine import generate
     from numbaformer.models.storage import load_weights, save_weights
     from numbaformer.nn import Config
     from numbaformer.ops import custom_op
@@ -44,7 +44,7 @@ _HOMES = {
     "core.tensor": ("Loss", "Tensor", "Tokens"),
     "errors": ("DeviceError", "Error", "InputError"),
     "models": ("Classifier", "Encoder", "LanguageModel", "MaskedLanguageModel", "Model", "Seq2Seq", "Tagger"),
-    "models.engine": ("generate",),
+    "inference.engine": ("generate",),
     "models.storage": ("load_weights", "save_weights"),
     "nn": ("Config",),
     "ops": ("custom_op",),

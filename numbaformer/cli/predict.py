@@ -152,7 +152,7 @@ def embed(
         _check_destination(out, (".npy",), "--per-token" if per_token else None)
     pipe = pipeline.load(model, **given(device=device, precision=precision, threads=threads))
     blocks = (
-        pipe.embedder.vectors(pipe.engine, texts, [row.number for row in rows], per_token)
+        pipe.embedder.embeddings(pipe.engine, texts, [row.number for row in rows], per_token)
         for _, rows, texts in read_inputs(file, Reading(columns, header, encoding), (1,), whole=False)
     )
     if out is None:

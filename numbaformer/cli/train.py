@@ -137,7 +137,7 @@ def train(
     """
     keywords: dict[str, Any] = {**locals(), "data": data or None, "valid": valid or None}
     from numbaformer import pipeline
-    from numbaformer.training.ranks import join
+    from numbaformer.training.distributed.ranks import join
 
     ranks = join()
     try:

@@ -185,7 +185,7 @@ class Backend(Protocol):
     def for_encoders(self) -> "Backend":
         """Kernels for an encoder's inference. Its outliers are mild, so int8 may share scales more widely."""
 
-    def each_apart(self, work: Callable[[Any], None], batches: Sequence[Any]) -> None:
+    def for_each_batch(self, work: Callable[[Any], None], batches: Sequence[Any]) -> None:
         """Call `work` on every batch, in any order, and on several threads if that is quicker."""
 
     def empty(self, shape: tuple[int, ...], dtype: DTypeLike | None = None) -> Buffer:

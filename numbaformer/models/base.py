@@ -35,7 +35,7 @@ class Model(Module):
         raise NotImplementedError
 
 
-class TextWriter(Model):
+class CausalLanguageModel(Model):
     """A model that predicts the next token."""
 
     def __init__(self, config: nn.Config, rng: Generator) -> None:

@@ -12,7 +12,7 @@ from numbaformer.errors import InputError
 from numbaformer.models.base import Model, check_paired
 from numbaformer.models.sizes import check_weights
 
-UNSCORED = -1  # the target of a token that the loss leaves out
+IGNORE_INDEX = -1  # the target of a token that the loss leaves out
 
 
 class Encoder(Model):
@@ -36,7 +36,7 @@ class Encoder(Model):
 
 
 class TokenPredictor(Encoder):
-    """An encoder with a target for each token, or `UNSCORED`."""
+    """An encoder with a target for each token, or `IGNORE_INDEX`."""
 
     output_name = "logits"
 
@@ -55,11 +55,11 @@ class TokenPredictor(Encoder):
             raise InputError(
                 f"sequence {row} has {tokens.layout.lengths[row]} tokens but {lengths[row]} targets"
             )
-        hidden = ops.select(self.encode(tokens), ids != UNSCORED)
-        return hidden, Tokens(tokens.run, hidden.layout, ids[ids != UNSCORED])
+        hidden = ops.select(self.encode(tokens), ids != IGNORE_INDEX)
+        return hidden, Tokens(tokens.run, hidden.layout, ids[ids != IGNORE_INDEX])
 
     def count_targets(self, inputs: Sequences, targets: Sequences) -> int:
-        return int((pack(targets, "targets")[0] != UNSCORED).sum())
+        return int((pack(targets, "targets")[0] != IGNORE_INDEX).sum())
 
 
 def check_labels(labels: Sequence[str]) -> list[str]:

@@ -7,11 +7,11 @@ from numbaformer.core.layout import Sequences
 from numbaformer.core.run import Run
 from numbaformer.core.tensor import Loss, Tensor, Tokens
 from numbaformer.errors import InputError
-from numbaformer.models.base import TextWriter, count_shifted, shift
+from numbaformer.models.base import CausalLanguageModel, count_shifted, shift
 from numbaformer.models.sizes import check_weights
 
 
-class LanguageModel(TextWriter):
+class LanguageModel(CausalLanguageModel):
     """Predicts each token from those before it, with `decoder_layers` blocks."""
 
     def __init__(self, config: nn.Config, seed: int = 0) -> None:

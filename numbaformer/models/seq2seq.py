@@ -6,11 +6,11 @@ from numbaformer import nn, ops
 from numbaformer.core.layout import Sequences
 from numbaformer.core.run import Run
 from numbaformer.core.tensor import Loss, Tensor, Tokens
-from numbaformer.models.base import TextWriter, check_paired, count_shifted, shift
+from numbaformer.models.base import CausalLanguageModel, check_paired, count_shifted, shift
 from numbaformer.models.sizes import check_weights
 
 
-class Seq2Seq(TextWriter):
+class Seq2Seq(CausalLanguageModel):
     """Reads a source and writes a target, both in one vocabulary."""
 
     def __init__(self, config: nn.Config, seed: int = 0) -> None:

@@ -101,7 +101,7 @@ def _check_snippet(folder: Path, task: Task, engine: Engine) -> None:
         exec(snippet(task, str(folder)) or "", program)
         for text in (*SAMPLES, *_AWKWARD):
             ids = task.own_ids(text)
-            if len(task.tokenizer.frame(ids)[0]) + 2 > task.max_length:
+            if len(task.tokenizer.add_special_tokens(ids)[0]) + 2 > task.max_length:
                 continue
             if (found := program["encode"](text)) != ids:
                 raise ExportError(f"tokenizer.json gives {found} for {text!r}, where the model reads {ids}")
@@ -121,7 +121,7 @@ def _compare(task: Task, engine: Engine, text: str, found: Any) -> None:
         return
     if isinstance(task, Embed):
         expected: Any
-        [expected] = task.vectors(engine, [text], [1])
+        [expected] = task.embeddings(engine, [text], [1])
         agrees = found.shape == expected.shape and abs(found - expected).max() <= 1e-3 * abs(expected).max()
     else:
         [details] = task.predict(engine, [composed(text)], [1])
@@ -183,7 +183,7 @@ def _sample(task: Task, engine: Engine, text: str) -> dict[str, Any] | None:
             "prediction": task.predict(engine, [text], [1], **shown, **greedy)[0]["prediction"],
         }
     if isinstance(task, Embed):
-        return {**sample, "embedding": task.vectors(engine, [text], [1])[0].tolist()}
+        return {**sample, "embedding": task.embeddings(engine, [text], [1])[0].tolist()}
     logits = engine.logits([ids])
     return (
         {**sample, "logits": logits[0].tolist()}

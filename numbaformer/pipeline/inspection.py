@@ -10,17 +10,18 @@ from typing import Any, TypeAlias
 import numpy as np
 from numpy.typing import NDArray
 
-from numbaformer import ops, reference, search
+from numbaformer import ops, reference
 from numbaformer.core.layout import Paired, Sequences
 from numbaformer.core.run import Run
 from numbaformer.core.tensor import Tensor
 from numbaformer.errors import InputError
+from numbaformer.inference import search
+from numbaformer.inference.engine import NativeEngine
 from numbaformer.kernels import maths
 from numbaformer.models import Encoder, LanguageModel, Model, Seq2Seq
-from numbaformer.models.engine import NativeEngine
 from numbaformer.ops.attention import mask_rule
 from numbaformer.tasks.base import Task, Text
-from numbaformer.tasks.framing import most_characters
+from numbaformer.tasks.truncation import most_characters
 from numbaformer.text.pieces import token_names
 from numbaformer.text.unicode import check_characters
 
@@ -160,7 +161,7 @@ def _read(task: Task, engine: _Listening, text: Text) -> list[int]:
             f"the text has {longest:,} characters, but the model reads at most {task.max_length:,} tokens"
         )
     encoded = [_encode(task, part, "text") for part in texts]
-    ids, first, second = task.tokenizer.frame(*encoded)
+    ids, first, second = task.tokenizer.add_special_tokens(*encoded)
     ids = ids[: first + len(encoded[0])] if is_prompt else ids
     _check_length(task, len(ids), "text")
     if task.name == "classify":

@@ -6,15 +6,15 @@ from typing import Any
 
 from numbaformer.errors import InputError
 from numbaformer.files import FORMAT_VERSION, FilePath, read_json
+from numbaformer.inference.engine import NativeEngine
 from numbaformer.kernels import get_backend
 from numbaformer.models import storage
-from numbaformer.models.engine import NativeEngine
 from numbaformer.pipeline.folders import CONFIG, TOKENIZER
 from numbaformer.pipeline.pipeline import Pipeline
 from numbaformer.pretrained import checkpoint
 from numbaformer.pretrained.hub import download, is_hub_name, may_lack
 from numbaformer.tasks import get_task
-from numbaformer.tasks.base import Start, Task
+from numbaformer.tasks.base import BaseModel, Task
 from numbaformer.training.records import WEIGHTS
 from numbaformer.training.settings import Settings
 
@@ -41,13 +41,13 @@ def load(
         _check_together(folder, task, engine.vocab_size)
         return Pipeline(task, engine)
     open_device(device, precision, threads)
-    start, origin = load_start(model)
+    start, origin = load_base_model(model)
     if start.task.name == "embed" and origin and isinstance(model, str) and is_hub_name(model):
         _check_pooling_is_known(model)
     return Pipeline(start.task, NativeEngine(start.model.to(device), precision), start.model, origin)
 
 
-def load_start(model: FilePath) -> tuple[Start, dict[str, Any] | None]:
+def load_base_model(model: FilePath) -> tuple[BaseModel, dict[str, Any] | None]:
     """A native model, and the settings of the Hugging Face checkpoint that it stems from, if it does."""
     name, folder = os.fspath(model), Path(model)
     from_hub = isinstance(model, str) and is_hub_name(name)
@@ -65,7 +65,7 @@ def load_start(model: FilePath) -> tuple[Start, dict[str, Any] | None]:
             raise InputError(f"cannot load {name}: {error}") from None
         task = get_task(found.task)(found.tokenizer, **found.task_config)
         _check_together(folder, task, found.model.config.vocab_size)
-        return Start(name, task, found.model, found.spare), found.origin
+        return BaseModel(name, task, found.model, found.spare), found.origin
     folder = download(name, contents=True) if from_hub else folder
     task = _task(folder)
     if not (folder / WEIGHTS).exists():
@@ -80,7 +80,7 @@ def load_start(model: FilePath) -> tuple[Start, dict[str, Any] | None]:
         raise InputError(f"cannot load {folder / CONFIG}: {error}") from None
     storage.load_weights(native, folder / WEIGHTS)
     _check_together(folder, task, native.config.vocab_size)
-    return Start(name, task, native, {}), description.get("origin")
+    return BaseModel(name, task, native, {}), description.get("origin")
 
 
 def open_device(device: str, precision: str, threads: int | None) -> None:

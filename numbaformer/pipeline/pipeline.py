@@ -12,12 +12,12 @@ from numbaformer.data.inputs import checked_texts
 from numbaformer.data.sources import ColumnChoice, Data, Reading
 from numbaformer.errors import InputError
 from numbaformer.files import FORMAT_VERSION, FilePath, staged_folder, write_json
+from numbaformer.inference.search import Generation
 from numbaformer.models import Model, storage
 from numbaformer.ops.pool import Pooling
 from numbaformer.pipeline.clients import write_client_files, write_transformers_files
 from numbaformer.pipeline.folders import CONFIG, TOKENIZER, check_vacant
 from numbaformer.pipeline.inspection import Inspection, inspect
-from numbaformer.search import Generation
 from numbaformer.tasks.base import Engine, Prediction, Task, Text
 from numbaformer.tasks.embed import Embed
 from numbaformer.text.tokenizer import Tokenizer
@@ -72,7 +72,7 @@ class Pipeline:
         """`[len(texts), width]`, pooled as the model's files say; or `[tokens, width]` for each text."""
         texts = checked_texts(texts)
         filled = texts or [""]  # which gives even no texts a width
-        found = self.embedder.vectors(self.engine, filled, _lines(filled), per_token)
+        found = self.embedder.embeddings(self.engine, filled, _lines(filled), per_token)
         return (found if per_token else np.stack(found))[: len(texts)]
 
     def inspect(self, text: Text, target: str | None = None) -> Inspection:

@@ -77,7 +77,7 @@ def snippet(task: Task, folder: str) -> str | None:
     if task.name not in _BODIES:
         return None
     tokenizer = task.tokenizer
-    frame, first, _ = tokenizer.frame([])
+    frame, first, _ = tokenizer.add_special_tokens([])
     after = [] if task.name == "lm" else frame[first:]
     facts: dict[str, Any] = {
         "imports": "import re\nimport unicodedata\n" * (task.name == "tag"),

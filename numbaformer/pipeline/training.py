@@ -13,17 +13,17 @@ from numbaformer.data.cache import CACHE
 from numbaformer.data.sources import Data, paths_of
 from numbaformer.errors import InputError
 from numbaformer.files import FilePath
-from numbaformer.models.engine import NativeEngine
+from numbaformer.inference.engine import NativeEngine
 from numbaformer.pipeline.folders import CONFIG, RUN, TOKENIZER, check_vacant_for_run, is_resumable
-from numbaformer.pipeline.loading import load_start, open_device
+from numbaformer.pipeline.loading import load_base_model, open_device
 from numbaformer.pipeline.pipeline import Pipeline
 from numbaformer.tasks import get_task
 from numbaformer.training.display import Display
+from numbaformer.training.distributed.data_parallel import ParallelEngine
+from numbaformer.training.distributed.ranks import Ranks, join
 from numbaformer.training.fit import Fit
 from numbaformer.training.guards import held_signals, sole_run
-from numbaformer.training.parallel import ParallelEngine
 from numbaformer.training.profile import Profile
-from numbaformer.training.ranks import Ranks, join
 from numbaformer.training.records import CHECKPOINT, HISTORY, TIMES, WEIGHTS, is_untrained
 from numbaformer.training.settings import BUDGETS, Settings, read_toml, write_toml
 
@@ -70,11 +70,13 @@ def train(
             if ranks.size > 1:
                 _refuse_pipes([*(named["files"] or ()), *(named["valid"] or ())])
             _open_device(settings, ranks)
-            start, origin = load_start(settings.from_) if settings.from_ else (None, None)
+            start, origin = load_base_model(settings.from_) if settings.from_ else (None, None)
             plan = kind.plan(data, valid, settings, start, folder)
             del start  # its weights have been copied
-        judge = plan.judge and partial(plan.judge, ParallelEngine(ranks, plan.model, settings.precision))
-        fit = Fit(plan.model, plan.train, plan.valid, plan.settings, folder, judge, ranks)
+        selection_metric = plan.selection_metric and partial(
+            plan.selection_metric, ParallelEngine(ranks, plan.model, settings.precision)
+        )
+        fit = Fit(plan.model, plan.train, plan.valid, plan.settings, folder, selection_metric, ranks)
         _check_agreement(fit)
         pipeline = Pipeline(plan.task, NativeEngine(plan.model, settings.precision), plan.model, origin)
     with (
@@ -145,7 +147,7 @@ def _open_device(settings: Settings, ranks: Ranks) -> None:
 
 def _check_agreement(fit: Fit) -> None:
     """Ranks that differ would add up the gradients of different models, or wait for each other."""
-    own = {"data": fit.standing.data_digest, "--out": fit.folder, "checkpoint": fit.standing.step}
+    own = {"data": fit.state.data_digest, "--out": fit.folder, "checkpoint": fit.state.step}
     own |= {name.rstrip("_"): value for name, value in asdict(fit.settings).items() if name != "threads"}
     first, *others = fit.ranks.gathered(own)
     for rank, theirs in enumerate(others, 1):

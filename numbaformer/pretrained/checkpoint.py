@@ -13,7 +13,7 @@ from numbaformer.files import read_json, write_json
 from numbaformer.models import Classifier, Encoder, LanguageModel, MaskedLanguageModel, Model, Tagger
 from numbaformer.nn import Config
 from numbaformer.pretrained import embedders
-from numbaformer.pretrained.architecture import Architecture, Options, get_architecture
+from numbaformer.pretrained.family import Architecture, Options, get_architecture
 from numbaformer.pretrained.generation import GENERATION_KEYS, read_generation
 from numbaformer.pretrained.vocabularies import Vocabulary
 from numbaformer.pretrained.weights import Tensors, as_checkpoint

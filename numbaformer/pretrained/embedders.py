@@ -6,7 +6,7 @@ from typing import Any
 
 from numbaformer.errors import InputError
 from numbaformer.files import read_json, write_json
-from numbaformer.pretrained.architecture import Options
+from numbaformer.pretrained.family import Options
 
 _POOLINGS = {"mean": "mean", "cls": "first", "lasttoken": "last"}
 _FLAGS = {

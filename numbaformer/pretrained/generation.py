@@ -6,8 +6,8 @@ from typing import Any
 
 from numbaformer.errors import InputError
 from numbaformer.files import read_json
-from numbaformer.pretrained.architecture import Options
-from numbaformer.search import Strategy
+from numbaformer.inference.search import Strategy
+from numbaformer.pretrained.family import Options
 
 # Settings that we do not have, and the values with which they change nothing.
 _NEUTRAL: dict[str, tuple[Any, ...]] = {

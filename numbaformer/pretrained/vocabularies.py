@@ -12,7 +12,7 @@ from typing import Any
 from numbaformer.data.lines import read_lines
 from numbaformer.errors import InputError
 from numbaformer.files import read_json
-from numbaformer.pretrained.architecture import Options
+from numbaformer.pretrained.family import Options
 from numbaformer.text.tokenizer import Tokenizer, normalizers
 
 GENERIC = "PreTrainedTokenizerFast"
@@ -76,7 +76,7 @@ class Vocabulary:
         except Exception as error:  # the library raises nothing narrower
             raise InputError(f"the tokenizer cannot be built: {error}") from None
 
-    def frame(self, specification: Specification, first: str, last: str) -> tuple[list[Any], list[Any]]:
+    def ends(self, specification: Specification, first: str, last: str) -> tuple[list[Any], list[Any]]:
         """Two named tokens, each with its id."""
         ids = _ids(specification) | {token["content"]: token["id"] for token in specification["added_tokens"]}
         start, end = (
@@ -107,11 +107,11 @@ class Vocabulary:
                     "content": content,
                     "special": True,
                 }
-        template, framing = self.chat_template or "", str(self.specification.get("post_processor"))
+        template, processor = self.chat_template or "", str(self.specification.get("post_processor"))
         for content, token in added.items():
             is_named = content in _USUAL_CONTROLS or content in self.named.values() or token["id"] in end_ids
             in_chat = content in template or (template and re.fullmatch(r"<\|.*\|>", content))
-            is_control = in_chat or repr(content) in framing or options.get("split_special_tokens", False)
+            is_control = in_chat or repr(content) in processor or options.get("split_special_tokens", False)
             token["special"] = is_named or (token["special"] and bool(is_control))
         return sorted(added.values(), key=lambda token: token["id"])
 
@@ -166,7 +166,7 @@ def _bert(vocabulary: Vocabulary, specification: Specification) -> Specification
             "tokenizer.json keeps letter case, but transformers lowers it when tokenizer_config.json has no "
             "do_lower_case: set that key"
         )
-    start, end = vocabulary.frame(specification, "cls", "sep")
+    start, end = vocabulary.ends(specification, "cls", "sep")
     return {
         "normalizer": {
             "type": "BertNormalizer",
@@ -201,7 +201,10 @@ def _gpt2(vocabulary: Vocabulary, specification: Specification) -> Specification
 def _roberta(vocabulary: Vocabulary, specification: Specification) -> Specification:
     parts = _gpt2(vocabulary, specification)
     spaced = parts["pre_tokenizer"]["add_prefix_space"]
-    return {**parts, "post_processor": _framing(*vocabulary.frame(specification, "cls", "sep"), spaced)}
+    return {
+        **parts,
+        "post_processor": _post_processor(*vocabulary.ends(specification, "cls", "sep"), spaced),
+    }
 
 
 def _xlm_roberta(vocabulary: Vocabulary, specification: Specification) -> Specification:
@@ -215,7 +218,7 @@ def _xlm_roberta(vocabulary: Vocabulary, specification: Specification) -> Specif
             (step for step in normalizers(specification) if step["type"] == "Precompiled"), None
         ),
         "pre_tokenizer": {"type": "Sequence", "pretokenizers": [{"type": "WhitespaceSplit"}, spacer]},
-        "post_processor": _framing(*vocabulary.frame(specification, "bos", "eos"), False),
+        "post_processor": _post_processor(*vocabulary.ends(specification, "bos", "eos"), False),
         "decoder": spacer,
         "model": {"type": "Unigram", "vocab": pieces, "unk_id": 3, "byte_fallback": False},
     }
@@ -251,7 +254,7 @@ def _metaspace(scheme: str, split: bool) -> Specification:
     return {"type": "Metaspace", "replacement": "▁", "prepend_scheme": scheme, "split": split}
 
 
-def _framing(start: list[Any], end: list[Any], spaced: bool) -> Specification:
+def _post_processor(start: list[Any], end: list[Any], spaced: bool) -> Specification:
     return {
         "type": "RobertaProcessing",
         "cls": start,
@@ -300,7 +303,7 @@ def client_settings(
     special, steps = tokenizer.special_tokens, [step["type"] for step in normalizers(tokenizer.specification)]
     usual = (item for each in (_GPT2, _ROBERTA, _BERT) for item in each.items() if item[1] in special)
     named = {f"{name}_token": token for name, token in usual if origin is not None or name == "pad"}
-    pair, _, second = tokenizer.frame([0], [0])
+    pair, _, second = tokenizer.add_special_tokens([0], [0])
     inputs = ["input_ids", *["token_type_ids"] * (segments and second < len(pair)), "attention_mask"]
     settings = {**named, "clean_up_tokenization_spaces": False, **(origin or {}), "model_input_names": inputs}
     if steps != ["BertNormalizer"]:  # another class would build its own normalizer, which composes no accents

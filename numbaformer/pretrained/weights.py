@@ -16,7 +16,7 @@ from numbaformer.files import read_json
 from numbaformer.models import Encoder, Model
 from numbaformer.models.sizes import check_stored_size
 from numbaformer.nn import Config
-from numbaformer.pretrained.architecture import Architecture
+from numbaformer.pretrained.family import Architecture
 
 _WHOLE, _INDEX = "model.safetensors", "model.safetensors.index.json"
 # transformers has two names for a masked language model's output bias, and files hold either or both.

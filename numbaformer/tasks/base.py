@@ -9,12 +9,12 @@ from typing import Any, ClassVar, NamedTuple, Protocol, Self, TypeAlias
 import numpy as np
 from numpy.typing import NDArray
 
-from numbaformer import search
 from numbaformer.core.layout import Sequences
 from numbaformer.data.batching import batch_by_length
 from numbaformer.data.sources import Data, Reading
 from numbaformer.errors import InputError
 from numbaformer.files import read_json
+from numbaformer.inference import search
 from numbaformer.models import Model
 from numbaformer.text.tokenizer import Tokenizer
 from numbaformer.training.examples import Examples
@@ -40,11 +40,11 @@ class Engine(search.Engine, Protocol):
     def logits(self, sequences: Sequences, chosen: NDArray[np.bool_] | None = None) -> NDArray[np.float32]:
         """A classifier's row for each sequence, or a row for each `chosen` token of the whole batch."""
 
-    def vectors(self, sequences: Sequences) -> NDArray[np.float32]:
+    def embeddings(self, sequences: Sequences) -> NDArray[np.float32]:
         """The encoder's row for each token of the whole batch."""
 
 
-class Start(NamedTuple):
+class BaseModel(NamedTuple):
     """The model that `--from` names."""
 
     name: str
@@ -62,7 +62,7 @@ class Plan(NamedTuple):
     valid: Examples
     settings: Settings  # with the task's choices filled in
     notes: list[str]  # what the user should be told
-    judge: Callable[[Engine], tuple[str, float]] | None = None  # a score to keep the best model by
+    selection_metric: Callable[[Engine], tuple[str, float]] | None = None  # a score to keep the best model by
 
 
 @dataclass(frozen=True)
@@ -89,7 +89,7 @@ class Task(ABC):
         data: Data,
         valid: Data | None,
         settings: Settings,
-        start: Start | None = None,
+        start: BaseModel | None = None,
         folder: Path | None = None,
     ) -> Plan:
         """Read the data, and choose whatever the settings leave open. `folder` is the run's."""

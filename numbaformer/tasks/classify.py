@@ -20,10 +20,10 @@ from numbaformer.data.sources import Data, Reading
 from numbaformer.data.spool import Spool, in_blocks
 from numbaformer.errors import InputError
 from numbaformer.models import Classifier, Encoder
-from numbaformer.tasks.base import Engine, Plan, Prediction, Start, Task, Text, for_batches, log_softmax
-from numbaformer.tasks.framing import cut_to_fit, framed, truncation
+from numbaformer.tasks.base import BaseModel, Engine, Plan, Prediction, Task, Text, for_batches, log_softmax
 from numbaformer.tasks.metrics import label_scores
 from numbaformer.tasks.planner import Planner
+from numbaformer.tasks.truncation import cut_to_fit, encode_rows, truncation
 from numbaformer.text.packing import Packer
 from numbaformer.text.pieces import shown
 from numbaformer.text.tokenizer import Tokenizer
@@ -47,7 +47,7 @@ class Classify(Task):
         data: Data,
         valid: Data | None,
         settings: Settings,
-        start: Start | None = None,
+        start: BaseModel | None = None,
         folder: Path | None = None,
     ) -> Plan:
         planner = Planner(settings, start, Encoder, cls, folder)
@@ -69,7 +69,7 @@ class Classify(Task):
                 f"The label {labels[counts.argmin()]} is rare; --balance would weight it up."
             )
 
-        def judge(engine: Engine) -> tuple[str, float]:
+        def selection_metric(engine: Engine) -> tuple[str, float]:
             truth = [labels[i] for i in arrays["validation labels"]]
             found = [each["prediction"] for each in task._classify(engine, validation.inputs)]
             name = "macro_f1" if settings.balance else "accuracy"
@@ -77,7 +77,7 @@ class Classify(Task):
 
         amount = f"{len(train):,} rows with {len(labels)} labels"
         example = f"{shown(tokenizer, train.inputs[0])} → {labels[arrays['training labels'][0]]}"
-        return planner.plan(task, model, (train, validation), amount, example, judge)
+        return planner.plan(task, model, (train, validation), amount, example, selection_metric)
 
     @property
     def texts_at_once(self) -> tuple[int, ...]:
@@ -104,7 +104,7 @@ class Classify(Task):
             texts, spellings, lines = zip(*block, strict=True)
             self._check_count(len(texts[0]), "evaluation")
             given += spellings
-            sequences = framed(self, texts, lines, "evaluation")
+            sequences = encode_rows(self, texts, lines, "evaluation")
             found += [each["prediction"] for each in self._classify(engine, sequences)]
         for warning in report.warnings():
             log.warning(warning)
@@ -143,7 +143,7 @@ class Classify(Task):
     ) -> list[Prediction]:
         rows = list(map(self._fields, texts, lines))
         filled = [i for i, row in enumerate(rows) if any(row)]
-        sequences = framed(self, [rows[i] for i in filled], [lines[i] for i in filled])
+        sequences = encode_rows(self, [rows[i] for i in filled], [lines[i] for i in filled])
         found = dict(zip(filled, self._classify(engine, sequences, every_label), strict=True))
         return [
             found.get(i) or {"prediction": "", "confidence": 0.0, "probabilities": {}}

@@ -11,8 +11,8 @@ from numpy.typing import NDArray
 from numbaformer.data.sources import Data, Reading
 from numbaformer.errors import InputError
 from numbaformer.ops.pool import Pooling
-from numbaformer.tasks.base import Engine, Start, Task, for_batches
-from numbaformer.tasks.framing import framed
+from numbaformer.tasks.base import BaseModel, Engine, Task, for_batches
+from numbaformer.tasks.truncation import encode_rows
 from numbaformer.text.tokenizer import Tokenizer, normalizers
 from numbaformer.text.words import without_word_cuts
 from numbaformer.training.settings import Settings
@@ -44,7 +44,7 @@ class Embed(Task):
         data: Data,
         valid: Data | None,
         settings: Settings,
-        start: Start | None = None,
+        start: BaseModel | None = None,
         folder: Path | None = None,
     ) -> NoReturn:
         raise InputError("embed has nothing to learn from: train an encoder with mlm, classify or tag")
@@ -57,16 +57,16 @@ class Embed(Task):
     def evaluate(self, engine: Engine, data: Data, reading: Reading, **options: Any) -> NoReturn:
         self.predict(engine, [], [])
 
-    def vectors(
+    def embeddings(
         self, engine: Engine, texts: Sequence[str], lines: Sequence[int], per_token: bool = False
     ) -> list[NDArray[np.float32]]:
         found: dict[int, NDArray[np.float32]] = {}
 
         def embed(indices: list[int], batch: list[Any]) -> None:
-            each = np.split(engine.vectors(batch), np.cumsum([len(ids) for ids in batch])[:-1])
+            each = np.split(engine.embeddings(batch), np.cumsum([len(ids) for ids in batch])[:-1])
             found.update(zip(indices, each if per_token else map(self.pooler.of, each), strict=True))
 
-        for_batches(engine, framed(self, [[text.strip()] for text in texts], lines), embed)
+        for_batches(engine, encode_rows(self, [[text.strip()] for text in texts], lines), embed)
         return [found[i] for i in range(len(texts))]
 
     @property

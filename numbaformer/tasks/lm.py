@@ -21,11 +21,11 @@ from numbaformer.data.report import LoadReport, list_lines
 from numbaformer.data.sources import Data, Reading
 from numbaformer.data.spool import Spool, in_blocks
 from numbaformer.errors import InputError
+from numbaformer.inference.search import Generation, Strategy, generate, stream
 from numbaformer.models import LanguageModel
-from numbaformer.search import Generation, Strategy, generate, stream
-from numbaformer.tasks.base import Engine, Plan, Prediction, Start, Task, in_batches, log_softmax
-from numbaformer.tasks.framing import most_characters
+from numbaformer.tasks.base import BaseModel, Engine, Plan, Prediction, Task, in_batches, log_softmax
 from numbaformer.tasks.planner import Planner
+from numbaformer.tasks.truncation import most_characters
 from numbaformer.text.chat import chat_prompt
 from numbaformer.text.packing import Packer
 from numbaformer.text.pieces import shown
@@ -97,7 +97,7 @@ class Continue(Task):
         data: Data,
         valid: Data | None,
         settings: Settings,
-        start: Start | None = None,
+        start: BaseModel | None = None,
         folder: Path | None = None,
     ) -> Plan:
         planner = Planner(settings, start, LanguageModel, cls, folder)
@@ -242,7 +242,7 @@ class Continue(Task):
     def _guessed_variables(self) -> dict[str, str]:
         """For a stored model that names none."""
         names = {index: name for name, index in self.tokenizer.special_tokens.items()}
-        opening = "".join(names.get(index, "") for index in self.tokenizer.frame([])[0][:1])
+        opening = "".join(names.get(index, "") for index in self.tokenizer.add_special_tokens([])[0][:1])
         return {"bos_token": opening, "eos_token": "</s>" if "</s>" in names.values() else ""}
 
 
@@ -333,7 +333,7 @@ def _encode(
 
 def _opening(tokenizer: Tokenizer) -> list[int]:
     """The special tokens that the tokenizer puts before a text."""
-    ids, first, _ = tokenizer.frame([])
+    ids, first, _ = tokenizer.add_special_tokens([])
     return ids[:first]
 
 

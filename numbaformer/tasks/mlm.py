@@ -18,19 +18,19 @@ from numbaformer.data.plain import stream_plain
 from numbaformer.data.report import LoadReport, list_lines
 from numbaformer.data.sources import Data, Reading
 from numbaformer.errors import InputError
+from numbaformer.inference.search import best_candidates
 from numbaformer.models import Encoder, MaskedLanguageModel
-from numbaformer.models.encoder import UNSCORED
-from numbaformer.search import best_candidates
-from numbaformer.tasks.base import Engine, Plan, Prediction, Start, Task, in_batches, log_softmax
-from numbaformer.tasks.framing import most_characters, report_unknown, room
+from numbaformer.models.encoder import IGNORE_INDEX
+from numbaformer.tasks.base import BaseModel, Engine, Plan, Prediction, Task, in_batches, log_softmax
 from numbaformer.tasks.planner import Planner
+from numbaformer.tasks.truncation import most_characters, report_unknown, room
 from numbaformer.text.packing import Packer
 from numbaformer.text.pieces import shown
 from numbaformer.text.tokenizer import Tokenizer
 from numbaformer.training.examples import Examples
 from numbaformer.training.settings import Settings
 
-HIDDEN_SHARE, MASKED_SHARE, SWAPPED_SHARE = 0.15, 0.8, 0.1  # the last two are shares of the first
+HIDDEN_FRACTION, MASKED_FRACTION, SWAPPED_FRACTION = 0.15, 0.8, 0.1  # the last two are shares of the first
 _MASK = re.compile(r"\[MASK\]|<mask>")
 _CANDIDATES = 5
 _TOKENS_AT_ONCE = 1024  # an export gives every token's logits
@@ -67,18 +67,21 @@ class Masked(Examples):
     def _masked(self, index: int, generator: np.random.Generator) -> tuple[Paired, NDArray[np.int64]]:
         tokenizer, passage, count = self.tokenizer, self.inputs[index], self.predictions[index]
         places, fates = generator.choice(len(passage), count, replace=False), generator.random(count)
-        shown, answers = np.array(passage), np.full(len(passage), UNSCORED)
+        shown, answers = np.array(passage), np.full(len(passage), IGNORE_INDEX)
         answers[places] = shown[places]
-        shown[places[fates < MASKED_SHARE]] = tokenizer.mask_id
-        swapped = places[fates >= 1 - SWAPPED_SHARE]
+        shown[places[fates < MASKED_FRACTION]] = tokenizer.mask_id
+        swapped = places[fates >= 1 - SWAPPED_FRACTION]
         shown[swapped] = generator.choice(self.seen, len(swapped))
         # Two segments meet where a sentence ends, which teaches the model what a pair looks like.
         splits = self.pairs and generator.random() < 0.5
         ends = np.flatnonzero(np.isin(passage[:-1], self._stops)) + 1 if splits else ()
         cuts = [generator.choice(ends)] if len(ends) else []
-        ids, _, second = tokenizer.frame(*(part.tolist() for part in np.split(shown, cuts)))
-        is_text = np.array(tokenizer.frame(*([-1] * len(part) for part in np.split(shown, cuts)))[0]) < 0
-        targets = np.full(len(ids), UNSCORED)
+        ids, _, second = tokenizer.add_special_tokens(*(part.tolist() for part in np.split(shown, cuts)))
+        is_text = (
+            np.array(tokenizer.add_special_tokens(*([-1] * len(part) for part in np.split(shown, cuts)))[0])
+            < 0
+        )
+        targets = np.full(len(ids), IGNORE_INDEX)
         targets[is_text] = answers
         return Paired(ids, second), targets
 
@@ -93,7 +96,7 @@ class FillMasks(Task):
         data: Data,
         valid: Data | None,
         settings: Settings,
-        start: Start | None = None,
+        start: BaseModel | None = None,
         folder: Path | None = None,
     ) -> Plan:
         planner = Planner(settings, start, Encoder, cls, folder)
@@ -123,7 +126,7 @@ class FillMasks(Task):
         planner.choose_recipe(train, dropout=0.0)
         model = MaskedLanguageModel(planner.config(size, decoder_layers=0, segments=2), settings.seed)
         ids, answers = train._masked(0, np.random.default_rng(0))
-        hidden = [shown(tokenizer, [answer]) if answer != UNSCORED else "" for answer in answers[:100]]
+        hidden = [shown(tokenizer, [answer]) if answer != IGNORE_INDEX else "" for answer in answers[:100]]
         examples = train, task._stored(arrays, "validation")
         return planner.plan(
             task, model, examples, f"{train.tokens.sum():,} tokens", shown(tokenizer, ids, hidden)
@@ -175,8 +178,8 @@ class FillMasks(Task):
         for rows, batch in in_batches(inputs, _TOKENS_AT_ONCE):
             answers = np.concatenate([targets[i] for i in rows])
             log_probs, answers = (
-                log_softmax(engine.logits(batch, answers != UNSCORED)),
-                answers[answers != UNSCORED],
+                log_softmax(engine.logits(batch, answers != IGNORE_INDEX)),
+                answers[answers != IGNORE_INDEX],
             )
             loss -= float(log_probs[np.arange(len(answers)), answers].sum(dtype=np.float64))
             right += int((log_probs.argmax(1) == answers).sum())
@@ -200,7 +203,7 @@ class FillMasks(Task):
             lengths, seen[ids] = shortest + (places < spare), True
             writer.append_sequences(role, ids, lengths, len(seen))
             writer.append(f"{role} lengths", lengths)
-            writer.append(f"{role} hidden", np.rint(HIDDEN_SHARE * lengths).astype(np.int64).clip(1))
+            writer.append(f"{role} hidden", np.rint(HIDDEN_FRACTION * lengths).astype(np.int64).clip(1))
         if not seen.any():
             raise InputError("the model's vocabulary has no token for any of the text")
         writer.append(f"{role} seen", np.flatnonzero(seen))
@@ -215,7 +218,9 @@ class FillMasks(Task):
         tokenizer = self.tokenizer
         texts = [text if tokenizer.is_characters else text.rstrip(" ") for text in pieces[:-1]]
         first, *others = tokenizer.encode_batch([*texts, pieces[-1]], special_tokens=False)
-        return tokenizer.frame(first + [index for ids in others for index in (tokenizer.mask_id, *ids)])[0]
+        return tokenizer.add_special_tokens(
+            first + [index for ids in others for index in (tokenizer.mask_id, *ids)]
+        )[0]
 
     def _spell(self, index: int) -> str:
         text = self.tokenizer.decode([index])

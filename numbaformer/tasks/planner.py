@@ -16,9 +16,9 @@ from numbaformer.data.spool import Spool, in_blocks
 from numbaformer.errors import InputError
 from numbaformer.models import Model
 from numbaformer.nn import Config
-from numbaformer.tasks.base import Engine, Plan, Start, Task
-from numbaformer.tasks.framing import MULTILINGUAL
+from numbaformer.tasks.base import BaseModel, Engine, Plan, Task
 from numbaformer.tasks.presets import PRESETS
+from numbaformer.tasks.truncation import MULTILINGUAL
 from numbaformer.text.packing import Packer
 from numbaformer.text.tokenizer import Tokenizer
 from numbaformer.text.vocabulary import RESERVED
@@ -47,7 +47,7 @@ class Planner:
     def __init__(
         self,
         settings: Settings,
-        start: Start | None,
+        start: BaseModel | None,
         body: type[Model],
         kind: type[Task],
         folder: Path | None = None,
@@ -163,7 +163,7 @@ class Planner:
             start and (start.task.tokenizer.to_json(), start.model.config.segments),
         )
 
-    def tokenizer(self, texts: Callable[[], Iterable[str]], framing: str) -> Tokenizer:
+    def tokenizer(self, texts: Callable[[], Iterable[str]], template: str) -> Tokenizer:
         """The start's, or a file's, or one learned from the training texts, which are gone over twice."""
         choice, size = self.settings.tokenizer or "", self.settings.vocab_size
         if self.resumed:
@@ -189,7 +189,7 @@ class Planner:
         unmerged = RESERVED + len(set().union(*sample, " "))
         size = size or unmerged + max(500, min(characters // 380, self.preset.vocab_size - unmerged))
         self.settings = self.settings.with_defaults(vocab_size=size)
-        return Tokenizer.learn(sample, size, characters=choice == "characters", framing=framing)
+        return Tokenizer.learn(sample, size, characters=choice == "characters", template=template)
 
     def _checked(self, tokenizer: Tokenizer, name: str, texts: Callable[[], Iterable[str]]) -> Tokenizer:
         """A model learns nothing from text that its vocabulary cannot spell."""
@@ -255,7 +255,7 @@ class Planner:
         examples: tuple[Examples, Examples],
         amount: str,
         example: str,
-        judge: Callable[[Engine], tuple[str, float]] | None = None,
+        selection_metric: Callable[[Engine], tuple[str, float]] | None = None,
     ) -> Plan:
         """`model` is untrained. `amount` says how much data there is, and `example` shows some of it."""
         if self.start is not None:
@@ -267,7 +267,7 @@ class Planner:
             f"Training {size / 1e6:.1f}M parameters on {amount}, with a vocabulary of "
             f"{model.config.vocab_size:,} and {examples[0].steps_per_epoch(self.settings):,} steps an epoch."
         )
-        return Plan(self.resumed or task, model, *examples, self.settings, self.notes, judge)
+        return Plan(self.resumed or task, model, *examples, self.settings, self.notes, selection_metric)
 
     def _scale_preset(self, train: Examples, dropout: float) -> None:
         """The preset's recipe, scaled down for little data and short runs."""
@@ -305,7 +305,7 @@ class Planner:
             patience=None if steps or settings.minutes else 2,
         )
 
-    def _adopt(self, model: Model, start: Start) -> None:
+    def _adopt(self, model: Model, start: BaseModel) -> None:
         """Take every weight that means the same in both models."""
         same_head = type(model) is type(start.model) and getattr(model, "labels", []) == getattr(
             start.model, "labels", []

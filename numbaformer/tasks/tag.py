@@ -25,11 +25,11 @@ from numbaformer.data.tagged import read_tagged
 from numbaformer.data.tags import OUTSIDE, Mark, Scheme, Sentence, as_bio, entities, entity_spans
 from numbaformer.errors import InputError
 from numbaformer.models import Encoder, Tagger
-from numbaformer.models.encoder import UNSCORED
-from numbaformer.tasks.base import Engine, Plan, Prediction, Start, Task, for_batches, log_softmax
-from numbaformer.tasks.framing import report_unknown, room
+from numbaformer.models.encoder import IGNORE_INDEX
+from numbaformer.tasks.base import BaseModel, Engine, Plan, Prediction, Task, for_batches, log_softmax
 from numbaformer.tasks.metrics import entity_scores
 from numbaformer.tasks.planner import Planner
+from numbaformer.tasks.truncation import report_unknown, room
 from numbaformer.text.pieces import shown
 from numbaformer.text.tokenizer import Tokenizer
 from numbaformer.text.unicode import composed
@@ -55,7 +55,7 @@ class Window(NamedTuple):
 
     text: int  # which one
     ids: list[int]
-    words: NDArray[np.int64]  # for each token, the word whose tag is read there, or UNSCORED
+    words: NDArray[np.int64]  # for each token, the word whose tag is read there, or IGNORE_INDEX
 
 
 @dataclass(frozen=True)
@@ -74,7 +74,7 @@ class Tag(Task):
         data: Data,
         valid: Data | None,
         settings: Settings,
-        start: Start | None = None,
+        start: BaseModel | None = None,
         folder: Path | None = None,
     ) -> Plan:
         planner = Planner(settings, start, Encoder, cls, folder)
@@ -167,13 +167,13 @@ class Tag(Task):
         tagged = [([OUTSIDE] * len(words), np.ones(len(words))) for words in texts]
 
         def tag(windows: list[Window], rows: list[int], batch: list[Any]) -> None:
-            chosen = np.concatenate([windows[i].words for i in rows]) != UNSCORED
+            chosen = np.concatenate([windows[i].words for i in rows]) != IGNORE_INDEX
             log_probs = log_softmax(engine.logits(batch, chosen))
             places = [
                 (windows[i].text, word)
                 for i in rows
                 for word in windows[i].words.tolist()
-                if word != UNSCORED
+                if word != IGNORE_INDEX
             ]
             for (text, word), best, probability in zip(
                 places, log_probs.argmax(1), np.exp(log_probs.max(1)), strict=True
@@ -190,16 +190,18 @@ class Tag(Task):
     def _write(self, sentences: Sequence[Sentence], writer: cache.Writer, role: str) -> None:
         words, tags = zip(*(_tagged_words(sentence, self._pattern) for sentence in sentences), strict=True)
         index = {tag: i for i, tag in enumerate(self.tags)}
-        answers = [np.array([*(index.get(tag, UNSCORED) for tag in own), UNSCORED], np.int16) for own in tags]
+        answers = [
+            np.array([*(index.get(tag, IGNORE_INDEX) for tag in own), IGNORE_INDEX], np.int16) for own in tags
+        ]
         if windows := list(self._windows(words)):
             targets = [
                 answers[window.text][window.words] for window in windows
-            ]  # UNSCORED picks the last answer
+            ]  # IGNORE_INDEX picks the last answer
             writer.append_sequences(
                 role, *pack([window.ids for window in windows]), self.tokenizer.vocab_size
             )
             writer.append(f"{role} tags", np.concatenate(targets))
-            writer.append(f"{role} counts", np.array([(each != UNSCORED).sum() for each in targets]))
+            writer.append(f"{role} counts", np.array([(each != IGNORE_INDEX).sum() for each in targets]))
 
     def _tokens_of(self, texts: Sequence[Sequence[str]]) -> dict[str, list[int]]:
         """Each word's, as it has them after a space."""
@@ -216,16 +218,16 @@ class Tag(Task):
             ids, owners = list[int](), list[int]()
             for place, word in enumerate(words):
                 own = min(lead, len(tokens[word]) - 1)
-                owners += [place if i == own else UNSCORED for i in range(len(tokens[word]))]
+                owners += [place if i == own else IGNORE_INDEX for i in range(len(tokens[word]))]
                 ids += tokens[word]
             done = 0
             while done < len(ids):
                 start = max(0, min(done - margin, len(ids) - size))
                 stop = len(ids) if start + size >= len(ids) else start + size - margin
-                framed, first, _ = tokenizer.frame(ids[start : start + size])
-                read = np.full(len(framed), UNSCORED)
+                whole, first, _ = tokenizer.add_special_tokens(ids[start : start + size])
+                read = np.full(len(whole), IGNORE_INDEX)
                 read[first + done - start : first + stop - start] = owners[done:stop]
-                yield Window(number, framed, read)
+                yield Window(number, whole, read)
                 done = stop
 
 

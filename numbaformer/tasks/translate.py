@@ -20,11 +20,11 @@ from numbaformer.data.report import LoadReport, list_lines
 from numbaformer.data.sources import Data, Reading
 from numbaformer.data.spool import Spool
 from numbaformer.errors import InputError
+from numbaformer.inference.search import Generation, Strategy, generate
 from numbaformer.models import Seq2Seq
-from numbaformer.search import Generation, Strategy, generate
-from numbaformer.tasks.base import Engine, Plan, Prediction, Start, Task
-from numbaformer.tasks.framing import most_characters, report_unknown
+from numbaformer.tasks.base import BaseModel, Engine, Plan, Prediction, Task
 from numbaformer.tasks.planner import Planner
+from numbaformer.tasks.truncation import most_characters, report_unknown
 from numbaformer.text.packing import Packer
 from numbaformer.text.pieces import shown
 from numbaformer.text.sentences import join_sentences, sentence_language, split_sentences
@@ -51,7 +51,7 @@ class Translate(Task):
         data: Data,
         valid: Data | None,
         settings: Settings,
-        start: Start | None = None,
+        start: BaseModel | None = None,
         folder: Path | None = None,
     ) -> Plan:
         planner = Planner(settings.with_defaults(label_smoothing=0.1), start, Seq2Seq, cls, folder)

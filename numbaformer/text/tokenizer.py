@@ -13,11 +13,11 @@ from numbaformer.files import parse_json, write_whole
 from numbaformer.text.unicode import check_characters
 from numbaformer.text.vocabulary import (
     END,
-    FRAMINGS,
     MASK,
     PAD,
     SMALLEST_WITH_BYTES,
     START,
+    TEMPLATES,
     UNKNOWN,
     learn_vocabulary,
 )
@@ -52,7 +52,7 @@ class Tokenizer:
 
     @classmethod
     def learn(
-        cls, texts: Iterable[str], vocab_size: int, *, characters: bool = False, framing: str = "sentences"
+        cls, texts: Iterable[str], vocab_size: int, *, characters: bool = False, template: str = "sentences"
     ) -> Self:
         """Byte-pair encoding, or single characters. Little text gives fewer than `vocab_size` tokens."""
         if vocab_size < _SMALLEST:
@@ -62,7 +62,7 @@ class Tokenizer:
                 f"A vocabulary of under {SMALLEST_WITH_BYTES} tokens has no room for the 256 bytes, "
                 f"so characters outside it become {UNKNOWN}."
             )
-        return cls(learn_vocabulary(texts, vocab_size, FRAMINGS[framing], merge=not characters))
+        return cls(learn_vocabulary(texts, vocab_size, TEMPLATES[template], merge=not characters))
 
     @classmethod
     def load(cls, path: str | os.PathLike[str]) -> Self:
@@ -129,7 +129,7 @@ class Tokenizer:
         """Whether every character is a token by itself, spaces too."""
         return bool(self.specification["model"].get("merges") == [])
 
-    def frame(self, *texts: Sequence[int]) -> tuple[list[int], int, int]:
+    def add_special_tokens(self, *texts: Sequence[int]) -> tuple[list[int], int, int]:
         """The ids of one text or a pair among their special tokens.
 
         Also where the first text starts, and where the second segment does: at the end, if there is none.

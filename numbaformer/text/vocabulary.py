@@ -29,7 +29,7 @@ _SPACER = {"type": "Prepend", "prepend": " "}
 Pair = tuple[str, str]
 
 
-class Framing(NamedTuple):
+class Template(NamedTuple):
     """A vocabulary's special tokens, and where they go round a text A or a pair A and B."""
 
     specials: tuple[str, ...]
@@ -38,27 +38,27 @@ class Framing(NamedTuple):
     spaced: bool = False  # whether a text's first word gets a space too, and so the tokens of any other
 
 
-FRAMINGS = {
-    "sentences": Framing((PAD, START, END), ("A", END), ("A", END, "B", END), spaced=True),
-    "encoder": Framing((PAD, CLS, SEP, MASK), (CLS, "A", SEP), (CLS, "A", SEP, "B", SEP)),
-    "stream": Framing((PAD, START, END), ("A",), ("A", "B")),
+TEMPLATES = {
+    "sentences": Template((PAD, START, END), ("A", END), ("A", END, "B", END), spaced=True),
+    "encoder": Template((PAD, CLS, SEP, MASK), (CLS, "A", SEP), (CLS, "A", SEP, "B", SEP)),
+    "stream": Template((PAD, START, END), ("A",), ("A", "B")),
 }
 
 
-def learn_vocabulary(texts: Iterable[str], size: int, framing: Framing, *, merge: bool) -> dict[str, Any]:
+def learn_vocabulary(texts: Iterable[str], size: int, template: Template, *, merge: bool) -> dict[str, Any]:
     """The contents of a `tokenizer.json` with at most `size` tokens: characters, and merges if asked for."""
-    pattern, prefix = re.compile(_PIECE), " " if merge and framing.spaced else ""
+    pattern, prefix = re.compile(_PIECE), " " if merge and template.spaced else ""
     words = Counter(word for text in texts for word in pattern.findall(prefix + text))
     characters: Counter[str] = Counter()
     for word, count in words.items():
         for character in word:
             characters[character] += count
-    tokens = [*framing.specials, *(BYTES if size >= SMALLEST_WITH_BYTES else [UNKNOWN])]
+    tokens = [*template.specials, *(BYTES if size >= SMALLEST_WITH_BYTES else [UNKNOWN])]
     alphabet = sorted(characters, key=lambda character: (-characters[character], character))
     tokens += alphabet[: size - len(tokens)]
     merges = learn_merges(words, size - len(tokens)) if merge else []
     tokens += [left + right for left, right in merges]
-    return _specification(list(dict.fromkeys(tokens)), merges, prefix, framing)
+    return _specification(list(dict.fromkeys(tokens)), merges, prefix, template)
 
 
 def space_before(specification: dict[str, Any]) -> str | None:
@@ -121,7 +121,7 @@ def learn_merges(word_counts: Mapping[str, int], most: int) -> list[Pair]:
     return merges
 
 
-def _specification(tokens: list[str], merges: list[Pair], prefix: str, framing: Framing) -> dict[str, Any]:
+def _specification(tokens: list[str], merges: list[Pair], prefix: str, template: Template) -> dict[str, Any]:
     """The special tokens are not "added tokens", which the library would look for in the text.
 
     The template adds them and the decoder removes them, so that the file alone, with no
@@ -129,10 +129,10 @@ def _specification(tokens: list[str], merges: list[Pair], prefix: str, framing: 
     """
     ids = {token: index for index, token in enumerate(tokens)}
 
-    def template(parts: tuple[str, ...]) -> list[dict[str, Any]]:
+    def spelled(parts: tuple[str, ...]) -> list[dict[str, Any]]:
         return [
             {
-                "SpecialToken" if part in framing.specials else "Sequence": {
+                "SpecialToken" if part in template.specials else "Sequence": {
                     "id": part,
                     "type_id": int("B" in parts[: i + 1]),
                 }
@@ -141,7 +141,7 @@ def _specification(tokens: list[str], merges: list[Pair], prefix: str, framing: 
         ]
 
     decoders: list[dict[str, Any]] = [
-        *({"type": "Replace", "pattern": {"String": token}, "content": ""} for token in framing.specials),
+        *({"type": "Replace", "pattern": {"String": token}, "content": ""} for token in template.specials),
         {"type": "ByteFallback"},
         {"type": "Fuse"},
         {"type": "Strip", "content": " ", "start": len(prefix), "stop": 0},
@@ -155,12 +155,12 @@ def _specification(tokens: list[str], merges: list[Pair], prefix: str, framing: 
         "pre_tokenizer": dict(_SPLITTER),
         "post_processor": {
             "type": "TemplateProcessing",
-            "single": template(framing.single),
-            "pair": template(framing.pair),
+            "single": spelled(template.single),
+            "pair": spelled(template.pair),
             "special_tokens": {
                 token: {"id": token, "ids": [ids[token]], "tokens": [token]}
-                for token in framing.specials
-                if token in framing.pair
+                for token in template.specials
+                if token in template.pair
             },
         },
         "decoder": {"type": "Sequence", "decoders": decoders},

@@ -16,11 +16,11 @@ from numbaformer.models import Model
 from numbaformer.models.storage import load_weights, save_weights
 from numbaformer.training import records, schedules
 from numbaformer.training.display import Display
+from numbaformer.training.distributed.data_parallel import ParallelTrainer
+from numbaformer.training.distributed.ranks import Ranks
 from numbaformer.training.examples import Examples
 from numbaformer.training.optimiser import AdamW
-from numbaformer.training.parallel import ParallelTrainer
 from numbaformer.training.profile import Profile
-from numbaformer.training.ranks import Ranks
 from numbaformer.training.settings import Settings
 from numbaformer.training.trainer import Trainer
 
@@ -41,8 +41,9 @@ def planned_steps(settings: Settings, steps_per_epoch: int) -> int | None:
 class Fit:
     """A run in `folder`, from its checkpoint if it has one. Making one writes nothing.
 
-    The best model is the one with the lowest validation loss, or else the one that `judge` scores highest.
-    Every one of the `ranks` makes the same calls and keeps the same standing, and rank 0 alone writes.
+    The best model is the one with the lowest validation loss, or else the one that `selection_metric` scores
+    highest. Every one of the `ranks` makes the same calls and keeps the same standing, and rank 0 alone
+    writes.
     """
 
     def __init__(
@@ -52,7 +53,7 @@ class Fit:
         valid: Examples,
         settings: Settings,
         folder: Path,
-        judge: Callable[[], tuple[str, float]] | None = None,
+        selection_metric: Callable[[], tuple[str, float]] | None = None,
         ranks: Ranks | None = None,
     ) -> None:
         if settings.lr is None or settings.warmup is None:
@@ -61,7 +62,7 @@ class Fit:
         self.steps_per_epoch = train.steps_per_epoch(settings)
         self.steps = planned_steps(settings, self.steps_per_epoch)
         self.patience = settings.patience or (math.inf if self.steps or settings.minutes else _PATIENCE)
-        self.warmup, self.judge = settings.warmup, judge
+        self.warmup, self.selection_metric = settings.warmup, selection_metric
         fewest, most = _STEPS_BETWEEN_VALIDATIONS
         self.interval = min(most, math.ceil(fewest / self.steps_per_epoch) * self.steps_per_epoch)
         self.ranks = ranks or Ranks()
@@ -75,8 +76,8 @@ class Fit:
             device=settings.device,
             seed=settings.seed,
         )
-        self.standing = records.load_checkpoint(folder, self.trainer, train.digest() + valid.digest())
-        self.saved_step = self.standing.step
+        self.state = records.load_checkpoint(folder, self.trainer, train.digest() + valid.digest())
+        self.saved_step = self.state.step
         self._unread: list[tuple[Scalar, SupportsFloat | None, float, int]] = []  # loss, norm, rate, tokens
         self._recent = [0.0, 0.0, 0.0]  # fading sums of loss, tokens and seconds
 
@@ -85,12 +86,12 @@ class Fit:
 
         If a signal appears in any rank's `signals`, all note it, finish the step, save and return.
         """
-        standing, save_every = self.standing, self.settings.save_every
-        if standing.step:
-            display.note(f"Resuming after step {standing.step}.")
+        state, save_every = self.state, self.settings.save_every
+        if state.step:
+            display.note(f"Resuming after step {state.step}.")
         if self.writes:
-            records.rewind_history(self.folder, standing.step)
-        updates = self.train.updates(self.settings, standing.step)
+            records.rewind_history(self.folder, state.step)
+        updates = self.train.updates(self.settings, state.step)
         profile = Profile(self.settings.device, self.settings.precision) if self.settings.profile else None
         origin = last_read = None  # the clock starts after the first step, which compiles the kernels
         while not self.is_over():
@@ -102,13 +103,13 @@ class Fit:
                 (loss, optimiser.pending_norm, optimiser.rate, sum(b.tokens for b in batches))
             )
             now = time.monotonic()
-            origin, last_read = origin or now - standing.seconds, last_read or now
+            origin, last_read = origin or now - state.seconds, last_read or now
             own = now - origin, now - last_read > _SECONDS_BETWEEN_READS, max(signals, default=0)
-            standing.seconds, due, signal = map(max, zip(*self.ranks.gathered(own), strict=True))
-            standing.step += 1
-            validating = standing.step % self.interval == 0 or self.is_over()
+            state.seconds, due, signal = map(max, zip(*self.ranks.gathered(own), strict=True))
+            state.step += 1
+            validating = state.step % self.interval == 0 or self.is_over()
             stopping = bool(signal) and not self.is_over()
-            saving = validating or stopping or (save_every is not None and standing.step % save_every == 0)
+            saving = validating or stopping or (save_every is not None and state.step % save_every == 0)
             if saving or due:
                 self._record(display, last_read, validating)
                 if saving:
@@ -117,33 +118,33 @@ class Fit:
             if stopping:
                 signals.append(signal)
                 display.report(
-                    f"Stopped after step {standing.step}. The same command with --resume goes on from there."
+                    f"Stopped after step {state.step}. The same command with --resume goes on from there."
                 )
                 return
-        if standing.stale >= self.patience:
-            display.note(f"Stopped: {standing.stale} validations in a row brought no improvement.")
+        if state.stale >= self.patience:
+            display.note(f"Stopped: {state.stale} validations in a row brought no improvement.")
         if profile:
             display.report(f"Every step but the first, without validation:\n{profile}")
         self.ranks.gathered(None)  # the best weights are on the disk
         load_weights(self.trainer.model, self.folder / records.WEIGHTS)
         display.note(
-            f"Kept the model of step {standing.best_step} of {standing.step}, "
-            f"whose validation loss is {standing.best_loss:.3f}, in {self.folder}."
+            f"Kept the model of step {state.best_step} of {state.step}, "
+            f"whose validation loss is {state.best_loss:.3f}, in {self.folder}."
         )
 
     def save(self) -> None:
         """Write the checkpoint."""
         if self.writes:
-            records.save_checkpoint(self.folder, self.trainer, self.standing)
-        self.saved_step = self.standing.step
+            records.save_checkpoint(self.folder, self.trainer, self.state)
+        self.saved_step = self.state.step
 
-    def _share_spent(self) -> float | None:
+    def _progress(self) -> float | None:
         if self.settings.minutes:
-            return min(1.0, self.standing.seconds / (60 * self.settings.minutes))
-        return min(1.0, self.standing.step / self.steps) if self.steps else None
+            return min(1.0, self.state.seconds / (60 * self.settings.minutes))
+        return min(1.0, self.state.step / self.steps) if self.steps else None
 
     def is_over(self) -> bool:
-        return self._share_spent() == 1 or self.standing.stale >= self.patience
+        return self._progress() == 1 or self.state.stale >= self.patience
 
     def _schedule(self) -> schedules.Schedule:
         if self.steps:
@@ -153,28 +154,28 @@ class Fit:
 
         def by_the_clock(step: int) -> float:
             """Warm up for at most a third of the time, and fall to 0 over the last two thirds."""
-            share = self._share_spent() or 0.0
+            share = self._progress() or 0.0
             return min(1.0, max(step / max(1, self.warmup), 3 * share), 1.5 * (1 - share))
 
         return by_the_clock
 
     def _record(self, display: Display, since: float, validating: bool) -> None:
-        standing, history = self.standing, list[dict[str, Any]]()
-        for step, (loss, norm, rate, count) in enumerate(self._unread, standing.step - len(self._unread) + 1):
+        state, history = self.state, list[dict[str, Any]]()
+        for step, (loss, norm, rate, count) in enumerate(self._unread, state.step - len(self._unread) + 1):
             epoch = (step - 1) // self.steps_per_epoch + 1
             value = float(loss) if math.isfinite(float(norm or 0)) else math.nan
-            standing.skipped = 0 if math.isfinite(value) else standing.skipped + 1
-            if standing.skipped == _MOST_SKIPPED:
+            state.skipped = 0 if math.isfinite(value) else state.skipped + 1
+            if state.skipped == _MOST_SKIPPED:
                 raise self._diverged(
                     f"{_MOST_SKIPPED} steps in a row, up to step {step}, had no finite gradient"
                 )
-            if standing.skipped:
+            if state.skipped:
                 log.warning(f"Step {step} was skipped: its loss or its gradient is not finite.")
             history.append(
                 {
                     "step": step,
                     "epoch": epoch,
-                    "loss": None if standing.skipped else value,
+                    "loss": None if state.skipped else value,
                     "lr": rate,
                     "tokens": count,
                 }
@@ -187,38 +188,34 @@ class Fit:
         )
         self._recent = [0.8 * old + new for old, new in zip(self._recent, latest, strict=True)]
         summed, tokens, seconds = self._recent
-        speed = tokens / seconds if standing.seconds and seconds else 0.0
-        display.update(
-            standing.step, summed / (tokens or math.nan), speed, standing.seconds, self._share_spent()
-        )
+        speed = tokens / seconds if state.seconds and seconds else 0.0
+        display.update(state.step, summed / (tokens or math.nan), speed, state.seconds, self._progress())
         if validating:
             scores = self._validate()
             history[-1] |= {f"valid_{name}": value for name, value in scores.items()}
             shown = f"{scores.pop('loss'):.3f}" + "".join(
                 f", {name} {value:.1f}" for name, value in scores.items()
             )
-            best = " (best)" if standing.best_step == standing.step else ""
+            best = " (best)" if state.best_step == state.step else ""
             display.note(f"epoch {history[-1]['epoch']}  {display.status}  validation {shown}{best}")
         if self.writes:
-            records.append_history(self.folder, history, standing)
+            records.append_history(self.folder, history, state)
 
     def _validate(self) -> dict[str, float]:
-        standing = self.standing
+        state = self.state
         batches = list(islice(self.valid.batches(self.settings), self.ranks.rank, None, self.ranks.size))
         losses = [self.trainer.evaluate(batch.inputs, batch.targets) for batch in batches]
         summed = sum(float(loss) * batch.predictions for loss, batch in zip(losses, batches, strict=True))
         summed = sum(self.ranks.gathered(summed))
         if not math.isfinite(mean := summed / max(1, int(self.valid.predictions.sum()))):
-            raise self._diverged(f"the validation loss became {mean} at step {standing.step}")
-        name, score = self.judge() if self.judge else ("loss", mean)
-        merit = score if self.judge else -mean
+            raise self._diverged(f"the validation loss became {mean} at step {state.step}")
+        name, score = self.selection_metric() if self.selection_metric else ("loss", mean)
+        merit = score if self.selection_metric else -mean
         # A score moves in steps, so while it stands still the loss decides.
-        gain = merit - standing.best_merit or standing.best_loss - mean
-        standing.stale = (
-            0 if gain > _LEAST_IMPROVEMENT or standing.step <= self.warmup else standing.stale + 1
-        )
+        gain = merit - state.best_merit or state.best_loss - mean
+        state.stale = 0 if gain > _LEAST_IMPROVEMENT or state.step <= self.warmup else state.stale + 1
         if gain > 0:
-            standing.best_loss, standing.best_merit, standing.best_step = mean, merit, standing.step
+            state.best_loss, state.best_merit, state.best_step = mean, merit, state.step
             if self.writes:
                 save_weights(self.trainer.model, self.folder / records.WEIGHTS)
         return {"loss": mean, name: score}

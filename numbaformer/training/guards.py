@@ -12,7 +12,7 @@ from numbaformer.errors import InputError
 from numbaformer.machine import check_fits, in_units
 from numbaformer.models.sizes import weight_bytes
 from numbaformer.nn import Config
-from numbaformer.training.ranks import join
+from numbaformer.training.distributed.ranks import join
 from numbaformer.training.settings import Settings
 
 

@@ -20,7 +20,7 @@ TIMES = "times.jsonl"  # apart from the history, which is the same bytes wheneve
 
 
 @dataclass
-class Standing:
+class TrainingState:
     """How far a run has come."""
 
     data_digest: str
@@ -33,44 +33,44 @@ class Standing:
     skipped: int = 0  # steps in a row whose gradient was not finite
 
 
-def save_checkpoint(folder: Path, trainer: Trainer, standing: Standing) -> None:
+def save_checkpoint(folder: Path, trainer: Trainer, state: TrainingState) -> None:
     """The history reaches the disk first, so that it is never behind the checkpoint."""
-    for name in (HISTORY, TIMES) if standing.step else ():
+    for name in (HISTORY, TIMES) if state.step else ():
         with (folder / name).open("ab") as file:
             os.fsync(file.fileno())
-    write_whole(folder / CHECKPOINT, save(trainer.state(), {"standing": json.dumps(asdict(standing))}))
+    write_whole(folder / CHECKPOINT, save(trainer.state(), {"standing": json.dumps(asdict(state))}))
 
 
 def is_untrained(folder: Path) -> bool:
     """Whether there is a checkpoint of ours from before the first step."""
     with suppress(OSError, SafetensorError, KeyError, TypeError, ValueError):
-        return _standing(folder / CHECKPOINT).step == 0
+        return _read_state(folder / CHECKPOINT).step == 0
     return False
 
 
-def _standing(path: Path) -> Standing:
+def _read_state(path: Path) -> TrainingState:
     with safe_open(path, "numpy") as file:
-        return Standing(**json.loads(file.metadata()["standing"]))
+        return TrainingState(**json.loads(file.metadata()["standing"]))
 
 
-def load_checkpoint(folder: Path, trainer: Trainer, data_digest: str) -> Standing:
+def load_checkpoint(folder: Path, trainer: Trainer, data_digest: str) -> TrainingState:
     """Put the trainer where the checkpoint left off, if there is one."""
     path = folder / CHECKPOINT
     if not path.exists():
-        return Standing(data_digest)
+        return TrainingState(data_digest)
     try:
-        standing, state = _standing(path), load_file(path)
+        state, arrays = _read_state(path), load_file(path)
     except (SafetensorError, KeyError, TypeError, ValueError) as error:
         raise InputError(f"{path} is damaged: {error}") from None
-    if standing.data_digest != data_digest:
+    if state.data_digest != data_digest:
         raise InputError(
             f"the run in {folder} was started on other data, so it cannot resume with these files"
         )
     try:
-        trainer.load_state(state)
+        trainer.load_state(arrays)
     except InputError as error:
         raise InputError(f"{path} belongs to another model: {error}") from None
-    return standing
+    return state
 
 
 def rewind_history(folder: Path, steps: int) -> None:
@@ -86,8 +86,8 @@ def rewind_history(folder: Path, steps: int) -> None:
         file.truncate(kept)
 
 
-def append_history(folder: Path, records: list[dict[str, Any]], standing: Standing) -> None:
-    times = [{"step": standing.step, "seconds": round(standing.seconds, 3)}]
+def append_history(folder: Path, records: list[dict[str, Any]], state: TrainingState) -> None:
+    times = [{"step": state.step, "seconds": round(state.seconds, 3)}]
     for name, objects in ((HISTORY, records), (TIMES, times)):
         with (folder / name).open("a", encoding="utf-8", newline="\n") as file:
             file.writelines(json.dumps(each) + "\n" for each in objects)

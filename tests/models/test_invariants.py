@@ -62,9 +62,9 @@ def test_cached_decoding_in_pieces_and_reordered_equals_a_full_pass(config, sour
     model, run, written = nf.Seq2Seq(config), nf.Decoding(), [[] for _ in sources]
     memory = model.encode(nf.Run().tokens(sources))
     for _ in range(4):
-        pieces = [data.draw(st.lists(st.integers(0, 30), max_size=12)) for _ in sources]
-        written = [old + new for old, new in zip(written, pieces, strict=True)]
-        cached = model.logits(model.decode(run.tokens(pieces), memory)).sequences()
+        ceil_div = [data.draw(st.lists(st.integers(0, 30), max_size=12)) for _ in sources]
+        written = [old + new for old, new in zip(written, ceil_div, strict=True)]
+        cached = model.logits(model.decode(run.tokens(ceil_div), memory)).sequences()
         for found, whole in zip(cached, logits(model, sources, written), strict=True):
             np.testing.assert_allclose(found, whole[len(whole) - len(found) :], atol=1e-4)
         rows = data.draw(st.lists(st.integers(0, len(sources) - 1), min_size=1, max_size=4))

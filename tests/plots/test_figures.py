@@ -11,6 +11,7 @@ from matplotlib import font_manager
 import numbaformer as nf
 from numbaformer.cli import main
 from numbaformer.nn.embedding import sinusoids
+from tests.pipeline.untrained import untrained
 
 pytestmark = pytest.mark.filterwarnings("error::UserWarning")  # a missing glyph, or a layout that collapses
 
@@ -23,7 +24,7 @@ def installed_fonts(monkeypatch):
 
 
 @pytest.fixture(scope="module")
-def pipe(untrained):
+def pipe():
     return untrained("translate")
 
 
@@ -60,7 +61,7 @@ def test_each_map_shows_its_layer_and_head_with_the_tokens(pipe):
     np.testing.assert_array_equal(axes.images[0].get_array().mask, ~np.tri(3, dtype=bool))
 
 
-def test_a_recurrent_translator_has_one_cross_attention(untrained):
+def test_a_recurrent_translator_has_one_cross_attention():
     pipe = untrained("translate", recurrence="lstm")
     seen = pipe.inspect("I work.", "I sing")
     assert (seen.encoder, seen.decoder, len(seen.encoder_states), len(seen.decoder_states)) == ([], [], 3, 3)
@@ -79,9 +80,7 @@ def test_text_is_drawn_as_typed(pipe):
     assert not any(label.get_parse_math() for label in figure.axes[0].get_yticklabels())
 
 
-def test_chinese_takes_a_newly_installed_font_or_else_says_how_to_get_one(
-    untrained, installed_fonts, tmp_path, caplog
-):
+def test_chinese_takes_a_newly_installed_font_or_else_says_how_to_get_one(installed_fonts, tmp_path, caplog):
     pipe = untrained("lm")
     (tmp_path / "broken.ttf").write_text("not a font")
     installed_fonts.append(str(tmp_path / "broken.ttf"))
@@ -106,7 +105,7 @@ def test_chinese_takes_a_newly_installed_font_or_else_says_how_to_get_one(
 
 
 @pytest.mark.parametrize("positions", ["sinusoidal", "learned", "rotary"])
-def test_positions_are_the_models_own(untrained, positions):
+def test_positions_are_the_models_own(positions):
     pipe = untrained("lm", positions=positions, max_length=30)
     if positions == "learned":
         pipe.model.embedding.positions.assign(np.arange(480).reshape(30, 16))
@@ -134,7 +133,7 @@ def test_history_interpolates_minutes_and_names_runs_as_typed(tmp_path):
 
 
 @pytest.fixture(scope="module")
-def workplace(tmp_path_factory, pipe, untrained):
+def workplace(tmp_path_factory, pipe):
     folder = tmp_path_factory.mktemp("plots")
     pipe.save(folder / "model")
     untrained("lm").save(folder / "lm")

@@ -6,7 +6,7 @@ import torch
 import transformers
 
 import numbaformer as nf
-from numbaformer.pretrained.architecture import get_architecture
+from numbaformer.pretrained.family import get_architecture
 from numbaformer.pretrained.weights import as_checkpoint
 from tests.pretrained.checkpoints import CLASSES, assert_close, make, outputs
 
@@ -56,7 +56,7 @@ def test_both_exports_give_transformers_outputs(family, head, tmp_path):
 
     nf.export.to_onnx(pipe, tmp_path / "onnx")
     engine = nf.load(tmp_path / "onnx").engine
-    assert_close(engine.vectors(BATCH) if head == "Model" else engine.logits(BATCH), expected)
+    assert_close(engine.embeddings(BATCH) if head == "Model" else engine.logits(BATCH), expected)
 
     pipe.to_transformers(tmp_path / "out")
     again, report = getattr(transformers, family + head).from_pretrained(
@@ -80,7 +80,7 @@ def test_the_older_vocabulary_files_give_transformers_ids(family, tmp_path):
     first, second = "Héllo a World, 你好!", "it's 42"
     assert ours.encode(first) == theirs(first)["input_ids"]
     expected = theirs(first, second, return_token_type_ids=True)
-    ids, _, start = ours.frame(*ours.encode_batch([first, second], special_tokens=False))
+    ids, _, start = ours.add_special_tokens(*ours.encode_batch([first, second], special_tokens=False))
     assert ids == expected["input_ids"]
     if family == "Bert":
         assert start == expected["token_type_ids"].index(1)

@@ -5,7 +5,7 @@ import torch
 import transformers
 
 import numbaformer as nf
-from numbaformer.tasks.framing import framed
+from numbaformer.tasks.truncation import framed
 from tests.pretrained.checkpoints import outputs
 
 ENGLISH = ["Ada Lovelace wrote to Charles Babbage from London.", "It's a dull, plodding film! " * 30, "Café?"]
@@ -42,7 +42,7 @@ def test_ids_and_outputs_match_natively_through_onnx_and_written_back(name, requ
     assert transformers.AutoTokenizer.from_pretrained(tmp_path / "back")(texts)["input_ids"] == batch[:-1]
     expected, engines = theirs(name), (pipe.engine, nf.load(tmp_path / "onnx").engine)
     found = [
-        *(each.logits(batch) if head else each.vectors(batch) for each in engines),
+        *(each.logits(batch) if head else each.embeddings(batch) for each in engines),
         theirs(tmp_path / "back"),
     ]
     errors = [float(abs(each - expected).max() / abs(expected).max()) for each in found]

@@ -40,7 +40,7 @@ def unigram(folder):
 def assert_same_ids(folder):
     ours, theirs = nf.load(folder).tokenizer, transformers.AutoTokenizer.from_pretrained(folder)
     assert ours.encode_batch(TEXTS) == theirs(TEXTS)["input_ids"]
-    ids, _, second = ours.frame(*ours.encode_batch(TEXTS[:2], special_tokens=False))
+    ids, _, second = ours.add_special_tokens(*ours.encode_batch(TEXTS[:2], special_tokens=False))
     pair = theirs(*TEXTS[:2])
     assert (ids, len(ids) - second) == (pair["input_ids"], sum(pair.get("token_type_ids", [])))
 

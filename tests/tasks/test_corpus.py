@@ -177,9 +177,9 @@ def test_a_large_corpus_is_masked_anew_each_epoch_and_alike_on_resuming(corpus, 
 
 @pytest.mark.parametrize("framing", ["sentences", "encoder", "stream"])
 @pytest.mark.parametrize("size", [40, 400])
-def test_remembered_words_give_the_librarys_ids(framing, size, monkeypatch):
+def test_remembered_words_give_the_librarys_ids(template, size, monkeypatch):
     monkeypatch.setattr(packing, "_REMEMBERED", 10)
-    tokenizer = Tokenizer.learn([text for pair in PAIRS for text in pair], size, framing=framing)
+    tokenizer = Tokenizer.learn([text for pair in PAIRS for text in pair], size, template=template)
     texts = ["", " ", "We  work.\n\n here ", "a </s> [SEP]\tb", "我们😀工作。", "\u00a0é\u2028\r", *PAIRS[3]]
     packer = packing.Packer(tokenizer)
     for special in (True, False):

@@ -48,7 +48,7 @@ def test_a_sample_is_the_same_streamed_alone_and_in_a_batch(run):
 
 
 def test_a_character_that_spans_tokens_streams_whole():
-    tokenizer = Tokenizer.learn(["ab ab"], 300, framing="stream")
+    tokenizer = Tokenizer.learn(["ab ab"], 300, template="stream")
     before, ids = tokenizer.encode_batch(["天天天天", "你 ab😀"])
     assert len(ids) > 7
     assert list(tokenizer.spell(ids, before)) == ["你", " ", "ab", "😀"]
@@ -82,7 +82,7 @@ def test_each_epoch_cuts_the_whole_stream_at_other_places():
 
 def test_long_text_is_encoded_in_stretches_with_the_same_ids(monkeypatch):
     text = "ab  ab\n\n ab\nb a\n" * 9
-    tokenizer = Tokenizer.learn([text], 300, framing="stream")
+    tokenizer = Tokenizer.learn([text], 300, template="stream")
     monkeypatch.setattr(lm, "_STRETCH", 5)
     assert np.concatenate(list(lm._encode(tokenizer, [text[:31], text[31:]]))).tolist() == tokenizer.encode(
         text

@@ -44,7 +44,7 @@ def test_text_with_no_mask_or_past_the_limit_is_refused(run):
 
 def test_each_epoch_hides_other_tokens_in_berts_shares_and_loses_none():
     text = "abcdefghij. klmnopqrst. " * 9
-    tokenizer = Tokenizer.learn([text], 300, characters=True, framing="encoder")
+    tokenizer = Tokenizer.learn([text], 300, characters=True, template="encoder")
     examples = FillMasks(tokenizer, 128)._examples([text] * 200, pairs=True)
     (inputs, targets), (other, _) = (examples.draw(np.random.default_rng(seed)) for seed in (0, 1))
     assert inputs != other

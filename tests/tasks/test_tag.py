@@ -70,7 +70,7 @@ def test_an_unknown_type_lowers_the_recall_and_is_reported(pipe, caplog):
 @settings(max_examples=40, derandomize=True, database=None, deadline=None)
 @given(st.lists(st.text("abc", min_size=1, max_size=12), max_size=30), st.integers(3, 20))
 def test_each_word_is_read_once_at_its_first_token_in_a_window_that_fits(words, limit):
-    tokenizer = Tokenizer.learn([" ab abc ca"] * 2, 300, framing="encoder")
+    tokenizer = Tokenizer.learn([" ab abc ca"] * 2, 300, template="encoder")
     windows = list(Tag(tokenizer, limit, ["O", "B-x"])._windows([words]))
     read = [(w, i) for window in windows for w, i in zip(window.words, window.ids, strict=True) if w >= 0]
     assert read == [(w, tokenizer.encode(" " + word)[1]) for w, word in enumerate(words)]
@@ -133,7 +133,7 @@ def test_a_taggers_tokenizer_file_gives_a_whole_text_the_ids_of_its_words(rule, 
         tokenizer = nf.load(tmp_path).tokenizer
     else:
         tokenizer = Tokenizer.learn(
-            [" ab a北京 北京, 's"] * 3, 400, characters=family != "own", framing="encoder"
+            [" ab a北京 北京, 's"] * 3, 400, characters=family != "own", template="encoder"
         )
     task, random = Tag(tokenizer, 64, ["O", "B-x"], rule), np.random.default_rng(0)
     texts = ["".join(random.choice(PIECES, random.integers(9))) for _ in range(1500)]

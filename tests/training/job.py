@@ -13,7 +13,7 @@ import pytest
 import numbaformer as nf
 from numbaformer.cli import main
 from numbaformer.kernels import get_backend
-from numbaformer.training.ranks import join
+from numbaformer.training.distributed.ranks import join
 from tests.training.test_fit import PAIRS, SMALL, train
 from tests.training.test_survival import before_each_step, spoil
 

@@ -119,9 +119,7 @@ def test_a_diverging_run_stops_and_names_the_rate(tmp_path):
 def test_losses_are_read_together_and_not_after_each_step(tmp_path, monkeypatch):
     reads, record = [], Fit._record
     monkeypatch.setattr("numbaformer.training.fit._SECONDS_BETWEEN_READS", 3600)
-    monkeypatch.setattr(
-        Fit, "_record", lambda fit, *rest: reads.append(fit.standing.step) or record(fit, *rest)
-    )
+    monkeypatch.setattr(Fit, "_record", lambda fit, *rest: reads.append(fit.state.step) or record(fit, *rest))
     train(tmp_path, steps=25)
     assert reads == [20, 25]
 

@@ -9,7 +9,7 @@ import pytest
 import numbaformer as nf
 from bench.workloads import Workload
 from numbaformer import machine
-from numbaformer.kernels.cpu import buffers
+from numbaformer.kernels.cpu.runtime import memory
 from numbaformer.kernels.pool import Pool
 from numbaformer.models.sizes import tape_bytes, weight_bytes
 from tests.training.test_fit import train
@@ -91,7 +91,7 @@ def test_the_estimates_are_low_but_not_by_much(kind, cell, monkeypatch):
     model, (inputs, targets) = workload.model(), workload.batch(np.random.default_rng(0))
     weights = sum(4 * parameter.size for parameter in model.parameters().values())
     assert 0.6 * weights < weight_bytes(config, 4 if kind == "Seq2Seq" else 2) <= weights
-    monkeypatch.setattr(buffers, "POOL", Pool(buffers._aligned_bytes))
+    monkeypatch.setattr(memory, "POOL", Pool(memory._aligned_bytes))
     nf.Trainer(model, nf.AdamW()).step(inputs, targets)
-    taken = buffers.POOL.reserved
+    taken = memory.POOL.reserved
     assert 0.3 * taken < tape_bytes(model) * sum(map(len, inputs)) <= taken

@@ -2,7 +2,7 @@
 
 from numbaformer.errors import DeviceError
 from numbaformer.kernels.cpu.backend import CpuBackend
-from numbaformer.kernels.cpu.target import HAS_BFLOAT16, PROCESSOR
+from numbaformer.kernels.cpu.simd.target import HAS_BFLOAT16, PROCESSOR
 from numbaformer.kernels.protocol import Backend
 
 

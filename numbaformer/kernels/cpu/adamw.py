@@ -6,11 +6,11 @@ from typing import NamedTuple
 import numpy as np
 
 from numbaformer.kernels import maths
-from numbaformer.kernels.cpu.buffers import empty
-from numbaformer.kernels.cpu.launch import GRAIN, Kernel, pieces
-from numbaformer.kernels.cpu.pointer import Floats, load, store
-from numbaformer.kernels.cpu.target import COLUMNS
-from numbaformer.kernels.cpu.tile import ROW, full, lane_sum
+from numbaformer.kernels.cpu.runtime.launch import GRAIN, Kernel, ceil_div
+from numbaformer.kernels.cpu.runtime.memory import empty
+from numbaformer.kernels.cpu.simd.pointer import Floats, load, store
+from numbaformer.kernels.cpu.simd.target import NR
+from numbaformer.kernels.cpu.simd.tile import ROW, full, lane_sum
 from numbaformer.kernels.protocol import AdamWStep, Buffer
 
 # An unused row's moments decay for ever. They become 0 at this size, before arithmetic on them turns slow.
@@ -26,7 +26,7 @@ class SquaresJob(NamedTuple):
 @Kernel
 def _sum_squares(job: SquaresJob, task: int, scratch: Floats) -> None:
     squares = full(0.0, ROW)
-    for i in range(task * GRAIN, min((task + 1) * GRAIN, job.size), COLUMNS):
+    for i in range(task * GRAIN, min((task + 1) * GRAIN, job.size), NR):
         gradient = load(job.gradients + i, ROW)
         squares += gradient * gradient
     job.partials[task] = lane_sum(squares)
@@ -52,7 +52,7 @@ class UpdateJob(NamedTuple):
 
 @Kernel
 def _update(job: UpdateJob, task: int, scratch: Floats) -> None:
-    for i in range(task * GRAIN, min((task + 1) * GRAIN, job.size), COLUMNS):
+    for i in range(task * GRAIN, min((task + 1) * GRAIN, job.size), NR):
         gradient = load(job.gradients + i, ROW) * job.clip
         first = load(job.first_moments + i, ROW) * job.beta1 + gradient * job.rest1
         second = load(job.second_moments + i, ROW) * job.beta2 + gradient * gradient * job.rest2
@@ -71,7 +71,7 @@ def _update(job: UpdateJob, task: int, scratch: Floats) -> None:
 def adamw(
     values: Buffer, gradients: Buffer, moments: tuple[Buffer, Buffer], step: AdamWStep, norm: Buffer
 ) -> None:
-    tasks = pieces(values.size, GRAIN)
+    tasks = ceil_div(values.size, GRAIN)
     partials = empty((tasks,))
     _sum_squares(SquaresJob(gradients, partials, values.size), tasks)
     norm[0] = length = math.sqrt(partials.sum(dtype=np.float64))

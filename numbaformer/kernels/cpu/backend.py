@@ -10,28 +10,24 @@ from numpy.typing import NDArray
 
 from numbaformer.kernels.cpu import (
     adamw,
-    amx,
-    apart,
-    attention,
-    attention_backward,
-    attention_single,
-    buffers,
     candidates,
     cross_entropy,
     embedding,
     epilogue,
     layer_norm,
-    linear,
-    peak,
-    quantised,
-    quantised_amx,
     recurrence,
     rotary,
     rows,
     swiglu,
 )
-from numbaformer.kernels.cpu.launch import TEAM
-from numbaformer.kernels.cpu.target import HAS_INT8_DOT, HAS_INT8_PAIRS
+from numbaformer.kernels.cpu.attention.backward import attention_backward
+from numbaformer.kernels.cpu.attention.decode import attend_once
+from numbaformer.kernels.cpu.attention.forward import attention
+from numbaformer.kernels.cpu.gemm import amx_int8, int8, linear, peak
+from numbaformer.kernels.cpu.runtime import inter_op, memory
+from numbaformer.kernels.cpu.runtime.launch import THREADS
+from numbaformer.kernels.cpu.simd import amx
+from numbaformer.kernels.cpu.simd.target import HAS_INT8_DOT, HAS_INT8_PAIRS
 from numbaformer.kernels.protocol import INT8_GROUP, INT8_WIDE_GROUP, Attention, Buffer, with_keys_gathered
 
 
@@ -39,19 +35,19 @@ class CpuBackend:
     device = "cpu"
     has_quick_int8 = HAS_INT8_DOT or HAS_INT8_PAIRS
     widest_group = INT8_GROUP  # of activations that share a scale in int8
-    launch_listeners = TEAM.listeners
-    record = staticmethod(TEAM.record)
-    each_apart = staticmethod(apart.each_apart)
+    launch_listeners = THREADS.listeners
+    record = staticmethod(THREADS.record)
+    for_each_batch = staticmethod(inter_op.for_each_batch)
 
     def __init__(self, precision: str) -> None:
         """Activations are float32 in every precision. In bfloat16 the products round their operands, and in
         int8 those of `linear` do.
         """
-        self.precision, self._products = precision, linear.Products(paired=precision == "bfloat16")
-        self.linear = quantised.linear if precision == "int8" else self._products.linear
-        self.linear_input_gradient = self._products.linear_input_gradient
-        self.linear_weight_gradient = self._products.linear_weight_gradient
-        self.cross_entropy = partial(cross_entropy.cross_entropy, self._products)
+        self.precision, self._gemm = precision, linear.Gemm(bfloat16=precision == "bfloat16")
+        self.linear = int8.linear if precision == "int8" else self._gemm.linear
+        self.linear_input_gradient = self._gemm.linear_input_gradient
+        self.linear_weight_gradient = self._gemm.linear_weight_gradient
+        self.cross_entropy = partial(cross_entropy.cross_entropy, self._gemm)
 
     @cached_property
     def for_encoders(self) -> "CpuBackend":
@@ -59,23 +55,23 @@ class CpuBackend:
         if self.precision != "int8" or not amx.is_granted():
             return self
         backend = copy.copy(self)
-        backend.linear, backend.widest_group = quantised_amx.linear, INT8_WIDE_GROUP
+        backend.linear, backend.widest_group = amx_int8.linear, INT8_WIDE_GROUP
         return backend
 
     def peak(self) -> float:
         """Measure the most floating-point operations a second that the threads can do in this precision."""
-        return peak.measure_peak(self._products)
+        return peak.measure_peak(self._gemm)
 
-    empty = staticmethod(buffers.empty)
-    zeros = staticmethod(buffers.aligned_zeros)
+    empty = staticmethod(memory.empty)
+    zeros = staticmethod(memory.aligned_zeros)
 
     def upload(self, array: NDArray[np.floating[Any]]) -> Buffer:
-        buffer = buffers.empty(array.shape)
+        buffer = memory.empty(array.shape)
         buffer[...] = array
         return buffer
 
     def stage(self, array: NDArray[np.int32] | NDArray[np.float32]) -> Buffer:
-        buffer = buffers.empty(array.shape, array.dtype)
+        buffer = memory.empty(array.shape, array.dtype)
         buffer[...] = array
         return buffer
 
@@ -89,7 +85,7 @@ class CpuBackend:
         buffer[...] = array
 
     def set_threads(self, count: int) -> None:
-        TEAM.resize(count)
+        THREADS.resize(count)
 
     elementwise = staticmethod(epilogue.elementwise)
     layer_norm_backward = staticmethod(layer_norm.layer_norm_backward)
@@ -99,7 +95,7 @@ class CpuBackend:
     rotate = staticmethod(rotary.rotate)
     embed = staticmethod(embedding.embed)
     embed_backward = staticmethod(embedding.embed_backward)
-    attention_backward = staticmethod(attention_backward.attention_backward)
+    attention_backward = staticmethod(attention_backward)
     recur = staticmethod(recurrence.recur)
     recur_backward = staticmethod(recurrence.recur_backward)
     best_candidates = staticmethod(candidates.best_candidates)
@@ -110,6 +106,6 @@ class CpuBackend:
 
     def attention(self, problem: Attention, out: Buffer, log_sum_exp: Buffer) -> None:
         if problem.query_spans.longest == 1 and problem.dropout is None:
-            attention_single.attend_once(problem, out, log_sum_exp)
+            attend_once(problem, out, log_sum_exp)
         else:
-            attention.attention(with_keys_gathered(self, problem), out, log_sum_exp)
+            attention(with_keys_gathered(self, problem), out, log_sum_exp)

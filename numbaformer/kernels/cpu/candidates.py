@@ -6,11 +6,11 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from numbaformer.kernels import maths
-from numbaformer.kernels.cpu.jit import inline, subroutine
-from numbaformer.kernels.cpu.launch import Kernel, pieces, rows_per_task
-from numbaformer.kernels.cpu.pointer import Floats, Integers, load_part, prefetch
-from numbaformer.kernels.cpu.target import LANES
-from numbaformer.kernels.cpu.tile import TileType, any_lane, full, lane_maximum, lane_sum, maximum
+from numbaformer.kernels.cpu.runtime.launch import Kernel, ceil_div, rows_per_task
+from numbaformer.kernels.cpu.simd.functions import inline, subroutine
+from numbaformer.kernels.cpu.simd.pointer import Floats, Integers, load_part, prefetch
+from numbaformer.kernels.cpu.simd.target import LANES
+from numbaformer.kernels.cpu.simd.tile import TileType, any_lane, full, lane_maximum, lane_sum, maximum
 from numbaformer.kernels.protocol import Buffer
 
 _LAST: Any = np.float32(-math.inf)
@@ -70,11 +70,13 @@ def _peak_and_floor(logits: Floats, classes: int, kept: int) -> tuple[float, flo
 @inline
 def _log_total(logits: Floats, classes: int, peak: float) -> float:
     """Of the softmax, relative to the peak. The next row is fetched meanwhile."""
-    totals = full(0.0, _SPAN)
+    running_sum = full(0.0, _SPAN)
     for i in range(0, classes, _WIDTH):
-        totals += maths.exp2((load_part(logits + i, _SPAN, classes - i, -math.inf) - peak) * maths.LOG2_E)
+        running_sum += maths.exp2(
+            (load_part(logits + i, _SPAN, classes - i, -math.inf) - peak) * maths.LOG2_E
+        )
         prefetch(logits + (classes + i), _SPAN)
-    return math.log(lane_sum(totals))
+    return math.log(lane_sum(running_sum))
 
 
 @Kernel
@@ -106,5 +108,5 @@ def best_candidates(logits: Buffer, ids: Buffer, log_probs: Buffer) -> None:
     if kept:
         task_rows = rows_per_task(classes // 4)
         _select(
-            CandidatesJob(logits, ids, log_probs, rows, classes, kept, task_rows), pieces(rows, task_rows)
+            CandidatesJob(logits, ids, log_probs, rows, classes, kept, task_rows), ceil_div(rows, task_rows)
         )

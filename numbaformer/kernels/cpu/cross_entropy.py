@@ -4,16 +4,16 @@ import math
 from typing import NamedTuple
 
 from numbaformer.kernels import maths
-from numbaformer.kernels.cpu.buffers import empty
-from numbaformer.kernels.cpu.jit import inline
-from numbaformer.kernels.cpu.launch import Kernel, pieces, rows_per_task
-from numbaformer.kernels.cpu.linear import Products
-from numbaformer.kernels.cpu.pointer import Floats, Integers, load_part, store_part
-from numbaformer.kernels.cpu.target import COLUMNS, ROWS
-from numbaformer.kernels.cpu.tile import ROW, count_from, full, lane_maximum, lane_sum, maximum
+from numbaformer.kernels.cpu.gemm.linear import Gemm
+from numbaformer.kernels.cpu.runtime.launch import Kernel, ceil_div, rows_per_task
+from numbaformer.kernels.cpu.runtime.memory import empty
+from numbaformer.kernels.cpu.simd.functions import inline
+from numbaformer.kernels.cpu.simd.pointer import Floats, Integers, load_part, store_part
+from numbaformer.kernels.cpu.simd.target import MR, NR
+from numbaformer.kernels.cpu.simd.tile import ROW, count_from, full, lane_maximum, lane_sum, maximum
 from numbaformer.kernels.protocol import Buffer, Epilogue, Weight
 
-_CHUNK_LOGITS = 1 << 21  # 8 MB, which stays in L3 between the three multiplies
+_CHUNK_LOGITS = 1 << 21  # 8 MB, which stays in L3 between the three GEMMs
 _FEWEST_ROWS = 192  # each chunk reads the weight and its gradient again, which fewer rows would not repay
 
 
@@ -32,10 +32,10 @@ class SoftmaxJob(NamedTuple):
 @inline
 def _largest(values: Floats, count: int) -> float:
     """The maximum, NaN aside."""
-    peaks = full(-math.inf, ROW)
-    for i in range(0, count, COLUMNS):
-        peaks = maximum(load_part(values + i, ROW, count - i, -math.inf), peaks)
-    peak: float = lane_maximum(peaks)
+    running_max = full(-math.inf, ROW)
+    for i in range(0, count, NR):
+        running_max = maximum(load_part(values + i, ROW, count - i, -math.inf), running_max)
+    peak: float = lane_maximum(running_max)
     return peak
 
 
@@ -46,29 +46,29 @@ def _softmax_loss(job: SoftmaxJob, task: int, scratch: Floats) -> None:
         logits, target = job.logits + row * classes, job.targets[row]
         peak = _largest(logits, classes)
         loss = (1.0 - smoothing) * (peak - logits[target])
-        totals = gaps = full(0.0, ROW)
-        for i in range(0, classes, COLUMNS):
+        running_sum = gaps = full(0.0, ROW)
+        for i in range(0, classes, NR):
             gap = load_part(logits + i, ROW, classes - i, peak) - peak
             weights = maths.exp2(gap * maths.LOG2_E)
-            if i + COLUMNS > classes:
+            if i + NR > classes:
                 weights = maths.where(count_from(i, ROW) < classes, weights, 0.0)
             gaps += gap
-            totals += weights
+            running_sum += weights
             store_part(logits + i, weights, classes - i)
-        total = lane_sum(totals)
+        total = lane_sum(running_sum)
         if smoothing > 0:
             loss -= smoothing * lane_sum(gaps) / classes
         job.losses[row] = loss + math.log(total)
         if job.wants_gradients:
             factor, floor = job.scale / total, job.scale * smoothing / classes
             at_target = job.scale * (logits[target] / total - (1.0 - smoothing)) - floor
-            for i in range(0, classes, COLUMNS):
+            for i in range(0, classes, NR):
                 store_part(logits + i, load_part(logits + i, ROW, classes - i) * factor - floor, classes - i)
             logits[target] = at_target
 
 
 def cross_entropy(
-    products: Products,
+    gemm: Gemm,
     x: Buffer,
     weight: Weight,
     bias: Weight | None,
@@ -81,17 +81,17 @@ def cross_entropy(
     tokens, classes = len(x), len(weight.data)
     if not tokens:
         return
-    chunks = pieces(tokens, max(_FEWEST_ROWS, _CHUNK_LOGITS // classes))
-    chunk = pieces(pieces(tokens, chunks), 2 * ROWS) * 2 * ROWS
+    chunks = ceil_div(tokens, max(_FEWEST_ROWS, _CHUNK_LOGITS // classes))
+    chunk = ceil_div(ceil_div(tokens, chunks), 2 * MR) * 2 * MR
     storage, task_rows = empty((min(chunk, tokens), classes)), rows_per_task(classes)
     for first in range(0, tokens, chunk):
         part, rows = slice(first, first + chunk), min(chunk, tokens - first)
         logits = storage[:rows]
-        products.linear(x[part], weight, bias, logits, Epilogue())
+        gemm.linear(x[part], weight, bias, logits, Epilogue())
         job = SoftmaxJob(
             logits, targets[part], losses[part], smoothing, scale, dx is not None, rows, classes, task_rows
         )
-        _softmax_loss(job, pieces(rows, task_rows))
+        _softmax_loss(job, ceil_div(rows, task_rows))
         if dx is not None:
-            products.linear_input_gradient(logits, weight, dx[part], Epilogue())
-            products.linear_weight_gradient(logits, x[part], weight, bias)
+            gemm.linear_input_gradient(logits, weight, dx[part], Epilogue())
+            gemm.linear_weight_gradient(logits, x[part], weight, bias)

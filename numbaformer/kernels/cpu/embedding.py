@@ -3,10 +3,10 @@
 from typing import NamedTuple
 
 from numbaformer.kernels.cpu.epilogue import DropoutJob, drop, dropout_job, hash_rows
-from numbaformer.kernels.cpu.launch import Kernel, pieces, rows_per_task
-from numbaformer.kernels.cpu.pointer import Floats, Integers, as_bits, load_part, store_part
-from numbaformer.kernels.cpu.target import COLUMNS
-from numbaformer.kernels.cpu.tile import ROW, full
+from numbaformer.kernels.cpu.runtime.launch import Kernel, ceil_div, rows_per_task
+from numbaformer.kernels.cpu.simd.pointer import Floats, Integers, as_bits, load_part, store_part
+from numbaformer.kernels.cpu.simd.target import NR
+from numbaformer.kernels.cpu.simd.tile import ROW, full
 from numbaformer.kernels.protocol import Buffer, Dropout, Indices, Weight
 
 
@@ -29,7 +29,7 @@ def _look_up(job: EmbedJob, task: int, scratch: Floats) -> None:
     rows = min(job.task_rows, job.rows - first)
     hash_rows(job.dropout, first, rows, 0, hashes)
     for row in range(first, first + rows):
-        for i in range(0, width, COLUMNS):
+        for i in range(0, width, NR):
             values = load_part(job.table + (job.ids[row] * width + i), ROW, width - i) * job.scale
             if job.position_table:
                 values += load_part(job.position_table + (job.positions[row] * width + i), ROW, width - i)
@@ -52,7 +52,7 @@ def embed(
     job = EmbedJob(
         table.data, ids, scale, places, positions, dropout_job(dropout), out, rows, width, task_rows
     )
-    _look_up(job, pieces(rows, task_rows), task_rows)
+    _look_up(job, ceil_div(rows, task_rows), task_rows)
 
 
 class EmbedBackwardJob(NamedTuple):
@@ -76,7 +76,7 @@ def _add_back(job: EmbedBackwardJob, task: int, scratch: Floats) -> None:
             continue
         while stop < job.rows and ids[order[stop]] == token:
             stop += 1
-        for i in range(0, width, COLUMNS):
+        for i in range(0, width, NR):
             sums, target = full(0.0, ROW), job.gradient + (token * width + i)
             for j in range(start, stop):
                 sums += load_part(job.dy + (order[j] * width + i), ROW, width - i)
@@ -88,4 +88,4 @@ def embed_backward(dy: Buffer, indices: Indices, scale: float, table: Weight) ->
         rows, width = dy.shape
         task_rows = rows_per_task(width)
         job = EmbedBackwardJob(dy, indices.values, indices.order, scale, table.grad, rows, width, task_rows)
-        _add_back(job, pieces(rows, task_rows))
+        _add_back(job, ceil_div(rows, task_rows))

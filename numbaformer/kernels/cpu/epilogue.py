@@ -3,11 +3,11 @@
 from typing import NamedTuple
 
 from numbaformer.kernels import maths
-from numbaformer.kernels.cpu.jit import inline, subroutine
-from numbaformer.kernels.cpu.launch import Kernel, pieces, rows_per_task
-from numbaformer.kernels.cpu.pointer import Bits, Floats, as_bits, load_part, store, store_part
-from numbaformer.kernels.cpu.target import COLUMNS, LANES
-from numbaformer.kernels.cpu.tile import ROW, VECTOR, Tile, count_from, unsigned
+from numbaformer.kernels.cpu.runtime.launch import Kernel, ceil_div, rows_per_task
+from numbaformer.kernels.cpu.simd.functions import inline, subroutine
+from numbaformer.kernels.cpu.simd.pointer import Bits, Floats, as_bits, load_part, store, store_part
+from numbaformer.kernels.cpu.simd.target import LANES, NR
+from numbaformer.kernels.cpu.simd.tile import ROW, VECTOR, Tile, count_from, unsigned
 from numbaformer.kernels.protocol import GELU, GELU_TANH, RELU, TANH, Buffer, Dropout, Epilogue
 
 
@@ -101,7 +101,7 @@ def _apply(job: ElementwiseJob, task: int, scratch: Floats) -> None:
     rows = min(job.task_rows, job.rows - first)
     hash_rows(job.epilogue.dropout, first, rows, 0, hashes)
     for row in range(rows):
-        for column in range(0, width, COLUMNS):
+        for column in range(0, width, NR):
             at, count = (first + row) * width + column, width - column
             z = load_part(job.x + at, ROW, count)
             store_part(job.out + at, finish(job.epilogue, z, at, column, count, hashes[row]), count)
@@ -111,4 +111,4 @@ def elementwise(x: Buffer, out: Buffer, epilogue: Epilogue) -> None:
     rows, width = x.shape
     task_rows = rows_per_task(width)
     job = ElementwiseJob(x, out, rows, width, task_rows, epilogue_job(epilogue))
-    _apply(job, pieces(rows, task_rows), task_rows)
+    _apply(job, ceil_div(rows, task_rows), task_rows)

@@ -5,13 +5,13 @@ from typing import NamedTuple
 
 import numpy as np
 
-from numbaformer.kernels.cpu.buffers import empty
-from numbaformer.kernels.cpu.launch import Kernel, pieces, rows_per_task
-from numbaformer.kernels.cpu.moves import clear
-from numbaformer.kernels.cpu.partials import add_layers
-from numbaformer.kernels.cpu.pointer import Floats, load, load_part, store, store_part
-from numbaformer.kernels.cpu.target import COLUMNS
-from numbaformer.kernels.cpu.tile import ROW, full, lane_sum
+from numbaformer.kernels.cpu.partials import add_partials
+from numbaformer.kernels.cpu.runtime.launch import Kernel, ceil_div, rows_per_task
+from numbaformer.kernels.cpu.runtime.memory import empty
+from numbaformer.kernels.cpu.simd.blocks import clear
+from numbaformer.kernels.cpu.simd.pointer import Floats, load, load_part, store, store_part
+from numbaformer.kernels.cpu.simd.target import NR
+from numbaformer.kernels.cpu.simd.tile import ROW, full, lane_sum
 from numbaformer.kernels.protocol import Buffer, Weight
 
 
@@ -36,18 +36,18 @@ def _normalise(job: NormJob, task: int, scratch: Floats) -> None:
         x, sums, pivot = job.x + row * width, full(0.0, ROW), np.float32(0)
         if job.bias:
             pivot = x[0]  # summing distances from it keeps the digits that a large mean would take
-            for i in range(0, width, COLUMNS):
+            for i in range(0, width, NR):
                 sums += load_part(x + i, ROW, width - i, pivot) - pivot
         job.statistics[2 * row] = pivot + lane_sum(sums) * share
     for row in range(first, end):
         x, mean, squares = job.x + row * width, job.statistics[2 * row], full(0.0, ROW)
-        for i in range(0, width, COLUMNS):
+        for i in range(0, width, NR):
             centred = load_part(x + i, ROW, width - i, mean) - mean
             squares += centred * centred
         job.statistics[2 * row + 1] = np.float32(1) / math.sqrt(lane_sum(squares) * share + job.eps)
     for row in range(first, end):
         mean, inverse = job.statistics[2 * row], job.statistics[2 * row + 1]
-        for i in range(0, width, COLUMNS):
+        for i in range(0, width, NR):
             at, count = row * width + i, width - i
             normal = (load_part(job.x + at, ROW, count) - mean) * inverse
             scaled = normal * load_part(job.weight + i, ROW, count)
@@ -64,7 +64,7 @@ def layer_norm(
     job = NormJob(
         x, weight.data, None if bias is None else bias.data, out, statistics, eps, rows, width, task_rows
     )
-    _normalise(job, pieces(rows, task_rows))
+    _normalise(job, ceil_div(rows, task_rows))
 
 
 class NormBackwardJob(NamedTuple):
@@ -92,7 +92,7 @@ def _normalise_backward(job: NormBackwardJob, task: int, scratch: Floats) -> Non
     for row in range(task * job.task_rows, min((task + 1) * job.task_rows, job.rows)):
         mean, inverse = job.statistics[2 * row], job.statistics[2 * row + 1]
         sums = moments = full(0.0, ROW)
-        for i in range(0, width, COLUMNS):
+        for i in range(0, width, NR):
             at, count = row * width + i, width - i
             dy, normal = (
                 load_part(job.dy + at, ROW, count),
@@ -104,7 +104,7 @@ def _normalise_backward(job: NormBackwardJob, task: int, scratch: Floats) -> Non
             sums += dnormal
             moments += dnormal * normal
         level, tilt = lane_sum(sums) * share * job.centring, lane_sum(moments) * share
-        for i in range(0, width, COLUMNS):
+        for i in range(0, width, NR):
             at, count = row * width + i, width - i
             normal = (load_part(job.x + at, ROW, count) - mean) * inverse
             dnormal = load_part(job.dy + at, ROW, count) * load_part(job.weight + i, ROW, count)
@@ -124,13 +124,13 @@ def layer_norm_backward(
     residual: Buffer | None,
 ) -> None:
     rows, width = x.shape
-    task_rows, pitch = max(32, rows_per_task(width)), pieces(width, COLUMNS) * COLUMNS
-    tasks = pieces(rows, task_rows)
+    task_rows, pitch = max(32, rows_per_task(width)), ceil_div(width, NR) * NR
+    tasks = ceil_div(rows, task_rows)
     partials, centring = empty((2, tasks, pitch)), float(bias is not None)
     job = NormBackwardJob(
         dy, x, weight.data, statistics, dx, residual, partials, centring, tasks, rows, width, pitch, task_rows
     )
     _normalise_backward(job, tasks)
-    for parameter, layers in zip((weight, bias), partials, strict=True):
+    for parameter, parts in zip((weight, bias), partials, strict=True):
         if tasks and parameter is not None and parameter.grad is not None:
-            add_layers(layers, parameter.grad, parameter.grad)
+            add_partials(parts, parameter.grad, parameter.grad)

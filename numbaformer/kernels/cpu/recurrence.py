@@ -8,12 +8,22 @@ sequence's sums never depend on its neighbours, so the tasks may follow the thre
 from typing import NamedTuple
 
 from numbaformer.kernels import maths
-from numbaformer.kernels.cpu.buffers import empty
-from numbaformer.kernels.cpu.jit import inline, subroutine
-from numbaformer.kernels.cpu.launch import TEAM, Kernel, pieces
-from numbaformer.kernels.cpu.moves import clear
-from numbaformer.kernels.cpu.panels import panels_of
-from numbaformer.kernels.cpu.pointer import (
+from numbaformer.kernels.cpu.gemm.microkernel import (
+    FETCHED,
+    TILE,
+    TWO_ROWS,
+    UNROLL,
+    Prefetch,
+    Strided,
+    microkernel,
+    rank_one_update,
+)
+from numbaformer.kernels.cpu.gemm.panels import panels_of
+from numbaformer.kernels.cpu.runtime.launch import THREADS, Kernel, ceil_div
+from numbaformer.kernels.cpu.runtime.memory import empty
+from numbaformer.kernels.cpu.simd.blocks import clear
+from numbaformer.kernels.cpu.simd.functions import inline, subroutine
+from numbaformer.kernels.cpu.simd.pointer import (
     LINE,
     Floats,
     Integers,
@@ -24,14 +34,13 @@ from numbaformer.kernels.cpu.pointer import (
     store,
     store_part,
 )
-from numbaformer.kernels.cpu.steps import BLOCK, FETCHED, TURN, TWO_ROWS, Left, take_step, take_turns
-from numbaformer.kernels.cpu.target import COLUMNS, ROWS
-from numbaformer.kernels.cpu.tile import ROW, Tile, TileType, full
+from numbaformer.kernels.cpu.simd.target import MR, NR
+from numbaformer.kernels.cpu.simd.tile import ROW, Tile, TileType, full
 from numbaformer.kernels.protocol import Buffer, Recurrence
 
-_MOST_SEQUENCES = 8 * ROWS  # of a task: enough to pay for a pass over the weights, and few enough for L2
-_STRETCH = 96  # of a panel's depth: this much stays in L1 while the tiles pass it
-_VANISHED = 1e-25  # a gradient that has faded to this becomes 0, before it slows the multiply as a denormal
+_MOST_SEQUENCES = 8 * MR  # of a task: enough to pay for a pass over the weights, and few enough for L2
+_KC = 96  # of a panel's depth: this much stays in L1 while the tiles pass it
+_VANISHED = 1e-25  # a gradient that has faded to this becomes 0, before it slows GEMM as a denormal
 
 
 class DirectionJob(NamedTuple):
@@ -89,42 +98,42 @@ def _find_rows(job: RecurrenceJob, direction: int, group: int, step: int, rows: 
 
 
 @inline
-def _accumulate(sums: Tile, shape: TileType, left: Left, panel: Floats, depth: int, coming: Floats) -> Tile:
-    whole, later = depth // TURN * TURN, coming + TURN // 2 * COLUMNS
-    sums = take_turns(sums, shape, (0, whole), left, panel, (coming, COLUMNS), (later, COLUMNS))
+def _accumulate(sums: Tile, shape: TileType, a: Strided, panel: Floats, depth: int, next_b: Floats) -> Tile:
+    whole, later = depth // UNROLL * UNROLL, next_b + UNROLL // 2 * NR
+    sums = microkernel(sums, shape, 0, whole, a, panel, Prefetch(next_b, NR), Prefetch(later, NR))
     for k in range(whole, depth):
-        sums = take_step(sums, shape, k, left, panel)
+        sums = rank_one_update(sums, shape, k, a, panel)
     return sums
 
 
 @subroutine
-def _multiply(
-    left: tuple[Floats, int], panels: Floats, out: tuple[Floats, int], shape: tuple[int, int, int], step: int
+def _gemm(
+    a: tuple[Floats, int], panels: Floats, out: tuple[Floats, int], shape: tuple[int, int, int], step: int
 ) -> None:
-    """out = left · panels. Every other step takes the panels in reverse, so it starts on cached ones."""
-    (source, pitch), (target, out_pitch), (rows, columns, depth) = left, out, shape
-    count, turn = (columns + COLUMNS - 1) // COLUMNS, 1 - step % 2 * 2
+    """out = A · panels. Every other step takes the panels in reverse, so it starts on cached ones."""
+    (source, pitch), (target, out_pitch), (rows, columns, depth) = a, out, shape
+    count, direction = (columns + NR - 1) // NR, 1 - step % 2 * 2
     for taken in range(count):
-        column = (taken if turn > 0 else count - 1 - taken) * COLUMNS
+        column = (taken if direction > 0 else count - 1 - taken) * NR
         panel = panels + column * depth
-        for start in range(0, max(1, depth), _STRETCH):
-            right, size = panel + start * COLUMNS, min(_STRETCH, depth - start)
-            following = right + size * COLUMNS if start + size < depth else panel + turn * depth * COLUMNS
+        for start in range(0, max(1, depth), _KC):
+            b, size = panel + start * NR, min(_KC, depth - start)
+            following = b + size * NR if start + size < depth else panel + direction * depth * NR
             row, line = 0, 0
             while row < rows:
-                # The first few tiles each fetch a column of lines of the next stretch.
-                coming = following + line if line < TURN // 2 * COLUMNS else right
+                # The first few tiles each fetch a column of lines of the next KC block.
+                next_b = following + line if line < UNROLL // 2 * NR else b
                 corner, place = (
-                    (source + (row * pitch + start), pitch, 1),
+                    Strided(source + (row * pitch + start), pitch, 1),
                     target + (row * out_pitch + column),
                 )
-                if rows - row > ROWS - 2:
-                    sums = load(place, BLOCK, out_pitch) if start else full(0.0, BLOCK)
-                    store(place, _accumulate(sums, BLOCK, corner, right, size, coming), out_pitch)
-                    row += ROWS
+                if rows - row > MR - 2:
+                    sums = load(place, TILE, out_pitch) if start else full(0.0, TILE)
+                    store(place, _accumulate(sums, TILE, corner, b, size, next_b), out_pitch)
+                    row += MR
                 else:
                     two = load(place, TWO_ROWS, out_pitch) if start else full(0.0, TWO_ROWS)
-                    store(place, _accumulate(two, TWO_ROWS, corner, right, size, coming), out_pitch)
+                    store(place, _accumulate(two, TWO_ROWS, corner, b, size, next_b), out_pitch)
                     row += 2
                 line += FETCHED
 
@@ -159,7 +168,7 @@ def _forward(job: RecurrenceJob, task: int, scratch: Floats) -> None:
     clear(scratch, pitch, 2 * job.height, pitch)
     if job.first_states:
         for member, place in enumerate(range(group, job.sequences, job.groups)):
-            for j in range(0, units, COLUMNS):
+            for j in range(0, units, NR):
                 at, first = member * pitch + j, job.order[place] * units + j
                 store(states + at, load_part(job.first_states + first, ROW, units - j))
                 store(cells + at, load_part(job.first_cells + first, ROW, units - j if own.cells else 0))
@@ -167,10 +176,10 @@ def _forward(job: RecurrenceJob, task: int, scratch: Floats) -> None:
     for step in range(_length(job, group, 0)):
         active = _find_rows(job, direction, group, step, rows)
         depth = units if (step > 0) | bool(job.first_states) else 0  # a state of zeros adds nothing
-        _multiply((states, pitch), own.panels, (sums, job.gate_pitch), (active, job.gates, depth), step)
+        _gemm((states, pitch), own.panels, (sums, job.gate_pitch), (active, job.gates, depth), step)
         for member in range(active):
             row, following = rows[member], rows[min(member + 1, active - 1)]
-            for j in range(0, units, COLUMNS):
+            for j in range(0, units, NR):
                 at, count = member * pitch + j, units - j
                 gates, recalled = own.gates + (row * job.gates + j), sums + (member * job.gate_pitch + j)
                 _prefetch_gates(own.gates + (following * job.gates + j), units, job.gates)
@@ -209,7 +218,7 @@ def _backward(job: RecurrenceJob, task: int, scratch: Floats) -> None:
         active = _find_rows(job, direction, group, step, rows)
         for member in range(active):
             row, following = rows[member], rows[min(member + 1, active - 1)]
-            for j in range(0, units, COLUMNS):
+            for j in range(0, units, NR):
                 at, count = member * pitch + j, units - j
                 gates, kept = own.gates + (row * job.gates + j), dsums + (member * job.gate_pitch + j)
                 _prefetch_gates(own.gates + (following * job.gates + j), units, job.gates)
@@ -235,7 +244,7 @@ def _backward(job: RecurrenceJob, task: int, scratch: Floats) -> None:
                     store_part(gates, dsum, count)
                     store(kept, dsum)
         if step:
-            _multiply((dsums, job.gate_pitch), own.panels, (dstates, pitch), (active, units, job.gates), step)
+            _gemm((dsums, job.gate_pitch), own.panels, (dstates, pitch), (active, units, job.gates), step)
 
 
 class CutJob(NamedTuple):
@@ -247,15 +256,15 @@ class CutJob(NamedTuple):
 
 @Kernel
 def _cut(job: CutJob, task: int, scratch: Floats) -> None:
-    column = task * COLUMNS
+    column = task * NR
     for k in range(job.depth):
         values = load_part(job.weight + (k * job.columns + column), ROW, job.columns - column)
-        store(job.panels + (task * job.depth + k) * COLUMNS, values)
+        store(job.panels + (task * job.depth + k) * NR, values)
 
 
 def _untransposed_panels(weight: Buffer) -> Buffer:
     depth, columns = weight.shape
-    panels = empty((pieces(columns, COLUMNS), depth, COLUMNS))
+    panels = empty((ceil_div(columns, NR), depth, NR))
     _cut(CutJob(weight, panels, depth, columns), len(panels))
     return panels
 
@@ -268,11 +277,11 @@ def _launch(
         for packed, each in zip(panels, problem.directions, strict=True)
     ]
     (gates, units), sequences = problem.directions[0].weight.data.shape, len(problem.order)
-    at_once = pieces(TEAM.size, len(directions))
-    groups = min(pieces(sequences, at_once * _MOST_SEQUENCES) * at_once, pieces(sequences, 2))
-    height = pieces(sequences, max(1, groups)) + 1
+    at_once = ceil_div(THREADS.size, len(directions))
+    groups = min(ceil_div(sequences, at_once * _MOST_SEQUENCES) * at_once, ceil_div(sequences, 2))
+    height = ceil_div(sequences, max(1, groups)) + 1
     # An odd count of lines spreads a column of them over all the cache's sets.
-    pitches = [(pieces(size, COLUMNS) * COLUMNS // LINE | 1) * LINE for size in (units, gates)]
+    pitches = [(ceil_div(size, NR) * NR // LINE | 1) * LINE for size in (units, gates)]
     job = RecurrenceJob(
         directions[0],
         directions[-1],

@@ -2,10 +2,10 @@
 
 from typing import NamedTuple
 
-from numbaformer.kernels.cpu.launch import Kernel, pieces, rows_per_task
-from numbaformer.kernels.cpu.pointer import Floats, Integers, load_part, store_part
-from numbaformer.kernels.cpu.target import LANES
-from numbaformer.kernels.cpu.tile import VECTOR
+from numbaformer.kernels.cpu.runtime.launch import Kernel, ceil_div, rows_per_task
+from numbaformer.kernels.cpu.simd.pointer import Floats, Integers, load_part, store_part
+from numbaformer.kernels.cpu.simd.target import LANES
+from numbaformer.kernels.cpu.simd.tile import VECTOR
 from numbaformer.kernels.protocol import Buffer, Weight
 
 
@@ -46,4 +46,4 @@ def rotate(x: Buffer, table: Weight, positions: Buffer, heads: int, direction: f
     job = RotateJob(
         x, table.data, positions, out, direction, rows, width, heads * head_size, head_size // 2, task_rows
     )
-    _turn(job, pieces(rows, task_rows))
+    _turn(job, ceil_div(rows, task_rows))

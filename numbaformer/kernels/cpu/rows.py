@@ -2,11 +2,11 @@
 
 from typing import NamedTuple
 
-from numbaformer.kernels.cpu.launch import Kernel, pieces, rows_per_task
-from numbaformer.kernels.cpu.moves import Matrix, corner, matrix
-from numbaformer.kernels.cpu.pointer import Floats, Integers, load_part, store_part
-from numbaformer.kernels.cpu.target import COLUMNS
-from numbaformer.kernels.cpu.tile import ROW, full
+from numbaformer.kernels.cpu.runtime.launch import Kernel, ceil_div, rows_per_task
+from numbaformer.kernels.cpu.simd.blocks import Matrix, corner, matrix
+from numbaformer.kernels.cpu.simd.pointer import Floats, Integers, load_part, store_part
+from numbaformer.kernels.cpu.simd.target import NR
+from numbaformer.kernels.cpu.simd.tile import ROW, full
 from numbaformer.kernels.protocol import Buffer, Columns, Spans
 
 
@@ -20,7 +20,7 @@ class MeanJob(NamedTuple):
 @Kernel
 def _average(job: MeanJob, task: int, scratch: Floats) -> None:
     first, length, width = job.spans[2 * task], job.spans[2 * task + 1], job.width
-    for i in range(0, width, COLUMNS):
+    for i in range(0, width, NR):
         sums = full(0.0, ROW)
         for row in range(first, first + length):
             sums += load_part(job.tokens + (row * width + i), ROW, width - i)
@@ -30,7 +30,7 @@ def _average(job: MeanJob, task: int, scratch: Floats) -> None:
 @Kernel
 def _spread(job: MeanJob, task: int, scratch: Floats) -> None:
     first, length, width = job.spans[2 * task], job.spans[2 * task + 1], job.width
-    for i in range(0, width, COLUMNS):
+    for i in range(0, width, NR):
         share = load_part(job.means + (task * width + i), ROW, width - i) / max(1, length)
         for row in range(first, first + length):
             store_part(job.tokens + (row * width + i), share, width - i)
@@ -60,7 +60,7 @@ def _copy(job: CopyJob, task: int, scratch: Floats) -> None:
     for row in range(task * job.task_rows, min((task + 1) * job.task_rows, job.rows)):
         source = job.source_rows[row] if job.source_rows else row
         target = job.target_rows[row] if job.target_rows else row
-        for i in range(0, width, COLUMNS):
+        for i in range(0, width, NR):
             values = load_part(corner(job.source, source, i), ROW, width - i if source >= 0 else 0)
             store_part(corner(job.target, target, i), values, width - i)
 
@@ -72,4 +72,4 @@ def copy_rows(
     rows = min(len(source.buffer), len(target.buffer)) if named is None else len(named)
     task_rows = rows_per_task(source.width)
     job = CopyJob(matrix(source), source_rows, matrix(target), target_rows, rows, source.width, task_rows)
-    _copy(job, pieces(rows, task_rows))
+    _copy(job, ceil_div(rows, task_rows))

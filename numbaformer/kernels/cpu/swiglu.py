@@ -3,10 +3,10 @@
 from typing import NamedTuple
 
 from numbaformer.kernels import maths
-from numbaformer.kernels.cpu.launch import Kernel, pieces, rows_per_task
-from numbaformer.kernels.cpu.pointer import Floats, load_part, store_part
-from numbaformer.kernels.cpu.target import COLUMNS
-from numbaformer.kernels.cpu.tile import ROW
+from numbaformer.kernels.cpu.runtime.launch import Kernel, ceil_div, rows_per_task
+from numbaformer.kernels.cpu.simd.pointer import Floats, load_part, store_part
+from numbaformer.kernels.cpu.simd.target import NR
+from numbaformer.kernels.cpu.simd.tile import ROW
 from numbaformer.kernels.protocol import Buffer
 
 
@@ -23,7 +23,7 @@ class GateJob(NamedTuple):
 def _gate(job: GateJob, task: int, scratch: Floats) -> None:
     width = job.width
     for row in range(task * job.task_rows, min((task + 1) * job.task_rows, job.rows)):
-        for i in range(0, width, COLUMNS):
+        for i in range(0, width, NR):
             at, count = 2 * row * width + i, width - i
             gate, value = load_part(job.x + at, ROW, count), load_part(job.x + (at + width), ROW, count)
             store_part(job.y + (row * width + i), maths.silu(gate) * value, count)
@@ -33,7 +33,7 @@ def _gate(job: GateJob, task: int, scratch: Floats) -> None:
 def _gate_backward(job: GateJob, task: int, scratch: Floats) -> None:
     width = job.width
     for row in range(task * job.task_rows, min((task + 1) * job.task_rows, job.rows)):
-        for i in range(0, width, COLUMNS):
+        for i in range(0, width, NR):
             at, count = 2 * row * width + i, width - i
             gate, value = load_part(job.x + at, ROW, count), load_part(job.x + (at + width), ROW, count)
             dy = load_part(job.y + (row * width + i), ROW, count)
@@ -45,10 +45,10 @@ def _gate_backward(job: GateJob, task: int, scratch: Floats) -> None:
 def swiglu(x: Buffer, out: Buffer) -> None:
     rows, width = out.shape
     task_rows = rows_per_task(2 * width)
-    _gate(GateJob(x, out, None, rows, width, task_rows), pieces(rows, task_rows))
+    _gate(GateJob(x, out, None, rows, width, task_rows), ceil_div(rows, task_rows))
 
 
 def swiglu_backward(dy: Buffer, x: Buffer, dx: Buffer) -> None:
     rows, width = dy.shape
     task_rows = rows_per_task(2 * width)
-    _gate_backward(GateJob(x, dy, dx, rows, width, task_rows), pieces(rows, task_rows))
+    _gate_backward(GateJob(x, dy, dx, rows, width, task_rows), ceil_div(rows, task_rows))

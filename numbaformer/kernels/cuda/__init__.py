@@ -4,8 +4,8 @@ from functools import cache
 from importlib.util import find_spec
 
 from numbaformer.errors import DeviceError
-from numbaformer.kernels.cuda.driver import NvidiaDriver
-from numbaformer.kernels.cuda.memory import Memory
+from numbaformer.kernels.cuda.runtime.driver import NvidiaDriver
+from numbaformer.kernels.cuda.runtime.memory import Memory
 from numbaformer.kernels.protocol import Backend
 
 _ordinal = 0

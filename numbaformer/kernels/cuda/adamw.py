@@ -4,12 +4,12 @@ from typing import Any, NamedTuple
 
 from numpy import float32
 
-from numbaformer.kernels.cuda.access import read, write, write_if
 from numbaformer.kernels.cuda.epilogue import RUN, grid_of_runs, own_run
-from numbaformer.kernels.cuda.memory import ABSENT, Argument, DeviceArray, Weights
-from numbaformer.kernels.cuda.program import Floats, Gpu, Halves, Kernel, Variant, blocks_for
-from numbaformer.kernels.cuda.threads import BLOCK, SCRATCH_BYTES, block, block_sum, blocks, thread
-from numbaformer.kernels.cuda.tile import across, minimum, scalar, sqrt, where, zeros
+from numbaformer.kernels.cuda.runtime.launch import Floats, Gpu, Halves, Kernel, Variant, ceil_div
+from numbaformer.kernels.cuda.runtime.memory import ABSENT, Argument, DeviceArray, Weights
+from numbaformer.kernels.cuda.simd.pointer import read, write, write_if
+from numbaformer.kernels.cuda.simd.threads import BLOCK, SCRATCH_BYTES, block, block_sum, blocks, thread
+from numbaformer.kernels.cuda.simd.tile import across, minimum, scalar, sqrt, where, zeros
 from numbaformer.kernels.protocol import AdamWStep, Weight
 
 _LINE = 4  # the flat buffers are seen as rows of this many floats, one to a thread at a time
@@ -94,7 +94,7 @@ def adamw(
     norm: DeviceArray,
 ) -> None:
     lines = values.shape[0] // _LINE
-    grid = max(1, min(_MOST_BLOCKS, blocks_for(lines, BLOCK))), 1, 1
+    grid = max(1, min(_MOST_BLOCKS, ceil_div(lines, BLOCK))), 1, 1
     shares = gpu.memory.empty(grid[:1], "float32")
     flats = [part for flat in (values, gradients, *moments) for part in (flat.address, lines, _LINE, _LINE)]
     twin = ABSENT if values.base.twin is None else (_twin_address(values), lines, _LINE, _LINE)

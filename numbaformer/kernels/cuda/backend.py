@@ -8,19 +8,21 @@ from numpy.typing import DTypeLike, NDArray
 
 from numbaformer.kernels.cuda import (
     adamw,
-    attention,
-    embed,
+    candidates,
+    cross_entropy,
+    embedding,
     epilogue,
     layer_norm,
-    linear,
     recurrence,
     rotary,
     rows,
-    softmax,
     swiglu,
 )
-from numbaformer.kernels.cuda.memory import DeviceArray, Weights
-from numbaformer.kernels.cuda.program import Gpu
+from numbaformer.kernels.cuda.attention.backward import attention_backward
+from numbaformer.kernels.cuda.attention.forward import attention
+from numbaformer.kernels.cuda.gemm import linear
+from numbaformer.kernels.cuda.runtime.launch import Gpu
+from numbaformer.kernels.cuda.runtime.memory import DeviceArray, Weights
 from numbaformer.kernels.protocol import INT8_GROUP, Attention, with_keys_gathered
 
 
@@ -33,7 +35,7 @@ class CudaBackend(Gpu):
     def for_encoders(self) -> "CudaBackend":
         return self
 
-    def each_apart(self, work: Callable[[Any], None], batches: Sequence[Any]) -> None:
+    def for_each_batch(self, work: Callable[[Any], None], batches: Sequence[Any]) -> None:
         for batch in batches:
             work(batch)
 
@@ -75,13 +77,13 @@ class CudaBackend(Gpu):
     swiglu_backward = swiglu.swiglu_backward
     swiglu = swiglu.swiglu
     rotate = rotary.rotate
-    embed_backward = embed.embed_backward
-    embed = embed.embed
-    attention_backward = attention.attention_backward
+    embed_backward = embedding.embed_backward
+    embed = embedding.embed
+    attention_backward = attention_backward
     recur = recurrence.recur
     recur_backward = recurrence.recur_backward
-    cross_entropy = softmax.cross_entropy
-    best_candidates = softmax.best_candidates
+    cross_entropy = cross_entropy.cross_entropy
+    best_candidates = candidates.best_candidates
     mean_rows = rows.mean_rows
     mean_rows_backward = rows.mean_rows_backward
     copy_rows = rows.copy_rows
@@ -90,4 +92,4 @@ class CudaBackend(Gpu):
     def attention(self, problem: Attention, out: DeviceArray, log_sum_exp: DeviceArray | None) -> None:
         if log_sum_exp is None:  # the kernel always writes it
             log_sum_exp = self.empty((out.shape[0], out.shape[1] // problem.head_size), "float32")
-        attention.attention(self, with_keys_gathered(self, problem), out, log_sum_exp)
+        attention(self, with_keys_gathered(self, problem), out, log_sum_exp)

@@ -3,12 +3,12 @@
 from typing import Any, NamedTuple
 
 from numbaformer.kernels import maths, protocol
-from numbaformer.kernels.cuda.access import read, write
-from numbaformer.kernels.cuda.lowering import branching, for_tiles
-from numbaformer.kernels.cuda.memory import ABSENT, DeviceArray, matrix
-from numbaformer.kernels.cuda.program import Activations, Gpu, Integers, Kernel, Variant, blocks_for
-from numbaformer.kernels.cuda.threads import BLOCK, block, thread
-from numbaformer.kernels.cuda.tile import Tile, across, as_tile, where
+from numbaformer.kernels.cuda.runtime.jit import branching, for_tiles
+from numbaformer.kernels.cuda.runtime.launch import Activations, Gpu, Integers, Kernel, Variant, ceil_div
+from numbaformer.kernels.cuda.runtime.memory import ABSENT, DeviceArray, matrix
+from numbaformer.kernels.cuda.simd.pointer import read, write
+from numbaformer.kernels.cuda.simd.threads import BLOCK, block, thread
+from numbaformer.kernels.cuda.simd.tile import Tile, across, as_tile, where
 from numbaformer.kernels.protocol import GELU, GELU_TANH, RELU, TANH
 
 relu, relu_slope = for_tiles(maths.relu), for_tiles(maths.relu_slope)
@@ -90,7 +90,7 @@ def own_run(width: Any) -> tuple[Any, Any]:
 
 
 def grid_of_runs(rows: int, width: int) -> tuple[int, int, int]:
-    return blocks_for(rows * blocks_for(width, RUN), BLOCK), 1, 1
+    return ceil_div(rows * ceil_div(width, RUN), BLOCK), 1, 1
 
 
 def elementwise_kernel(variant: Variant) -> Kernel:

@@ -2,13 +2,23 @@
 
 from typing import Any
 
-from numbaformer.kernels.cuda.access import read, write, write_if
 from numbaformer.kernels.cuda.epilogue import RUN
-from numbaformer.kernels.cuda.memory import ABSENT, DeviceArray, matrix
 from numbaformer.kernels.cuda.partials import add_partials
-from numbaformer.kernels.cuda.program import Activations, Floats, Gpu, Kernel, Variant, blocks_for
-from numbaformer.kernels.cuda.threads import BLOCK, WARPS, block, blocks, lane, over_lanes, plus, thread, warp
-from numbaformer.kernels.cuda.tile import Tile, across, column_sums, down, row_sums, rsqrt, where, zeros
+from numbaformer.kernels.cuda.runtime.launch import Activations, Floats, Gpu, Kernel, Variant, ceil_div
+from numbaformer.kernels.cuda.runtime.memory import ABSENT, DeviceArray, matrix
+from numbaformer.kernels.cuda.simd.pointer import read, write, write_if
+from numbaformer.kernels.cuda.simd.threads import (
+    BLOCK,
+    WARPS,
+    block,
+    blocks,
+    lane,
+    over_lanes,
+    plus,
+    thread,
+    warp,
+)
+from numbaformer.kernels.cuda.simd.tile import Tile, across, column_sums, down, row_sums, rsqrt, where, zeros
 from numbaformer.kernels.protocol import Weight
 
 _STEP = 32 * RUN  # columns that a warp reads at once
@@ -109,7 +119,7 @@ def layer_norm(
     rows, width = x.shape
     shift = ABSENT if bias is None else bias.data.matrix
     arguments = *x.matrix, *weight.data.matrix, *shift, eps, *out.matrix, *statistics.matrix
-    gpu.launch((layer_norm_kernel, width % RUN == 0), (blocks_for(rows, WARPS), 1, 1), *arguments)
+    gpu.launch((layer_norm_kernel, width % RUN == 0), (ceil_div(rows, WARPS), 1, 1), *arguments)
 
 
 def layer_norm_backward(
@@ -123,7 +133,7 @@ def layer_norm_backward(
     residual: DeviceArray | None,
 ) -> None:
     rows, width = x.shape
-    parts = min(_MOST_PARTS, blocks_for(rows, _GROUP))
+    parts = min(_MOST_PARTS, ceil_div(rows, _GROUP))
     weight_parts, bias_parts = (
         gpu.memory.empty((parts, width), "float32"),
         gpu.memory.empty((parts, width), "float32"),

@@ -3,12 +3,12 @@ so that a gradient has the same bits in every run, which atomic additions would 
 
 from typing import Any
 
-from numbaformer.kernels.cuda.access import read, shared, shared_bytes, write
-from numbaformer.kernels.cuda.lowering import branching
-from numbaformer.kernels.cuda.memory import ABSENT, DeviceArray
-from numbaformer.kernels.cuda.program import Floats, Gpu, Kernel, Variant, blocks_for
-from numbaformer.kernels.cuda.threads import WARPS, barrier, block, lane, warp
-from numbaformer.kernels.cuda.tile import across, column_sums, down, zeros
+from numbaformer.kernels.cuda.runtime.jit import branching
+from numbaformer.kernels.cuda.runtime.launch import Floats, Gpu, Kernel, Variant, ceil_div
+from numbaformer.kernels.cuda.runtime.memory import ABSENT, DeviceArray
+from numbaformer.kernels.cuda.simd.pointer import read, shared, shared_bytes, write
+from numbaformer.kernels.cuda.simd.threads import WARPS, barrier, block, lane, warp
+from numbaformer.kernels.cuda.simd.tile import across, column_sums, down, zeros
 
 COLUMNS = 128  # to a block: 4 for each lane, while the warps share out the rows
 AT_ONCE = 8  # rows that a warp has in flight
@@ -60,8 +60,8 @@ def add_partials(
 ) -> None:
     """Add the rows of `[parts, size]` to a weight's gradient, and likewise for its bias."""
     size, bias_size = parts.shape[1], bias_parts.shape[1]
-    first = 0 if total is None else blocks_for(size, COLUMNS)
-    second = 0 if bias_total is None else blocks_for(bias_size, COLUMNS)
+    first = 0 if total is None else ceil_div(size, COLUMNS)
+    second = 0 if bias_total is None else ceil_div(bias_size, COLUMNS)
     gpu.launch(
         (add_partials_kernel, (size | bias_size) % 8 == 0),
         (first + second, 1, 1),

@@ -8,13 +8,21 @@ units works. Row -1 stands for a sequence that has no token at a step: it reads 
 from typing import Any, NamedTuple
 
 from numbaformer.kernels import maths, protocol
-from numbaformer.kernels.cuda.access import read, write
 from numbaformer.kernels.cuda.epilogue import RUN
-from numbaformer.kernels.cuda.lowering import for_tiles
-from numbaformer.kernels.cuda.memory import DeviceArray, matrix
-from numbaformer.kernels.cuda.program import Activations, Floats, Gpu, Integers, Kernel, Variant, blocks_for
-from numbaformer.kernels.cuda.threads import BLOCK, barrier, block, thread
-from numbaformer.kernels.cuda.tile import Tile, across, down, fma, scalar, where
+from numbaformer.kernels.cuda.runtime.jit import for_tiles
+from numbaformer.kernels.cuda.runtime.launch import (
+    Activations,
+    Floats,
+    Gpu,
+    Integers,
+    Kernel,
+    Variant,
+    ceil_div,
+)
+from numbaformer.kernels.cuda.runtime.memory import DeviceArray, matrix
+from numbaformer.kernels.cuda.simd.pointer import read, write
+from numbaformer.kernels.cuda.simd.threads import BLOCK, barrier, block, thread
+from numbaformer.kernels.cuda.simd.tile import Tile, across, down, fma, scalar, where
 
 tanh, lstm, lstm_backward = for_tiles(maths.tanh), for_tiles(maths.lstm), for_tiles(maths.lstm_backward)
 
@@ -155,7 +163,7 @@ def _launch(
     ]
     gpu.launch(
         (definition, units % RUN == 0, rows // units),
-        (blocks_for(sequences, SEQUENCES), len(directions), 1),
+        (ceil_div(sequences, SEQUENCES), len(directions), 1),
         *(*directions[0], *directions[-1], *problem.spans.bounds.matrix, *problem.order.matrix, *more),
     )
 

@@ -1,10 +1,10 @@
 """Rotary positions: turning pairs of a head's features by angles that grow with the position."""
 
-from numbaformer.kernels.cuda.access import read, write
 from numbaformer.kernels.cuda.epilogue import RUN, grid_of_runs, own_run
-from numbaformer.kernels.cuda.memory import DeviceArray
-from numbaformer.kernels.cuda.program import Activations, Floats, Gpu, Integers, Kernel, Variant
-from numbaformer.kernels.cuda.tile import where
+from numbaformer.kernels.cuda.runtime.launch import Activations, Floats, Gpu, Integers, Kernel, Variant
+from numbaformer.kernels.cuda.runtime.memory import DeviceArray
+from numbaformer.kernels.cuda.simd.pointer import read, write
+from numbaformer.kernels.cuda.simd.tile import where
 from numbaformer.kernels.protocol import Weight
 
 

@@ -2,11 +2,11 @@
 
 from typing import Any
 
-from numbaformer.kernels.cuda.access import read, write
 from numbaformer.kernels.cuda.epilogue import RUN, grid_of_runs, own_run
-from numbaformer.kernels.cuda.memory import DeviceArray, matrix
-from numbaformer.kernels.cuda.program import Activations, Gpu, Integers, Kernel, Variant
-from numbaformer.kernels.cuda.tile import scalar, zeros
+from numbaformer.kernels.cuda.runtime.launch import Activations, Gpu, Integers, Kernel, Variant
+from numbaformer.kernels.cuda.runtime.memory import DeviceArray, matrix
+from numbaformer.kernels.cuda.simd.pointer import read, write
+from numbaformer.kernels.cuda.simd.tile import scalar, zeros
 from numbaformer.kernels.protocol import Columns, Spans
 
 

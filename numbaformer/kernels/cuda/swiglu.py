@@ -3,11 +3,11 @@
 from typing import Any
 
 from numbaformer.kernels import maths
-from numbaformer.kernels.cuda.access import read, write
 from numbaformer.kernels.cuda.epilogue import RUN, grid_of_runs, own_run
-from numbaformer.kernels.cuda.lowering import for_tiles
-from numbaformer.kernels.cuda.memory import DeviceArray
-from numbaformer.kernels.cuda.program import Activations, Gpu, Kernel, Variant
+from numbaformer.kernels.cuda.runtime.jit import for_tiles
+from numbaformer.kernels.cuda.runtime.launch import Activations, Gpu, Kernel, Variant
+from numbaformer.kernels.cuda.runtime.memory import DeviceArray
+from numbaformer.kernels.cuda.simd.pointer import read, write
 
 silu, silu_slope = for_tiles(maths.silu), for_tiles(maths.silu_slope)
 

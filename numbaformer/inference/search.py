@@ -1,0 +1,438 @@
+"""Greedy search, sampling and beam search, in NumPy, over any `Engine`.
+
+A sequence's result depends on that sequence alone, never on the rest of its batch, and a sequence
+that has finished leaves the batch.
+"""
+
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple, Protocol, TypeAlias
+
+import numpy as np
+from numpy.typing import NDArray
+
+from numbaformer.errors import InputError
+
+Tokens: TypeAlias = Sequence[int] | NDArray[np.integer[Any]]
+Integers: TypeAlias = NDArray[np.int64]
+Totals: TypeAlias = NDArray[np.float64]  # of log-probabilities
+
+End: TypeAlias = int | Sequence[int] | None  # the token, or any of the tokens, that ends a text
+
+MOST_BEAMS = 1000
+_NOT_NUMBERS = "the model's scores are not numbers: its weights are damaged or have diverged"
+_SORTED = 512  # candidates for a sample: this few are sorted, and more are first narrowed down
+
+
+class Candidates(NamedTuple):
+    """Each row's likeliest next tokens, best first and the lower id on a tie."""
+
+    ids: NDArray[np.integer[Any]]  # [rows, count]
+    log_probs: NDArray[np.floating[Any]]  # [rows, count], normalised over the whole vocabulary
+
+
+class Rows(Protocol):
+    """Sequences that are being written, with their key-value cache."""
+
+    def candidates(self, count: int) -> Candidates:
+        """The `count` likeliest next tokens of each row. `count` is at most the vocabulary's size."""
+
+    def logits(self) -> NDArray[np.float32]:
+        """`[rows, vocab_size]`, which the caller may change."""
+
+    def advance(self, parents: Integers, tokens: Integers) -> None:
+        """Make row i the old row `parents[i]` followed by `tokens[i]`.
+
+        Old rows may be repeated, reordered or left out. At least one row remains.
+        """
+
+
+class Engine(Protocol):
+    """A model that writes tokens, run natively or by ONNX Runtime."""
+
+    @property
+    def vocab_size(self) -> int:
+        """How many ids there are."""
+
+    @property
+    def max_length(self) -> int:
+        """How many positions there are."""
+
+    def start(
+        self, prefixes: Sequence[Tokens], sources: Sequence[Tokens] | None, steps: int, beams: int = 1
+    ) -> Rows:
+        """One row for each prefix, none of them empty. `advance` will be called fewer than `steps` times,
+        with at most `beams` rows for each.
+
+        For a translator each prefix is the start token, and `sources` goes to the encoder.
+        For a language model each prefix is a prompt, and `sources` is None.
+        """
+
+
+class Generation(NamedTuple):
+    """How a task's greedy search starts and stops, for a graph that holds the search itself."""
+
+    start: int | None  # a translator's first token
+    ends: tuple[int, ...]  # any of these ends a text
+    length_ratio: int  # by default it writes this many tokens for each that it is given,
+    spare_tokens: int  # and these besides
+    max_length: int
+
+
+class Hypothesis(NamedTuple):
+    """What was written after one prefix."""
+
+    tokens: list[int]  # without the end token
+    log_prob: float  # of the tokens, and of the end token if there was one
+    ended: bool  # False if the limit cut it short
+
+
+@dataclass(frozen=True)
+class Strategy:
+    """How the next token is chosen: greedily by default, by sampling when `temperature` is above 0.
+
+    With several `beams`, the winner has the highest `log_prob / length ** length_penalty`, where the
+    length counts the new tokens and the end token. Sampling divides the logits by `temperature`, keeps
+    the `top_k` likeliest tokens, and of those the fewest whose probability reaches `top_p`. Before that, the
+    logit of a token that the text already has is divided by `repetition_penalty`, or multiplied if negative.
+    """
+
+    beams: int = 1
+    length_penalty: float = 1.0
+    temperature: float = 0.0
+    top_k: int | None = None
+    top_p: float = 1.0
+    min_new_tokens: int = 0
+    seed: int = 0
+    repetition_penalty: float = 1.0
+
+    def __post_init__(self) -> None:
+        rules = {
+            "beams": (
+                _is_whole(self.beams, 1) and self.beams <= MOST_BEAMS,
+                f"a whole number from 1 to {MOST_BEAMS:,}",
+            ),
+            "length_penalty": (math.isfinite(self.length_penalty), "a finite number"),
+            "temperature": (0 <= self.temperature < math.inf, "0 or more"),
+            "top_k": (self.top_k is None or _is_whole(self.top_k, 1), "a whole number of at least 1"),
+            "top_p": (0 < self.top_p <= 1, "above 0 and at most 1"),
+            "min_new_tokens": (_is_whole(self.min_new_tokens, 0), "a whole number, 0 or more"),
+            "seed": (_is_whole(self.seed, 0), "a whole number, 0 or more"),
+            "repetition_penalty": (0 < self.repetition_penalty < math.inf, "a number above 0"),
+        }
+        for name, (holds, wanted) in rules.items():
+            if not holds:
+                raise InputError(f"{name} must be {wanted}, not {getattr(self, name)!r}")
+            if isinstance(value := getattr(self, name), np.generic):  # a GPU's launch takes only Python's own
+                object.__setattr__(self, name, value.item())
+        if self.temperature > 0 and self.beams > 1:
+            raise InputError("beam search does not sample: give beams or a temperature, not both")
+        if self.temperature == 0 and (self.top_k is not None or self.top_p < 1):
+            raise InputError("top_k and top_p apply to sampling: give a temperature above 0 as well")
+
+    def checked_limit(self, max_new_tokens: int | None) -> int | None:
+        if max_new_tokens is not None and not _is_whole(max_new_tokens, max(1, self.min_new_tokens)):
+            raise InputError(f"max_new_tokens must be at least 1 and min_new_tokens, not {max_new_tokens}")
+        return None if max_new_tokens is None else int(max_new_tokens)
+
+
+def generate(
+    engine: Engine,
+    prefixes: Sequence[Tokens],
+    sources: Sequence[Tokens] | None = None,
+    *,
+    limits: int | Sequence[int],
+    end: End,
+    strategy: Strategy | None = None,
+    keys: Sequence[int] | None = None,
+) -> list[Hypothesis]:
+    """Continue each prefix until the token `end`, or for at most its limit of tokens, `end` included.
+
+    When sampling, a sequence's random numbers come from the seed and its key, by default its index.
+    """
+    strategy = strategy or Strategy()
+    count = len(prefixes)
+    for name, values in (("sources", sources), ("keys", keys), ("limits", limits)):
+        if values is not None and not isinstance(values, int | np.integer) and len(values) != count:
+            raise InputError(f"there are {count} prefixes but {len(values)} {name}")
+    if count == 0:
+        return []
+    search = _begin(engine, prefixes, sources, limits, end, strategy)
+    if strategy.beams > 1:
+        return search.with_beams()
+    return search.token_by_token(range(count) if keys is None else keys)
+
+
+def stream(
+    engine: Engine, prefix: Tokens, *, limit: int, end: End, strategy: Strategy, key: int = 0
+) -> Iterator[int]:
+    """The tokens that `generate` gives a language model's prompt, each as soon as it is chosen."""
+    if strategy.beams > 1:
+        raise InputError("beam search cannot stream: it knows its first token only at the end")
+    search = _begin(engine, [prefix], None, limit, end, strategy)
+    return (int(tokens[0]) for _, tokens, _ in search.steps([key]) if tokens[0] not in search.ends)
+
+
+def _begin(
+    engine: Engine,
+    prefixes: Sequence[Tokens],
+    sources: Sequence[Tokens] | None,
+    limits: int | Sequence[int],
+    end: End,
+    strategy: Strategy,
+) -> "_Search":
+    each_limit = np.broadcast_to(np.asarray(limits, np.int64), len(prefixes))
+    if each_limit.min() < 1:
+        raise InputError(f"the limit on new tokens must be at least 1, not {each_limit.min()}")
+    if any(len(prefix) == 0 for prefix in prefixes):
+        raise InputError("a prompt needs at least one token")
+    rows = engine.start(prefixes, sources, int(each_limit.max()), strategy.beams)
+    if sources is None and max(map(len, prefixes)) + each_limit.max() > engine.max_length:
+        rows = _Sliding(engine, rows, [list(prefix) for prefix in prefixes])
+    if strategy.repetition_penalty != 1:
+        seen = np.zeros((len(prefixes), engine.vocab_size), bool)
+        for own, prefix in zip(seen, prefixes, strict=True):
+            own[prefix] = True
+        rows = _Penalised(rows, seen, strategy)
+    ends = np.array([] if end is None else end, np.int64).reshape(-1)
+    return _Search(rows, engine.vocab_size, each_limit, ends, strategy)
+
+
+@dataclass
+class _Penalised:
+    """Rows with a repetition penalty. As in transformers, beam search applies it to log-probabilities."""
+
+    rows: Rows
+    seen: NDArray[np.bool_]  # [rows, vocab_size]
+    strategy: Strategy
+
+    def candidates(self, count: int) -> Candidates:
+        scores = self.logits()
+        found = best_candidates(scores, count)
+        return (
+            found
+            if self.strategy.beams == 1
+            else Candidates(found.ids, np.take_along_axis(scores, found.ids, 1))
+        )
+
+    def logits(self) -> NDArray[np.float32]:
+        logits, penalty = self.rows.logits(), self.strategy.repetition_penalty
+        if self.strategy.beams > 1:
+            logits -= logits.max(1, keepdims=True)
+            logits -= np.log(np.exp(logits).sum(1, keepdims=True))
+        repeated = logits[self.seen]
+        logits[self.seen] = np.where(repeated < 0, repeated * penalty, repeated / penalty)
+        return logits
+
+    def advance(self, parents: Integers, tokens: Integers) -> None:
+        self.seen = self.seen[parents]
+        self.seen[np.arange(len(tokens)), tokens] = True
+        self.rows.advance(parents, tokens)
+
+
+@dataclass
+class _Sliding:
+    """A language model's rows past its context: one that outgrows it goes on from its newer half."""
+
+    engine: Engine
+    rows: Rows
+    contexts: list[list[int]]
+
+    def candidates(self, count: int) -> Candidates:
+        return self.rows.candidates(count)
+
+    def logits(self) -> NDArray[np.float32]:
+        return self.rows.logits()
+
+    def advance(self, parents: Integers, tokens: Integers) -> None:
+        limit = self.engine.max_length
+        grown = [[*self.contexts[row], token] for row, token in zip(parents, tokens.tolist(), strict=True)]
+        self.contexts = [ids if len(ids) <= limit else ids[-max(1, limit // 2) :] for ids in grown]
+        if max(map(len, grown)) > limit:
+            self.rows = self.engine.start(self.contexts, None, limit)
+        else:
+            self.rows.advance(parents, tokens)
+
+
+def best_candidates(logits: NDArray[np.floating[Any]], count: int) -> Candidates:
+    """Each row's `count` highest logits, best first and the lower id on a tie, as log-probabilities."""
+    highest = logits.max(1, keepdims=True)
+    ranked = np.where(np.isnan(logits), -np.inf, logits) if np.isnan(highest).any() else logits
+    if count == 1:
+        ids = ranked.argmax(1)[:, None]
+    else:
+        # A partition alone would choose arbitrarily among ties for the last place.
+        rows, columns = np.nonzero(ranked >= np.partition(ranked, -count, axis=1)[:, -count, None])
+        ordered = columns[np.lexsort((-ranked[rows, columns], rows))]
+        ids = ordered[np.searchsorted(rows, np.arange(len(ranked)))[:, None] + np.arange(count)]
+    shifted = logits - highest
+    chosen = np.take_along_axis(shifted, ids, axis=1)
+    return Candidates(ids, chosen - np.log(np.exp(shifted, out=shifted).sum(1, keepdims=True)))
+
+
+@dataclass
+class _Search:
+    rows: Rows
+    vocab_size: int
+    limits: Integers
+    ends: Integers
+    strategy: Strategy
+
+    def is_end(self, tokens: Integers) -> NDArray[np.bool_]:
+        return np.asarray((tokens[..., None] == self.ends).any(-1))
+
+    def candidates(self, count: int, length: int) -> tuple[Integers, Totals]:
+        """Candidates for the `length`-th new token, without the end token while it is too early."""
+        too_early = len(self.ends) if length <= self.strategy.min_new_tokens else 0
+        found = self.rows.candidates(min(count + too_early, self.vocab_size))
+        ids, log_probs = found.ids.astype(np.int64), found.log_probs.astype(np.float64)
+        if np.isnan(log_probs).any():
+            raise InputError(_NOT_NUMBERS)
+        width = max(ids.shape[1] - too_early, 1)
+        if too_early and (ends := self.is_end(ids)).any():
+            kept = np.argsort(ends, axis=1, kind="stable")
+            ids, log_probs = np.take_along_axis(ids, kept, 1), np.take_along_axis(log_probs, kept, 1)
+        return ids[:, :width], log_probs[:, :width]
+
+    def token_by_token(self, keys: Sequence[int]) -> list[Hypothesis]:
+        written: list[list[int]] = [[] for _ in keys]
+        totals = np.zeros(len(keys))
+        for owners, tokens, log_probs in self.steps(keys):
+            totals[owners] += log_probs
+            for owner, token in zip(owners.tolist(), tokens.tolist(), strict=True):
+                written[owner].append(token)
+        return [self.hypothesis(tokens, total) for tokens, total in zip(written, totals, strict=True)]
+
+    def steps(self, keys: Sequence[int]) -> Iterator[tuple[Integers, Integers, Totals]]:
+        """Greedy search or sampling. Each step gives the unfinished sequences, their tokens and log-probs."""
+        strategy, count = self.strategy, len(self.limits)
+        sampling = strategy.temperature > 0
+        generators = [np.random.default_rng([strategy.seed, key]) for key in keys] if sampling else []
+        owners = np.arange(count)  # the sequence of each row
+        for length in range(1, int(self.limits.max()) + 1):
+            uniform = np.array([generators[i].random() for i in owners]) if sampling else np.zeros(0)
+            if sampling and strategy.top_k is None:
+                tokens, log_probs = self.sample(length, uniform)
+            else:
+                ids, ranked = self.candidates(strategy.top_k or 1, length)
+                chosen = (
+                    (np.arange(len(owners)), _draw(ranked, strategy, uniform))
+                    if sampling
+                    else (slice(None), 0)
+                )
+                tokens, log_probs = ids[chosen], ranked[chosen]
+            yield owners, tokens, log_probs
+            (alive,) = (~self.is_end(tokens) & (length < self.limits[owners])).nonzero()
+            if len(alive) == 0:
+                break
+            self.rows.advance(alive, tokens[alive])
+            owners = owners[alive]
+
+    def sample(self, length: int, uniform: Totals) -> tuple[Integers, Totals]:
+        """A token of the whole vocabulary for each row, and its log-probability."""
+        tokens, log_probs = np.zeros(len(uniform), np.int64), np.zeros(len(uniform))
+        for row, logits in enumerate(self.rows.logits()):
+            if math.isnan(highest := logits.max()):
+                raise InputError(_NOT_NUMBERS)
+            logits -= highest
+            log_total = math.log(np.exp(logits).sum())
+            if length <= self.strategy.min_new_tokens:
+                logits[self.ends[self.ends < len(logits)]] = -np.inf
+            tokens[row] = _draw_unsorted(logits, self.strategy, uniform[row])
+            log_probs[row] = logits[tokens[row]] - log_total
+        return tokens, log_probs
+
+    def with_beams(self) -> list[Hypothesis]:
+        """Each hypothesis that finishes narrows its sequence's beam by one.
+
+        A row is given up early only when no continuation of it could beat the best finished one, so a
+        beam that is wide enough gives the result of exhaustive search.
+        """
+        beams, penalty, count = self.strategy.beams, self.strategy.length_penalty, len(self.limits)
+        winners = [Hypothesis([], -math.inf, False) for _ in range(count)]
+        best = np.full(count, -np.inf)
+        widths = np.full(count, beams)
+        owners, totals, written = np.arange(count), np.zeros(count), np.zeros((count, 0), np.int64)
+        for length in range(1, int(self.limits.max()) + 1):
+            parents, tokens, totals = self.continuations(owners, totals, widths, length)
+            owners = owners[parents]
+            written = np.column_stack([written[parents], tokens])
+
+            finished = self.is_end(tokens) | (length >= self.limits[owners])
+            for row in np.flatnonzero(finished):
+                owner, score = owners[row], totals[row] / length**penalty
+                widths[owner] -= 1
+                if score > best[owner]:
+                    best[owner], winners[owner] = score, self.hypothesis(written[row].tolist(), totals[row])
+
+            # A total can only fall, so the most that a row can score is at the kindest length.
+            kindest = self.limits[owners] if penalty > 0 else length + 1
+            alive = np.flatnonzero(~finished & (totals / np.power(kindest, float(penalty)) > best[owners]))
+            if len(alive) == 0:
+                break
+            self.rows.advance(parents[alive], tokens[alive])
+            owners, totals, written = owners[alive], totals[alive], written[alive]
+        return winners
+
+    def continuations(
+        self, owners: Integers, totals: Totals, widths: Integers, length: int
+    ) -> tuple[Integers, Integers, Totals]:
+        """The parent, token and total of each sequence's best few. Rows go by owner, and then best first."""
+        beams = self.strategy.beams
+        live, starts, places = np.unique(owners, return_index=True, return_inverse=True)
+        ranks, widths = np.arange(len(owners)) - starts[places], widths[live]
+        tokens, log_probs = self.candidates(beams, length)
+        table = np.full((len(live), beams, beams), -np.inf)
+        table[places, ranks, : tokens.shape[1]] = totals[:, None] + log_probs
+        flat = table.reshape(len(live), -1)
+        order = np.argsort(-flat, kind="stable")[:, :beams]
+        best = np.take_along_axis(flat, order, 1)
+        kept = (np.arange(beams) < widths[:, None]) & (best > -np.inf)
+        parents = (starts[:, None] + order // beams)[kept]
+        return parents, tokens[parents, order[kept] % beams], best[kept]
+
+    def hypothesis(self, tokens: list[int], total: float) -> Hypothesis:
+        ended = tokens[-1] in self.ends
+        return Hypothesis(tokens[:-1] if ended else tokens, float(total), ended)
+
+
+def _draw(log_probs: NDArray[np.float64], strategy: Strategy, uniform: NDArray[np.float64]) -> Integers:
+    """A column of each row, whose candidates are sorted, by inverting the cumulative distribution."""
+    cumulative = np.exp((log_probs - log_probs[:, :1]) / strategy.temperature).cumsum(axis=1)
+    last = (cumulative < strategy.top_p * cumulative[:, -1:]).sum(axis=1, keepdims=True)
+    mass = np.take_along_axis(cumulative, last, axis=1)
+    choices: Integers = (cumulative < uniform[:, None] * mass).sum(axis=1)
+    return choices
+
+
+def _draw_unsorted(logits: NDArray[np.float32], strategy: Strategy, uniform: float) -> int:
+    """The token that `_draw` would give, found as quickselect finds a median."""
+    weights = logits - logits.max()
+    np.exp(np.multiply(weights, 1 / max(strategy.temperature, 1e-30), out=weights), out=weights)
+
+    def reaching(mass: float) -> tuple[int, float]:
+        """The first token, likeliest first, with which the weights add up to `mass`; and their sum."""
+        ids, own, before = None, weights, 0.0
+        while len(own) > _SORTED:
+            highest, lowest = own.max(), own.min()
+            is_likelier = own > max(highest / 256, np.sqrt(highest) * np.sqrt(lowest))
+            places = np.flatnonzero(is_likelier)
+            if len(places) in (0, len(own)):  # they are all equal
+                break
+            if (reached := before + own[places].sum(dtype=np.float64)) < mass and own[~is_likelier].any():
+                places, before = np.flatnonzero(~is_likelier), reached
+            ids, own = places if ids is None else ids[places], own[places]
+        ids = np.arange(len(own)) if ids is None else ids
+        ids = ids[np.argsort(-logits[ids], kind="stable")]
+        sums = before + weights[ids].cumsum(dtype=np.float64)
+        place = min(np.searchsorted(sums, mass), np.searchsorted(sums, sums[-1]))
+        return int(ids[place]), float(sums[place])
+
+    total = float(weights.sum())
+    kept = total if strategy.top_p == 1 else reaching(strategy.top_p * total)[1]
+    return reaching(uniform * kept)[0]
+
+
+def _is_whole(value: object, least: int) -> bool:
+    return isinstance(value, int | np.integer) and int(value) >= least

@@ -1,0 +1,90 @@
+"""GEMV, or a GEMM with fewer than MR rows, as in decoding. Its cost is that of reading the weights.
+
+A core reads memory faster from four places in turn than from one, so a row meets four panels of B at once,
+from four sequential streams. Every sum has the same terms and order as in `blocked`.
+"""
+
+from numbaformer.kernels.cpu.epilogue import hash_rows
+from numbaformer.kernels.cpu.gemm.blocked import A_BLOCK, HASHES, GemmJob, bias_at, output_of, write_rows
+from numbaformer.kernels.cpu.gemm.packing import Words, pack_across
+from numbaformer.kernels.cpu.runtime.launch import Kernel, ceil_div
+from numbaformer.kernels.cpu.simd.bfloat16 import accumulate, as_pairs, per_word, same_kind
+from numbaformer.kernels.cpu.simd.blocks import round_up
+from numbaformer.kernels.cpu.simd.functions import inline
+from numbaformer.kernels.cpu.simd.pointer import Floats, as_bits, load, load_column, prefetch_near, store
+from numbaformer.kernels.cpu.simd.target import NR, TUNING
+from numbaformer.kernels.cpu.simd.tile import ROW, TileType
+
+STREAMS = 4
+STREAMED = TileType(STREAMS, NR)  # one row's sums, for a panel of each stream
+SUMS = STREAMS * NR
+# Steps that one row takes before the next, so that the reading never rests for long.
+_STEPS = TUNING.gemv_prefetch // NR or 16
+_THREAD_WORDS = 1 << 15  # of weights, that are worth waking a thread for
+_TASK_WORDS = 1 << 20
+
+
+def task_columns(columns: int, words: int, threads: int) -> int:
+    """Whole panels, in as many tasks for one thread as for another."""
+    threads = max(1, min(threads, columns * words // _THREAD_WORDS))
+    tasks = ceil_div(columns * words, _TASK_WORDS * threads) * threads
+    return ceil_div(ceil_div(columns, tasks), NR) * NR
+
+
+@inline
+def stream_width(columns: int) -> int:
+    return round_up(columns, SUMS) // STREAMS
+
+
+@inline
+def panels_at(column: int, width: int, end: int, words: int) -> tuple[int, int, int, int]:
+    """Where each stream's panel starts, when the first is at `column`. Past the `end`, the last repeats."""
+    first, gap, last = column * words, width * words, (end - 1) // NR * NR * words
+    return first, min(first + gap, last), min(first + 2 * gap, last), min(first + 3 * gap, last)
+
+
+@inline
+def fetch_ahead(place: Words, offsets: tuple[int, int, int, int]) -> None:
+    """The rows take turns over the same weights, so `place` should move on by 1 / rows of a step at each."""
+    if TUNING.gemv_prefetch:
+        prefetch_near(place + TUNING.gemv_prefetch, STREAMED, offsets)
+
+
+@inline
+def _gemv(job: GemmJob, task: int, scratch: Floats, spare: Words) -> None:
+    first, step, hashes = task * job.blocks.columns, per_word(spare), as_bits(scratch + HASHES)
+    end = min(first + job.blocks.columns, job.columns)
+    width, pace = stream_width(end - first), NR // job.rows
+    hash_rows(job.epilogue.dropout, 0, job.rows, 0, hashes)
+    for column in range(first, first + width, NR):
+        at = panels_at(column, width, end, (job.k + step - 1) // step)
+        for start in range(0, job.k, job.blocks.kc):
+            kc = min(job.blocks.kc, job.k - start)
+            a, stride = pack_across(spare + A_BLOCK, job.a + start, job.k, job.rows, kc)
+            panels, words = same_kind(job.b, spare) + start // step * NR, (kc + step - 1) // step
+            for i in range(job.rows * STREAMS):
+                store(scratch + i * NR, bias_at(job, column + i % STREAMS * width, start == 0))
+            for begin in range(0, words, _STEPS):
+                coming = panels + begin * NR
+                for row in range(job.rows):
+                    sums = load(scratch + row * SUMS, STREAMED, NR)
+                    for p in range(begin, min(begin + _STEPS, words)):
+                        x = load_column(a + (row * stride + p), ROW, 0)
+                        sums = accumulate(x, load(panels + p * NR, STREAMED, at), sums)
+                        fetch_ahead(coming, at)
+                        coming += pace
+                    store(scratch + row * SUMS, sums, NR)
+            output = output_of(job, job.out, 0, start, kc)
+            for row in range(job.rows):
+                for i, own in enumerate(range(column, end, width)):
+                    write_rows(job, scratch + (row * SUMS + i * NR), output, row, 1, own, hashes + row)
+
+
+@Kernel
+def gemv_float32(job: GemmJob, task: int, scratch: Floats) -> None:
+    _gemv(job, task, scratch, scratch)
+
+
+@Kernel
+def gemv_bfloat16(job: GemmJob, task: int, scratch: Floats) -> None:
+    _gemv(job, task, scratch, as_pairs(scratch))

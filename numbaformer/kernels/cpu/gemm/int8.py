@@ -1,0 +1,277 @@
+"""The linear layer in int8, for inference.
+
+Each output's weights share one scale. Activations get a scale for every `GROUP` values, so that an outlier
+coarsens only its neighbours. A group's products are summed as integers, and the groups as float32.
+
+Without VNNI, it is quickest to sum a group in 16 bits, as two strands: its even pairs and its odd pairs. The
+scales therefore keep the length of every strand within 179, or 181 after rounding. By the Cauchy-Schwarz
+inequality, a strand's dot product is then at most 181² = 32,761, and fits.
+"""
+
+import math
+from functools import lru_cache
+from typing import NamedTuple
+
+import numpy as np
+
+from numbaformer.kernels.cpu.epilogue import EpilogueJob, epilogue_job, finish, hash_rows
+from numbaformer.kernels.cpu.gemm.gemv import (
+    STREAMED,
+    SUMS,
+    fetch_ahead,
+    panels_at,
+    stream_width,
+    task_columns,
+)
+from numbaformer.kernels.cpu.gemm.int8_panels import int8_panels
+from numbaformer.kernels.cpu.gemm.microkernel import UNROLL
+from numbaformer.kernels.cpu.runtime.launch import THREADS, Kernel, ceil_div
+from numbaformer.kernels.cpu.simd.blocks import clear, round_up
+from numbaformer.kernels.cpu.simd.functions import inline, subroutine
+from numbaformer.kernels.cpu.simd.int8 import (
+    LEAST_STEP,
+    OFFSET,
+    QUADS,
+    ROUNDER,
+    VALUES,
+    accumulate_quads,
+    as_quads,
+    largest_pairs,
+    largest_strands,
+    starting_at,
+    strand_sums,
+    widened,
+)
+from numbaformer.kernels.cpu.simd.pointer import (
+    CACHE_LINE,
+    LINE,
+    Floats,
+    Integers,
+    as_bits,
+    as_integers,
+    load,
+    load_column,
+    load_part,
+    prefetch,
+    store,
+    store_part,
+)
+from numbaformer.kernels.cpu.simd.target import MR, NR
+from numbaformer.kernels.cpu.simd.tile import (
+    ROW,
+    Tile,
+    TileType,
+    full,
+    maximum,
+    multiply_add,
+)
+from numbaformer.kernels.protocol import INT8_GROUP as GROUP
+from numbaformer.kernels.protocol import INT8_LENGTH, INT8_LEVELS, Buffer, Epilogue, Weight
+
+HEIGHT = MR // 2  # the integer sums and the float32 sums each take half of the registers
+TILE = TileType(HEIGHT, NR)
+_WORDS = QUADS * NR  # of a group in a panel
+_SCALE, _START, _RECORD = QUADS, QUADS + 1, QUADS + 2  # a group in scratch memory: its quads, then these
+
+_TOGETHER = 4  # groups whose scales are found at once
+_GROUPS = TileType(1, _TOGETHER * GROUP)
+_MOST_ROWS = 96  # of a task: their groups stay in L2 while the panels pass by
+_KC_GROUPS = 6144 // _WORDS  # groups of a panel that stay in L1 while the rows pass by
+_TASK_WORK = 1 << 20
+# Scratch memory, in order: sums, the rows' dropout hashes, and `[rows / HEIGHT, groups, HEIGHT]` records.
+_HASHES = max(MR * SUMS, _MOST_ROWS * NR)
+_RECORDS = _HASHES + _MOST_ROWS + LINE
+
+
+class Int8Job(NamedTuple):
+    x: Floats
+    panels: Integers  # [columns / NR, groups · GROUP / 4, NR]
+    scales: Floats  # [columns / NR, NR]
+    bias: Floats
+    out: Floats
+    rows: int
+    columns: int
+    k: int
+    groups: int
+    task_rows: int
+    task_columns: int
+    across: int
+    plain: bool  # whether the epilogue is at most a residual
+    epilogue: EpilogueJob
+
+
+@inline
+def _record(job: Int8Job, scratch: Floats, row: int, group: int) -> Floats:
+    return scratch + (_RECORDS + ((row // HEIGHT * job.groups + group) * HEIGHT + row % HEIGHT) * _RECORD)
+
+
+@subroutine
+def _prepare(job: Int8Job, top: int, rows: int, height: int, scratch: Floats) -> None:
+    """Hash and quantise some rows. Up to a multiple of `height`, the last is repeated."""
+    hash_rows(job.epilogue.dropout, top, rows, 0, as_bits(scratch + _HASHES))
+    for row in range(round_up(rows, height)):
+        x = job.x + (top + min(row, rows - 1)) * job.k
+        records = _record(job, scratch, row, 0)
+        for first in range(0, job.groups, _TOGETHER):  # in a loop of their own, their long waits overlap
+            values = load_part(x + first * GROUP, _GROUPS, job.k - first * GROUP)
+            steps = maximum(largest_pairs(abs(values)) * (1 / INT8_LEVELS), LEAST_STEP)
+            store(scratch, maximum(math.sqrt(largest_strands(values * values)) * (1 / INT8_LENGTH), steps))
+            for i in range(min(_TOGETHER, job.groups - first)):
+                records[(first + i) * HEIGHT * _RECORD + _SCALE] = scratch[i]
+        for group in range(job.groups):
+            record = records + group * HEIGHT * _RECORD
+            prefetch(x + (job.k + group * GROUP), VALUES)
+            values = load_part(x + group * GROUP, VALUES, job.k - group * GROUP)
+            rounded = values * (np.float32(1) / record[_SCALE]) + ROUNDER
+            store(as_integers(record), as_quads(rounded))
+            even, odd = strand_sums(rounded - ROUNDER)
+            if math.isnan(even + odd):
+                record[_SCALE], even, odd = even + odd, np.float32(0), np.float32(0)
+            as_integers(record)[_START] = starting_at(int(even) * -OFFSET, int(odd) * -OFFSET)
+
+
+@inline
+def _scaled(job: Int8Job, sums: Tile, column: int) -> Tile:
+    bias = load_part(job.bias + column, ROW, job.columns - column) if job.bias else full(0.0, ROW)
+    return multiply_add(sums, load(job.scales + column, ROW), bias)
+
+
+@subroutine
+def write_rows(job: Int8Job, sums: Floats, row: int, rows: int, column: int, hashes: Floats) -> None:
+    count = job.columns - column
+    for i in range(rows):
+        at, z = (row + i) * job.columns + column, _scaled(job, load(sums + i * NR, ROW), column)
+        store_part(job.out + at, finish(job.epilogue, z, at, column, count, as_bits(hashes)[i]), count)
+
+
+@inline
+def _step(sums: Tile, p: int, quads: Integers, panel: Integers) -> Tile:
+    return accumulate_quads(load_column(quads + p, TILE, _RECORD), load(panel + p * NR, ROW), sums)
+
+
+@inline
+def _four_steps(sums: Tile, quads: Integers, panel: Integers) -> Tile:
+    sums = _step(_step(sums, 0, quads, panel), 1, quads, panel)
+    return _step(_step(sums, 2, quads, panel), 3, quads, panel)
+
+
+@inline
+def prefetch_output(job: Int8Job, at: int) -> None:
+    prefetch(job.out + (at + NR * job.plain), ROW)
+    if job.epilogue.residual:
+        prefetch(job.epilogue.residual + at, ROW)
+
+
+@inline
+def _add_groups(
+    job: Int8Job, sums: Tile, groups: int, record: Floats, panel: Integers, next_b: int, at: int
+) -> Tile:
+    """If the results are about to be written, `at` is their offset, and else it is negative."""
+    for i in range(groups):
+        if (i < HEIGHT) & (at >= 0):  # a row at a time, or the burst would stall
+            prefetch_output(job, at + i * job.columns)
+        prefetch(panel + next_b, CACHE_LINE)
+        quads = as_integers(record)
+        products = _four_steps(load_column(quads + _START, TILE, _RECORD), quads, panel)
+        products = _four_steps(products, quads + UNROLL, panel + UNROLL * NR)
+        sums = multiply_add(widened(products), load_column(record + _SCALE, TILE, _RECORD), sums)
+        record, panel = record + HEIGHT * _RECORD, panel + _WORDS
+    return sums
+
+
+@Kernel
+def gemm_int8(job: Int8Job, task: int, scratch: Floats) -> None:
+    top, left = task // job.across * job.task_rows, task % job.across * job.task_columns
+    rows, residual = min(job.task_rows, job.rows - top), job.epilogue.residual
+    _prepare(job, top, rows, HEIGHT, scratch)
+    for column in range(left, min(left + job.task_columns, job.columns), NR):
+        direct = rows - rows % HEIGHT if job.plain and column + NR <= job.columns else 0
+        for first in range(0, job.groups, _KC_GROUPS):
+            groups = min(_KC_GROUPS, job.groups - first)
+            panel = job.panels + (column * job.groups * QUADS + first * _WORDS)
+            last = first + groups == job.groups
+            for tile, row in enumerate(range(0, rows, HEIGHT)):
+                at, kept = (top + row) * job.columns + column, scratch + row * NR
+                sums = load(kept, TILE, NR) if first else full(0.0, TILE)
+                # Each tile fetches a line from each group of the next KC block.
+                next_b = groups * _WORDS + tile * LINE % _WORDS
+                record = scratch + (_RECORDS + (tile * job.groups + first) * HEIGHT * _RECORD)
+                sums = _add_groups(job, sums, groups, record, panel, next_b, at if last else -1)
+                if last and row < direct:
+                    z = _scaled(job, sums, column)
+                    if residual:
+                        z = z + load(residual + at, TILE, job.columns)
+                    store(job.out + at, z, job.columns)
+                else:
+                    store(kept, sums, NR)
+        hashes = scratch + (_HASHES + direct)
+        write_rows(job, scratch + direct * NR, top + direct, rows - direct, column, hashes)
+
+
+@Kernel
+def gemv_int8(job: Int8Job, task: int, scratch: Floats) -> None:
+    """For a few rows, in the manner of `gemv`."""
+    first = task * job.task_columns
+    end = min(first + job.task_columns, job.columns)
+    width, pace = stream_width(end - first), NR // job.rows
+    _prepare(job, 0, job.rows, 1, scratch)
+    for column in range(first, first + width, NR):
+        at = panels_at(column, width, end, job.groups * QUADS)
+        clear(scratch, SUMS, job.rows, SUMS)
+        for group in range(job.groups):
+            for row in range(job.rows):
+                record, sums = _record(job, scratch, row, group), scratch + row * SUMS
+                products = load_column(as_integers(record) + _START, STREAMED, 0)
+                for p in range(QUADS):
+                    weights = load(job.panels + (group * _WORDS + p * NR), STREAMED, at)
+                    fetch_ahead(job.panels + (group * _WORDS + (row * QUADS + p) * pace), at)
+                    products = accumulate_quads(
+                        load_column(as_integers(record) + p, ROW, 0), weights, products
+                    )
+                store(
+                    sums,
+                    multiply_add(widened(products), record[_SCALE], load(sums, STREAMED, NR)),
+                    NR,
+                )
+        for row in range(job.rows):
+            for i, own in enumerate(range(column, end, width)):
+                write_rows(job, scratch + (row * SUMS + i * NR), row, 1, own, scratch + (_HASHES + row))
+
+
+@lru_cache(maxsize=256)
+def _task_shape(rows: int, columns: int, k: int, threads: int) -> tuple[int, int]:
+    """A task quantises its own rows, so the columns are shared out only where rows are few."""
+    if rows < MR:
+        return MR, task_columns(columns, ceil_div(k, 4), threads)
+    threads, down = max(1, min(threads, rows * columns * k // _TASK_WORK)), ceil_div(rows, _MOST_ROWS)
+    if rows >= 8 * HEIGHT * threads:
+        down = ceil_div(down, threads) * threads
+    width = ceil_div(columns, 1 if down >= threads else threads)
+    return ceil_div(ceil_div(rows, down), HEIGHT) * HEIGHT, ceil_div(width, NR) * NR
+
+
+def int8_job(
+    x: Buffer,
+    weight: Weight,
+    bias: Weight | None,
+    out: Buffer,
+    epilogue: Epilogue,
+    group: int,
+    task_shape: tuple[int, int],
+) -> tuple[Int8Job, int]:
+    """The job, for groups of this length, and its count of tasks."""
+    (rows, columns), k, shift = out.shape, x.shape[1], None if bias is None else bias.data
+    height, width = task_shape
+    across = ceil_div(columns, width)
+    sizes = rows, columns, k, ceil_div(k, group), height, width, across
+    job = Int8Job(x, *int8_panels(weight), shift, out, *sizes, epilogue.is_plain, epilogue_job(epilogue))
+    return job, ceil_div(rows, height) * across
+
+
+def linear(x: Buffer, weight: Weight, bias: Weight | None, out: Buffer, epilogue: Epilogue) -> None:
+    """An `out` that is narrower than the weight gets its first outputs."""
+    rows, columns = out.shape
+    task_shape = _task_shape(rows, columns, x.shape[1], THREADS.size)
+    job, tasks = int8_job(x, weight, bias, out, epilogue, GROUP, task_shape)
+    kernel = gemv_int8 if rows < MR else gemm_int8
+    kernel(job, tasks, _RECORDS + job.task_rows * job.groups * _RECORD)

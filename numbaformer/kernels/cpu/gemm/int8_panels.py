@@ -1,0 +1,77 @@
+"""A weight in int8, cut into the panels that `int8` reads, and kept until the weight changes."""
+
+import math
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from numbaformer.kernels.cpu.runtime.launch import Kernel, ceil_div
+from numbaformer.kernels.cpu.runtime.memory import aligned_zeros
+from numbaformer.kernels.cpu.simd.functions import inline
+from numbaformer.kernels.cpu.simd.int8 import (
+    LEAST_STEP,
+    OFFSET,
+    QUADS,
+    ROUNDER,
+    VALUES,
+    as_quads,
+    strand_sums,
+)
+from numbaformer.kernels.cpu.simd.pointer import Floats, Integers, as_integers, load_part, store
+from numbaformer.kernels.cpu.simd.target import NR
+from numbaformer.kernels.cpu.simd.tile import full, lane_maximum, maximum
+from numbaformer.kernels.protocol import INT8_GROUP as GROUP
+from numbaformer.kernels.protocol import INT8_LENGTH, INT8_LEVELS, Buffer, Weight
+
+
+class Int8PanelsJob(NamedTuple):
+    weight: Floats  # [outputs, inputs]
+    panels: Integers  # [outputs / NR, groups · QUADS, NR]
+    scales: Floats  # [outputs / NR, NR]
+    outputs: int
+    inputs: int
+    groups: int
+
+    @property
+    def lasts(self) -> bool:
+        return True
+
+
+@inline
+def _finest_step(weights: Floats, count: int) -> Any:
+    """That keeps every level within a byte and every strand within its length. NaN if a weight is."""
+    maxima, longest = full(0.0, VALUES), np.float32(0)
+    for i in range(0, count, GROUP):
+        values = load_part(weights + i, VALUES, count - i)
+        maxima, (even, odd) = maximum(abs(values), maxima), strand_sums(values * values)
+        if math.isnan(even + odd):
+            return np.float32(math.nan)
+        longest = max(longest, even, odd)
+    step = max(lane_maximum(maxima) / np.float32(INT8_LEVELS), math.sqrt(longest) / np.float32(INT8_LENGTH))
+    return max(step, np.float32(LEAST_STEP))
+
+
+@Kernel
+def _quantise(job: Int8PanelsJob, task: int, scratch: Floats) -> None:
+    panel, quads = job.panels + task * job.groups * QUADS * NR, as_integers(scratch)
+    for column in range(NR):
+        output = task * NR + column
+        weights, count = job.weight + output * job.inputs, job.inputs if output < job.outputs else 0
+        step = job.scales[output] = _finest_step(weights, count)
+        for group in range(job.groups):
+            values = load_part(weights + group * GROUP, VALUES, count - group * GROUP)
+            store(quads + group * QUADS, as_quads(values / step + (ROUNDER + OFFSET)))
+        for k in range(job.groups * QUADS):
+            panel[k * NR + column] = quads[k]
+
+
+def int8_panels(weight: Weight) -> tuple[Buffer, Buffer]:
+    """The panels, and each output's scale."""
+    version, panels, scales = weight.forms.get("cpu int8", (None, None, None))
+    if version != weight.version:
+        outputs, inputs = weight.data.shape
+        count, groups = ceil_div(outputs, NR), ceil_div(inputs, GROUP)
+        panels, scales = aligned_zeros(count * groups * QUADS * NR), aligned_zeros(count * NR)
+        _quantise(Int8PanelsJob(weight.data, panels, scales, outputs, inputs, groups), count, groups * QUADS)
+        weight.forms["cpu int8"] = weight.version, panels, scales
+    return panels, scales

@@ -1,0 +1,69 @@
+"""A weight's transpose, cut into the panels of B that GEMM reads, and kept until the weight changes."""
+
+from typing import NamedTuple
+
+from numbaformer.kernels.cpu.gemm.packing import Words, pack_down
+from numbaformer.kernels.cpu.runtime.launch import Kernel, ceil_div
+from numbaformer.kernels.cpu.runtime.memory import aligned_zeros
+from numbaformer.kernels.cpu.simd.bfloat16 import as_pairs, per_word
+from numbaformer.kernels.cpu.simd.blocks import ONE, copy_transposed
+from numbaformer.kernels.cpu.simd.functions import inline
+from numbaformer.kernels.cpu.simd.pointer import Floats
+from numbaformer.kernels.cpu.simd.target import LANES, NR
+from numbaformer.kernels.protocol import Buffer, Weight
+
+_CHUNK = 64  # inputs that are transposed at a time, within L1
+_TASK_INPUTS = 4 * _CHUNK
+
+
+class PanelsJob(NamedTuple):
+    weight: Floats  # [outputs, inputs]
+    panels: Floats  # [outputs / NR, words, NR]; the last is padded with zeros
+    outputs: int
+    inputs: int
+    words: int
+    parts: int  # tasks to a panel
+
+    @property
+    def lasts(self) -> bool:
+        return True
+
+
+@inline
+def _pack(job: PanelsJob, task: int, panels: Words, scratch: Floats) -> None:
+    (panel, part), inputs = divmod(task, job.parts), job.inputs
+    outputs = min(NR, job.outputs - panel * NR)
+    for start in range(part * _TASK_INPUTS, min(inputs, (part + 1) * _TASK_INPUTS), _CHUNK):
+        source, k = job.weight + (panel * NR * inputs + start), min(_CHUNK, inputs - start)
+        copy_transposed(source, inputs, outputs, k, ONE, scratch, NR, scratch + _CHUNK * NR)
+        target = panels + (panel * job.words + start // per_word(panels)) * NR
+        pack_down(target, NR, scratch, NR, k, outputs)
+
+
+@Kernel
+def _pack_floats(job: PanelsJob, task: int, scratch: Floats) -> None:
+    _pack(job, task, job.panels, scratch)
+
+
+@Kernel
+def _pack_pairs(job: PanelsJob, task: int, scratch: Floats) -> None:
+    _pack(job, task, as_pairs(job.panels), scratch)
+
+
+def panels_of(weight: Weight, bfloat16: bool, multiple: int = 1) -> Buffer:
+    """Each is padded with zeros to a `multiple` of words in k."""
+    form = "cpu panels of pairs" if bfloat16 else "cpu panels"
+    version, panels = weight.forms.get(form, (None, None))
+    if version != weight.version:
+        outputs, inputs = weight.data.shape
+        count, words, parts = (
+            ceil_div(outputs, NR),
+            ceil_div(inputs, (1 + bfloat16) * multiple) * multiple,
+            ceil_div(inputs, _TASK_INPUTS),
+        )
+        if panels is None or panels.shape != (count, words, NR):
+            panels = aligned_zeros(count * words * NR).reshape(count, words, NR)
+        job = PanelsJob(weight.data, panels, outputs, inputs, words, parts)
+        (_pack_pairs if bfloat16 else _pack_floats)(job, count * parts, _CHUNK * NR + LANES * LANES)
+        weight.forms[form] = weight.version, panels
+    return panels

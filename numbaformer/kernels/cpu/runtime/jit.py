@@ -1,0 +1,124 @@
+"""Compiling a CPU kernel, and the disk cache of the results.
+
+Numba's own cache notices neither a changed callee in another file nor changed flags. Here a cached
+file's name holds a digest of all the kernel sources and of everything else that shapes the machine code.
+"""
+
+import hashlib
+import os
+import pickle
+import sys
+import tempfile
+import warnings
+from collections.abc import Callable, Iterable
+from contextlib import suppress
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+import llvmlite
+import numba
+from numba.core.compiler_lock import global_compiler_lock
+from numba.misc.appdirs import user_cache_dir
+
+from numbaformer.kernels.cpu.simd.functions import OPTIONS
+from numbaformer.kernels.cpu.simd.target import CODEGEN, PROCESSOR
+
+
+def _digest(parts: Iterable[bytes]) -> str:
+    return hashlib.sha256(b"\0".join(parts)).hexdigest()[:16]
+
+
+_PACKAGE = Path(__file__).parents[1]
+_SOURCES = _digest(map(Path.read_bytes, sorted([*_PACKAGE.parent.glob("*.py"), *_PACKAGE.rglob("*.py")])))
+_SETTINGS = _digest(
+    repr(setting).encode()
+    for setting in (
+        OPTIONS,
+        PROCESSOR,
+        sys.implementation.cache_tag,
+        numba.__version__,
+        llvmlite.__version__,
+        numba.config.BOUNDSCHECK,
+        numba.config.OPT,
+        numba.config.DEBUGINFO_DEFAULT,
+    )
+)
+
+
+@cache
+def _cache_folder() -> Path | None:
+    """The first place that can be written to. Each installation has a folder of its own."""
+    name = f"kernels-{_digest([os.fsencode(_PACKAGE)])}"
+    places = [_PACKAGE / "__pycache__" / "kernels", Path(user_cache_dir("numbaformer", False), name)]
+    if numba.config.CACHE_DIR:
+        places.insert(0, Path(numba.config.CACHE_DIR, f"numbaformer-{name}"))
+    for place in places:
+        with suppress(OSError):
+            place.mkdir(parents=True, exist_ok=True)
+            tempfile.TemporaryFile(dir=place).close()
+            return place
+    warnings.warn(
+        "numbaformer cannot write its kernel cache anywhere, so every run compiles afresh; "
+        "set NUMBA_CACHE_DIR to a writable folder",
+        stacklevel=1,
+    )
+    return None
+
+
+def _read(path: Path) -> tuple[str, Any] | None:
+    try:
+        contents = path.read_bytes()
+    except OSError:
+        return None
+    checksum, payload = contents[:16], contents[16:]
+    if checksum != _digest([payload]).encode():
+        return None
+    symbol, state = pickle.loads(payload)
+    return symbol, CODEGEN.unserialize_library(state)
+
+
+def _write(path: Path, symbol: str, library: Any) -> None:
+    """Rename a finished file into place, since several processes may fill a cold cache at once."""
+    payload = pickle.dumps((symbol, library.serialize_using_object_code()))
+    with suppress(OSError):
+        draft = path.with_suffix(f".{os.urandom(8).hex()}")
+        draft.write_bytes(_digest([payload]).encode() + payload)
+        draft.replace(path)
+        for outdated in path.parent.glob(path.name.replace(_SOURCES, "*")):
+            if outdated != path:
+                outdated.unlink()
+
+
+@cache
+def _announce() -> None:
+    print("numbaformer: compiling kernels for this processor; later runs reuse them", file=sys.stderr)
+
+
+def compile_function(
+    function: Callable[..., Any], arguments: tuple[Any, ...], for_c: bool
+) -> tuple[str, Any]:
+    """A symbol and the Numba library that defines it, in C's calling convention or else in Numba's."""
+    dispatcher = numba.njit(numba.void(*arguments), **{**OPTIONS, "no_cfunc_wrapper": not for_c})(function)
+    (result,) = dispatcher.overloads.values()
+    names = result.fndesc
+    return names.llvm_cfunc_wrapper_name if for_c else names.llvm_func_name, result.library
+
+
+_libraries: list[Any] = []  # machine code lasts only as long as its library
+
+
+def machine_code(function: Callable[..., Any], arguments: tuple[Any, ...], for_c: bool = False) -> int:
+    """The address of a function, loaded from the cache or compiled into it."""
+    folder = _cache_folder()
+    name = f"{function.__module__}.{function.__name__}-{_SETTINGS}-{_SOURCES}.bin"
+    with global_compiler_lock:
+        found = _read(folder / name) if folder else None
+        if found is None:
+            _announce()
+            found = compile_function(function, arguments, for_c)
+            if folder:
+                _write(folder / name, *found)
+        symbol, library = found
+        _libraries.append(library)
+        return int(library.get_pointer_to_function(symbol))

@@ -1,0 +1,58 @@
+"""Aligned memory, and arrays that give their block back to the pool when their last view dies."""
+
+import ctypes
+import math
+import os
+import sys
+import threading
+from typing import Any
+
+import numpy as np
+from numpy.typing import DTypeLike, NDArray
+
+from numbaformer.kernels.cpu.runtime.job import address_of
+from numbaformer.kernels.pool import Pool
+
+_ALIGNMENT = 64  # a cache line, and the widest vector
+_FLOAT32 = np.dtype(np.float32)
+
+
+def _aligned_bytes(size: int) -> NDArray[np.uint8]:
+    raw = np.zeros(size + _ALIGNMENT, np.uint8)
+    start = -address_of(raw) % _ALIGNMENT
+    return raw[start : start + size]
+
+
+def aligned_zeros(size: int) -> NDArray[np.float32]:
+    """Flat float32 memory from outside the pool."""
+    return _aligned_bytes(4 * size).view(np.float32)
+
+
+class _Loan(ctypes.c_char * (sys.maxsize // 2)):  # type: ignore[misc]
+    """The `base` of a pooled array, which NumPy keeps alive for as long as any view exists.
+
+    It is a window on the block's address, of no particular length: NumPy takes nothing else as quickly.
+    """
+
+    __slots__ = ("block", "shelf")
+
+    def __del__(self) -> None:
+        self.shelf.append(self.block)
+
+
+POOL = Pool(_aligned_bytes)
+_lock = threading.Lock()
+
+
+def empty(shape: tuple[int, ...], dtype: DTypeLike | None = None) -> NDArray[Any]:
+    """An unwritten array from the pool: float32, unless another type is named."""
+    kind = _FLOAT32 if dtype is None else np.dtype(dtype)
+    with _lock:
+        block, shelf = POOL.take(int(math.prod(shape)) * kind.itemsize)
+    loan = _Loan.from_address(address_of(block))
+    loan.block, loan.shelf = block, shelf
+    return np.ndarray(shape, kind, loan)
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(before=_lock.acquire, after_in_parent=_lock.release, after_in_child=_lock.release)

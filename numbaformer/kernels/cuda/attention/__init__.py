@@ -1,0 +1,1 @@
+"""FlashAttention: tiled attention with an online softmax, which never holds all the scores."""

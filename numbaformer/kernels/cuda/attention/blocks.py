@@ -1,0 +1,235 @@
+"""What the attention kernels share: their arguments, and the work on one tile of scores.
+
+A block keeps some rows of one head in shared memory, 16 to a warp, and streams the other side past them
+through two alternating stages. The forward pass and the queries' gradient keep queries; the gradient of
+the keys and values keeps keys. Each output so has one writer, and the same bits in every run.
+"""
+
+import math
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+from numbaformer.errors import InputError
+from numbaformer.kernels import maths, protocol
+from numbaformer.kernels.cuda.epilogue import RUN, Dropout, dropout_arguments
+from numbaformer.kernels.cuda.gemm.microkernel import multiply
+from numbaformer.kernels.cuda.rows import span
+from numbaformer.kernels.cuda.runtime.jit import Fixed, branching, for_tiles
+from numbaformer.kernels.cuda.runtime.launch import (
+    Activations,
+    Floats,
+    Integers,
+    Kernel,
+    Variant,
+    ceil_div,
+)
+from numbaformer.kernels.cuda.runtime.memory import DeviceArray, matrix
+from numbaformer.kernels.cuda.simd.pointer import (
+    Matrix,
+    Shared,
+    await_copies,
+    commit_copies,
+    read,
+    shared,
+    shared_bytes,
+    start_copy,
+    window,
+)
+from numbaformer.kernels.cuda.simd.threads import barrier, block_in_rows, warp
+from numbaformer.kernels.cuda.simd.tile import (
+    maximum,
+    minimum,
+    where,
+    zeros,
+)
+from numbaformer.kernels.protocol import Columns
+
+visible = for_tiles(maths.visible)
+
+HEAD_SIZES = (32, 64, 128, 256)  # a head is padded with zeros to the next of these
+_SHORT = 32  # sequences up to this long get blocks of one warp
+
+
+class Problem(NamedTuple):
+    queries: Activations
+    keys: Activations
+    values: Activations
+    query_spans: Integers
+    key_spans: Integers
+    log_sum_exp: Floats  # [heads, query tokens]
+    head_size: int
+    group: int  # query heads to a key head
+    scale: float
+    behind: int
+    ahead: int
+    bias: Floats
+    sequence_stride: int
+    head_stride: int
+    query_stride: int
+    key_stride: int
+    dropout: Dropout
+
+
+@dataclass(frozen=True)
+class Plan(Fixed):
+    """The kernels' compile-time choices."""
+
+    precision: str
+    dtype: str
+    size: int  # of a padded head
+    kept: int  # rows that a block keeps
+    step: int  # rows of the other side in a stage
+
+
+class Sequence(NamedTuple):
+    index: Any
+    first_query: Any
+    queries: Any
+    first_key: Any
+    keys: Any
+
+
+def _kept_rows(size: int, short: bool) -> int:
+    return 16 if short or size > 128 else 64
+
+
+def plan_for(variant: Variant, size: int, short: bool, widest: int = 64) -> Plan:
+    # The step is what the registers hold beside the accumulators.
+    wide = variant.precision == "bfloat16" and variant.aligned and size <= 64 and not short
+    return Plan(variant.precision, variant.dtype, size, _kept_rows(size, short), widest if wide else 16)
+
+
+def kernel_of(function: Any, plan: Plan, kept_tiles: int) -> Kernel:
+    return Kernel(
+        function, 2 * plan.kept, shared_bytes(plan.dtype, 4 * plan.step + kept_tiles * plan.kept, plan.size)
+    )
+
+
+def stage(plan: Plan, iteration: Any) -> tuple[Shared, Shared]:
+    size = shared_bytes(plan.dtype, plan.step, plan.size)
+    first, second = (shared((iteration % 2 * 2 + i) * size, plan.dtype, plan.step, plan.size) for i in (0, 1))
+    return first, second
+
+
+def keep(plan: Plan, slot: int, source: Matrix, first: Any) -> Shared:
+    offset = shared_bytes(plan.dtype, 4 * plan.step + slot * plan.kept, plan.size)
+    target = shared(offset, plan.dtype, plan.kept, plan.size)
+    start_copy(target, source, first, 0, 2 * plan.kept)
+    return target
+
+
+def fetch(plan: Plan, iteration: Any, one: Matrix, other: Matrix, first: Any) -> None:
+    for target, source in zip(stage(plan, iteration), (one, other), strict=True):
+        start_copy(target, source, first, 0, 2 * plan.kept)
+    commit_copies()
+
+
+def await_stage() -> None:
+    await_copies(0)
+    barrier()
+
+
+def sequence_of(p: Problem, index: Any) -> Sequence:
+    return Sequence(index, *span(p.query_spans, index), *span(p.key_spans, index))
+
+
+def by_query(x: Matrix, p: Problem, s: Sequence, head: Any) -> Matrix:
+    """One head of one sequence, in a matrix that has a row for each query."""
+    return window(x, s.first_query, s.queries, head * p.head_size, p.head_size)
+
+
+def by_key(x: Matrix, p: Problem, s: Sequence, key_head: Any) -> Matrix:
+    return window(x, s.first_key, s.keys, key_head * p.head_size, p.head_size)
+
+
+def per_query(x: Matrix, s: Sequence, head: Any) -> Matrix:
+    """The same in [heads, query tokens]."""
+    return window(x, head, 1, s.first_query, s.queries)
+
+
+def against(plan: Plan, kept: Shared, streamed: Shared) -> Any:
+    """The warp's kept rows times each row of a stage."""
+    return multiply(zeros(2, plan.step // 4), kept, warp() * 16, streamed, 0, plan.precision)
+
+
+def gather(plan: Plan, total: Any, weights: Any, streamed: Shared) -> Any:
+    """total + a weighted sum of a stage's rows."""
+    return multiply(total, weights, 0, streamed.T, 0, plan.precision)
+
+
+def add_bias(scores: Any, p: Problem, s: Sequence, head: Any, queries: Any, keys: Any) -> Any:
+    if p.bias.aligned:  # a bias always goes to the unaligned variant, to spare the fast one's registers
+        return scores
+    places = (
+        s.index * p.sequence_stride + head * p.head_stride + queries * p.query_stride + keys * p.key_stride
+    )
+    return scores + read(p.bias, 0, where((queries < s.queries) & (keys < s.keys), places, -1))
+
+
+def allowed(p: Problem, s: Sequence, queries: Any, keys: Any) -> Any:
+    return visible(queries + (s.keys - s.queries), keys, p.behind, p.ahead) & (keys < s.keys)
+
+
+@branching
+def masked(products: Any, p: Problem, s: Sequence, head: Any, queries: Any, keys: Any, corners: Any) -> Any:
+    """Scores, with -inf where the rule forbids. If it allows a tile's far corners, it allows all of it."""
+    scores = add_bias(products * p.scale, p, s, head, queries, keys)
+    first_query, last_query, first_key, last_key = corners
+    if not (allowed(p, s, first_query, last_key) and allowed(p, s, last_query, first_key)):
+        scores = where(allowed(p, s, queries, keys), scores, -math.inf)
+    return scores
+
+
+def own_queries(p: Problem, kept: int, tiles: Any) -> tuple[Any, ...]:
+    """The block's sequence, its first query, and the range of keys that its queries can see."""
+    index, tile = block_in_rows(tiles)
+    s, first = sequence_of(p, index), (tiles - 1 - tile) * kept  # late tiles first: causal ones take longest
+    aligned = first + s.keys - s.queries
+    low = maximum(aligned - p.behind + 1, 0) & -2  # even, so that a thread's two keys share a dropout hash
+    return s, first, low, minimum(s.keys, aligned + kept - 1 + p.ahead)
+
+
+def own_keys(p: Problem, kept: int, tiles: Any) -> tuple[Any, ...]:
+    """The block's sequence, its first key, and the range of queries that can see its keys."""
+    index, tile = block_in_rows(tiles)
+    s, first = sequence_of(p, index), tile * kept
+    aligned = first + s.queries - s.keys
+    return s, first, maximum(aligned - p.ahead + 1, 0), minimum(s.queries, aligned + kept - 1 + p.behind)
+
+
+def key_head_of(p: Problem, head: Any) -> Any:
+    return head // p.group
+
+
+def columns_of(part: Columns) -> Any:
+    return part.buffer.columns(part.start, part.width)
+
+
+def prepare(
+    problem: protocol.Attention, log_sum_exp: DeviceArray
+) -> tuple[tuple[bool, int, bool], tuple[Any, ...]]:
+    """The kernels' choices, and a `Problem`'s arguments."""
+    queries, keys, values, query_spans, key_spans, head_size = problem[:6]
+    if head_size > HEAD_SIZES[-1]:
+        raise InputError(
+            f"on cuda a head has at most {HEAD_SIZES[-1]} features, not {head_size}: use more heads"
+        )
+    edges = head_size
+    for part in (queries, keys, values):
+        edges |= part.start | part.buffer.shape[1]
+    size = max(HEAD_SIZES[0], 1 << (head_size - 1).bit_length())
+    short = max(query_spans.longest, key_spans.longest) <= _SHORT
+    tokens, heads = log_sum_exp.shape
+    return (edges % RUN == 0 and problem.bias is None, size, short), (
+        *(*columns_of(queries), *columns_of(keys), *columns_of(values)),
+        *(*query_spans.bounds.matrix, *key_spans.bounds.matrix, log_sum_exp.address, heads, tokens, tokens),
+        *(head_size, queries.width // keys.width, problem.scale, problem.behind, problem.ahead),
+        *(*matrix(problem.bias), *problem.bias_strides, *dropout_arguments(problem.dropout)),
+    )
+
+
+def block_grid(
+    spans: protocol.Spans, heads: int, choices: tuple[bool, int, bool]
+) -> tuple[tuple[int, int, int], int]:
+    tiles = ceil_div(spans.longest, _kept_rows(*choices[1:]))
+    return (spans.bounds.shape[0] * tiles, heads, 1), tiles

@@ -1,0 +1,1 @@
+"""Matrix multiplication (GEMM): a linear layer's forward pass and its two gradients."""

@@ -1,0 +1,158 @@
+"""A warp's share of a matrix product, in each precision.
+
+All of them lay a warp's result out as the tensor cores do. With g = lane / 4 and t = lane % 4, a thread
+holds rows g, g + 8, g + 16, ... and columns 2t, 2t + 1, 2t + 8, 2t + 9, ... The four lanes of a quad
+therefore share their rows.
+"""
+
+from typing import Any
+
+import numpy as np
+
+from numbaformer.kernels.cuda.simd.pointer import PANEL, Shared, pack_pair, read, unpack_pair
+from numbaformer.kernels.cuda.simd.threads import barrier, lane, over_lanes, plus, shuffle
+from numbaformer.kernels.cuda.simd.tile import (
+    ADDRESS,
+    FLOAT,
+    INT,
+    Tile,
+    across,
+    as_tile,
+    asm,
+    builder,
+    down,
+    fma,
+    maximum,
+    registers,
+    row_maxima,
+    row_sums,
+)
+
+
+def own_rows(first: Any, count: int) -> Any:
+    """This thread's among `count` rows."""
+    return down((lane() >> 2) + first, count // 8, 8)
+
+
+def own_columns(first: Any, count: int) -> Any:
+    """This thread's among `count` columns, in runs of 2."""
+    offsets = np.arange(count // 4)[None]
+    return as_tile(offsets // 2 * 8 + offsets % 2) + ((lane() & 3) * 2 + first)
+
+
+def quad_sums(x: Tile) -> Any:
+    """The sum of each whole row."""
+    return over_lanes(row_sums(x), plus, 4)
+
+
+def quad_maxima(x: Tile) -> Any:
+    return over_lanes(row_maxima(x), maximum, 4)
+
+
+def multiply(total: Tile, a: Shared | Tile, row: Any, b: Shared, column: Any, precision: str) -> Any:
+    """total + a[row:, :] · b[column:, :]ᵀ. `a` may also be an earlier result, still in registers."""
+    if b.swizzled and isinstance(a, Shared):
+        return _warp_group(total, a, row, b)
+    rows, columns = 8 * total.shape[0], 4 * total.shape[1]
+    if precision == "float32":
+        return _exact(total, a, own_rows(row, rows), b, own_columns(column, columns))
+    halves = precision == "bfloat16"
+    shape = "m16n8k16.row.col.f32.bf16.bf16.f32" if halves else "m16n8k8.row.col.f32.tf32.tf32.f32"
+    text = f"mma.sync.aligned.{shape} {', '.join(map(registers, (0, 4, 8, 10), (4, 4, 2, 4)))};"
+    operand, step = (_bfloat16_operand, 16) if halves else (_tf32_operand, 8)
+    values = total.values.copy()
+    for k in range(0, _depth(b), step):
+        left, right = operand(a, row, rows, k), operand(b, column, columns, k)
+        for j, b_words in enumerate(right):
+            for i in range(0, len(left), 2):
+                corner = values[i : i + 2, 2 * j : 2 * j + 2]
+                corner.flat[:] = asm(text, [FLOAT] * 4, *left[i : i + 2].T.flat, *b_words, *corner.flat)
+    return Tile(values)
+
+
+def await_operands(swizzled: bool) -> None:
+    """A barrier, after which `multiply` sees what every thread has written."""
+    if swizzled:
+        asm("fence.proxy.async.shared::cta;")
+    barrier()
+
+
+def own_part(a: Shared, row: Any) -> Any:
+    """This thread's elements of 16 whole rows of an operand."""
+    if a.dtype != "bfloat16":
+        return _elements(a, own_rows(row, 16), own_columns(0, _depth(a)), 2)
+    words = np.hstack([_bfloat16_operand(a, row, 16, k) for k in range(0, _depth(a), 16)])
+    return Tile([[half for word in line for half in unpack_pair(word)] for line in words])
+
+
+def _depth(x: Shared) -> int:
+    return x.rows if x.transposed else x.columns
+
+
+def _elements(x: Shared, rows: Tile, depths: Tile, run: int, row_run: int = 1) -> Any:
+    return read(x, depths.T, rows.T, row_run).T if x.transposed else read(x, rows, depths, run)
+
+
+def _exact(total: Tile, a: Shared | Tile, rows: Tile, b: Shared, columns: Tile) -> Tile:
+    """Fused multiply-adds in float32, four steps of depth from each read."""
+    for k in range(0, _depth(b), 4):
+        right = _elements(b, columns.T, across(k, 4), 4, row_run=2)
+        if isinstance(a, Shared):
+            left = _elements(a, rows, across(k, 4), 4)
+        else:
+            pair, quad = a[:, k // 8 * 2 : k // 8 * 2 + 2], (lane() & 28) + k % 8 // 2
+            left = Tile(np.hstack([shuffle(pair, "idx", quad + owner).values for owner in (0, 1)]))
+        for step in range(4):
+            total = fma(left[:, step : step + 1], right[:, step : step + 1].T, total)
+    return total
+
+
+def _bfloat16_operand(x: Shared | Tile, first: Any, count: int, k: int) -> Any:
+    """For each 8 rows, two words: depths k + 2t and k + 2t + 1, then the two that lie 8 further on."""
+    if isinstance(x, Tile):
+        part = x.values[:, k // 4 : k // 4 + 4]
+        return np.frompyfunc(pack_pair, 2, 1)(part[:, ::2], part[:, 1::2])
+    # ldmatrix reads four 8 x 8 squares; each group of 8 lanes names the 8 lines of one square.
+    line, lower, later = lane() & 7, lane() & 8, (lane() >> 4) * 8
+    text = f"ldmatrix.sync.aligned.m8n8.x4{'.trans' * x.transposed}.shared.b16 {registers(0, 4)}, [$4];"
+    words = []
+    for offset in range(0, count, 16):
+        row, depth = lower + first + offset, later + k
+        address = x.locate(depth + line, row) if x.transposed else x.locate(row + line, depth)
+        words.append(np.array(asm(text, [INT] * 4, address.item()), object).reshape(2, 2).T)
+    return np.vstack(words)
+
+
+def _tf32_operand(x: Shared | Tile, first: Any, count: int, k: int) -> Any:
+    """Depths k + 2t and k + 2t + 1. The instruction calls them t and t + 4, but alike on both sides."""
+    if isinstance(x, Tile):
+        part = x[:, k // 4 : k // 4 + 2]
+    else:
+        part = _elements(x, own_rows(first, count), own_columns(k, 8), 2)
+    return np.frompyfunc(lambda v: asm("cvt.rna.tf32.f32 $0, $1;", [INT], v, pure=True)[0], 1, 1)(part.values)
+
+
+def _warp_group(total: Tile, a: Shared, row: Any, b: Shared) -> Tile:
+    """Hopper: four warps multiply 64 rows of `a` by all of `b`, straight from shared memory."""
+    count, steps = total.values.size, range(0, _depth(b), 16)
+    group_row = row // 64 * 64
+    operands = [_descriptor(x, first, k) for k in steps for x, first in ((a, group_row), (b, 0))]
+    instruction = f"wgmma.mma_async.sync.aligned.m64n{2 * count}k16.f32.bf16.bf16 {registers(0, count)}"
+    modes = f"1, 1, 1, {a.transposed:d}, {b.transposed:d}"
+    products = [
+        f"{instruction}, ${count + i}, ${count + i + 1}, {modes};" for i in range(0, len(operands), 2)
+    ]
+    wait = ["wgmma.commit_group.sync.aligned;", "wgmma.wait_group.sync.aligned 0;"]
+    text = "\n".join(["wgmma.fence.sync.aligned;", *products, *wait])
+    # Its registers go through the 8-column squares, and within each, row by row.
+    ordered = total.values.reshape(2, -1, 2).transpose(1, 0, 2)
+    results = np.array(asm(text, [FLOAT] * count, *operands, *ordered.flat, tied=True), object)
+    return Tile(results.reshape(-1, 2, 2).transpose(1, 0, 2).reshape(2, -1))
+
+
+def _descriptor(x: Shared, first: Any, k: int) -> Any:
+    """In 16-byte units: the start, the step between panels, and the step between groups of 8 lines."""
+    start = x.locate(k, first) if x.transposed else x.locate(first, k)
+    line_bytes = 2 * PANEL
+    layout = (x.rows * line_bytes >> 4) << 16 | (8 * line_bytes >> 4) << 32 | 1 << 62  # 1: 128-byte swizzle
+    return builder().or_(builder().zext(((start & 0x3FFFF) >> 4).item(), ADDRESS), ADDRESS(layout))

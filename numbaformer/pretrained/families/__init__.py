@@ -1,0 +1,1 @@
+"""A file a pre-trained family."""

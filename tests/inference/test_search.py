@@ -1,0 +1,143 @@
+import itertools
+from collections import Counter
+
+import numpy as np
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from numbaformer.errors import InputError
+from numbaformer.inference.search import Strategy, best_candidates, generate
+
+END = 0
+
+
+class RandomModel:
+    """An engine whose logits are a fixed random function of the whole sequence."""
+
+    max_length = 1000
+
+    def __init__(self, vocab_size, seed=0):
+        self.vocab_size, self.seed, self.row_counts = vocab_size, seed, []
+
+    def logits(self, sequence=None):
+        if sequence is None:  # of every row
+            return np.float32(list(map(self.logits, self.sequences)))
+        return 1.5 * np.random.default_rng([self.seed, len(sequence), *sequence]).normal(size=self.vocab_size)
+
+    def log_probs(self, sequence):
+        return self.logits(sequence) - np.log(np.exp(self.logits(sequence)).sum())
+
+    def start(self, prefixes, sources, steps, beams):
+        self.sequences = [list(prefix) for prefix in prefixes]
+        return self
+
+    def candidates(self, count):
+        sequences = self.sequences
+        self.row_counts.append(len(sequences))
+        return best_candidates(np.array([self.logits(sequence) for sequence in sequences]), count)
+
+    def advance(self, parents, tokens):
+        self.sequences = [[*self.sequences[i], int(token)] for i, token in zip(parents, tokens, strict=True)]
+
+
+def exhaustive(model, prefix, limit, penalty, least):
+    scores = {}
+    for length in range(1, limit + 1):
+        for tokens in itertools.product(range(model.vocab_size), repeat=length):
+            if END not in tokens[:-1] and (length > least if tokens[-1] == END else length == limit):
+                total = sum(model.log_probs([*prefix, *tokens[:i]])[tokens[i]] for i in range(length))
+                scores[tokens] = total / length**penalty
+    return [token for token in max(scores, key=scores.get) if token != END]
+
+
+@settings(deadline=None, max_examples=60)
+@given(st.integers(0, 1000), st.sampled_from([-1.0, 0.0, 0.6, 1.0, 3.0]), st.integers(0, 2))
+def test_a_wide_beam_equals_exhaustive_search(seed, penalty, least):
+    model = RandomModel(3, seed)
+    strategy = Strategy(beams=81, length_penalty=penalty, min_new_tokens=least)
+    [found] = generate(model, [[1]], limits=4, end=END, strategy=strategy)
+    assert found.tokens == exhaustive(model, [1], 4, penalty, least)
+
+
+@pytest.mark.parametrize(
+    "strategy", [Strategy(), Strategy(beams=3), Strategy(temperature=0.8, top_k=4, top_p=0.9, seed=5)]
+)
+def test_a_result_does_not_depend_on_the_batch(strategy):
+    prompts, limits = [[1], [2, 3, 4, 1], [4, 4], [3]], [3, 12, 1, 7]
+    together = generate(RandomModel(6), prompts, limits=limits, end=END, strategy=strategy)
+    for i, prompt in enumerate(prompts):
+        alone = generate(RandomModel(6), [prompt], limits=limits[i], end=END, strategy=strategy, keys=[i])
+        assert alone == [together[i]]
+
+
+def test_greedy_search_takes_the_likeliest_token_and_reports_its_probability():
+    model = RandomModel(50)
+    [found] = generate(model, [[7]], limits=5, end=None)
+    steps = [model.log_probs([7, *found.tokens[:i]]) for i in range(5)]
+    assert found.tokens == [step.argmax() for step in steps]
+    assert found.log_prob == pytest.approx(sum(step.max() for step in steps))
+    assert not found.ended
+
+
+def test_finished_sequences_leave_the_batch():
+    model = RandomModel(50)
+    generate(model, [[1], [2], [3]], limits=[1, 4, 2], end=None)
+    assert model.row_counts == [3, 2, 1, 1]
+
+
+def test_the_end_token_waits_for_the_minimum_length():
+    prompts = [[1] * length for length in range(1, 30)]
+    found = generate(RandomModel(2), prompts, limits=9, end=END, strategy=Strategy(min_new_tokens=4))
+    assert min(len(hypothesis.tokens) for hypothesis in found) == 4
+
+
+@pytest.mark.parametrize(("temperature", "top_k", "top_p"), [(1, None, 1), (0.5, 3, 1), (2, None, 0.7)])
+def test_samples_follow_the_filtered_distribution(temperature, top_k, top_p):
+    model = RandomModel(6)
+    weights = np.exp(model.logits([1]) / temperature)
+    kept = np.argsort(-weights)[:top_k]
+    kept = kept[: np.searchsorted(weights[kept].cumsum() / weights[kept].sum(), top_p - 1e-9) + 1]
+    strategy = Strategy(temperature=temperature, top_k=top_k, top_p=top_p)
+    found = generate(model, [[1]] * 3000, limits=1, end=None, strategy=strategy)
+    counts = Counter(hypothesis.tokens[0] for hypothesis in found)
+    assert set(counts) == set(kept)
+    np.testing.assert_allclose(
+        [counts[i] / 3000 for i in kept], weights[kept] / weights[kept].sum(), atol=0.03
+    )
+
+
+@pytest.mark.parametrize("count", [4, 40])
+def test_candidates_are_distinct_and_prefer_the_lower_id(count):
+    logits = np.full((1, 40), -np.inf, np.float32)
+    logits[0, [9, 5]] = 1
+    ids, log_probs = best_candidates(logits, count)
+    assert ids[0, :4].tolist() == [5, 9, 0, 1]
+    np.testing.assert_allclose(np.exp(log_probs[0, :4]), [0.5, 0.5, 0, 0], rtol=1e-6)
+
+
+@pytest.mark.parametrize(
+    ("options", "cause"),
+    [
+        ({"beams": 0}, "beams"),
+        ({"temperature": -1}, "temperature"),
+        ({"temperature": 1, "top_p": 0}, "top_p"),
+        ({"top_k": 5}, "give a temperature"),
+        ({"beams": 2, "temperature": 1}, "not both"),
+    ],
+)
+def test_a_bad_strategy_names_its_cause(options, cause):
+    with pytest.raises(InputError, match=cause):
+        Strategy(**options)
+
+
+@pytest.mark.parametrize(("temperature", "top_p"), [(0.05, 1), (1, 1), (1, 0.9), (30, 0.3), (1e-40, 1)])
+def test_sampling_without_sorting_draws_what_sorting_the_whole_vocabulary_does(temperature, top_p):
+    found = [
+        generate(RandomModel(3000), [[1], [2]], limits=20, end=[0, 5], strategy=strategy)
+        for strategy in (
+            Strategy(temperature=temperature, top_p=top_p, top_k=k, min_new_tokens=3) for k in (None, 3000)
+        )
+    ]
+    assert [each.tokens for each in found[0]] == [each.tokens for each in found[1]]
+    assert [each.log_prob for each in found[0]] == pytest.approx([each.log_prob for each in found[1]])
