@@ -90,18 +90,18 @@ def int8_costs(data: Path, scratch: Path) -> dict[str, dict[str, float]]:
     }
 
 
-def guessing_gains(prompts: list[str], precision: str, threads: int) -> list[float]:
-    """For each prompt, our speed over our speed with no guesses, in one turn each."""
+def speculation_gains(prompts: list[str], precision: str, threads: int) -> list[float]:
+    """For each prompt, our speed over our speed with no speculation, in one turn each."""
     both = (
         Side("", precision, inference_sides.ours, ("generate", GPT2, precision, threads)),
-        Side("", precision, inference_sides.without_guesses, (precision, threads)),
+        Side("", precision, inference_sides.without_speculation, (precision, threads)),
     )
     gains = []
     for prompt in [PROMPT, *prompts]:  # the first warms up
-        (guessed, found), (plain, expected) = (timed(side, [prompt]) for side in both)
+        (speculative, found), (plain, expected) = (timed(side, [prompt]) for side in both)
         if found != expected:
-            raise SystemExit(f"guessing changed what follows {prompt!r}")
-        gains.append(round(plain / guessed, 2))
+            raise SystemExit(f"speculation changed what follows {prompt!r}")
+        gains.append(round(plain / speculative, 2))
     return gains[1:]
 
 
@@ -116,7 +116,7 @@ def print_race(job: str, results: list[dict[str, Any]]) -> None:
 
 
 def main() -> None:
-    parser, jobs = sides.parser(__doc__), [*LEAST_AGREEMENT, "int8", "guessing"]
+    parser, jobs = sides.parser(__doc__), [*LEAST_AGREEMENT, "int8", "speculation"]
     parser.add_argument("data", type=Path)
     parser.add_argument("translator", type=Path)
     parser.add_argument("--only", nargs="+", choices=jobs, default=jobs)
@@ -140,9 +140,9 @@ def main() -> None:
             if job == "int8":
                 results[job] = int8_costs(options.data, scratch)
                 print(results[job])
-            elif job == "guessing":
+            elif job == "speculation":
                 prompts = sources[:10] + texts["embed"][:10]
-                results[job] = guessing_gains(prompts, "float32", options.threads)
+                results[job] = speculation_gains(prompts, "float32", options.threads)
                 print(results[job])
             else:
                 entrants = inference_sides.prepare(job, options.translator, scratch, options.threads)

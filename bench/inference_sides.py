@@ -4,7 +4,6 @@ from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
-from unittest.mock import patch
 
 import numpy as np
 
@@ -54,7 +53,9 @@ def prepare(job: str, translator: Path, scratch: Path, threads: int) -> list[Sid
     else:
         from ctranslate2.converters import TransformersConverter
 
-        found.append(Side("numbaformer, no guesses", "float32", without_guesses, ("float32", threads)))
+        found.append(
+            Side("numbaformer, no speculation", "float32", without_speculation, ("float32", threads))
+        )
         TransformersConverter(GPT2).convert(str(folder / "peer"))
         found += [
             Side("CTranslate2", each, generator, (folder / "peer", out, each, threads)) for each in precisions
@@ -72,9 +73,8 @@ def ours(job: str, model: Any, precision: str, threads: int) -> Any:
     return pipe.embed if job == "embed" else partial(pipe.predict, **options)
 
 
-def without_guesses(precision: str, threads: int) -> Any:
-    generate = ours("generate", GPT2, precision, threads)
-    return patch("numbaformer.inference.engine.is_worth_guessing", lambda *_: False)(generate)
+def without_speculation(precision: str, threads: int) -> Any:
+    return partial(ours("generate", GPT2, precision, threads), speculate=False)
 
 
 def sorted_batches(graph: Path, vocabulary: Path, threads: int) -> Any:

@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import Any, NamedTuple, Protocol, runtime_checkable
 
 from numbaformer.core.module import Module
+from numbaformer.core.roles import Decodes, Translates
 from numbaformer.errors import InputError
 from numbaformer.export import tracing, verification
 from numbaformer.export.generation import trace_generation
@@ -107,10 +108,10 @@ def to_onnx(
 
 
 def _check_call(model: Module, input_width: int | None) -> None:
-    name, translates = type(model).__name__, isinstance(model, tracing.Translator)
+    name, translates = type(model).__name__, isinstance(model, Translates)
     if input_width is not None and (not isinstance(input_width, int) or input_width < 1):
         raise InputError(f"input_width must be a whole number of at least 1, not {input_width!r}")
-    if input_width is not None and isinstance(model, tracing.Writer):
+    if input_width is not None and isinstance(model, Decodes):
         raise InputError(f"a {name} takes tokens, so it has no input_width")
     forward: Any = model
     try:
@@ -123,13 +124,13 @@ def _check_call(model: Module, input_width: int | None) -> None:
 def _write_graphs(
     model: Module, folder: Path, opset: int, input_width: int | None, pooling: Pooling | None
 ) -> Callable[[], Iterator[verification.Comparison]]:
-    if isinstance(model, tracing.Translator):
+    if isinstance(model, Translates):
         paths = folder / ENCODER, folder / DECODER
         return partial(
             verification.compare_translator, model, paths, tracing.trace_translator(model, *paths, opset)
         )
     path = folder / MODEL
-    if isinstance(model, tracing.Writer):
+    if isinstance(model, Decodes):
         return partial(
             verification.compare_language_model, model, path, tracing.trace_language_model(model, path, opset)
         )

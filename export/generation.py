@@ -6,11 +6,12 @@ from pathlib import Path
 import numpy as np
 
 from numbaformer.core.module import Module
+from numbaformer.core.roles import Decodes, Translates
 from numbaformer.core.tensor import Tensor
 from numbaformer.export.graph import Graph, Loop
 from numbaformer.export.padding import Cache, Padded, Padding
 from numbaformer.export.rules import pool
-from numbaformer.export.tracing import Tracing, Translator, Writer, masked_ids
+from numbaformer.export.tracing import Tracing, masked_ids
 from numbaformer.inference.search import Generation
 
 _END = [2**62]
@@ -53,7 +54,7 @@ class LoopCache(Cache):
 
 def trace_generation(model: Module, path: Path, opset: int, rules: Generation) -> None:
     """A row's sequence is its prompt or the start token, what it wrote, and end tokens up to the longest."""
-    assert isinstance(model, Writer)
+    assert isinstance(model, Decodes)
     run = Tracing(model, opset)
     graph, node = run.graph, run.graph.node
     given, memory = masked_ids(run), list[Tensor]()
@@ -61,7 +62,7 @@ def trace_generation(model: Module, path: Path, opset: int, rules: Generation) -
     zeros, asked = node("Mul", counts, 0), graph.option("max_new_tokens", 0)
     usual = node("Add", node("Mul", counts, rules.length_ratio), rules.spare_tokens)
     limits = node("Where", node("Greater", asked, 0), asked, usual)  # [batch, 1]
-    if isinstance(model, Translator):
+    if isinstance(model, Translates):
         memory, ids, mask = [model.encode(given)], node("Add", zeros, rules.start), node("Add", zeros, 1)
         limits = node("Min", limits, rules.max_length)
     unfinished = graph.cast(zeros, np.bool_)

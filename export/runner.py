@@ -13,6 +13,7 @@ from numpy.typing import NDArray
 from numbaformer.core.layout import Sequences, pack, pack_segments
 from numbaformer.errors import InputError
 from numbaformer.inference.search import Candidates, Integers, Tokens, best_candidates
+from numbaformer.inference.strategy import GREEDY, Strategy
 
 __all__ = ["OnnxEngine", "open_engine"]
 
@@ -172,9 +173,9 @@ class OnnxEngine:
     def max_length(self) -> int:
         return self.session.max_length
 
-    def each(self, work: Callable[[Any], None], batches: Sequence[Any]) -> None:
+    def for_each_batch(self, work: Callable[["OnnxEngine", Any], None], batches: Sequence[Any]) -> None:
         for batch in batches:
-            work(batch)
+            work(self, batch)
 
     def logits(self, sequences: Sequences, chosen: Array | None = None) -> Array:
         """A classifier's row for each sequence, or a row for each `chosen` token of the whole batch."""
@@ -195,7 +196,11 @@ class OnnxEngine:
         return session.read(sequences)
 
     def start(
-        self, prefixes: Sequence[Tokens], sources: Sequence[Tokens] | None, steps: int, beams: int = 1
+        self,
+        prefixes: Sequence[Tokens],
+        sources: Sequence[Tokens] | None,
+        steps: int,
+        strategy: Strategy = GREEDY,
     ) -> OnnxRows:
         if self.encoder is None and not self._has_cache:
             raise InputError("this export is not a model that writes text")

@@ -2,13 +2,14 @@
 
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any, NamedTuple, Protocol, runtime_checkable
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
 from numbaformer.core.layout import Layout
 from numbaformer.core.module import Module
+from numbaformer.core.roles import Translates
 from numbaformer.core.run import Run
 from numbaformer.core.tensor import Tensor, Tokens
 from numbaformer.export.graph import ExportError, Graph
@@ -19,22 +20,6 @@ from numbaformer.ops.pool import Pooling
 
 _BATCH = ("batch_size", "sequence_length")
 _SOURCES = ("batch_size", "encoder_sequence_length")
-
-
-@runtime_checkable
-class Writer(Protocol):
-    """A model that predicts next tokens. Its graph gets a cache."""
-
-    def decode(self, tokens: Tokens, /, *memory: Tensor) -> Tensor: ...
-
-    def logits(self, hidden: Tensor, /) -> Tensor: ...
-
-
-@runtime_checkable
-class Translator(Writer, Protocol):
-    """A writer whose `decode` also takes the memory that `encode` gives."""
-
-    def encode(self, source: Tokens, /) -> Tensor: ...
 
 
 class Limits(NamedTuple):
@@ -177,7 +162,7 @@ def trace_language_model(model: Module, path: Path, opset: int) -> Limits:
 
 def trace_translator(model: Module, encoder: Path, decoder: Path, opset: int) -> tuple[Limits, Limits]:
     """The decoder takes no mask of its own: its rows all have one length."""
-    assert isinstance(model, Translator)
+    assert isinstance(model, Translates)
     run = Tracing(model, opset)
     source = masked_ids(run)
     memory = model.encode(source)

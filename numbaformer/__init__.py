@@ -10,11 +10,13 @@ if TYPE_CHECKING:
     import numbaformer.functional as functional
     from numbaformer import export, nn, ops, plots, reference, testing
     from numbaformer.core.decoding import Decoding
+    from numbaformer.core.kv_cache import KVCache
     from numbaformer.core.layout import Paired
     from numbaformer.core.module import Module, Parameter
     from numbaformer.core.run import Run, Training
     from numbaformer.core.tensor import Loss, Tensor, Tokens
     from numbaformer.errors import DeviceError, Error, InputError
+    from numbaformer.inference.decoder import Decoder
     from numbaformer.inference.engine import generate
     from numbaformer.models import (
         Classifier,
@@ -38,6 +40,8 @@ _SUBMODULES = {name: name for name in ("export", "functional", "nn", "ops", "plo
 _SUBMODULES["schedules"] = "training.schedules"
 _HOMES = {
     "core.decoding": ("Decoding",),
+    "core.kv_cache": ("KVCache",),
+    "inference.decoder": ("Decoder",),
     "core.layout": ("Paired",),
     "core.module": ("Module", "Parameter"),
     "core.run": ("Run", "Training"),
@@ -55,11 +59,11 @@ _HOMES = {
 }
 
 __all__ = [
-    "AdamW", "Classifier", "Config", "Decoding", "DeviceError", "Encoder", "Error", "InputError",
-    "LanguageModel", "Loss", "MaskedLanguageModel", "Model", "Module", "Paired", "Parameter", "Pipeline",
-    "Profile", "Run", "Seq2Seq", "Tagger", "Tensor", "Tokens", "Trainer", "Training", "custom_op", "export",
-    "functional", "generate", "load", "load_weights", "nn", "ops", "plots", "reference", "save_weights",
-    "schedules", "testing", "train",
+    "AdamW", "Classifier", "Config", "Decoder", "Decoding", "DeviceError", "Encoder", "Error", "InputError",
+    "KVCache", "LanguageModel", "Loss", "MaskedLanguageModel", "Model", "Module", "Paired", "Parameter",
+    "Pipeline", "Profile", "Run", "Seq2Seq", "Tagger", "Tensor", "Tokens", "Trainer", "Training", "custom_op",
+    "export", "functional", "generate", "load", "load_weights", "nn", "ops", "plots", "reference",
+    "save_weights", "schedules", "testing", "train",
 ]  # fmt: skip
 
 

@@ -132,7 +132,10 @@ class _SingleOp(Run):
 
     training = True
 
-    def record(self, out: Tensor, backward: Callable[[Buffer], None]) -> Tensor:
+    def record(
+        self, out: Tensor, backward: Callable[[Buffer], None], *parameters: Parameter | None
+    ) -> Tensor:
+        self.watch(*parameters)
         self._pending = [backward]
         return out
 

@@ -1,8 +1,15 @@
 """Arguments that several commands share. None leaves the choice to the library."""
 
-from typing import Annotated, Any
+import inspect
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import fields
+from typing import Annotated, Any, TypeVar
 
 import typer
+
+from numbaformer.options import Options
+
+Command = TypeVar("Command", bound=Callable[..., None])
 
 
 def option(metavar: str, description: str) -> Any:
@@ -36,10 +43,44 @@ Header = Annotated[
     bool | None, switch("--header/--no-header", "Whether row 1 names the columns. [default: detected]")
 ]
 Encoding = Annotated[str | None, option("NAME", "The files' encoding, such as gb18030. [default: detected]")]
-Beams = Annotated[int | None, option("N", "The width of beam search. [default: 1, which is greedy]")]
-LengthPenalty = Annotated[float | None, option("X", "Beams rank by log-probability / length^X. [default: 1]")]
 MaxNewTokens = Annotated[int | None, option("N", "The most tokens to write. [default: the task's]")]
 
 
 def given(**options: Any) -> dict[str, Any]:
     return {name: value for name, value in options.items() if value is not None}
+
+
+def with_options(*groups: type[Options], only: Sequence[str] = ()) -> Callable[[Command], Command]:
+    """Give a command the declared options of these groups, which reach it as `**options`."""
+
+    def decorate(command: Command) -> Command:
+        *own, _ = inspect.signature(command).parameters.values()
+        added = [each for group in groups for each in _parameters(group) if each.name in only or not only]
+        vars(command).update(__signature__=inspect.Signature([*own, *added]))
+        command.__annotations__ |= {each.name: each.annotation for each in added}
+        return command
+
+    return decorate
+
+
+def _parameters(group: type[Options]) -> Iterator[inspect.Parameter]:
+    for each in fields(group):
+        kind, description, metavar = (
+            each.metadata["rule"].kind,
+            each.metadata["help"],
+            each.metadata["metavar"],
+        )
+        name = each.name.rstrip("_").replace("_", "-")
+        if "[default" not in description:
+            description += f" [default: {each.default:{'' if kind is str else 'g'}}]"
+        if kind is bool:
+            declared = switch(f"--{name}/--{metavar or 'no-' + name}", description)
+        else:
+            metavar = metavar or {int: "N", float: "X", str: "NAME"}[kind]
+            declared = typer.Option(f"--{name}", metavar=metavar, help=description, show_default=False)
+        yield inspect.Parameter(
+            each.name,
+            inspect.Parameter.KEYWORD_ONLY,
+            default=None,
+            annotation=Annotated[kind | None, declared],
+        )

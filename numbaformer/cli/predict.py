@@ -11,11 +11,9 @@ from typing import Annotated, Any
 import typer
 
 from numbaformer.cli.options import (
-    Beams,
     Device,
     Encoding,
     Header,
-    LengthPenalty,
     MaxNewTokens,
     ModelFolder,
     Precision,
@@ -23,8 +21,10 @@ from numbaformer.cli.options import (
     given,
     option,
     switch,
+    with_options,
 )
 from numbaformer.errors import InputError
+from numbaformer.inference.strategy import Strategy
 
 log = logging.getLogger(__name__)
 
@@ -39,24 +39,11 @@ InputColumns = Annotated[
 ]
 
 
+@with_options(Strategy)
 def predict(
     model: ModelFolder,
     file: InputFile = None,
-    beams: Beams = None,
-    length_penalty: LengthPenalty = None,
     max_new_tokens: MaxNewTokens = None,
-    min_new_tokens: Annotated[int | None, option("N", "The fewest tokens to write. [default: 0]")] = None,
-    temperature: Annotated[
-        float | None, option("X", "Sample, if above 0. [default: 0, or a checkpoint's]")
-    ] = None,
-    top_k: Annotated[int | None, option("N", "Sample among the N likeliest tokens. [default: all]")] = None,
-    top_p: Annotated[
-        float | None, option("X", "Sample among the likeliest that make up this share. [default: 1]")
-    ] = None,
-    seed: Annotated[int | None, option("N", "Fixes the samples. [default: 0]")] = None,
-    repetition_penalty: Annotated[
-        float | None, option("X", "Above 1, make tokens that the text has less likely. [default: 1]")
-    ] = None,
     chat: Annotated[
         bool | None, switch("--chat/--no-chat", "Put each line in the model's chat template. [default: off]")
     ] = None,
@@ -82,6 +69,7 @@ def predict(
     columns: InputColumns = None,
     header: Header = None,
     encoding: Encoding = None,
+    **options: Any,
 ) -> None:
     """Translate, classify, tag, continue or fill in: exactly one line out for each line in."""
     from numbaformer import pipeline
@@ -94,9 +82,7 @@ def predict(
         writers.check_writable(out)
     if stream and (as_json or out):
         raise InputError("--stream prints plain text, so it goes with neither --json nor --out")
-    options = given(beams=beams, length_penalty=length_penalty, temperature=temperature, seed=seed)
-    options |= given(max_new_tokens=max_new_tokens, min_new_tokens=min_new_tokens, top_k=top_k, top_p=top_p)
-    options |= given(repetition_penalty=repetition_penalty, chat=chat, split=split)
+    options = given(max_new_tokens=max_new_tokens, chat=chat, split=split, **options)
     pipe = pipeline.load(model, **given(device=device, precision=precision, threads=threads))
     task, engine, reading = pipe.task, pipe.engine, Reading(columns, header, encoding)
     for names, rows, texts in read_inputs(file, reading, task.texts_at_once, whole=out is not None):

@@ -8,29 +8,28 @@ from typing import Annotated, Any
 import typer
 
 from numbaformer.cli.options import (
-    Beams,
     Columns,
     Device,
     Encoding,
     Header,
-    LengthPenalty,
     MaxNewTokens,
     ModelFolder,
     Precision,
     Threads,
     given,
     option,
+    with_options,
 )
 from numbaformer.errors import InputError
+from numbaformer.inference.strategy import Strategy
 
 _WIDEST_MATRIX = 30  # labels; --json gives any
 
 
+@with_options(Strategy, only=("beams", "length_penalty"))
 def evaluate(
     model: ModelFolder,
     files: Annotated[list[Path], typer.Argument(metavar="FILE", help="Data in any form that train takes.")],
-    beams: Beams = None,
-    length_penalty: LengthPenalty = None,
     max_new_tokens: MaxNewTokens = None,
     as_json: Annotated[bool, typer.Option("--json", help="Print one JSON object.")] = False,
     device: Device = None,
@@ -39,12 +38,13 @@ def evaluate(
     columns: Columns = None,
     header: Header = None,
     encoding: Encoding = None,
+    **options: Any,
 ) -> None:
     """Score a model by its task's metrics. All but a loss and a perplexity run from 0 to 100."""
     from numbaformer import pipeline
 
     pipe = pipeline.load(model, **given(device=device, precision=precision, threads=threads))
-    options = given(beams=beams, length_penalty=length_penalty, max_new_tokens=max_new_tokens)
+    options = given(max_new_tokens=max_new_tokens, **options)
     scores = pipe.evaluate(files, columns=columns, header=header, encoding=encoding, **options)
     if as_json:
         print(json.dumps(scores, ensure_ascii=False))

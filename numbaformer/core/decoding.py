@@ -1,20 +1,21 @@
-"""The run that feeds a model a few tokens at a time, keeping attention's cache and recurrent states."""
+"""The run that feeds a model a few tokens at a time, and keeps the earlier ones in a KV cache."""
 
+from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
+from numbaformer.core.kv_cache import Appended, KVCache
 from numbaformer.core.layout import Integers, Layout, stage_spans
 from numbaformer.core.run import HostOp, Run
 from numbaformer.errors import InputError
 from numbaformer.kernels.protocol import Buffer, Columns, Spans
 
 _ROUNDING = 1e-5  # of the largest result
-_SPARE_STEPS = 32  # of a sequence's list of rows, whose shape then seldom changes
-_SPARE_ROWS = 256  # of all the lists together, so that a few sequences have more
+_SAME_MODEL = "a decoding run needs the same model, once, on each new batch of tokens"
 
 
 class LooksAheadError(InputError):
@@ -22,7 +23,7 @@ class LooksAheadError(InputError):
 
 
 class Separate(Run):
-    """Inference in which a user's op sees one sequence at a time, so that none affects another."""
+    """Inference in which a custom op sees one sequence at a time, so that none affects another."""
 
     def on_sequences(
         self, forward: HostOp, inputs: list[Any], layout: Layout, name: str
@@ -31,141 +32,134 @@ class Separate(Run):
         return np.concatenate(parts) if parts else forward(inputs)
 
 
+class CacheIndices(NamedTuple):
+    """On the device, where one pass finds its sequences in the KV cache."""
+
+    slots: Buffer  # of the new tokens
+    block_table: Buffer  # the sequences' rows of it, end to end
+    spans: Spans  # where each lies in those rows
+    memory_spans: list[Spans]
+
+
 class Decoding(Separate):
     """Each call of `tokens` continues the same sequences, and is followed by one pass of the model.
 
-    An encoder's memory comes from a plain `Run`. Ops find their state by the order of their calls.
-    A cache is a log to which each pass appends its tokens, and a sequence is a list of the log's rows. So
-    beams share their past, and reordering them moves no key. Past `reserve` rows, the log must move.
+    An encoder's memory comes from a plain `Run`. Ops find their part of the cache by the order of their
+    calls.
     """
 
-    def __init__(self, device: str = "cpu", precision: str = "float32", reserve: int = 0) -> None:
+    def __init__(self, device: str = "cpu", precision: str = "float32", cache: KVCache | None = None) -> None:
         super().__init__(device, precision)
-        self._lengths: Integers | None = None  # tokens so far, for each sequence
-        self._histories = np.zeros((0, 0), np.int32)  # each sequence's rows of the log
-        self._origins: Integers = np.zeros(0, np.int64)  # which of the first batch's sequences each continues
-        self._first_batch = 0
-        self._capacity, self._logged = reserve, 0
-        self._states: list[Buffer] = []
-        self._memory_spans: dict[Layout, Spans] = {}
-        self._calls = 0
-        self._passes = 0
-        self._host_calls = 0
-        self._seen: list[
-            list[list[Any]]
-        ] = []  # by a user's op and by sequence: its inputs so far, and its result
+        self.cache = cache or KVCache()
+        self._sequences: Integers | None = None
+        self._calls = Counter[str]()  # in this pass, by the kind of thing that they keep
+        self._sources: list[Integers] = []  # the lengths in each memory that was last projected
 
     def reorder(self, rows: ArrayLike) -> None:
         """Go on with these sequences only, in this order. A row may appear more than once."""
-        chosen = np.asarray(rows)
-        count = 0 if self._lengths is None else len(self._lengths)
-        fits = chosen.ndim == 1 and (
-            not chosen.size or (chosen.dtype.kind in "iu" and 0 <= chosen.min() <= chosen.max() < count)
-        )
-        if self._lengths is None or not fits:
+        chosen, old = np.asarray(rows), self._sequences
+        count = 0 if old is None else len(old)
+        fits = not chosen.size or (chosen.dtype.kind in "iu" and 0 <= chosen.min() <= chosen.max() < count)
+        if old is None or chosen.ndim != 1 or not fits:
             raise InputError(f"reorder takes a list of rows below {count}, not {chosen}")
-        chosen = chosen.astype(np.int64)
-        self._lengths = self._lengths[chosen]
-        self._histories, self._origins = self._histories[chosen], self._origins[chosen]
-        self._seen = [[sequences[row] for row in chosen] for sequences in self._seen]
+        self._sequences = self.cache.fork(old[chosen.astype(np.int64)])
+        self.cache.free(old)
 
     def layout(self, lengths: Integers) -> Layout:
-        if self._lengths is None:
-            self._lengths, self._histories = np.zeros_like(lengths), np.zeros((len(lengths), 0), np.int32)
-            self._origins, self._first_batch = np.arange(len(lengths)), len(lengths)
-        past = self._lengths
-        if len(lengths) != len(past):
-            raise InputError(f"{len(past)} sequences are being decoded, but {len(lengths)} were given")
-        if self._calls != len(self._states):
+        if self._sequences is None:
+            self._sequences = self.cache.admit(len(lengths))
+            return self.begin(self.cache.append(self._sequences, lengths), is_first=True)
+        if self._calls["layers"] != len(self.cache.layers):
             raise InputError("a decoding run needs one whole pass of the model after each batch of tokens")
-        self._lengths, self._calls, self._memory_spans = past + lengths, 0, {}
-        self._passes, self._host_calls = self._passes + 1, 0
-        layout = self._current = Layout(self.backend, lengths, past)
-        new_rows = np.arange(self._logged, self._logged + layout.tokens, dtype=np.int32)
-        self._logged += layout.tokens
-        self._moving = self._logged > self._capacity
-        if self._moving:
-            self._capacity = 2 * self._logged
-        if layout.reach > self._histories.shape[1]:
-            room = layout.reach + max(_SPARE_STEPS, _SPARE_ROWS // len(lengths))
-            self._histories = np.pad(self._histories, ((0, 0), (0, room - self._histories.shape[1])))
-        self._histories[np.repeat(np.arange(len(lengths)), lengths), layout.host_positions] = new_rows
-        count, room = self._histories.shape
-        self._new_rows, self._key_rows = map(self.backend.stage, (new_rows, self._histories.ravel()))
-        self._spans = stage_spans(self.backend, np.arange(count) * room, self._lengths)._replace(longest=room)
-        return layout
+        return self.begin(self.cache.append(self._sequences, lengths))
+
+    def begin(self, new: Appended, is_first: bool = False) -> Layout:
+        """Start a pass over tokens that have their slots. In its sequences' first, memories are projected."""
+        backend, cache, room = self.backend, self.cache, self.cache.block_table.shape[1]
+        self._new, self._is_first, self._layout = new, is_first, Layout(backend, new.counts, new.past)
+        self._calls.clear()
+        spans = stage_spans(backend, np.arange(len(new.sequences)) * room, new.past + new.counts)
+        self.indices = CacheIndices(
+            backend.stage(new.slots),
+            backend.stage(cache.block_table[new.sequences].ravel()),
+            spans._replace(longest=room),  # which sizes scratch memory, so a replay has enough as they grow
+            [] if is_first else [self._memory_spans(index) for index in range(len(cache.memories))],
+        )
+        return self._layout
 
     def extend(self, new: Columns, layout: Layout) -> tuple[Columns, Spans, Buffer | None]:
-        """Append keys and values to the calling op's cache. Gives all the keys, as `Attention` takes them."""
-        log = self._log(new.width, layout)
-        self.backend.copy_rows(new, None, log, self._new_rows)
-        return (new, layout.spans, None) if self._passes == 1 else (log, self._spans, self._key_rows)
+        """Store new tokens' keys and values. Gives all the sequences', as `Attention` takes them."""
+        stored, indices = self._layer(new.width, layout), self.indices
+        self.backend.copy_rows(new, None, stored, indices.slots)
+        return (new, layout.spans, None) if self._is_first else (stored, indices.spans, indices.block_table)
 
     @contextmanager
     def resume(self, states: list[Buffer], layout: Layout) -> Iterator[list[Buffer]]:
-        """Gives each sequence's last states, or zeros. The block then fills `states` for the new tokens."""
-        backend, logs = self.backend, [self._log(each.shape[1], layout) for each in states]
-        assert self._lengths is not None
-        past = self._lengths - layout.lengths
-        started, rows = np.flatnonzero(past), np.full(len(past), -1, np.int32)
-        rows[started] = self._histories[started, past[started] - 1]
-        staged, lasts = backend.stage(rows), [backend.empty((len(past), log.width)) for log in logs]
-        for log, last in zip(logs, lasts, strict=True):
-            backend.copy_rows(log, staged, Columns(last, 0, log.width), None)
+        """Gives each sequence's last recurrent states, or zeros. The block then fills `states`."""
+        backend, (sequences, past, _, _) = self.backend, self._new
+        layers = [self._layer(each.shape[1], layout) for each in states]
+        slots = np.full(len(past), -1, np.int32)
+        slots[past > 0] = self.cache.block_table[sequences[past > 0], past[past > 0] - 1]
+        staged, lasts = backend.stage(slots), [backend.empty((len(past), layer.width)) for layer in layers]
+        for layer, last in zip(layers, lasts, strict=True):
+            backend.copy_rows(layer, staged, Columns.of(last), None)
         yield lasts
-        for log, new in zip(logs, states, strict=True):
-            backend.copy_rows(Columns(new, 0, log.width), None, log, self._new_rows)
+        for layer, new in zip(layers, states, strict=True):
+            backend.copy_rows(Columns.of(new), None, layer, self.indices.slots)
 
-    def recall(
-        self, project: Callable[[], Buffer], width: int, layout: Layout, memory: Layout
-    ) -> tuple[Buffer, Spans]:
-        """The memory's keys and values, projected on the first pass only. Beams share them."""
-        state = self._states[self._state(project, width, layout)]
-        if len(memory) != self._first_batch or state.shape[0] != memory.tokens:
+    def recall(self, project: Callable[[], Buffer], layout: Layout, memory: Layout) -> tuple[Buffer, Spans]:
+        """Cross-attention's keys and values, which are projected in a sequence's first pass only."""
+        index, cache = self._count("memories", layout), self.cache
+        if self._is_first and len(memory) == len(layout):
+            cache.add_memory(self.backend, index, self._new.sequences, project(), memory.lengths)
+            self._sources[index : index + 1] = [memory.lengths]
+            return cache.memories[index].pairs, self._memory_spans(index)
+        if (
+            self._is_first
+            or index >= len(self._sources)
+            or not np.array_equal(self._sources[index], memory.lengths)
+        ):
             raise InputError("the memory must have a sequence for each of the first batch's, and not change")
-        if memory not in self._memory_spans:
-            starts, lengths = memory.starts[self._origins], memory.lengths[self._origins]
-            self._memory_spans[memory] = stage_spans(self.backend, starts, lengths)
-        return state, self._memory_spans[memory]
+        return cache.memories[index].pairs, self.indices.memory_spans[index]
 
     def on_sequences(
         self, forward: HostOp, inputs: list[Any], layout: Layout, name: str
     ) -> NDArray[np.float32]:
         """The op gets each sequence's earlier tokens again, and must give for them what it gave before."""
-        if layout is not self._current or not layout.tokens:
+        if layout is not self._layout or not layout.tokens:
             return super().on_sequences(forward, inputs, layout, name)
-        if self._host_calls == len(self._seen):
-            self._seen.append([[] for _ in range(len(layout))])
-        seen, self._host_calls, results = self._seen[self._host_calls], self._host_calls + 1, []
-        for row, new in enumerate(_by_sequence(inputs, layout)):
-            if not len(new[0]):
-                continue
-            *earlier, before = seen[row] or [*(part[:0] for part in new), np.zeros((0, 1))]
-            whole = [np.concatenate(parts) for parts in zip(earlier, new, strict=True)]
-            out = forward([part.copy() for part in whole])
-            if abs(out[: len(before)] - before).max(initial=0) > _ROUNDING * abs(before).max(initial=0):
+        new, results = self._new, []
+        *kept, output_index = [self._count("host layers", layout) for _ in range(len(inputs) + 1)]
+        stored = [self.cache.host_layer(index, x.shape[1]) for index, x in zip(kept, inputs, strict=True)]
+        for layer, x in zip(stored, inputs, strict=True):
+            layer[new.slots] = x
+        for sequence, past, count in zip(*(each[new.counts > 0] for each in new[:3]), strict=True):
+            slots = self.cache.block_table[sequence, : past + count]
+            out = forward([layer[slots] for layer in stored])
+            outputs = self.cache.host_layer(output_index, out.shape[1])
+            before, outputs[slots[past:]] = outputs[slots[:past]], out[past:]
+            if abs(out[:past] - before).max(initial=0) > _ROUNDING * abs(before).max(initial=0):
                 raise LooksAheadError(
                     f"{name} looks at later tokens, so each new one needs a whole pass in a plain Run"
                 )
-            seen[row] = [*whole, out]
-            results.append(out[len(before) :])
+            results.append(out[past:])
         return np.concatenate(results)
 
-    def _log(self, width: int, layout: Layout) -> Columns:
-        backend = self.backend
-        index = self._state(lambda: backend.empty((self._capacity, width)), width, layout)
-        if (old := self._states[index]).shape[0] < self._capacity:
-            self._states[index] = backend.empty((self._capacity, width))
-            backend.copy_rows(Columns(old, 0, width), None, Columns(self._states[index], 0, width), None)
-        return Columns(self._states[index], 0, width)
+    def _layer(self, width: int, layout: Layout) -> Columns:
+        index, layers = self._count("layers", layout), self.cache.layers
+        if layers[index].shape[1] != width if index < len(layers) else not self._is_first:
+            raise InputError(_SAME_MODEL)
+        return Columns.of(self.cache.layer(self.backend, index, width))
 
-    def _state(self, create: Callable[[], Buffer], width: int, layout: Layout) -> int:
-        index, self._calls = self._calls, self._calls + 1
-        if self._passes == 1:
-            self._states.append(create())
-        if layout is not self._current or index >= len(self._states) or self._states[index].shape[1] != width:
-            raise InputError("a decoding run needs the same model, once, on each new batch of tokens")
-        return index
+    def _memory_spans(self, index: int) -> Spans:
+        memory = self.cache.memories[index]
+        return Spans(self.backend.stage(memory.bounds[self._new.sequences].astype(np.int32)), memory.longest)
+
+    def _count(self, kind: str, layout: Layout) -> int:
+        if layout is not self._layout:
+            raise InputError(_SAME_MODEL)
+        self._calls[kind] += 1
+        return self._calls[kind] - 1
 
 
 def _by_sequence(arrays: list[Any], layout: Layout) -> Iterator[list[Any]]:

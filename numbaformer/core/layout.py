@@ -28,7 +28,9 @@ def pack_segments(sequences: Sequences) -> Integers | None:
     """For all the ids end to end, 1 in a second text and 0 elsewhere. None if nothing is `Paired`."""
     if not any(isinstance(ids, Paired) for ids in sequences):
         return None
-    seconds = [np.arange(len(ids)) >= getattr(ids, "second", len(ids)) for ids in sequences]
+    seconds = [
+        np.arange(len(ids)) >= (ids.second if isinstance(ids, Paired) else len(ids)) for ids in sequences
+    ]
     return np.concatenate(seconds).astype(np.int64)
 
 
@@ -46,6 +48,11 @@ def pack(sequences: Sequences, name: str = "sequences") -> tuple[Integers, Integ
         found = f"{ids.dtype} values" if ids.ndim == 1 else "nested sequences"
         raise InputError(f"{name} must be a list of sequences of integers, but holds {found}")
     return ids, lengths
+
+
+def ranges(starts: Integers | int, counts: Integers) -> Integers:
+    """`start, start + 1, ...` for so many numbers from each start, end to end."""
+    return np.asarray(np.arange(counts.sum()) + np.repeat(starts - (np.cumsum(counts) - counts), counts))
 
 
 def stage_spans(backend: Backend, starts: Integers, lengths: Integers) -> Spans:
@@ -81,8 +88,7 @@ class Layout:
         self.starts = np.cumsum(lengths) - lengths
         self.tokens = int(lengths.sum())
         self.row_keys = row_keys
-        first = self.starts if past is None else self.starts - past
-        self.host_positions = np.arange(self.tokens) - np.repeat(first, lengths)
+        self.host_positions = ranges(0 if past is None else past, lengths)
         self.reach = int(self.host_positions.max(initial=-1)) + 1  # the positions that a table must hold
         self.limit = UNLIMITED  # the shortest table that they have been checked against
         self._backend = backend

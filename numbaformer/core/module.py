@@ -1,7 +1,8 @@
 """Parameters, and the modules that hold them."""
 
+import copy
 from collections.abc import Iterator, Mapping
-from typing import Any, Self
+from typing import Any, ClassVar, Self
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
@@ -13,6 +14,8 @@ from numbaformer.kernels.protocol import Buffer
 
 class Parameter:
     """A float32 array that training updates. To tie two weights, assign the same parameter twice."""
+
+    changes: ClassVar[int] = 0  # to any parameter. A captured graph is good only until the next
 
     def __init__(self, values: ArrayLike, trainable: bool = True) -> None:
         self.data: Buffer = np.array(values, np.float32, order="C")
@@ -51,7 +54,11 @@ class Parameter:
                 f"values of shape {array.shape} cannot replace a parameter of shape {self.shape}"
             )
         get_backend(self.device).write(self.data, array)
+        self.mark_changed()
+
+    def mark_changed(self) -> None:
         self.version += 1
+        Parameter.changes += 1
 
     def zero_gradient(self) -> None:
         if self.grad is not None:
@@ -68,7 +75,7 @@ class Parameter:
         if grad is not None and self.grad is not None:
             backend.write(grad, self.gradient())
         self.device, self.data, self.grad, self.forms = device, data, grad, {}
-        self.version += 1
+        self.mark_changed()
 
 
 class Constant(Parameter):
@@ -113,6 +120,11 @@ class Module:
                 parameter.move(device, parameter.allocate(device), grad)
         return self
 
+    def replica(self) -> Self:
+        """A copy of the modules that shares their parameters, for another thread."""
+        replica: Self = _replicate(self, {})
+        return replica
+
     def _tables(self) -> dict[str, Parameter]:
         return dict(_walk(self, "", set()))
 
@@ -127,3 +139,14 @@ def _walk(value: object, name: str, seen: set[int]) -> Iterator[tuple[str, Param
     fields = vars(value) if isinstance(value, Module) else value
     for key, child in fields.items() if isinstance(fields, dict) else enumerate(fields):
         yield from _walk(child, f"{name}.{key}" if name else str(key), seen)
+
+
+def _replicate(value: Any, copies: dict[int, Any]) -> Any:
+    if isinstance(value, Module) and id(value) not in copies:
+        copies[id(value)] = twin = copy.copy(value)
+        vars(twin).update(_replicate(vars(value), copies))
+    if type(value) in (list, tuple):
+        return type(value)(_replicate(part, copies) for part in value)
+    if type(value) is dict:
+        return {key: _replicate(part, copies) for key, part in value.items()}
+    return copies.get(id(value), value)

@@ -47,8 +47,9 @@ class Run:
     _op = ""  # the latest to be applied
     _all_frozen = True  # so far, nothing that wants a gradient has entered the run
 
-    def __init__(self, device: str = "cpu", precision: str = "float32") -> None:
-        self.backend = get_backend(device, precision)
+    def __init__(self, device: str = "cpu", precision: str = "float32", *, for_encoder: bool = False) -> None:
+        backend = get_backend(device, precision)
+        self.backend = backend.for_encoders if for_encoder else backend
 
     def tokens(self, sequences: Sequences, name: str = "sequences") -> Tokens:
         """A batch of sequences of token ids, of any lengths. Errors call it `name`."""
@@ -83,7 +84,7 @@ class Run:
     def on_sequences(
         self, forward: HostOp, inputs: list[Any], layout: Layout, name: str
     ) -> NDArray[np.float32]:
-        """Carry out an op of the user's, which may mix tokens, on `[tokens, width]` arrays."""
+        """Carry out a custom op, which may mix tokens, on `[tokens, width]` arrays."""
         return forward(inputs)
 
     def check(self, parameter: Parameter | None, name: str, shape: tuple[int, ...]) -> None:
@@ -97,18 +98,24 @@ class Run:
             raise InputError(
                 f"{name} is on {parameter.device}, the run on {device}: call model.to({device!r})"
             )
-        if not parameter.trainable:
-            parameter.grad = None
-        elif self.training:
-            self._all_frozen = False
-            if parameter.grad is None:
-                parameter.grad = parameter.allocate(parameter.device)
+
+    def watch(self, *parameters: Parameter | None) -> None:
+        """In training, give those that are trainable somewhere to gather their gradients."""
+        for parameter in filter(None, parameters) if self.training else ():
+            if not parameter.trainable:
+                parameter.grad = None
+            else:
+                self._all_frozen = False
+                if parameter.grad is None:
+                    parameter.grad = parameter.allocate(parameter.device)
 
     def dropout(self, rate: float, layout: Layout) -> Dropout | None:
         return None
 
-    def record(self, out: Tensor, backward: Callable[[Buffer], None]) -> Tensor:
-        """Note the function that passes `out`'s gradient on to the op's inputs."""
+    def record(
+        self, out: Tensor, backward: Callable[[Buffer], None], *parameters: Parameter | None
+    ) -> Tensor:
+        """Note the function that passes `out`'s gradient on to the op's inputs and to its `parameters`."""
         return out
 
 
@@ -149,7 +156,10 @@ class Training(Run):
         site = self._dropouts * 0x632BE5AB & 0x7FFFFFFF  # far from every other site
         return Dropout(layout.dropout_keys, site, round(rate * 65536), 1 / (1 - rate))
 
-    def record(self, out: Tensor, backward: Callable[[Buffer], None]) -> Tensor:
+    def record(
+        self, out: Tensor, backward: Callable[[Buffer], None], *parameters: Parameter | None
+    ) -> Tensor:
+        self.watch(*parameters)
         if not self._all_frozen:  # frozen lower layers need no backward pass
             self._tape.append((self._op, out.gradient, backward))
         return out

@@ -7,19 +7,19 @@ import numpy as np
 from numpy.typing import NDArray
 
 from numbaformer import ops
-from numbaformer.core.decoding import Separate
+from numbaformer.core.kv_cache import KVCache
 from numbaformer.core.layout import Sequences
+from numbaformer.core.roles import Decodes, Encodes, Predicts, Translates
 from numbaformer.core.run import Run
+from numbaformer.core.tensor import Tensor
 from numbaformer.errors import InputError
-from numbaformer.inference import search
-from numbaformer.inference.replay import Repeating, is_repeatable
+from numbaformer.inference import search, speculative
+from numbaformer.inference.decoder import Decoder
 from numbaformer.inference.rows import CheckedRows, NativeRows
 from numbaformer.inference.search import Rows, Tokens
-from numbaformer.inference.speculative import Guessing, is_worth_guessing
+from numbaformer.inference.strategy import GREEDY, Strategy
 from numbaformer.kernels import get_backend
-from numbaformer.models import Classifier, Encoder, LanguageModel, Model, Seq2Seq
-from numbaformer.models.encoder import TokenPredictor
-from numbaformer.models.own import is_own
+from numbaformer.models import Model
 from numbaformer.models.sizes import check_search
 
 _RESERVED_STEPS = 256  # a cache starts with room for this many, so it seldom has to move
@@ -27,7 +27,7 @@ _CACHE_FEATURES = 1 << 20  # of one step's keys, over all the rows and layers
 
 
 def generate(
-    model: LanguageModel | Seq2Seq,
+    model: Model,
     prefixes: Sequence[Tokens],
     sources: Sequence[Tokens] | None = None,
     *,
@@ -37,7 +37,7 @@ def generate(
     **strategy: Any,
 ) -> list[list[int]]:
     """The ids that follow each prefix, up to a token of `end`. The other options are `search.Strategy`'s."""
-    engine, how = NativeEngine(model, precision), search.Strategy(**strategy)
+    engine, how = NativeEngine(model, precision), Strategy(**strategy)
     how.checked_limit(max_new_tokens)
     found = search.generate(engine, prefixes, sources, limits=max_new_tokens, end=end, strategy=how)
     return [hypothesis.tokens for hypothesis in found]
@@ -63,52 +63,54 @@ class NativeEngine:
         config = self.model.config
         return max(512, min(1024, _CACHE_FEATURES // max(1, config.decoder_layers * config.key_width)))
 
-    def each(self, work: Callable[[Any], None], batches: Sequence[Any]) -> None:
-        if len(batches) > 1 and is_own(self.model):
-            get_backend(self.model.device, self.precision).for_each_batch(work, batches)
-        else:
-            for batch in batches:
-                work(batch)
+    def for_each_batch(self, work: Callable[[search.Engine, Any], None], batches: Sequence[Any]) -> None:
+        """Later batches get replicas of the model, in case one of its modules keeps anything on itself."""
 
-    def _run(self) -> Run:
-        run = Run(self.model.device, self.precision)
-        if not isinstance(self.model, LanguageModel):
-            run.backend = run.backend.for_encoders
-        return run
+        def run(index: int) -> None:
+            work(NativeEngine(self.model.replica(), self.precision) if index else self, batches[index])
+
+        get_backend(self.model.device, self.precision).for_each_batch(run, range(len(batches)))
 
     def logits(self, sequences: Sequences, chosen: NDArray[np.bool_] | None = None) -> NDArray[np.float32]:
         """A classifier's row for each sequence, or a row for each `chosen` token of the whole batch."""
-        model, tokens = self.model, self._run().tokens(sequences)
-        if isinstance(model, Classifier):
-            return model(tokens).numpy()
-        if not isinstance(model, LanguageModel | TokenPredictor):
+        model: Any = self.model
+        if not isinstance(model, Predicts) or isinstance(model, Translates):
             raise InputError(f"a {type(model).__name__} gives no logits from one text")
-        hidden = model.decode(tokens) if isinstance(model, LanguageModel) else model.encode(tokens)
+        hidden = self._hidden(sequences, is_causal=isinstance(model, Decodes))
         return model.logits(hidden if chosen is None else ops.select(hidden, chosen)).numpy()
 
     def embeddings(self, sequences: Sequences) -> NDArray[np.float32]:
         """The encoder's row for each token of the whole batch."""
-        if not isinstance(self.model, Encoder | Seq2Seq):
+        if not isinstance(self.model, Encodes):
             raise InputError(f"a {type(self.model).__name__} has no encoder, so it gives no vectors")
-        return self.model.encode(self._run().tokens(sequences)).numpy()
+        return self._hidden(sequences, is_causal=False).numpy()
 
     def start(
-        self, prefixes: Sequence[Tokens], sources: Sequence[Tokens] | None, steps: int, beams: int = 1
+        self,
+        prefixes: Sequence[Tokens],
+        sources: Sequence[Tokens] | None,
+        steps: int,
+        strategy: Strategy = GREEDY,
     ) -> Rows:
-        model, device = self.model, self.model.device
-        if not isinstance(model, Seq2Seq | LanguageModel):
-            raise InputError(f"a {type(model).__name__} does not write text")
-        if isinstance(model, Seq2Seq) != (sources is not None):
-            raise InputError("a Seq2Seq needs sources, and a LanguageModel takes none")
-        reserve = sum(map(len, prefixes)) + len(prefixes) * beams * min(steps, _RESERVED_STEPS)
-        if device == "cpu":
-            check_search(model.config, len(prefixes) * beams, reserve)
-        alone = len(prefixes) == beams == 1
-        if alone and isinstance(model, LanguageModel) and is_worth_guessing(model, self.precision):
-            return Guessing(model, prefixes[0], steps, reserve)
-        memory = None
-        if isinstance(model, Seq2Seq) and sources is not None:
-            memory = model.encode(Separate(device, self.precision).tokens(sources))
-        run = Repeating(device, self.precision, reserve, is_repeatable(model))
-        rows = NativeRows(model, run, memory, prefixes)
-        return rows if is_own(model) else CheckedRows(rows, prefixes, sources)
+        model, count = self.model, len(prefixes) * strategy.beams
+        reserve = sum(map(len, prefixes)) + count * min(steps, _RESERVED_STEPS)
+        if model.device == "cpu":
+            check_search(model.config, count, reserve)
+        rows = NativeRows(Decoder(model, self.precision, KVCache(reserve)), prefixes, sources)
+        if rows.decoder.cache.host_layers:
+            return CheckedRows(rows, prefixes, sources)
+        if count == 1 and sources is None and strategy.may_speculate and self._gains_by_drafting():
+            room = min(steps - 1, self.max_length - len(prefixes[0]))
+            return speculative.SpeculativeRows(rows, speculative.Int8Drafter(rows.decoder), room)
+        return rows
+
+    def _hidden(self, sequences: Sequences, is_causal: bool) -> Tensor:
+        model: Any = self.model
+        tokens = Run(model.device, self.precision, for_encoder=not is_causal).tokens(sequences)
+        hidden: Tensor = model.decode(tokens) if is_causal else model.encode(tokens)
+        return hidden
+
+    def _gains_by_drafting(self) -> bool:
+        if self.precision != "float32" or not get_backend(self.model.device).has_quick_int8:
+            return False
+        return sum(each.size for each in self.model.parameters().values()) >= speculative.LEAST_WEIGHTS

@@ -1,104 +1,115 @@
-"""Decoding without Python between the kernels.
+"""Graph capture and replay, which take Python out of decoding.
 
 From one token to the next, a pass of the model makes the same launches on the same buffers. Only indices
-differ: the ids, the positions, and the rows of the cache and the memory. So while the count of sequences
-stays the same, a pass is recorded, and repeated with new indices.
+differ: the ids, the positions, and the slots of the KV cache. So while the count of sequences stays the same,
+a pass is captured as a graph, and replayed with new indices. Any work on the host cancels a capture.
 """
 
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
-from numbaformer import nn
-from numbaformer.core.decoding import Decoding
+from numbaformer.core.decoding import CacheIndices, Decoding
+from numbaformer.core.kv_cache import Appended
 from numbaformer.core.layout import Integers, Layout
+from numbaformer.core.module import Parameter
 from numbaformer.core.tensor import Tensor, Tokens
-from numbaformer.kernels.protocol import Buffer, Spans
-from numbaformer.models.language_model import LanguageModel
-from numbaformer.models.own import made_of
-from numbaformer.models.seq2seq import Seq2Seq
+from numbaformer.inference.search import Candidates, best_candidates
+from numbaformer.kernels.protocol import Buffer, Graph
 
-_REPEATABLE = {  # these do all their work in kernels, and the same work for every token
-    *(Seq2Seq, LanguageModel, nn.Embedding, nn.Stack, nn.Block, nn.SelfAttention, nn.CrossAttention),
-    *(nn.FeedForward, nn.Linear, nn.LayerNorm, nn.RMSNorm),
-}
+_MOST_ON_DEVICE = 64  # candidates. The kernel's work grows with the count; past this, the host is quicker
 
 
-def is_repeatable(model: Seq2Seq | LanguageModel) -> bool:
-    return made_of(model, lambda kind: kind in _REPEATABLE)
-
-
-class _Pass(NamedTuple):
+class _Step(NamedTuple):
     """It holds no tensor, which would refer to the run, and keep the cache until the garbage is collected."""
 
-    recording: Any
-    limits: tuple[int, int]  # the shortest tables that its ids and its positions were checked against
+    graph: Graph
+    key: tuple[int, ...]  # all that its launches depend on
+    vocab_size: int  # the shortest table that its ids were checked against
     ids: Buffer
     layout: Layout
-    cache_indices: tuple[Buffer, Buffer, Buffer]  # the new rows, every sequence's rows, and their spans
-    memories: dict[Layout, Spans]
-    result: Buffer
+    indices: CacheIndices
+    hidden: Buffer
 
 
-class Repeating(Decoding):
-    """With a model that is not `repeatable`, or a back end that cannot record, every pass is made afresh.
+class ReplayedSteps:
+    """Passes of a model over one new token a sequence."""
 
-    Only the CPU records, and its buffers are arrays, so new indices are written straight into them.
-    """
+    def __init__(self, run: Decoding) -> None:
+        self._run, self._last_count = run, 0
+        self._captured: _Step | None = None
+        self.replays = False  # whether the latest capture gave a graph
 
-    def __init__(self, device: str, precision: str, reserve: int, repeatable: bool) -> None:
-        super().__init__(device, precision, reserve)
-        self.record_launches = getattr(self.backend, "record", None) if repeatable else None
-        self._counts: dict[str, int] = {}  # of sequences, in the last pass of each precision
-        self._recorded: dict[str, _Pass] = {}
+    def __call__(self, new: Appended, ids: Integers, forward: Callable[[Tokens], Tensor]) -> Tensor:
+        """The next step may overwrite the result."""
+        run, step = self._run, self._captured
+        key = len(ids), run.cache.version, Parameter.changes
+        is_steady, self._last_count = self._last_count in (0, len(ids)), len(ids)
+        if step and step.key == key and step.graph.is_valid() and _fits(step, new, ids):
+            return self._replay(step, new, ids)
+        self._captured = step = None  # its buffers go back to the pool first
+        tokens = Tokens(run, run.begin(new), ids)
+        if not is_steady or any(layer.shape[0] < run.cache.capacity for layer in run.cache.layers):
+            return forward(tokens)  # this pass enlarges the cache, or is unlikely to come again
+        with run.backend.capture() as graph:
+            hidden = forward(tokens)
+        self.replays = graph is not None and graph.is_valid()
+        if graph and self.replays:
+            self._captured = _Step(
+                graph, key, tokens.limit, tokens.indices.values, tokens.layout, run.indices, hidden.data
+            )
+        return hidden
 
-    def step(self, ids: Integers, forward: Callable[[Tokens], Tensor]) -> Tensor:
-        """`forward` on one new token a sequence. The next step may overwrite the result."""
-        precision, count = self.backend.precision, len(ids)
-        steady, self._counts[precision] = self._counts.get(precision, count) == count, count
-        if steady and (result := self._repeated(ids)):
-            return result
-        self._recorded.pop(precision, None)
-        tokens = self.packed_tokens(ids, np.ones(count, np.int64))
-        if self._moving:
-            self._recorded.clear()
-        if self.record_launches is None or self._moving or not steady:
-            return forward(tokens)
-        with self.record_launches() as recording:
-            result = forward(tokens)
-        limits = tokens.limit, tokens.layout.limit
-        cache = self._new_rows, self._key_rows, self._spans.bounds
-        self._recorded[precision] = _Pass(
-            recording, limits, tokens.indices.values, tokens.layout, cache, self._memory_spans, result.data
-        )
-        return result
+    def _replay(self, step: _Step, new: Appended, ids: Integers) -> Tensor:
+        update, indices, cache = step.graph.update, step.indices, self._run.cache
+        update(step.ids, ids)
+        update(step.layout.positions.values, new.past)
+        update(indices.slots, new.slots)
+        update(indices.block_table, cache.block_table[new.sequences].ravel())
+        starts = np.arange(len(ids)) * cache.block_table.shape[1]
+        update(indices.spans.bounds, np.array([starts, new.past + 1]).T)
+        for spans, memory in zip(indices.memory_spans, cache.memories, strict=True):
+            update(spans.bounds, memory.bounds[new.sequences])
+        step.graph.replay()
+        return Tensor(self._run, step.layout, step.hidden)
 
-    def _repeated(self, ids: Integers) -> Tensor | None:
-        """The recorded scratch memory is enough: a sequence continues a recorded one, and has its memory.
 
-        The weights have just flushed the processor's cache, so each different NumPy call costs dearly.
-        """
-        last, past = self._recorded.get(self.backend.precision), self._lengths
-        if last is None or past is None or not last.recording.is_current():
-            return None
-        new_rows, key_rows, spans = last.cache_indices
-        (count, room), listed = self._histories.shape, ids.tolist()
-        if not (
-            len(listed) == count == len(new_rows)
-            and len(key_rows) == count * room
-            and self._logged + count <= self._capacity
-            and 0 <= min(listed) <= max(listed) < last.limits[0]
-            and max(past.tolist()) < min(room, last.limits[1])
-        ):
-            return None
-        rows = np.arange(count)
-        last.ids[:], last.layout.positions.values[:] = ids, past
-        new_rows[:] = self._histories[rows, past] = rows + self._logged
-        key_rows[:] = self._histories.ravel()
-        spans[:, 1] = self._lengths = past + 1
-        for memory, own in last.memories.items():
-            own.bounds[:] = memory.spans.bounds[self._origins]
-        self._logged += count
-        last.recording.repeat()
-        return Tensor(self, last.layout, last.result)
+def _fits(step: _Step, new: Appended, ids: Integers) -> bool:
+    """The checks that the ops made. If one fails, a pass in Python gives its message."""
+    listed = ids.tolist()
+    return bool(
+        0 <= min(listed) <= max(listed) < step.vocab_size and max(new.past.tolist()) < step.layout.limit
+    )
+
+
+class _Scoring(NamedTuple):
+    graph: Graph | None
+    key: tuple[int, ...]
+    hidden: Buffer
+    ids: Buffer
+    log_probs: Buffer
+
+
+class ReplayedScoring:
+    """From hidden rows to the likeliest next tokens. A replayed step leaves its rows in the same buffer."""
+
+    def __init__(self, logits: Callable[[Tensor], Tensor]) -> None:
+        self._logits = logits
+        self._last: _Scoring | None = None
+
+    def __call__(self, hidden: Tensor, count: int) -> Candidates:
+        if count > _MOST_ON_DEVICE:
+            return best_candidates(self._logits(hidden).numpy(), count)
+        backend, last, key = hidden.run.backend, self._last, (count, Parameter.changes)
+        if last and last.hidden is hidden.data and last.key == key and last.graph and last.graph.is_valid():
+            last.graph.replay()
+        else:
+            self._last = last = None  # its logits go back to the pool first
+            ids, log_probs = (
+                backend.empty((hidden.layout.tokens, count), kind) for kind in (np.int32, np.float32)
+            )
+            with backend.capture() as graph:
+                backend.best_candidates(self._logits(hidden).data, ids, log_probs)
+            self._last = last = _Scoring(graph, key, hidden.data, ids, log_probs)
+        return Candidates(backend.download(last.ids), backend.download(last.log_probs))

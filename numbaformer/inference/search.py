@@ -13,6 +13,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from numbaformer.errors import InputError
+from numbaformer.inference.sampling import draw_sorted, draw_unsorted
+from numbaformer.inference.strategy import GREEDY, Strategy
 
 Tokens: TypeAlias = Sequence[int] | NDArray[np.integer[Any]]
 Integers: TypeAlias = NDArray[np.int64]
@@ -20,9 +22,7 @@ Totals: TypeAlias = NDArray[np.float64]  # of log-probabilities
 
 End: TypeAlias = int | Sequence[int] | None  # the token, or any of the tokens, that ends a text
 
-MOST_BEAMS = 1000
 _NOT_NUMBERS = "the model's scores are not numbers: its weights are damaged or have diverged"
-_SORTED = 512  # candidates for a sample: this few are sorted, and more are first narrowed down
 
 
 class Candidates(NamedTuple):
@@ -33,7 +33,7 @@ class Candidates(NamedTuple):
 
 
 class Rows(Protocol):
-    """Sequences that are being written, with their key-value cache."""
+    """Sequences that are being written, with their KV cache."""
 
     def candidates(self, count: int) -> Candidates:
         """The `count` likeliest next tokens of each row. `count` is at most the vocabulary's size."""
@@ -60,10 +60,10 @@ class Engine(Protocol):
         """How many positions there are."""
 
     def start(
-        self, prefixes: Sequence[Tokens], sources: Sequence[Tokens] | None, steps: int, beams: int = 1
+        self, prefixes: Sequence[Tokens], sources: Sequence[Tokens] | None, steps: int, strategy: Strategy
     ) -> Rows:
         """One row for each prefix, none of them empty. `advance` will be called fewer than `steps` times,
-        with at most `beams` rows for each.
+        as the strategy says.
 
         For a translator each prefix is the start token, and `sources` goes to the encoder.
         For a language model each prefix is a prompt, and `sources` is None.
@@ -88,55 +88,6 @@ class Hypothesis(NamedTuple):
     ended: bool  # False if the limit cut it short
 
 
-@dataclass(frozen=True)
-class Strategy:
-    """How the next token is chosen: greedily by default, by sampling when `temperature` is above 0.
-
-    With several `beams`, the winner has the highest `log_prob / length ** length_penalty`, where the
-    length counts the new tokens and the end token. Sampling divides the logits by `temperature`, keeps
-    the `top_k` likeliest tokens, and of those the fewest whose probability reaches `top_p`. Before that, the
-    logit of a token that the text already has is divided by `repetition_penalty`, or multiplied if negative.
-    """
-
-    beams: int = 1
-    length_penalty: float = 1.0
-    temperature: float = 0.0
-    top_k: int | None = None
-    top_p: float = 1.0
-    min_new_tokens: int = 0
-    seed: int = 0
-    repetition_penalty: float = 1.0
-
-    def __post_init__(self) -> None:
-        rules = {
-            "beams": (
-                _is_whole(self.beams, 1) and self.beams <= MOST_BEAMS,
-                f"a whole number from 1 to {MOST_BEAMS:,}",
-            ),
-            "length_penalty": (math.isfinite(self.length_penalty), "a finite number"),
-            "temperature": (0 <= self.temperature < math.inf, "0 or more"),
-            "top_k": (self.top_k is None or _is_whole(self.top_k, 1), "a whole number of at least 1"),
-            "top_p": (0 < self.top_p <= 1, "above 0 and at most 1"),
-            "min_new_tokens": (_is_whole(self.min_new_tokens, 0), "a whole number, 0 or more"),
-            "seed": (_is_whole(self.seed, 0), "a whole number, 0 or more"),
-            "repetition_penalty": (0 < self.repetition_penalty < math.inf, "a number above 0"),
-        }
-        for name, (holds, wanted) in rules.items():
-            if not holds:
-                raise InputError(f"{name} must be {wanted}, not {getattr(self, name)!r}")
-            if isinstance(value := getattr(self, name), np.generic):  # a GPU's launch takes only Python's own
-                object.__setattr__(self, name, value.item())
-        if self.temperature > 0 and self.beams > 1:
-            raise InputError("beam search does not sample: give beams or a temperature, not both")
-        if self.temperature == 0 and (self.top_k is not None or self.top_p < 1):
-            raise InputError("top_k and top_p apply to sampling: give a temperature above 0 as well")
-
-    def checked_limit(self, max_new_tokens: int | None) -> int | None:
-        if max_new_tokens is not None and not _is_whole(max_new_tokens, max(1, self.min_new_tokens)):
-            raise InputError(f"max_new_tokens must be at least 1 and min_new_tokens, not {max_new_tokens}")
-        return None if max_new_tokens is None else int(max_new_tokens)
-
-
 def generate(
     engine: Engine,
     prefixes: Sequence[Tokens],
@@ -144,14 +95,13 @@ def generate(
     *,
     limits: int | Sequence[int],
     end: End,
-    strategy: Strategy | None = None,
+    strategy: Strategy = GREEDY,
     keys: Sequence[int] | None = None,
 ) -> list[Hypothesis]:
     """Continue each prefix until the token `end`, or for at most its limit of tokens, `end` included.
 
     When sampling, a sequence's random numbers come from the seed and its key, by default its index.
     """
-    strategy = strategy or Strategy()
     count = len(prefixes)
     for name, values in (("sources", sources), ("keys", keys), ("limits", limits)):
         if values is not None and not isinstance(values, int | np.integer) and len(values) != count:
@@ -187,9 +137,9 @@ def _begin(
         raise InputError(f"the limit on new tokens must be at least 1, not {each_limit.min()}")
     if any(len(prefix) == 0 for prefix in prefixes):
         raise InputError("a prompt needs at least one token")
-    rows = engine.start(prefixes, sources, int(each_limit.max()), strategy.beams)
+    rows = engine.start(prefixes, sources, int(each_limit.max()), strategy)
     if sources is None and max(map(len, prefixes)) + each_limit.max() > engine.max_length:
-        rows = _Sliding(engine, rows, [list(prefix) for prefix in prefixes])
+        rows = _Sliding(engine, strategy, rows, [list(prefix) for prefix in prefixes])
     if strategy.repetition_penalty != 1:
         seen = np.zeros((len(prefixes), engine.vocab_size), bool)
         for own, prefix in zip(seen, prefixes, strict=True):
@@ -236,6 +186,7 @@ class _Sliding:
     """A language model's rows past its context: one that outgrows it goes on from its newer half."""
 
     engine: Engine
+    strategy: Strategy
     rows: Rows
     contexts: list[list[int]]
 
@@ -250,7 +201,9 @@ class _Sliding:
         grown = [[*self.contexts[row], token] for row, token in zip(parents, tokens.tolist(), strict=True)]
         self.contexts = [ids if len(ids) <= limit else ids[-max(1, limit // 2) :] for ids in grown]
         if max(map(len, grown)) > limit:
-            self.rows = self.engine.start(self.contexts, None, limit)
+            self.rows = self.engine.start(
+                self.contexts, None, limit, Strategy(speculate=self.strategy.may_speculate)
+            )
         else:
             self.rows.advance(parents, tokens)
 
@@ -317,7 +270,7 @@ class _Search:
             else:
                 ids, ranked = self.candidates(strategy.top_k or 1, length)
                 chosen = (
-                    (np.arange(len(owners)), _draw(ranked, strategy, uniform))
+                    (np.arange(len(owners)), draw_sorted(ranked, strategy, uniform))
                     if sampling
                     else (slice(None), 0)
                 )
@@ -339,7 +292,7 @@ class _Search:
             log_total = math.log(np.exp(logits).sum())
             if length <= self.strategy.min_new_tokens:
                 logits[self.ends[self.ends < len(logits)]] = -np.inf
-            tokens[row] = _draw_unsorted(logits, self.strategy, uniform[row])
+            tokens[row] = draw_unsorted(logits, self.strategy, uniform[row])
             log_probs[row] = logits[tokens[row]] - log_total
         return tokens, log_probs
 
@@ -395,44 +348,3 @@ class _Search:
     def hypothesis(self, tokens: list[int], total: float) -> Hypothesis:
         ended = tokens[-1] in self.ends
         return Hypothesis(tokens[:-1] if ended else tokens, float(total), ended)
-
-
-def _draw(log_probs: NDArray[np.float64], strategy: Strategy, uniform: NDArray[np.float64]) -> Integers:
-    """A column of each row, whose candidates are sorted, by inverting the cumulative distribution."""
-    cumulative = np.exp((log_probs - log_probs[:, :1]) / strategy.temperature).cumsum(axis=1)
-    last = (cumulative < strategy.top_p * cumulative[:, -1:]).sum(axis=1, keepdims=True)
-    mass = np.take_along_axis(cumulative, last, axis=1)
-    choices: Integers = (cumulative < uniform[:, None] * mass).sum(axis=1)
-    return choices
-
-
-def _draw_unsorted(logits: NDArray[np.float32], strategy: Strategy, uniform: float) -> int:
-    """The token that `_draw` would give, found as quickselect finds a median."""
-    weights = logits - logits.max()
-    np.exp(np.multiply(weights, 1 / max(strategy.temperature, 1e-30), out=weights), out=weights)
-
-    def reaching(mass: float) -> tuple[int, float]:
-        """The first token, likeliest first, with which the weights add up to `mass`; and their sum."""
-        ids, own, before = None, weights, 0.0
-        while len(own) > _SORTED:
-            highest, lowest = own.max(), own.min()
-            is_likelier = own > max(highest / 256, np.sqrt(highest) * np.sqrt(lowest))
-            places = np.flatnonzero(is_likelier)
-            if len(places) in (0, len(own)):  # they are all equal
-                break
-            if (reached := before + own[places].sum(dtype=np.float64)) < mass and own[~is_likelier].any():
-                places, before = np.flatnonzero(~is_likelier), reached
-            ids, own = places if ids is None else ids[places], own[places]
-        ids = np.arange(len(own)) if ids is None else ids
-        ids = ids[np.argsort(-logits[ids], kind="stable")]
-        sums = before + weights[ids].cumsum(dtype=np.float64)
-        place = min(np.searchsorted(sums, mass), np.searchsorted(sums, sums[-1]))
-        return int(ids[place]), float(sums[place])
-
-    total = float(weights.sum())
-    kept = total if strategy.top_p == 1 else reaching(strategy.top_p * total)[1]
-    return reaching(uniform * kept)[0]
-
-
-def _is_whole(value: object, least: int) -> bool:
-    return isinstance(value, int | np.integer) and int(value) >= least

@@ -5,6 +5,7 @@ An output never overlaps an input. Gradients of weights are added to; every othe
 """
 
 from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
 from typing import Any, NamedTuple, Protocol, TypeAlias
 
 import numpy as np
@@ -66,6 +67,11 @@ class Columns(NamedTuple):
     start: int
     width: int
 
+    @classmethod
+    def of(cls, buffer: Buffer) -> "Columns":
+        """All of them."""
+        return cls(buffer, 0, buffer.shape[1])
+
 
 class Spans(NamedTuple):
     """Where each sequence lies among a buffer's rows."""
@@ -104,17 +110,14 @@ class Attention(NamedTuple):
     bias: Buffer | None = None  # float32, flat
     bias_strides: tuple[int, int, int, int] = (0, 0, 0, 0)  # elements per sequence, head, query and key
     dropout: Dropout | None = None  # on the attention weights, keyed by the query
-    key_rows: Buffer | None = None  # int32; if present, the key spans count in this list of the keys' rows
+    key_rows: Buffer | None = None  # int32: a KV cache's block table, flat. The key spans then count in it
 
 
 def with_keys_gathered(backend: "Backend", problem: Attention) -> Attention:
     """The same problem with no `key_rows`, for a kernel that reads each sequence's keys as one block."""
     if problem.key_rows is None:
         return problem
-    copies = [
-        Columns(backend.empty((problem.key_rows.shape[0], problem.keys.width)), 0, problem.keys.width)
-        for _ in "kv"
-    ]
+    copies = [Columns.of(backend.empty((problem.key_rows.shape[0], problem.keys.width))) for _ in "kv"]
     for source, target in zip((problem.keys, problem.values), copies, strict=True):
         backend.copy_rows(source, problem.key_rows, target, None)
     return problem._replace(keys=copies[0], values=copies[1], key_rows=None)
@@ -164,13 +167,27 @@ class AdamWStep(NamedTuple):
     clip_norm: float  # g = gradient · min(1, clip_norm / (norm + 1e-6)); may be inf
 
 
-class Recording(Protocol):
-    """Launches that can be replayed, on whatever their buffers then hold."""
+class Graph(Protocol):
+    """Captured launches, which can be replayed on whatever their buffers then hold."""
 
-    def is_current(self) -> bool:
+    def is_valid(self) -> bool:
         """False if they must be made afresh."""
 
-    def repeat(self) -> None: ...
+    def update(self, staged: Buffer, values: NDArray[Any]) -> None:
+        """Overwrite a buffer that was staged before the capture."""
+
+    def replay(self) -> None: ...
+
+
+LaunchListener: TypeAlias = Callable[[int, float, Callable[[], float]], None]
+"""Is told a launch's tasks, its seconds, and how to count its floating-point operations."""
+
+
+class Profiler(Protocol):
+    listeners: list[LaunchListener]
+
+    def peak(self) -> float:
+        """Measure the most floating-point operations a second that the device can do in this precision."""
 
 
 class Backend(Protocol):
@@ -185,6 +202,16 @@ class Backend(Protocol):
     def for_encoders(self) -> "Backend":
         """Kernels for an encoder's inference. Its outliers are mild, so int8 may share scales more widely."""
 
+    @property
+    def profiler(self) -> Profiler | None:
+        """None if launches cannot be timed."""
+
+    def capture(self) -> AbstractContextManager[Graph | None]:
+        """The block's launches as a graph, or None if this back end has none.
+
+        `upload`, `stage`, `download` and `write` cancel it, since a replay would skip the host's part.
+        """
+
     def for_each_batch(self, work: Callable[[Any], None], batches: Sequence[Any]) -> None:
         """Call `work` on every batch, in any order, and on several threads if that is quicker."""
 
@@ -194,8 +221,8 @@ class Backend(Protocol):
     def upload(self, array: NDArray[np.floating[Any]]) -> Buffer:
         """A copy of a matrix of any strides, as activations."""
 
-    def stage(self, array: NDArray[np.int32] | NDArray[np.float32]) -> Buffer:
-        """A read-only copy in the same type. Whatever is staged between two kernels travels together."""
+    def stage(self, array: NDArray[Any]) -> Buffer:
+        """A read-only copy of int32 or float32. Whatever is staged between two kernels travels together."""
 
     def download(self, buffer: Buffer) -> NDArray[Any]:
         """A new float32 or int32 array that the caller owns. It waits for the device."""

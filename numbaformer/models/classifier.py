@@ -24,17 +24,20 @@ class Classifier(Encoder):
         self.pooler = nn.Linear(config.width, config.width, rng) if config.pooler else None
         self.head = nn.Linear(config.width, len(labels), rng)
 
-    def summarise(self, tokens: Tokens) -> Tensor:
-        """`[sequences, width]`."""
+    def summarise(self, hidden: Tensor) -> Tensor:
+        """`[tokens, width]` to `[sequences, width]`."""
         config = self.config
-        x = ops.pool(self.encode(tokens), config.pooling)
+        x = ops.pool(hidden, config.pooling)
         if self.pooler and config.pooler:
             x = ops.activate(self.pooler(ops.dropout(x, config.pooler_dropout)), config.pooler)
         return ops.dropout(x, config.classifier_dropout)
 
+    def logits(self, hidden: Tensor) -> Tensor:
+        """`[sequences, labels]`."""
+        return self.head(self.summarise(hidden))
+
     def __call__(self, tokens: Tokens) -> Tensor:
-        """Logits: `[sequences, labels]`."""
-        return self.head(self.summarise(tokens))
+        return self.logits(self.encode(tokens))
 
     def loss(
         self,
@@ -48,7 +51,7 @@ class Classifier(Encoder):
         check_paired(inputs, targets)
         labels, head = Tokens(run, tokens.layout.pooled, pack([targets], "[targets]")[0]), self.head
         return ops.cross_entropy(
-            self.summarise(tokens),
+            self.summarise(self.encode(tokens)),
             head.weight,
             head.bias,
             labels,

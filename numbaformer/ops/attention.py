@@ -86,7 +86,7 @@ def cross_attention(
         return projected
 
     if isinstance(run, Decoding):
-        pairs, key_spans = run.recall(project, pair_width, layout, memory.layout)
+        pairs, key_spans = run.recall(project, layout, memory.layout)
     elif len(memory.layout) != len(layout):
         raise InputError(f"{len(layout)} sequences cannot attend to a memory of {len(memory.layout)}")
     else:
@@ -109,7 +109,7 @@ def cross_attention(
         query_gradient.add(backend, dqueries)
         projection_backward(backend, dpairs, source, weight, bias, memory_gradient)
 
-    return run.record(Tensor(run, layout, out), backward)
+    return run.record(Tensor(run, layout, out), backward, weight, bias)
 
 
 def mask_rule(causal: bool, window: int | None) -> tuple[int, int]:

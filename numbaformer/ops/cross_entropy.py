@@ -37,6 +37,7 @@ def cross_entropy(
     targets.check_below(classes, "target", "the model's outputs")
     if not 0 <= label_smoothing < 1:
         raise InputError(f"label_smoothing must be at least 0 and below 1, not {label_smoothing}")
+    x.run.watch(weight, bias)
     scale = 1 / max(1, x.layout.tokens if total is None else total)
     if class_weights is None:
         return _CrossEntropy(x, weight, bias, label_smoothing, [_Share(None, targets.indices.values, scale)])

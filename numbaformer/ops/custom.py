@@ -1,5 +1,6 @@
 """Users' own ops, written in NumPy or Numba."""
 
+import threading
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -13,6 +14,8 @@ from numbaformer.core.tensor import Gradient, Tensor
 from numbaformer.errors import InputError
 from numbaformer.kernels.protocol import Buffer
 from numbaformer.ops.common import check_beside
+
+_ONE_AT_A_TIME = threading.RLock()  # batches may run on several threads, and users' functions may keep state
 
 
 @dataclass(frozen=True)
@@ -61,14 +64,14 @@ def custom(x: Tensor, definition: CustomOp, *others: Any) -> Tensor:
             run.check(operand, f"a parameter of {definition.name}", operand.shape)
             sinks.append((operand, operand.shape))
         arrays.append(operand.numpy() if isinstance(operand, Tensor | Parameter) else operand)
+    parameters = [operand for operand in operands if isinstance(operand, Parameter)]
     tensors = [i for i, operand in enumerate(operands) if isinstance(operand, Tensor)]
 
     def forward(rows: Sequence[Any]) -> NDArray[np.float32]:
         """With these in place of the tensors' arrays."""
         given = dict(zip(tensors, rows, strict=True))
-        out = np.asarray(
-            definition.forward(*(given.get(i, each) for i, each in enumerate(arrays))), np.float32
-        )
+        with _ONE_AT_A_TIME:
+            out = np.asarray(definition.forward(*(given.get(i, x) for i, x in enumerate(arrays))), np.float32)
         if out.ndim != 2 or len(out) != len(rows[0]) or not out.shape[1]:
             raise InputError(f"{definition.name} returned shape {out.shape}, not [{len(rows[0])}, width]")
         return out
@@ -92,4 +95,4 @@ def custom(x: Tensor, definition: CustomOp, *others: Any) -> Tensor:
             elif sink.grad is not None:
                 backend.write(sink.grad, sink.gradient() + part)
 
-    return run.record(Tensor(run, x.layout, backend.upload(out)), backward)
+    return run.record(Tensor(run, x.layout, backend.upload(out)), backward, *parameters)

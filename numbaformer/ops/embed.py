@@ -37,7 +37,7 @@ def embed(
         if positions is not None and positions.grad is not None:
             backend.embed_backward(dy, layout.positions, 1.0, positions)
 
-    return run.record(Tensor(run, layout, out), backward)
+    return run.record(Tensor(run, layout, out), backward, table, positions)
 
 
 @op

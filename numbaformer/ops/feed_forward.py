@@ -48,4 +48,4 @@ def feed_forward(
         backend.linear_input_gradient(dy, w2, dhidden, Epilogue(code, slope_at=slope_at))
         projection_backward(backend, dhidden, inputs, w1, b1, x_gradient)
 
-    return x.run.record(Tensor(x.run, x.layout, out), backward)
+    return x.run.record(Tensor(x.run, x.layout, out), backward, w1, b1, w2, b2)

@@ -37,4 +37,4 @@ def _normalise(x: Tensor, weight: Parameter, bias: Parameter | None, eps: float)
         backend.layer_norm_backward(dy, inputs, weight, bias, statistics, dx, x_gradient.value)
         x_gradient.value = dx
 
-    return x.run.record(Tensor(x.run, x.layout, out), backward)
+    return x.run.record(Tensor(x.run, x.layout, out), backward, weight, bias)

@@ -28,4 +28,4 @@ def linear(
         dy = closing_backward(backend, dy, drop, residual_gradient)
         projection_backward(backend, dy, inputs, weight, bias, x_gradient)
 
-    return x.run.record(Tensor(x.run, x.layout, out), backward)
+    return x.run.record(Tensor(x.run, x.layout, out), backward, weight, bias)

@@ -1,6 +1,7 @@
 """Recurrence: a simple RNN or an LSTM, which carries a state along each sequence."""
 
 from collections.abc import Sequence
+from itertools import chain
 from typing import NamedTuple
 
 from numbaformer.core.decoding import Decoding
@@ -62,7 +63,7 @@ def recur(x: Tensor, directions: Sequence[RecurrentWeights], *, cell: str = "lst
             backend.linear_weight_gradient(dz, previous, weights.state, None)
             projection_backward(backend, dz, inputs, weights.input, weights.bias, x_gradient)
 
-    return run.record(Tensor(run, layout, out), backward)
+    return run.record(Tensor(run, layout, out), backward, *chain(*directions))
 
 
 def _check(x: Tensor, directions: Sequence[RecurrentWeights], gates: int) -> int:

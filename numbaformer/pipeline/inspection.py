@@ -180,7 +180,7 @@ def _write(task: Task, engine: NativeEngine, source: list[int], target: str | No
         _check_length(task, len(ids) + 1, "target")
         return [start, *ids, end]
     limit = min(task.max_length, rule.length_ratio * len(source) + rule.spare_tokens) if rule else 1
-    [found] = search.generate(engine, [[start]], [source], limits=limit, end=end, strategy=search.Strategy())
+    [found] = search.generate(engine, [[start]], [source], limits=limit, end=end)
     return [start, *found.tokens, *[end] * found.ended]
 
 

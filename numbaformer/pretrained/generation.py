@@ -6,7 +6,7 @@ from typing import Any
 
 from numbaformer.errors import InputError
 from numbaformer.files import read_json
-from numbaformer.inference.search import Strategy
+from numbaformer.inference.strategy import Strategy
 from numbaformer.pretrained.family import Options
 
 # Settings that we do not have, and the values with which they change nothing.

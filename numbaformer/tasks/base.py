@@ -34,8 +34,8 @@ class Engine(search.Engine, Protocol):
     def rows_at_once(self) -> int:
         """How many short sequences it should decode together, counting each beam."""
 
-    def each(self, work: Callable[[Any], None], batches: Sequence[Any]) -> None:
-        """Call `work` on every batch, in any order, and perhaps on several threads at once."""
+    def for_each_batch(self, work: Callable[[search.Engine, Any], None], batches: Sequence[Any]) -> None:
+        """Call `work` with an engine and each batch, in any order, and perhaps on several threads at once."""
 
     def logits(self, sequences: Sequences, chosen: NDArray[np.bool_] | None = None) -> NDArray[np.float32]:
         """A classifier's row for each sequence, or a row for each `chosen` token of the whole batch."""
@@ -145,13 +145,6 @@ def in_batches(
     """Sequences of like lengths, with their indices."""
     for batch in batch_by_length([len(ids) for ids in sequences], tokens=tokens):
         yield batch.tolist(), [sequences[i] for i in batch]
-
-
-def for_batches(
-    engine: Engine, sequences: Sequence[Any], work: Callable[[list[int], list[Any]], None]
-) -> None:
-    """`work` on each of `in_batches`, as `Engine.each` calls it."""
-    engine.each(lambda batch: work(*batch), list(in_batches(sequences)))
 
 
 def log_softmax(logits: NDArray[np.float32]) -> NDArray[np.float32]:

@@ -20,7 +20,7 @@ from numbaformer.data.sources import Data, Reading
 from numbaformer.data.spool import Spool, in_blocks
 from numbaformer.errors import InputError
 from numbaformer.models import Classifier, Encoder
-from numbaformer.tasks.base import BaseModel, Engine, Plan, Prediction, Task, Text, for_batches, log_softmax
+from numbaformer.tasks.base import BaseModel, Engine, Plan, Prediction, Task, Text, in_batches, log_softmax
 from numbaformer.tasks.metrics import label_scores
 from numbaformer.tasks.planner import Planner
 from numbaformer.tasks.truncation import cut_to_fit, encode_rows, truncation
@@ -155,7 +155,7 @@ class Classify(Task):
     ) -> list[Prediction]:
         predictions: list[Prediction] = [{} for _ in range(len(sequences))]
 
-        def classify(rows: list[int], batch: list[Any]) -> None:
+        for rows, batch in in_batches(sequences):
             for i, probabilities in zip(rows, np.exp(log_softmax(engine.logits(batch))), strict=True):
                 best = probabilities.argmax()
                 predictions[i] = {"prediction": self.labels[best], "confidence": float(probabilities[best])}
@@ -163,8 +163,6 @@ class Classify(Task):
                     predictions[i]["probabilities"] = dict(
                         zip(self.labels, probabilities.tolist(), strict=True)
                     )
-
-        for_batches(engine, sequences, classify)
         return predictions
 
     def _fields(self, text: Text, line: int) -> tuple[str, ...]:

@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 from numbaformer.data.sources import Data, Reading
 from numbaformer.errors import InputError
 from numbaformer.ops.pool import Pooling
-from numbaformer.tasks.base import BaseModel, Engine, Task, for_batches
+from numbaformer.tasks.base import BaseModel, Engine, Task, in_batches
 from numbaformer.tasks.truncation import encode_rows
 from numbaformer.text.tokenizer import Tokenizer, normalizers
 from numbaformer.text.words import without_word_cuts
@@ -62,11 +62,9 @@ class Embed(Task):
     ) -> list[NDArray[np.float32]]:
         found: dict[int, NDArray[np.float32]] = {}
 
-        def embed(indices: list[int], batch: list[Any]) -> None:
+        for indices, batch in in_batches(encode_rows(self, [[text.strip()] for text in texts], lines)):
             each = np.split(engine.embeddings(batch), np.cumsum([len(ids) for ids in batch])[:-1])
             found.update(zip(indices, each if per_token else map(self.pooler.of, each), strict=True))
-
-        for_batches(engine, encode_rows(self, [[text.strip()] for text in texts], lines), embed)
         return [found[i] for i in range(len(texts))]
 
     @property

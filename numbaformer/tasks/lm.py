@@ -21,7 +21,8 @@ from numbaformer.data.report import LoadReport, list_lines
 from numbaformer.data.sources import Data, Reading
 from numbaformer.data.spool import Spool, in_blocks
 from numbaformer.errors import InputError
-from numbaformer.inference.search import Generation, Strategy, generate, stream
+from numbaformer.inference.search import Generation, generate, stream
+from numbaformer.inference.strategy import Strategy
 from numbaformer.models import LanguageModel
 from numbaformer.tasks.base import BaseModel, Engine, Plan, Prediction, Task, in_batches, log_softmax
 from numbaformer.tasks.planner import Planner
@@ -280,6 +281,7 @@ def _tokenise(planner: Planner, data: Data, valid: Data | None, writer: cache.Wr
     tokenizer = planner.tokenizer(lambda: (part.replace(_END, "\n") for part in _stretches(kept())), "stream")
     end = None
     if documents := sum(part.count(_END) for part in text):
+        tokenizer = tokenizer if earlier and earlier.ends else tokenizer.with_tokens("end")
         end = earlier.ends[0] if earlier and earlier.ends else tokenizer.end_id
         planner.notes.append(
             f"The text marks the end of {documents:,} documents, so the model learns to stop."

@@ -113,7 +113,10 @@ class FillMasks(Task):
                 valid,
                 "passages",
             )
-            task = cls(planner.tokenizer(lambda: parts["training"], "encoder"), planner.max_length)
+            task = cls(
+                planner.tokenizer(lambda: parts["training"], "encoder").with_tokens("mask"),
+                planner.max_length,
+            )
             for role, texts in parts.items():
                 task._write(texts.blocks(), writer, role, pairs and role == "training")
             planner.report(reports.values(), "lines")
@@ -121,10 +124,11 @@ class FillMasks(Task):
 
         tokenizer, arrays = planner.tokenised(data, valid, tokenise)
         task = cls(tokenizer, planner.max_length)
-        size = max(tokenizer.mask_id + 1, tokenizer.vocab_size)
         train = task._stored(arrays, "training", pairs)
         planner.choose_recipe(train, dropout=0.0)
-        model = MaskedLanguageModel(planner.config(size, decoder_layers=0, segments=2), settings.seed)
+        model = MaskedLanguageModel(
+            planner.config(tokenizer.vocab_size, decoder_layers=0, segments=2), settings.seed
+        )
         ids, answers = train._masked(0, np.random.default_rng(0))
         hidden = [shown(tokenizer, [answer]) if answer != IGNORE_INDEX else "" for answer in answers[:100]]
         examples = train, task._stored(arrays, "validation")

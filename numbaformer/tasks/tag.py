@@ -26,7 +26,7 @@ from numbaformer.data.tags import OUTSIDE, Mark, Scheme, Sentence, as_bio, entit
 from numbaformer.errors import InputError
 from numbaformer.models import Encoder, Tagger
 from numbaformer.models.encoder import IGNORE_INDEX
-from numbaformer.tasks.base import BaseModel, Engine, Plan, Prediction, Task, for_batches, log_softmax
+from numbaformer.tasks.base import BaseModel, Engine, Plan, Prediction, Task, in_batches, log_softmax
 from numbaformer.tasks.metrics import entity_scores
 from numbaformer.tasks.planner import Planner
 from numbaformer.tasks.truncation import report_unknown, room
@@ -184,7 +184,8 @@ class Tag(Task):
             sequences = [window.ids for window in windows]
             if lines:
                 report_unknown(self, sequences, [lines[window.text] for window in windows])
-            for_batches(engine, sequences, partial(tag, windows))
+            for rows, batch in in_batches(sequences):
+                tag(windows, rows, batch)
         return tagged
 
     def _write(self, sentences: Sequence[Sentence], writer: cache.Writer, role: str) -> None:

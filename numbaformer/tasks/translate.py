@@ -20,7 +20,9 @@ from numbaformer.data.report import LoadReport, list_lines
 from numbaformer.data.sources import Data, Reading
 from numbaformer.data.spool import Spool
 from numbaformer.errors import InputError
-from numbaformer.inference.search import Generation, Strategy, generate
+from numbaformer.inference import search
+from numbaformer.inference.search import Generation, generate
+from numbaformer.inference.strategy import Strategy
 from numbaformer.models import Seq2Seq
 from numbaformer.tasks.base import BaseModel, Engine, Plan, Prediction, Task
 from numbaformer.tasks.planner import Planner
@@ -128,7 +130,7 @@ class Translate(Task):
         translations, cut = [("", 0.0, 0)] * len(texts), set()
         start, end = tokenizer.start_id, tokenizer.end_id
 
-        def translate(batch: NDArray[np.int64]) -> None:
+        def translate(engine: search.Engine, batch: NDArray[np.int64]) -> None:
             rows = filled[batch].tolist()
             usual = [self.length_ratio * len(sources[i]) + _SPARE_TOKENS for i in rows]
             limits = [min(max_new_tokens or max(n, strategy.min_new_tokens), self.max_length) for n in usual]
@@ -144,7 +146,7 @@ class Translate(Task):
 
         lengths, at_once = [len(sources[i]) for i in filled], engine.rows_at_once // strategy.beams
         batches = batch_by_length(lengths, tokens=_SHORT * at_once, rows=at_once)
-        engine.each(translate, batches[::-1])  # the slowest first
+        engine.for_each_batch(translate, batches[::-1])  # the slowest first
         if cut:
             log.warning(
                 f"The translation of {list_lines(sorted(cut))} stopped at the limit (--max-new-tokens)."
@@ -187,7 +189,7 @@ def _tokenise(planner: Planner, data: Data, valid: Data | None, writer: cache.Wr
     parts = planner.split(read, data, valid, "pairs")
     tokenizer = planner.tokenizer(
         lambda: (text for pair in parts["training"] for text in pair[:2]), "sentences"
-    )
+    ).with_tokens("start", "end")
     every = max(1, len(parts["training"]) // _SAMPLED_SOURCES)
     sources = [source[:2000] for source, _, _ in islice(parts["training"], 0, None, every)]
     planner.learned["language"] = sentence_language(sources)

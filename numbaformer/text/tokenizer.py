@@ -26,6 +26,7 @@ log = logging.getLogger(__name__)
 
 _START_NAMES = (START, "[CLS]", "<bos>", "[BOS]", "<|begin_of_text|>", "<|endoftext|>")
 _END_NAMES = (END, "[SEP]", "<eos>", "[EOS]", "<|end_of_text|>", "<|endoftext|>")
+_ROLES = {"start": _START_NAMES, "end": _END_NAMES, "mask": (MASK, "<mask>")}
 _SMALLEST = 8
 _NEVER = -1000.0  # a Unigram score that loses to any other way of spelling the same text
 _CONTEXT = 8  # tokens; some decoders drop the space before a first word, and a character has up to 4 bytes
@@ -36,8 +37,7 @@ Template: TypeAlias = list[tuple[int | str, int]]  # a special token's id, or "A
 class Tokenizer:
     """A `tokenizer.json`. It composes accents, never pads or cuts, and keeps a literal `</s>` as text.
 
-    `start_id` and `end_id` frame what a translator writes, and `mask_id` hides a token from an encoder.
-    A file that lacks one of them is given it on first use.
+    `start_id` and `end_id` surround what a translator writes, and `mask_id` hides a token from an encoder.
     """
 
     def __init__(self, specification: dict[str, Any]) -> None:
@@ -89,15 +89,29 @@ class Tokenizer:
 
     @cached_property
     def start_id(self) -> int:
-        return self._find_or_add(_START_NAMES)
+        return self._id_of("start")
 
     @cached_property
     def end_id(self) -> int:
-        return self._find_or_add(_END_NAMES)
+        return self._id_of("end")
 
     @cached_property
     def mask_id(self) -> int:
-        return self._find_or_add((MASK, "<mask>"))
+        return self._id_of("mask")
+
+    def with_tokens(self, *roles: str) -> "Tokenizer":
+        """This one, or if it lacks any of these tokens (`start`, `end`, `mask`), a copy that has them."""
+        added, flags = (
+            list[dict[str, Any]](),
+            dict.fromkeys(("single_word", "lstrip", "rstrip", "normalized"), False),
+        )
+        for names in map(_ROLES.__getitem__, roles):
+            if all(self._library.token_to_id(name) is None for name in names):
+                added.append(
+                    {"id": self.vocab_size + len(added), "content": names[0], "special": True, **flags}
+                )
+        tokens = [*self.specification.get("added_tokens", []), *added]
+        return Tokenizer({**self.specification, "added_tokens": tokens}) if added else self
 
     @property
     def special_tokens(self) -> dict[str, int]:
@@ -192,15 +206,11 @@ class Tokenizer:
             self._options["encode_special_tokens"] = True
         self._vocab_size: int = max(self._library.get_vocab().values()) + 1
 
-    def _find_or_add(self, names: Sequence[str]) -> int:
-        for name in names:
+    def _id_of(self, role: str) -> int:
+        for name in _ROLES[role]:
             if (found := self._library.token_to_id(name)) is not None:
                 return int(found)
-        flags = dict.fromkeys(("single_word", "lstrip", "rstrip", "normalized"), False)
-        added = {"id": self.vocab_size, "content": names[0], "special": True, **flags}
-        self.specification["added_tokens"] = [*self.specification.get("added_tokens", []), added]
-        self._open()
-        return self._find_or_add(names)
+        raise InputError(f"the vocabulary has no {role} token, such as {_ROLES[role][0]}")
 
 
 def normalizers(specification: dict[str, Any]) -> list[dict[str, Any]]:

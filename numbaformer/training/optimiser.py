@@ -84,7 +84,7 @@ class AdamW:
         self._backend.adamw(self._values, self.gradients, self._moments, step, norm)
         self.pending_norm = Scalar(self._backend, [(norm, 1.0)])
         for parameter, _ in self._places.values():
-            parameter.version += 1
+            parameter.mark_changed()
 
     def attach(self, model: Module) -> None:
         """Gather the model's trainable parameters into the flat buffers, unless they are there already."""

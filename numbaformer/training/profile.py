@@ -2,8 +2,9 @@
 
 import time
 from collections import defaultdict
+from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import Any, Self
+from typing import Self
 
 from numbaformer.core import activity
 from numbaformer.errors import InputError
@@ -37,21 +38,21 @@ class Profile:
     """Times the CPU's kernels inside `with`, which may be entered again and again. `str` gives the table."""
 
     def __init__(self, device: str = "cpu", precision: str = "float32") -> None:
-        if device != "cpu":
+        if device != "cpu" or (profiler := get_backend(device, precision).profiler) is None:
             raise InputError(f"only the cpu can be profiled, not {device}; on a GPU, use Nsight Systems")
-        self._backend: Any = get_backend(device, precision)
+        self._profiler, self._precision = profiler, precision
         self.ops: dict[tuple[str, str], OpRecord] = defaultdict(OpRecord)  # by name and direction
 
     def __enter__(self) -> Self:
         self._current, self._since = self.ops["", ""], time.perf_counter()
         activity.listeners.append(self._switch)
-        self._backend.launch_listeners.append(self._launched)
+        self._profiler.listeners.append(self._launched)
         return self
 
     def __exit__(self, *_: object) -> None:
         self._current.seconds += time.perf_counter() - self._since
         activity.listeners.remove(self._switch)
-        self._backend.launch_listeners.remove(self._launched)
+        self._profiler.listeners.remove(self._launched)
 
     def _switch(self, op: str, direction: str) -> None:
         now = time.perf_counter()
@@ -59,14 +60,14 @@ class Profile:
         self._current, self._since = self.ops[op, direction], now
         self._current.calls += 1
 
-    def _launched(self, tasks: int, seconds: float, job: Any) -> None:
+    def _launched(self, tasks: int, seconds: float, flop: Callable[[], float]) -> None:
         start = time.perf_counter()
         self._current.launches.append((tasks, seconds))
-        self._current.flop += job.flop() if hasattr(job, "flop") else 0
+        self._current.flop += flop()
         self._since += time.perf_counter() - start  # counting is no part of the op
 
     def __str__(self) -> str:
-        records, peak = self.ops.values(), self._backend.peak()
+        records, peak = self.ops.values(), self._profiler.peak()
         total = sum(record.seconds for record in records)
         if not any(record.launches for record in records):
             return "No kernel ran while the profile was on."
@@ -86,7 +87,7 @@ class Profile:
                 *lines,
                 row("outside kernels", "", total - sum(record.kernel_seconds for record in records), 0),
                 row("total", "", total, sum(record.flop for record in records), "", f"{serial:.0%}"),
-                f"The measured peak in {self._backend.precision} is {peak / 1e9:,.0f} GFLOP/s.",
+                f"The measured peak in {self._precision} is {peak / 1e9:,.0f} GFLOP/s.",
             ]
         )
 

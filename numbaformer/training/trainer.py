@@ -8,12 +8,13 @@ import numpy as np
 from numpy.typing import NDArray
 
 from numbaformer.core.layout import Sequences
+from numbaformer.core.roles import Translates
 from numbaformer.core.run import Run, Training, trainable_precision
 from numbaformer.core.tensor import Loss
 from numbaformer.errors import InputError
 from numbaformer.kernels import get_backend
 from numbaformer.machine import check_fits
-from numbaformer.models import Model, Seq2Seq
+from numbaformer.models import Model
 from numbaformer.models.sizes import tape_bytes
 from numbaformer.training.optimiser import AdamW
 
@@ -102,7 +103,7 @@ class Trainer:
 
     def _check_size(self, inputs: Sequences, targets: Any) -> None:
         with suppress(TypeError):  # the model names what is wrong with a malformed batch
-            sides = (inputs, targets) if isinstance(self.model, Seq2Seq) else (inputs,)
+            sides = (inputs, targets) if isinstance(self.model, Translates) else (inputs,)
             tokens = min(sum(map(len, side)) for side in sides)
             advice = "give its rows to accumulate in smaller batches"
             check_fits(f"a batch of {tokens:,} tokens", tokens * self._tape_bytes, advice)

@@ -8,7 +8,8 @@ import numbaformer as nf
 from numbaformer.export import to_onnx
 from numbaformer.export.runner import open_engine
 from numbaformer.inference.engine import NativeEngine
-from numbaformer.inference.search import Strategy, generate
+from numbaformer.inference.search import generate
+from numbaformer.inference.strategy import Strategy
 from tests.export.conftest import PAIRS
 from tests.export.models import Graph, assert_close, shaken, small
 

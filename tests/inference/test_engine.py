@@ -10,7 +10,8 @@ import pytest
 
 import numbaformer as nf
 from numbaformer.inference.engine import NativeEngine
-from numbaformer.inference.search import Strategy, best_candidates, generate
+from numbaformer.inference.search import best_candidates, generate
+from numbaformer.inference.strategy import Strategy
 
 CONFIG = nf.Config(
     vocab_size=70, width=24, heads=3, ffn_width=40, encoder_layers=1, decoder_layers=2, tie_embeddings=False
@@ -26,7 +27,7 @@ class Uncached:
     def __init__(self, model):
         self.model = model
 
-    def start(self, prefixes, sources, steps, beams):
+    def start(self, prefixes, sources, steps, strategy):
         self.rows = [
             [prefix] if sources is None else [sources[i], prefix] for i, prefix in enumerate(prefixes)
         ]
@@ -62,7 +63,7 @@ def decoded(model, steps, afresh=False, **options):
     sources, kind = INPUTS if isinstance(model, nf.Seq2Seq) else None, type(model)
     rows, found = NativeEngine(model, **options).start(INPUTS, sources, 20), []
     with (
-        nf.Profile() if afresh else nullcontext(),  # a profile sees each op, so nothing is repeated
+        nf.Profile() if afresh else nullcontext(),  # a profile sees each op, so nothing is replayed
         patch.object(kind, "decode", autospec=True, side_effect=kind.decode) as decode,
     ):
         for step in range(steps):
@@ -80,16 +81,16 @@ def decoded(model, steps, afresh=False, **options):
         (nf.LanguageModel, {"positions": "rotary", "activation": "swiglu", "window": 5}, "int8"),
     ],
 )
-def test_repeated_passes_give_the_bits_of_fresh_ones_as_the_cache_grows(kind, shape, precision):
+def test_replayed_passes_give_the_bits_of_fresh_ones_as_the_cache_grows(kind, shape, precision):
     model = kind(replace(CONFIG, **shape))
-    (repeated, few), (fresh, every) = (
+    (replayed, few), (fresh, every) = (
         decoded(model, 80, each, precision=precision) for each in (False, True)
     )
-    assert repeated == fresh
+    assert replayed == fresh
     assert few < 15 < every == 80
 
 
-def test_beams_repeat_their_passes_as_they_move_and_finish():
+def test_beams_replay_their_passes_as_they_move_and_finish():
     model, limits = nf.Seq2Seq(CONFIG), [30, 12, 21]
     search = partial(
         generate, NativeEngine(model), [[1]] * 3, INPUTS, limits=limits, end=None, strategy=Strategy(beams=4)
@@ -101,7 +102,7 @@ def test_beams_repeat_their_passes_as_they_move_and_finish():
     assert decode.call_count == 2
 
 
-def test_a_repeated_pass_is_scored_again_without_python_until_the_count_changes():
+def test_a_replayed_pass_is_scored_again_without_python_until_the_count_changes():
     model = nf.LanguageModel(CONFIG)
     strategy = Strategy(min_new_tokens=10)  # until then, a second candidate stands in for the end
     search = partial(generate, NativeEngine(model), INPUTS, limits=20, end=69, strategy=strategy)
@@ -114,20 +115,23 @@ def test_a_repeated_pass_is_scored_again_without_python_until_the_count_changes(
     assert logits.call_count == 3
 
 
-def test_a_users_own_code_and_a_recurrence_run_at_every_pass():
+def test_a_users_own_block_is_replayed_unless_it_works_on_the_host():
     model = nf.LanguageModel(CONFIG)
-    model.decoder.blocks.append(lambda x: x)
-    assert decoded(model, 20)[1] == 20
-    assert (
-        decoded(nf.LanguageModel(nf.Config(vocab_size=70, width=8, ffn_width=8, recurrence="rnn")), 20)[1]
-        == 20
-    )
+    model.decoder.blocks.append(lambda x: nf.ops.add(x, x))
+    (replayed, few), (fresh, _) = decoded(model, 20), decoded(model, 20, afresh=True)
+    assert replayed == fresh
+    assert few < 6
+    for on_the_host in (nf.custom_op(np.tanh, None, per_token=True), lambda x: (x.numpy(), x)[1]):
+        model.decoder.blocks[-1] = on_the_host
+        assert decoded(model, 20)[1] == 20
+    recurrent = nf.LanguageModel(nf.Config(vocab_size=70, width=8, ffn_width=8, recurrence="rnn"))
+    assert decoded(recurrent, 20)[1] == 20
 
 
 @pytest.mark.parametrize(
     ("token", "message"), [(70, "token id 70"), (-1, "token id -1"), (3, "max_length is 6")]
 )
-def test_a_repeated_pass_checks_its_ids_and_positions(token, message):
+def test_a_replayed_pass_checks_its_ids_and_positions(token, message):
     rows = NativeEngine(nf.LanguageModel(replace(CONFIG, max_length=6))).start([[1]], None, 20)
     for _ in range(5 if token == 3 else 3):
         rows.advance(np.array([0]), np.array([3]))
@@ -141,7 +145,7 @@ def test_a_search_lets_go_of_its_cache_without_the_garbage_collector():
     try:
         for _ in range(3):
             rows.advance(np.array([0]), np.array([3]))
-        run = weakref.ref(rows.run)
+        run = weakref.ref(rows.decoder.run)
         del rows
         assert run() is None
     finally:
@@ -153,6 +157,7 @@ def test_many_rows_find_their_candidates_a_chunk_at_a_time(monkeypatch):
     whole = rows.candidates(3)
     monkeypatch.setattr("numbaformer.inference.rows._LOGITS_AT_ONCE", 1)
     monkeypatch.setattr("numbaformer.inference.rows._FEWEST_ROWS", 4)
+    rows = NativeEngine(nf.LanguageModel(CONFIG)).start([[i] for i in range(11)], None, 1)
     np.testing.assert_allclose(rows.candidates(3), whole, atol=1e-6)
 
 

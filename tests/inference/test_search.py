@@ -7,7 +7,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from numbaformer.errors import InputError
-from numbaformer.inference.search import Strategy, best_candidates, generate
+from numbaformer.inference.search import best_candidates, generate
+from numbaformer.inference.strategy import Strategy
 
 END = 0
 
@@ -28,7 +29,7 @@ class RandomModel:
     def log_probs(self, sequence):
         return self.logits(sequence) - np.log(np.exp(self.logits(sequence)).sum())
 
-    def start(self, prefixes, sources, steps, beams):
+    def start(self, prefixes, sources, steps, strategy):
         self.sequences = [list(prefix) for prefix in prefixes]
         return self
 

@@ -1,5 +1,4 @@
 from dataclasses import replace
-from unittest.mock import patch
 
 import numpy as np
 import pytest
@@ -7,9 +6,9 @@ import pytest
 import numbaformer as nf
 from numbaformer.inference import speculative
 from numbaformer.inference.engine import NativeEngine
-from numbaformer.inference.search import Strategy, generate, stream
+from numbaformer.inference.search import generate, stream
+from numbaformer.inference.strategy import Strategy
 from numbaformer.kernels import get_backend
-from numbaformer.kernels.cpu.runtime.launch import Recording
 
 CONFIG = nf.Config(
     vocab_size=70, width=48, heads=3, ffn_width=300, decoder_layers=2, tie_embeddings=False, max_length=400
@@ -18,26 +17,29 @@ PROMPT = [9, 8, 7]
 
 
 @pytest.fixture
-def passes(monkeypatch):
-    """Makes any model large enough to guess for. Lists the precision of each pass of a guessing search."""
-    seen, feed = [], speculative._Revising.feed
+def drafts(monkeypatch):
+    """Makes any model large enough to draft for. Lists the draft before each verification."""
+    seen, draft = [], speculative.Int8Drafter.draft
 
-    def noting(run, model, ids, precision):
-        seen.append(precision)
-        return feed(run, model, ids, precision)
+    def noting(*arguments):
+        seen.append(draft(*arguments))
+        return seen[-1]
 
-    monkeypatch.setattr(speculative, "_LEAST_BYTES", 0)
+    monkeypatch.setattr(speculative, "LEAST_WEIGHTS", 0)
     monkeypatch.setattr(type(get_backend("cpu")), "has_quick_int8", True)
-    monkeypatch.setattr(speculative._Revising, "feed", noting)
+    monkeypatch.setattr(speculative.Int8Drafter, "draft", noting)
     return seen
 
 
-def written(model, limit, prompt=PROMPT, end=None, precision="float32", **strategy):
-    """A search's result, having checked that it has the very bits of one that does not guess."""
-    options = {"limits": limit, "end": end, "strategy": Strategy(**strategy)}
-    with patch.object(speculative, "_LEAST_BYTES", np.inf):
-        expected = generate(NativeEngine(model, precision), [prompt], **options)
-    assert generate(NativeEngine(model, precision), [prompt], **options) == expected
+def written(model, limit, prompt=PROMPT, end=None, **strategy):
+    """A search's result, having checked that it has the very bits of one that does not speculate."""
+    expected, found = (
+        generate(
+            NativeEngine(model), [prompt], limits=limit, end=end, strategy=Strategy(speculate=on, **strategy)
+        )
+        for on in (False, True)
+    )
+    assert found == expected
     return expected[0].tokens
 
 
@@ -45,69 +47,58 @@ def written(model, limit, prompt=PROMPT, end=None, precision="float32", **strate
     "shape",
     [{}, {"norm": "post"}, {"positions": "rotary", "activation": "swiglu", "window": 5, "key_heads": 1}],
 )
-def test_guessing_changes_no_bit_and_saves_most_passes_as_the_cache_grows(shape, passes):
+def test_speculation_changes_no_bit_and_saves_most_passes_as_the_cache_grows(shape, drafts):
     written(nf.LanguageModel(replace(CONFIG, **shape)), 300)
-    assert 300 / 5 <= passes.count("float32") < 300 / 3
+    assert 300 / 5 <= len(drafts) < 300 / 3
 
 
 @pytest.mark.parametrize("limit", [1, 2, 5, 6, 7, 40])
 @pytest.mark.parametrize("prompt", [[4], PROMPT, list(range(11))])
-def test_guesses_stop_at_the_limit_and_at_the_end_of_the_context(limit, prompt, passes):
+def test_drafts_stop_at_the_limit_and_at_the_end_of_the_context(limit, prompt, drafts):
     assert len(written(nf.LanguageModel(replace(CONFIG, max_length=12)), limit, prompt)) == limit
-    assert bool(passes) == (limit > 1)
+    assert bool(drafts) == (limit > 1)
 
 
-def test_an_end_token_that_comes_too_early_is_passed_over(passes):
+def test_an_end_token_that_comes_too_early_is_passed_over(drafts):
     model = nf.LanguageModel(CONFIG)
     end = written(model, 9)[3]
     assert len(written(model, 60, end=end)) <= 3
     assert len(written(model, 60, end=end, min_new_tokens=12)) >= 12
 
 
-@pytest.mark.parametrize(("every", "gives_up"), [(1, True), (11, False)])
-def test_wrong_guesses_are_dropped_and_too_many_end_the_guessing(every, gives_up, passes, monkeypatch):
-    likeliest = speculative.Scorer.__call__
+@pytest.mark.parametrize(("every", "gives_up"), [(1, True), (3, False)])
+def test_wrong_drafts_are_dropped_and_too_many_end_the_drafting(every, gives_up, drafts, monkeypatch):
+    draft = speculative.Int8Drafter.draft
 
-    def mistaken(scorer, hidden, count):
-        found = likeliest(scorer, hidden, count)
-        wrong = hidden.run.backend.precision == "int8" and passes.count("int8") % every == 0
-        return found._replace(ids=(found.ids + wrong) % CONFIG.vocab_size)
+    def mistaken(*arguments):
+        return [(token + (len(drafts) % every == 0)) % CONFIG.vocab_size for token in draft(*arguments)]
 
-    monkeypatch.setattr(speculative.Scorer, "__call__", mistaken)
+    monkeypatch.setattr(speculative.Int8Drafter, "draft", mistaken)
     written(nf.LanguageModel(CONFIG), 100)
-    assert passes.count("int8") == 12 if gives_up else passes.count("int8") > 80
+    drafted = sum(map(len, drafts))
+    assert drafted == 12 if gives_up else drafted > 80
 
 
-def test_weights_that_are_packed_during_a_recorded_pass_are_not_packed_at_each_repeat(passes, monkeypatch):
-    jobs, repeat = set(), Recording.repeat
-
-    def noting(recording):
-        jobs.update(type(job).__name__ for _, job in recording.launches)
-        repeat(recording)
-
-    monkeypatch.setattr(Recording, "repeat", noting)
-    nf.generate(nf.LanguageModel(CONFIG), [PROMPT], max_new_tokens=20)
-    assert "Int8Job" in jobs
-    assert not {name for name in jobs if "Panels" in name}
-
-
-def test_sampling_does_not_guess(passes):
-    written(nf.LanguageModel(CONFIG), 20, temperature=1.0)
-    assert passes == ["float32"] * 19
-
-
-def test_a_stream_gives_the_same_tokens(passes):
+def test_a_stream_gives_the_same_tokens(drafts):
     model = nf.LanguageModel(CONFIG)
     assert list(stream(NativeEngine(model), PROMPT, limit=30, end=None, strategy=Strategy())) == written(
         model, 30
     )
 
 
-def test_batches_beams_int8_and_a_users_own_code_do_not_guess(passes):
+def test_a_users_own_block_is_drafted_for(drafts):
     model = nf.LanguageModel(CONFIG)
+    model.decoder.blocks.append(lambda x: nf.ops.add(x, x))
+    written(model, 30)
+    assert any(drafts)
+
+
+def test_batches_beams_sampling_int8_and_models_that_mix_tokens_otherwise_do_not_draft(drafts):
+    model = nf.LanguageModel(replace(CONFIG, max_length=8))
     nf.generate(model, [PROMPT, PROMPT], max_new_tokens=9)
-    nf.generate(model, [PROMPT], max_new_tokens=9, beams=2)
-    nf.generate(model, [PROMPT], max_new_tokens=9, precision="int8")
-    model.decoder.blocks.append(lambda x: x)
-    nf.generate(model, [PROMPT], max_new_tokens=9)
-    assert not passes
+    for options in ({"beams": 2}, {"temperature": 1.0}, {"precision": "int8"}, {"speculate": False}):
+        nf.generate(model, [PROMPT], max_new_tokens=9, **options)
+    model.decoder.blocks.append(nf.custom_op(lambda x: np.cumsum(x, 0), None))
+    written(model, 9)
+    written(nf.LanguageModel(replace(CONFIG, positions="none", recurrence="lstm")), 9)
+    assert not any(drafts)

@@ -74,7 +74,7 @@ def test_cached_decoding_in_pieces_and_reordered_equals_a_full_pass(config, sour
 
 def test_reordering_beams_copies_no_key(monkeypatch):
     model = nf.LanguageModel(nf.Config(vocab_size=9, width=8, heads=2, ffn_width=8, decoder_layers=1))
-    run, copied = nf.Decoding(reserve=64), []
+    run, copied = nf.Decoding(cache=nf.KVCache(reserve=64)), []
     model.decode(run.tokens([[1, 2, 3, 4], [5, 6]]))
     copy_rows = run.backend.copy_rows
     monkeypatch.setattr(run.backend, "copy_rows", lambda *a: (copied.append(len(a[0].buffer)), copy_rows(*a)))

@@ -123,7 +123,7 @@ def test_weights_that_do_not_fit_are_refused():
 @pytest.mark.parametrize(
     ("settings", "message"),
     [
-        ({"recurrence": "gru"}, "recurrence must be one of None, lstm, rnn"),
+        ({"recurrence": "gru"}, "recurrence must be one of lstm, rnn"),
         ({"recurrence": "lstm", "positions": "rotary"}, "takes no rotary positions"),
         ({"recurrence": "rnn", "window": 3}, "no self-attention"),
         ({"positions": "none"}, "a Transformer needs positions"),

@@ -1,4 +1,5 @@
 import json
+import unicodedata
 from collections import Counter
 from itertools import pairwise
 
@@ -27,7 +28,7 @@ def tokenizer(saved):
     return Tokenizer.load(saved)
 
 
-@settings(deadline=None)
+@settings(deadline=None, derandomize=True, database=None)
 @given(text=st.text())
 @example(text="你好，世界？")
 @example(text="  ▁ 🙂𠀀\t\n x ")
@@ -36,7 +37,7 @@ def test_any_text_survives_the_round_trip_with_one_end_token(tokenizer, text):
     ids = tokenizer.encode(text)
     assert ids.index(tokenizer.end_id) == len(ids) - 1
     assert tokenizer.start_id not in ids
-    assert tokenizer.decode([tokenizer.start_id, *ids]) == text
+    assert tokenizer.decode([tokenizer.start_id, *ids]) == unicodedata.normalize("NFC", text)
 
 
 def test_the_file_alone_gives_the_same_ids_and_text(saved, tokenizer):
@@ -87,6 +88,10 @@ def test_a_foreign_file_is_not_padded_or_cut_and_gains_start_and_end_tokens(tmp_
     (tmp_path / "foreign.json").write_text(json.dumps(specification), encoding="utf-8")
     Tokenizer.load(tmp_path / "foreign.json").save(tmp_path / "tokenizer.json")
     tokenizer = Tokenizer.load(tmp_path)
+    with pytest.raises(InputError, match="the vocabulary has no start token"):
+        _ = tokenizer.start_id
+    assert tokenizer.vocab_size == 6
+    tokenizer = tokenizer.with_tokens("start", "end")
     assert (tokenizer.start_id, tokenizer.end_id, tokenizer.vocab_size) == (6, 7, 8)
     assert tokenizer.encode("a b </s>") == [1, 2, 3, 4, 5]
     assert tokenizer.decode([6, 1, 2, 7]) == "a b"

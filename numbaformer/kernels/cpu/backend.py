@@ -24,7 +24,7 @@ from numbaformer.kernels.cpu.attention.backward import attention_backward
 from numbaformer.kernels.cpu.attention.decode import attend_once
 from numbaformer.kernels.cpu.attention.forward import attention
 from numbaformer.kernels.cpu.gemm import amx_int8, int8, linear, peak
-from numbaformer.kernels.cpu.runtime import inter_op, memory
+from numbaformer.kernels.cpu.runtime import graph, inter_op, memory
 from numbaformer.kernels.cpu.runtime.launch import THREADS
 from numbaformer.kernels.cpu.simd import amx
 from numbaformer.kernels.cpu.simd.target import HAS_INT8_DOT, HAS_INT8_PAIRS
@@ -35,8 +35,8 @@ class CpuBackend:
     device = "cpu"
     has_quick_int8 = HAS_INT8_DOT or HAS_INT8_PAIRS
     widest_group = INT8_GROUP  # of activations that share a scale in int8
-    launch_listeners = THREADS.listeners
-    record = staticmethod(THREADS.record)
+    listeners = THREADS.listeners
+    capture = staticmethod(graph.capture)
     for_each_batch = staticmethod(inter_op.for_each_batch)
 
     def __init__(self, precision: str) -> None:
@@ -58,30 +58,33 @@ class CpuBackend:
         backend.linear, backend.widest_group = amx_int8.linear, INT8_WIDE_GROUP
         return backend
 
+    @property
+    def profiler(self) -> "CpuBackend":
+        return self
+
     def peak(self) -> float:
-        """Measure the most floating-point operations a second that the threads can do in this precision."""
         return peak.measure_peak(self._gemm)
 
     empty = staticmethod(memory.empty)
     zeros = staticmethod(memory.aligned_zeros)
 
     def upload(self, array: NDArray[np.floating[Any]]) -> Buffer:
-        buffer = memory.empty(array.shape)
-        buffer[...] = array
+        self.write(buffer := memory.empty(array.shape), array)
         return buffer
 
     def stage(self, array: NDArray[np.int32] | NDArray[np.float32]) -> Buffer:
-        buffer = memory.empty(array.shape, array.dtype)
-        buffer[...] = array
+        self.write(buffer := memory.empty(array.shape, array.dtype), array)
         return buffer
 
     def download(self, buffer: Buffer) -> NDArray[Any]:
+        graph.cancel_capture()
         return np.array(buffer)
 
     def view(self, flat: Buffer, start: int, shape: tuple[int, ...]) -> Buffer:
         return flat[start : start + math.prod(shape)].reshape(shape)
 
-    def write(self, buffer: Buffer, array: NDArray[np.float32]) -> None:
+    def write(self, buffer: Buffer, array: NDArray[Any]) -> None:
+        graph.cancel_capture()
         buffer[...] = array
 
     def set_threads(self, count: int) -> None:

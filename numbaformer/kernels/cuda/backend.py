@@ -1,6 +1,7 @@
 """The back-end protocol, put together from the kernels' files."""
 
 from collections.abc import Callable, Sequence
+from contextlib import nullcontext
 from typing import Any
 
 import numpy as np
@@ -30,6 +31,8 @@ class CudaBackend(Gpu):
     device = "cuda"
     has_quick_int8 = False
     widest_group = INT8_GROUP
+    profiler = None
+    capture = staticmethod(nullcontext)
 
     @property
     def for_encoders(self) -> "CudaBackend":

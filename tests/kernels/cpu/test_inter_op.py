@@ -1,4 +1,4 @@
-"""Batches that run side by side."""
+"""Inter-op parallelism."""
 
 import threading
 
@@ -7,7 +7,8 @@ import pytest
 
 import numbaformer as nf
 from numbaformer.inference.engine import NativeEngine
-from numbaformer.inference.search import Strategy, generate
+from numbaformer.inference.search import generate
+from numbaformer.inference.strategy import Strategy
 from numbaformer.kernels.cpu.runtime.inter_op import for_each_batch
 from numbaformer.kernels.cpu.runtime.launch import THREADS
 
@@ -26,18 +27,18 @@ def test_searches_side_by_side_find_what_they_find_in_turn(precision, beams):
     batches = [[rng.integers(50, size=n) for n in rng.integers(1, 20, rows)] for rows in (9, 1, 30, 2, 5)]
     found, threads, both = {}, set(), threading.Barrier(2, timeout=60)
 
-    def search(sources):
+    def search(sources, engine=engine):
         return generate(
             engine, [[1]] * len(sources), sources, limits=12, end=2, strategy=Strategy(beams=beams)
         )
 
-    def work(index):
+    def work(engine, index):
         if index < 2:
             both.wait()
         threads.add(threading.get_ident())
-        found[index] = search(batches[index])
+        found[index] = search(batches[index], engine)
 
-    engine.each(work, range(len(batches)))  # first, so that the threads also race to pack the weights
+    engine.for_each_batch(work, range(len(batches)))  # first, so that the threads race to pack the weights
     assert found == dict(enumerate(map(search, batches)))
     assert len(threads) == 2
 
@@ -62,10 +63,16 @@ def test_an_error_reaches_the_caller_and_stops_the_other_batches():
     assert THREADS.size == 2
 
 
-def test_a_model_with_a_users_code_stays_on_the_calling_thread():
-    class Mine(nf.Seq2Seq):
-        pass
+def test_a_module_that_keeps_a_tensor_on_itself_is_not_shared_between_threads():
+    class Keeping(nf.Module):
+        def __call__(self, x):
+            self.kept = x
+            both.wait()
+            return nf.ops.add(x, self.kept)
 
-    threads = []
-    NativeEngine(Mine(CONFIG)).each(lambda _: threads.append(threading.get_ident()), range(4))
-    assert threads == [threading.get_ident()] * 4
+    model, both, found = nf.Seq2Seq(CONFIG), threading.Barrier(2, timeout=60), {}
+    model.encoder.blocks.append(Keeping())
+    NativeEngine(model).for_each_batch(
+        lambda engine, n: found.update({n: engine.embeddings([[5] * n])}), [2, 3]
+    )
+    assert {n: len(rows) for n, rows in found.items()} == {2: 2, 3: 3}

@@ -112,7 +112,7 @@ class TestTwoRanks:
 
     def test_a_rank_that_leaves_without_a_word_takes_the_other_with_it(self):
         code = "from numbaformer.training.distributed.ranks import join\n"
-    code += "with join().together():\n  join().rank and exit()"
+        code += "with join().together():\n  join().rank and exit()"
         done = python("-c", code)
         assert done.returncode
         assert "Rank 1 ends the job" in done.stderr

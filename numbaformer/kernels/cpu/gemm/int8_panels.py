@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from numbaformer.kernels.cpu.runtime.graph import outside_capture
 from numbaformer.kernels.cpu.runtime.launch import Kernel, ceil_div
 from numbaformer.kernels.cpu.runtime.memory import aligned_zeros
 from numbaformer.kernels.cpu.simd.functions import inline
@@ -31,10 +32,6 @@ class Int8PanelsJob(NamedTuple):
     outputs: int
     inputs: int
     groups: int
-
-    @property
-    def lasts(self) -> bool:
-        return True
 
 
 @inline
@@ -72,6 +69,9 @@ def int8_panels(weight: Weight) -> tuple[Buffer, Buffer]:
         outputs, inputs = weight.data.shape
         count, groups = ceil_div(outputs, NR), ceil_div(inputs, GROUP)
         panels, scales = aligned_zeros(count * groups * QUADS * NR), aligned_zeros(count * NR)
-        _quantise(Int8PanelsJob(weight.data, panels, scales, outputs, inputs, groups), count, groups * QUADS)
+        with outside_capture():
+            _quantise(
+                Int8PanelsJob(weight.data, panels, scales, outputs, inputs, groups), count, groups * QUADS
+            )
         weight.forms["cpu int8"] = weight.version, panels, scales
     return panels, scales

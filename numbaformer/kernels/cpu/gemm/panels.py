@@ -3,6 +3,7 @@
 from typing import NamedTuple
 
 from numbaformer.kernels.cpu.gemm.packing import Words, pack_down
+from numbaformer.kernels.cpu.runtime.graph import outside_capture
 from numbaformer.kernels.cpu.runtime.launch import Kernel, ceil_div
 from numbaformer.kernels.cpu.runtime.memory import aligned_zeros
 from numbaformer.kernels.cpu.simd.bfloat16 import as_pairs, per_word
@@ -23,10 +24,6 @@ class PanelsJob(NamedTuple):
     inputs: int
     words: int
     parts: int  # tasks to a panel
-
-    @property
-    def lasts(self) -> bool:
-        return True
 
 
 @inline
@@ -64,6 +61,7 @@ def panels_of(weight: Weight, bfloat16: bool, multiple: int = 1) -> Buffer:
         if panels is None or panels.shape != (count, words, NR):
             panels = aligned_zeros(count * words * NR).reshape(count, words, NR)
         job = PanelsJob(weight.data, panels, outputs, inputs, words, parts)
-        (_pack_pairs if bfloat16 else _pack_floats)(job, count * parts, _CHUNK * NR + LANES * LANES)
+        with outside_capture():
+            (_pack_pairs if bfloat16 else _pack_floats)(job, count * parts, _CHUNK * NR + LANES * LANES)
         weight.forms[form] = weight.version, panels
     return panels

@@ -9,10 +9,9 @@ import os
 import struct
 import threading
 import time
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from functools import cached_property
-from typing import Any, Generic, TypeVar
+from typing import Any, Generic, Protocol, TypeAlias, TypeVar, runtime_checkable
 
 import llvmlite.binding
 import numba
@@ -26,15 +25,17 @@ from numbaformer.kernels.cpu.runtime.job import add_to, address_of, job_type, po
 from numbaformer.kernels.cpu.runtime.memory import aligned_zeros
 from numbaformer.kernels.cpu.simd.pointer import CHECKED, LINE, PointerType
 from numbaformer.kernels.cpu.simd.primitive import Emitter, Value, primitive
+from numbaformer.kernels.protocol import LaunchListener
 from numbaformer.machine import processor_quota
 
 Job = TypeVar("Job", bound=tuple[Any, ...])
+Launches: TypeAlias = list[tuple[NDArray[np.int64], Any]]  # plans, and jobs that keep their buffers alive
 
 # The words of a launch's plan. The job follows them, then a count of finished tasks, and one for each worker.
-_WORKERS, _FAILED, _KERNEL, _TASKS, _SCRATCH, _SCRATCH_BYTES, _NEXT, _JOB = range(8)
-_HEADER = struct.Struct("q" * _JOB)
-_COUNTER_PITCH = 16  # words, so that no two counters share a pair of cache lines
-_FINISHED, _COUNTERS = 256 - _COUNTER_PITCH, 256
+WORKERS, FAILED, KERNEL, TASKS, SCRATCH, SCRATCH_BYTES, NEXT, JOB = range(8)
+_HEADER = struct.Struct("q" * JOB)
+COUNTER_PITCH = 16  # words, so that no two counters share a pair of cache lines
+FINISHED, COUNTERS = 256 - COUNTER_PITCH, 256
 _WORDS = types.CPointer(types.int64)
 
 # How long an idle thread spins before it sleeps: long enough to bridge the Python between two launches.
@@ -55,52 +56,29 @@ def _work(identity: Any, _sizes: Any, _steps: Any, plan: Any) -> None:
     If another plan follows, the worker waits for this one's tasks, and never for a thread that has not begun.
     """
     while True:
-        worker, workers, tasks, job = identity[0], plan[_WORKERS], plan[_TASKS], _further(plan, _JOB)
-        scratch, finished = plan[_SCRATCH] + worker * plan[_SCRATCH_BYTES], 0
+        worker, workers, tasks, job = identity[0], plan[WORKERS], plan[TASKS], _further(plan, JOB)
+        scratch, finished = plan[SCRATCH] + worker * plan[SCRATCH_BYTES], 0
         for offset in range(workers):
             owner = (worker + offset) % workers
             while True:
-                task = owner * tasks // workers + add_to(plan, _COUNTERS + owner * _COUNTER_PITCH, 1)
+                task = owner * tasks // workers + add_to(plan, COUNTERS + owner * COUNTER_PITCH, 1)
                 if task >= (owner + 1) * tasks // workers:
                     break
-                if run_task(plan[_KERNEL], job, task, scratch, scratch + plan[_SCRATCH_BYTES]):
-                    plan[_FAILED] = 1
+                if run_task(plan[KERNEL], job, task, scratch, scratch + plan[SCRATCH_BYTES]):
+                    plan[FAILED] = 1
                 finished += 1
-        if not plan[_NEXT]:
+        if not plan[NEXT]:
             return
-        finished += add_to(plan, _FINISHED, finished)
+        finished += add_to(plan, FINISHED, finished)
         while finished < tasks:
-            finished = poll(plan, _FINISHED)
-        plan = _further(plan, plan[_NEXT])
+            finished = poll(plan, FINISHED)
+        plan = _further(plan, plan[NEXT])
 
 
-class Recording:
-    """Launches that can be made again, on whatever their buffers then hold, with almost no Python."""
-
-    def __init__(self) -> None:
-        self.launches: list[tuple[NDArray[np.int64], Any]] = []  # plans, and jobs that keep their buffers
-        self.threads = THREADS.size
-
-    @cached_property
-    def _chain(self) -> tuple[NDArray[np.int64], int, Any]:
-        """Plans that each lead to the next, so the threads are started once; their workers; their scratch."""
-        plans = np.stack([plan for plan, _ in self.launches])
-        plans[0, _WORKERS] = workers = int(plans[:, _WORKERS].max())
-        scratch = aligned_zeros(workers * int(plans[:, _SCRATCH_BYTES].max()) // 4)
-        plans[:, _SCRATCH], plans[:-1, _NEXT] = address_of(scratch), plans.shape[1]
-        return plans, workers, scratch
-
-    def is_current(self) -> bool:
-        """False if the launches need doing afresh: for another count of threads, or under the profiler."""
-        return THREADS.size == self.threads and not THREADS.listeners
-
-    def repeat(self) -> None:
-        plans, workers, _ = self._chain
-        plans[:, _FINISHED::_COUNTER_PITCH] = 0
-        with THREADS.caller.context().lock:
-            THREADS.start(address_of(plans), workers)
-        if CHECKED and plans[:, _FAILED].any():
-            raise IndexError("a repeated kernel reached outside a buffer")
+@runtime_checkable
+class _Counted(Protocol):
+    def flop(self) -> float:
+        """A job's floating-point operations, for the profiler."""
 
 
 class LaunchContext:
@@ -110,8 +88,8 @@ class LaunchContext:
         self.size = self.most = most
         self.lock = threading.Lock()
         self.scratch = aligned_zeros(0)
-        self.plan = aligned_zeros(2 * (_COUNTERS + most * _COUNTER_PITCH)).view(np.int64)
-        self.counters = self.plan[_COUNTERS::_COUNTER_PITCH]
+        self.plan = aligned_zeros(2 * (COUNTERS + most * COUNTER_PITCH)).view(np.int64)
+        self.counters = self.plan[COUNTERS::COUNTER_PITCH]
         self.plan_address, self.plan_bytes = address_of(self.plan), self.plan.data
 
 
@@ -120,6 +98,7 @@ class _Caller(threading.local):
 
     def __init__(self, shared: LaunchContext) -> None:
         self.context: Callable[[], LaunchContext] = lambda: shared
+        self.captured: Launches | None = None
 
 
 class ThreadPool:
@@ -130,8 +109,7 @@ class ThreadPool:
         self.caller = _Caller(self.shared)
         if "NUMBA_NUM_THREADS" not in os.environ:
             self.resize(processor_quota() or self.size)
-        self.listeners: list[Callable[[int, float, Any], None]] = []  # of tasks, seconds and the job
-        self._recordings: dict[int, Recording] = {}  # by the Python thread that is making each
+        self.listeners: list[LaunchListener] = []
         # Numba's pool passes worker w the address `0 + w · 1`, which serves as its number.
         self._zero, self._one = (ctypes.pointer(ctypes.c_int64(value)) for value in (0, 1))
 
@@ -168,15 +146,6 @@ class ThreadPool:
         signature = ctypes.CFUNCTYPE(None, *[ctypes.c_void_p] * 5, *[ctypes.c_size_t] * 2, ctypes.c_int)
         return signature(llvmlite.binding.address_of_symbol("numba_parallel_for"))
 
-    @contextmanager
-    def record(self) -> Iterator[Recording]:
-        """Note this Python thread's launches as it makes them, but for any job whose result `lasts`."""
-        self._recordings[threading.get_ident()] = recording = Recording()
-        try:
-            yield recording
-        finally:
-            del self._recordings[threading.get_ident()]
-
     def start(self, plan: int, workers: int) -> None:
         if workers == 1:
             self._worker(self._zero, None, None, plan)
@@ -195,14 +164,13 @@ class ThreadPool:
             _HEADER.pack_into(context.plan_bytes, 0, *header)
             write(context.plan_bytes, _HEADER.size, job)
             context.counters.fill(0)
-            recording = self._recordings.get(threading.get_ident()) if self._recordings else None
-            if recording and not getattr(job, "lasts", False):
-                recording.launches.append((context.plan.copy(), job))
+            if (captured := self.caller.captured) is not None:
+                captured.append((context.plan.copy(), job))
             start = time.perf_counter()
             self.start(context.plan_address, workers)
             for listener in self.listeners:
-                listener(tasks, time.perf_counter() - start, job)
-            if CHECKED and context.plan[_FAILED]:
+                listener(tasks, time.perf_counter() - start, job.flop if isinstance(job, _Counted) else float)
+            if CHECKED and context.plan[FAILED]:
                 raise IndexError(f"a kernel reached outside a buffer of its {type(job).__name__}")
 
 
@@ -222,7 +190,7 @@ class Kernel(Generic[Job]):
         job = job_type(function.__annotations__["job"])
         self.function = function
         self.arguments = job, types.int64, PointerType(types.float32)
-        assert _JOB + len(job.format) <= _FINISHED
+        assert JOB + len(job.format) <= FINISHED
 
     @cached_property
     def _write(self) -> Callable[..., None]:

@@ -1,0 +1,168 @@
+"""The KV cache: what a decoder keeps of earlier tokens, so that each is computed once.
+
+Each layer has a buffer with a *slot* for each token's keys and values. A sequence is a row of the *block
+table*, which lists its tokens' slots in order, as in PagedAttention with blocks of one token. So forked
+sequences share their past, and nothing is copied when one joins, forks or leaves.
+"""
+
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import ArrayLike, NDArray
+
+from numbaformer.core.layout import Integers, ranges
+from numbaformer.errors import InputError
+from numbaformer.kernels.protocol import Backend, Buffer, Columns
+
+_VACANT = -1  # the length of a row of the block table that no sequence has
+_SPARE_TOKENS = 32  # in each row of the block table, whose shape then seldom changes
+_SPARE_IN_ALL = 256  # of all its rows together, so that a few sequences have more
+
+
+class Appended(NamedTuple):
+    """The new tokens of one pass of the model."""
+
+    sequences: Integers
+    past: Integers  # for each sequence, how many tokens came before
+    counts: Integers  # and how many are new
+    slots: Integers  # for each new token
+
+
+@dataclass
+class Memory:
+    """One cross-attention layer's keys and values. A source's rows lie together, and its beams share them."""
+
+    pairs: Buffer  # [source tokens, 2 · key width]
+    bounds: Integers  # [sequences, 2]: first row, length
+    longest: int
+
+
+class KVCache:
+    """Sequences are known by the numbers that `admit` and `fork` give. `reserve` counts the first slots."""
+
+    def __init__(self, reserve: int = 0) -> None:
+        self.capacity = reserve
+        self.block_table = np.zeros((0, 0), np.int32)  # [sequences, tokens]
+        self.lengths = np.zeros(0, np.int64)
+        self.layers: list[Buffer] = []  # [capacity, width]: keys beside values, or a recurrent state
+        self.host_layers: list[NDArray[np.float32]] = []  # the same for custom ops' inputs and results
+        self.memories: list[Memory] = []
+        self.version = 0  # changes when a buffer is replaced, which outdates a captured graph
+        self._free_slots = np.arange(reserve, dtype=np.int32)
+
+    def admit(self, count: int) -> Integers:
+        """New, empty sequences."""
+        if (lacking := count - int(np.count_nonzero(self.lengths == _VACANT))) > 0:
+            self.lengths = np.pad(self.lengths, (0, lacking), constant_values=_VACANT)
+            self.block_table = np.pad(self.block_table, ((0, lacking), (0, 0)))
+            for memory in self.memories:
+                memory.bounds = np.pad(memory.bounds, ((0, lacking), (0, 0)))
+        sequences = np.flatnonzero(self.lengths == _VACANT)[:count]
+        self.lengths[sequences] = 0
+        return sequences
+
+    def append(self, sequences: ArrayLike, counts: Integers | None = None) -> Appended:
+        """Give each sequence slots for so many more tokens, or for one. A pass of the model fills them."""
+        rows = self._checked(sequences, distinct=True)
+        past = self.lengths[rows]
+        if counts is not None and len(counts) != len(rows):
+            raise InputError(f"{len(rows)} sequences are being decoded, but {len(counts)} were given")
+        lengths = past + (1 if counts is None else counts)
+        if (missing := lengths.max(initial=0) - self.block_table.shape[1]) > 0:
+            spare = max(_SPARE_TOKENS, _SPARE_IN_ALL // len(rows))
+            self.block_table = np.pad(self.block_table, ((0, 0), (0, missing + spare)))
+            self.version += 1
+        places = (rows, past) if counts is None else (np.repeat(rows, counts), ranges(past, counts))
+        self.block_table[places] = slots = self._take_slots(len(places[0]))
+        self.lengths[rows] = lengths
+        return Appended(rows, past, lengths - past, slots)
+
+    def fork(self, sequences: ArrayLike) -> Integers:
+        """A new sequence with the past of each of these. One may be named more than once."""
+        parents = self._checked(sequences)
+        children = self.admit(len(parents))
+        tables: list[Integers] = [self.lengths, self.block_table, *(each.bounds for each in self.memories)]
+        for table in tables:
+            table[children] = table[parents]
+        return children
+
+    def truncate(self, sequences: ArrayLike, lengths: ArrayLike) -> None:
+        """Keep only so many of each sequence's first tokens."""
+        rows, kept = self._checked(sequences), np.asarray(lengths)
+        if kept.dtype.kind not in "iu" or kept.shape not in ((), rows.shape) or (kept < 0).any():
+            raise InputError(f"truncate takes a length of at least 0 for each sequence, not {kept}")
+        self.lengths[rows] = np.minimum(self.lengths[rows], kept)
+
+    def free(self, sequences: ArrayLike) -> None:
+        """Their numbers, and the slots that no other sequence shares, will be used again."""
+        self.lengths[self._checked(sequences)] = _VACANT
+
+    def layer(self, backend: Backend, index: int, width: int) -> Buffer:
+        """The buffer of the model's `index`th layer that keeps anything, made or enlarged if need be."""
+        if index == len(self.layers):
+            self.layers.append(backend.empty((self.capacity, width)))
+        if (old := self.layers[index]).shape[0] < self.capacity:
+            self.layers[index] = new = backend.empty((self.capacity, old.shape[1]))
+            backend.copy_rows(Columns.of(old), None, Columns.of(new), None)
+        return self.layers[index]
+
+    def host_layer(self, index: int, width: int) -> NDArray[np.float32]:
+        if index == len(self.host_layers):
+            self.host_layers.append(np.zeros((0, width), np.float32))
+        if lacking := self.capacity - len(self.host_layers[index]):
+            self.host_layers[index] = np.pad(self.host_layers[index], ((0, lacking), (0, 0)))
+        return self.host_layers[index]
+
+    def add_memory(
+        self, backend: Backend, index: int, sequences: Integers, pairs: Buffer, lengths: Integers
+    ) -> None:
+        """Give new sequences their sources, whose rows are `pairs`, and drop those that no sequence has."""
+        bounds, kept = np.zeros((len(self.lengths), 2), np.int64), 0
+        if len(others := np.setdiff1d(np.flatnonzero(self.lengths >= 0), sequences)) and index < len(
+            self.memories
+        ):
+            old = self.memories[index]
+            sources, owners = np.unique(old.bounds[others], axis=0, return_inverse=True)
+            starts, counts = sources.T
+            bounds[others] = np.stack([counts.cumsum() - counts, counts], 1)[owners.ravel()]
+            kept, new = int(counts.sum()), pairs
+            pairs = backend.empty((kept + new.shape[0], new.shape[1]))
+            old_rows, new_rows = ranges(starts, counts), kept + np.arange(new.shape[0])
+            backend.copy_rows(
+                Columns.of(old.pairs), backend.stage(old_rows.astype(np.int32)), Columns.of(pairs), None
+            )
+            backend.copy_rows(
+                Columns.of(new), None, Columns.of(pairs), backend.stage(new_rows.astype(np.int32))
+            )
+        bounds[sequences] = np.stack([kept + lengths.cumsum() - lengths, lengths], 1)
+        self.memories[index : index + 1] = [Memory(pairs, bounds, int(bounds[:, 1].max(initial=0)))]
+        self.version += 1
+
+    def _take_slots(self, count: int) -> Integers:
+        """Nothing counts references. When the free slots run out, one sweep finds all that are unused."""
+        if count > len(self._free_slots):
+            used = np.zeros(self.capacity, bool)
+            used[self.block_table[np.arange(self.block_table.shape[1]) < self.lengths[:, None]]] = True
+            if (needed := int(np.count_nonzero(used)) + count) > self.capacity * 3 // 4:
+                used = np.pad(used, (0, 2 * needed - self.capacity))
+                self.capacity, self.version = len(used), self.version + 1
+            self._free_slots = np.flatnonzero(~used).astype(np.int32)
+        slots, self._free_slots = self._free_slots[:count], self._free_slots[count:]
+        return slots
+
+    def _checked(self, sequences: ArrayLike, distinct: bool = False) -> Integers:
+        rows = np.asarray(sequences)
+        if rows.shape == (0,):
+            return rows.astype(np.int64)
+        if rows.ndim == 1 and rows.dtype.kind in "iu":
+            listed = rows.tolist()
+            if distinct and len(set(listed)) < len(listed):
+                raise InputError(f"a step takes each sequence once, not {rows}")
+            if (
+                min(listed) >= 0
+                and max(listed) < len(self.lengths)
+                and _VACANT not in self.lengths[rows].tolist()
+            ):
+                return rows
+        raise InputError(f"the KV cache has the sequences {np.flatnonzero(self.lengths >= 0)}, not {rows}")

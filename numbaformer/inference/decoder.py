@@ -1,0 +1,87 @@
+"""Decoding, a step at a time, of sequences that may join and leave between steps."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from numbaformer import ops
+from numbaformer.core.decoding import Decoding, Separate
+from numbaformer.core.kv_cache import Appended, KVCache
+from numbaformer.core.layout import Integers, Sequences, pack
+from numbaformer.core.roles import Decodes, Translates
+from numbaformer.core.tensor import Tensor, Tokens
+from numbaformer.errors import InputError
+from numbaformer.inference.replay import ReplayedScoring, ReplayedSteps
+
+
+class Decoder:
+    """A model with its KV cache. The caller chooses the tokens, and which sequences each step takes.
+
+    Each method gives a hidden row for each sequence, which `model.logits` takes. The next may overwrite it.
+    """
+
+    def __init__(self, model: Any, precision: str = "float32", cache: KVCache | None = None) -> None:
+        self.model = model
+        if not isinstance(model, Decodes):
+            raise InputError(f"a {type(model).__name__} does not write text")
+        self.run = Decoding(self.model.device, precision, cache)
+        self.cache, self.steps = self.run.cache, ReplayedSteps(self.run)
+        self.candidates = ReplayedScoring(model.logits)
+        self._memory: tuple[Tensor, ...] = ()
+
+    def admit(self, prompts: Sequences, sources: Sequences | None = None) -> tuple[Integers, Tensor]:
+        """Read the first tokens of new sequences (the prefill). Also gives their numbers in the cache."""
+        if isinstance(self.model, Translates) != (sources is not None):
+            raise InputError("a Seq2Seq needs sources, and a LanguageModel takes none")
+        backend, earlier = self.run.backend, self._memory
+        if sources is not None:
+            self._memory = (self.model.encode(Separate(backend.device, backend.precision).tokens(sources)),)
+        sequences = self.cache.admit(len(prompts))
+        try:
+            return sequences, self._read(sequences, prompts, is_first=True)
+        except BaseException:
+            self._memory = earlier
+            self.cache.free(sequences)
+            raise
+
+    def extend(self, sequences: ArrayLike, tokens: Sequences) -> Tensor:
+        """Read a list of further tokens for each sequence, such as the next part of a long prompt."""
+        return self._read(sequences, tokens, is_first=False)
+
+    def step(self, sequences: ArrayLike, ids: ArrayLike) -> Tensor:
+        """Read one further token for each sequence."""
+        tokens = np.asarray(ids)
+        if tokens.dtype.kind not in "iu" or tokens.shape != np.shape(sequences) or not tokens.size:
+            raise InputError(
+                f"a step takes one or more sequences and an id for each, not {sequences!r} and {ids!r}"
+            )
+        with self._undone_on_error(self.cache.append(sequences)) as new:
+            return self.steps(new, tokens, self._forward)
+
+    def verify(self, sequence: Integers, ids: Integers) -> Tensor:
+        """Read further tokens of one sequence, and give a row after each, with the bits that `step` would."""
+        whole, ones = self.cache.append(sequence, np.array([len(ids)])), np.ones_like(ids)
+        one_by_one = Appended(sequence * ones, whole.past + np.arange(len(ids)), ones, whole.slots)
+        return self.steps(one_by_one, ids, self._forward)
+
+    def _read(self, sequences: ArrayLike, tokens: Sequences, is_first: bool) -> Tensor:
+        ids, counts = pack(tokens)
+        if not counts.all():
+            raise InputError("each sequence needs at least one new token")
+        with self._undone_on_error(self.cache.append(sequences, counts)) as new:
+            return ops.pool(self._forward(Tokens(self.run, self.run.begin(new, is_first), ids)), "last")
+
+    def _forward(self, tokens: Tokens) -> Tensor:
+        hidden: Tensor = self.model.decode(tokens, *self._memory)
+        return hidden
+
+    @contextmanager
+    def _undone_on_error(self, new: Appended) -> Iterator[Appended]:
+        try:
+            yield new
+        except BaseException:
+            self.cache.truncate(new.sequences, new.past)
+            raise
