@@ -73,6 +73,11 @@ class Graph:
         """An `[out, in]` weight as the `[in, out]` that MatMul takes."""
         return self._transposed.setdefault(matrix, f"{self._name(matrix)}.transposed")
 
+    def finite_where_padded(self, value: str, like: Any) -> str:
+        """Attention gives padding a weight of 0, which would not undo infinity or NaN there."""
+        is_token = self.cast(self.node("Unsqueeze", like.padding.new_mask, [2]), np.bool_)
+        return self.node("Where", is_token, value, 0.0)
+
     def part(self, parameter: Parameter, rows: slice, name: str) -> Parameter:
         """Some rows of a parameter, as a parameter of their own."""
         whole = self._name(parameter).removeprefix("model.")

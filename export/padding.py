@@ -121,6 +121,12 @@ class Padding:
         return self._newest(self.key_positions)
 
     @cached_property
+    def distances(self) -> str:
+        """int64 [batch, length, past + length]: how many places each key lies after each query."""
+        node = self.graph.node
+        return node("Sub", node("Unsqueeze", self.key_positions, [1]), node("Unsqueeze", self.positions, [2]))
+
+    @cached_property
     def new_mask(self) -> str:
         """int64 [batch, length]."""
         return self._newest(self.mask)

@@ -9,12 +9,14 @@ from numpy.typing import NDArray
 
 from numbaformer.core.layout import Layout
 from numbaformer.core.module import Module
+from numbaformer.core.op import ONNX_RULES
 from numbaformer.core.roles import Translates
 from numbaformer.core.run import Run
 from numbaformer.core.tensor import Tensor, Tokens
+from numbaformer.export.attention import cross_attention
 from numbaformer.export.graph import ExportError, Graph
 from numbaformer.export.padding import Cache, Padded, Padding
-from numbaformer.export.rules import RULES, embed, embed_segments, linear, pool, rotate
+from numbaformer.export.rules import embed, embed_segments, loss, pool, rotate
 from numbaformer.kernels.protocol import UNLIMITED, Buffer
 from numbaformer.ops.pool import Pooling
 
@@ -56,29 +58,30 @@ class Tracing(Run):
     def apply(self, function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         if self._inside_op:
             return function(*args, **kwargs)
-        if function not in RULES:
+        if (rule := ONNX_RULES.get(function)) is None:
             raise ExportError(f"the op {function.__name__} has no ONNX rule")
-        if isinstance(args[0], Tokens) and RULES[function] not in (embed, embed_segments):
+        if isinstance(args[0], Tokens) and rule not in (embed, embed_segments):
             raise ExportError(
                 f"{function.__name__} was given tokens; if the module takes vectors, pass input_width"
             )
-        operands = [self.symbol(operand) for operand in args]
-        options = {name: self.symbol(operand) for name, operand in kwargs.items()}
         self._inside_op = True
         try:
             result = function(*args, **kwargs)
         finally:
             self._inside_op = False
-        value = RULES[function](self.graph, *operands, **options)
-        if RULES[function] is embed:
+        if rule is loss:
+            return result
+        trace = self._traced_layer if rule is cross_attention else self.symbol
+        operands, options = list(map(trace, args)), {name: trace(each) for name, each in kwargs.items()}
+        value = rule(self.graph, *operands, **options)
+        if rule is embed:
             self._note_tables(*args, **kwargs)
-        elif RULES[function] is rotate:
+        elif rule is rotate:
             self._note_rotations(*args, **kwargs)
         if result.layout not in self._paddings:
             self._paddings[result.layout] = operands[0].padding.pooled
         traced = Padded(value, self._paddings[result.layout], result.width)
-        named = (options.get(name) for name in ("weight", "bias", "residual"))
-        if RULES[function] is linear and not any(named):
+        if function.__name__ == "linear" and not any(map(options.get, ("weight", "bias", "residual"))):
             traced = traced._replace(projection=tuple(operands))
         self._traced[result] = traced
         return result
@@ -110,6 +113,12 @@ class Tracing(Run):
         if operand not in self._traced:
             raise ExportError("the model makes a tensor or tokens from arrays, not by ops from its input")
         return self._traced[operand]
+
+    def _traced_layer(self, operand: Any) -> Any:
+        """A layer that an op calls emits its nodes wherever the op's rule calls it."""
+        if not callable(operand):
+            return self.symbol(operand)
+        return lambda x: self.symbol(operand(next(key for key, each in self._traced.items() if each is x)))
 
     def _note_tables(self, tokens: Tokens, table: Any, positions: Any = None, **options: Any) -> None:
         sizes = table.shape[0], UNLIMITED if positions is None else positions.shape[0]

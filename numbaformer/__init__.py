@@ -12,9 +12,10 @@ if TYPE_CHECKING:
     from numbaformer.core.decoding import Decoding
     from numbaformer.core.kv_cache import KVCache
     from numbaformer.core.layout import Paired
+    from numbaformer.core.loss import Loss
     from numbaformer.core.module import Module, Parameter
     from numbaformer.core.run import Run, Training
-    from numbaformer.core.tensor import Loss, Tensor, Tokens
+    from numbaformer.core.tensor import Tensor, Tokens
     from numbaformer.errors import DeviceError, Error, InputError
     from numbaformer.inference.decoder import Decoder
     from numbaformer.inference.engine import generate
@@ -45,7 +46,8 @@ _HOMES = {
     "core.layout": ("Paired",),
     "core.module": ("Module", "Parameter"),
     "core.run": ("Run", "Training"),
-    "core.tensor": ("Loss", "Tensor", "Tokens"),
+    "core.loss": ("Loss",),
+    "core.tensor": ("Tensor", "Tokens"),
     "errors": ("DeviceError", "Error", "InputError"),
     "models": ("Classifier", "Encoder", "LanguageModel", "MaskedLanguageModel", "Model", "Seq2Seq", "Tagger"),
     "inference.engine": ("generate",),
@@ -72,6 +74,8 @@ def __getattr__(name: str) -> Any:
         return import_module(f"{__name__}.{_SUBMODULES[name]}")
     for home, names in _HOMES.items():
         if name in names:
+            if home.startswith("core."):
+                import_module(f"{__name__}.ops")  # which gives tensors their operators
             return getattr(import_module(f"{__name__}.{home}"), name)
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
 

@@ -12,24 +12,10 @@ import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 __all__ = [
-    "activate",
-    "adamw",
-    "attention",
-    "attention_weights",
-    "best_candidates",
-    "cross_entropy",
-    "dropout_mask",
-    "embedding",
-    "feed_forward",
-    "layer_norm",
-    "linear",
-    "log_softmax",
-    "mean_rows",
-    "recurrent",
-    "rms_norm",
-    "rotate",
-    "swiglu",
-]
+    "activate", "adamw", "arithmetic", "attention", "attention_weights", "best_candidates", "cross_entropy",
+    "dropout_mask", "embedding", "feed_forward", "layer_norm", "linear", "log_softmax", "mean_rows",
+    "position_bias", "recurrent", "rms_norm", "rotate", "softmax", "swiglu",
+]  # fmt: skip
 
 Array: TypeAlias = NDArray[np.float64]
 Differentiated: TypeAlias = tuple[Array, Callable[[ArrayLike], tuple[Array, ...]]]
@@ -45,16 +31,71 @@ def _as_rows(x: Array) -> Array:
     return x.reshape(math.prod(x.shape[:-1]), x.shape[-1])
 
 
+def _sigmoid(z: Array) -> Array:
+    return _real(np.exp(-np.logaddexp(0, -z)))
+
+
+_FUNCTIONS: dict[str | None, tuple[Callable[..., Array], Callable[..., Array]]] = {  # each with its slope
+    "tanh": (np.tanh, lambda z: 1 - np.tanh(z) ** 2),
+    "sigmoid": (_sigmoid, lambda z: _sigmoid(z) * _sigmoid(-z)),
+    "exp": (np.exp, np.exp),
+    "log": (np.log, np.reciprocal),
+    "sqrt": (np.sqrt, lambda z: 0.5 / np.sqrt(z)),
+}
+
+
+def arithmetic(symbol: str, left: ArrayLike, right: ArrayLike) -> Differentiated:
+    """`+`, `-`, `*` or `/`, broadcast as in NumPy. The backward gives (dleft, dright)."""
+    a, b = _real(left), _real(right)
+    out = {"+": np.add, "-": np.subtract, "*": np.multiply, "/": np.divide}[symbol](a, b)
+
+    def unbroadcast(gradient: Array, shape: tuple[int, ...]) -> Array:
+        padded = (1,) * (out.ndim - len(shape)) + shape
+        return _real(gradient.sum(tuple(axis for axis, size in enumerate(padded) if size == 1))).reshape(
+            shape
+        )
+
+    def backward(dout: ArrayLike) -> tuple[Array, ...]:
+        slopes: dict[str, Any] = {"+": (1, 1), "-": (1, -1), "*": (b, a)}
+        da, db = slopes.get(symbol) or (1 / b, -out / b)
+        return unbroadcast(_real(dout) * da, a.shape), unbroadcast(_real(dout) * db, b.shape)
+
+    return out, backward
+
+
+def softmax(x: ArrayLike) -> Differentiated:
+    """Over the last axis. The backward gives (dx,)."""
+    out = np.exp(log_softmax(x))
+    return out, lambda dout: (out * (_real(dout) - (_real(dout) * out).sum(-1, keepdims=True)),)
+
+
+def position_bias(table: ArrayLike, buckets: ArrayLike, queries: int, keys: int) -> Differentiated:
+    """`[heads, queries, keys]`, with the last query at the last key. The backward gives (dtable,)."""
+    values, reach = _real(table), np.size(buckets) // 2
+    distances = np.arange(keys) - np.arange(keys - queries, keys)[:, None]
+    rows = np.asarray(buckets)[distances.clip(-reach, reach) + reach]
+
+    def backward(dout: ArrayLike) -> tuple[Array, ...]:
+        dtable = np.zeros_like(values)
+        np.add.at(dtable, rows, _real(dout).transpose(1, 2, 0))
+        return (dtable,)
+
+    return values[rows].transpose(2, 0, 1), backward
+
+
 def activate(x: ArrayLike, activation: str | None) -> Differentiated:
-    """`relu`, `gelu`, `gelu_tanh`, `tanh`, or None for the identity. The backward gives (dx,)."""
+    """Any function of `ops.activate`, or None for the identity. The backward gives (dx,)."""
     z = _real(x)
-    if activation == "tanh":
-        return np.tanh(z), lambda dout: (_real(dout) * (1 - np.tanh(z) ** 2),)
+    if activation in _FUNCTIONS:
+        function, slope = _FUNCTIONS[activation]
+        return function(z), lambda dout: (_real(dout) * slope(z),)
     # Each of the others is z times a gate.
     if activation is None:
         gate, gate_slope = np.ones_like(z), np.zeros_like(z)
     elif activation == "relu":
         gate, gate_slope = _real(z > 0), np.zeros_like(z)
+    elif activation == "silu":
+        gate, gate_slope = _sigmoid(z), _sigmoid(z) * _sigmoid(-z)
     elif activation == "gelu":
         gate = _erfc(-z / math.sqrt(2)) / 2
         gate_slope = np.exp(-(z**2) / 2) / math.sqrt(2 * math.pi)
@@ -134,10 +175,6 @@ def recurrent(
     return out, backward
 
 
-def _sigmoid(z: Array) -> Array:
-    return _real((1 + np.tanh(z / 2)) / 2)
-
-
 def layer_norm(x: ArrayLike, weight: ArrayLike, bias: ArrayLike, eps: float = 1e-5) -> Differentiated:
     """Normalise the last axis. The backward gives (dx, dweight, dbias)."""
     inputs, gain = _real(x), _real(weight)
@@ -171,7 +208,7 @@ def rms_norm(x: ArrayLike, weight: ArrayLike, eps: float = 1e-5) -> Differentiat
 def swiglu(x: ArrayLike) -> Differentiated:
     """g · sigmoid(g) · v, for the halves g and v of the last axis. The backward gives (dx,)."""
     gates, values = np.split(_real(x), 2, axis=-1)
-    sigmoid = np.exp(-np.logaddexp(0, -gates))
+    sigmoid = _sigmoid(gates)
 
     def backward(dout: ArrayLike) -> tuple[Array, ...]:
         slope = sigmoid + gates * sigmoid * (1 - sigmoid)

@@ -2,10 +2,10 @@
 
 from collections.abc import Callable
 
-listeners: list[Callable[[str, str], None]] = []
+listeners: list[Callable[[str, str, bool], None]] = []
 
 
-def announce(op: str, direction: str) -> None:
-    """What happens from now until the next announcement is this op's work."""
+def announce(op: str, direction: str, resumes: bool = False) -> None:
+    """What happens from now until the next announcement is this op's work. It `resumes` after an inner op."""
     for listener in listeners:
-        listener(op, direction)
+        listener(op, direction, resumes)

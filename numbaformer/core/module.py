@@ -7,12 +7,13 @@ from typing import Any, ClassVar, Self
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
+from numbaformer.core.operators import Operand
 from numbaformer.errors import InputError
 from numbaformer.kernels import get_backend
 from numbaformer.kernels.protocol import Buffer
 
 
-class Parameter:
+class Parameter(Operand):
     """A float32 array that training updates. To tie two weights, assign the same parameter twice."""
 
     changes: ClassVar[int] = 0  # to any parameter. A captured graph is good only until the next

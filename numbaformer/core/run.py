@@ -1,8 +1,7 @@
 """Runs: one pass of a batch through a model. `Run` infers; `Training` also keeps a tape."""
 
 from collections.abc import Callable, Sequence
-from functools import wraps
-from typing import Any, ParamSpec, TypeVar
+from typing import Any
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
@@ -15,23 +14,7 @@ from numbaformer.errors import InputError
 from numbaformer.kernels import get_backend, maths
 from numbaformer.kernels.protocol import Buffer, Dropout
 
-Arguments = ParamSpec("Arguments")
-Result = TypeVar("Result")
 HostOp = Callable[[list[Any]], NDArray[np.float32]]
-
-
-def op(function: Callable[Arguments, Result]) -> Callable[Arguments, Result]:
-    """Mark a function as an op: the run of its first argument decides what a call does."""
-
-    @wraps(function)
-    def call(*args: Arguments.args, **kwargs: Arguments.kwargs) -> Result:
-        if not args or not isinstance(args[0], Tensor | Tokens):
-            found = type(args[0]).__name__ if args else "nothing"
-            raise InputError(f"{function.__name__} takes a run's tensor or tokens first, not {found}")
-        result: Result = args[0].run.apply(function, args, kwargs)
-        return result
-
-    return call
 
 
 def trainable_precision(precision: str) -> str:
@@ -44,7 +27,7 @@ class Run:
     """Inference: ops launch their kernels and keep nothing."""
 
     training = False
-    _op = ""  # the latest to be applied
+    _op = ""  # that is being applied
     _all_frozen = True  # so far, nothing that wants a gradient has entered the run
 
     def __init__(self, device: str = "cpu", precision: str = "float32", *, for_encoder: bool = False) -> None:
@@ -74,9 +57,18 @@ class Run:
 
     def apply(self, function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         """Carry out an op. An exporter emits graph nodes here instead."""
-        self._op = function.__name__
+        outer, self._op = self._op, function.__name__
         announce(self._op, "forward")
-        return function(*args, **kwargs)
+        try:
+            return function(*args, **kwargs)
+        finally:
+            self._op = outer
+            if outer:
+                announce(outer, "forward", resumes=True)
+
+    def adopt(self, x: Tensor) -> Tensor:
+        """A tensor of this run with x's values. No gradient goes back to another run."""
+        return x if x.run is self else Tensor(self, x.layout, x.data)
 
     def read(self, data: Buffer) -> NDArray[np.float32]:
         return self.backend.download(data)
@@ -142,10 +134,14 @@ class Training(Run):
         self._first_row = first_row
         self._dropouts = 0
         self._tape: list[tuple[str, Gradient, Callable[[Buffer], None]]] = []
+        self._unwound: list[Gradient] = []  # of the ops that have let go of their buffers
 
     def layout(self, lengths: Integers) -> Layout:
         rows = np.arange(self._first_row, self._first_row + len(lengths), dtype=np.uint32)
         return Layout(self.backend, lengths, row_keys=maths.mix(maths.mix(rows) + self._key))
+
+    def adopt(self, x: Tensor) -> Tensor:
+        return x if x.run is self else Tensor(self, self.layout(x.layout.lengths), x.data)
 
     def dropout(self, rate: float, layout: Layout) -> Dropout | None:
         if not 0 <= rate < 1:
@@ -176,9 +172,19 @@ class Training(Run):
 
     def unwind(self) -> None:
         """Play the tape backwards, letting go of each op's buffers as soon as it is done."""
+        unreached = []
         while self._tape:
             name, gradient, backward = self._tape.pop()
             value, gradient.value = gradient.value, None
-            if value is not None:
+            if value is None:
+                unreached.append((name, gradient, backward))
+            else:
                 announce(name, "backward")
                 backward(value)
+                self._unwound.append(gradient)
+        self._tape = unreached[::-1]
+        if any(gradient.value is not None for gradient in self._unwound):
+            raise InputError(
+                "an earlier backward pass has used up layers that this one reaches, so the gradients are "
+                "incomplete: add the losses, and go backward once"
+            )

@@ -6,6 +6,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from numbaformer.core.layout import Integers, Layout, stage_indices
+from numbaformer.core.operators import OPERATORS, Operand
 from numbaformer.errors import InputError
 from numbaformer.kernels.protocol import UNLIMITED, Backend, Buffer, Epilogue
 
@@ -33,7 +34,7 @@ class Gradient:
             self.value = total
 
 
-class Tensor:
+class Tensor(Operand):
     """`[tokens, width]` activations: the rows of all the batch's sequences, end to end."""
 
     __slots__ = ("data", "gradient", "layout", "run")
@@ -41,6 +42,15 @@ class Tensor:
     def __init__(self, run: "Run", layout: Layout, data: Buffer) -> None:
         self.run, self.layout, self.data = run, layout, data
         self.gradient = Gradient()
+
+    def __getitem__(self, index: object) -> "Tensor":
+        """`x[..., a:b]` takes features."""
+        features: Tensor = OPERATORS["index"](self, index)
+        return features
+
+    @property
+    def shape(self) -> tuple[int, int]:
+        return self.layout.tokens, self.width
 
     @property
     def width(self) -> int:
@@ -76,28 +86,3 @@ class Tokens:
             row = int(np.argmax((self.ids < 0) | (self.ids >= limit)))
             place = f"sequence {self.layout.sequence_of(row)}, position {self.layout.host_positions[row]}"
             raise InputError(f"{what} {self.ids[row]} ({place}) is outside {among}: 0 to {limit - 1}")
-
-
-class Scalar:
-    """A sum of scaled buffers. It stays on the device until `float` asks for it."""
-
-    def __init__(self, backend: Backend, parts: list[tuple[Buffer, float]]) -> None:
-        self.backend, self.parts = backend, parts
-
-    def __float__(self) -> float:
-        sums = [self.backend.download(rows).sum(dtype=np.float64) * scale for rows, scale in self.parts]
-        return float(sum(sums))
-
-    def __format__(self, specification: str) -> str:
-        return format(float(self), specification)
-
-
-class Loss(Scalar):
-    """A scaled sum of rows' losses."""
-
-    def __repr__(self) -> str:
-        return f"Loss({float(self):.6g})"
-
-    def backward(self) -> None:
-        """Start the backward pass. Only a loss from a `Training` run can, and only once."""
-        raise InputError("this loss has no gradient: compute it in a Training run, and go backward once")

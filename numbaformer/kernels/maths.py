@@ -59,18 +59,30 @@ def gelu_slope(x: Values) -> Values:
     return _normal_cdf(x, bell) + x * bell * _NORMAL_PEAK
 
 
-def _logistic(x: Values) -> Values:
+def sigmoid(x: Values) -> Values:
     """1 / (1 + exp(-x)), in a form that cannot overflow."""
     small = exp2(abs(x) * -LOG2_E)
     return where(x < 0.0, small, 1.0) / (small + 1.0)
 
 
+def sigmoid_slope(x: Values) -> Values:
+    gate = sigmoid(abs(x) * -1.0)
+    return gate * (1.0 - gate)
+
+
+def exp(x: Values) -> Values:
+    """Of any sign. Halving the exponent keeps `exp2` within its range wherever the result is finite."""
+    small = exp2(abs(x) * (-0.5 * LOG2_E))
+    root = where(x > 0.0, 1.0 / small, small)
+    return root * root
+
+
 def silu(x: Values) -> Values:
-    return x * _logistic(x)
+    return x * sigmoid(x)
 
 
 def silu_slope(x: Values) -> Values:
-    gate = _logistic(x)
+    gate = sigmoid(x)
     return gate + gate * (1.0 - gate) * x
 
 
@@ -78,17 +90,16 @@ def tanh(x: Values) -> Values:
     """Near 0 the subtraction would lose the digits, so Taylor's series takes over."""
     square = x * x
     series = ((square * (-17 / 315) + 2 / 15) * square - 1 / 3) * square * x + x
-    return where(square < 0.04, series, _logistic(x + x) * 2.0 - 1.0)
+    return where(square < 0.04, series, sigmoid(x + x) * 2.0 - 1.0)
 
 
 def tanh_slope(x: Values) -> Values:
-    gate = _logistic(abs(x) * -2.0)
-    return gate * (1.0 - gate) * 4.0
+    return sigmoid_slope(x + x) * 4.0
 
 
 def _tanh_gate(x: Values) -> Values:
     """(1 + tanh(u)) / 2, which is the logistic function of 2u."""
-    return _logistic(x * (x * x * _TANH_CUBIC + _TANH_LINEAR))
+    return sigmoid(x * (x * x * _TANH_CUBIC + _TANH_LINEAR))
 
 
 def gelu_tanh(x: Values) -> Values:
@@ -102,7 +113,7 @@ def gelu_tanh_slope(x: Values) -> Values:
 
 def lstm(z: Values, before: Values) -> tuple[Values, Values, Values]:
     """From the four sums z and the cell `before`: the gates' activations, the new cell and the new state."""
-    admit, keep, candidate, show = _logistic(z[0]), _logistic(z[1]), tanh(z[2]), _logistic(z[3])
+    admit, keep, candidate, show = sigmoid(z[0]), sigmoid(z[1]), tanh(z[2]), sigmoid(z[3])
     cell = keep * before + admit * candidate
     return (admit, keep, candidate, show), cell, show * tanh(cell)
 
@@ -147,24 +158,7 @@ def visible(query: Values, key: Values, behind: Values, ahead: Values) -> Values
 
 
 SHARED = (
-    relu,
-    relu_slope,
-    _bell,
-    _normal_cdf,
-    gelu,
-    gelu_slope,
-    _logistic,
-    silu,
-    silu_slope,
-    tanh,
-    tanh_slope,
-    _tanh_gate,
-    gelu_tanh,
-    gelu_tanh_slope,
-    lstm,
-    lstm_backward,
-    mix,
-    row_hash,
-    keeps,
+    relu, relu_slope, _bell, _normal_cdf, gelu, gelu_slope, sigmoid, sigmoid_slope, exp, silu, silu_slope,
+    tanh, tanh_slope, _tanh_gate, gelu_tanh, gelu_tanh_slope, lstm, lstm_backward, mix, row_hash, keeps,
     visible,
-)
+)  # fmt: skip

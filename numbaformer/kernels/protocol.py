@@ -17,6 +17,7 @@ Activations are `[tokens, width]`, in the back end's precision."""
 
 IDENTITY, RELU, GELU, GELU_TANH, TANH = range(5)
 ACTIVATIONS = {None: IDENTITY, "relu": RELU, "gelu": GELU, "gelu_tanh": GELU_TANH, "tanh": TANH}
+ADD, SUBTRACT, DIVIDE, MULTIPLY, SIGMOID, SIGMOID_SLOPE, SILU, SILU_SLOPE, EXP, LOG, SQRT = range(11)
 UNLIMITED = 1 << 30
 INT8_GROUP = 32  # in int8, `linear` gives this many neighbours in a row of x one scale, and each output one
 INT8_WIDE_GROUP = 128  # the same for an encoder, whose outliers are milder, where that is quicker
@@ -60,6 +61,21 @@ class Epilogue(NamedTuple):
         return self.activation == IDENTITY and self.saved is None and self.dropout is None
 
 
+class Operand(NamedTuple):
+    """Activations, or a weight that every row shares, or a number. A width of 1 stands for a whole row."""
+
+    buffer: Buffer | None = None
+    weight: Weight | None = None
+    number: float = 0.0
+
+
+class Norm(NamedTuple):
+    weight: Weight
+    bias: Weight | None
+    eps: float
+    centred: bool  # LayerNorm is; RMSNorm takes the mean to be 0
+
+
 class Columns(NamedTuple):
     """Adjacent columns of a buffer, such as the keys within a fused projection."""
 
@@ -87,6 +103,13 @@ class Indices(NamedTuple):
     order: Buffer | None  # int32 [tokens]: a stable argsort of `values`, present in training
 
 
+class DistanceBias(NamedTuple):
+    """A key that lies d places after a query adds `table[buckets[reach + clamp(d, -reach, reach)], head]`."""
+
+    table: Weight  # [buckets, heads]. If it has a `grad`, the scale is not 0
+    buckets: Buffer  # int32 [2 · reach + 1]
+
+
 class Attention(NamedTuple):
     """softmax(scale · queries · keysᵀ + bias) · values, for each sequence and head.
 
@@ -111,6 +134,7 @@ class Attention(NamedTuple):
     bias_strides: tuple[int, int, int, int] = (0, 0, 0, 0)  # elements per sequence, head, query and key
     dropout: Dropout | None = None  # on the attention weights, keyed by the query
     key_rows: Buffer | None = None  # int32: a KV cache's block table, flat. The key spans then count in it
+    distance_bias: DistanceBias | None = None  # in place of `bias`; no sequence has more queries than keys
 
 
 def with_keys_gathered(backend: "Backend", problem: Attention) -> Attention:
@@ -198,6 +222,8 @@ class Backend(Protocol):
     has_quick_int8: bool  # whether int8 is much faster than float32, and so worth drafting with
     widest_group: int  # of the activations that share a scale in int8
 
+    def __hash__(self) -> int: ...
+
     @property
     def for_encoders(self) -> "Backend":
         """Kernels for an encoder's inference. Its outliers are mild, so int8 may share scales more widely."""
@@ -236,6 +262,9 @@ class Backend(Protocol):
     def write(self, buffer: Buffer, array: NDArray[np.float32]) -> None:
         """Overwrite what `zeros` or `view` gave with an array of the same shape."""
 
+    def reshape(self, buffer: Buffer, shape: tuple[int, int]) -> Buffer:
+        """The same activations, cut into rows of another width."""
+
     def set_threads(self, count: int) -> None:
         """Use this many of the processor's threads, where that applies."""
 
@@ -251,25 +280,22 @@ class Backend(Protocol):
     def elementwise(self, x: Buffer, out: Buffer, epilogue: Epilogue) -> None:
         """out = epilogue(x)."""
 
-    def layer_norm(
-        self, x: Buffer, weight: Weight, bias: Weight | None, eps: float, out: Buffer, statistics: Buffer
-    ) -> None:
-        """Normalise each row. `statistics` is float32 [tokens, 2]: the mean, and 1 / deviation.
+    def arithmetic(self, operator: int, a: Operand, b: Operand, out: Buffer) -> None:
+        """out = a + b, a - b, a / b or a · b; or for the later operators, f(a) · b."""
 
-        With no bias this is RMSNorm, in both directions: the mean is taken to be 0.
-        """
+    def reduce_rows(self, x: Buffer, out: Buffer, is_maximum: bool) -> None:
+        """`out` is [tokens, 1]: each row's sum, or its maximum with NaN left aside."""
+
+    def add_column_sums(self, dy: Buffer, weight: Weight) -> None:
+        """weight.grad += the sum of dy's rows."""
+
+    def layer_norm(self, x: Buffer, norm: Norm, out: Buffer, statistics: Buffer) -> None:
+        """Normalise each row. `statistics` is float32 [tokens, 2]: the mean, and 1 / deviation."""
 
     def layer_norm_backward(
-        self,
-        dy: Buffer,
-        x: Buffer,
-        weight: Weight,
-        bias: Weight | None,
-        statistics: Buffer,
-        dx: Buffer,
-        residual: Buffer | None,
+        self, dy: Buffer, x: Buffer, norm: Norm, statistics: Buffer, dx: Buffer, residual: Buffer | None
     ) -> None:
-        """dx = the gradient + residual. Adds to weight.grad and bias.grad, for each that has one."""
+        """dx = the gradient + residual. Adds to the weight's `grad` and the bias's, for each that has one."""
 
     def swiglu(self, x: Buffer, out: Buffer) -> None:
         """out = silu(the left half of x) · its right half."""
@@ -312,7 +338,7 @@ class Backend(Protocol):
         dout: Buffer,
         gradients: tuple[Columns, Columns, Columns],
     ) -> None:
-        """Fill the gradients of the queries, keys and values, each laid out as its input is."""
+        """Fill the gradients of the queries, keys and values, and add to that of a distance bias."""
 
     def recur(self, problem: Recurrence, out: Buffer) -> None:
         """`out` is [tokens, directions · units]. The product with the weight is float32 in any precision."""
@@ -336,6 +362,11 @@ class Backend(Protocol):
         A loss is `-(1 - smoothing) · log p[target] - smoothing · mean(log p)`. Given `dx`, also find the
         gradients of `scale · sum(losses)`: fill `dx`, and add to each `grad` that exists.
         """
+
+    def softmax_loss(
+        self, logits: Buffer, targets: Buffer, smoothing: float, scale: float, losses: Buffer, backward: bool
+    ) -> None:
+        """The same on given logits, which it overwrites: if `backward`, with their gradient."""
 
     def best_candidates(self, logits: Buffer, ids: Buffer, log_probs: Buffer) -> None:
         """Each row's k likeliest columns, best first and the lower id on a tie, with their log-softmax.

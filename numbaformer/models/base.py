@@ -8,9 +8,10 @@ from numpy.random import Generator
 
 from numbaformer import nn, ops
 from numbaformer.core.layout import Sequences, pack
+from numbaformer.core.loss import Loss
 from numbaformer.core.module import Module, Parameter
 from numbaformer.core.run import Run
-from numbaformer.core.tensor import Loss, Tensor, Tokens
+from numbaformer.core.tensor import Tensor, Tokens
 from numbaformer.errors import InputError
 
 

@@ -6,8 +6,9 @@ import numpy as np
 
 from numbaformer import nn, ops
 from numbaformer.core.layout import Integers, Sequences, pack
+from numbaformer.core.loss import Loss
 from numbaformer.core.run import Run
-from numbaformer.core.tensor import Loss, Tensor, Tokens
+from numbaformer.core.tensor import Tensor, Tokens
 from numbaformer.models.base import check_paired
 from numbaformer.models.encoder import Encoder, check_labels
 

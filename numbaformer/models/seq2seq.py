@@ -4,8 +4,9 @@ import numpy as np
 
 from numbaformer import nn, ops
 from numbaformer.core.layout import Sequences
+from numbaformer.core.loss import Loss
 from numbaformer.core.run import Run
-from numbaformer.core.tensor import Loss, Tensor, Tokens
+from numbaformer.core.tensor import Tensor, Tokens
 from numbaformer.models.base import CausalLanguageModel, check_paired, count_shifted, shift
 from numbaformer.models.sizes import check_weights
 

@@ -6,8 +6,9 @@ import numpy as np
 
 from numbaformer import nn, ops
 from numbaformer.core.layout import Sequences
+from numbaformer.core.loss import Loss
 from numbaformer.core.run import Run
-from numbaformer.core.tensor import Loss, Tensor
+from numbaformer.core.tensor import Tensor
 from numbaformer.models.encoder import TokenPredictor, check_labels
 
 

@@ -9,8 +9,9 @@ from numbaformer.nn.config import Config
 
 
 class LayerNorm(Module):
-    def __init__(self, width: int, eps: float = 1e-5) -> None:
-        self.weight, self.bias, self.eps = Parameter(np.ones(width)), Parameter(np.zeros(width)), eps
+    def __init__(self, width: int, eps: float = 1e-5, bias: bool = True) -> None:
+        self.weight, self.eps = Parameter(np.ones(width)), eps
+        self.bias = Parameter(np.zeros(width)) if bias else None
 
     def __call__(self, x: Tensor) -> Tensor:
         return ops.layer_norm(x, self.weight, self.bias, eps=self.eps)

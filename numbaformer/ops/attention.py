@@ -1,12 +1,46 @@
 """Multi-head attention within each sequence, and from each sequence to its memory."""
 
+import math
+from collections.abc import Callable
+from functools import lru_cache
+from numbers import Real
+
+import numpy as np
+from numpy.typing import ArrayLike
+
 from numbaformer.core.decoding import Decoding
-from numbaformer.core.module import Parameter
-from numbaformer.core.run import op
+from numbaformer.core.module import Module, Parameter
+from numbaformer.core.op import op
+from numbaformer.core.run import Run
 from numbaformer.core.tensor import Tensor
 from numbaformer.errors import InputError
-from numbaformer.kernels.protocol import UNLIMITED, Attention, Backend, Buffer, Columns, Epilogue
-from numbaformer.ops.common import check_projection, projection_backward
+from numbaformer.kernels.protocol import UNLIMITED, Attention, Backend, Buffer, Columns, DistanceBias
+from numbaformer.ops.linear import linear
+
+
+class PositionBias(Module):
+    """A learned bias on attention's scores, by the distance from the query to the key.
+
+    `table` is `[buckets, heads]`. `buckets` has an entry for each distance from -reach to reach: the row for
+    a key that many places after its query. Keys that are further off take the first entry or the last.
+    """
+
+    def __init__(self, table: Parameter, buckets: ArrayLike) -> None:
+        rows = np.asarray(buckets)
+        if rows.ndim != 1 or len(rows) % 2 == 0 or rows.dtype.kind not in "iu" or rows.min() < 0:
+            raise InputError(f"buckets must be an odd count of the table's rows, not {rows}")
+        self.table, self.buckets = table, tuple(rows.tolist())
+
+    def for_kernel(self, run: Run, heads: int) -> DistanceBias:
+        rows = max(max(self.buckets) + 1, *self.table.shape[:1])
+        run.check(self.table, "the position bias's table", (rows, heads))
+        return DistanceBias(self.table, _staged(run.backend, self.buckets))
+
+
+@lru_cache(maxsize=8)
+def _staged(backend: Backend, buckets: tuple[int, ...]) -> Buffer:
+    """Staging them in each pass would cancel graph capture."""
+    return backend.stage(np.array(buckets, np.int32))
 
 
 @op
@@ -17,17 +51,21 @@ def self_attention(
     key_heads: int | None = None,
     causal: bool = False,
     window: int | None = None,
+    scale: float | None = None,
+    bias: PositionBias | None = None,
     dropout: float = 0.0,
 ) -> Tensor:
-    """softmax(Q · Kᵀ / sqrt(head_size)) · V, where `qkv` holds Q, K and V side by side.
+    """softmax(scale · Q · Kᵀ + bias) · V, where `qkv` holds Q, K and V side by side.
 
-    With `causal` a token sees no later one; with `window`, only those fewer than that many places away.
+    `scale` is 1 / sqrt(head_size) by default. With `causal` a token sees no later one; with `window`, only
+    those fewer than that many places away.
     """
     run, layout, fused, qkv_gradient = qkv.run, qkv.layout, qkv.data, qkv.gradient
     backend, key_heads = run.backend, heads if key_heads is None else key_heads
     head_size = _head_size(qkv.width, heads + 2 * key_heads, heads, key_heads)
     width, key_width = heads * head_size, key_heads * head_size
-    behind, ahead = mask_rule(causal, window)
+    if not isinstance(bias, PositionBias | None):
+        raise InputError(f"attention's bias must be a PositionBias, not {type(bias).__name__}")
 
     pairs, key_spans, key_rows = Columns(fused, width, 2 * key_width), layout.spans, None
     if isinstance(run, Decoding):
@@ -40,11 +78,11 @@ def self_attention(
         layout.spans,
         key_spans,
         head_size,
-        head_size**-0.5,
-        behind,
-        ahead,
+        _scale(scale, head_size),
+        *mask_rule(causal, window),
         dropout=run.dropout(dropout, layout),
         key_rows=key_rows,
+        distance_bias=bias.for_kernel(run, heads) if bias else None,
     )
     out, log_sum_exp = attend(backend, problem, run.training)
 
@@ -54,62 +92,74 @@ def self_attention(
         backend.attention_backward(problem, out, log_sum_exp, dout, gradients)
         qkv_gradient.add(backend, dqkv)
 
-    return run.record(Tensor(run, layout, out), backward)
+    return run.record(Tensor(run, layout, out), backward, bias.table if bias else None)
 
 
 @op
 def cross_attention(
     queries: Tensor,
     memory: Tensor,
-    weight: Parameter,
+    weight: Parameter | Callable[[Tensor], Tensor],
     bias: Parameter | None = None,
     *,
     heads: int,
+    key_heads: int | None = None,
+    scale: float | None = None,
     dropout: float = 0.0,
 ) -> Tensor:
     """Attention to the keys and values that `memory · weightᵀ + bias` holds side by side.
 
-    The projection belongs to the op so that decoding can do it once for a sentence, not once a token.
+    A layer may stand in for the weight. The op calls it, so that decoding does so once for each source.
     """
     run, layout, backend = queries.run, queries.layout, queries.run.backend
     if not isinstance(memory, Tensor) or memory.run.backend is not backend:
         raise InputError("the memory must be a tensor on the same device and in the same precision")
-    source, query_gradient, memory_gradient = memory.data, queries.gradient, memory.gradient
-    width, pair_width = queries.width, check_projection(queries, memory.width, weight, bias)
-    head_size = _head_size(width, heads, heads, heads)
-    if pair_width % (2 * head_size) or heads % (pair_width // (2 * head_size)):
-        raise InputError(f"{pair_width} columns are not keys and values for {heads} heads of {head_size}")
+    head_size = _head_size(queries.width, heads, heads, key_heads or heads)
+    key_heads = count_key_heads(weight, head_size, key_heads or heads)
 
-    def project() -> Buffer:
-        projected = backend.empty((source.shape[0], pair_width))
-        backend.linear(source, weight, bias, projected, Epilogue())
+    def project() -> Tensor:
+        own = run.adopt(memory)
+        projected = linear(own, weight, bias) if isinstance(weight, Parameter) else weight(own)
+        if heads % key_heads or projected.shape != (memory.layout.tokens, 2 * key_heads * head_size):
+            raise InputError(
+                f"{projected.width} columns are not keys and values for {heads} heads of {head_size}"
+            )
         return projected
 
     if isinstance(run, Decoding):
-        pairs, key_spans = run.recall(project, layout, memory.layout)
+        pairs, key_spans = run.recall(lambda: project().data, layout, memory.layout)
+        if pairs.shape[1] != 2 * key_heads * head_size:
+            raise InputError("the KV cache holds another model's memory")
     elif len(memory.layout) != len(layout):
         raise InputError(f"{len(layout)} sequences cannot attend to a memory of {len(memory.layout)}")
     else:
-        pairs, key_spans = project(), memory.layout.spans
+        projected = project()
+        pairs, key_spans, pairs_gradient = projected.data, memory.layout.spans, projected.gradient
     problem = Attention(
-        Columns(queries.data, 0, width),
-        *_halves(Columns(pairs, 0, pair_width)),
+        Columns.of(queries.data),
+        *_halves(Columns.of(pairs)),
         layout.spans,
         key_spans,
         head_size,
-        head_size**-0.5,
+        _scale(scale, head_size),
         dropout=run.dropout(dropout, layout),
     )
-    out, log_sum_exp = attend(backend, problem, run.training)
+    (out, log_sum_exp), query_gradient = attend(backend, problem, run.training), queries.gradient
 
     def backward(dout: Buffer) -> None:
         dqueries, dpairs = backend.empty(out.shape), backend.empty(pairs.shape)
-        gradients = Columns(dqueries, 0, width), *_halves(Columns(dpairs, 0, pair_width))
-        backend.attention_backward(problem, out, log_sum_exp, dout, gradients)
+        backend.attention_backward(
+            problem, out, log_sum_exp, dout, (Columns.of(dqueries), *_halves(Columns.of(dpairs)))
+        )
         query_gradient.add(backend, dqueries)
-        projection_backward(backend, dpairs, source, weight, bias, memory_gradient)
+        pairs_gradient.add(backend, dpairs)
 
-    return run.record(Tensor(run, layout, out), backward, weight, bias)
+    return run.record(Tensor(run, layout, out), backward)
+
+
+def count_key_heads(weight: object, head_size: int, given: int) -> int:
+    """A weight's shape tells how many it projects to, and a layer's caller must."""
+    return max(1, sum(weight.shape[:1]) // (2 * head_size)) if isinstance(weight, Parameter) else given
 
 
 def mask_rule(causal: bool, window: int | None) -> tuple[int, int]:
@@ -127,6 +177,12 @@ def attend(backend: Backend, problem: Attention, training: bool = True) -> tuple
     log_sum_exp = backend.empty((tokens, width // problem.head_size), "float32") if training else None
     backend.attention(problem, out, log_sum_exp)
     return out, log_sum_exp
+
+
+def _scale(scale: float | None, head_size: int) -> float:
+    if scale is not None and not (isinstance(scale, Real) and 0 < scale < math.inf):
+        raise InputError(f"attention's scale must be a number above 0, not {scale!r}")
+    return float(scale or head_size**-0.5)
 
 
 def _head_size(width: int, parts: int, heads: int, key_heads: int) -> int:

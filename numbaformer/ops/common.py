@@ -6,7 +6,16 @@ from numbaformer.core.layout import Integers
 from numbaformer.core.module import Parameter
 from numbaformer.core.tensor import Gradient, Tensor
 from numbaformer.errors import InputError
-from numbaformer.kernels.protocol import ACTIVATIONS, Backend, Buffer, Columns, Dropout, Epilogue
+from numbaformer.kernels.protocol import (
+    ACTIVATIONS,
+    ADD,
+    Backend,
+    Buffer,
+    Columns,
+    Dropout,
+    Epilogue,
+    Operand,
+)
 
 
 def activation_code(name: str | None) -> int:
@@ -53,11 +62,31 @@ def closing_backward(backend: Backend, dy: Buffer, drop: Dropout | None, residua
     return kept
 
 
+def compute(backend: Backend, operator: int, a: Buffer, b: Buffer | Operand | float = 1.0) -> Buffer:
+    """A new buffer like `a`, from the `arithmetic` kernel."""
+    out = backend.empty(a.shape)
+    other = b if isinstance(b, Operand) else Operand(number=b) if isinstance(b, float) else Operand(b)
+    backend.arithmetic(operator, Operand(a), other, out)
+    return out
+
+
+def filled(backend: Backend, shape: tuple[int, int], number: float) -> Buffer:
+    out = backend.empty(shape)
+    backend.arithmetic(ADD, Operand(number=number), Operand(), out)
+    return out
+
+
+def reduce_rows(backend: Backend, x: Buffer, is_maximum: bool = False) -> Buffer:
+    """`[tokens, 1]`: each row's sum, or its maximum."""
+    out = backend.empty((x.shape[0], 1))
+    backend.reduce_rows(x, out, is_maximum)
+    return out
+
+
 def gather_rows(backend: Backend, source: Buffer, rows: Integers) -> Buffer:
     """These rows of `source`, in order. Row -1 is zeros."""
-    width = source.shape[1]
-    out, staged = backend.empty((len(rows), width)), backend.stage(rows.astype(np.int32))
-    backend.copy_rows(Columns(source, 0, width), staged, Columns(out, 0, width), None)
+    out = backend.empty((len(rows), source.shape[1]))
+    backend.copy_rows(Columns.of(source), backend.stage(rows.astype(np.int32)), Columns.of(out), None)
     return out
 
 

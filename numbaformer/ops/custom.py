@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from numbaformer.core.module import Parameter
-from numbaformer.core.run import op
+from numbaformer.core.op import op
 from numbaformer.core.tensor import Gradient, Tensor
 from numbaformer.errors import InputError
 from numbaformer.kernels.protocol import Buffer

@@ -3,7 +3,7 @@
 import numpy as np
 
 from numbaformer.core.module import Parameter
-from numbaformer.core.run import op
+from numbaformer.core.op import op
 from numbaformer.core.tensor import Tensor, Tokens
 from numbaformer.kernels.protocol import Buffer
 from numbaformer.ops.common import closing_backward

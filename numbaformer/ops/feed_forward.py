@@ -1,7 +1,7 @@
 """The position-wise feed-forward network."""
 
 from numbaformer.core.module import Parameter
-from numbaformer.core.run import op
+from numbaformer.core.op import Graph, Symbol, onnx_rule, op
 from numbaformer.core.tensor import Tensor
 from numbaformer.kernels.protocol import RELU, Buffer, Epilogue
 from numbaformer.ops.common import (
@@ -11,6 +11,8 @@ from numbaformer.ops.common import (
     closing_epilogue,
     projection_backward,
 )
+from numbaformer.ops.elementwise import activation_nodes
+from numbaformer.ops.linear import linear_nodes
 
 
 @op
@@ -49,3 +51,20 @@ def feed_forward(
         projection_backward(backend, dhidden, inputs, w1, b1, x_gradient)
 
     return x.run.record(Tensor(x.run, x.layout, out), backward, w1, b1, w2, b2)
+
+
+@onnx_rule(feed_forward)
+def _(
+    graph: Graph,
+    x: Symbol,
+    w1: Parameter,
+    b1: Parameter | None,
+    w2: Parameter,
+    b2: Parameter | None,
+    *,
+    activation: str = "relu",
+    dropout: float = 0.0,
+    residual: Symbol | None = None,
+) -> str:
+    hidden = activation_nodes(graph, linear_nodes(graph, x.value, w1, b1), activation)
+    return linear_nodes(graph, hidden, w2, b2, residual)

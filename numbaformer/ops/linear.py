@@ -1,7 +1,7 @@
 """The linear layer."""
 
 from numbaformer.core.module import Parameter
-from numbaformer.core.run import op
+from numbaformer.core.op import Graph, Symbol, onnx_rule, op
 from numbaformer.core.tensor import Tensor
 from numbaformer.kernels.protocol import Buffer
 from numbaformer.ops.common import check_projection, closing_backward, closing_epilogue, projection_backward
@@ -29,3 +29,25 @@ def linear(
         projection_backward(backend, dy, inputs, weight, bias, x_gradient)
 
     return x.run.record(Tensor(x.run, x.layout, out), backward, weight, bias)
+
+
+@onnx_rule(linear)
+def _(
+    graph: Graph,
+    x: Symbol,
+    weight: Parameter,
+    bias: Parameter | None = None,
+    *,
+    dropout: float = 0.0,
+    residual: Symbol | None = None,
+) -> str:
+    return linear_nodes(graph, x.value, weight, bias, residual)
+
+
+def linear_nodes(
+    graph: Graph, x: str, weight: Parameter, bias: Parameter | None, residual: Symbol | None = None
+) -> str:
+    out = graph.node("MatMul", x, graph.transposed(weight))
+    if bias is not None:
+        out = graph.node("Add", out, bias)
+    return out if residual is None else graph.node("Add", out, residual.value)

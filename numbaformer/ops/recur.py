@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from numbaformer.core.decoding import Decoding
 from numbaformer.core.module import Parameter
-from numbaformer.core.run import op
+from numbaformer.core.op import op
 from numbaformer.core.tensor import Tensor
 from numbaformer.errors import InputError
 from numbaformer.kernels.protocol import Buffer, Direction, Epilogue, Recurrence

@@ -1,7 +1,7 @@
 """Rotary positions (Su and others, 2021)."""
 
 from numbaformer.core.module import Parameter
-from numbaformer.core.run import op
+from numbaformer.core.op import op
 from numbaformer.core.tensor import Tensor
 from numbaformer.errors import InputError
 from numbaformer.kernels.protocol import Buffer

@@ -1,9 +1,10 @@
 """The gated activation of Llama's feed-forward network (Shazeer, 2020)."""
 
-from numbaformer.core.run import op
+from numbaformer.core.op import Graph, Symbol, onnx_rule, op
 from numbaformer.core.tensor import Tensor
 from numbaformer.errors import InputError
 from numbaformer.kernels.protocol import Buffer
+from numbaformer.ops.elementwise import activation_nodes
 
 
 @op
@@ -21,3 +22,9 @@ def swiglu(x: Tensor) -> Tensor:
         x_gradient.add(backend, dx)
 
     return x.run.record(Tensor(x.run, x.layout, out), backward)
+
+
+@onnx_rule(swiglu)
+def _(graph: Graph, x: Symbol) -> str:
+    gates, values = graph.multiple(2, "Split", x.value, [x.width // 2] * 2, axis=2)
+    return graph.node("Mul", activation_nodes(graph, gates, "silu"), values)

@@ -37,11 +37,15 @@ class Attention:
     values: Floats  # [key_heads, keys, head_size]
     gathered: Floats  # [heads, queries, head_size]: the kernel's weights · values
     mask: NDArray[np.bool_]  # [queries, keys], True where a query may attend
+    scale: float | None = None  # of the scores, if not 1 / sqrt(head_size)
+    bias: Floats | None = None  # [heads, queries, keys]
 
     @cached_property
     def weights(self) -> Floats:
         """`[heads, queries, keys]`. The kernel never holds this matrix, so it is worked out here."""
-        weights = reference.attention_weights(self.queries[None], self.keys[None], self.mask)
+        weights = reference.attention_weights(
+            self.queries[None], self.keys[None], self.mask, self.bias, scale=self.scale
+        )
         return np.asarray(weights[0], np.float32)
 
 
@@ -104,20 +108,34 @@ class _Watching(Run):
         out = super().apply(function, args, kwargs)
         if function.__name__ == "self_attention":
             queries, pairs = np.split(args[0].numpy(), [out.width], axis=1)
-            rule = mask_rule(kwargs.get("causal", False), kwargs.get("window"))
-            self.own.append(_in_heads(queries, pairs, out.numpy(), kwargs["heads"], rule))
+            self.own.append(_in_heads(queries, pairs, out.numpy(), **kwargs))
         elif function.__name__ == "cross_attention":
-            queries, pairs = args[0].numpy(), ops.linear(*args[1:]).numpy()  # the op projects its memory
-            self.cross.append(_in_heads(queries, pairs, out.numpy(), kwargs["heads"], mask_rule(False, None)))
+            queries, memory, weight, *bias = args
+            projected = weight(memory) if callable(weight) else ops.linear(memory, weight, *bias)
+            self.cross.append(
+                _in_heads(
+                    queries.numpy(),
+                    projected.numpy(),
+                    out.numpy(),
+                    kwargs["heads"],
+                    scale=kwargs.get("scale"),
+                )
+            )
         return out
 
 
-def _in_heads(queries: Floats, pairs: Floats, out: Floats, heads: int, rule: tuple[int, int]) -> Attention:
+def _in_heads(queries: Floats, pairs: Floats, out: Floats, heads: int, **options: Any) -> Attention:
     keys, values = np.split(pairs, 2, axis=1)
-    size = queries.shape[1] // heads
+    size, rule = queries.shape[1] // heads, mask_rule(options.get("causal", False), options.get("window"))
     q, k, v, gathered = (x.reshape(len(x), -1, size).swapaxes(0, 1) for x in (queries, keys, values, out))
-    mask = maths.visible(np.arange(len(queries))[:, None], np.arange(len(keys)), *rule)
-    return Attention(q, k, v, gathered, mask)
+    mask, bias = (
+        maths.visible(np.arange(len(queries))[:, None], np.arange(len(keys)), *rule),
+        options.get("bias"),
+    )
+    added = bias and reference.position_bias(bias.table.numpy(), bias.buckets, *mask.shape)[0].astype(
+        np.float32
+    )
+    return Attention(q, k, v, gathered, mask, options.get("scale"), added)
 
 
 def _watched(stack: Any, inputs: list[Floats]) -> Any:

@@ -7,7 +7,7 @@ import numpy as np
 from hypothesis import strategies as st
 
 from numbaformer import reference
-from numbaformer.kernels.protocol import UNLIMITED, Attention, Columns
+from numbaformer.kernels.protocol import UNLIMITED, Attention, Columns, DistanceBias
 from numbaformer.testing import strategies
 from numbaformer.testing.trial import Array, Case, Property, Trial
 
@@ -65,7 +65,7 @@ def _place_keys(trial: Trial, lengths: list[int], cache: bool) -> tuple[list[int
 def _expect_sequence(
     inputs: Sequence[Array], survival: Array, scale: float, **rules: Any
 ) -> list[tuple[Array, Array, Array]]:
-    """For the output, dq, dk and dv: the expected values, and their `terms` and `operands`."""
+    """For the output, dq, dk, dv and dscores: the expected values, and their `terms` and `operands`."""
     q, k, v, dout = inputs
     out, backward = reference.attention(q, k, v, scale=scale, dropout=survival, **rules)
     weights = reference.attention_weights(q, k, scale=scale, **rules)
@@ -78,7 +78,7 @@ def _expect_sequence(
 
     def spread(shares: Array, dscores: Array) -> list[Array]:
         dq, dk = abs(scale) * dscores @ abs(keys), abs(scale) * over_queries(dscores, q)
-        return [shares @ abs(values), dq, dk, over_queries(shares, dout)]
+        return [shares @ abs(values), dq, dk, over_queries(shares, dout), dscores]
 
     # An absolute error in a score is a relative error in its weight.
     score_terms = abs(scale * q) @ abs(keys).swapaxes(2, 3) + abs(rules["bias"])
@@ -92,7 +92,7 @@ def _expect_sequence(
     inherited = 2 * np.linalg.norm(products, axis=-1, keepdims=True)
     terms = spread(shares * condition, weights * dweight_terms * condition)
     operands = spread(shares, weights * (abs(dweights) + inherited))
-    return list(zip([out, *backward(dout)], terms, operands, strict=True))
+    return list(zip([out, *backward(dout), weights * dweights], terms, operands, strict=True))
 
 
 def attention(
@@ -109,8 +109,12 @@ def attention(
     margin: int = 0,
     magnitude: float = 1.0,
     cache: bool = False,
+    reach: int | None = None,
 ) -> None:
-    """`queries` and `keys` are lengths, and `heads` counts the query heads and the key heads."""
+    """`queries` and `keys` are lengths, and `heads` counts the query heads and the key heads.
+
+    With a `reach`, there is a bias by distance.
+    """
     listed = cache and trial.random.random() < 0.7  # the keys lie anywhere, as those of beams do
     layout = layout or ("fused" if keys is None else "paired")
     keys = queries if keys is None else keys
@@ -125,6 +129,12 @@ def attention(
 
     shape = (len(queries), heads[0], max(queries, default=0), max(keys, default=0))
     full_bias, bias_fields = _make_bias(trial, bias, shape) if bias else (np.zeros(shape), {})
+    table, buckets = (
+        trial.weight(5, heads[0], trainable=True),
+        trial.random.integers(5, size=2 * (reach or 0) + 1),
+    )
+    if reach is not None:
+        bias_fields = {"distance_bias": DistanceBias(table, trial.integers(buckets))}
     rule, survival = trial.dropout(dropout, tokens, shape[3], heads[0])
     order = trial.random.permutation(key_rows) if listed else np.arange(key_rows)
     stored = q, k[order.argsort()], v[order.argsort()]
@@ -149,12 +159,16 @@ def attention(
 
     # The output, dq, dk and dv, each [expected | terms | operands, rows, width]
     wanted = [np.zeros((3, *part.shape)) for part in (q, q, k, v)]
+    dtable = np.zeros((3, *table.values.shape))
     for i, (query_count, key_count) in enumerate(zip(queries, keys, strict=True)):
         own = slice(sum(queries[:i]), sum(queries[: i + 1]))
         seen = slice(key_starts[i], key_starts[i] + key_count)
         inputs = [by_head(rows) for rows in (q[own], k[seen], v[seen], dout[own])]
         rules = {"causal": causal, "window": window, "bias": full_bias[i, :, :query_count, :key_count]}
-        results = _expect_sequence(inputs, survival[:, own, :key_count], scale, **rules)
+        by_distance, to_table = reference.position_bias(table.values, buckets, query_count, key_count)
+        rules |= {} if reach is None else {"bias": by_distance}
+        *results, dscores = _expect_sequence(inputs, survival[:, own, :key_count], scale, **rules)
+        dtable += [to_table(each[0])[0] for each in dscores]
         for whole, rows, result in zip(wanted, (own, own, seen, seen), results, strict=True):
             whole[:, rows] = np.concatenate(result).swapaxes(1, 2).reshape(whole[:, rows].shape)
 
@@ -168,6 +182,8 @@ def attention(
         return
     dq, dk, dv = _lay_out(trial, (q, k, v), layout, margin, poison=True)
     trial.backend.attention_backward(problem, out, log_sum_exp, trial.input(dout), (dq, dk, dv))
+    if reach is not None:
+        trial.expect_added("the table's gradient", table, dtable[0], dtable[1], operands=dtable[2])
     for group in _LAYOUTS[layout]:
         name = f"the gradient of ({' | '.join(_NAMES[i] for i in group)})"
         sides = [_side_by_side([wanted[1 + i][kind] for i in group], margin) for kind in range(3)]
@@ -239,6 +255,18 @@ PROPERTIES = {
             {"queries": [130, 65], "head_size": 64, "bias": "qk", "window": 40, "dropout": 0.1},
         ],
         _cases(biased=True),
+    ),
+    "attention_distances": Property(
+        attention,
+        [
+            {"queries": [9, 0, 20], "head_size": 32, "reach": 4},
+            {"queries": [1, 1], "keys": [30, 3], "head_size": 16, "causal": True, "cache": True, "reach": 9},
+            {"queries": [70, 5], "keys": [75, 6], "head_size": 7, "heads": (4, 2), "window": 9, "reach": 20},
+            {"queries": [600], "head_size": 8, "heads": (1, 1), "causal": True, "dropout": 0.1, "reach": 128},
+        ],
+        st.builds(
+            lambda case, reach: {**case, "keys": None, "reach": reach}, _cases(), strategies.sizes(0, 70)
+        ),
     ),
     "attention_dropout": Property(
         attention,

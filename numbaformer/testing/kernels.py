@@ -10,6 +10,7 @@ from hypothesis.configuration import set_hypothesis_home_dir
 from numbaformer.errors import InputError
 from numbaformer.kernels.protocol import Backend
 from numbaformer.testing import (
+    arithmetic_properties,
     attention_properties,
     linear_properties,
     llama_properties,
@@ -20,6 +21,7 @@ from numbaformer.testing.trial import Case, Finding, Property, Trial
 
 KERNEL_PROPERTIES: dict[str, Property] = {
     **row_properties.PROPERTIES,
+    **arithmetic_properties.PROPERTIES,
     **linear_properties.PROPERTIES,
     **llama_properties.PROPERTIES,
     **attention_properties.PROPERTIES,

@@ -4,6 +4,7 @@ import numpy as np
 from hypothesis import strategies as st
 
 from numbaformer import reference
+from numbaformer.kernels.protocol import Norm
 from numbaformer.testing import strategies
 from numbaformer.testing.trial import Property, Trial
 
@@ -15,12 +16,12 @@ def rms_norm(
     x, dy = trial.rounded(centre + trial.normal(*shape, deviation=magnitude)), trial.normal(*shape)
     added, weight, eps = trial.normal(*shape) * residual, trial.weight(width, trainable=True), 1e-5
     inputs, out, statistics = trial.input(x), trial.output(*shape), trial.float_output(rows, 2)
-    trial.backend.layer_norm(inputs, weight, None, eps, out, statistics)
+    trial.backend.layer_norm(inputs, norm := Norm(weight, None, eps, centred=False), out, statistics)
     expected, backward = reference.rms_norm(x, weight.values, eps)
     trial.expect("out", out, expected, terms=abs(expected), stored=abs(expected))
 
     dx, carried = trial.output(*shape), trial.input(added) if residual else None
-    trial.backend.layer_norm_backward(trial.input(dy), inputs, weight, None, statistics, dx, carried)
+    trial.backend.layer_norm_backward(trial.input(dy), inputs, norm, statistics, dx, carried)
     dinputs, dweight = backward(dy)
     inverse = 1 / np.sqrt((x**2).mean(1, keepdims=True) + eps)
     normal, dnormal = abs(x) * inverse, abs(dy * weight.values)

@@ -7,9 +7,10 @@ from typing import Any
 
 import numpy as np
 
+from numbaformer.core.loss import Loss
 from numbaformer.core.module import Module, Parameter
 from numbaformer.core.run import Run, Training
-from numbaformer.core.tensor import Loss, Tensor
+from numbaformer.core.tensor import Tensor
 from numbaformer.errors import InputError
 from numbaformer.testing.trial import Array
 

@@ -6,7 +6,7 @@ import numpy as np
 from hypothesis import strategies as st
 
 from numbaformer import reference
-from numbaformer.kernels.protocol import AdamWStep, Columns, Indices
+from numbaformer.kernels.protocol import AdamWStep, Columns, Indices, Norm
 from numbaformer.testing import strategies
 from numbaformer.testing.trial import Property, Trial
 
@@ -52,10 +52,11 @@ def layer_norm(
     added = trial.normal(*shape) * residual
     weight = trial.weight(width, trainable="weight" not in frozen)
     bias = trial.weight(width, trainable="bias" not in frozen)
+    norm = Norm(weight, None if frozen == "no bias" else bias, eps, centred=True)
     inputs, out, statistics = trial.input(x), trial.output(*shape), trial.float_output(rows, 2)
-    trial.backend.layer_norm(inputs, weight, bias, eps, out, statistics)
+    trial.backend.layer_norm(inputs, norm, out, statistics)
 
-    expected, backward = reference.layer_norm(x, weight.values, bias.values, eps)
+    expected, backward = reference.layer_norm(x, weight.values, bias.values * bool(norm.bias), eps)
     mean, size = x.mean(1, keepdims=True), abs(x).mean(1, keepdims=True)
     inverse = 1 / np.sqrt(x.var(1, keepdims=True) + eps)
     # The mean may be off by 16 roundings. That is far less than E[x²] - E[x]² loses.
@@ -68,7 +69,7 @@ def layer_norm(
         return
 
     dx, carried = trial.output(*shape), trial.input(added) if residual else None
-    trial.backend.layer_norm_backward(trial.input(dy), inputs, weight, bias, statistics, dx, carried)
+    trial.backend.layer_norm_backward(trial.input(dy), inputs, norm, statistics, dx, carried)
     dinputs, dweight, dbias = backward(dy)
     dnormal = abs(dy * weight.values)
     terms = condition * inverse * (dnormal + normal * (dnormal * normal).mean(1, keepdims=True))
@@ -220,6 +221,7 @@ PROPERTIES = {
         [
             {"shape": (70, 128), "residual": True},
             {"shape": (9, 131), "centre": 4000.0, "frozen": "bias"},
+            {"shape": (4, 40), "centre": 3.0, "frozen": "no bias"},
             {"shape": (5, 520), "magnitude": 1e3, "frozen": "weight", "eps": 1e-12},
             {"shape": (0, 8), "residual": True},
             {"shape": (3, 1), "residual": True},

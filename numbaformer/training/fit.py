@@ -10,7 +10,7 @@ from itertools import islice
 from pathlib import Path
 from typing import Any, SupportsFloat
 
-from numbaformer.core.tensor import Scalar
+from numbaformer.core.loss import Loss
 from numbaformer.errors import InputError
 from numbaformer.models import Model
 from numbaformer.models.storage import load_weights, save_weights
@@ -78,7 +78,7 @@ class Fit:
         )
         self.state = records.load_checkpoint(folder, self.trainer, train.digest() + valid.digest())
         self.saved_step = self.state.step
-        self._unread: list[tuple[Scalar, SupportsFloat | None, float, int]] = []  # loss, norm, rate, tokens
+        self._unread: list[tuple[Loss, SupportsFloat | None, float, int]] = []  # loss, norm, rate, tokens
         self._recent = [0.0, 0.0, 0.0]  # fading sums of loss, tokens and seconds
 
     def run(self, display: Display, signals: list[int]) -> None:

@@ -8,8 +8,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from numbaformer.core.activity import announce
+from numbaformer.core.loss import Scalar
 from numbaformer.core.module import Module, Parameter
-from numbaformer.core.tensor import Scalar
 from numbaformer.errors import InputError
 from numbaformer.kernels import get_backend
 from numbaformer.kernels.protocol import AdamWStep, Buffer

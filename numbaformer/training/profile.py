@@ -54,11 +54,11 @@ class Profile:
         activity.listeners.remove(self._switch)
         self._profiler.listeners.remove(self._launched)
 
-    def _switch(self, op: str, direction: str) -> None:
+    def _switch(self, op: str, direction: str, resumes: bool) -> None:
         now = time.perf_counter()
         self._current.seconds += now - self._since
         self._current, self._since = self.ops[op, direction], now
-        self._current.calls += 1
+        self._current.calls += not resumes
 
     def _launched(self, tasks: int, seconds: float, flop: Callable[[], float]) -> None:
         start = time.perf_counter()

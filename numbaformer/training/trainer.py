@@ -8,9 +8,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from numbaformer.core.layout import Sequences
+from numbaformer.core.loss import Loss
 from numbaformer.core.roles import Translates
 from numbaformer.core.run import Run, Training, trainable_precision
-from numbaformer.core.tensor import Loss
 from numbaformer.errors import InputError
 from numbaformer.kernels import get_backend
 from numbaformer.machine import check_fits
@@ -91,13 +91,13 @@ class Trainer:
 
     def _backward(self, batches: Batches, row: int, total: int | None) -> Loss:
         """Add the gradients of an update's rows from `row` on. The whole update has `total` targets."""
-        backend, step, summed = self.backend, self.optimiser.steps, Loss(self.backend, [])
+        backend, step, summed = self.backend, self.optimiser.steps, Loss({})
         for inputs, targets in batches:
             self._check_size(inputs, targets)
             run = Training(backend.device, backend.precision, seed=self.seed, step=step, first_row=row)
             loss = self.model.loss(run, inputs, targets, self.label_smoothing, total)
             loss.backward()
-            summed.parts += loss.parts
+            summed += loss
             row += len(inputs)
         return summed
 

@@ -7,7 +7,7 @@ import pytest
 
 import numbaformer as nf
 from numbaformer import nn, ops
-from numbaformer.core.run import op
+from numbaformer.core.op import op
 from numbaformer.export import ExportError, to_onnx
 from tests.export.models import small
 

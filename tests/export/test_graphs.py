@@ -11,9 +11,9 @@ from hypothesis import strategies as st
 
 import numbaformer as nf
 from numbaformer import nn, ops
+from numbaformer.core.op import ONNX_RULES
 from numbaformer.export import graph as graph_module
 from numbaformer.export import to_onnx
-from numbaformer.export.rules import RULES
 from numbaformer.testing import strategies
 from tests.export.models import Graph, assert_close, carried, shaken, small, unpadded
 
@@ -208,9 +208,12 @@ def test_layer_norm_keeps_small_differences_between_large_values(tmp_path):
 
 
 def test_every_op_has_a_rule_with_its_own_arguments():
-    for name in set(ops.__all__) - {"custom_op", "cross_entropy", "RecurrentWeights"}:
+    composed, without_a_graph = {"l2_normalise", "mean"}, {"cross_entropy", "total", "select", "scatter"}
+    for name in (
+        set(ops.__all__) - {"custom_op", "RecurrentWeights", "PositionBias"} - composed - without_a_graph
+    ):
         op = inspect.unwrap(getattr(ops, name))
-        own, rule = (list(inspect.signature(f).parameters.values()) for f in (op, RULES[op]))
+        own, rule = (list(inspect.signature(f).parameters.values()) for f in (op, ONNX_RULES[op]))
         assert [(p.name, p.kind, p.default) for p in own] == [(p.name, p.kind, p.default) for p in rule[1:]]
 
 

@@ -7,6 +7,8 @@ from numbaformer.kernels.protocol import with_keys_gathered
 
 FUNCTIONS = [lambda x: x, maths.relu, maths.gelu, maths.gelu_tanh, maths.tanh]
 SLOPES = [np.ones_like, maths.relu_slope, maths.gelu_slope, maths.gelu_tanh_slope, maths.tanh_slope]
+OPERATORS = [np.add, np.subtract, np.divide, np.multiply]
+SCALED = [maths.sigmoid, maths.sigmoid_slope, maths.silu, maths.silu_slope, maths.exp, np.log, np.sqrt]
 
 
 def to_bfloat16(x):
@@ -25,6 +27,14 @@ def part(columns):
 def add_to(weight, gradient):
     if weight is not None and weight.grad is not None:
         weight.grad += gradient
+
+
+def bucket_rows(problem, queries, keys):
+    buckets, distances = (
+        problem.distance_bias.buckets,
+        np.arange(keys) - np.arange(keys - queries, keys)[:, None],
+    )
+    return buckets.take(distances + len(buckets) // 2, mode="clip")
 
 
 def log_softmax(logits):
@@ -90,17 +100,35 @@ class NumpyBackend:
         add_to(weight, self.multiply(dy.T, x))
         add_to(bias, dy.sum(0))
 
-    def layer_norm(self, x, weight, bias, eps, out, statistics):
-        mean, squares = (0, (x * x).mean(1)) if bias is None else (x.mean(1), x.var(1))
+    def reshape(self, buffer, shape):
+        return buffer.reshape(shape)
+
+    def arithmetic(self, operator, a, b, out):
+        a, b = (
+            x.buffer if x.buffer is not None else x.weight.data if x.weight else np.float32(x.number)
+            for x in (a, b)
+        )
+        with np.errstate(divide="ignore", over="ignore"):
+            out[...] = self.store(OPERATORS[operator](a, b) if operator < 4 else SCALED[operator - 4](a) * b)
+
+    def reduce_rows(self, x, out, is_maximum):
+        out[:, 0] = self.store(x.max(1) if is_maximum else x.sum(1))
+
+    def add_column_sums(self, dy, weight):
+        add_to(weight, dy.sum(0))
+
+    def layer_norm(self, x, norm, out, statistics):
+        weight, bias, eps, centred = norm
+        mean, squares = (x.mean(1), x.var(1)) if centred else (0, (x * x).mean(1))
         statistics[:, 0], statistics[:, 1], shift = mean, 1 / np.sqrt(squares + eps), bias.data if bias else 0
         out[...] = self.store((x - statistics[:, :1]) * statistics[:, 1:] * weight.data + shift)
 
-    def layer_norm_backward(self, dy, x, weight, bias, statistics, dx, residual):
-        normal, g = (x - statistics[:, :1]) * statistics[:, 1:], dy * weight.data
-        g = g - g.mean(1, keepdims=True) * (bias is not None) - normal * (g * normal).mean(1, keepdims=True)
+    def layer_norm_backward(self, dy, x, norm, statistics, dx, residual):
+        normal, g = (x - statistics[:, :1]) * statistics[:, 1:], dy * norm.weight.data
+        g = g - g.mean(1, keepdims=True) * norm.centred - normal * (g * normal).mean(1, keepdims=True)
         dx[...] = self.store(g * statistics[:, 1:] + (0 if residual is None else residual))
-        add_to(weight, (dy * normal).sum(0))
-        add_to(bias, dy.sum(0))
+        add_to(norm.weight, (dy * normal).sum(0))
+        add_to(norm.bias, dy.sum(0))
 
     def swiglu(self, x, out):
         gates, values = np.hsplit(x, 2)
@@ -139,6 +167,8 @@ class NumpyBackend:
                 if problem.bias is not None:
                     s = problem.bias_strides
                     scores += problem.bias[i * s[0] + head * s[1] + query * s[2] + key * s[3]]
+                if problem.distance_bias:
+                    scores += problem.distance_bias.table.data[bucket_rows(problem, count, keys), head]
                 scores[~maths.visible(query + keys - count, key, problem.behind, problem.ahead)] = -np.inf
                 weights = np.exp(scores - scores.max(1, keepdims=True, initial=-1e30))
                 weights /= weights.sum(1, keepdims=True).clip(1e-30)
@@ -155,6 +185,9 @@ class NumpyBackend:
         for own, seen, weights, survival in self.heads(problem):
             dweights = self.multiply(dout[own], v[seen].T) * survival
             dscores = weights * (dweights - (dout[own] * out[own]).sum(1, keepdims=True))
+            if problem.distance_bias:
+                places = bucket_rows(problem, *dscores.shape), own[1].start // problem.head_size
+                np.add.at(problem.distance_bias.table.grad, places, dscores)
             dq[own] = self.multiply(dscores, k[seen]) * problem.scale
             dk[seen] += self.multiply(dscores.T, q[own]) * problem.scale
             dv[seen] += self.multiply((weights * survival).T, dout[own])
@@ -198,13 +231,16 @@ class NumpyBackend:
                 gates[row] = self.store(np.concatenate(dz))
                 dstate = gates[row] @ weight.data
 
-    def cross_entropy(self, x, weight, bias, targets, smoothing, scale, losses, dx):
-        logits = self.store(self.multiply(x, weight.data.T) + (0 if bias is None else bias.data))
+    def softmax_loss(self, logits, targets, smoothing, scale, losses, backward):
         log_probs, classes = log_softmax(logits), logits.shape[1]
         wanted = np.float32((targets[:, None] == np.arange(classes)) * (1 - smoothing) + smoothing / classes)
         losses[...] = -(wanted * log_probs).sum(1)
+        logits[...] = self.store((np.exp(log_probs) - wanted) * scale)
+
+    def cross_entropy(self, x, weight, bias, targets, smoothing, scale, losses, dx):
+        dlogits = self.store(self.multiply(x, weight.data.T) + (0 if bias is None else bias.data))
+        self.softmax_loss(dlogits, targets, smoothing, scale, losses, True)
         if dx is not None:
-            dlogits = self.store((np.exp(log_probs) - wanted) * scale)
             dx[...] = self.store(self.multiply(dlogits, weight.data))
             self.linear_weight_gradient(dlogits, x, weight, bias)
 

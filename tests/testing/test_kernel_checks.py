@@ -44,8 +44,8 @@ def clobber_input(sound, x, *rest):
     x[...] = 0
 
 
-def overrun(sound, x, weight, bias, eps, out, statistics):
-    sound(x, weight, bias, eps, out, statistics)
+def overrun(sound, x, norm, out, statistics):
+    sound(x, norm, out, statistics)
     statistics.base[64 + statistics.size] = 0
 
 

@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 
 from numbaformer.kernels.cpu import (
     adamw,
+    arithmetic,
     candidates,
     cross_entropy,
     embedding,
@@ -87,9 +88,16 @@ class CpuBackend:
         graph.cancel_capture()
         buffer[...] = array
 
+    def reshape(self, buffer: Buffer, shape: tuple[int, int]) -> Buffer:
+        return buffer.reshape(shape)
+
     def set_threads(self, count: int) -> None:
         THREADS.resize(count)
 
+    reduce_rows = staticmethod(arithmetic.reduce_rows)
+    add_column_sums = staticmethod(arithmetic.add_column_sums)
+    arithmetic = staticmethod(arithmetic.arithmetic)
+    softmax_loss = staticmethod(cross_entropy.softmax_loss)
     elementwise = staticmethod(epilogue.elementwise)
     layer_norm_backward = staticmethod(layer_norm.layer_norm_backward)
     layer_norm = staticmethod(layer_norm.layer_norm)

@@ -67,6 +67,16 @@ def _softmax_loss(job: SoftmaxJob, task: int, scratch: Floats) -> None:
             logits[target] = at_target
 
 
+def softmax_loss(
+    logits: Buffer, targets: Buffer, smoothing: float, scale: float, losses: Buffer, backward: bool
+) -> None:
+    rows, classes = logits.shape
+    job = SoftmaxJob(
+        logits, targets, losses, smoothing, scale, backward, rows, classes, rows_per_task(classes)
+    )
+    _softmax_loss(job, ceil_div(rows, job.task_rows))
+
+
 def cross_entropy(
     gemm: Gemm,
     x: Buffer,
@@ -83,15 +93,12 @@ def cross_entropy(
         return
     chunks = ceil_div(tokens, max(_FEWEST_ROWS, _CHUNK_LOGITS // classes))
     chunk = ceil_div(ceil_div(tokens, chunks), 2 * MR) * 2 * MR
-    storage, task_rows = empty((min(chunk, tokens), classes)), rows_per_task(classes)
+    storage = empty((min(chunk, tokens), classes))
     for first in range(0, tokens, chunk):
         part, rows = slice(first, first + chunk), min(chunk, tokens - first)
         logits = storage[:rows]
         gemm.linear(x[part], weight, bias, logits, Epilogue())
-        job = SoftmaxJob(
-            logits, targets[part], losses[part], smoothing, scale, dx is not None, rows, classes, task_rows
-        )
-        _softmax_loss(job, ceil_div(rows, task_rows))
+        softmax_loss(logits, targets[part], smoothing, scale, losses[part], dx is not None)
         if dx is not None:
             gemm.linear_input_gradient(logits, weight, dx[part], Epilogue())
             gemm.linear_weight_gradient(logits, x[part], weight, bias)

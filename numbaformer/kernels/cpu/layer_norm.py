@@ -1,4 +1,4 @@
-"""LayerNorm, forward and backward. RMSNorm is the same with no bias, and a mean that is taken to be 0."""
+"""LayerNorm, forward and backward. RMSNorm is the same with a mean that is taken to be 0."""
 
 import math
 from typing import NamedTuple
@@ -12,7 +12,7 @@ from numbaformer.kernels.cpu.simd.blocks import clear
 from numbaformer.kernels.cpu.simd.pointer import Floats, load, load_part, store, store_part
 from numbaformer.kernels.cpu.simd.target import NR
 from numbaformer.kernels.cpu.simd.tile import ROW, full, lane_sum
-from numbaformer.kernels.protocol import Buffer, Weight
+from numbaformer.kernels.protocol import Buffer, Norm
 
 
 class NormJob(NamedTuple):
@@ -22,6 +22,7 @@ class NormJob(NamedTuple):
     out: Floats
     statistics: Floats
     eps: float
+    centred: bool
     rows: int
     width: int
     task_rows: int
@@ -34,7 +35,7 @@ def _normalise(job: NormJob, task: int, scratch: Floats) -> None:
     # Each step runs over all the rows, so that one row's wait for its sum overlaps the next row's work.
     for row in range(first, end):
         x, sums, pivot = job.x + row * width, full(0.0, ROW), np.float32(0)
-        if job.bias:
+        if job.centred:
             pivot = x[0]  # summing distances from it keeps the digits that a large mean would take
             for i in range(0, width, NR):
                 sums += load_part(x + i, ROW, width - i, pivot) - pivot
@@ -56,14 +57,10 @@ def _normalise(job: NormJob, task: int, scratch: Floats) -> None:
             store_part(job.out + at, scaled, count)
 
 
-def layer_norm(
-    x: Buffer, weight: Weight, bias: Weight | None, eps: float, out: Buffer, statistics: Buffer
-) -> None:
-    rows, width = x.shape
+def layer_norm(x: Buffer, norm: Norm, out: Buffer, statistics: Buffer) -> None:
+    (rows, width), bias = x.shape, norm.bias and norm.bias.data
     task_rows = rows_per_task(4 * width)  # they stay in L1 between the steps
-    job = NormJob(
-        x, weight.data, None if bias is None else bias.data, out, statistics, eps, rows, width, task_rows
-    )
+    job = NormJob(x, norm.weight.data, bias, out, statistics, norm.eps, norm.centred, rows, width, task_rows)
     _normalise(job, ceil_div(rows, task_rows))
 
 
@@ -115,22 +112,28 @@ def _normalise_backward(job: NormBackwardJob, task: int, scratch: Floats) -> Non
 
 
 def layer_norm_backward(
-    dy: Buffer,
-    x: Buffer,
-    weight: Weight,
-    bias: Weight | None,
-    statistics: Buffer,
-    dx: Buffer,
-    residual: Buffer | None,
+    dy: Buffer, x: Buffer, norm: Norm, statistics: Buffer, dx: Buffer, residual: Buffer | None
 ) -> None:
     rows, width = x.shape
     task_rows, pitch = max(32, rows_per_task(width)), ceil_div(width, NR) * NR
     tasks = ceil_div(rows, task_rows)
-    partials, centring = empty((2, tasks, pitch)), float(bias is not None)
+    partials, centring = empty((2, tasks, pitch)), float(norm.centred)
     job = NormBackwardJob(
-        dy, x, weight.data, statistics, dx, residual, partials, centring, tasks, rows, width, pitch, task_rows
+        dy,
+        x,
+        norm.weight.data,
+        statistics,
+        dx,
+        residual,
+        partials,
+        centring,
+        tasks,
+        rows,
+        width,
+        pitch,
+        task_rows,
     )
     _normalise_backward(job, tasks)
-    for parameter, parts in zip((weight, bias), partials, strict=True):
+    for parameter, parts in zip((norm.weight, norm.bias), partials, strict=True):
         if tasks and parameter is not None and parameter.grad is not None:
             add_partials(parts, parameter.grad, parameter.grad)

@@ -9,6 +9,7 @@ from numpy.typing import DTypeLike, NDArray
 
 from numbaformer.kernels.cuda import (
     adamw,
+    arithmetic,
     candidates,
     cross_entropy,
     embedding,
@@ -68,12 +69,19 @@ class CudaBackend(Gpu):
     def write(self, buffer: DeviceArray, array: NDArray[np.float32]) -> None:
         self.memory.write(buffer, array)
 
+    def reshape(self, buffer: DeviceArray, shape: tuple[int, int]) -> DeviceArray:
+        return DeviceArray(buffer.address, shape, buffer.dtype, buffer)
+
     def set_threads(self, count: int) -> None:
         """One host thread feeds the GPU."""
 
     linear_input_gradient = linear.linear_input_gradient
     linear_weight_gradient = linear.linear_weight_gradient
     linear = linear.linear
+    reduce_rows = arithmetic.reduce_rows
+    add_column_sums = arithmetic.add_column_sums
+    arithmetic = arithmetic.arithmetic
+    softmax_loss = cross_entropy.softmax_loss
     elementwise = epilogue.elementwise
     layer_norm_backward = layer_norm.layer_norm_backward
     layer_norm = layer_norm.layer_norm

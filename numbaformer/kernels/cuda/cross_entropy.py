@@ -86,6 +86,22 @@ def cross_entropy_kernel(variant: Variant) -> Kernel:
     return Kernel(kernel, shared_bytes=SCRATCH_BYTES)
 
 
+def softmax_loss(
+    gpu: Gpu,
+    logits: DeviceArray,
+    targets: DeviceArray,
+    smoothing: float,
+    scale: float,
+    losses: DeviceArray,
+    backward: bool,
+    classes: int | None = None,
+) -> None:
+    """Any columns past `classes` are padding."""
+    rows, width = logits.shape
+    arguments = *logits.matrix, classes or width, *targets.matrix, smoothing, scale, *losses.matrix, backward
+    gpu.launch((cross_entropy_kernel, width % RUN == 0), (rows, 1, 1), *arguments)
+
+
 def cross_entropy(
     gpu: Gpu,
     x: DeviceArray,
@@ -106,12 +122,8 @@ def cross_entropy(
         count = min(size, tokens - first)
         rows, logits = x.rows(first, count), scratch.rows(0, count)
         linear(gpu, rows, weight, bias, logits, Epilogue())
-        gpu.launch(
-            (cross_entropy_kernel, True),
-            (count, 1, 1),
-            *(*logits.matrix, classes, *targets.rows(first, count).matrix, smoothing, scale),
-            *(*losses.rows(first, count).matrix, dx is not None),
-        )
+        own_targets, own_losses = targets.rows(first, count), losses.rows(first, count)
+        softmax_loss(gpu, logits, own_targets, smoothing, scale, own_losses, dx is not None, classes)
         if dx is not None:
             linear_input_gradient(gpu, logits, weight, dx.rows(first, count), Epilogue())
             linear_weight_gradient(gpu, logits, rows, weight, bias)

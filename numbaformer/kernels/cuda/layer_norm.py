@@ -5,7 +5,7 @@ from typing import Any
 from numbaformer.kernels.cuda.epilogue import RUN
 from numbaformer.kernels.cuda.partials import add_partials
 from numbaformer.kernels.cuda.runtime.launch import Activations, Floats, Gpu, Kernel, Variant, ceil_div
-from numbaformer.kernels.cuda.runtime.memory import ABSENT, DeviceArray, matrix
+from numbaformer.kernels.cuda.runtime.memory import DeviceArray, matrix
 from numbaformer.kernels.cuda.simd.pointer import read, write, write_if
 from numbaformer.kernels.cuda.simd.threads import (
     BLOCK,
@@ -19,7 +19,7 @@ from numbaformer.kernels.cuda.simd.threads import (
     warp,
 )
 from numbaformer.kernels.cuda.simd.tile import Tile, across, column_sums, down, row_sums, rsqrt, where, zeros
-from numbaformer.kernels.protocol import Weight
+from numbaformer.kernels.protocol import Norm
 
 _STEP = 32 * RUN  # columns that a warp reads at once
 _GROUP = 2 * WARPS  # rows that a block takes at once in the backward pass
@@ -32,12 +32,18 @@ def warp_means(sums: Tile, width: Any) -> Any:
 
 def layer_norm_kernel(variant: Variant) -> Kernel:
     def kernel(
-        x: Activations, weight: Floats, bias: Floats, eps: float, out: Activations, statistics: Floats
+        x: Activations,
+        weight: Floats,
+        bias: Floats,
+        eps: float,
+        is_centred: int,
+        out: Activations,
+        statistics: Floats,
     ) -> None:
         row, width, own = block()[0] * WARPS + warp(), x.columns, across(lane() * RUN, RUN)
         # Summing distances from the first element keeps a large common offset from costing precision.
-        centred_width = width if bias.present else 0  # RMSNorm has no bias, and takes the mean to be 0
-        origin, sums = read(x, row, 0 if bias.present else -1), zeros(1, RUN)
+        centred_width = width if is_centred else 0  # RMSNorm takes the mean to be 0
+        origin, sums = read(x, row, 0 if is_centred else -1), zeros(1, RUN)
         for first in range(0, centred_width, _STEP):
             sums += where(own + first < width, read(x, row, own + first, RUN) - origin, 0.0)
         offset, squares = warp_means(sums, width), zeros(1, RUN)
@@ -107,18 +113,17 @@ def layer_norm_backward_kernel(variant: Variant) -> Kernel:
     return Kernel(kernel, resident=3)
 
 
-def layer_norm(
-    gpu: Gpu,
-    x: DeviceArray,
-    weight: Weight,
-    bias: Weight | None,
-    eps: float,
-    out: DeviceArray,
-    statistics: DeviceArray,
-) -> None:
-    rows, width = x.shape
-    shift = ABSENT if bias is None else bias.data.matrix
-    arguments = *x.matrix, *weight.data.matrix, *shift, eps, *out.matrix, *statistics.matrix
+def layer_norm(gpu: Gpu, x: DeviceArray, norm: Norm, out: DeviceArray, statistics: DeviceArray) -> None:
+    (rows, width), (weight, bias, eps, centred) = x.shape, norm
+    arguments = (
+        *x.matrix,
+        *weight.data.matrix,
+        *matrix(bias.data if bias else None),
+        eps,
+        centred,
+        *out.matrix,
+        *statistics.matrix,
+    )
     gpu.launch((layer_norm_kernel, width % RUN == 0), (ceil_div(rows, WARPS), 1, 1), *arguments)
 
 
@@ -126,8 +131,7 @@ def layer_norm_backward(
     gpu: Gpu,
     dy: DeviceArray,
     x: DeviceArray,
-    weight: Weight,
-    bias: Weight | None,
+    norm: Norm,
     statistics: DeviceArray,
     dx: DeviceArray,
     residual: DeviceArray | None,
@@ -141,7 +145,7 @@ def layer_norm_backward(
     gpu.launch(
         (layer_norm_backward_kernel, width % RUN == 0),
         (parts, 1, 1),
-        *(*dy.matrix, *x.matrix, *weight.data.matrix, *statistics.matrix, *matrix(residual), *dx.matrix),
-        *(*weight_parts.matrix, *bias_parts.matrix, float(bias is not None)),
+        *(*dy.matrix, *x.matrix, *norm.weight.data.matrix, *statistics.matrix, *matrix(residual), *dx.matrix),
+        *(*weight_parts.matrix, *bias_parts.matrix, float(norm.centred)),
     )
-    add_partials(gpu, weight_parts, weight.grad, bias_parts, None if bias is None else bias.grad)
+    add_partials(gpu, weight_parts, norm.weight.grad, bias_parts, norm.bias.grad if norm.bias else None)

@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from numbaformer.core.layout import Sequences
-from numbaformer.core.tensor import Loss
+from numbaformer.core.loss import Loss
 from numbaformer.inference.engine import NativeEngine
 from numbaformer.models import Model
 from numbaformer.training.distributed.ranks import Ranks
@@ -55,7 +55,7 @@ class ParallelTrainer(Trainer):
         loss = self.ranks.add(on_host, loss)
         if on_host is not gradients:
             backend.write(gradients, on_host)
-        return Loss(backend, [(backend.stage(np.ones(1, np.float32)), loss)])
+        return Loss({}, loss)
 
 
 class ParallelEngine(NativeEngine):

@@ -3,6 +3,7 @@
 `test_targets.py` runs this with every access checked.
 """
 
+import operator
 import warnings
 
 import numpy as np
@@ -116,6 +117,18 @@ def calls(run):
         (op(ops.rms_norm), tensor(8), weight(8)),
         (op(ops.self_attention, "heads", "key_heads", "window"), tensor(24), 2, 2, 2),
         (op(ops.rotate, "heads"), tensor(24), nf.nn.rotations(9, 4), 4),
+        (operator.mul, tensor(8), tensor(1)),
+        (operator.truediv, tensor(8), weight(8)),
+        (op(ops.rms_norm, "heads"), tensor(8), weight(4), 2),
+        (lambda x, start, stop: x[..., start:stop], tensor(8), 2, 5),
+        (
+            lambda x, table, bucket: ops.self_attention(
+                x, heads=2, bias=ops.PositionBias(table, [bucket] * 3)
+            ),
+            tensor(24),
+            weight(3, 2),
+            2,
+        ),
         (op(ops.cross_attention, "heads"), tensor(8), tensor(8), weight(16, 8), weight(16), 2),
         (op(ops.feed_forward, "residual"), tensor(8), weight(3, 8), weight(3), weight(8, 3), None, tensor(8)),
         (op(ops.concatenate), tensor(8), tensor(3)),

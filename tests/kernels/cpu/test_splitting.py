@@ -57,7 +57,7 @@ def test_one_long_sequences_gradients_are_shared_out_with_the_same_bits(
 @pytest.mark.parametrize("shape", [(4050, 384, 128), (128, 128, 4050), (204, 128, 10_000), (2048, 512, 2040)])
 def test_a_large_product_keeps_nine_threads_in_ten_busy(shape, threads):
     blocks = plan_blocks(*shape, False, True, threads)
-    count = blocks.total * blocks.layers
+    count = blocks.total * blocks.splits
     assert count / (-(-count // threads) * threads) >= 0.9
 
 

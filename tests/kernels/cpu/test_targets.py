@@ -78,7 +78,7 @@ def test_every_kernel_compiles_for_arm64_and_tiles_fit_its_registers(python):
         llvm.initialize_all_asmprinters()
         machine = llvm.Target.from_triple("arm64-apple-darwin").create_target_machine(cpu="apple-m1")
         for kernel in [found for found in gc.get_objects() if type(found) is Kernel]:
-            if re.search("_pairs|amx", kernel.function.__name__):  # neither bfloat16 nor AMX runs there
+            if re.search("_pairs|bfloat16|amx", kernel.function.__name__):  # neither bfloat16 nor AMX runs there
                 continue
             text = compile_function(kernel.function, kernel.arguments, False)[1].get_llvm_str()
             assert "llvm.x86" not in text
@@ -92,7 +92,7 @@ def test_every_kernel_compiles_for_arm64_and_tiles_fit_its_registers(python):
     """
     lines = python(code, NUMBA_CPU_NAME="generic").stdout.splitlines()
     loops = {name: (int(multiply_adds), int(spills)) for name, multiply_adds, spills in map(str.split, lines)}
-    assert loops["gemm_float32"] == (target.NEON.rows * target.NEON.columns, 0)  # four steps of four lanes
+    assert loops["gemm_float32"] == (target.NEON.mr * target.NEON.nr, 0)  # four steps of four lanes
     assert loops["_attend"] == loops["_attend_backward"] == (2 * target.NEON.attention_rows, 0)
 
 

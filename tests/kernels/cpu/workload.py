@@ -8,14 +8,19 @@ import numpy as np
 from numbaformer.kernels import get_backend
 from numbaformer.kernels.cpu.simd.target import HAS_BFLOAT16
 from numbaformer.kernels.protocol import (
+    DIVIDE,
+    EXP,
     GELU,
     AdamWStep,
     Attention,
     Columns,
     Direction,
+    DistanceBias,
     Dropout,
     Epilogue,
     Indices,
+    Norm,
+    Operand,
     Recurrence,
     Spans,
 )
@@ -60,10 +65,14 @@ def run_every_kernel(
     backend.elementwise(x, output("elementwise", tokens, width), Epilogue(GELU, None, dy, dropout))
 
     gain, shift, statistics = weight("gain", width), weight("shift", width), output("statistics", tokens, 2)
-    backend.layer_norm(x, gain, shift, 1e-5, output("norm", tokens, width), statistics)
-    backend.layer_norm_backward(dy, x, gain, shift, statistics, output("dnorm", tokens, width), dy)
+    backend.layer_norm(x, norm := Norm(gain, shift, 1e-5, True), output("norm", tokens, width), statistics)
+    backend.layer_norm_backward(dy, x, norm, statistics, output("dnorm", tokens, width), dy)
 
-    backend.layer_norm(x, gain, None, 1e-5, output("rms", tokens, width), statistics)
+    backend.layer_norm(x, Norm(gain, None, 1e-5, False), output("rms", tokens, width), statistics)
+    backend.reduce_rows(x, output("row sums", tokens, 1), False)
+    backend.arithmetic(DIVIDE, Operand(weight=gain), Operand(results["row sums"]), output("ratios", *x.shape))
+    backend.arithmetic(EXP, Operand(x), Operand(number=2.0), output("powers", *x.shape))
+    backend.add_column_sums(x, shift)
     backend.swiglu(x, output("gated", tokens, width // 2))
     backend.swiglu_backward(normal(tokens, width // 2), x, output("dgated", tokens, width))
     angles, places = weight("angles", 7, 2 * head_size), hold(random.integers(0, 7, tokens), np.int32)
@@ -88,6 +97,10 @@ def run_every_kernel(
     backend.attention(problem._replace(dropout=dropout), out, logs)
     gradients = split(output("dfused", tokens, 2 * width))
     backend.attention_backward(problem._replace(dropout=dropout), out, logs, dy, gradients)
+    by_distance = DistanceBias(weight("distances", 5, heads), hold(random.integers(0, 5, 21), np.int32))
+    problem = problem._replace(distance_bias=by_distance)
+    backend.attention(problem, out := output("biased", tokens, width), logs)
+    backend.attention_backward(problem, out, logs, dy, split(output("dbiased", tokens, 2 * width)))
     count = len(lengths)
     step = problem._replace(
         queries=Columns(normal(count, width), 0, width), query_spans=spans_of([1] * count)

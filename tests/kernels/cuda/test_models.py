@@ -8,6 +8,7 @@ import pytest
 
 import numbaformer as nf
 from numbaformer.kernels import get_backend
+from tests.ops.test_arithmetic import FORMULAS, compare_with_pytorch
 
 CONFIG = nf.Config(
     vocab_size=29,
@@ -243,3 +244,8 @@ def test_another_thread_can_use_the_gpu(gpu):
             lambda: nf.ops.activate(nf.Run("cuda").tensor([values - 2]), "relu").data
         ).result()
     np.testing.assert_array_equal(backend.download(result), np.maximum(values - 2, 0))
+
+
+@pytest.mark.parametrize("name", FORMULAS)
+def test_arithmetic_follows_pytorch(name, gpu):
+    compare_with_pytorch(name, "cuda")

@@ -8,12 +8,15 @@ The weights are then rebuilt twice, but every sum keeps its order, and so its bi
 from typing import NamedTuple
 
 from numbaformer.kernels import maths
+from numbaformer.kernels.cpu.attention import distances
 from numbaformer.kernels.cpu.attention.blocks import (
     CHUNK,
     KEYS,
     QUERIES,
+    WIDE_ROW,
     AttentionJob,
     attention_job,
+    bias_offset,
     exp,
     key_range,
     prefetch_next,
@@ -22,7 +25,9 @@ from numbaformer.kernels.cpu.attention.blocks import (
     restrict,
 )
 from numbaformer.kernels.cpu.epilogue import hash_rows
+from numbaformer.kernels.cpu.partials import add_partials
 from numbaformer.kernels.cpu.runtime.launch import THREADS, Kernel, ceil_div
+from numbaformer.kernels.cpu.runtime.memory import empty
 from numbaformer.kernels.cpu.simd.blocks import (
     ONE,
     Matrix,
@@ -33,7 +38,7 @@ from numbaformer.kernels.cpu.simd.blocks import (
     round_up,
 )
 from numbaformer.kernels.cpu.simd.functions import inline, subroutine
-from numbaformer.kernels.cpu.simd.pointer import Bits, Floats, as_bits, load, load_part, store
+from numbaformer.kernels.cpu.simd.pointer import Bits, Floats, as_bits, load, load_part, store, store_part
 from numbaformer.kernels.cpu.simd.target import LANES
 from numbaformer.kernels.cpu.simd.tile import VECTOR, full, lane_sum
 from numbaformer.kernels.protocol import UNLIMITED, Attention, Buffer, Columns
@@ -45,6 +50,7 @@ class BackwardJob(NamedTuple):
     dqueries: Matrix
     dkeys: Matrix
     dvalues: Matrix
+    dbias: Floats  # [sequences · chunks, the size of the forward's bias by distance], or absent
     key_parts: int  # tasks for the chunks of the keys, after those for the queries; or 0 for one task in all
 
     def flop(self) -> float:
@@ -73,6 +79,13 @@ def _differentiate(
             used = maths.where(kept, weight * dropout.scale, 0.0)
         store(scores + j * QUERIES, used)
         store(slopes + j * QUERIES, (used * load(slopes + j * QUERIES, VECTOR) - weight * mean) * job.scale)
+
+
+@subroutine
+def _add_by_distance(dbias: Floats, slopes: Floats, queries: int, keys: int) -> None:
+    for j in range(keys):
+        own = dbias + -j
+        store_part(own, load_part(own, WIDE_ROW, queries) + load(slopes + j * QUERIES, WIDE_ROW), queries)
 
 
 @subroutine
@@ -174,6 +187,10 @@ def _chunk_backward(
                 right = queries + i * query_stride, query_stride
                 product((dkeys, job.dkeys.stride), add, shape, (slopes, QUERIES, 1), right)
                 prefetch_next(job.dkeys, row, early, key_column, size, last)
+            if for_queries & bool(job.dbias):
+                at = bias_offset(forward.bias, sequence, head, first + i, shift, start)
+                part = (sequence * forward.chunks + first // CHUNK) * forward.heads * forward.bias.per_head
+                _add_by_distance(job.dbias + (part + at), slopes, block, seen)
             if for_queries:
                 dqueries = corner(job.dqueries, first_row + i, column), job.dqueries.stride
                 product(dqueries, low < start, (block, size, seen), (slopes, 1, QUERIES), (keys, key_stride))
@@ -215,5 +232,12 @@ def attention_backward(
         key_parts = 0
     scratch = KEYS * (2 * QUERIES + 2 * forward.pitch) + forward.chunk * (4 * forward.pitch + 3)
     dqueries, dkeys, dvalues = map(matrix, gradients)
-    job = BackwardJob(forward, forward.out._replace(data=dout), dqueries, dkeys, dvalues, key_parts)
+    bias, dbias = problem.distance_bias, None
+    if bias and bias.table.grad is not None and tasks:
+        dbias = empty((len(problem.query_spans.bounds) * forward.chunks, forward.bias.data.size))
+        dbias.fill(0)
+    job = BackwardJob(forward, forward.out._replace(data=dout), dqueries, dkeys, dvalues, dbias, key_parts)
     _attend_backward(job, tasks * (forward.chunks + key_parts if key_parts else 1), scratch)
+    if bias and dbias is not None:
+        add_partials(dbias, None, by_distance := empty(forward.bias.data.shape))
+        distances.add_gradient(bias, by_distance, 1 / problem.scale)  # the slopes hold the scale

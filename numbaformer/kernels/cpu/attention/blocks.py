@@ -9,6 +9,7 @@ from typing import NamedTuple
 import numpy as np
 
 from numbaformer.kernels import maths
+from numbaformer.kernels.cpu.attention import distances
 from numbaformer.kernels.cpu.epilogue import DropoutJob, dropout_job
 from numbaformer.kernels.cpu.runtime.launch import ceil_div
 from numbaformer.kernels.cpu.simd.blocks import Matrix, corner, matrix, round_up
@@ -43,6 +44,8 @@ NARROW = TileType(TILE_ROWS, LANES)
 
 class Bias(NamedTuple):
     data: Floats
+    start: int
+    by_position: bool  # whether a query counts from the first key, and not from the first query
     per_sequence: int
     per_head: int
     per_query: int
@@ -80,7 +83,11 @@ class AttentionJob(NamedTuple):
 
 
 def attention_job(problem: Attention, out: Buffer, log_sum_exp: Buffer) -> AttentionJob:
-    longest = max(1, problem.query_spans.longest)
+    longest, heads = max(1, problem.query_spans.longest), problem.queries.width // problem.head_size
+    bias = Bias(problem.bias, 0, False, *problem.bias_strides)
+    if problem.distance_bias is not None:
+        keys = max(1, problem.key_spans.longest)
+        bias = Bias(distances.spread(problem.distance_bias, heads, keys), keys, True, 0, 2 * keys, 1, -1)
     return AttentionJob(
         matrix(problem.queries),
         matrix(problem.keys),
@@ -89,7 +96,7 @@ def attention_job(problem: Attention, out: Buffer, log_sum_exp: Buffer) -> Atten
         log_sum_exp,
         problem.query_spans.bounds,
         problem.key_spans.bounds,
-        heads=problem.queries.width // problem.head_size,
+        heads=heads,
         group=problem.queries.width // problem.keys.width,
         head_size=problem.head_size,
         pitch=ceil_div(problem.head_size, LANES) * LANES,
@@ -98,7 +105,7 @@ def attention_job(problem: Attention, out: Buffer, log_sum_exp: Buffer) -> Atten
         scale=problem.scale,
         behind=min(problem.behind, UNLIMITED),
         ahead=min(problem.ahead, UNLIMITED),
-        bias=Bias(problem.bias, *problem.bias_strides),
+        bias=bias,
         dropout=dropout_job(problem.dropout),
         key_rows=problem.key_rows,
     )
@@ -192,6 +199,12 @@ def product(
                 store_corner(target, narrow, out[1], rows - row, columns - column, add)
 
 
+@inline
+def bias_offset(bias: Bias, sequence: int, head: int, query: int, shift: int, key: int) -> int:
+    start = bias.start + sequence * bias.per_sequence + head * bias.per_head
+    return start + (query + shift * bias.by_position) * bias.per_query + key * bias.per_key
+
+
 @subroutine
 def restrict(
     job: AttentionJob,
@@ -210,10 +223,13 @@ def restrict(
     """
     bias, position = job.bias, query + shift
     if bias.data:
-        first = bias.data + (sequence * bias.per_sequence + head * bias.per_head + query * bias.per_query)
+        first = bias.data + bias_offset(bias, sequence, head, query, shift, key)
         for j in range(keys):
-            for i in range(queries):
-                scores[j * QUERIES + i] += first[i * bias.per_query + (key + j) * bias.per_key]
+            row, own = scores + j * QUERIES, first + j * bias.per_key
+            if bias.per_query == 1:
+                store(row, load(row, WIDE_ROW) + load_part(own, WIDE_ROW, queries))
+            for i in range(0 if bias.per_query == 1 else queries):
+                row[i] += own[i * bias.per_query]
     if position + queries - 1 - key >= job.behind or key + keys - 1 - position >= job.ahead:
         for i in range(0, queries, LANES):
             positions = count_from(position + i, VECTOR)

@@ -5,7 +5,15 @@ from typing import NamedTuple
 
 import numpy as np
 
-from numbaformer.kernels.cpu.attention.blocks import LOWEST, AttentionJob, Bias, attention_job, exp, key_range
+from numbaformer.kernels.cpu.attention.blocks import (
+    LOWEST,
+    AttentionJob,
+    Bias,
+    attention_job,
+    bias_offset,
+    exp,
+    key_range,
+)
 from numbaformer.kernels.cpu.runtime.launch import THREADS, Kernel, ceil_div, rows_per_task
 from numbaformer.kernels.cpu.simd.blocks import corner, round_up
 from numbaformer.kernels.cpu.simd.functions import inline
@@ -95,7 +103,8 @@ def _score(job: AttentionJob, query: Floats, column: int, count: int, rows: Inte
 
 @inline
 def _add_bias(bias: Bias, sequence: int, head: int, begin: int, count: int, scores: Floats) -> None:
-    own = bias.data + (sequence * bias.per_sequence + head * bias.per_head + begin * bias.per_key)
+    """The query stands at the last key."""
+    own = bias.data + bias_offset(bias, sequence, head, 0, begin + count - 1, begin)
     for j in range(count):
         scores[j] += own[j * bias.per_key]
 

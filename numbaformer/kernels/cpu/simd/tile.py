@@ -111,6 +111,7 @@ for _operator, _symbol in {operator.lt: "<", operator.le: "<=", operator.gt: ">"
     define(_operator, _truths, partial(_by_row, partial(_compare, _symbol)), *_PAIRS)
 
 define(abs, _common, partial(_by_row, partial(_intrinsic, "fabs")), (TileType,))
+define(math.log, _common, partial(_by_row, partial(_intrinsic, "log")), (TileType,))
 define(math.sqrt, _common, partial(_by_row, partial(_intrinsic, "sqrt")), (TileType,))
 
 

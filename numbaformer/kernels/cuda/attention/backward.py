@@ -1,11 +1,15 @@
 """Attention's backward pass: one kernel that keeps queries, and one that keeps keys."""
 
+from typing import Any
+
 from numbaformer.kernels import protocol
 from numbaformer.kernels.cuda.attention.blocks import (
     Problem,
+    Sequence,
     against,
     await_stage,
     block_grid,
+    bucket_of,
     by_key,
     by_query,
     columns_of,
@@ -20,21 +24,52 @@ from numbaformer.kernels.cuda.attention.blocks import (
     per_query,
     plan_for,
     prepare,
+    sequence_of,
     stage,
 )
 from numbaformer.kernels.cuda.epilogue import dropout_factors
 from numbaformer.kernels.cuda.gemm.microkernel import own_columns, own_rows, quad_sums
+from numbaformer.kernels.cuda.partials import add_partials
 from numbaformer.kernels.cuda.runtime.launch import Activations, Floats, Gpu, Kernel, Variant
-from numbaformer.kernels.cuda.runtime.memory import DeviceArray
+from numbaformer.kernels.cuda.runtime.memory import DeviceArray, matrix
 from numbaformer.kernels.cuda.simd.pointer import (
     await_copies,
     read,
+    window,
     write,
     write_if,
 )
-from numbaformer.kernels.cuda.simd.threads import block, lane, warp
-from numbaformer.kernels.cuda.simd.tile import exp, zeros
+from numbaformer.kernels.cuda.simd.threads import BLOCK, SCRATCH_BYTES, block, block_sum, lane, thread, warp
+from numbaformer.kernels.cuda.simd.tile import exp, minimum, scalar, zeros
 from numbaformer.kernels.protocol import Columns
+
+
+def scores_of(dbias: Floats, p: Problem, s: Sequence, head: Any) -> Any:
+    """One head of one sequence, in [heads · query tokens, longest keys]."""
+    return window(
+        dbias, head * p.log_sum_exp.columns + s.first_query, s.queries, 0, minimum(s.keys, dbias.columns)
+    )
+
+
+def keep_for_bias(
+    dscores: Any, dbias: Floats, p: Problem, s: Sequence, head: Any, queries: Any, keys: Any
+) -> None:
+    if not dbias.aligned:  # as in `add_bias`
+        write(scores_of(dbias, p, s, head), queries, keys, dscores)
+
+
+def bias_gradient_kernel(variant: Variant) -> Kernel:
+    def kernel(p: Problem, dbias: Floats, parts: Floats) -> None:
+        """A block to a sequence, head and bucket. It sums that bucket's diagonals of the scores."""
+        s, head, bucket = sequence_of(p, block()[0]), block()[1], block()[2]
+        dscores, shift, total = scores_of(dbias, p, s, head), s.keys - s.queries, zeros(1, 1)
+        for distance in range(1 - min(s.keys, p.behind), min(s.keys, p.ahead)):
+            if scalar(bucket_of(p, distance)) == bucket:
+                for query in range(thread(), s.queries, BLOCK):
+                    total += read(dscores, query, query + shift + distance)
+        write_if(thread() == 0, parts, s.index, bucket * p.bias.columns + head, block_sum(total))
+
+    return Kernel(kernel, shared_bytes=SCRATCH_BYTES)
 
 
 def query_gradient_kernel(variant: Variant, size: int, short: bool) -> Kernel:
@@ -42,7 +77,13 @@ def query_gradient_kernel(variant: Variant, size: int, short: bool) -> Kernel:
     kept, step, own_size = plan.kept, plan.step, size // 4
 
     def kernel(
-        p: Problem, tiles: int, out: Activations, dout: Activations, deltas: Floats, dq: Activations
+        p: Problem,
+        tiles: int,
+        out: Activations,
+        dout: Activations,
+        deltas: Floats,
+        dq: Activations,
+        dbias: Floats,
     ) -> None:
         """dscores = weights · (dweights - delta), where a query's delta is out · dout."""
         s, first, low, high = own_queries(p, kept, tiles)
@@ -73,7 +114,9 @@ def query_gradient_kernel(variant: Variant, size: int, short: bool) -> Kernel:
             dweights = against(plan, do, v)
             if p.dropout.keys.present:
                 dweights *= dropout_factors(p.dropout, queries + s.first_query, head, columns)
-            total = gather(plan, total, weights * (dweights - delta), k)
+            dscores = weights * (dweights - delta)
+            keep_for_bias(dscores, dbias, p, s, head, queries, columns)
+            total = gather(plan, total, dscores, k)
         await_copies(0)
         write(by_query(dq, p, s, head), queries, features, total * p.scale, 2)
 
@@ -137,6 +180,9 @@ def attention_backward(
     tokens, heads = log_sum_exp.shape
     deltas, (dq, dk, dv) = gpu.memory.empty((heads, tokens), "float32"), map(columns_of, gradients)
     grid, tiles = block_grid(problem.query_spans, heads, choices)
+    table, dbias = problem.distance_bias and problem.distance_bias.table, None
+    if table and table.grad is not None:
+        dbias = gpu.memory.empty((heads * tokens, problem.key_spans.longest), "float32")
     gpu.launch(
         (query_gradient_kernel, *choices),
         grid,
@@ -146,7 +192,19 @@ def attention_backward(
         *dout.matrix,
         *deltas.matrix,
         *dq,
+        *matrix(dbias),
     )
+    if table and dbias is not None:
+        sequences, buckets = problem.query_spans.bounds.shape[0], table.data.shape[0]
+        parts = gpu.memory.empty((sequences, buckets * heads), "float32")
+        gpu.launch(
+            (bias_gradient_kernel, False),
+            (sequences, heads, buckets),
+            *arguments,
+            *dbias.matrix,
+            *parts.matrix,
+        )
+        add_partials(gpu, parts, table.grad, parts, None)
     grid, tiles = block_grid(problem.key_spans, problem.keys.width // problem.head_size, choices)
     gpu.launch(
         (key_gradient_kernel, *choices), grid, *arguments, tiles, *dout.matrix, *deltas.matrix, *dk, *dv

@@ -67,6 +67,7 @@ class Problem(NamedTuple):
     head_stride: int
     query_stride: int
     key_stride: int
+    buckets: Integers  # if present, `bias` is [buckets, heads]
     dropout: Dropout
 
 
@@ -157,13 +158,21 @@ def gather(plan: Plan, total: Any, weights: Any, streamed: Shared) -> Any:
     return multiply(total, weights, 0, streamed.T, 0, plan.precision)
 
 
+def bucket_of(p: Problem, distances: Any) -> Any:
+    """0 if there are no buckets."""
+    reach = p.buckets.columns >> 1
+    return read(p.buckets, 0, minimum(maximum(distances + reach, 0), 2 * reach))
+
+
 def add_bias(scores: Any, p: Problem, s: Sequence, head: Any, queries: Any, keys: Any) -> Any:
     if p.bias.aligned:  # a bias always goes to the unaligned variant, to spare the fast one's registers
         return scores
     places = (
         s.index * p.sequence_stride + head * p.head_stride + queries * p.query_stride + keys * p.key_stride
     )
-    return scores + read(p.bias, 0, where((queries < s.queries) & (keys < s.keys), places, -1))
+    places += bucket_of(p, keys - queries - (s.keys - s.queries)) * p.bias.columns
+    table = window(p.bias, 0, 1, 0, p.bias.rows * p.bias.columns)
+    return scores + read(table, 0, where((queries < s.queries) & (keys < s.keys), places, -1))
 
 
 def allowed(p: Problem, s: Sequence, queries: Any, keys: Any) -> Any:
@@ -220,11 +229,14 @@ def prepare(
     size = max(HEAD_SIZES[0], 1 << (head_size - 1).bit_length())
     short = max(query_spans.longest, key_spans.longest) <= _SHORT
     tokens, heads = log_sum_exp.shape
-    return (edges % RUN == 0 and problem.bias is None, size, short), (
+    bias, strides, buckets = problem.bias, problem.bias_strides, None
+    if problem.distance_bias:
+        bias, strides, buckets = problem.distance_bias.table.data, (0, 1, 0, 0), problem.distance_bias.buckets
+    return (edges % RUN == 0 and bias is None, size, short), (
         *(*columns_of(queries), *columns_of(keys), *columns_of(values)),
         *(*query_spans.bounds.matrix, *key_spans.bounds.matrix, log_sum_exp.address, heads, tokens, tokens),
         *(head_size, queries.width // keys.width, problem.scale, problem.behind, problem.ahead),
-        *(*matrix(problem.bias), *problem.bias_strides, *dropout_arguments(problem.dropout)),
+        *(*matrix(bias), *strides, *matrix(buckets), *dropout_arguments(problem.dropout)),
     )
 
 
