@@ -8,13 +8,16 @@ import time
 from pathlib import Path
 
 import numbaformer as nf
+from numbaformer.pipeline.plan import plan as make_plan
 from numbaformer.tasks import get_task
 from numbaformer.training.settings import Settings, read_toml
 
 if __name__ == "__main__":
     used = read_toml(Path(sys.argv[1]) / "run.toml")
-    plan = get_task(used.pop("task")).plan(used.pop("files"), used.pop("valid"), Settings().updated(used))
-    settings, batches = plan.settings, list(plan.train.batches(plan.settings))
+    plan = make_plan(
+        get_task(used.pop("task")), used.pop("files"), used.pop("valid"), Settings().updated(used)
+    )
+    settings, batches = plan.settings, list(plan.dataset.train.batches(plan.settings))
     trainer = nf.Trainer(
         plan.model,
         nf.AdamW(1e-4),

@@ -16,6 +16,7 @@ if TYPE_CHECKING:
     from numbaformer.core.module import Module, Parameter
     from numbaformer.core.run import Run, Training
     from numbaformer.core.tensor import Tensor, Tokens
+    from numbaformer.core.tensor_files import load_weights, save_weights
     from numbaformer.errors import DeviceError, Error, InputError
     from numbaformer.inference.decoder import Decoder
     from numbaformer.inference.engine import generate
@@ -28,7 +29,6 @@ if TYPE_CHECKING:
         Seq2Seq,
         Tagger,
     )
-    from numbaformer.models.storage import load_weights, save_weights
     from numbaformer.nn import Config
     from numbaformer.ops import custom_op
     from numbaformer.pipeline import Pipeline, load, train
@@ -51,7 +51,7 @@ _HOMES = {
     "errors": ("DeviceError", "Error", "InputError"),
     "models": ("Classifier", "Encoder", "LanguageModel", "MaskedLanguageModel", "Model", "Seq2Seq", "Tagger"),
     "inference.engine": ("generate",),
-    "models.storage": ("load_weights", "save_weights"),
+    "core.tensor_files": ("load_weights", "save_weights"),
     "nn": ("Config",),
     "ops": ("custom_op",),
     "pipeline": ("Pipeline", "load", "train"),

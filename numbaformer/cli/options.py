@@ -1,13 +1,14 @@
 """Arguments that several commands share. None leaves the choice to the library."""
 
 import inspect
-from collections.abc import Callable, Iterator, Sequence
-from dataclasses import fields
+from collections.abc import Callable, Sequence
+from dataclasses import Field, fields
 from typing import Annotated, Any, TypeVar
 
 import typer
 
 from numbaformer.options import Options
+from numbaformer.training.settings import Settings
 
 Command = TypeVar("Command", bound=Callable[..., None])
 
@@ -20,6 +21,21 @@ def switch(names: str, description: str) -> Any:
     return typer.Option(names, help=description, show_default=False)
 
 
+def _declared(field: Field[Any]) -> Any:
+    kind, description, metavar = (
+        field.metadata["rule"].kind,
+        field.metadata["help"],
+        field.metadata["metavar"],
+    )
+    name = field.name.rstrip("_").replace("_", "-")
+    if "[default" not in description:
+        description += f" [default: {field.default if field.default is not None else 'none'}]"
+    if kind is bool:
+        return switch(f"--{name}/--{metavar or 'no-' + name}", description)
+    metavar = metavar or {int: "N", float: "X", str: "NAME"}[kind]
+    return typer.Option(f"--{name}", metavar=metavar, help=description, show_default=False)
+
+
 ModelFolder = Annotated[
     str,
     typer.Argument(
@@ -27,22 +43,13 @@ ModelFolder = Annotated[
         help="A folder that train or export wrote, or a Hugging Face NAME[@REVISION] or folder.",
     ),
 ]
-Device = Annotated[str | None, option("cpu|cuda", "Where to compute. [default: cpu]")]
-Precision = Annotated[
-    str | None,
-    option(
-        "NAME", "float32 or bfloat16; tf32 on cuda; int8 on the cpu, not for training. [default: float32]"
-    ),
-]
-Threads = Annotated[int | None, option("N", "How many processor threads to use. [default: all]")]
-Columns = Annotated[
-    str | None,
-    option("A,B[,C]", "A table's columns: names or numbers from 1, the target last. [default: detected]"),
-]
-Header = Annotated[
-    bool | None, switch("--header/--no-header", "Whether row 1 names the columns. [default: detected]")
-]
-Encoding = Annotated[str | None, option("NAME", "The files' encoding, such as gb18030. [default: detected]")]
+_SETTINGS = {each.name: _declared(each) for each in fields(Settings)}
+Device = Annotated[str | None, _SETTINGS["device"]]
+Precision = Annotated[str | None, _SETTINGS["precision"]]
+Threads = Annotated[int | None, _SETTINGS["threads"]]
+Columns = Annotated[str | None, _SETTINGS["columns"]]
+Header = Annotated[bool | None, _SETTINGS["header"]]
+Encoding = Annotated[str | None, _SETTINGS["encoding"]]
 MaxNewTokens = Annotated[int | None, option("N", "The most tokens to write. [default: the task's]")]
 
 
@@ -55,7 +62,9 @@ def with_options(*groups: type[Options], only: Sequence[str] = ()) -> Callable[[
 
     def decorate(command: Command) -> Command:
         *own, _ = inspect.signature(command).parameters.values()
-        added = [each for group in groups for each in _parameters(group) if each.name in only or not only]
+        added = [
+            _parameter(each) for group in groups for each in fields(group) if each.name in only or not only
+        ]
         vars(command).update(__signature__=inspect.Signature([*own, *added]))
         command.__annotations__ |= {each.name: each.annotation for each in added}
         return command
@@ -63,24 +72,11 @@ def with_options(*groups: type[Options], only: Sequence[str] = ()) -> Callable[[
     return decorate
 
 
-def _parameters(group: type[Options]) -> Iterator[inspect.Parameter]:
-    for each in fields(group):
-        kind, description, metavar = (
-            each.metadata["rule"].kind,
-            each.metadata["help"],
-            each.metadata["metavar"],
-        )
-        name = each.name.rstrip("_").replace("_", "-")
-        if "[default" not in description:
-            description += f" [default: {each.default:{'' if kind is str else 'g'}}]"
-        if kind is bool:
-            declared = switch(f"--{name}/--{metavar or 'no-' + name}", description)
-        else:
-            metavar = metavar or {int: "N", float: "X", str: "NAME"}[kind]
-            declared = typer.Option(f"--{name}", metavar=metavar, help=description, show_default=False)
-        yield inspect.Parameter(
-            each.name,
-            inspect.Parameter.KEYWORD_ONLY,
-            default=None,
-            annotation=Annotated[kind | None, declared],
-        )
+def _parameter(declared: Field[Any]) -> inspect.Parameter:
+    kind = declared.metadata["rule"].kind
+    return inspect.Parameter(
+        declared.name,
+        inspect.Parameter.KEYWORD_ONLY,
+        default=None,
+        annotation=Annotated[kind | None, _declared(declared)],
+    )

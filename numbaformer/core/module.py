@@ -1,7 +1,8 @@
 """Parameters, and the modules that hold them."""
 
 import copy
-from collections.abc import Iterator, Mapping
+import math
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any, ClassVar, Self
 
 import numpy as np
@@ -10,28 +11,46 @@ from numpy.typing import ArrayLike, NDArray
 from numbaformer.core.operators import Operand
 from numbaformer.errors import InputError
 from numbaformer.kernels import get_backend
-from numbaformer.kernels.protocol import Buffer
+from numbaformer.kernels.protocol import Backend, Buffer
+
+UNFILLED = np.random.default_rng(0)  # stands for the seed of a model whose weights are about to be loaded
 
 
 class Parameter(Operand):
     """A float32 array that training updates. To tie two weights, assign the same parameter twice."""
 
     changes: ClassVar[int] = 0  # to any parameter. A captured graph is good only until the next
+    is_matrix = False  # whether a GEMM reads it, so that a model which is only run may store it packed
 
     def __init__(self, values: ArrayLike, trainable: bool = True) -> None:
         self.data: Buffer = np.array(values, np.float32, order="C")
         self.shape: tuple[int, ...] = self.data.shape
         self.size: int = self.data.size
         self.grad: Buffer | None = None
-        self.device = "cpu"
-        self.trainable = trainable
-        self.version = 0
-        self.forms: dict[str, Any] = {}
+        self.device, self.trainable, self.version = "cpu", trainable, 0
+        self.storage, self.packed = "float32", dict[str, tuple[int, Any]]()
+        self._source: Callable[[], NDArray[Any]] | None = None  # of the exact values, if packing rounded them
+
+    @classmethod
+    def zeros(cls, *shape: int) -> Self:
+        """It takes no memory until it is filled."""
+        parameter = cls(())
+        parameter.data, parameter.shape, parameter.size = np.zeros(shape, np.float32), shape, math.prod(shape)
+        return parameter
+
+    @classmethod
+    def drawn(cls, shape: tuple[int, ...], rng: np.random.Generator, draw: Callable[[], ArrayLike]) -> Self:
+        return cls.zeros(*shape) if rng is UNFILLED else cls(draw())
 
     def __getstate__(self) -> dict[str, Any]:
-        """A copy has its own values, and none of the packed weights that suit this processor."""
-        data, grad = (self.data, self.grad) if self.device == "cpu" else (self.numpy(), self.gradient())
-        return {**vars(self), "data": data, "grad": None if self.grad is None else grad, "forms": {}}
+        """A copy has its own values, and none of the packed forms that suit this processor."""
+        is_plain = self.device == "cpu" and self.data is not None
+        data, grad = (
+            (self.data, self.grad)
+            if is_plain
+            else (self.numpy(), None if self.grad is None else self.gradient())
+        )
+        return {**vars(self), "data": data, "grad": grad, "storage": "float32", "packed": {}, "_source": None}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state, device="cpu", data=np.require(state["data"], requirements=["C", "A", "W"]))
@@ -40,7 +59,23 @@ class Parameter(Operand):
 
     def numpy(self) -> NDArray[np.float32]:
         """A copy of the values."""
-        return get_backend(self.device).download(self.data)
+        backend, source = get_backend(self.device), self._source
+        if self.data is not None:
+            return backend.download(self.data)
+        return backend.unpack(self) if source is None else np.array(source(), np.float32, order="C")
+
+    def load(self, source: Callable[[], NDArray[Any]], backend: Backend | None = None) -> None:
+        """Take the values from `source`. For a back end that only runs it, keep only the packed form."""
+        self.assign(source())
+        if backend and self.is_matrix and backend.pack(self):
+            self.data, self.storage = None, backend.precision
+            self._source = None if self.storage == "float32" else source
+
+    def unpack(self) -> None:
+        """Have float32 values again, as training needs them."""
+        if self.data is None:
+            self.data, self.storage, self._source = self.numpy(), "float32", None
+            self.packed = {name: form for name, form in self.packed.items() if name == "float32"}
 
     def gradient(self) -> NDArray[np.float32]:
         """A copy of the gradient gathered since the last update."""
@@ -49,12 +84,14 @@ class Parameter(Operand):
         return get_backend(self.device).download(self.grad)
 
     def assign(self, values: ArrayLike) -> None:
-        array = np.asarray(values, np.float32)
+        array = np.asarray(values)
         if array.shape != self.shape:
             raise InputError(
                 f"values of shape {array.shape} cannot replace a parameter of shape {self.shape}"
             )
-        get_backend(self.device).write(self.data, array)
+        data = self.allocate(self.device) if self.data is None else self.data
+        get_backend(self.device).write(data, array)
+        self.data, self.storage, self._source = data, "float32", None
         self.mark_changed()
 
     def mark_changed(self) -> None:
@@ -75,7 +112,8 @@ class Parameter(Operand):
         backend.write(data, self.numpy())
         if grad is not None and self.grad is not None:
             backend.write(grad, self.gradient())
-        self.device, self.data, self.grad, self.forms = device, data, grad, {}
+        self.device, self.data, self.grad = device, data, grad
+        self.storage, self.packed, self._source = "float32", {}, None
         self.mark_changed()
 
 
@@ -99,14 +137,17 @@ class Module:
 
     def load_weights(self, weights: Mapping[str, NDArray[Any]]) -> None:
         """Replace every parameter's values, or none of them if a name or a shape is wrong."""
+        self.check_weights(weights)
+        for name, parameter in self.parameters().items():
+            parameter.assign(weights[name])
+
+    def check_weights(self, weights: Mapping[str, NDArray[Any]]) -> None:
         parameters = self.parameters()
         for name in sorted(parameters.keys() ^ weights.keys()):
             raise InputError(f"weight {name} is {'missing' if name in parameters else 'not in the model'}")
         for name, parameter in parameters.items():
             if weights[name].shape != parameter.shape:
                 raise InputError(f"weight {name} has shape {weights[name].shape}, not {parameter.shape}")
-        for name, parameter in parameters.items():
-            parameter.assign(weights[name])
 
     @property
     def device(self) -> str:

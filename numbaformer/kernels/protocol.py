@@ -28,10 +28,17 @@ INT8_LENGTH = 179  # in levels, of a group's even pairs as one vector, and of it
 class Weight(Protocol):
     """A parameter as kernels see it. Matrices are `[out, in]`."""
 
-    data: Buffer  # float32
+    data: Buffer  # float32; None if the back end has packed it, and it is only run
+    storage: str  # the type of that packed form
     grad: Buffer | None  # float32, or None when no gradient is wanted
-    version: int  # changes whenever `data` does
-    forms: dict[str, Any]  # the back end's own copies, such as packed panels, checked against `version`
+    version: int  # changes whenever the values do
+    packed: dict[str, tuple[int, Any]]  # by type, the back end's packed forms, and the version of each
+
+    @property
+    def shape(self) -> tuple[int, ...]: ...
+
+    def numpy(self) -> NDArray[np.float32]:
+        """A copy of the exact values, which for a weight with no `data` is slow."""
 
 
 class Dropout(NamedTuple):
@@ -264,6 +271,12 @@ class Backend(Protocol):
 
     def reshape(self, buffer: Buffer, shape: tuple[int, int]) -> Buffer:
         """The same activations, cut into rows of another width."""
+
+    def pack(self, weight: Weight) -> bool:
+        """Pack a matrix for `linear` in this precision. True if the kernels then do without its `data`."""
+
+    def unpack(self, weight: Weight) -> NDArray[np.float32]:
+        """The values of a matrix that was packed in float32."""
 
     def set_threads(self, count: int) -> None:
         """Use this many of the processor's threads, where that applies."""

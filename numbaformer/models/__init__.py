@@ -1,6 +1,6 @@
 """The models. Each is written once, forward only; its run trains, decodes or exports it."""
 
-from numbaformer.models.base import Model
+from numbaformer.models.base import Backbone, Model
 from numbaformer.models.classifier import Classifier
 from numbaformer.models.encoder import Encoder
 from numbaformer.models.language_model import LanguageModel
@@ -8,4 +8,13 @@ from numbaformer.models.masked_language_model import MaskedLanguageModel
 from numbaformer.models.seq2seq import Seq2Seq
 from numbaformer.models.tagger import Tagger
 
-__all__ = ["Classifier", "Encoder", "LanguageModel", "MaskedLanguageModel", "Model", "Seq2Seq", "Tagger"]
+__all__ = [
+    "Backbone",
+    "Classifier",
+    "Encoder",
+    "LanguageModel",
+    "MaskedLanguageModel",
+    "Model",
+    "Seq2Seq",
+    "Tagger",
+]

@@ -1,4 +1,4 @@
-"""What the models share: a configuration, a loss for the trainer, and the way to logits."""
+"""What the models share: each is a backbone and a head, with a loss for the trainer."""
 
 from collections.abc import Sized
 from typing import Any
@@ -13,6 +13,22 @@ from numbaformer.core.module import Module, Parameter
 from numbaformer.core.run import Run
 from numbaformer.core.tensor import Tensor, Tokens
 from numbaformer.errors import InputError
+
+
+class Backbone:
+    """Builds all of a model but its head. This one builds our own architectures, and a `Family` another."""
+
+    def embedding(self, config: nn.Config, rng: Generator) -> nn.TokenEmbedding:
+        return nn.Embedding(config, rng)
+
+    def encoder(self, config: nn.Config, rng: Generator) -> nn.Layer:
+        return nn.make_stack(config, config.encoder_layers, rng)
+
+    def decoder(self, config: nn.Config, rng: Generator, cross: bool) -> nn.Layer:
+        return nn.make_stack(config, config.decoder_layers, rng, causal=True, cross=cross)
+
+
+TRANSFORMER = Backbone()
 
 
 class Model(Module):
@@ -36,23 +52,43 @@ class Model(Module):
         raise NotImplementedError
 
 
-class CausalLanguageModel(Model):
-    """A model that predicts the next token."""
-
-    def __init__(self, config: nn.Config, rng: Generator) -> None:
-        self.config = config
-        self.embedding = nn.Embedding(config, rng)
-        self.output = output_projection(config, self.embedding, rng)
+class Predictor(Model):
+    """A model whose head ends in a projection to logits."""
 
     def logits(self, hidden: Tensor) -> Tensor:
-        """`[tokens, width]` to `[tokens, vocab_size]`."""
-        return ops.linear(hidden, self.output)
+        return self._last_layer()(self._features(hidden))
+
+    def cross_entropy(self, hidden: Tensor, targets: Tokens, **options: Any) -> Loss:
+        """A plain last layer is fused with the loss, so that all the logits never exist at once."""
+        last = self._last_layer()
+        if type(last) is nn.Linear and type(self).logits is Predictor.logits:
+            return ops.cross_entropy(self._features(hidden), last.weight, last.bias, targets, **options)
+        return ops.cross_entropy(self.logits(hidden), None, None, targets, **options)
+
+    def _features(self, hidden: Tensor) -> Tensor:
+        return hidden
+
+    def _last_layer(self) -> nn.Layer:
+        raise NotImplementedError
 
 
-def output_projection(config: nn.Config, embedding: nn.Embedding, rng: Generator) -> Parameter:
-    return (
-        embedding.table if config.tie_embeddings else nn.Linear(config.width, config.vocab_size, rng).weight
-    )
+class CausalLanguageModel(Predictor):
+    """A model that predicts the next token."""
+
+    def __init__(self, config: nn.Config, rng: Generator, backbone: Backbone) -> None:
+        self.config = config
+        self.embedding = backbone.embedding(config, rng)
+        self.output = output_projection(config, self.embedding, rng)
+
+    def _last_layer(self) -> nn.Layer:
+        return nn.Linear.of(self.output)
+
+
+def output_projection(config: nn.Config, embedding: nn.TokenEmbedding, rng: Generator) -> Parameter:
+    if not config.tie_embeddings:
+        return nn.Linear(config.width, config.vocab_size, rng).weight
+    embedding.table.is_matrix = True
+    return embedding.table
 
 
 def shift(run: Run, sequences: Sequences, name: str) -> tuple[Tokens, Tokens]:

@@ -3,29 +3,36 @@
 from collections.abc import Sequence
 
 import numpy as np
+from numpy.random import Generator
 
 from numbaformer import nn, ops
 from numbaformer.core.layout import Integers, Sequences, pack
 from numbaformer.core.loss import Loss
 from numbaformer.core.run import Run
 from numbaformer.core.tensor import Tensor, Tokens
-from numbaformer.models.base import check_paired
+from numbaformer.models.base import TRANSFORMER, Backbone, Predictor, check_paired
 from numbaformer.models.encoder import Encoder, check_labels
 
 
-class Classifier(Encoder):
-    """Pools the tokens' vectors to one a sequence. `class_weights`, if set, multiply each label's loss."""
+class Classifier(Encoder, Predictor):
+    """Pools the tokens' embeddings to one a sequence. `class_weights`, if set, multiply each label's loss."""
 
     output_name = "logits"
     class_weights: Sequence[float] | None = None
 
-    def __init__(self, config: nn.Config, labels: Sequence[str], seed: int = 0) -> None:
+    def __init__(
+        self,
+        config: nn.Config,
+        labels: Sequence[str],
+        seed: int | Generator = 0,
+        backbone: Backbone = TRANSFORMER,
+    ) -> None:
         self.labels, rng = check_labels(labels), np.random.default_rng(seed)
-        super().__init__(config, rng)
+        super().__init__(config, rng, backbone)
         self.pooler = nn.Linear(config.width, config.width, rng) if config.pooler else None
         self.head = nn.Linear(config.width, len(labels), rng)
 
-    def summarise(self, hidden: Tensor) -> Tensor:
+    def _features(self, hidden: Tensor) -> Tensor:
         """`[tokens, width]` to `[sequences, width]`."""
         config = self.config
         x = ops.pool(hidden, config.pooling)
@@ -33,9 +40,8 @@ class Classifier(Encoder):
             x = ops.activate(self.pooler(ops.dropout(x, config.pooler_dropout)), config.pooler)
         return ops.dropout(x, config.classifier_dropout)
 
-    def logits(self, hidden: Tensor) -> Tensor:
-        """`[sequences, labels]`."""
-        return self.head(self.summarise(hidden))
+    def _last_layer(self) -> nn.Layer:
+        return self.head
 
     def __call__(self, tokens: Tokens) -> Tensor:
         return self.logits(self.encode(tokens))
@@ -50,11 +56,9 @@ class Classifier(Encoder):
     ) -> Loss:
         tokens = run.tokens(inputs, "inputs")
         check_paired(inputs, targets)
-        labels, head = Tokens(run, tokens.layout.pooled, pack([targets], "[targets]")[0]), self.head
-        return ops.cross_entropy(
-            self.summarise(self.encode(tokens)),
-            head.weight,
-            head.bias,
+        labels = Tokens(run, tokens.layout.pooled, pack([targets], "[targets]")[0])
+        return self.cross_entropy(
+            self.encode(tokens),
             labels,
             label_smoothing=label_smoothing,
             total=total,

@@ -7,25 +7,29 @@ from numpy.random import Generator
 
 from numbaformer import nn, ops
 from numbaformer.core.layout import Sequences, pack
+from numbaformer.core.loss import Loss
+from numbaformer.core.run import Run
 from numbaformer.core.tensor import Tensor, Tokens
 from numbaformer.errors import InputError
-from numbaformer.models.base import Model, check_paired
+from numbaformer.models.base import TRANSFORMER, Backbone, Model, Predictor, check_paired
 from numbaformer.models.sizes import check_weights
 
 IGNORE_INDEX = -1  # the target of a token that the loss leaves out
 
 
 class Encoder(Model):
-    """`encoder_layers` blocks, which give each token a vector. It has no loss of its own."""
+    """`encoder_layers` blocks, which give each token an embedding. It has no loss of its own."""
 
     output_name = "last_hidden_state"  # in an ONNX graph
 
-    def __init__(self, config: nn.Config, seed: int | Generator = 0) -> None:
+    def __init__(
+        self, config: nn.Config, seed: int | Generator = 0, backbone: Backbone = TRANSFORMER
+    ) -> None:
         check_weights(config, config.encoder_layers)
         rng = np.random.default_rng(seed)
         self.config = config
-        self.embedding = nn.Embedding(config, rng)
-        self.encoder = nn.make_stack(config, config.encoder_layers, rng)
+        self.embedding = backbone.embedding(config, rng)
+        self.encoder = backbone.encoder(config, rng)
 
     def encode(self, tokens: Tokens) -> Tensor:
         """`[tokens, width]`."""
@@ -35,20 +39,23 @@ class Encoder(Model):
         return self.encode(tokens)
 
 
-class TokenPredictor(Encoder):
+class TokenPredictor(Encoder, Predictor):
     """An encoder with a target for each token, or `IGNORE_INDEX`."""
 
     output_name = "logits"
 
-    def logits(self, hidden: Tensor) -> Tensor:
-        """`[tokens, width]` to `[tokens, classes]`."""
-        raise NotImplementedError
-
     def __call__(self, tokens: Tokens) -> Tensor:
         return self.logits(self.encode(tokens))
 
-    def encode_scored(self, tokens: Tokens, targets: Sequences) -> tuple[Tensor, Tokens]:
-        """The vectors of the tokens that have a target, and those targets."""
+    def loss(
+        self,
+        run: Run,
+        inputs: Sequences,
+        targets: Sequences,
+        label_smoothing: float = 0.0,
+        total: int | None = None,
+    ) -> Loss:
+        tokens = run.tokens(inputs, "inputs")
         check_paired(tokens.layout.lengths, targets)
         ids, lengths = pack(targets, "targets")
         for row in np.flatnonzero(lengths != tokens.layout.lengths):
@@ -56,7 +63,8 @@ class TokenPredictor(Encoder):
                 f"sequence {row} has {tokens.layout.lengths[row]} tokens but {lengths[row]} targets"
             )
         hidden = ops.select(self.encode(tokens), ids != IGNORE_INDEX)
-        return hidden, Tokens(tokens.run, hidden.layout, ids[ids != IGNORE_INDEX])
+        answers = Tokens(run, hidden.layout, ids[ids != IGNORE_INDEX])
+        return self.cross_entropy(hidden, answers, label_smoothing=label_smoothing, total=total)
 
     def count_targets(self, inputs: Sequences, targets: Sequences) -> int:
         return int((pack(targets, "targets")[0] != IGNORE_INDEX).sum())

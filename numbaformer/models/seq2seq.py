@@ -1,25 +1,35 @@
 """The encoder-decoder Transformer."""
 
 import numpy as np
+from numpy.random import Generator
 
-from numbaformer import nn, ops
+from numbaformer import nn
 from numbaformer.core.layout import Sequences
 from numbaformer.core.loss import Loss
 from numbaformer.core.run import Run
 from numbaformer.core.tensor import Tensor, Tokens
-from numbaformer.models.base import CausalLanguageModel, check_paired, count_shifted, shift
+from numbaformer.models.base import (
+    TRANSFORMER,
+    Backbone,
+    CausalLanguageModel,
+    check_paired,
+    count_shifted,
+    shift,
+)
 from numbaformer.models.sizes import check_weights
 
 
 class Seq2Seq(CausalLanguageModel):
     """Reads a source and writes a target, both in one vocabulary."""
 
-    def __init__(self, config: nn.Config, seed: int = 0) -> None:
+    def __init__(
+        self, config: nn.Config, seed: int | Generator = 0, backbone: Backbone = TRANSFORMER
+    ) -> None:
         check_weights(config, config.encoder_layers + config.decoder_layers)
         rng = np.random.default_rng(seed)
-        super().__init__(config, rng)
-        self.encoder = nn.make_stack(config, config.encoder_layers, rng)
-        self.decoder = nn.make_stack(config, config.decoder_layers, rng, causal=True, cross=True)
+        super().__init__(config, rng, backbone)
+        self.encoder = backbone.encoder(config, rng)
+        self.decoder = backbone.decoder(config, rng, cross=True)
 
     def encode(self, source: Tokens) -> Tensor:
         """The memory: `[source tokens, width]`."""
@@ -42,11 +52,9 @@ class Seq2Seq(CausalLanguageModel):
     ) -> Loss:
         source = run.tokens(inputs, "inputs")
         check_paired(inputs, targets)
-        given, following = shift(run, targets, "targets")
+        given, following = shift(run, targets, "targets")  # teacher forcing
         hidden = self.decode(given, self.encode(source))
-        return ops.cross_entropy(
-            hidden, self.output, None, following, label_smoothing=label_smoothing, total=total
-        )
+        return self.cross_entropy(hidden, following, label_smoothing=label_smoothing, total=total)
 
     def count_targets(self, inputs: Sequences, targets: Sequences) -> int:
         return count_shifted(targets, "targets")

@@ -3,34 +3,28 @@
 from collections.abc import Sequence
 
 import numpy as np
+from numpy.random import Generator
 
 from numbaformer import nn, ops
-from numbaformer.core.layout import Sequences
-from numbaformer.core.loss import Loss
-from numbaformer.core.run import Run
 from numbaformer.core.tensor import Tensor
+from numbaformer.models.base import TRANSFORMER, Backbone
 from numbaformer.models.encoder import TokenPredictor, check_labels
 
 
 class Tagger(TokenPredictor):
-    def __init__(self, config: nn.Config, labels: Sequence[str], seed: int = 0) -> None:
+    def __init__(
+        self,
+        config: nn.Config,
+        labels: Sequence[str],
+        seed: int | Generator = 0,
+        backbone: Backbone = TRANSFORMER,
+    ) -> None:
         self.labels, rng = check_labels(labels), np.random.default_rng(seed)
-        super().__init__(config, rng)
+        super().__init__(config, rng, backbone)
         self.head = nn.Linear(config.width, len(labels), rng)
 
-    def logits(self, hidden: Tensor) -> Tensor:
-        return self.head(ops.dropout(hidden, self.config.tagger_dropout))
+    def _features(self, hidden: Tensor) -> Tensor:
+        return ops.dropout(hidden, self.config.tagger_dropout)
 
-    def loss(
-        self,
-        run: Run,
-        inputs: Sequences,
-        targets: Sequences,
-        label_smoothing: float = 0.0,
-        total: int | None = None,
-    ) -> Loss:
-        hidden, labels = self.encode_scored(run.tokens(inputs, "inputs"), targets)
-        hidden, head = ops.dropout(hidden, self.config.tagger_dropout), self.head
-        return ops.cross_entropy(
-            hidden, head.weight, head.bias, labels, label_smoothing=label_smoothing, total=total
-        )
+    def _last_layer(self) -> nn.Layer:
+        return self.head

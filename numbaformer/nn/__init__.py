@@ -1,24 +1,23 @@
 """Layers and blocks: parameters and op calls, with no backward pass and no device in sight."""
 
-from numbaformer.nn.blocks import Block, Stack
+from numbaformer.nn.blocks import (
+    Block,
+    CrossAttention,
+    Embedding,
+    FeedForward,
+    SelfAttention,
+    Sequential,
+    Stack,
+)
 from numbaformer.nn.config import Config
-from numbaformer.nn.embedding import Embedding, rotations
-from numbaformer.nn.layers import CrossAttention, FeedForward, Linear, SelfAttention
+from numbaformer.nn.embedding import TokenEmbedding, rotations
+from numbaformer.nn.layers import MLP, EncoderDecoderAttention, MultiHeadAttention
+from numbaformer.nn.linear import Layer, Linear
 from numbaformer.nn.norms import LayerNorm, RMSNorm
 from numbaformer.nn.recurrent import Recurrent, make_stack
 
 __all__ = [
-    "Block",
-    "Config",
-    "CrossAttention",
-    "Embedding",
-    "FeedForward",
-    "LayerNorm",
-    "Linear",
-    "RMSNorm",
-    "Recurrent",
-    "SelfAttention",
-    "Stack",
-    "make_stack",
-    "rotations",
-]
+    "MLP", "Block", "Config", "CrossAttention", "Embedding", "EncoderDecoderAttention", "FeedForward",
+    "Layer", "LayerNorm", "Linear", "MultiHeadAttention", "RMSNorm", "Recurrent", "SelfAttention",
+    "Sequential", "Stack", "TokenEmbedding", "make_stack", "rotations",
+]  # fmt: skip

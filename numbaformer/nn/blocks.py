@@ -1,18 +1,59 @@
-"""A Transformer block, and a stack of them."""
+"""Our own architectures: the layers, a block and a stack of blocks, as a `Config` describes them."""
 
-from collections.abc import Callable
+import inspect
+from collections.abc import Iterable
+from functools import lru_cache
+from typing import Any
 
 from numpy.random import Generator
 
-from numbaformer.core.module import Constant, Module
+from numbaformer import ops
+from numbaformer.core.module import Constant, Module, Parameter
 from numbaformer.core.tensor import Tensor
 from numbaformer.errors import InputError
 from numbaformer.nn.config import Config
-from numbaformer.nn.embedding import rotations
-from numbaformer.nn.layers import CrossAttention, FeedForward, SelfAttention
-from numbaformer.nn.norms import make_norm
+from numbaformer.nn.embedding import TokenEmbedding, rotations, sinusoids
+from numbaformer.nn.layers import MLP, EncoderDecoderAttention, MultiHeadAttention
+from numbaformer.nn.linear import Layer
+from numbaformer.nn.norms import LayerNorm, RMSNorm
 
-Layer = Callable[..., Tensor]
+
+class Embedding(TokenEmbedding):
+    def __init__(self, config: Config, rng: Generator) -> None:
+        width, root = config.width, config.width**0.5
+        scale = root if config.scale_embeddings else 1.0
+        # Learned positions start from the sinusoids too, at about the size of the tokens' embeddings.
+        kind = {"sinusoidal": Constant, "learned": Parameter}.get(config.positions)
+        super().__init__(
+            config.vocab_size,
+            width,
+            rng,
+            scale=scale,
+            positions=kind(sinusoids(config.max_length, width) * scale / root) if kind else None,
+            segments=config.segments,
+            norm=make_norm(config) if config.embedding_norm else None,
+            dropout=config.dropout if config.embedding_dropout is None else config.embedding_dropout,
+        )
+
+
+class SelfAttention(MultiHeadAttention):
+    """Layers may share one `table` of rotations."""
+
+    def __init__(
+        self, config: Config, rng: Generator, causal: bool = False, table: Constant | None = None
+    ) -> None:
+        table = table or _rotations(config) if config.positions == "rotary" else None
+        super().__init__(rng=rng, causal=causal, window=config.window, rotations=table, **_attention(config))
+
+
+class CrossAttention(EncoderDecoderAttention):
+    def __init__(self, config: Config, rng: Generator) -> None:
+        super().__init__(rng=rng, **_attention(config))
+
+
+class FeedForward(MLP):
+    def __init__(self, config: Config, rng: Generator) -> None:
+        super().__init__(config.width, config.ffn_width, rng, config.activation, config.bias, config.dropout)
 
 
 class Residual(Module):
@@ -20,10 +61,13 @@ class Residual(Module):
 
     pre_norm: bool
 
-    def add_and_norm(self, layer: Layer, norm: Layer, x: Tensor, *more: Tensor) -> Tensor:
-        if self.pre_norm:
-            return layer(norm(x), *more, residual=x)
-        return norm(layer(x, *more, residual=x))
+    def add_and_norm(self, layer: Layer, norm: Layer, x: Tensor, *memory: Tensor) -> Tensor:
+        given = norm(x) if self.pre_norm else x
+        if _takes_residual(type(layer).__call__ if isinstance(layer, Module) else layer):
+            total = layer(given, *memory, residual=x)  # its last GEMM adds x
+        else:
+            total = ops.add(x, layer(given, *memory))
+        return total if self.pre_norm else norm(total)
 
 
 class Block(Residual):
@@ -52,18 +96,41 @@ class Block(Residual):
         return self.add_and_norm(self.feed_forward, self.feed_forward_norm, x)
 
 
-class Stack(Module):
-    """Blocks in turn. `blocks` is a plain list: any module with a block's call may stand in it."""
+class Sequential(Module):
+    """Blocks in turn, and then any norm. `blocks` is a plain list, in which any module may stand."""
 
-    def __init__(
-        self, config: Config, layers: int, rng: Generator, causal: bool = False, cross: bool = False
-    ) -> None:
-        rotary = config.positions == "rotary"
-        table = rotations(config.max_length, config.head_size, config.rotary_base) if rotary else None
-        self.blocks: list[Layer] = [Block(config, rng, causal, cross, table) for _ in range(layers)]
-        self.norm = make_norm(config) if config.norm == "pre" else None
+    def __init__(self, blocks: Iterable[Layer], norm: Layer | None = None) -> None:
+        self.blocks, self.norm = list(blocks), norm
 
     def __call__(self, x: Tensor, *memory: Tensor) -> Tensor:
         for block in self.blocks:
             x = block(x, *memory)
         return x if self.norm is None else self.norm(x)
+
+
+class Stack(Sequential):
+    def __init__(
+        self, config: Config, layers: int, rng: Generator, causal: bool = False, cross: bool = False
+    ) -> None:
+        table = _rotations(config) if config.positions == "rotary" else None
+        blocks = [Block(config, rng, causal, cross, table) for _ in range(layers)]
+        super().__init__(blocks, make_norm(config) if config.norm == "pre" else None)
+
+
+def make_norm(config: Config) -> LayerNorm | RMSNorm:
+    return (RMSNorm if config.rms_norm else LayerNorm)(config.width, config.norm_eps)
+
+
+def _rotations(config: Config) -> Constant:
+    return rotations(config.max_length, config.head_size, config.rotary_base)
+
+
+def _attention(config: Config) -> dict[str, Any]:
+    names = "width", "heads", "key_heads", "head_size", "bias", "attention_dropout"
+    dropout = config.dropout if config.drop_attention_output else 0.0
+    return {"dropout": dropout, **{name: getattr(config, name) for name in names}}
+
+
+@lru_cache(maxsize=32)
+def _takes_residual(call: Layer) -> bool:
+    return "residual" in inspect.signature(call).parameters

@@ -23,6 +23,7 @@ class Config(Options):
     positions: str = option(one_of("sinusoidal", "learned", "rotary", "none"), "")  # sinusoidal, if attention
     attention_dropout: float = option(FRACTION, 0.0)
     key_heads: int | None = option(whole(1))  # fewer than `heads` gives grouped-query attention
+    head_width: int | None = option(whole(1))  # features a head, if not width / heads
     window: int | None = option(whole(1))  # self-attention sees tokens fewer than this many places away
     tie_embeddings: bool = option(FLAG, True)  # the embedding table is the output projection too
     rms_norm: bool = option(FLAG, False)  # RMSNorm in place of LayerNorm
@@ -55,7 +56,7 @@ class Config(Options):
             raise InputError("a Transformer needs positions: sinusoidal, learned or rotary")
         if self.recurrence and self.window:
             raise InputError(f"an {self.recurrence} has no self-attention for a window to limit")
-        if self.width % self.heads:
+        if self.width % self.heads and not self.head_width:
             raise InputError(f"width {self.width} is not divisible by {self.heads} heads")
         if self.key_heads and self.heads % self.key_heads:
             raise InputError(f"{self.heads} heads are not divisible by {self.key_heads} key_heads")
@@ -64,7 +65,7 @@ class Config(Options):
 
     @property
     def head_size(self) -> int:
-        return self.width // self.heads
+        return self.head_width or self.width // self.heads
 
     @property
     def key_width(self) -> int:

@@ -1,4 +1,4 @@
-"""From ids to vectors, and the three ways to tell a model where a token stands."""
+"""From ids to embeddings, and the three ways to tell a model where a token stands."""
 
 import numpy as np
 from numpy.random import Generator
@@ -7,25 +7,31 @@ from numpy.typing import NDArray
 from numbaformer import ops
 from numbaformer.core.module import Constant, Module, Parameter
 from numbaformer.core.tensor import Tensor, Tokens
-from numbaformer.nn.config import Config
-from numbaformer.nn.norms import make_norm
+from numbaformer.nn.linear import Layer
 
 
-class Embedding(Module):
-    """A token's vector plus that of its position. BERT adds one for its segment, and normalises the sum."""
+class TokenEmbedding(Module):
+    """A token's embedding plus its positional encoding. BERT adds its segment's, and normalises the sum."""
 
-    def __init__(self, config: Config, rng: Generator) -> None:
-        width, root = config.width, config.width**0.5
-        self.scale = root if config.scale_embeddings else 1.0
-        self.dropout = config.dropout if config.embedding_dropout is None else config.embedding_dropout
-        self.table = Parameter(rng.standard_normal((config.vocab_size, width), np.float32) / (2 * root))
-        self.positions: Parameter | None = None  # rotary positions enter in attention instead
-        if config.positions in ("sinusoidal", "learned"):
-            # Learned positions start from the sinusoids too, at about the size of the tokens' vectors.
-            kind = Parameter if config.positions == "learned" else Constant
-            self.positions = kind(sinusoids(config.max_length, width) * self.scale / root)
-        self.segments = Parameter(np.zeros((config.segments, width))) if config.segments else None
-        self.norm = make_norm(config) if config.embedding_norm else None
+    def __init__(
+        self,
+        vocab_size: int,
+        width: int,
+        rng: Generator,
+        *,
+        scale: float = 1.0,
+        positions: Parameter | None = None,  # [max_length, width]. RoPE enters in attention instead
+        segments: int = 0,
+        norm: Layer | None = None,
+        dropout: float = 0.0,
+    ) -> None:
+        shape = vocab_size, width
+        self.table = Parameter.drawn(
+            shape, rng, lambda: rng.standard_normal(shape, np.float32) / (2 * width**0.5)
+        )
+        self.positions = positions
+        self.segments = Parameter.zeros(segments, width) if segments else None
+        self.scale, self.norm, self.dropout = scale, norm, dropout
 
     def __call__(self, tokens: Tokens) -> Tensor:
         if self.segments is None and self.norm is None:

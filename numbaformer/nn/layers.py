@@ -1,95 +1,114 @@
-"""The layers of a Transformer. Each draws its first weights from the generator that it is given."""
+"""Attention and the feed-forward network. Any module may stand in for one of their children."""
 
-import numpy as np
 from numpy.random import Generator
 
 from numbaformer import ops
-from numbaformer.core.module import Constant, Module, Parameter
+from numbaformer.core.module import Constant, Module
 from numbaformer.core.tensor import Tensor
-from numbaformer.nn.config import Config
-from numbaformer.nn.embedding import rotations
+from numbaformer.nn.linear import Layer, Linear, project
 
 
-class Linear(Module):
-    """`[tokens, inputs]` to `[tokens, outputs]`, starting from small uniform weights, as in PyTorch."""
-
-    def __init__(self, inputs: int, outputs: int, rng: Generator, bias: bool = True) -> None:
-        bound = inputs**-0.5
-        self.weight = Parameter((2 * rng.random((outputs, inputs), np.float32) - 1) * bound)
-        self.bias = Parameter(np.zeros(outputs)) if bias else None
-
-    def __call__(self, x: Tensor, dropout: float = 0.0, residual: Tensor | None = None) -> Tensor:
-        return ops.linear(x, self.weight, self.bias, dropout=dropout, residual=residual)
-
-
-class SelfAttention(Module):
-    """Each token gathers from the tokens of its own sequence. Layers may share one `table` of rotations."""
+class MultiHeadAttention(Module):
+    """Each token gathers from the tokens of its own sequence. `rotations` is the table of RoPE."""
 
     def __init__(
-        self, config: Config, rng: Generator, causal: bool = False, table: Constant | None = None
+        self,
+        width: int,
+        heads: int,
+        rng: Generator,
+        *,
+        key_heads: int | None = None,
+        head_size: int | None = None,
+        bias: bool = True,
+        causal: bool = False,
+        window: int | None = None,
+        rotations: Constant | None = None,
+        scale: float | None = None,
+        position_bias: ops.PositionBias | None = None,
+        attention_dropout: float = 0.0,
+        dropout: float = 0.0,
     ) -> None:
-        self.config, self.causal = config, causal
-        self.query_key_value = Linear(config.width, config.width + 2 * config.key_width, rng, config.bias)
-        self.output = Linear(config.width, config.width, rng, config.bias)
-        self.rotations: Constant | None = None
-        if config.positions == "rotary":
-            self.rotations = table or rotations(config.max_length, config.head_size, config.rotary_base)
+        self.heads, self.key_heads, size = heads, key_heads or heads, head_size or width // heads
+        self.query_key_value: Layer = Linear(width, (heads + 2 * self.key_heads) * size, rng, bias)
+        self.output: Layer = Linear(heads * size, width, rng, bias)
+        self.causal, self.window, self.rotations, self.scale = causal, window, rotations, scale
+        self.position_bias, self.attention_dropout, self.dropout = position_bias, attention_dropout, dropout
 
     def __call__(self, x: Tensor, residual: Tensor | None = None) -> Tensor:
-        config, qkv = self.config, self.query_key_value(x)
+        qkv = self.query_key_value(x)
         if self.rotations is not None:
-            qkv = ops.rotate(qkv, self.rotations, heads=config.heads + (config.key_heads or config.heads))
+            qkv = ops.rotate(qkv, self.rotations, heads=self.heads + self.key_heads)
         gathered = ops.self_attention(
             qkv,
-            heads=config.heads,
-            key_heads=config.key_heads,
+            heads=self.heads,
+            key_heads=self.key_heads,
             causal=self.causal,
-            window=config.window,
-            dropout=config.attention_dropout,
+            window=self.window,
+            scale=self.scale,
+            bias=self.position_bias,
+            dropout=self.attention_dropout,
         )
-        return self.output(gathered, config.dropout if config.drop_attention_output else 0.0, residual)
+        return project(self.output, gathered, self.dropout, residual)
 
 
-class CrossAttention(Module):
+class EncoderDecoderAttention(Module):
     """Each token gathers from the encoder's output for its sequence."""
 
-    def __init__(self, config: Config, rng: Generator) -> None:
-        self.config = config
-        self.query = Linear(config.width, config.width, rng, config.bias)
-        self.key_value = Linear(config.width, 2 * config.key_width, rng, config.bias)
-        self.output = Linear(config.width, config.width, rng, config.bias)
+    def __init__(
+        self,
+        width: int,
+        heads: int,
+        rng: Generator,
+        *,
+        key_heads: int | None = None,
+        head_size: int | None = None,
+        bias: bool = True,
+        scale: float | None = None,
+        attention_dropout: float = 0.0,
+        dropout: float = 0.0,
+    ) -> None:
+        self.heads, self.key_heads, size = heads, key_heads or heads, head_size or width // heads
+        self.query: Layer = Linear(width, heads * size, rng, bias)
+        self.key_value: Layer = Linear(width, 2 * self.key_heads * size, rng, bias)
+        self.output: Layer = Linear(heads * size, width, rng, bias)
+        self.scale, self.attention_dropout, self.dropout = scale, attention_dropout, dropout
 
     def __call__(self, x: Tensor, memory: Tensor, residual: Tensor | None = None) -> Tensor:
-        config, pairs = self.config, self.key_value
         gathered = ops.cross_attention(
             self.query(x),
             memory,
-            pairs.weight,
-            pairs.bias,
-            heads=config.heads,
-            dropout=config.attention_dropout,
+            self.key_value,
+            heads=self.heads,
+            key_heads=self.key_heads,
+            scale=self.scale,
+            dropout=self.attention_dropout,
         )
-        return self.output(gathered, config.dropout if config.drop_attention_output else 0.0, residual)
+        return project(self.output, gathered, self.dropout, residual)
 
 
-class FeedForward(Module):
-    """The same two-layer network, applied to each token by itself."""
+class MLP(Module):
+    """The feed-forward network: the same two layers, applied to each token by itself."""
 
-    def __init__(self, config: Config, rng: Generator) -> None:
-        self.config, self.gated = config, config.activation == "swiglu"
-        self.expand = Linear(config.width, config.ffn_width * (2 if self.gated else 1), rng, config.bias)
-        self.contract = Linear(config.ffn_width, config.width, rng, config.bias)
+    def __init__(
+        self,
+        width: int,
+        hidden: int,
+        rng: Generator,
+        activation: str,
+        bias: bool = True,
+        dropout: float = 0.0,
+    ) -> None:
+        self.expand: Layer = Linear(width, hidden * (2 if activation == "swiglu" else 1), rng, bias)
+        self.contract: Layer = Linear(hidden, width, rng, bias)
+        self.activation, self.dropout = activation, dropout
 
     def __call__(self, x: Tensor, residual: Tensor | None = None) -> Tensor:
-        if self.gated:
-            return self.contract(ops.swiglu(self.expand(x)), self.config.dropout, residual)
-        return ops.feed_forward(
-            x,
-            self.expand.weight,
-            self.expand.bias,
-            self.contract.weight,
-            self.contract.bias,
-            activation=self.config.activation,
-            dropout=self.config.dropout,
-            residual=residual,
-        )
+        expand, contract, activation = self.expand, self.contract, self.activation
+        if activation == "swiglu":
+            return project(contract, ops.swiglu(expand(x)), self.dropout, residual)
+        if type(expand) is Linear and type(contract) is Linear:  # the activation joins the first GEMM
+            weights = expand.weight, expand.bias, contract.weight, contract.bias
+            return ops.feed_forward(
+                x, *weights, activation=activation, dropout=self.dropout, residual=residual
+            )
+        return project(contract, ops.activate(expand(x), activation), self.dropout, residual)

@@ -5,7 +5,6 @@ import numpy as np
 from numbaformer import ops
 from numbaformer.core.module import Module, Parameter
 from numbaformer.core.tensor import Tensor
-from numbaformer.nn.config import Config
 
 
 class LayerNorm(Module):
@@ -23,7 +22,3 @@ class RMSNorm(Module):
 
     def __call__(self, x: Tensor) -> Tensor:
         return ops.rms_norm(x, self.weight, eps=self.eps)
-
-
-def make_norm(config: Config) -> LayerNorm | RMSNorm:
-    return (RMSNorm if config.rms_norm else LayerNorm)(config.width, config.norm_eps)

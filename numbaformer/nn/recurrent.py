@@ -7,10 +7,9 @@ from numbaformer import ops
 from numbaformer.core.module import Module, Parameter
 from numbaformer.core.tensor import Tensor
 from numbaformer.errors import InputError
-from numbaformer.nn.blocks import Layer, Residual, Stack
+from numbaformer.nn.blocks import CrossAttention, FeedForward, Residual, Stack, make_norm
 from numbaformer.nn.config import Config
-from numbaformer.nn.layers import CrossAttention, FeedForward, Linear
-from numbaformer.nn.norms import make_norm
+from numbaformer.nn.linear import Layer, Linear, project
 from numbaformer.ops.recur import count_gates
 
 
@@ -29,6 +28,8 @@ class Recurrent(Module):
             )
             for _ in range(2 if bidirectional else 1)
         ]
+        for direction in self.directions:
+            direction.state.is_matrix = False  # its kernel has a layout of its own
 
     def __call__(self, x: Tensor) -> Tensor:
         return ops.recur(x, self.directions, cell=self.cell)
@@ -48,7 +49,7 @@ class RecurrentBlock(Residual):
         return self.add_and_norm(self.recur, self.norm, x)
 
     def recur(self, x: Tensor, residual: Tensor) -> Tensor:
-        return self.output(self.recurrent(x), self.dropout, residual)
+        return project(self.output, self.recurrent(x), self.dropout, residual)
 
 
 class AttendingBlock(Residual):

@@ -59,9 +59,8 @@ def arithmetic(like: Tensor, symbol: str, left: Any, right: Any) -> Tensor:
     sinks = [each.gradient if isinstance(each, Tensor) else each for each in (left, right)]
     out = backend.empty((like.layout.tokens, max(widths)))
     backend.arithmetic(_CODES[symbol], a, b, out)
-    kept = {"*": (a, b), "/": (protocol.Operand(out), b)}.get(
-        symbol, ()
-    )  # the others can go back to the pool
+    # What the backward pass does not read can go back to the pool.
+    kept = {"*": [a, b], "/": [protocol.Operand(out), b]}.get(symbol, [])
 
     def backward(dy: Buffer) -> None:
         parts = [dy, dy]

@@ -7,9 +7,10 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
+from numbaformer.core.roles import Decodes, Translates
 from numbaformer.errors import InputError
 from numbaformer.files import read_json, write_json
-from numbaformer.models import Encoder, LanguageModel, Model
+from numbaformer.models import Model
 from numbaformer.pipeline.snippets import snippet
 from numbaformer.pretrained import checkpoint
 from numbaformer.pretrained.embedders import write_embedder
@@ -52,10 +53,7 @@ def write_client_files(
     """Add to a folder that holds the graphs, which `engine` runs, and our `config.json`."""
     own = read_json(folder / "config.json")
     known = origin["config.json"] if origin else _as_hugging_face(model)
-    labels = dict(enumerate(own.get("labels", [])))
-    names = (
-        {"id2label": labels, "label2id": {label: index for index, label in labels.items()}} if labels else {}
-    )
+    names = checkpoint.label_tables(task.label_names)
     stale = "architectures", "id2label", "label2id", "torch_dtype", "dtype", "transformers.js_config"
     write_json(folder / "config.json", {**{k: v for k, v in known.items() if k not in stale}, **names, **own})
     _write_settings(folder, task, model, origin)
@@ -73,7 +71,7 @@ def write_client_files(
 def write_transformers_files(folder: Path, task: Task, model: Model, origin: dict[str, Any]) -> None:
     """Fill an empty folder with what transformers loads; an embedder's, sentence-transformers too."""
     rule = {"_word_rule": task.word_rule} if isinstance(task, Tag) else {}
-    checkpoint.write(folder, model, {**origin, "config.json": {**origin["config.json"], **rule}})
+    checkpoint.write(folder, task.name, model, {**origin["config.json"], **rule}, task.label_names)
     task.tokenizer.save(folder / "tokenizer.json")
     _write_settings(folder, task, model, origin)
     if isinstance(task, Embed):
@@ -137,16 +135,17 @@ def _compare(task: Task, engine: Engine, text: str, found: Any) -> None:
 
 def _as_hugging_face(model: Model) -> dict[str, Any]:
     """Clients choose how to feed a graph by its `model_type`. These have the same inputs as ours."""
-    config = model.config
-    if not isinstance(model, Encoder if config.recurrence else Encoder | LanguageModel):
+    config, decodes = model.config, isinstance(model, Decodes)
+    if isinstance(model, Translates) or (decodes and config.recurrence):
         return {}
     return {
-        "model_type": "bert" if isinstance(model, Encoder) else "llama",
+        "model_type": "llama" if decodes else "bert",
         "vocab_size": config.vocab_size,
         "hidden_size": config.width,
         "num_attention_heads": config.heads,
         "num_key_value_heads": config.key_heads or config.heads,
-        "num_hidden_layers": config.encoder_layers if isinstance(model, Encoder) else config.decoder_layers,
+        "head_dim": config.head_size,
+        "num_hidden_layers": config.decoder_layers if decodes else config.encoder_layers,
         "max_position_embeddings": config.max_length,
         "bos_token_id": None,
     }

@@ -12,13 +12,13 @@ from numpy.typing import NDArray
 
 from numbaformer import ops, reference
 from numbaformer.core.layout import Paired, Sequences
+from numbaformer.core.roles import Decodes, Encodes, Translates
 from numbaformer.core.run import Run
 from numbaformer.core.tensor import Tensor
 from numbaformer.errors import InputError
 from numbaformer.inference import search
 from numbaformer.inference.engine import NativeEngine
 from numbaformer.kernels import maths
-from numbaformer.models import Encoder, LanguageModel, Model, Seq2Seq
 from numbaformer.ops.attention import mask_rule
 from numbaformer.tasks.base import Task, Text
 from numbaformer.tasks.truncation import most_characters
@@ -68,27 +68,25 @@ class Inspection:
     decoder_states: list[Floats] = field(repr=False)
 
 
-def inspect(task: Task, model: Model, precision: str, text: Text, target: str | None) -> Inspection:
-    if not isinstance(model, Encoder | LanguageModel | Seq2Seq):
-        raise InputError(f"a {type(model).__name__} has no encoder or decoder to inspect")
-    if target is not None and not isinstance(model, Seq2Seq):
+def inspect(task: Task, model: Any, precision: str, text: Text, target: str | None) -> Inspection:
+    if target is not None and not isinstance(model, Translates):
         raise InputError(f"only a translator takes a target, and this model's task is {task.name}")
     engine, run = _Listening(model, precision), _Watching(model.device, precision)
     ids = _read(task, engine, text)
-    target_ids = _write(task, engine, ids, target) if isinstance(model, Seq2Seq) else []
+    target_ids = _write(task, engine, ids, target) if isinstance(model, Translates) else []
     states: dict[str, list[Floats]] = {"encoder": [], "decoder": []}
     model = copy(model)  # which shares its weights
     for name, kept in states.items():
         if hasattr(stack := getattr(model, name, None), "blocks"):
             setattr(model, name, _watched(stack, kept))
     encoder: list[Attention] = []
-    if isinstance(model, LanguageModel):
+    if not isinstance(model, Encodes):
         states["decoder"].append(model.decode(run.tokens([ids])).numpy())
     else:
         memory = model.encode(run.tokens([ids]))
         states["encoder"].append(memory.numpy())
         encoder, run.own = run.own, []
-        if isinstance(model, Seq2Seq):
+        if isinstance(model, Translates):
             states["decoder"].append(model.decode(run.tokens([target_ids[:-1]]), memory).numpy())
     tokens, target_tokens = (token_names(task.tokenizer, each) for each in (ids, target_ids))
     return Inspection(
@@ -167,7 +165,7 @@ class _Listening(NativeEngine):
 def _read(task: Task, engine: _Listening, text: Text) -> list[int]:
     """The ids that the model gets when it predicts from this text."""
     texts, is_prompt = [text] if isinstance(text, str) else list(text), task.name == "lm"
-    if len(texts) != 1 and (len(texts) != 2 or not isinstance(engine.model, Encoder)):
+    if len(texts) != 1 and (len(texts) != 2 or isinstance(engine.model, Decodes)):
         raise InputError(f"give one text, or to an encoder a pair; not {len(texts)} to a {task.name} model")
     if task.texts_at_once == (2,) and len(texts) == 1 and texts[0].count("\t") != 1:
         raise InputError(

@@ -1,14 +1,20 @@
 """Opening a model: one of ours, an export, or a Hugging Face checkpoint."""
 
 import os
+from functools import partial
 from pathlib import Path
 from typing import Any
 
+from numbaformer.core.roles import Decodes, Encodes
+from numbaformer.core.tensor_files import TensorFile
 from numbaformer.errors import InputError
 from numbaformer.files import FORMAT_VERSION, FilePath, read_json
 from numbaformer.inference.engine import NativeEngine
 from numbaformer.kernels import get_backend
-from numbaformer.models import storage
+from numbaformer.kernels.protocol import Backend
+from numbaformer.models import Model
+from numbaformer.models.sizes import check_stored_size, check_weights
+from numbaformer.pipeline.blueprint import Blueprint, Builder
 from numbaformer.pipeline.folders import CONFIG, TOKENIZER
 from numbaformer.pipeline.pipeline import Pipeline
 from numbaformer.pretrained import checkpoint
@@ -20,13 +26,18 @@ from numbaformer.training.settings import Settings
 
 
 def load(
-    model: FilePath, *, device: str = "cpu", precision: str = "float32", threads: int | None = None
+    path: FilePath,
+    *,
+    model: Builder | None = None,
+    device: str = "cpu",
+    precision: str = "float32",
+    threads: int | None = None,
 ) -> Pipeline:
     """Open a folder that `train` or `save` wrote, a Hugging Face name or folder, or an export.
 
-    An export runs on ONNX Runtime.
+    An export runs on ONNX Runtime. `model` is the function that `train` was given, if any.
     """
-    folder = Path(model)
+    folder = Path(path)
     if (
         any(folder.glob("*.onnx"))
         and not (folder / WEIGHTS).exists()
@@ -40,54 +51,79 @@ def load(
         engine = open_engine(folder, threads=Settings(threads=threads).threads)
         _check_together(folder, task, engine.vocab_size)
         return Pipeline(task, engine)
-    open_device(device, precision, threads)
-    start, origin = load_base_model(model)
-    if start.task.name == "embed" and origin and isinstance(model, str) and is_hub_name(model):
-        _check_pooling_is_known(model)
-    return Pipeline(start.task, NativeEngine(start.model.to(device), precision), start.model, origin)
+    base, blueprint = load_base_model(path, model, open_device(device, precision, threads))
+    if model and not blueprint.builder:
+        raise InputError(f"{path} holds one of numbaformer's own models, so it takes no model=")
+    if base.task.name == "embed" and base.origin and isinstance(path, str) and is_hub_name(path):
+        _check_pooling_is_known(path)
+    return Pipeline(base.task, NativeEngine(base.model.to(device), precision), base.model, blueprint)
 
 
-def load_base_model(model: FilePath) -> tuple[BaseModel, dict[str, Any] | None]:
-    """A native model, and the settings of the Hugging Face checkpoint that it stems from, if it does."""
-    name, folder = os.fspath(model), Path(model)
-    from_hub = isinstance(model, str) and is_hub_name(name)
-    if from_hub:
-        folder = download(name, contents=False)
-    description = _describe(folder)
-    if "format_version" not in description:
+def load_base_model(
+    path: FilePath, builder: Builder | None = None, backend: Backend | None = None
+) -> tuple[BaseModel, Blueprint]:
+    """A native model, filled a tensor at a time. For a `backend`, its matrices are kept only packed."""
+    name, from_hub = os.fspath(path), isinstance(path, str) and is_hub_name(path)
+    folder = download(name, contents=False) if from_hub else Path(path)
+    if "format_version" in _describe(folder):
+        folder = download(name, contents=True) if from_hub else folder
+        task, blueprint, spare = _task(folder), read_blueprint(folder, builder), None
+        model = _stored_model(folder, name, task, blueprint, backend)
+    else:
         try:
-            _, kind, config, _ = checkpoint.read_shape(folder)  # what cannot be used costs no download
-            storage.check_size(kind, config)
-            if from_hub:
-                folder = download(name, contents=True)
-            found = checkpoint.read(folder)
+            _, _, config = checkpoint.read_shape(folder)  # what cannot be used costs no download
+            check_weights(config, config.encoder_layers + config.decoder_layers)
+            found = checkpoint.read(folder := download(name, contents=True) if from_hub else folder)
+            task, spare = get_task(found.task)(found.tokenizer, **found.task_config), found.tensors.spare
+            blueprint = Blueprint(found.config, found.origin)
+            found.tensors.fill(model := blueprint.build(task), backend)
         except InputError as error:
             raise InputError(f"cannot load {name}: {error}") from None
-        task = get_task(found.task)(found.tokenizer, **found.task_config)
-        _check_together(folder, task, found.model.config.vocab_size)
-        return BaseModel(name, task, found.model, found.spare), found.origin
-    folder = download(name, contents=True) if from_hub else folder
-    task = _task(folder)
+    _check_together(folder, task, blueprint.config.vocab_size)
+    return BaseModel(name, task, model, blueprint.origin, spare), blueprint
+
+
+def read_blueprint(folder: Path, builder: Builder | None) -> Blueprint:
+    try:
+        return Blueprint.described(read_json(folder / CONFIG), builder)
+    except InputError as error:
+        raise InputError(f"cannot load {folder / CONFIG}: {error}") from None
+
+
+def _stored_model(
+    folder: Path, name: str, task: Task, blueprint: Blueprint, backend: Backend | None
+) -> Model:
     if not (folder / WEIGHTS).exists():
         if any(folder.glob("*.onnx")):
             raise InputError(
                 f"{name} is an ONNX export, which cannot be trained: use the model that it came from"
             )
         raise InputError(f"{name} has no {WEIGHTS}. Training first writes it after its first validation")
+    weights, config, kind = TensorFile(folder / WEIGHTS), blueprint.config, task.model_class
     try:
-        native = storage.build(description, folder / WEIGHTS)
+        if blueprint.builder is None:
+            if (stored := _describe(folder).get("model_class")) != kind.__name__:
+                raise InputError(f"model_class must be {kind.__name__} for {task.name}, not {stored!r}")
+            layers = config.encoder_layers * issubclass(kind, Encodes) + config.decoder_layers * issubclass(
+                kind, Decodes
+            )
+            check_weights(config, layers)
+            check_stored_size(config, layers, weights.size)
+        model = blueprint.build(task)
+        model.check_weights(weights)
     except InputError as error:
-        raise InputError(f"cannot load {folder / CONFIG}: {error}") from None
-    storage.load_weights(native, folder / WEIGHTS)
-    _check_together(folder, task, native.config.vocab_size)
-    return BaseModel(name, task, native, {}), description.get("origin")
+        raise InputError(f"cannot load {folder / WEIGHTS} as {CONFIG} describes it: {error}") from None
+    for key, parameter in model.parameters().items():
+        parameter.load(partial(weights.__getitem__, key), backend)
+    return model
 
 
-def open_device(device: str, precision: str, threads: int | None) -> None:
+def open_device(device: str, precision: str, threads: int | None) -> Backend:
     threads = Settings(threads=threads).threads
     backend = get_backend(device, precision)
     if threads is not None:
         backend.set_threads(threads)
+    return backend
 
 
 def _check_pooling_is_known(name: str) -> None:

@@ -8,13 +8,15 @@ from typing import Any, Literal, overload
 import numpy as np
 from numpy.typing import NDArray
 
+from numbaformer.core.tensor_files import save_weights
 from numbaformer.data.inputs import checked_texts
 from numbaformer.data.sources import ColumnChoice, Data, Reading
 from numbaformer.errors import InputError
 from numbaformer.files import FORMAT_VERSION, FilePath, staged_folder, write_json
 from numbaformer.inference.search import Generation
-from numbaformer.models import Model, storage
+from numbaformer.models import Model
 from numbaformer.ops.pool import Pooling
+from numbaformer.pipeline.blueprint import Blueprint
 from numbaformer.pipeline.clients import write_client_files, write_transformers_files
 from numbaformer.pipeline.folders import CONFIG, TOKENIZER, check_vacant
 from numbaformer.pipeline.inspection import Inspection, inspect
@@ -25,12 +27,12 @@ from numbaformer.training.records import WEIGHTS
 
 
 class Pipeline:
-    """`train` and `load` make one. `origin` holds the settings of a checkpoint that the model stems from."""
+    """`train` and `load` make one."""
 
     def __init__(
-        self, task: Task, engine: Engine, model: Model | None = None, origin: dict[str, Any] | None = None
+        self, task: Task, engine: Engine, model: Model | None = None, blueprint: Blueprint | None = None
     ) -> None:
-        self.task, self.engine, self._model, self._origin = task, engine, model, origin
+        self.task, self.engine, self._model, self._given = task, engine, model, blueprint
 
     @property
     def tokenizer(self) -> Tokenizer:
@@ -42,6 +44,10 @@ class Pipeline:
         if self._model is None:
             raise InputError("this is an ONNX export, with no native model: use the folder that train wrote")
         return self._model
+
+    @property
+    def _blueprint(self) -> Blueprint:
+        return self._given or Blueprint(self.model.config)
 
     @cached_property
     def embedder(self) -> Embed:
@@ -101,10 +107,10 @@ class Pipeline:
         """Write a folder that `load` reads. It must not hold a model already."""
         model = self.model
         check_vacant(Path(folder))
-        storage.check_rebuildable(model)
+        self._blueprint.check_builds(self.task, model)
         try:
             self.describe(folder)
-            storage.save_weights(model, Path(folder) / WEIGHTS)
+            save_weights(model, Path(folder) / WEIGHTS)
         except InputError:  # such as a full disk: half a model would block the next attempt
             for name in (CONFIG, TOKENIZER):
                 Path(folder, name).unlink(missing_ok=True)
@@ -112,15 +118,15 @@ class Pipeline:
 
     def to_transformers(self, folder: FilePath) -> None:
         """Write a folder that the transformers library loads. It must be new or empty."""
-        model = self.model
-        if self._origin is None:
+        model, origin = self.model, self._blueprint.origin
+        if origin is None:
             raise InputError(
                 "only a model that started --from a Hugging Face checkpoint has an architecture that "
                 "transformers knows; export this one as ONNX"
             )
-        storage.check_rebuildable(model)
+        Blueprint(model.config, origin).check_builds(self.task, model)
         with staged_folder(Path(folder)) as staging:
-            write_transformers_files(staging, self.task, model, self._origin)
+            write_transformers_files(staging, self.task, model, origin)
 
     def generation(self) -> Generation | None:
         return self.task.generation
@@ -130,17 +136,12 @@ class Pipeline:
 
     def describe_export(self, folder: Path, engine: Engine) -> None:
         self.describe(folder)
-        write_client_files(folder, self.task, self.model, engine, self._origin)
+        write_client_files(folder, self.task, self.model, engine, self._blueprint.origin)
 
     def describe(self, folder: FilePath) -> None:
         """Write `config.json` and `tokenizer.json`: everything but the weights."""
-        description = {
-            "format_version": FORMAT_VERSION,
-            **self.task.describe(),
-            **storage.describe(self.model),
-        }
-        if self._origin is not None:
-            description["origin"] = self._origin
+        model = self._blueprint.describe(self.task, self.model)
+        description = {"format_version": FORMAT_VERSION, **self.task.describe(), **model}
         Path(folder).mkdir(parents=True, exist_ok=True)
         self.tokenizer.save(Path(folder) / TOKENIZER)
         write_json(Path(folder) / CONFIG, description)

@@ -1,9 +1,10 @@
 """From files and options to a trained model in a folder."""
 
 import logging
+import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
-from dataclasses import asdict
+from dataclasses import asdict, fields
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -14,9 +15,11 @@ from numbaformer.data.sources import Data, paths_of
 from numbaformer.errors import InputError
 from numbaformer.files import FilePath
 from numbaformer.inference.engine import NativeEngine
+from numbaformer.pipeline.blueprint import Builder
 from numbaformer.pipeline.folders import CONFIG, RUN, TOKENIZER, check_vacant_for_run, is_resumable
-from numbaformer.pipeline.loading import load_base_model, open_device
+from numbaformer.pipeline.loading import load_base_model, open_device, read_blueprint
 from numbaformer.pipeline.pipeline import Pipeline
+from numbaformer.pipeline.plan import plan
 from numbaformer.tasks import get_task
 from numbaformer.training.display import Display
 from numbaformer.training.distributed.data_parallel import ParallelEngine
@@ -25,12 +28,12 @@ from numbaformer.training.fit import Fit
 from numbaformer.training.guards import held_signals, sole_run
 from numbaformer.training.profile import Profile
 from numbaformer.training.records import CHECKPOINT, HISTORY, TIMES, WEIGHTS, is_untrained
-from numbaformer.training.settings import BUDGETS, Settings, read_toml, write_toml
+from numbaformer.training.settings import DataOptions, RuntimeOptions, Settings, read_toml, write_toml
 
 log = logging.getLogger(__name__)
 
-_READING = "columns", "header", "encoding", "exact_labels"  # the ids' digest shows if these change anything
-_FREE_ON_RESUME = (*BUDGETS, *_READING, "patience", "save_every", "device", "precision", "threads", "profile")
+# If the data's options change anything, the ids' digest shows it.
+_FREE_ON_RESUME = {each.name for each in fields(DataOptions) + fields(RuntimeOptions)}
 
 
 def train(
@@ -40,6 +43,7 @@ def train(
     out: FilePath,
     valid: Data | None = None,
     config: FilePath | None = None,
+    model: Builder | None = None,
     resume: bool = False,
     progress: bool = True,
     **options: Any,
@@ -48,6 +52,7 @@ def train(
 
     The options are the fields of `training.settings.Settings`. They override the TOML file `config`,
     which may also name the `files` and `valid`. With `resume`, the run in `out` goes on, if there is one.
+    `model` is a function from the chosen `Config` to a model of your own.
     Under `mpiexec`, every rank makes the same call, and they train one model together.
     """
     ranks = join()
@@ -70,22 +75,26 @@ def train(
             if ranks.size > 1:
                 _refuse_pipes([*(named["files"] or ()), *(named["valid"] or ())])
             _open_device(settings, ranks)
-            start, origin = load_base_model(settings.from_) if settings.from_ else (None, None)
-            plan = kind.plan(data, valid, settings, start, folder)
-            del start  # its weights have been copied
-        selection_metric = plan.selection_metric and partial(
-            plan.selection_metric, ParallelEngine(ranks, plan.model, settings.precision)
-        )
-        fit = Fit(plan.model, plan.train, plan.valid, plan.settings, folder, selection_metric, ranks)
+            if resuming and (folder / CONFIG).exists() and read_blueprint(folder, model).builder is not model:
+                raise InputError(
+                    f"the run in {folder} was started with no model=, so it cannot resume with one"
+                )
+            base = load_base_model(settings.from_, model)[0] if settings.from_ else None
+            planned = plan(kind, data, valid, settings, folder, base, model)
+            del base  # its weights have been copied
+        built, dataset = planned.model, planned.dataset
+        engine = ParallelEngine(ranks, built, settings.precision)
+        selection_metric = dataset.selection_metric and partial(dataset.selection_metric, engine)
+        fit = Fit(built, dataset.train, dataset.valid, planned.settings, folder, selection_metric, ranks)
         _check_agreement(fit)
-        pipeline = Pipeline(plan.task, NativeEngine(plan.model, settings.precision), plan.model, origin)
+        pipeline = Pipeline(planned.task, NativeEngine(built, settings.precision), built, planned.blueprint)
     with (
         held_signals() as signals,
         ranks.together(),  # so that a signal ends no rank before the checkpoint is written
         _own_folder(fit, pipeline, named, resuming) if fit.writes else nullcontext(),
         Display(progress and fit.writes) as display,
     ):
-        for note in (*plan.notes, *ranks.describe()):
+        for note in (*planned.notes, *ranks.describe()):
             display.note(note)
         fit.run(display, signals)
         if fit.writes and fit.is_over():
@@ -149,6 +158,10 @@ def _check_agreement(fit: Fit) -> None:
     """Ranks that differ would add up the gradients of different models, or wait for each other."""
     own = {"data": fit.state.data_digest, "--out": fit.folder, "checkpoint": fit.state.step}
     own |= {name.rstrip("_"): value for name, value in asdict(fit.settings).items() if name != "threads"}
+    if fit.ranks.size > 1:
+        own["first weights"] = [
+            zlib.crc32(each.numpy().data) for each in fit.trainer.model.parameters().values()
+        ]
     first, *others = fit.ranks.gathered(own)
     for rank, theirs in enumerate(others, 1):
         for name in (name for name in first if theirs[name] != first[name]):

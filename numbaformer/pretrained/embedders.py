@@ -6,7 +6,7 @@ from typing import Any
 
 from numbaformer.errors import InputError
 from numbaformer.files import read_json, write_json
-from numbaformer.pretrained.family import Options
+from numbaformer.pretrained.settings import SettingsFile
 
 _POOLINGS = {"mean": "mean", "cls": "first", "lasttoken": "last"}
 _FLAGS = {
@@ -39,12 +39,12 @@ def read_limit(folder: Path) -> Any:
 def read_embedder(folder: Path) -> dict[str, Any]:
     """The task's fields, but for its limit."""
     modules, own = _modules(folder), _transformer(folder)
-    whole = Options(
+    whole = SettingsFile(
         read_json(folder / "config_sentence_transformers.json"), "config_sentence_transformers.json"
     )
     whole.require("model_type", "SentenceTransformer")
     whole.require("default_prompt_name", None)
-    listed = Options({"modules": list(modules)}, "modules.json")
+    listed = SettingsFile({"modules": list(modules)}, "modules.json")
     listed.require("modules", ["Transformer", "Pooling"], ["Transformer", "Pooling", "Normalize"])
     own.require("transformer_task", "feature-extraction")
     own.require("module_output_name", "token_embeddings")
@@ -54,7 +54,7 @@ def read_embedder(folder: Path) -> dict[str, Any]:
     for name in ("tokenizer_name_or_path", "query_length", "document_length", "query_expansion"):
         own.require(name, None)
     if "Normalize" in modules:
-        normalize = Options(read_json(modules["Normalize"] / "config.json"), "the Normalize module")
+        normalize = SettingsFile(read_json(modules["Normalize"] / "config.json"), "the Normalize module")
         for name in ("module_input_name", "module_output_name"):
             normalize.require(name, "sentence_embedding")
     features = whole.get("truncate_dim", None)
@@ -102,10 +102,10 @@ def _modules(folder: Path) -> dict[str, Path]:
     return {str(m.get("type")).rpartition(".")[2]: folder / Path(str(m.get("path", ""))).name for m in listed}
 
 
-def _transformer(folder: Path) -> Options:
+def _transformer(folder: Path) -> SettingsFile:
     files = [folder / f"sentence_{family}_config.json" for family in _FAMILIES]
     file = next(filter(Path.exists, files), files[0])
-    return Options(read_json(file), file.name)
+    return SettingsFile(read_json(file), file.name)
 
 
 def _pooling(folder: Path) -> str:
@@ -118,5 +118,5 @@ def _pooling(folder: Path) -> str:
     modes = values.get("pooling_mode") or flagged or "mean"
     mode = "+".join(map(str, modes)) if isinstance(modes, list) else modes
     return _POOLINGS[
-        Options({"pooling_mode": mode}, f"{folder.name}/{file.name}").require("pooling_mode", *_POOLINGS)
+        SettingsFile({"pooling_mode": mode}, f"{folder.name}/{file.name}").require("pooling_mode", *_POOLINGS)
     ]

@@ -7,7 +7,7 @@ from typing import Any
 from numbaformer.errors import InputError
 from numbaformer.files import read_json
 from numbaformer.inference.strategy import Strategy
-from numbaformer.pretrained.family import Options
+from numbaformer.pretrained.settings import SettingsFile
 
 # Settings that we do not have, and the values with which they change nothing.
 _NEUTRAL: dict[str, tuple[Any, ...]] = {
@@ -43,7 +43,7 @@ def read_generation(folder: Path) -> dict[str, Any]:
         if file.exists()
         else {k: v for k, v in config.items() if GENERATION_KEYS.fullmatch(k)}
     )
-    options, search = Options(values, file.name if file.exists() else "config.json"), dict[str, Any]()
+    options, search = SettingsFile(values, file.name if file.exists() else "config.json"), dict[str, Any]()
     for name, neutral in _NEUTRAL.items():
         options.require(name, *neutral)
     if options.get("do_sample", False):

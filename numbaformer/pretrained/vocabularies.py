@@ -12,7 +12,7 @@ from typing import Any
 from numbaformer.data.lines import read_lines
 from numbaformer.errors import InputError
 from numbaformer.files import read_json
-from numbaformer.pretrained.family import Options
+from numbaformer.pretrained.settings import SettingsFile
 from numbaformer.text.tokenizer import Tokenizer, normalizers
 
 GENERIC = "PreTrainedTokenizerFast"
@@ -33,7 +33,7 @@ class Vocabulary:
 
     def __init__(self, folder: Path, usual_class: str) -> None:
         self.folder, self.settings = folder, _settings(folder)
-        self.options = options = Options(self.settings, "tokenizer_config.json")
+        self.options = options = SettingsFile(self.settings, "tokenizer_config.json")
         for name, neutral in (("auto_map", None), ("truncation_side", "right"), ("fix_mistral_regex", False)):
             options.require(name, neutral)
         options.require("fast_tokenizer_files", [])
@@ -44,7 +44,7 @@ class Vocabulary:
             kind == "LlamaTokenizer" and is_byte_level
         ):
             kind = GENERIC
-        kind = Options({"tokenizer_class": kind}, options.file).require("tokenizer_class", *_CLASSES)
+        kind = SettingsFile({"tokenizer_class": kind}, options.file).require("tokenizer_class", *_CLASSES)
         self._build, usual = _CLASSES[kind]
         self._has_segments = "token_type_ids" in options.get(
             "model_input_names", ["token_type_ids"] * (usual is _BERT)

@@ -1,7 +1,7 @@
 """What a task provides: its data, its model, its predictions and its metrics."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, fields
 from pathlib import Path
 from typing import Any, ClassVar, NamedTuple, Protocol, Self, TypeAlias
@@ -10,7 +10,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from numbaformer.core.layout import Sequences
+from numbaformer.data import cache
 from numbaformer.data.batching import batch_by_length
+from numbaformer.data.loader import Loader
 from numbaformer.data.sources import Data, Reading
 from numbaformer.errors import InputError
 from numbaformer.files import read_json
@@ -18,6 +20,7 @@ from numbaformer.inference import search
 from numbaformer.models import Model
 from numbaformer.text.tokenizer import Tokenizer
 from numbaformer.training.examples import Examples
+from numbaformer.training.recipe import ENCODERS, RECURRENT_ENCODERS, Preset
 from numbaformer.training.settings import Settings
 
 Text: TypeAlias = str | tuple[str, str]
@@ -25,6 +28,7 @@ Prediction: TypeAlias = dict[str, Any]
 """`prediction`, a `confidence` from 0 to 1, and whatever else the task can say."""
 
 TOKENS_AT_ONCE = 2048  # for an encoder: enough to fill the kernels, and few enough to stay in the cache
+TASKS: dict[str, type["Task"]] = {}
 
 
 class Engine(search.Engine, Protocol):
@@ -50,28 +54,66 @@ class BaseModel(NamedTuple):
     name: str
     task: "Task"
     model: Model
-    spare: Mapping[str, NDArray[Any]]  # weights that its checkpoint holds besides
+    origin: dict[str, Any] | None  # the settings files of the checkpoint that it stems from
+    spare: Callable[[str, tuple[int, ...]], NDArray[Any] | None] | None  # reads a weight that the model lacks
 
 
-class Plan(NamedTuple):
-    """Everything that a run needs."""
+class Job(NamedTuple):
+    """What a run is given."""
 
-    task: "Task"
-    model: Model
+    loader: Loader
+    settings: Settings
+    max_length: int
+    base: BaseModel | None
+    resumed: Any  # the task of a run that goes on, which keeps its vocabulary, its labels and its rules
+
+
+class Corpus(NamedTuple):
+    """What `read` found."""
+
+    parts: Mapping[str, Any]  # the "training" and the "validation" items
+    texts: Callable[[], Iterable[str]]  # of the training items, from which a vocabulary is learned
+    fields: dict[str, Any]  # of the task, which the data decides
+    noun: str  # for a row, in the load report
+    label_noun: str = "Labels"
+
+
+class Dataset(NamedTuple):
     train: Examples
     valid: Examples
-    settings: Settings  # with the task's choices filled in
-    notes: list[str]  # what the user should be told
+    amount: str  # how much data there is, in words
+    example: str  # as the model sees it
     selection_metric: Callable[[Engine], tuple[str, float]] | None = None  # a score to keep the best model by
+    model_fields: Mapping[str, Any] = {}  # which its loss reads, such as class weights
 
 
 @dataclass(frozen=True)
 class Task(ABC):
-    """Besides the tokenizer, a task's fields are saved in `config.json`."""
+    """Besides the tokenizer, a task's fields are saved in `config.json`. The defaults suit an encoder's."""
 
     name: ClassVar[str]
+    model_class: ClassVar[type[Model]]
+    needs: ClassVar[str] = "an encoder, such as BERT"  # as a base model
+    template: ClassVar[str] = "encoder"  # of the special tokens that a learned vocabulary puts round a text
+    presets: ClassVar[Mapping[str, Preset]] = ENCODERS | RECURRENT_ENCODERS
+    config: ClassVar[Mapping[str, Any]] = {"decoder_layers": 0, "segments": 2}  # whatever the preset
+    defaults: ClassVar[Mapping[str, Any]] = {}  # of the recipe's options
+    tuning_lr: ClassVar[float] = 1e-4  # for a base model of width 384
+    dropout: ClassVar[float] = 0.1  # for a short run from scratch
+    can_balance: ClassVar[bool] = False
+
     tokenizer: Tokenizer
     max_length: int
+
+    def __init_subclass__(cls) -> None:
+        if "name" in vars(cls):
+            TASKS[cls.name] = cls
+
+    @classmethod
+    def preset(cls, name: str | None) -> Preset:
+        if (name := name or "tiny") not in cls.presets:
+            raise InputError(f"preset must be one of {', '.join(cls.presets)}, not {name!r}")
+        return cls.presets[name]
 
     @classmethod
     def stored_in(cls, folder: Path) -> Self:
@@ -84,15 +126,17 @@ class Task(ABC):
 
     @classmethod
     @abstractmethod
-    def plan(
-        cls,
-        data: Data,
-        valid: Data | None,
-        settings: Settings,
-        start: BaseModel | None = None,
-        folder: Path | None = None,
-    ) -> Plan:
-        """Read the data, and choose whatever the settings leave open. `folder` is the run's."""
+    def read(cls, job: Job) -> Corpus:
+        """From files to items of text."""
+
+    @classmethod
+    @abstractmethod
+    def tokenise(cls, job: Job, corpus: Corpus, tokenizer: Tokenizer, writer: cache.Writer) -> Self:
+        """Write the items' ids. Returns the task, with the fields that the data has decided."""
+
+    @abstractmethod
+    def dataset(self, job: Job, arrays: cache.Arrays) -> Dataset:
+        """From what `tokenise` wrote, perhaps in an earlier process."""
 
     @abstractmethod
     def predict(
@@ -113,6 +157,11 @@ class Task(ABC):
     def stream(self, engine: Engine, text: str, line: int, **options: Any) -> Iterator[str]:
         """The prediction for the text on this line, in pieces as it is written."""
         raise InputError(f"only a language model streams, and this model's task is {self.name}")
+
+    @property
+    def label_names(self) -> list[str]:
+        """Of the model's outputs, if they are not tokens."""
+        return list(getattr(self, "labels", []))
 
     @property
     def texts_at_once(self) -> tuple[int, ...]:

@@ -4,9 +4,7 @@ import logging
 from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from functools import partial
-from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 
@@ -19,16 +17,24 @@ from numbaformer.data.report import LoadReport
 from numbaformer.data.sources import Data, Reading
 from numbaformer.data.spool import Spool, in_blocks
 from numbaformer.errors import InputError
-from numbaformer.models import Classifier, Encoder
-from numbaformer.tasks.base import BaseModel, Engine, Plan, Prediction, Task, Text, in_batches, log_softmax
+from numbaformer.models import Classifier
+from numbaformer.tasks.base import (
+    Corpus,
+    Dataset,
+    Engine,
+    Job,
+    Prediction,
+    Task,
+    Text,
+    in_batches,
+    log_softmax,
+)
 from numbaformer.tasks.metrics import label_scores
-from numbaformer.tasks.planner import Planner
 from numbaformer.tasks.truncation import cut_to_fit, encode_rows, truncation
 from numbaformer.text.packing import Packer
 from numbaformer.text.pieces import shown
 from numbaformer.text.tokenizer import Tokenizer
 from numbaformer.training.examples import Examples
-from numbaformer.training.settings import Settings
 
 log = logging.getLogger(__name__)
 
@@ -37,47 +43,60 @@ _ROWS_AT_ONCE = 8192  # in evaluation
 
 @dataclass(frozen=True)
 class Classify(Task):
-    name = "classify"
+    name, model_class, can_balance = "classify", Classifier, True
     labels: list[str]
     pairs: bool | None = None  # a checkpoint does not say
 
     @classmethod
-    def plan(
-        cls,
-        data: Data,
-        valid: Data | None,
-        settings: Settings,
-        start: BaseModel | None = None,
-        folder: Path | None = None,
-    ) -> Plan:
-        planner = Planner(settings, start, Encoder, cls, folder)
-        tokenizer, arrays = planner.tokenised(data, valid, partial(_tokenise, planner, data, valid))
-        task = cls(tokenizer, planner.max_length, **planner.learned)
-        labels, train, validation = (
-            task.labels,
-            _examples(arrays, "training"),
-            _examples(arrays, "validation"),
-        )
-        planner.choose_recipe(train)
-        config = planner.config(tokenizer.vocab_size, decoder_layers=0, segments=2)
-        model = Classifier(config, labels, settings.seed)
+    def read(cls, job: Job) -> Corpus:
+        loader, names = job.loader, list[str]()
+
+        def rows_of(data: Data, report: LoadReport) -> Iterator[tuple[tuple[str, ...], int, int]]:
+            rows = loader.spool(_complete(read_labelled(data, loader.reading, report, names), report))
+            counts = Counter(spelling for _, spelling, _ in rows)
+            gaps = set[str]() if names else _settle_labels(job, counts, report, names)
+            return _with_known_labels(rows, counts, Labels(names), gaps, report)
+
+        parts = loader.split(rows_of, "rows")
+        found = {"labels": names, "pairs": len(next(iter(parts["training"]))[0]) == 2}
+        return Corpus(parts, lambda: (text for row in parts["training"] for text in row[0]), found, "rows")
+
+    @classmethod
+    def tokenise(cls, job: Job, corpus: Corpus, tokenizer: Tokenizer, writer: cache.Writer) -> Self:
+        task, packer = cls(tokenizer, job.max_length, **corpus.fields), Packer(tokenizer)
+        for role, rows in corpus.parts.items():
+            cut_lines = []
+            for block in rows.blocks():
+                texts, labels, lines = zip(*block, strict=True)
+                task._check_count(len(texts[0]), role)
+                sequences, cut = cut_to_fit(task, texts, packer.encode)
+                cut_lines += [lines[i] for i in cut]
+                seconds = [getattr(ids, "second", 0) for ids in sequences]
+                writer.append_sequences(role, *pack(sequences), tokenizer.vocab_size)
+                writer.append(f"{role} labels", np.array(labels, np.int32))
+                writer.append(f"{role} seconds", np.array(seconds, np.int32))
+            job.loader.warnings += [truncation(task, cut_lines, role)] if cut_lines else []
+        return task
+
+    def dataset(self, job: Job, arrays: cache.Arrays) -> Dataset:
+        labels, balance = self.labels, job.settings.balance
+        train, valid = _examples(arrays, "training"), _examples(arrays, "validation")
         counts = np.bincount(arrays["training labels"], minlength=len(labels)).clip(1)
-        if settings.balance:
-            model.class_weights = (counts.sum() / len(labels) / counts).tolist()
-        elif counts.max() > 10 * counts.min():
-            planner.notes.append(
+        if not balance and counts.max() > 10 * counts.min():
+            job.loader.notes.append(
                 f"The label {labels[counts.argmin()]} is rare; --balance would weight it up."
             )
 
         def selection_metric(engine: Engine) -> tuple[str, float]:
             truth = [labels[i] for i in arrays["validation labels"]]
-            found = [each["prediction"] for each in task._classify(engine, validation.inputs)]
-            name = "macro_f1" if settings.balance else "accuracy"
+            found = [each["prediction"] for each in self._classify(engine, valid.inputs)]
+            name = "macro_f1" if balance else "accuracy"
             return name, label_scores(truth, found)[name]
 
         amount = f"{len(train):,} rows with {len(labels)} labels"
-        example = f"{shown(tokenizer, train.inputs[0])} → {labels[arrays['training labels'][0]]}"
-        return planner.plan(task, model, (train, validation), amount, example, selection_metric)
+        example = f"{shown(self.tokenizer, train.inputs[0])} → {labels[arrays['training labels'][0]]}"
+        weights = {"class_weights": (counts.sum() / len(labels) / counts).tolist()} if balance else {}
+        return Dataset(train, valid, amount, example, selection_metric, weights)
 
     @property
     def texts_at_once(self) -> tuple[int, ...]:
@@ -181,40 +200,6 @@ class Classify(Task):
             raise InputError(f"the {role} data has {counts}: choose them with --columns")
 
 
-def _tokenise(planner: Planner, data: Data, valid: Data | None, writer: cache.Writer) -> Tokenizer:
-    reports = {"training": LoadReport(data, "training"), "validation": LoadReport(valid, "validation")}
-    names: list[str] = []
-
-    def read(source: Data, role: str) -> Iterator[tuple[tuple[str, ...], int, int]]:
-        report = reports[role]
-        rows = planner.spool(_complete(read_labelled(source, planner.reading, report, names), report))
-        counts = Counter(spelling for _, spelling, _ in rows)
-        gaps = set[str]() if names else _settle_labels(planner, counts, report, names)
-        return _with_known_labels(rows, counts, Labels(names), gaps, report)
-
-    parts = planner.split(read, data, valid, "rows")
-    tokenizer = planner.tokenizer(
-        lambda: (text for texts, _, _ in parts["training"] for text in texts), "encoder"
-    )
-    planner.learned = {"labels": names, "pairs": len(next(iter(parts["training"]))[0]) == 2}
-    task, packer = Classify(tokenizer, planner.max_length, **planner.learned), Packer(tokenizer)
-    for role, rows in parts.items():
-        cut_lines = []
-        for block in rows.blocks():
-            texts, labels, lines = zip(*block, strict=True)
-            task._check_count(len(texts[0]), role)
-            sequences, cut = cut_to_fit(task, texts, packer.encode)
-            cut_lines += [lines[i] for i in cut]
-            writer.append_sequences(role, *pack(sequences), tokenizer.vocab_size)
-            writer.append(f"{role} labels", np.array(labels, np.int32))
-            writer.append(
-                f"{role} seconds", np.array([getattr(ids, "second", 0) for ids in sequences], np.int32)
-            )
-        planner.warnings += [truncation(task, cut_lines, role)] if cut_lines else []
-    planner.report(reports.values(), "rows")
-    return tokenizer
-
-
 def _examples(arrays: cache.Arrays, role: str) -> Examples:
     inputs, seconds = cache.sequences(arrays, role), arrays[f"{role} seconds"]
     if seconds.any():
@@ -246,15 +231,13 @@ def _labelled(rows: Iterable[Labelled], known: Labels, report: LoadReport) -> It
             yield row
 
 
-def _settle_labels(
-    planner: Planner, counts: Mapping[str, int], report: LoadReport, names: list[str]
-) -> set[str]:
+def _settle_labels(job: Job, counts: Mapping[str, int], report: LoadReport, names: list[str]) -> set[str]:
     """Fill in the labels' `names` from the training data, and return the spellings that are no label."""
-    if planner.resumed:
-        names += planner.resumed.labels
+    if job.resumed:
+        names += job.resumed.labels
         Labels(names).check_resumable(counts)
         return set()
-    exact = planner.settings.exact_labels
+    exact = job.settings.exact_labels
     gaps = find_gaps(counts, exact)
     if not (counts := {spelling: count for spelling, count in counts.items() if spelling not in gaps}):
         raise InputError("no row of the training data has a label")
@@ -262,8 +245,8 @@ def _settle_labels(
     names += choose_labels(counts, exact, report.merges)
     if len(names) < 2:
         raise InputError(f"every row has the label {names[0]!r:.60}, and a classifier needs two or more")
-    # Labels that the start has too keep its order, so that its head goes on learning.
-    earlier = list(map(Labels(names).index, getattr(planner.start and planner.start.task, "labels", [])))
+    # Labels that the base model has too keep its order, so that its head goes on learning.
+    earlier = list(map(Labels(names).index, job.base.task.label_names if job.base else []))
     if len(earlier) == len(names) and set(earlier) == set(range(len(names))):
         names[:] = [names[i or 0] for i in earlier]
     return gaps
@@ -288,6 +271,3 @@ def _with_known_labels(
             report.left_out[f"{spelling!r} stands for no label"].append(line)
         else:
             report.left_out[f"training has no label {unseen:.200}"].append(line)
-
-
-TASK = Classify

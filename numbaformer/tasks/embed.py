@@ -1,8 +1,7 @@
-"""Vectors from any encoder: one for each text, or one for each token."""
+"""Embeddings from any encoder: one for each text, or one for each token."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any, NoReturn
 
 import numpy as np
@@ -10,19 +9,19 @@ from numpy.typing import NDArray
 
 from numbaformer.data.sources import Data, Reading
 from numbaformer.errors import InputError
+from numbaformer.models import Encoder
 from numbaformer.ops.pool import Pooling
-from numbaformer.tasks.base import BaseModel, Engine, Task, in_batches
+from numbaformer.tasks.base import Engine, Task, in_batches
 from numbaformer.tasks.truncation import encode_rows
 from numbaformer.text.tokenizer import Tokenizer, normalizers
 from numbaformer.text.words import without_word_cuts
-from numbaformer.training.settings import Settings
 
 
 @dataclass(frozen=True)
 class Embed(Task):
     """The task of an encoder with no head. Other tasks' models embed with its defaults."""
 
-    name = "embed"
+    name, model_class = "embed", Encoder
     pooling: str = "mean"
     normalise: bool = False
     lower_case: bool = False
@@ -39,15 +38,10 @@ class Embed(Task):
         return task if isinstance(task, Embed) else cls(without_word_cuts(task.tokenizer), task.max_length)
 
     @classmethod
-    def plan(
-        cls,
-        data: Data,
-        valid: Data | None,
-        settings: Settings,
-        start: BaseModel | None = None,
-        folder: Path | None = None,
-    ) -> NoReturn:
+    def read(cls, *_: Any) -> NoReturn:
         raise InputError("embed has nothing to learn from: train an encoder with mlm, classify or tag")
+
+    tokenise = dataset = read  # type: ignore[assignment]
 
     def predict(
         self, engine: Engine, texts: Sequence[str], lines: Sequence[int], /, **options: Any
@@ -70,6 +64,3 @@ class Embed(Task):
     @property
     def pooler(self) -> Pooling:
         return Pooling(self.pooling, self.normalise, self.features)
-
-
-TASK = Embed

@@ -6,8 +6,7 @@ import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, fields, replace
 from functools import partial
-from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
@@ -24,15 +23,14 @@ from numbaformer.errors import InputError
 from numbaformer.inference.search import Generation, generate, stream
 from numbaformer.inference.strategy import Strategy
 from numbaformer.models import LanguageModel
-from numbaformer.tasks.base import BaseModel, Engine, Plan, Prediction, Task, in_batches, log_softmax
-from numbaformer.tasks.planner import Planner
+from numbaformer.tasks.base import Corpus, Dataset, Engine, Job, Prediction, Task, in_batches, log_softmax
 from numbaformer.tasks.truncation import most_characters
 from numbaformer.text.chat import chat_prompt
 from numbaformer.text.packing import Packer
 from numbaformer.text.pieces import shown
 from numbaformer.text.tokenizer import Tokenizer
 from numbaformer.training.examples import Examples
-from numbaformer.training.settings import Settings
+from numbaformer.training.recipe import Preset
 
 log = logging.getLogger(__name__)
 
@@ -43,6 +41,11 @@ _TUNING_CONTEXT, _SCORING_CONTEXT = 256, 1024  # the most tokens in a window, wh
 _ROWS_AT_ONCE, _TOKENS_AT_ONCE = 64, 8192  # counted over all beams; they bound the cache
 _STRETCH, _LINE_END = 200_000, re.compile(r"\S(?=\n)")
 _LINES_AT_ONCE = 256
+_PRESETS = {
+    "tiny": Preset(128, 4, 512, 4, 64, vocab_size=4_000, batch_tokens=1024, lr=3e-3, warmup=100),
+    "small": Preset(384, 6, 1536, 6, 256, vocab_size=8_000, batch_tokens=4096, lr=1e-3, warmup=200),
+    "base": Preset(768, 12, 3072, 12, 1024, vocab_size=32_000, batch_tokens=8192, lr=5e-4, warmup=2000),
+}
 
 
 @dataclass(frozen=True)
@@ -85,7 +88,10 @@ def _windows(stream: NDArray[Any], context: int, shift: int) -> Lazy:
 
 @dataclass(frozen=True)
 class Continue(Task):
-    name = "lm"
+    name, model_class, needs, template = "lm", LanguageModel, "a language model, such as GPT-2", "stream"
+    presets = _PRESETS | _PRESETS["tiny"].recurrent(1, lstm=(256, 6e-3), rnn=(512, 3e-3))
+    config, tuning_lr, dropout = {"encoder_layers": 0}, 3e-4, 0.0
+
     end_id: int | list[int] | None = None  # the token, or any of the tokens, that ends a text
     chat_template: str | None = None
     chat_variables: dict[str, Any] | None = None  # the special tokens that the template may name
@@ -93,31 +99,57 @@ class Continue(Task):
     ends_documents: bool = False  # whether it learned `end_id` from lines that end with that token's text
 
     @classmethod
-    def plan(
-        cls,
-        data: Data,
-        valid: Data | None,
-        settings: Settings,
-        start: BaseModel | None = None,
-        folder: Path | None = None,
-    ) -> Plan:
-        planner = Planner(settings, start, LanguageModel, cls, folder)
-        tokenizer, arrays = planner.tokenised(data, valid, partial(_tokenise, planner, data, valid))
-        task = start.task if start and isinstance(start.task, cls) else cls(tokenizer, planner.max_length)
-        if planner.learned["end_id"] is not None:
-            task = replace(
-                task, end_id=task.end_id if task.ends else planner.learned["end_id"], ends_documents=True
+    def read(cls, job: Job) -> Corpus:
+        loader, earlier = job.loader, job.resumed or (job.base and job.base.task)
+        marks = _end_marks(earlier) if not job.resumed or job.resumed.ends_documents else ()
+
+        def spooled(data: Data, role: str) -> Spool[str]:
+            return Spool(
+                ([part] for part in _read(data, loader.reading, loader.reports[role], marks)), loader.folder
             )
-        context = settings.max_length or min(
-            planner.max_length, _TUNING_CONTEXT if start else planner.max_length
+
+        text = spooled(loader.data, "training")
+        length, at, count = sum(map(len, text)), 0, 0
+        if loader.valid is None:
+            count = min(100_000, max(16, length // 20))
+            if length < 4 * count:
+                raise InputError(f"{length} characters are too few to train and validate on")
+            at = int(np.random.default_rng(loader.seed).integers(length - count))
+            loader.notes.append(f"Held out {count:,} characters for validation; --valid gives your own.")
+        held = (
+            _between(text, (at, at + count)) if loader.valid is None else spooled(loader.valid, "validation")
         )
-        train = Windows.of(arrays["training"], context, shifts=True)
-        planner.choose_recipe(train, tuning_lr=3e-4, dropout=0.0)
-        model = LanguageModel(planner.config(tokenizer.vocab_size, encoder_layers=0), settings.seed)
-        examples = train, Windows.of(arrays["validation"], context)
-        return planner.plan(
-            task, model, examples, f"{len(train.stream):,} tokens", shown(tokenizer, train.inputs[0])
+        if documents := sum(part.count(_END) for part in text):
+            loader.notes.append(
+                f"The text marks the end of {documents:,} documents, so the model learns to stop."
+            )
+        kept = partial(_between, text, (0, at), (at + count, length))
+        return Corpus(
+            {"training": kept(), "validation": held},
+            lambda: (part.replace(_END, "\n") for part in _stretches(kept())),
+            {"ends_documents": True} if documents else {},
+            "lines",
         )
+
+    @classmethod
+    def tokenise(cls, job: Job, corpus: Corpus, tokenizer: Tokenizer, writer: cache.Writer) -> Self:
+        earlier: Any = job.resumed or (job.base and job.base.task)
+        task: Self = replace(earlier or cls(tokenizer, job.max_length), tokenizer=tokenizer, **corpus.fields)
+        if corpus.fields and not task.ends:
+            tokenizer = tokenizer.with_tokens("end")
+            task = replace(task, tokenizer=tokenizer, end_id=tokenizer.end_id)
+        for role, parts in corpus.parts.items():
+            for ids in _encode(tokenizer, parts, task.ends[0] if corpus.fields else None):
+                writer.append_ids(role, ids, tokenizer.vocab_size)
+        return task
+
+    def dataset(self, job: Job, arrays: cache.Arrays) -> Dataset:
+        context = job.settings.max_length or min(job.max_length, _TUNING_CONTEXT)
+        train, valid = (
+            Windows.of(arrays["training"], context, shifts=True),
+            Windows.of(arrays["validation"], context),
+        )
+        return Dataset(train, valid, f"{len(train.stream):,} tokens", shown(self.tokenizer, train.inputs[0]))
 
     @property
     def ends(self) -> tuple[int, ...]:
@@ -259,41 +291,6 @@ def _end_marks(task: Task | None) -> tuple[str, ...]:
     return *_END_MARKS, *(name for name, index in special.items() if index in getattr(task, "ends", ()))
 
 
-def _tokenise(planner: Planner, data: Data, valid: Data | None, writer: cache.Writer) -> Tokenizer:
-    reports = [LoadReport(data, "training"), LoadReport(valid, "validation")]
-    earlier: Any = planner.resumed or (planner.start and planner.start.task)
-    marks = _end_marks(earlier) if not planner.resumed or planner.resumed.ends_documents else ()
-    text = Spool(([part] for part in _read(data, planner.reading, reports[0], marks)), planner.folder)
-    length = sum(map(len, text))
-    at = count = 0
-    if valid is None:
-        count = min(100_000, max(16, length // 20))
-        if length < 4 * count:
-            raise InputError(f"{length} characters are too few to train and validate on")
-        at = int(np.random.default_rng(planner.settings.seed).integers(length - count))
-        planner.notes.append(f"Held out {count:,} characters for validation; --valid gives your own.")
-        valid_text: Iterable[str] = _between(text, (at, at + count))
-    else:
-        valid_text = Spool(
-            ([part] for part in _read(valid, planner.reading, reports[1], marks)), planner.folder
-        )
-    kept = partial(_between, text, (0, at), (at + count, length))
-    tokenizer = planner.tokenizer(lambda: (part.replace(_END, "\n") for part in _stretches(kept())), "stream")
-    end = None
-    if documents := sum(part.count(_END) for part in text):
-        tokenizer = tokenizer if earlier and earlier.ends else tokenizer.with_tokens("end")
-        end = earlier.ends[0] if earlier and earlier.ends else tokenizer.end_id
-        planner.notes.append(
-            f"The text marks the end of {documents:,} documents, so the model learns to stop."
-        )
-    planner.learned["end_id"] = end
-    for role, parts in (("training", kept()), ("validation", valid_text)):
-        for ids in _encode(tokenizer, parts, end):
-            writer.append_ids(role, ids, tokenizer.vocab_size)
-    planner.report(reports, "lines")
-    return tokenizer
-
-
 def _read(data: Data, reading: Reading, report: LoadReport, end_marks: tuple[str, ...]) -> Iterator[str]:
     """The text, in parts. Where a line ends with one of the marks, so does a document."""
     ending = re.compile(f"(?:{'|'.join(map(re.escape, end_marks)) or '(?!)'})[ \t]*\n")
@@ -337,6 +334,3 @@ def _opening(tokenizer: Tokenizer) -> list[int]:
     """The special tokens that the tokenizer puts before a text."""
     ids, first, _ = tokenizer.add_special_tokens([])
     return ids[:first]
-
-
-TASK = Continue

@@ -5,8 +5,7 @@ import re
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property, lru_cache
-from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 from numpy.typing import NDArray
@@ -19,16 +18,15 @@ from numbaformer.data.report import LoadReport, list_lines
 from numbaformer.data.sources import Data, Reading
 from numbaformer.errors import InputError
 from numbaformer.inference.search import best_candidates
-from numbaformer.models import Encoder, MaskedLanguageModel
+from numbaformer.models import MaskedLanguageModel
 from numbaformer.models.encoder import IGNORE_INDEX
-from numbaformer.tasks.base import BaseModel, Engine, Plan, Prediction, Task, in_batches, log_softmax
-from numbaformer.tasks.planner import Planner
+from numbaformer.tasks.base import Corpus, Dataset, Engine, Job, Prediction, Task, in_batches, log_softmax
 from numbaformer.tasks.truncation import most_characters, report_unknown, room
 from numbaformer.text.packing import Packer
 from numbaformer.text.pieces import shown
 from numbaformer.text.tokenizer import Tokenizer
 from numbaformer.training.examples import Examples
-from numbaformer.training.settings import Settings
+from numbaformer.training.recipe import ENCODERS
 
 HIDDEN_FRACTION, MASKED_FRACTION, SWAPPED_FRACTION = 0.15, 0.8, 0.1  # the last two are shares of the first
 _MASK = re.compile(r"\[MASK\]|<mask>")
@@ -39,7 +37,7 @@ _DRAWN_WHOLE = 1_000_000  # tokens
 
 @dataclass(frozen=True)
 class Masked(Examples):
-    """Passages with no special tokens yet. Each epoch frames them, and hides other tokens of theirs."""
+    """Passages with no special tokens yet. Each epoch adds those, and hides other tokens of theirs."""
 
     tokenizer: Tokenizer = field(kw_only=True)
     seen: NDArray[np.int64] = field(kw_only=True)  # the ids that occur
@@ -88,53 +86,28 @@ class Masked(Examples):
 
 @dataclass(frozen=True)
 class FillMasks(Task):
-    name = "mlm"
+    name, model_class, presets, dropout = "mlm", MaskedLanguageModel, ENCODERS, 0.0
 
     @classmethod
-    def plan(
-        cls,
-        data: Data,
-        valid: Data | None,
-        settings: Settings,
-        start: BaseModel | None = None,
-        folder: Path | None = None,
-    ) -> Plan:
-        planner = Planner(settings, start, Encoder, cls, folder)
-        pairs = start is None or start.model.config.segments > 1
-
-        def tokenise(writer: cache.Writer) -> Tokenizer:
-            reports = {
-                "training": LoadReport(data, "training"),
-                "validation": LoadReport(valid, "validation"),
-            }
-            parts = planner.split(
-                lambda source, role: _documents(source, planner.reading, reports[role]),
-                data,
-                valid,
-                "passages",
-            )
-            task = cls(
-                planner.tokenizer(lambda: parts["training"], "encoder").with_tokens("mask"),
-                planner.max_length,
-            )
-            for role, texts in parts.items():
-                task._write(texts.blocks(), writer, role, pairs and role == "training")
-            planner.report(reports.values(), "lines")
-            return task.tokenizer
-
-        tokenizer, arrays = planner.tokenised(data, valid, tokenise)
-        task = cls(tokenizer, planner.max_length)
-        train = task._stored(arrays, "training", pairs)
-        planner.choose_recipe(train, dropout=0.0)
-        model = MaskedLanguageModel(
-            planner.config(tokenizer.vocab_size, decoder_layers=0, segments=2), settings.seed
+    def read(cls, job: Job) -> Corpus:
+        parts = job.loader.split(
+            lambda data, report: _documents(data, job.loader.reading, report), "passages"
         )
+        return Corpus(parts, lambda: parts["training"], {}, "lines")
+
+    @classmethod
+    def tokenise(cls, job: Job, corpus: Corpus, tokenizer: Tokenizer, writer: cache.Writer) -> Self:
+        task = cls(tokenizer.with_tokens("mask"), job.max_length)
+        for role, texts in corpus.parts.items():
+            task._write(texts.blocks(), writer, role, _has_segments(job) and role == "training")
+        return task
+
+    def dataset(self, job: Job, arrays: cache.Arrays) -> Dataset:
+        train, tokenizer = self._stored(arrays, "training", _has_segments(job)), self.tokenizer
         ids, answers = train._masked(0, np.random.default_rng(0))
         hidden = [shown(tokenizer, [answer]) if answer != IGNORE_INDEX else "" for answer in answers[:100]]
-        examples = train, task._stored(arrays, "validation")
-        return planner.plan(
-            task, model, examples, f"{train.tokens.sum():,} tokens", shown(tokenizer, ids, hidden)
-        )
+        amount = f"{train.tokens.sum():,} tokens"
+        return Dataset(train, self._stored(arrays, "validation"), amount, shown(tokenizer, ids, hidden))
 
     def predict(
         self, engine: Engine, texts: Sequence[str], lines: Sequence[int], /, **options: Any
@@ -231,8 +204,9 @@ class FillMasks(Task):
         return text.strip().removeprefix("##") or text
 
 
+def _has_segments(job: Job) -> bool:
+    return job.base is None or job.base.model.config.segments > 1
+
+
 def _documents(data: Data, reading: Reading, report: LoadReport) -> Iterator[str]:
     return filter(None, map(str.strip, stream_plain(data, reading, report)))
-
-
-TASK = FillMasks

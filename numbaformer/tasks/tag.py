@@ -1,15 +1,15 @@
 """Named entities: a BIO tag for each word, read from its first sub-word."""
 
+import json
 import logging
 import re
 from bisect import bisect_right
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
-from functools import cached_property, partial
+from functools import cached_property
 from itertools import chain
-from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 from numpy.typing import NDArray
@@ -24,11 +24,10 @@ from numbaformer.data.spool import in_blocks
 from numbaformer.data.tagged import read_tagged
 from numbaformer.data.tags import OUTSIDE, Mark, Scheme, Sentence, as_bio, entities, entity_spans
 from numbaformer.errors import InputError
-from numbaformer.models import Encoder, Tagger
+from numbaformer.models import Tagger
 from numbaformer.models.encoder import IGNORE_INDEX
-from numbaformer.tasks.base import BaseModel, Engine, Plan, Prediction, Task, in_batches, log_softmax
+from numbaformer.tasks.base import Corpus, Dataset, Engine, Job, Prediction, Task, in_batches, log_softmax
 from numbaformer.tasks.metrics import entity_scores
-from numbaformer.tasks.planner import Planner
 from numbaformer.tasks.truncation import report_unknown, room
 from numbaformer.text.pieces import shown
 from numbaformer.text.tokenizer import Tokenizer
@@ -42,7 +41,6 @@ from numbaformer.text.words import (
     word_spans,
 )
 from numbaformer.training.examples import Examples
-from numbaformer.training.settings import Settings
 
 log = logging.getLogger(__name__)
 
@@ -60,7 +58,7 @@ class Window(NamedTuple):
 
 @dataclass(frozen=True)
 class Tag(Task):
-    name = "tag"
+    name, model_class, tuning_lr = "tag", Tagger, 2e-4
     labels: list[str]
     # The fields of a `WordRule`. A stored tagger that names none was trained with this one.
     word_rule: dict[str, Any] = field(default_factory=lambda: {"groups_posts": True})
@@ -69,29 +67,51 @@ class Tag(Task):
         object.__setattr__(self, "tokenizer", with_word_cuts(self.tokenizer, self._rule))
 
     @classmethod
-    def plan(
-        cls,
-        data: Data,
-        valid: Data | None,
-        settings: Settings,
-        start: BaseModel | None = None,
-        folder: Path | None = None,
-    ) -> Plan:
-        planner = Planner(settings, start, Encoder, cls, folder)
-        tokenizer, arrays = planner.tokenised(data, valid, partial(_tokenise, planner, data, valid))
-        learned, train = planner.learned, _examples(arrays, "training")
-        task = cls(tokenizer, planner.max_length, learned["labels"], learned["word_rule"])
-        planner.choose_recipe(train, tuning_lr=2e-4)
-        config = planner.config(tokenizer.vocab_size, decoder_layers=0, segments=2)
-        targets, tags = train.targets or (), [tag * (tag != OUTSIDE) for tag in task.tags] + [""]
+    def read(cls, job: Job) -> Corpus:
+        loader, found = job.loader, dict[str, Any]()
+
+        def sentences_of(data: Data, report: LoadReport) -> Iterator[Sentence]:
+            sentences = loader.spool(read_tagged(data, loader.reading, report))
+            if report.role == "training":
+                found["labels"] = _labels_of(job, sentences, report)
+                spans = ((text, [span[:2] for span in entity_spans(marks)]) for text, marks in sentences)
+                found["word_rule"] = (
+                    job.resumed.word_rule if job.resumed else learn_word_rule(spans)._asdict()
+                )
+            report.labels = counts = Counter[str]()
+            for sentence in _respelled(sentences, found["labels"], report.role):
+                counts.update(kind for _, _, kind in entity_spans(sentence[1]))
+                yield sentence
+
+        parts = loader.split(sentences_of, "sentences")
+        rule = WordRule(**found["word_rule"])
+        words = (_tagged_words(sentence, rule.pattern())[0] for sentence in parts["training"])
+        texts = loader.spool("".join(_spaced(own, rule)) for own in words)
+        return Corpus(parts, lambda: texts, found, "sentences", "Entities")
+
+    @classmethod
+    def tokenise(cls, job: Job, corpus: Corpus, tokenizer: Tokenizer, writer: cache.Writer) -> Self:
+        task = cls(tokenizer, job.max_length, **corpus.fields)
+        for role, sentences in corpus.parts.items():
+            for block in sentences.blocks():
+                task._write(block, writer, role)
+            if not writer.count(role):
+                raise InputError(f"the model's vocabulary has no token for any word of the {role} data")
+        # F1 is measured on the sentences themselves, as `evaluate` measures it.
+        kept = json.dumps([len(corpus.parts["training"]), list(corpus.parts["validation"])])
+        writer.append("sentences", np.frombuffer(kept.encode(), np.uint8))
+        return task
+
+    def dataset(self, job: Job, arrays: cache.Arrays) -> Dataset:
+        train, (count, validation) = _examples(arrays, "training"), json.loads(arrays["sentences"].tobytes())
+        targets, tags = train.targets or (), [tag * (tag != OUTSIDE) for tag in self.tags] + [""]
         first = next((i for i in range(min(100, len(train))) if any(tags[t] for t in targets[i])), 0)
-        return planner.plan(
-            task,
-            Tagger(config, task.labels, settings.seed),
-            (train, _examples(arrays, "validation")),
-            f"{learned['sentences']:,} sentences with {len(task.labels)} tags",
-            shown(tokenizer, train.inputs[first], [tags[t] for t in targets[first]]),
-            lambda engine: ("f1", task._score(engine, learned["validation"])["f1"]),
+        return Dataset(
+            train,
+            _examples(arrays, "validation"),
+            f"{count:,} sentences with {len(self.labels)} tags",
+            shown(self.tokenizer, train.inputs[first], [tags[t] for t in targets[first]]),
+            lambda engine: ("f1", self._score(engine, validation)["f1"]),
         )
 
     def describe(self) -> dict[str, Any]:
@@ -232,43 +252,6 @@ class Tag(Task):
                 done = stop
 
 
-def _tokenise(planner: Planner, data: Data, valid: Data | None, writer: cache.Writer) -> Tokenizer:
-    reports = {"training": LoadReport(data, "training"), "validation": LoadReport(valid, "validation")}
-    labels, learned = list[str](), planner.learned
-
-    def read(source: Data, role: str) -> Iterator[Sentence]:
-        sentences = planner.spool(read_tagged(source, planner.reading, reports[role]))
-        if role == "training":
-            labels.extend(_labels_of(planner, sentences, reports[role]))
-            spans = ((text, [span[:2] for span in entity_spans(marks)]) for text, marks in sentences)
-            learned["word_rule"] = (
-                planner.resumed.word_rule if planner.resumed else learn_word_rule(spans)._asdict()
-            )
-        reports[role].labels = counts = Counter[str]()
-        for sentence in _respelled(sentences, labels, role):
-            counts.update(kind for _, _, kind in entity_spans(sentence[1]))
-            yield sentence
-
-    parts = planner.split(read, data, valid, "sentences")
-    rule = WordRule(**learned["word_rule"])
-    words = (_tagged_words(sentence, rule.pattern())[0] for sentence in parts["training"])
-    texts = planner.spool("".join(_spaced(own, rule)) for own in words)
-    tokenizer = planner.tokenizer(lambda: texts, "encoder")
-    task = Tag(tokenizer, planner.max_length, labels, learned["word_rule"])
-    for role, sentences in parts.items():
-        for block in sentences.blocks():
-            task._write(block, writer, role)
-        if not writer.count(role):
-            raise InputError(f"the model's vocabulary has no token for any word of the {role} data")
-    learned |= {
-        "labels": labels,
-        "sentences": len(parts["training"]),
-        "validation": list(parts["validation"]),
-    }
-    planner.report(reports.values(), "sentences", "Entities")
-    return tokenizer
-
-
 def _examples(arrays: cache.Arrays, role: str) -> Examples:
     inputs = cache.sequences(arrays, role)
     return Examples(
@@ -296,17 +279,17 @@ def _tagged_words(sentence: Sentence, pattern: str) -> tuple[list[str], list[str
     return words, tags
 
 
-def _labels_of(planner: Planner, sentences: Iterable[Sentence], report: LoadReport) -> list[str]:
-    """Labels that the start has too keep its order, so that its head goes on learning."""
+def _labels_of(job: Job, sentences: Iterable[Sentence], report: LoadReport) -> list[str]:
+    """Labels that the base model has too keep its order, so that its head goes on learning."""
     counts = Counter(tag[2:] for _, marks in sentences for _, _, tag in marks if tag != OUTSIDE)
     if not counts:
         raise InputError("every word of the training data is tagged O, so there is nothing to learn")
-    earlier = getattr(planner.start and planner.start.task, "labels", [])
-    if planner.resumed:
-        if planner.resumed.labels != earlier:
-            Labels(_kinds(planner.resumed.labels)).check_resumable(counts)
-        return list(planner.resumed.labels)
-    kinds = choose_labels(counts, planner.settings.exact_labels, report.merges)
+    earlier = job.base.task.label_names if job.base else []
+    if job.resumed:
+        if job.resumed.labels != earlier:
+            Labels(_kinds(job.resumed.labels)).check_resumable(counts)
+        return list(job.resumed.labels)
+    kinds = choose_labels(counts, job.settings.exact_labels, report.merges)
     labels = [OUTSIDE, *(f"{prefix}-{kind}" for kind in kinds for prefix in "BI")]
     if len(labels) > MOST_LABELS:
         raise InputError(
@@ -332,6 +315,3 @@ def _respelled(sentences: Iterable[Sentence], tags: Sequence[str], role: str) ->
         log.warning(
             f"The {role} data has the type(s) {', '.join(sorted(unseen)):.200}, which the model cannot find."
         )
-
-
-TASK = Tag

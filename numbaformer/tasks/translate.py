@@ -3,12 +3,10 @@
 import logging
 import math
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, fields
-from functools import partial
 from itertools import islice
-from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 from numpy.typing import NDArray
@@ -24,47 +22,60 @@ from numbaformer.inference import search
 from numbaformer.inference.search import Generation, generate
 from numbaformer.inference.strategy import Strategy
 from numbaformer.models import Seq2Seq
-from numbaformer.tasks.base import BaseModel, Engine, Plan, Prediction, Task
-from numbaformer.tasks.planner import Planner
+from numbaformer.tasks.base import Corpus, Dataset, Engine, Job, Prediction, Task
 from numbaformer.tasks.truncation import most_characters, report_unknown
 from numbaformer.text.packing import Packer
 from numbaformer.text.pieces import shown
 from numbaformer.text.sentences import join_sentences, sentence_language, split_sentences
 from numbaformer.text.tokenizer import Tokenizer
 from numbaformer.training.examples import Examples
-from numbaformer.training.settings import Settings
+from numbaformer.training.recipe import Preset
 
 log = logging.getLogger(__name__)
 
 _SPARE_TOKENS = 10  # a translation may always be this much longer than `length_ratio` allows
 _SAMPLED_SOURCES = 500  # which show whether the training pairs are single sentences
-_SHORT = 32  # tokens. Of longer sources fewer are translated together, which bounds the cache
+_SHORT = 32  # tokens. Of longer sources fewer are translated together, which bounds the KV cache
+# Pre-norm learns faster in a run of a few thousand steps. `base` stays as the paper has it.
+_PRESETS = {
+    "tiny": Preset(128, 4, 256, 4, 1024, 10_000, 1024, 3e-3, 400, "pre", "relu", "sinusoidal"),
+    "small": Preset(256, 4, 1024, 4, 1024, 16_000, 2048, 1e-3, 800, "pre", "relu", "sinusoidal"),
+    "base": Preset(512, 8, 2048, 6, 1024, 32_000, 4096, 5e-4, 4000, "post", "relu", "sinusoidal"),
+}
 
 
 @dataclass(frozen=True)
 class Translate(Task):
-    name = "translate"
+    name, model_class, needs, template = "translate", Seq2Seq, "a translator", "sentences"
+    presets = _PRESETS | _PRESETS["tiny"].recurrent(4, lstm=(224, 6e-3), rnn=(448, 3e-3))
+    config, defaults = {}, {"label_smoothing": 0.1}
+
     length_ratio: int  # the most tokens that a translation gets for each token of its source
     sentence_language: str | None = None  # whose rules cut a line into sentences, if it learned single ones
 
     @classmethod
-    def plan(
-        cls,
-        data: Data,
-        valid: Data | None,
-        settings: Settings,
-        start: BaseModel | None = None,
-        folder: Path | None = None,
-    ) -> Plan:
-        planner = Planner(settings.with_defaults(label_smoothing=0.1), start, Seq2Seq, cls, folder)
-        tokenizer, arrays = planner.tokenised(data, valid, partial(_tokenise, planner, data, valid))
-        train, validation = _examples(arrays, "training"), _examples(arrays, "validation")
-        planner.choose_recipe(train)
-        model = Seq2Seq(planner.config(tokenizer.vocab_size), settings.seed)
-        ratio = np.quantile(arrays["training ratios"], 0.999)
-        task = cls(tokenizer, planner.max_length, max(2, math.ceil(ratio)), planner.learned["language"])
-        example = " → ".join(shown(tokenizer, side[0]) for side in (train.inputs, train.targets or ()))
-        return planner.plan(task, model, (train, validation), f"{len(train):,} pairs", example)
+    def read(cls, job: Job) -> Corpus:
+        reading = job.loader.reading
+        parts = job.loader.split(
+            lambda data, report: _complete(stream_pairs(data, reading, report), report), "pairs"
+        )
+        pairs, every = parts["training"], max(1, len(parts["training"]) // _SAMPLED_SOURCES)
+        language = sentence_language([source[:2000] for source, _, _ in islice(pairs, 0, None, every)])
+        found = {"sentence_language": language}
+        return Corpus(parts, lambda: (text for pair in pairs for text in pair[:2]), found, "pairs")
+
+    @classmethod
+    def tokenise(cls, job: Job, corpus: Corpus, tokenizer: Tokenizer, writer: cache.Writer) -> Self:
+        tokenizer = tokenizer.with_tokens("start", "end")
+        for role, pairs in corpus.parts.items():
+            _write(pairs, tokenizer, job.max_length, job.loader.reports[role], writer)
+        ratio = np.quantile(writer.arrays()["training ratios"], 0.999)
+        return cls(tokenizer, job.max_length, max(2, math.ceil(ratio)), **corpus.fields)
+
+    def dataset(self, job: Job, arrays: cache.Arrays) -> Dataset:
+        train = _examples(arrays, "training")
+        example = " → ".join(shown(self.tokenizer, side[0]) for side in (train.inputs, train.targets or ()))
+        return Dataset(train, _examples(arrays, "validation"), f"{len(train):,} pairs", example)
 
     @property
     def generation(self) -> Generation:
@@ -173,30 +184,15 @@ def score(translations: Sequence[str], references: Sequence[str]) -> dict[str, A
     }
 
 
-def _tokenise(planner: Planner, data: Data, valid: Data | None, writer: cache.Writer) -> Tokenizer:
-    reports = {"training": LoadReport(data, "training"), "validation": LoadReport(valid, "validation")}
-
-    def read(source: Data, role: str) -> Iterator[tuple[str, str, int]]:
-        report, reason = reports[role], "one side is empty"
-        for pair in stream_pairs(source, planner.reading, report):
-            if pair[0] and pair[1]:
-                yield pair
-            else:
-                report.left_out[reason].append(pair[2])
-        if len(report.left_out.get(reason, ())) == report.rows:
-            raise InputError(f"every {role} pair has an empty side")
-
-    parts = planner.split(read, data, valid, "pairs")
-    tokenizer = planner.tokenizer(
-        lambda: (text for pair in parts["training"] for text in pair[:2]), "sentences"
-    ).with_tokens("start", "end")
-    every = max(1, len(parts["training"]) // _SAMPLED_SOURCES)
-    sources = [source[:2000] for source, _, _ in islice(parts["training"], 0, None, every)]
-    planner.learned["language"] = sentence_language(sources)
-    for role, pairs in parts.items():
-        _write(pairs, tokenizer, planner.max_length, reports[role], writer)
-    planner.report(reports.values(), "pairs")
-    return tokenizer
+def _complete(pairs: Iterable[tuple[str, str, int]], report: LoadReport) -> Iterator[tuple[str, str, int]]:
+    reason = "one side is empty"
+    for pair in pairs:
+        if pair[0] and pair[1]:
+            yield pair
+        else:
+            report.left_out[reason].append(pair[2])
+    if len(report.left_out.get(reason, ())) == report.rows:
+        raise InputError(f"every {report.role} pair has an empty side")
 
 
 def _write(
@@ -206,7 +202,7 @@ def _write(
     report: LoadReport,
     writer: cache.Writer,
 ) -> None:
-    packer, role, frame = Packer(tokenizer), report.role, [tokenizer.start_id, tokenizer.end_id]
+    packer, role, ends = Packer(tokenizer), report.role, [tokenizer.start_id, tokenizer.end_id]
     for block in pairs.blocks():
         source_texts, target_texts, lines = zip(*block, strict=True)
         sources, read = packer.pack(source_texts, special_tokens=True)
@@ -217,7 +213,7 @@ def _write(
             sources, targets = sources[fits.repeat(read)], targets[fits.repeat(written)]
             read, written = read[fits], written[fits]
         edges = np.stack([written.cumsum() - written, written.cumsum()], 1).ravel()
-        targets = np.insert(targets, edges, np.tile(frame, len(written)))
+        targets = np.insert(targets, edges, np.tile(ends, len(written)))
         writer.append_sequences(f"{role} sources", sources, read, tokenizer.vocab_size)
         writer.append_sequences(f"{role} targets", targets, written + 2, tokenizer.vocab_size)
         writer.append(f"{role} counts", written + 1)
@@ -229,6 +225,3 @@ def _write(
 def _examples(arrays: cache.Arrays, role: str) -> Examples:
     sources, targets = (cache.sequences(arrays, f"{role} {side}") for side in ("sources", "targets"))
     return Examples(sources, targets, arrays[f"{role} counts"], arrays[f"{role} counts"])
-
-
-TASK = Translate

@@ -68,7 +68,15 @@ class HeldWeight:
     values: Array
     earlier_grad: Array
     version: int = 0
-    forms: dict[str, Any] = field(default_factory=dict)
+    storage: str = "float32"
+    packed: dict[str, Any] = field(default_factory=dict)
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return self.values.shape
+
+    def numpy(self) -> Array:
+        return self.values.astype(np.float32)
 
 
 class Trial:

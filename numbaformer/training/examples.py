@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 
 from numbaformer.data.batching import batch_at_random
 from numbaformer.data.packed import Packed
-from numbaformer.training.settings import Settings
+from numbaformer.training.settings import RecipeOptions
 
 
 class Batch(NamedTuple):
@@ -37,10 +37,10 @@ class Examples:
         """One epoch's inputs and targets. A subclass may vary them, but not their counts of predictions."""
         return self.inputs, self.targets
 
-    def batches(self, settings: Settings, epoch: int = 0, skipped: int = 0) -> Iterator[Batch]:
+    def batches(self, recipe: RecipeOptions, epoch: int = 0, skipped: int = 0) -> Iterator[Batch]:
         """Every example once, in an order that the seed and the epoch fix, but for `skipped` batches."""
-        inputs, targets = self.draw(np.random.default_rng([settings.seed, epoch, 1]))
-        for rows in self._groups(settings, epoch)[skipped:]:
+        inputs, targets = self.draw(np.random.default_rng([recipe.seed, epoch, 1]))
+        for rows in self._groups(recipe, epoch)[skipped:]:
             chosen, counts = (
                 rows.tolist(),
                 (int(each[rows].sum()) for each in (self.predictions, self.tokens)),
@@ -51,16 +51,16 @@ class Examples:
                 *counts,
             )
 
-    def steps_per_epoch(self, settings: Settings) -> int:
-        return -(-len(self._groups(settings, 0)) // (settings.accumulate or 1))
+    def steps_per_epoch(self, recipe: RecipeOptions) -> int:
+        return -(-len(self._groups(recipe, 0)) // (recipe.accumulate or 1))
 
-    def updates(self, settings: Settings, done: int = 0) -> Iterator[list[Batch]]:
+    def updates(self, recipe: RecipeOptions, done: int = 0) -> Iterator[list[Batch]]:
         """The batches of each step after the first `done`, without end. The seed alone fixes them."""
-        first_epoch, skipped = divmod(done, self.steps_per_epoch(settings))
-        turns = settings.accumulate or 1
+        first_epoch, skipped = divmod(done, self.steps_per_epoch(recipe))
+        accumulate = recipe.accumulate or 1
         for epoch in count(first_epoch):
-            batches = self.batches(settings, epoch, skipped * turns)
-            while update := list(islice(batches, turns)):
+            batches = self.batches(recipe, epoch, skipped * accumulate)
+            while update := list(islice(batches, accumulate)):
                 yield update
             skipped = 0
 
@@ -78,6 +78,6 @@ class Examples:
             return sequences.separated()
         return (np.append(values, -1) for values in sequences)
 
-    def _groups(self, settings: Settings, epoch: int) -> list[NDArray[np.int64]]:
-        generator = np.random.default_rng([settings.seed, epoch])
-        return batch_at_random(self.tokens, generator, tokens=settings.batch_tokens, rows=settings.batch_size)
+    def _groups(self, recipe: RecipeOptions, epoch: int) -> list[NDArray[np.int64]]:
+        generator = np.random.default_rng([recipe.seed, epoch])
+        return batch_at_random(self.tokens, generator, tokens=recipe.batch_tokens, rows=recipe.batch_size)

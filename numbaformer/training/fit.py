@@ -11,9 +11,9 @@ from pathlib import Path
 from typing import Any, SupportsFloat
 
 from numbaformer.core.loss import Loss
+from numbaformer.core.tensor_files import load_weights, save_weights
 from numbaformer.errors import InputError
 from numbaformer.models import Model
-from numbaformer.models.storage import load_weights, save_weights
 from numbaformer.training import records, schedules
 from numbaformer.training.display import Display
 from numbaformer.training.distributed.data_parallel import ParallelTrainer
@@ -33,16 +33,11 @@ _PATIENCE = 5
 _MOST_SKIPPED = 10  # steps in a row
 
 
-def planned_steps(settings: Settings, steps_per_epoch: int) -> int | None:
-    """The length of the run, if its budget says."""
-    return settings.epochs * steps_per_epoch if settings.epochs else settings.steps
-
-
 class Fit:
     """A run in `folder`, from its checkpoint if it has one. Making one writes nothing.
 
     The best model is the one with the lowest validation loss, or else the one that `selection_metric` scores
-    highest. Every one of the `ranks` makes the same calls and keeps the same standing, and rank 0 alone
+    highest. Every one of the `ranks` makes the same calls and keeps the same state, and rank 0 alone
     writes.
     """
 
@@ -60,7 +55,7 @@ class Fit:
             raise InputError("a run needs lr and warmup")
         self.train, self.valid, self.settings, self.folder = train, valid, settings, folder
         self.steps_per_epoch = train.steps_per_epoch(settings)
-        self.steps = planned_steps(settings, self.steps_per_epoch)
+        self.steps = settings.planned_steps(self.steps_per_epoch)
         self.patience = settings.patience or (math.inf if self.steps or settings.minutes else _PATIENCE)
         self.warmup, self.selection_metric = settings.warmup, selection_metric
         fewest, most = _STEPS_BETWEEN_VALIDATIONS

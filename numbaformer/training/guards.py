@@ -13,6 +13,7 @@ from numbaformer.machine import check_fits, in_units
 from numbaformer.models.sizes import weight_bytes
 from numbaformer.nn import Config
 from numbaformer.training.distributed.ranks import join
+from numbaformer.training.examples import Examples
 from numbaformer.training.settings import Settings
 
 
@@ -55,13 +56,14 @@ def held_signals() -> Iterator[list[int]]:
         raise KeyboardInterrupt  # the program's own handler returned, but the run is unfinished
 
 
-def check_memory(config: Config, settings: Settings, batch_tokens: int) -> None:
+def check_memory(config: Config, settings: Settings, train: Examples) -> None:
     """Refuse a run that cannot fit. The estimate is low, so that nothing which can is refused."""
     layers, ranks = config.encoder_layers + config.decoder_layers, join()
     model, batch = ranks.host_size * weight_bytes(config, layers), 0
     if settings.device == "cpu" and not settings.freeze:
         model *= 4  # a gradient and two moments for each
-        tokens = batch_tokens * ranks.host_size // ranks.size
+        usual = settings.batch_tokens or int((settings.batch_size or 1) * train.tokens.mean())
+        tokens = min(int(train.tokens.sum()), usual) * ranks.host_size // ranks.size
         batch = 4 * tokens * layers * (2 * config.width + 2 * config.key_width + config.ffn_width)
     copies = "the model" if ranks.host_size == 1 else f"{ranks.host_size} ranks' models"
     check_fits(

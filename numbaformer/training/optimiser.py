@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Mapping
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -10,6 +11,7 @@ from numpy.typing import NDArray
 from numbaformer.core.activity import announce
 from numbaformer.core.loss import Scalar
 from numbaformer.core.module import Module, Parameter
+from numbaformer.core.tensor_files import Pending
 from numbaformer.errors import InputError
 from numbaformer.kernels import get_backend
 from numbaformer.kernels.protocol import AdamWStep, Buffer
@@ -128,8 +130,13 @@ class AdamW:
 
     def moments(self) -> dict[str, NDArray[np.float32]]:
         """A copy of both moments of each parameter, by name."""
+        return {name: pending.read() for name, pending in self.pending_moments().items()}
+
+    def pending_moments(self) -> dict[str, Pending]:
+        if self._copied:
+            return {name: Pending(values.shape, values.copy) for name, values in self._copied.items()}
         views = self._moment_views().items()
-        return dict(self._copied) or {name: self._backend.download(view) for name, view in views}
+        return {name: Pending(view.shape, partial(self._backend.download, view)) for name, view in views}
 
     def load_moments(self, model: Module, moments: Mapping[str, NDArray[Any]]) -> None:
         self.attach(model)

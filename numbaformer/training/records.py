@@ -8,15 +8,13 @@ from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
 
-from safetensors import SafetensorError, safe_open
-from safetensors.numpy import load_file, save
-
+from numbaformer.core.tensor_files import TensorFile, write_tensors
 from numbaformer.errors import InputError
-from numbaformer.files import write_whole
 from numbaformer.training.trainer import Trainer
 
 WEIGHTS, CHECKPOINT, HISTORY = "model.safetensors", "checkpoint.safetensors", "history.jsonl"
 TIMES = "times.jsonl"  # apart from the history, which is the same bytes whenever a run is repeated
+_STATE = "standing"  # the key of a checkpoint's metadata
 
 
 @dataclass
@@ -38,19 +36,22 @@ def save_checkpoint(folder: Path, trainer: Trainer, state: TrainingState) -> Non
     for name in (HISTORY, TIMES) if state.step else ():
         with (folder / name).open("ab") as file:
             os.fsync(file.fileno())
-    write_whole(folder / CHECKPOINT, save(trainer.state(), {"standing": json.dumps(asdict(state))}))
+    write_tensors(folder / CHECKPOINT, trainer.pending_state(), {_STATE: json.dumps(asdict(state))})
 
 
 def is_untrained(folder: Path) -> bool:
     """Whether there is a checkpoint of ours from before the first step."""
-    with suppress(OSError, SafetensorError, KeyError, TypeError, ValueError):
-        return _read_state(folder / CHECKPOINT).step == 0
+    with suppress(InputError):
+        return _open_checkpoint(folder / CHECKPOINT)[1].step == 0
     return False
 
 
-def _read_state(path: Path) -> TrainingState:
-    with safe_open(path, "numpy") as file:
-        return TrainingState(**json.loads(file.metadata()["standing"]))
+def _open_checkpoint(path: Path) -> tuple[TensorFile, TrainingState]:
+    try:
+        file = TensorFile(path)
+        return file, TrainingState(**json.loads(file.metadata[_STATE]))
+    except (KeyError, TypeError, ValueError) as error:
+        raise InputError(f"{path} is damaged: {error}") from None
 
 
 def load_checkpoint(folder: Path, trainer: Trainer, data_digest: str) -> TrainingState:
@@ -58,10 +59,7 @@ def load_checkpoint(folder: Path, trainer: Trainer, data_digest: str) -> Trainin
     path = folder / CHECKPOINT
     if not path.exists():
         return TrainingState(data_digest)
-    try:
-        state, arrays = _read_state(path), load_file(path)
-    except (SafetensorError, KeyError, TypeError, ValueError) as error:
-        raise InputError(f"{path} is damaged: {error}") from None
+    arrays, state = _open_checkpoint(path)
     if state.data_digest != data_digest:
         raise InputError(
             f"the run in {folder} was started on other data, so it cannot resume with these files"

@@ -1,115 +1,115 @@
-"""The settings of a training run. Each is a command-line option, a Python keyword and a TOML key."""
+"""The options of a training run. Each is a command-line option, a Python keyword and a TOML key.
+
+What is None by default is chosen from the task's preset and the data.
+"""
 
 import difflib
-import math
 import os
 import tomllib
-from collections.abc import Callable, Mapping
-from dataclasses import asdict, dataclass, field, fields
-from numbers import Integral, Real
+from collections.abc import Mapping
+from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any, Self
 
 from numbaformer.errors import InputError
 from numbaformer.files import write_whole
+from numbaformer.options import FLAG, FRACTION, POSITIVE, TEXT, Options, option, whole
 
-BUDGETS = ("epochs", "steps", "minutes")
-_ALTERNATIVES = (BUDGETS, ("batch_size", "batch_tokens"))
-
-
-def _setting(kind: type, wanted: str, holds: Callable[[Any], bool], default: object = None) -> Any:
-    return field(default=default, metadata={"kind": kind, "wanted": wanted, "holds": holds})
-
-
-def _whole(least: int, default: int | None = None) -> Any:
-    return _setting(int, f"a whole number of at least {least}", lambda value: value >= least, default)
-
-
-def _positive(default: float | None = None) -> Any:
-    return _setting(float, "a number above 0", lambda value: 0 < value < math.inf, default)
-
-
-def _share(default: float | None = None) -> Any:
-    return _setting(float, "at least 0 and below 1", lambda value: 0 <= value < 1, default)
-
-
-def _text(default: str | None = None) -> Any:
-    return _setting(str, "text", bool, default)
-
-
-def _flag() -> Any:
-    return _setting(bool, "true or false", lambda value: True)
+_ALTERNATIVES = ("epochs", "steps", "minutes"), ("batch_size", "batch_tokens")
+_PRESET, _DATA = "[default: the preset's]", "[default: from the data]"
 
 
 @dataclass(frozen=True, kw_only=True)
-class Settings:
-    """What is None is for the task to choose, from its preset and the data. docs/commands.md has each."""
+class DataOptions(Options):
+    columns: str | None = option(
+        TEXT,
+        None,
+        "A table's columns: names or numbers from 1, the target last. [default: detected]",
+        "A,B[,C]",
+    )
+    header: bool | None = option(FLAG, None, "Whether row 1 names the columns. [default: detected]")
+    encoding: str | None = option(TEXT, None, "The files' encoding, such as gb18030. [default: detected]")
+    exact_labels: bool | None = option(
+        FLAG,
+        None,
+        "Take labels as they are spelled, or merge those such as Pos and pos. [default: ask if in doubt]",
+    )
 
-    from_: str | None = _text()  # `from` on the command line and in TOML
-    freeze: int | None = _whole(0)
-    preset: str | None = _text()
-    width: int | None = _whole(1)
-    heads: int | None = _whole(1)
-    ffn_width: int | None = _whole(1)
-    layers: int | None = _whole(1)
-    norm: str | None = _text()
-    activation: str | None = _text()
-    positions: str | None = _text()
-    rms_norm: bool | None = _flag()
-    dropout: float | None = _share()
-    max_length: int | None = _whole(2)
-    tokenizer: str | None = _text()
-    vocab_size: int | None = _whole(1)
 
-    epochs: int | None = _whole(1)
-    steps: int | None = _whole(1)
-    minutes: float | None = _positive()
-    patience: int | None = _whole(1)
-    save_every: int | None = _whole(1)
+@dataclass(frozen=True, kw_only=True)
+class ModelOptions(Options):
+    from_: str | None = option(TEXT, None, "Fine-tune this folder or Hugging Face model.", "MODEL")
+    freeze: int | None = option(whole(0), None, "Keep the embeddings and the lowest N layers as they are.")
+    preset: str | None = option(
+        TEXT, None, "tiny, small or base; or a recurrent lstm or rnn. [default: tiny]"
+    )
+    tokenizer: str | None = option(
+        TEXT, None, "Learn a vocabulary, or read a tokenizer.json. [default: bpe]", "bpe|characters|FILE"
+    )
+    vocab_size: int | None = option(whole(1), None, f"The most tokens that a learned vocabulary has. {_DATA}")
+    max_length: int | None = option(whole(2), None, f"The most tokens that the model reads. {_PRESET}")
+    width: int | None = option(whole(1), None, f"Features a token. {_PRESET}")
+    heads: int | None = option(whole(1), None, f"Attention heads; they must divide the width. {_PRESET}")
+    ffn_width: int | None = option(whole(1), None, f"Features inside a feed-forward layer. {_PRESET}")
+    layers: int | None = option(whole(1), None, f"Blocks in each stack. {_PRESET}")
+    norm: str | None = option(TEXT, None, f"Where the norm stands. {_PRESET}", "post|pre")
+    activation: str | None = option(TEXT, None, f"relu, gelu, gelu_tanh or swiglu. {_PRESET}")
+    positions: str | None = option(TEXT, None, f"sinusoidal, learned or rotary. {_PRESET}")
+    rms_norm: bool | None = option(FLAG, None, "Which norm. [default: LayerNorm]", "layer-norm")
 
-    lr: float | None = _positive()
-    warmup: int | None = _whole(0)
-    batch_size: int | None = _whole(1)
-    batch_tokens: int | None = _whole(1)
-    accumulate: int | None = _whole(1)
-    balance: bool | None = _flag()
-    label_smoothing: float | None = _share()
-    weight_decay: float = _share(0.01)
-    clip_norm: float = _positive(1.0)
-    seed: int = _whole(0, default=0)
 
-    device: str = _text("cpu")
-    precision: str = _text("float32")
-    threads: int | None = _whole(1)
-    profile: bool | None = _flag()
+@dataclass(frozen=True, kw_only=True)
+class RecipeOptions(Options):
+    lr: float | None = option(POSITIVE, None, f"The peak learning rate. {_DATA}")
+    warmup: int | None = option(whole(0), None, f"Steps until the learning rate reaches its peak. {_DATA}")
+    batch_tokens: int | None = option(whole(1), None, f"Tokens a batch; of a pair, the target's. {_DATA}")
+    batch_size: int | None = option(whole(1), None, "Examples a batch, instead of --batch-tokens.")
+    accumulate: int | None = option(whole(1), None, "Gradient accumulation: batches an update. [default: 1]")
+    dropout: float | None = option(FRACTION, None, f"The dropout rate. {_DATA}")
+    label_smoothing: float | None = option(
+        FRACTION, None, "Label smoothing. [default: 0, or 0.1 to translate]"
+    )
+    balance: bool | None = option(FLAG, None, "In classify, weight rare labels up. [default: off]")
+    weight_decay: float = option(FRACTION, 0.01, "AdamW's weight decay.")
+    clip_norm: float = option(POSITIVE, 1.0, "The largest gradient norm.")
+    seed: int = option(whole(0), 0, "Fixes the weights, the order and dropout.")
 
-    columns: str | None = _text()
-    header: bool | None = _flag()
-    encoding: str | None = _text()
-    exact_labels: bool | None = _flag()
 
+@dataclass(frozen=True, kw_only=True)
+class RuntimeOptions(Options):
+    epochs: int | None = option(whole(1), None, "Stop after N passes over the data.")
+    steps: int | None = option(whole(1), None, "Stop after N updates.")
+    minutes: float | None = option(POSITIVE, None, "Stop after M minutes of training.", "M")
+    patience: int | None = option(
+        whole(1), None, "Early stopping: validations with no gain. [default: 5 if there is no budget]"
+    )
+    save_every: int | None = option(whole(1), None, "Checkpoint every N steps, besides at validations.")
+    device: str = option(TEXT, "cpu", "Where to compute.", "cpu|cuda")
+    precision: str = option(
+        TEXT, "float32", "float32 or bfloat16; tf32 on cuda; int8 on the cpu, not for training."
+    )
+    threads: int | None = option(whole(1), None, "How many processor threads to use. [default: all]")
+    profile: bool | None = option(FLAG, None, "At the end, show each op's time. [default: off]")
+
+    def planned_steps(self, steps_per_epoch: int) -> int | None:
+        """The length of the run, if its budget says."""
+        return self.epochs * steps_per_epoch if self.epochs else self.steps
+
+
+@dataclass(frozen=True, kw_only=True)
+class Settings(RuntimeOptions, RecipeOptions, ModelOptions, DataOptions):
     def __post_init__(self) -> None:
         if isinstance(self.columns, list | tuple):
             object.__setattr__(self, "columns", ",".join(map(str, self.columns)))
-        for setting in fields(self):
-            value, kind = getattr(self, setting.name), setting.metadata["kind"]
-            if value is None:
-                continue
-            value = os.fspath(value) if isinstance(value, os.PathLike) else value
-            fits = isinstance(value, {int: Integral, float: Real}.get(kind, kind))
-            if not fits or isinstance(value, bool) != (kind is bool) or not setting.metadata["holds"](value):
-                raise InputError(f"{setting.name} must be {setting.metadata['wanted']}, not {value!r}")
-            object.__setattr__(self, setting.name, kind(value))
+        super().__post_init__()
         for group in _ALTERNATIVES:
             if len(given := [name for name in group if getattr(self, name) is not None]) > 1:
                 raise InputError(f"give only one of {' and '.join(given)}")
 
     def updated(self, options: Mapping[str, Any]) -> Self:
         """A copy with the options that are not None. A new budget or batch limit replaces the old one."""
-        values, options = (
-            asdict(self),
-            {"from_" if name == "from" else name: v for name, v in options.items()},
-        )
+        values = asdict(self)
+        options = {"from_" if name == "from" else name: value for name, value in options.items()}
         for name in options.keys() - values.keys():
             hints = difflib.get_close_matches(name, values, n=1)
             raise InputError(

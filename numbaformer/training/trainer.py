@@ -11,6 +11,7 @@ from numbaformer.core.layout import Sequences
 from numbaformer.core.loss import Loss
 from numbaformer.core.roles import Translates
 from numbaformer.core.run import Run, Training, trainable_precision
+from numbaformer.core.tensor_files import Pending, Renamed, pending_weights
 from numbaformer.errors import InputError
 from numbaformer.kernels import get_backend
 from numbaformer.machine import check_fits
@@ -72,14 +73,20 @@ class Trainer:
 
     def state(self) -> dict[str, NDArray[Any]]:
         """The weights, the moments and the step: all that a trainer on any device needs to go on."""
-        weights = {f"weight.{name}": values for name, values in self.model.weights().items()}
-        return {**weights, **self.optimiser.moments(), "steps": np.array([self.optimiser.steps])}
+        return {name: pending.read() for name, pending in self.pending_state().items()}
+
+    def pending_state(self) -> dict[str, Pending]:
+        steps = Pending((1,), np.array([self.optimiser.steps]).copy, "I64")
+        return {"steps": steps, **pending_weights(self.model, "weight."), **self.optimiser.pending_moments()}
 
     def load_state(self, state: Mapping[str, NDArray[Any]]) -> None:
         if "steps" not in state:
             raise InputError("the trainer's state has no count of steps")
-        names = [name for name in state if name.startswith("weight.")]
-        self.model.load_weights({name.removeprefix("weight."): state[name] for name in names})
+        self.model.load_weights(
+            Renamed(
+                state, {name.removeprefix("weight."): name for name in state if name.startswith("weight.")}
+            )
+        )
         self.optimiser.load_moments(self.model, state)
         self.optimiser.steps = int(state["steps"][0])
 

@@ -7,7 +7,7 @@ import pytest
 
 import numbaformer as nf
 from numbaformer import ops
-from numbaformer.tasks.presets import PRESETS
+from numbaformer.tasks.translate import Translate
 from numbaformer.testing import check_gradients
 from numbaformer.text.grammar import sentence_pairs
 
@@ -137,7 +137,7 @@ def test_settings_that_mean_nothing_to_the_model_are_refused(settings, message):
 @pytest.mark.parametrize("cell", CELLS)
 def test_the_translators_are_about_as_large_as_tiny(cell):
     def size(name):
-        preset = PRESETS["translate"][name]
+        preset = Translate.presets[name]
         shape = {key: getattr(preset, key) for key in ("vocab_size", "width", "heads", "ffn_width", "norm")}
         config = nf.Config(
             **shape, encoder_layers=preset.layers, decoder_layers=preset.layers, **preset.config

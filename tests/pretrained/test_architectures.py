@@ -6,7 +6,7 @@ import torch
 import transformers
 
 import numbaformer as nf
-from numbaformer.pretrained.family import get_architecture
+from numbaformer.pretrained.family import family_of
 from numbaformer.pretrained.weights import as_checkpoint
 from tests.pretrained.checkpoints import CLASSES, assert_close, make, outputs
 
@@ -36,8 +36,15 @@ def test_outputs_and_gradients_match_transformers(family, head, changes, tmp_pat
     upstream = torch.randn(expected.shape)
     expected.backward(upstream)
     run.backward(found, upstream.numpy())
-    gradients = {name: parameter.gradient() for name, parameter in ours.parameters().items()}
-    gradients = as_checkpoint(get_architecture(theirs.config.model_type), ours, gradients)
+    family = family_of(theirs.config.to_dict())
+    [task] = [
+        task
+        for task, head in family.heads.items()
+        if type(theirs).__name__ == family.class_name + head.ending
+    ]
+    gradients = {
+        name: each.read() for name, each in as_checkpoint(family, task, ours, nf.Parameter.gradient).items()
+    }
     named = {
         name: p.grad for name, p in theirs.named_parameters(remove_duplicate=False) if p.grad is not None
     }

@@ -11,8 +11,10 @@ import numpy as np
 import pytest
 
 from numbaformer import InputError
-from numbaformer.data import cache, lines, spool, table
-from numbaformer.tasks import get_task, mlm, planner
+from numbaformer.data import cache, lines, loader, spool, table
+from numbaformer.pipeline import tokenising
+from numbaformer.pipeline.plan import plan as make_plan
+from numbaformer.tasks import get_task, mlm
 from numbaformer.text import packing
 from numbaformer.text.grammar import sentence_pairs
 from numbaformer.text.tokenizer import Tokenizer
@@ -26,7 +28,7 @@ CACHED = ["translate", "lm", "mlm"]
 
 
 def plan(task, data, folder=None, valid=None, **options):
-    return get_task(task).plan(data, valid, SMALL.updated(options), None, folder)
+    return make_plan(get_task(task), data, valid, SMALL.updated(options), folder)
 
 
 def written(path, pairs):
@@ -35,13 +37,18 @@ def written(path, pairs):
 
 
 def identity(made):
-    return made.train.digest(), made.valid.digest(), made.task.tokenizer.to_json(), made.settings
+    return (
+        made.dataset.train.digest(),
+        made.dataset.valid.digest(),
+        made.task.tokenizer.to_json(),
+        made.settings,
+    )
 
 
 @pytest.fixture
 def corpus(tmp_path, monkeypatch):
     monkeypatch.setattr(spool, "IN_MEMORY", 256)
-    monkeypatch.setattr(planner, "_ITEMS_AT_ONCE", 50)
+    monkeypatch.setattr(loader, "_ITEMS_AT_ONCE", 50)
     return written(tmp_path / "corpus.tsv", [*PAIRS, ("Alone.", "")])
 
 
@@ -55,7 +62,7 @@ def test_a_second_plan_maps_the_cache_and_neither_tokenises_nor_writes(task, cor
     monkeypatch.setattr(cache, "Writer", None)
     for settings in (SMALL, first.settings):  # another rank's, and those that a resumed run has saved
         caplog.clear()
-        again = get_task(task).plan(corpus, None, settings, None, folder)
+        again = make_plan(get_task(task), corpus, None, settings, folder)
         assert identity(again) == identity(first) == identity(in_memory)
         assert (again.notes[:2], caplog.messages) == (first.notes[:2], warned)
     assert folder.stat().st_mtime_ns == made_at
@@ -127,7 +134,7 @@ def test_a_pipe_is_read_once(corpus):
 @pytest.mark.parametrize("task", CACHED)
 def test_the_digest_is_that_of_the_examples_one_by_one(task, corpus, monkeypatch):
     monkeypatch.setattr("numbaformer.data.packed._HASHED_AT_ONCE", 7)
-    train = plan(task, corpus, max_length=16).train
+    train = plan(task, corpus, max_length=16).dataset.train
     listed = Examples(
         list(train.inputs), train.targets and list(train.targets), train.predictions, train.tokens
     )
@@ -139,7 +146,7 @@ def test_memory_does_not_follow_the_size_of_the_corpus(task, corpus, monkeypatch
     for module in (lines, cache):
         monkeypatch.setattr(module, "BLOCK", 4096)
     monkeypatch.setattr(table, "_HEAD", 50)
-    monkeypatch.setattr(planner, "_SAMPLE", 4000)
+    monkeypatch.setattr(tokenising, "_SAMPLE", 4000)
     monkeypatch.setattr(mlm, "_DRAWN_WHOLE", 0)
     monkeypatch.setattr("numbaformer.tasks.lm._STRETCH", 2000)
     valid, peaks, sizes = written(corpus.with_name("valid.tsv"), PAIRS[:5]), [], []
@@ -147,7 +154,7 @@ def test_memory_does_not_follow_the_size_of_the_corpus(task, corpus, monkeypatch
         written(corpus, [(source * 4, target) for source, target in PAIRS * times])
         tracemalloc.start()
         made = plan(task, corpus, corpus.parent / f"run{len(peaks)}", valid, max_length=128, batch_size=4)
-        next(made.train.updates(made.settings))
+        next(made.dataset.train.updates(made.settings))
         peaks.append(tracemalloc.get_traced_memory()[1])
         tracemalloc.stop()
         sizes.append(corpus.stat().st_size)
@@ -155,7 +162,7 @@ def test_memory_does_not_follow_the_size_of_the_corpus(task, corpus, monkeypatch
 
 
 def test_a_large_corpus_gets_its_vocabulary_from_a_seeded_sample_of_all_of_it(corpus, monkeypatch):
-    monkeypatch.setattr(planner, "_SAMPLE", 2000)
+    monkeypatch.setattr(tokenising, "_SAMPLE", 2000)
     written(corpus, [*PAIRS, *[("zebra", "斑马")] * 200])
     first, again, other = (plan("translate", corpus, valid=corpus, seed=seed) for seed in (0, 0, 1))
     assert first.task.tokenizer.to_json() == again.task.tokenizer.to_json() != other.task.tokenizer.to_json()
@@ -165,17 +172,21 @@ def test_a_large_corpus_gets_its_vocabulary_from_a_seeded_sample_of_all_of_it(co
 def test_a_large_corpus_is_masked_anew_each_epoch_and_alike_on_resuming(corpus, monkeypatch):
     monkeypatch.setattr(mlm, "_DRAWN_WHOLE", 0)
     made = plan("mlm", corpus, batch_size=8, accumulate=2)
-    updates = made.train.updates(made.settings)
+    updates = made.dataset.train.updates(made.settings)
     fourth = [next(updates) for _ in range(4)][-1]
-    assert [b.inputs for b in fourth] == [b.inputs for b in next(made.train.updates(made.settings, 3))]
-    (inputs, targets), (other, _) = (made.train.draw(np.random.default_rng(seed)) for seed in (0, 1))
+    assert [b.inputs for b in fourth] == [
+        b.inputs for b in next(made.dataset.train.updates(made.settings, 3))
+    ]
+    (inputs, targets), (other, _) = (made.dataset.train.draw(np.random.default_rng(seed)) for seed in (0, 1))
     assert inputs[:20] != other[:20]
     for i in range(20):
         restored = np.where(targets[i] >= 0, targets[i], inputs[i])
-        assert made.task.tokenizer.decode(restored) == made.task.tokenizer.decode(made.train.inputs[i])
+        assert made.task.tokenizer.decode(restored) == made.task.tokenizer.decode(
+            made.dataset.train.inputs[i]
+        )
 
 
-@pytest.mark.parametrize("framing", ["sentences", "encoder", "stream"])
+@pytest.mark.parametrize("template", ["sentences", "encoder", "stream"])
 @pytest.mark.parametrize("size", [40, 400])
 def test_remembered_words_give_the_librarys_ids(template, size, monkeypatch):
     monkeypatch.setattr(packing, "_REMEMBERED", 10)

@@ -1,7 +1,8 @@
 import pytest
+from numbaformer.tasks.presets import TRANSLATE
 
 import numbaformer as nf
-from numbaformer.tasks.presets import TRANSLATE
+from numbaformer.pipeline.plan import plan as make_plan
 from numbaformer.tasks.translate import Translate, score
 from numbaformer.text.grammar import sentence_pairs
 from numbaformer.training.settings import Settings
@@ -10,7 +11,7 @@ PAIRS = sentence_pairs()
 
 
 def plan(pairs, valid=None, **options):
-    return Translate.plan(pairs, valid, Settings(**options))
+    return make_plan(Translate, pairs, valid, Settings(**options))
 
 
 def test_the_recipe_follows_the_size_of_the_data():
@@ -34,14 +35,14 @@ def test_what_the_user_sets_is_kept():
 
 def test_a_seeded_share_is_held_out_and_the_user_is_told():
     first, again, other = (plan(PAIRS[:200], seed=seed) for seed in (0, 0, 1))
-    assert (len(first.train), len(first.valid)) == (190, 10)
-    assert first.valid.digest() == again.valid.digest() != other.valid.digest()
+    assert (len(first.dataset.train), len(first.dataset.valid)) == (190, 10)
+    assert first.dataset.valid.digest() == again.dataset.valid.digest() != other.dataset.valid.digest()
     assert "Held out 10" in first.notes[1]
 
 
 def test_pairs_that_are_left_out_are_reported_by_line(caplog):
     pairs = [*PAIRS[:20], ("work " * 50, "工作"), ("Alone.", "")]
-    assert len(plan(pairs, PAIRS[:2], max_length=30).train) == 20
+    assert len(plan(pairs, PAIRS[:2], max_length=30).dataset.train) == 20
     assert "line 21 of the training data: longer than --max-length 30" in caplog.text
     assert "line 22 of the training data: one side is empty" in caplog.text
     with pytest.raises(nf.InputError, match="every training pair is longer"):
@@ -51,9 +52,9 @@ def test_pairs_that_are_left_out_are_reported_by_line(caplog):
 def test_the_output_limit_allows_for_a_language_that_needs_many_more_tokens():
     pairs = [(chinese, english * 2) for english, chinese in PAIRS[::20]]
     made = plan(pairs, tokenizer="characters")
-    limits = [made.task.length_ratio * len(ids) + 10 for ids in made.train.inputs]
+    limits = [made.task.length_ratio * len(ids) + 10 for ids in made.dataset.train.inputs]
     assert made.task.length_ratio > 2
-    assert (made.train.predictions <= limits).all()
+    assert (made.dataset.train.predictions <= limits).all()
 
 
 @pytest.mark.parametrize(

@@ -34,8 +34,8 @@ def skip_last_term(sound, x, *rest):
 
 
 def stale_weight(sound, x, weight, *rest):
-    weight.data = weight.forms.setdefault("packed", weight.data).copy()
-    weight.forms["packed"] = weight.data.copy()
+    weight.data = weight.packed.setdefault("packed", weight.data).copy()
+    weight.packed["packed"] = weight.data.copy()
     sound(x, weight, *rest)
 
 

@@ -4,6 +4,7 @@ import math
 from typing import NamedTuple
 
 from numbaformer.kernels import maths, protocol
+from numbaformer.kernels.cpu.gemm.storage import values_of
 from numbaformer.kernels.cpu.partials import add_partials
 from numbaformer.kernels.cpu.runtime.launch import Kernel, ceil_div, rows_per_task
 from numbaformer.kernels.cpu.simd.functions import inline
@@ -86,7 +87,7 @@ def _operand_job(operand: protocol.Operand) -> OperandJob:
     if operand.buffer is not None:
         return OperandJob(operand.buffer, operand.buffer.shape[1], operand.buffer.shape[1] > 1, 0.0)
     if operand.weight is not None:
-        return OperandJob(operand.weight.data, 0, operand.weight.data.size > 1, 0.0)
+        return OperandJob(values := values_of(operand.weight), 0, values.size > 1, 0.0)
     return OperandJob(None, 0, False, operand.number)
 
 

@@ -24,12 +24,19 @@ from numbaformer.kernels.cpu import (
 from numbaformer.kernels.cpu.attention.backward import attention_backward
 from numbaformer.kernels.cpu.attention.decode import attend_once
 from numbaformer.kernels.cpu.attention.forward import attention
-from numbaformer.kernels.cpu.gemm import amx_int8, int8, linear, peak
+from numbaformer.kernels.cpu.gemm import amx_int8, linear, peak, storage
 from numbaformer.kernels.cpu.runtime import graph, inter_op, memory
 from numbaformer.kernels.cpu.runtime.launch import THREADS
 from numbaformer.kernels.cpu.simd import amx
 from numbaformer.kernels.cpu.simd.target import HAS_INT8_DOT, HAS_INT8_PAIRS
-from numbaformer.kernels.protocol import INT8_GROUP, INT8_WIDE_GROUP, Attention, Buffer, with_keys_gathered
+from numbaformer.kernels.protocol import (
+    INT8_GROUP,
+    INT8_WIDE_GROUP,
+    Attention,
+    Buffer,
+    Weight,
+    with_keys_gathered,
+)
 
 
 class CpuBackend:
@@ -45,7 +52,8 @@ class CpuBackend:
         int8 those of `linear` do.
         """
         self.precision, self._gemm = precision, linear.Gemm(bfloat16=precision == "bfloat16")
-        self.linear = int8.linear if precision == "int8" else self._gemm.linear
+        self._storage = storage.STORAGES[precision]
+        self.linear, self.embed = self._storage.linear, partial(embedding.embed, self._storage)
         self.linear_input_gradient = self._gemm.linear_input_gradient
         self.linear_weight_gradient = self._gemm.linear_weight_gradient
         self.cross_entropy = partial(cross_entropy.cross_entropy, self._gemm)
@@ -56,7 +64,10 @@ class CpuBackend:
         if self.precision != "int8" or not amx.is_granted():
             return self
         backend = copy.copy(self)
-        backend.linear, backend.widest_group = amx_int8.linear, INT8_WIDE_GROUP
+        backend.linear, backend.widest_group = (
+            self._storage._replace(gemm=amx_int8.linear).linear,
+            INT8_WIDE_GROUP,
+        )
         return backend
 
     @property
@@ -91,6 +102,10 @@ class CpuBackend:
     def reshape(self, buffer: Buffer, shape: tuple[int, int]) -> Buffer:
         return buffer.reshape(shape)
 
+    def pack(self, weight: Weight) -> bool:
+        self._storage.packed(weight)
+        return True
+
     def set_threads(self, count: int) -> None:
         THREADS.resize(count)
 
@@ -104,7 +119,7 @@ class CpuBackend:
     swiglu_backward = staticmethod(swiglu.swiglu_backward)
     swiglu = staticmethod(swiglu.swiglu)
     rotate = staticmethod(rotary.rotate)
-    embed = staticmethod(embedding.embed)
+    unpack = staticmethod(storage.unpack)
     embed_backward = staticmethod(embedding.embed_backward)
     attention_backward = staticmethod(attention_backward)
     recur = staticmethod(recurrence.recur)

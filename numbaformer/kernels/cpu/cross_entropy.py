@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 from numbaformer.kernels import maths
 from numbaformer.kernels.cpu.gemm.linear import Gemm
+from numbaformer.kernels.cpu.gemm.storage import STORAGES
 from numbaformer.kernels.cpu.runtime.launch import Kernel, ceil_div, rows_per_task
 from numbaformer.kernels.cpu.runtime.memory import empty
 from numbaformer.kernels.cpu.simd.functions import inline
@@ -88,7 +89,7 @@ def cross_entropy(
     losses: Buffer,
     dx: Buffer | None,
 ) -> None:
-    tokens, classes = len(x), len(weight.data)
+    tokens, classes = len(x), weight.shape[0]
     if not tokens:
         return
     chunks = ceil_div(tokens, max(_FEWEST_ROWS, _CHUNK_LOGITS // classes))
@@ -97,7 +98,7 @@ def cross_entropy(
     for first in range(0, tokens, chunk):
         part, rows = slice(first, first + chunk), min(chunk, tokens - first)
         logits = storage[:rows]
-        gemm.linear(x[part], weight, bias, logits, Epilogue())
+        STORAGES["bfloat16" if gemm.bfloat16 else "float32"].linear(x[part], weight, bias, logits, Epilogue())
         softmax_loss(logits, targets[part], smoothing, scale, losses[part], dx is not None)
         if dx is not None:
             gemm.linear_input_gradient(logits, weight, dx[part], Epilogue())

@@ -3,7 +3,9 @@
 from typing import NamedTuple
 
 from numbaformer.kernels.cpu.epilogue import DropoutJob, drop, dropout_job, hash_rows
+from numbaformer.kernels.cpu.gemm.storage import STORAGES, Storage, values_of
 from numbaformer.kernels.cpu.runtime.launch import Kernel, ceil_div, rows_per_task
+from numbaformer.kernels.cpu.runtime.memory import empty
 from numbaformer.kernels.cpu.simd.pointer import Floats, Integers, as_bits, load_part, store_part
 from numbaformer.kernels.cpu.simd.target import NR
 from numbaformer.kernels.cpu.simd.tile import ROW, full
@@ -12,7 +14,7 @@ from numbaformer.kernels.protocol import Buffer, Dropout, Indices, Weight
 
 class EmbedJob(NamedTuple):
     table: Floats
-    ids: Integers
+    ids: Integers  # absent if the table is the tokens' own rows
     scale: float
     position_table: Floats
     positions: Integers
@@ -29,8 +31,9 @@ def _look_up(job: EmbedJob, task: int, scratch: Floats) -> None:
     rows = min(job.task_rows, job.rows - first)
     hash_rows(job.dropout, first, rows, 0, hashes)
     for row in range(first, first + rows):
+        source = job.table + (job.ids[row] if job.ids else row) * width
         for i in range(0, width, NR):
-            values = load_part(job.table + (job.ids[row] * width + i), ROW, width - i) * job.scale
+            values = load_part(source + i, ROW, width - i) * job.scale
             if job.position_table:
                 values += load_part(job.position_table + (job.positions[row] * width + i), ROW, width - i)
             if job.dropout.keys:
@@ -39,6 +42,7 @@ def _look_up(job: EmbedJob, task: int, scratch: Floats) -> None:
 
 
 def embed(
+    storage: Storage,
     table: Weight,
     ids: Buffer,
     scale: float,
@@ -48,10 +52,13 @@ def embed(
     out: Buffer,
 ) -> None:
     rows, width = out.shape
-    task_rows, places = rows_per_task(width), None if position_table is None else position_table.data
-    job = EmbedJob(
-        table.data, ids, scale, places, positions, dropout_job(dropout), out, rows, width, task_rows
-    )
+    task_rows, places = rows_per_task(width), None if position_table is None else values_of(position_table)
+    if (values := table.data) is None:  # it is the output projection too, and so is packed
+        (STORAGES["float32"] if table.storage == "float32" else storage).gather(
+            table, ids, values := empty(out.shape)
+        )
+        ids = None
+    job = EmbedJob(values, ids, scale, places, positions, dropout_job(dropout), out, rows, width, task_rows)
     _look_up(job, ceil_div(rows, task_rows), task_rows)
 
 

@@ -18,7 +18,7 @@ from numbaformer.kernels.cpu.gemm.microkernel import (
     microkernel,
     rank_one_update,
 )
-from numbaformer.kernels.cpu.gemm.panels import panels_of
+from numbaformer.kernels.cpu.gemm.storage import STORAGES
 from numbaformer.kernels.cpu.runtime.launch import THREADS, Kernel, ceil_div
 from numbaformer.kernels.cpu.runtime.memory import empty
 from numbaformer.kernels.cpu.simd.blocks import clear
@@ -276,7 +276,7 @@ def _launch(
         DirectionJob(packed, each.gates, each.cells, each.previous)
         for packed, each in zip(panels, problem.directions, strict=True)
     ]
-    (gates, units), sequences = problem.directions[0].weight.data.shape, len(problem.order)
+    (gates, units), sequences = problem.directions[0].weight.shape, len(problem.order)
     at_once = ceil_div(THREADS.size, len(directions))
     groups = min(ceil_div(sequences, at_once * _MOST_SEQUENCES) * at_once, ceil_div(sequences, 2))
     height = ceil_div(sequences, max(1, groups)) + 1
@@ -303,7 +303,12 @@ def _launch(
 
 
 def recur(problem: Recurrence, out: Buffer) -> None:
-    _launch(_forward, problem, [panels_of(each.weight, False) for each in problem.directions], out)
+    _launch(
+        _forward,
+        problem,
+        [STORAGES["float32"].packed(each.weight).panels for each in problem.directions],
+        out,
+    )
 
 
 def recur_backward(problem: Recurrence, dout: Buffer) -> None:

@@ -2,6 +2,7 @@
 
 from typing import NamedTuple
 
+from numbaformer.kernels.cpu.gemm.storage import values_of
 from numbaformer.kernels.cpu.runtime.launch import Kernel, ceil_div, rows_per_task
 from numbaformer.kernels.cpu.simd.pointer import Floats, Integers, load_part, store_part
 from numbaformer.kernels.cpu.simd.target import LANES
@@ -41,9 +42,18 @@ def _turn(job: RotateJob, task: int, scratch: Floats) -> None:
 
 
 def rotate(x: Buffer, table: Weight, positions: Buffer, heads: int, direction: float, out: Buffer) -> None:
-    (rows, width), head_size = x.shape, table.data.shape[1]
+    (rows, width), head_size = x.shape, table.shape[1]
     task_rows = rows_per_task(width)
     job = RotateJob(
-        x, table.data, positions, out, direction, rows, width, heads * head_size, head_size // 2, task_rows
+        x,
+        values_of(table),
+        positions,
+        out,
+        direction,
+        rows,
+        width,
+        heads * head_size,
+        head_size // 2,
+        task_rows,
     )
     _turn(job, ceil_div(rows, task_rows))

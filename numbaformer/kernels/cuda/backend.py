@@ -25,7 +25,7 @@ from numbaformer.kernels.cuda.attention.forward import attention
 from numbaformer.kernels.cuda.gemm import linear
 from numbaformer.kernels.cuda.runtime.launch import Gpu
 from numbaformer.kernels.cuda.runtime.memory import DeviceArray, Weights
-from numbaformer.kernels.protocol import INT8_GROUP, Attention, with_keys_gathered
+from numbaformer.kernels.protocol import INT8_GROUP, Attention, Weight, with_keys_gathered
 
 
 class CudaBackend(Gpu):
@@ -71,6 +71,13 @@ class CudaBackend(Gpu):
 
     def reshape(self, buffer: DeviceArray, shape: tuple[int, int]) -> DeviceArray:
         return DeviceArray(buffer.address, shape, buffer.dtype, buffer)
+
+    def pack(self, weight: Weight) -> bool:
+        """GEMM reads a matrix as it lies."""
+        return False
+
+    def unpack(self, weight: Weight) -> NDArray[np.float32]:
+        return self.download(weight.data)
 
     def set_threads(self, count: int) -> None:
         """One host thread feeds the GPU."""

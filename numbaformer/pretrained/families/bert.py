@@ -1,70 +1,102 @@
-"""BERT (Devlin and others, 2018)."""
+"""BERT (Devlin and others, 2018): an encoder with learned positions, and a LayerNorm after each residual."""
 
-from numbaformer.models import Classifier, Encoder, MaskedLanguageModel, Tagger
+from numpy.random import Generator
+
+from numbaformer import nn
+from numbaformer.core.module import Module, Parameter
+from numbaformer.core.tensor import Tensor
 from numbaformer.nn import Config
-from numbaformer.pretrained.family import Architecture, Options
+from numbaformer.pretrained.family import Family, Head
 
 
-def read_config(options: Options) -> Config:
-    options.require("is_decoder", False)
-    dropout = options.get("hidden_dropout_prob", 0.1)
-    return Config(
-        vocab_size=options.get("vocab_size", 30522),
-        width=options.get("hidden_size", 768),
-        heads=options.get("num_attention_heads", 12),
-        ffn_width=options.get("intermediate_size", 3072),
-        encoder_layers=options.get("num_hidden_layers", 12),
-        decoder_layers=0,
-        activation=options.activation("hidden_act", "gelu"),
-        norm_eps=options.get("layer_norm_eps", 1e-12),
-        max_length=options.get("max_position_embeddings", 512),
-        positions="learned",
-        segments=options.get("type_vocab_size", 2),
-        scale_embeddings=False,
-        embedding_norm=True,
-        tie_embeddings=options.get("tie_word_embeddings", True),
-        pooling="first",
-        pooler="tanh",
-        dropout=dropout,
-        attention_dropout=options.get("attention_probs_dropout_prob", 0.1),
-        classifier_dropout=options.get("classifier_dropout", dropout),
-        tagger_dropout=options.get("classifier_dropout", dropout),
-    )
+class Block(Module):
+    def __init__(self, config: Config, rng: Generator) -> None:
+        width, dropout = config.width, config.dropout
+        self.attention = nn.MultiHeadAttention(
+            width,
+            config.heads,
+            rng,
+            attention_dropout=config.attention_dropout,
+            dropout=dropout * config.drop_attention_output,
+        )
+        self.attention_norm = nn.LayerNorm(width, config.norm_eps)
+        self.feed_forward = nn.MLP(width, config.ffn_width, rng, config.activation, dropout=dropout)
+        self.feed_forward_norm = nn.LayerNorm(width, config.norm_eps)
+
+    def __call__(self, x: Tensor) -> Tensor:
+        x = self.attention_norm(self.attention(x, residual=x))
+        return self.feed_forward_norm(self.feed_forward(x, residual=x))
 
 
-BODY: dict[str, str | tuple[str, ...]] = {
-    "embedding.table": "embeddings.word_embeddings.weight",
-    "embedding.positions": "embeddings.position_embeddings.weight",
-    "embedding.segments": "embeddings.token_type_embeddings.weight",
-    "embedding.norm": "embeddings.LayerNorm",
-    "encoder.blocks.{}.attention.query_key_value": tuple(
-        "encoder.layer.{}.attention.self." + part for part in ("query", "key", "value")
-    ),
-    "encoder.blocks.{}.attention.output": "encoder.layer.{}.attention.output.dense",
-    "encoder.blocks.{}.attention_norm": "encoder.layer.{}.attention.output.LayerNorm",
-    "encoder.blocks.{}.feed_forward.expand": "encoder.layer.{}.intermediate.dense",
-    "encoder.blocks.{}.feed_forward.contract": "encoder.layer.{}.output.dense",
-    "encoder.blocks.{}.feed_forward_norm": "encoder.layer.{}.output.LayerNorm",
-}
-_MASKED = {
-    "transform": "cls.predictions.transform.dense",
-    "transform_norm": "cls.predictions.transform.LayerNorm",
-    "output": "cls.predictions.decoder.weight",
-    "output_bias": "cls.predictions.decoder.bias",
-}
+class Bert(Family):
+    def embedding(self, config: Config, rng: Generator) -> nn.TokenEmbedding:
+        return nn.TokenEmbedding(
+            config.vocab_size,
+            config.width,
+            rng,
+            positions=Parameter.zeros(config.max_length, config.width),
+            segments=config.segments,
+            norm=nn.LayerNorm(config.width, config.norm_eps),
+            dropout=config.dropout,
+        )
 
-ARCHITECTURES = {
-    "bert": Architecture(
-        "Bert",
-        "bert.",
-        read_config,
-        {**BODY, "pooler": "pooler.dense"},
-        {
-            Encoder: ("Model", {}),
-            MaskedLanguageModel: ("ForMaskedLM", _MASKED),
-            Classifier: ("ForSequenceClassification", {"head": "classifier"}),
-            Tagger: ("ForTokenClassification", {"head": "classifier"}),
-        },
-        "BertTokenizer",
-    )
-}
+    def encoder(self, config: Config, rng: Generator) -> nn.Layer:
+        return nn.Sequential([Block(config, rng) for _ in range(config.encoder_layers)])
+
+    def read_config(self) -> Config:
+        settings = self.settings
+        settings.require("is_decoder", False)
+        dropout = settings.get("hidden_dropout_prob", 0.1)
+        return Config(
+            vocab_size=settings.get("vocab_size", 30522),
+            width=settings.get("hidden_size", 768),
+            heads=settings.get("num_attention_heads", 12),
+            ffn_width=settings.get("intermediate_size", 3072),
+            encoder_layers=settings.get("num_hidden_layers", 12),
+            decoder_layers=0,
+            activation=settings.activation("hidden_act", "gelu"),
+            norm_eps=settings.get("layer_norm_eps", 1e-12),
+            max_length=settings.get("max_position_embeddings", 512),
+            positions="learned",
+            segments=settings.get("type_vocab_size", 2),
+            scale_embeddings=False,
+            embedding_norm=True,
+            tie_embeddings=settings.get("tie_word_embeddings", True),
+            pooling="first",
+            pooler="tanh",
+            dropout=dropout,
+            attention_dropout=settings.get("attention_probs_dropout_prob", 0.1),
+            classifier_dropout=settings.get("classifier_dropout", dropout),
+            tagger_dropout=settings.get("classifier_dropout", dropout),
+        )
+
+    model_type, class_name, tokenizer_class, prefix = "bert", "Bert", "BertTokenizer", "bert."
+    names = {
+        "embedding.table": "embeddings.word_embeddings.weight",
+        "embedding.positions": "embeddings.position_embeddings.weight",
+        "embedding.segments": "embeddings.token_type_embeddings.weight",
+        "embedding.norm": "embeddings.LayerNorm",
+        "encoder.blocks.{}.attention.query_key_value": tuple(
+            "encoder.layer.{}.attention.self." + part for part in ("query", "key", "value")
+        ),
+        "encoder.blocks.{}.attention.output": "encoder.layer.{}.attention.output.dense",
+        "encoder.blocks.{}.attention_norm": "encoder.layer.{}.attention.output.LayerNorm",
+        "encoder.blocks.{}.feed_forward.expand": "encoder.layer.{}.intermediate.dense",
+        "encoder.blocks.{}.feed_forward.contract": "encoder.layer.{}.output.dense",
+        "encoder.blocks.{}.feed_forward_norm": "encoder.layer.{}.output.LayerNorm",
+        "pooler": "pooler.dense",
+    }
+    heads = {
+        "embed": Head("Model", {}),
+        "mlm": Head(
+            "ForMaskedLM",
+            {
+                "transform": "cls.predictions.transform.dense",
+                "transform_norm": "cls.predictions.transform.LayerNorm",
+                "output": "cls.predictions.decoder.weight",
+                "output_bias": "cls.predictions.decoder.bias",
+            },
+        ),
+        "classify": Head("ForSequenceClassification", {"head": "classifier"}),
+        "tag": Head("ForTokenClassification", {"head": "classifier"}),
+    }

@@ -1,69 +1,95 @@
-"""Llama (Touvron and others, 2023), and the models that share its code, such as SmolLM2."""
+"""Llama (Touvron and others, 2023) and its kin, such as SmolLM2: RoPE, RMSNorm, SwiGLU and shared keys."""
 
-from numbaformer.errors import InputError
-from numbaformer.models import LanguageModel
+from numpy.random import Generator
+
+from numbaformer import nn
+from numbaformer.core.module import Constant, Module
+from numbaformer.core.tensor import Tensor
 from numbaformer.nn import Config
-from numbaformer.pretrained.family import Architecture, Options
+from numbaformer.pretrained.family import Family, Head
 
 
-def read_config(options: Options) -> Config:
-    width, heads = options.get("hidden_size", 4096), options.get("num_attention_heads", 32)
-    if (bias := options.get("attention_bias", False)) != options.get("mlp_bias", False):
-        raise InputError("attention_bias and mlp_bias are supported only when they are equal")
-    options.require("hidden_act", "silu", "swish")
-    options.require("head_dim", width // max(1, heads))
-    options.require("rope_scaling", None)
-    options.require("rope_interleaved", False)
-    options.require("partial_rotary_factor", 1.0)
-    options.require("is_decoder", False, True)
-    rope = options.get("rope_parameters", {})
-    base = rope.get("rope_theta", options.get("rope_theta", 10000.0))
-    options.require(
-        "rope_parameters", {}, {"rope_type": "default"}, {"rope_type": "default", "rope_theta": base}
-    )
-    return Config(
-        vocab_size=options.get("vocab_size", 32000),
-        width=width,
-        heads=heads,
-        key_heads=options.get("num_key_value_heads", heads),
-        ffn_width=options.get("intermediate_size", 11008),
-        encoder_layers=0,
-        decoder_layers=options.get("num_hidden_layers", 32),
-        activation="swiglu",
-        norm="pre",
-        rms_norm=True,
-        norm_eps=options.get("rms_norm_eps", 1e-6),
-        bias=bias,
-        max_length=options.get("max_position_embeddings", 2048),
-        positions="rotary",
-        rotary_base=base,
-        scale_embeddings=False,
-        tie_embeddings=options.get("tie_word_embeddings", False),
-        dropout=0.0,
-        attention_dropout=options.get("attention_dropout", 0.0),
-    )
+class Block(Module):
+    def __init__(self, config: Config, rng: Generator, rotations: Constant, mlp_bias: bool) -> None:
+        self.attention = nn.MultiHeadAttention(
+            config.width,
+            config.heads,
+            rng,
+            key_heads=config.key_heads,
+            head_size=config.head_size,
+            bias=config.bias,
+            causal=True,
+            rotations=rotations,
+            attention_dropout=config.attention_dropout,
+            dropout=config.dropout,
+        )
+        self.attention_norm = nn.RMSNorm(config.width, config.norm_eps)
+        self.feed_forward = nn.MLP(config.width, config.ffn_width, rng, "swiglu", mlp_bias, config.dropout)
+        self.feed_forward_norm = nn.RMSNorm(config.width, config.norm_eps)
+
+    def __call__(self, x: Tensor) -> Tensor:
+        x = self.attention(self.attention_norm(x), residual=x)
+        return self.feed_forward(self.feed_forward_norm(x), residual=x)
 
 
-_BODY: dict[str, str | tuple[str, ...]] = {
-    "embedding.table": "embed_tokens.weight",
-    "decoder.blocks.{}.attention_norm": "layers.{}.input_layernorm",
-    "decoder.blocks.{}.attention.query_key_value": tuple(
-        "layers.{}.self_attn." + part for part in ("q_proj", "k_proj", "v_proj")
-    ),
-    "decoder.blocks.{}.attention.output": "layers.{}.self_attn.o_proj",
-    "decoder.blocks.{}.feed_forward_norm": "layers.{}.post_attention_layernorm",
-    "decoder.blocks.{}.feed_forward.expand": ("layers.{}.mlp.gate_proj", "layers.{}.mlp.up_proj"),
-    "decoder.blocks.{}.feed_forward.contract": "layers.{}.mlp.down_proj",
-    "decoder.norm": "norm",
-}
+class Llama(Family):
+    def embedding(self, config: Config, rng: Generator) -> nn.TokenEmbedding:
+        return nn.TokenEmbedding(config.vocab_size, config.width, rng, dropout=config.dropout)
 
-ARCHITECTURES = {
-    "llama": Architecture(
-        "Llama",
-        "model.",
-        read_config,
-        _BODY,
-        {LanguageModel: ("ForCausalLM", {"output": "lm_head.weight"})},
-        "PreTrainedTokenizerFast",
-    )
-}
+    def decoder(self, config: Config, rng: Generator, cross: bool) -> nn.Layer:
+        rotations = nn.rotations(config.max_length, config.head_size, config.rotary_base)
+        mlp_bias = self.settings.get("mlp_bias", False)
+        blocks = [Block(config, rng, rotations, mlp_bias) for _ in range(config.decoder_layers)]
+        return nn.Sequential(blocks, nn.RMSNorm(config.width, config.norm_eps))
+
+    def read_config(self) -> Config:
+        settings = self.settings
+        width, heads = settings.get("hidden_size", 4096), settings.get("num_attention_heads", 32)
+        settings.require("mlp_bias", False, True)
+        settings.require("hidden_act", "silu", "swish")
+        settings.require("rope_scaling", None)
+        settings.require("rope_interleaved", False)
+        settings.require("partial_rotary_factor", 1.0)
+        settings.require("is_decoder", False, True)
+        rope = settings.get("rope_parameters", {})
+        base = rope.get("rope_theta", settings.get("rope_theta", 10000.0))
+        settings.require(
+            "rope_parameters", {}, {"rope_type": "default"}, {"rope_type": "default", "rope_theta": base}
+        )
+        return Config(
+            vocab_size=settings.get("vocab_size", 32000),
+            width=width,
+            heads=heads,
+            key_heads=settings.get("num_key_value_heads", heads),
+            head_width=settings.get("head_dim", None),
+            ffn_width=settings.get("intermediate_size", 11008),
+            encoder_layers=0,
+            decoder_layers=settings.get("num_hidden_layers", 32),
+            activation="swiglu",
+            norm="pre",
+            rms_norm=True,
+            norm_eps=settings.get("rms_norm_eps", 1e-6),
+            bias=settings.get("attention_bias", False),
+            max_length=settings.get("max_position_embeddings", 2048),
+            positions="rotary",
+            rotary_base=base,
+            scale_embeddings=False,
+            tie_embeddings=settings.get("tie_word_embeddings", False),
+            dropout=0.0,
+            attention_dropout=settings.get("attention_dropout", 0.0),
+        )
+
+    model_type, class_name, tokenizer_class, prefix = "llama", "Llama", "PreTrainedTokenizerFast", "model."
+    names = {
+        "embedding.table": "embed_tokens.weight",
+        "decoder.blocks.{}.attention_norm": "layers.{}.input_layernorm",
+        "decoder.blocks.{}.attention.query_key_value": tuple(
+            "layers.{}.self_attn." + part for part in ("q_proj", "k_proj", "v_proj")
+        ),
+        "decoder.blocks.{}.attention.output": "layers.{}.self_attn.o_proj",
+        "decoder.blocks.{}.feed_forward_norm": "layers.{}.post_attention_layernorm",
+        "decoder.blocks.{}.feed_forward.expand": ("layers.{}.mlp.gate_proj", "layers.{}.mlp.up_proj"),
+        "decoder.blocks.{}.feed_forward.contract": "layers.{}.mlp.down_proj",
+        "decoder.norm": "norm",
+    }
+    heads = {"lm": Head("ForCausalLM", {"output": "lm_head.weight"})}

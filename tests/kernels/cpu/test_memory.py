@@ -106,12 +106,14 @@ def test_the_pool_stops_growing_once_it_is_warm():
 
 def test_a_changed_weight_is_packed_again_into_the_same_storage():
     backend = get_backend()
-    weight = SimpleNamespace(data=backend.upload(np.ones((70, 5))), grad=None, version=0, forms={})
+    weight = SimpleNamespace(
+        data=backend.upload(np.ones((70, 5))), grad=None, version=0, packed={}, shape=(70, 5)
+    )
     x, out, addresses = backend.upload(np.ones((1, 5))), backend.empty((1, 70)), set()
     for value in (1, 2, 3):
         weight.data.fill(value)
         weight.version += 1
         backend.linear(x, weight, None, out, Epilogue())
         assert (out == 5 * value).all()
-        addresses |= {panels.ctypes.data for _, panels in weight.forms.values()}
+        addresses |= {form.panels.ctypes.data for _, form in weight.packed.values()}
     assert len(addresses) == 1

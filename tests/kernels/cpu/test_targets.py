@@ -78,7 +78,7 @@ def test_every_kernel_compiles_for_arm64_and_tiles_fit_its_registers(python):
         llvm.initialize_all_asmprinters()
         machine = llvm.Target.from_triple("arm64-apple-darwin").create_target_machine(cpu="apple-m1")
         for kernel in [found for found in gc.get_objects() if type(found) is Kernel]:
-            if re.search("_pairs|bfloat16|amx", kernel.function.__name__):  # neither bfloat16 nor AMX runs there
+            if re.search("_pairs|bfloat16|amx", kernel.function.__name__):  # they do not run there
                 continue
             text = compile_function(kernel.function, kernel.arguments, False)[1].get_llvm_str()
             assert "llvm.x86" not in text

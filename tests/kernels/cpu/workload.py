@@ -50,7 +50,9 @@ def run_every_kernel(
 
     def weight(name, *shape):
         data = hold(random.standard_normal(shape) / 8)
-        return SimpleNamespace(data=data, grad=output(f"{name} gradient", *shape), version=0, forms={})
+        return SimpleNamespace(
+            data=data, grad=output(f"{name} gradient", *shape), version=0, packed={}, shape=shape
+        )
 
     x, dy, wide = normal(tokens, width), normal(tokens, width), normal(tokens, classes)
     matrix, bias = weight("matrix", classes, width), weight("bias", classes)

@@ -5,6 +5,7 @@ Entry `longest + query - key` of a head's row is the bias between those two posi
 
 from typing import NamedTuple
 
+from numbaformer.kernels.cpu.gemm.storage import values_of
 from numbaformer.kernels.cpu.runtime.launch import Kernel
 from numbaformer.kernels.cpu.runtime.memory import empty
 from numbaformer.kernels.cpu.simd.functions import inline
@@ -47,7 +48,7 @@ def _job(bias: DistanceBias, table: Buffer, by_distance: Buffer, factor: float) 
 
 def spread(bias: DistanceBias, heads: int, longest: int) -> Buffer:
     by_distance = empty((heads, 2 * longest))
-    _spread(_job(bias, bias.table.data, by_distance, 1.0), heads)
+    _spread(_job(bias, values_of(bias.table), by_distance, 1.0), heads)
     return by_distance
 
 

@@ -10,6 +10,7 @@ from numbaformer.kernels.cpu.epilogue import hash_rows
 from numbaformer.kernels.cpu.gemm import int8
 from numbaformer.kernels.cpu.gemm.int8 import Int8Job, int8_job, prefetch_output, write_rows
 from numbaformer.kernels.cpu.gemm.linear import plan_blocks
+from numbaformer.kernels.cpu.gemm.panels import Packed
 from numbaformer.kernels.cpu.runtime.launch import THREADS, Kernel
 from numbaformer.kernels.cpu.simd import amx
 from numbaformer.kernels.cpu.simd.amx import AREA, GRID, SIDE
@@ -35,7 +36,7 @@ from numbaformer.kernels.cpu.simd.tile import (
     maximum,
     multiply_add,
 )
-from numbaformer.kernels.protocol import INT8_LEVELS, Buffer, Epilogue, Weight
+from numbaformer.kernels.protocol import INT8_LEVELS, Buffer, Epilogue
 from numbaformer.kernels.protocol import INT8_WIDE_GROUP as GROUP
 
 _HALF = TileType(1, GROUP // 2)  # of a group: the bytes in a register's row
@@ -122,7 +123,7 @@ def gemm_amx_int8(job: Int8Job, task: int, scratch: Floats) -> None:
     amx.release()
 
 
-def linear(x: Buffer, weight: Weight, bias: Weight | None, out: Buffer, epilogue: Epilogue) -> None:
+def linear(x: Buffer, weight: Packed, bias: Buffer | None, out: Buffer, epilogue: Epilogue) -> None:
     """It leaves the work to `int8` if the groups do not fill k."""
     (rows, columns), k = out.shape, x.shape[1]
     if k % GROUP or not rows:

@@ -23,8 +23,8 @@ from numbaformer.kernels.cpu.gemm.gemv import (
     stream_width,
     task_columns,
 )
-from numbaformer.kernels.cpu.gemm.int8_panels import int8_panels
 from numbaformer.kernels.cpu.gemm.microkernel import UNROLL
+from numbaformer.kernels.cpu.gemm.panels import Packed
 from numbaformer.kernels.cpu.runtime.launch import THREADS, Kernel, ceil_div
 from numbaformer.kernels.cpu.simd.blocks import clear, round_up
 from numbaformer.kernels.cpu.simd.functions import inline, subroutine
@@ -66,7 +66,7 @@ from numbaformer.kernels.cpu.simd.tile import (
     multiply_add,
 )
 from numbaformer.kernels.protocol import INT8_GROUP as GROUP
-from numbaformer.kernels.protocol import INT8_LENGTH, INT8_LEVELS, Buffer, Epilogue, Weight
+from numbaformer.kernels.protocol import INT8_LENGTH, INT8_LEVELS, Buffer, Epilogue
 
 HEIGHT = MR // 2  # the integer sums and the float32 sums each take half of the registers
 TILE = TileType(HEIGHT, NR)
@@ -252,24 +252,23 @@ def _task_shape(rows: int, columns: int, k: int, threads: int) -> tuple[int, int
 
 def int8_job(
     x: Buffer,
-    weight: Weight,
-    bias: Weight | None,
+    weight: Packed,
+    bias: Buffer | None,
     out: Buffer,
     epilogue: Epilogue,
     group: int,
     task_shape: tuple[int, int],
 ) -> tuple[Int8Job, int]:
     """The job, for groups of this length, and its count of tasks."""
-    (rows, columns), k, shift = out.shape, x.shape[1], None if bias is None else bias.data
+    (rows, columns), k = out.shape, x.shape[1]
     height, width = task_shape
     across = ceil_div(columns, width)
     sizes = rows, columns, k, ceil_div(k, group), height, width, across
-    job = Int8Job(x, *int8_panels(weight), shift, out, *sizes, epilogue.is_plain, epilogue_job(epilogue))
+    job = Int8Job(x, *weight, bias, out, *sizes, epilogue.is_plain, epilogue_job(epilogue))
     return job, ceil_div(rows, height) * across
 
 
-def linear(x: Buffer, weight: Weight, bias: Weight | None, out: Buffer, epilogue: Epilogue) -> None:
-    """An `out` that is narrower than the weight gets its first outputs."""
+def linear(x: Buffer, weight: Packed, bias: Buffer | None, out: Buffer, epilogue: Epilogue) -> None:
     rows, columns = out.shape
     task_shape = _task_shape(rows, columns, x.shape[1], THREADS.size)
     job, tasks = int8_job(x, weight, bias, out, epilogue, GROUP, task_shape)

@@ -1,11 +1,11 @@
-"""A weight in int8, cut into the panels that `int8` reads, and kept until the weight changes."""
+"""A weight in int8, cut into the panels that `int8` reads."""
 
 import math
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from numbaformer.kernels.cpu.runtime.graph import outside_capture
+from numbaformer.kernels.cpu.gemm.panels import Packed
 from numbaformer.kernels.cpu.runtime.launch import Kernel, ceil_div
 from numbaformer.kernels.cpu.runtime.memory import aligned_zeros
 from numbaformer.kernels.cpu.simd.functions import inline
@@ -22,7 +22,7 @@ from numbaformer.kernels.cpu.simd.pointer import Floats, Integers, as_integers, 
 from numbaformer.kernels.cpu.simd.target import NR
 from numbaformer.kernels.cpu.simd.tile import full, lane_maximum, maximum
 from numbaformer.kernels.protocol import INT8_GROUP as GROUP
-from numbaformer.kernels.protocol import INT8_LENGTH, INT8_LEVELS, Buffer, Weight
+from numbaformer.kernels.protocol import INT8_LENGTH, INT8_LEVELS, Buffer
 
 
 class Int8PanelsJob(NamedTuple):
@@ -62,16 +62,11 @@ def _quantise(job: Int8PanelsJob, task: int, scratch: Floats) -> None:
             panel[k * NR + column] = quads[k]
 
 
-def int8_panels(weight: Weight) -> tuple[Buffer, Buffer]:
-    """The panels, and each output's scale."""
-    version, panels, scales = weight.forms.get("cpu int8", (None, None, None))
-    if version != weight.version:
-        outputs, inputs = weight.data.shape
-        count, groups = ceil_div(outputs, NR), ceil_div(inputs, GROUP)
-        panels, scales = aligned_zeros(count * groups * QUADS * NR), aligned_zeros(count * NR)
-        with outside_capture():
-            _quantise(
-                Int8PanelsJob(weight.data, panels, scales, outputs, inputs, groups), count, groups * QUADS
-            )
-        weight.forms["cpu int8"] = weight.version, panels, scales
-    return panels, scales
+def pack_int8(weight: Buffer, outdated: Packed | None) -> Packed:
+    outputs, inputs = weight.shape
+    count, groups = ceil_div(outputs, NR), ceil_div(inputs, GROUP)
+    packed = outdated or Packed(
+        aligned_zeros(count * groups * QUADS * NR).reshape(count, -1, NR), aligned_zeros(count * NR)
+    )
+    _quantise(Int8PanelsJob(weight, *packed, outputs, inputs, groups), count, groups * QUADS)
+    return packed

@@ -7,7 +7,7 @@ from numbaformer.kernels.cpu.epilogue import epilogue_job
 from numbaformer.kernels.cpu.gemm import amx_bfloat16
 from numbaformer.kernels.cpu.gemm.blocked import SCRATCH, Blocks, GemmJob, gemm_bfloat16, gemm_float32
 from numbaformer.kernels.cpu.gemm.gemv import gemv_bfloat16, gemv_float32, task_columns
-from numbaformer.kernels.cpu.gemm.panels import panels_of
+from numbaformer.kernels.cpu.gemm.panels import Packed
 from numbaformer.kernels.cpu.partials import add_partials
 from numbaformer.kernels.cpu.runtime.launch import THREADS, ceil_div
 from numbaformer.kernels.cpu.runtime.memory import empty
@@ -86,9 +86,8 @@ class Gemm(NamedTuple):
     def in_amx(self) -> bool:
         return self.bfloat16 and amx.is_granted()
 
-    def linear(self, x: Buffer, weight: Weight, bias: Weight | None, out: Buffer, epilogue: Epilogue) -> None:
-        panels = panels_of(weight, self.bfloat16, amx.SIDE if self.in_amx else 1)
-        self._gemm(x, panels, True, None if bias is None else bias.data, out, epilogue)
+    def linear(self, x: Buffer, weight: Packed, bias: Buffer | None, out: Buffer, epilogue: Epilogue) -> None:
+        self._gemm(x, weight.panels, True, bias, out, epilogue)
 
     def linear_input_gradient(self, dy: Buffer, weight: Weight, dx: Buffer, epilogue: Epilogue) -> None:
         # Here the weight's rows already run along the lanes, so panels are cut from it as they are needed.

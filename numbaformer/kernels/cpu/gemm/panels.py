@@ -1,20 +1,25 @@
-"""A weight's transpose, cut into the panels of B that GEMM reads, and kept until the weight changes."""
+"""A weight's transpose, cut into the panels of B that GEMM reads."""
 
 from typing import NamedTuple
 
 from numbaformer.kernels.cpu.gemm.packing import Words, pack_down
-from numbaformer.kernels.cpu.runtime.graph import outside_capture
 from numbaformer.kernels.cpu.runtime.launch import Kernel, ceil_div
 from numbaformer.kernels.cpu.runtime.memory import aligned_zeros
+from numbaformer.kernels.cpu.simd import amx
 from numbaformer.kernels.cpu.simd.bfloat16 import as_pairs, per_word
 from numbaformer.kernels.cpu.simd.blocks import ONE, copy_transposed
 from numbaformer.kernels.cpu.simd.functions import inline
 from numbaformer.kernels.cpu.simd.pointer import Floats
 from numbaformer.kernels.cpu.simd.target import LANES, NR
-from numbaformer.kernels.protocol import Buffer, Weight
+from numbaformer.kernels.protocol import Buffer
 
 _CHUNK = 64  # inputs that are transposed at a time, within L1
 _TASK_INPUTS = 4 * _CHUNK
+
+
+class Packed(NamedTuple):
+    panels: Buffer  # [outputs / NR, words, NR]
+    scales: Buffer | None = None  # of each output, if the panels hold integers
 
 
 class PanelsJob(NamedTuple):
@@ -47,21 +52,12 @@ def _pack_pairs(job: PanelsJob, task: int, scratch: Floats) -> None:
     _pack(job, task, as_pairs(job.panels), scratch)
 
 
-def panels_of(weight: Weight, bfloat16: bool, multiple: int = 1) -> Buffer:
-    """Each is padded with zeros to a `multiple` of words in k."""
-    form = "cpu panels of pairs" if bfloat16 else "cpu panels"
-    version, panels = weight.forms.get(form, (None, None))
-    if version != weight.version:
-        outputs, inputs = weight.data.shape
-        count, words, parts = (
-            ceil_div(outputs, NR),
-            ceil_div(inputs, (1 + bfloat16) * multiple) * multiple,
-            ceil_div(inputs, _TASK_INPUTS),
-        )
-        if panels is None or panels.shape != (count, words, NR):
-            panels = aligned_zeros(count * words * NR).reshape(count, words, NR)
-        job = PanelsJob(weight.data, panels, outputs, inputs, words, parts)
-        with outside_capture():
-            (_pack_pairs if bfloat16 else _pack_floats)(job, count * parts, _CHUNK * NR + LANES * LANES)
-        weight.forms[form] = weight.version, panels
-    return panels
+def pack_panels(bfloat16: bool, weight: Buffer, outdated: Packed | None) -> Packed:
+    """For AMX, each is padded with zeros to whole registers in k."""
+    (outputs, inputs), multiple = weight.shape, amx.SIDE if bfloat16 and amx.is_granted() else 1
+    count, parts = ceil_div(outputs, NR), ceil_div(inputs, _TASK_INPUTS)
+    words = ceil_div(inputs, (1 + bfloat16) * multiple) * multiple
+    panels = outdated.panels if outdated else aligned_zeros(count * words * NR).reshape(count, words, NR)
+    job = PanelsJob(weight, panels, outputs, inputs, words, parts)
+    (_pack_pairs if bfloat16 else _pack_floats)(job, count * parts, _CHUNK * NR + LANES * LANES)
+    return Packed(panels)

@@ -1,0 +1,51 @@
+"""A run's training and validation data, and what the user should be told of them."""
+
+from collections.abc import Callable, Iterable
+from pathlib import Path
+from typing import TypeVar
+
+import numpy as np
+
+from numbaformer.data.report import LoadReport
+from numbaformer.data.sources import Data, Reading
+from numbaformer.data.spool import Spool, in_blocks
+from numbaformer.errors import InputError
+
+Item = TypeVar("Item")
+
+_ITEMS_AT_ONCE = 2048
+
+
+class Loader:
+    """What it reads is spooled beside `folder`, so it need not fit in memory."""
+
+    def __init__(
+        self, data: Data, valid: Data | None, reading: Reading, seed: int, folder: Path | None
+    ) -> None:
+        self.data, self.valid, self.reading, self.seed, self.folder = data, valid, reading, seed, folder
+        self.reports = {
+            "training": LoadReport(data, "training"),
+            "validation": LoadReport(valid, "validation"),
+        }
+        self.notes, self.warnings = list[str](), list[str]()
+
+    def split(self, read: Callable[[Data, LoadReport], Iterable[Item]], noun: str) -> dict[str, Spool[Item]]:
+        """The items of each role. With no validation data, one in twenty is held out, up to 1,000."""
+        items = self.spool(read(self.data, self.reports["training"]))
+        if self.valid is not None:
+            return {"training": items, "validation": self.spool(read(self.valid, self.reports["validation"]))}
+        if len(items) < 2:
+            raise InputError("one example is too few to train and validate on: give more, or --valid")
+        count = min(1000, max(1, len(items) // 20))
+        self.notes.append(f"Held out {count:,} {noun} for validation; --valid gives your own.")
+        held = np.random.default_rng(self.seed).choice(len(items), count, replace=False)
+        return {"training": items, "validation": items.withhold(set(held.tolist()))}
+
+    def spool(self, items: Iterable[Item]) -> Spool[Item]:
+        return Spool(in_blocks(items, _ITEMS_AT_ONCE), self.folder)
+
+    def summarise(self, noun: str, label_noun: str) -> None:
+        """Say what was read, ahead of any other note."""
+        reports = self.reports.values()
+        self.notes[:0] = [report.summary(noun, label_noun) for report in reports if report.rows]
+        self.warnings[:0] = [warning for report in reports for warning in report.warnings()]

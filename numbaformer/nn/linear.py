@@ -1,0 +1,41 @@
+"""The linear layer."""
+
+from collections.abc import Callable
+from typing import Self
+
+import numpy as np
+from numpy.random import Generator
+
+from numbaformer import ops
+from numbaformer.core.module import Module, Parameter
+from numbaformer.core.tensor import Tensor
+
+Layer = Callable[..., Tensor]
+
+
+class Linear(Module):
+    """`[tokens, inputs]` to `[tokens, outputs]`, starting from small uniform weights, as in PyTorch."""
+
+    def __init__(self, inputs: int, outputs: int, rng: Generator, bias: bool = True) -> None:
+        shape, bound = (outputs, inputs), inputs**-0.5
+        self.weight = Parameter.drawn(shape, rng, lambda: (2 * rng.random(shape, np.float32) - 1) * bound)
+        self.weight.is_matrix = True
+        self.bias = Parameter(np.zeros(outputs)) if bias else None
+
+    @classmethod
+    def of(cls, weight: Parameter, bias: Parameter | None = None) -> Self:
+        """A layer over parameters that exist already, such as a tied embedding table."""
+        layer = cls.__new__(cls)
+        layer.weight, layer.bias = weight, bias
+        return layer
+
+    def __call__(self, x: Tensor, dropout: float = 0.0, residual: Tensor | None = None) -> Tensor:
+        return ops.linear(x, self.weight, self.bias, dropout=dropout, residual=residual)
+
+
+def project(layer: Layer, x: Tensor, dropout: float, residual: Tensor | None) -> Tensor:
+    """dropout(layer(x)) + residual, which a plain `Linear` does in one GEMM."""
+    if type(layer) is Linear:
+        return layer(x, dropout, residual)
+    out = ops.dropout(layer(x), dropout)
+    return out if residual is None else ops.add(out, residual)

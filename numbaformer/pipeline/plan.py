@@ -1,0 +1,150 @@
+"""All that comes before the first step, as a line of stages: read, tokenise, choose the recipe, build."""
+
+import logging
+from dataclasses import replace
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from numbaformer.core.roles import Decodes, Encodes
+from numbaformer.data.loader import Loader
+from numbaformer.data.sources import Data, Reading
+from numbaformer.errors import InputError
+from numbaformer.models import Model
+from numbaformer.nn import Config
+from numbaformer.pipeline.blueprint import Blueprint, Builder
+from numbaformer.pipeline.folders import CONFIG
+from numbaformer.pipeline.tokenising import tokenised
+from numbaformer.tasks.base import BaseModel, Dataset, Job, Task
+from numbaformer.training import recipe
+from numbaformer.training.guards import check_memory
+from numbaformer.training.records import CHECKPOINT
+from numbaformer.training.settings import Settings
+
+log = logging.getLogger(__name__)
+
+_SHAPE = "width", "heads", "ffn_width", "norm", "activation", "positions", "rms_norm", "max_length"
+
+
+class Plan(NamedTuple):
+    task: Task
+    model: Model
+    blueprint: Blueprint
+    dataset: Dataset
+    settings: Settings  # with every choice filled in
+    notes: list[str]  # what the user should be told
+
+
+def plan(
+    kind: type[Task],
+    data: Data,
+    valid: Data | None,
+    settings: Settings,
+    folder: Path | None = None,
+    base: BaseModel | None = None,
+    builder: Builder | None = None,
+) -> Plan:
+    job = _job(kind, data, valid, settings, folder, base)
+
+    task, arrays, vocab_size = tokenised(kind, job)
+    for warning in job.loader.warnings:
+        log.warning(warning)
+    dataset = task.dataset(job, arrays)
+
+    settings, train = job.settings.with_defaults(vocab_size=vocab_size, **kind.defaults), dataset.train
+    if base:
+        settings = recipe.fine_tuning(settings, train, base.model.config.width, kind.tuning_lr)
+    else:
+        settings = recipe.from_scratch(settings, train, kind.preset(settings.preset), kind.dropout)
+
+    config = _config(kind, settings, task.tokenizer.vocab_size, base)
+    check_memory(config, settings, train)
+    blueprint = Blueprint(config, base.origin if base else None, builder)
+    model = blueprint.build(task, settings.seed)
+    vars(model).update(dataset.model_fields)
+    notes = [*job.loader.notes, *([_adopt(model, task, base)] if base else [])]
+    _freeze(model, settings.freeze or 0)
+
+    size = sum(parameter.size for parameter in model.parameters().values() if parameter.trainable)
+    notes += [
+        f"An example, as the model sees it: {dataset.example}",
+        f"Training {size / 1e6:.1f}M parameters on {dataset.amount}, with a vocabulary of "
+        f"{config.vocab_size:,} and {train.steps_per_epoch(settings):,} steps an epoch.",
+    ]
+    return Plan(job.resumed or task, model, blueprint, dataset, settings, notes)
+
+
+def _job(
+    kind: type[Task],
+    data: Data,
+    valid: Data | None,
+    settings: Settings,
+    folder: Path | None,
+    base: BaseModel | None,
+) -> Job:
+    """Whatever is wrong with the options fails here, before the slow work."""
+    preset = kind.preset(settings.preset)
+    if settings.balance and not kind.can_balance:
+        raise InputError(f"balance weights the classes of classify, and does not apply to {kind.name}")
+    if base:
+        max_length = _check_base(kind, settings, base)
+    elif settings.freeze:
+        raise InputError("freeze keeps layers of a trained model as they are, so it needs --from")
+    else:
+        shape = {name: getattr(preset, name) for name in (*_SHAPE, "layers")}
+        settings = settings.with_defaults(preset="tiny", tokenizer="bpe", **shape)
+        max_length = _config(kind, settings, 1, None).max_length
+    loader = Loader(
+        data, valid, Reading(settings.columns, settings.header, settings.encoding), settings.seed, folder
+    )
+    resumes = folder and all((folder / name).exists() for name in (CHECKPOINT, CONFIG))
+    return Job(loader, settings, max_length, base, kind.stored_in(folder) if folder and resumes else None)
+
+
+def _check_base(kind: type[Task], settings: Settings, base: BaseModel) -> int:
+    """Returns the most tokens that the run reads at once."""
+    own, limit = type(base.model), base.model.config.max_length
+    if any(issubclass(own, role) != issubclass(kind.model_class, role) for role in (Encodes, Decodes)):
+        raise InputError(f"{base.name} is a {own.__name__}, but {kind.name} needs {kind.needs}")
+    for name in ("preset", "layers", "tokenizer", "vocab_size", *_SHAPE[:-1]):
+        if getattr(settings, name) is not None:
+            raise InputError(f"{name} cannot be set with --from: {base.name} has its own")
+    if (max_length := settings.max_length or limit) > limit:
+        raise InputError(f"{base.name} reads at most {limit} tokens, not a max_length of {max_length}")
+    return max_length
+
+
+def _config(kind: type[Task], settings: Settings, vocab_size: int, base: BaseModel | None) -> Config:
+    if base is None:
+        shape: dict[str, Any] = {name: getattr(settings, name) for name in _SHAPE}
+        shape |= {"encoder_layers": settings.layers, "decoder_layers": settings.layers}
+        shape |= {**kind.preset(settings.preset).config, **kind.config}
+        return Config(vocab_size=vocab_size, dropout=settings.dropout or 0.0, **shape)
+    config = base.model.config
+    if vocab_size > config.vocab_size:
+        raise InputError(f"the vocabulary of {base.name} lacks a special token that this task needs")
+    names = ["dropout", *(name for name, rate in vars(config).items() if name.endswith("_dropout") and rate)]
+    rates: dict[str, Any] = {} if settings.dropout is None else dict.fromkeys(names, settings.dropout)
+    return replace(config, **rates)
+
+
+def _adopt(model: Model, task: Task, base: BaseModel) -> str:
+    """Take every weight that means the same in both models."""
+    same_head = (task.name, task.label_names) == (base.task.name, base.task.label_names)
+    trained, fresh = base.model.parameters(), dict[str, None]()
+    for name, parameter in model.parameters().items():
+        if name in trained and (same_head or not name.startswith("head.")):
+            parameter.assign(trained[name].numpy())
+        elif base.spare and (values := base.spare(name, parameter.shape)) is not None:
+            parameter.assign(values)
+        else:
+            fresh[name.partition(".")[0]] = None
+    return f"Starting from {base.name}" + (f", with a new {', '.join(fresh)}." if fresh else ".")
+
+
+def _freeze(model: Model, layers: int) -> None:
+    if layers > (depth := max(model.config.encoder_layers, model.config.decoder_layers)):
+        raise InputError(f"freeze must be at most the model's {depth} layers, not {layers}")
+    for name, parameter in model.parameters().items():
+        stack, _, block, *_ = *name.split("."), "", ""
+        if layers and (stack == "embedding" or (block.isdecimal() and int(block) < layers)):
+            parameter.trainable = False

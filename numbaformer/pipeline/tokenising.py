@@ -1,0 +1,127 @@
+"""The first stages of training: read the data, choose a vocabulary and tokenise. A run caches the result."""
+
+import logging
+from collections.abc import Callable, Iterable, Iterator
+from itertools import compress
+from pathlib import Path
+
+import numpy as np
+
+from numbaformer.data import cache
+from numbaformer.data.sources import paths_of
+from numbaformer.data.spool import in_blocks
+from numbaformer.errors import InputError
+from numbaformer.tasks.base import Job, Task
+from numbaformer.tasks.truncation import MULTILINGUAL
+from numbaformer.text.packing import Packer
+from numbaformer.text.tokenizer import Tokenizer
+from numbaformer.text.vocabulary import RESERVED
+from numbaformer.text.words import without_word_cuts
+
+log = logging.getLogger(__name__)
+
+Texts = Callable[[], Iterable[str]]
+
+_SAMPLE, _SAMPLED_AT_ONCE = 10_000_000, 10_000  # characters that a vocabulary is learned from
+_CHECKED, _MOST_UNKNOWN = 300_000, 0.1  # characters, and the fraction of their tokens that may be [UNK]
+
+
+def tokenised(kind: type[Task], job: Job) -> tuple[Task, cache.Arrays, int | None]:
+    """The task, its ids, and the size that was chosen for a learned vocabulary."""
+    loader, asked, key = job.loader, job.settings.vocab_size, _key(kind, job)
+    path = loader.folder and loader.folder / cache.CACHE
+    # A run that resumes asks for the size that was chosen for it.
+    if path and key and (kept := cache.load(path, key)) and asked in kept[0]["vocab_sizes"]:
+        facts, arrays = kept
+        loader.notes, loader.warnings = [*facts["notes"], f"The ids come from {path}."], facts["warnings"]
+        return kind(Tokenizer(facts["tokenizer"]), **facts["task_config"]), arrays, facts["vocab_sizes"][-1]
+    writer = cache.Writer(loader.folder)
+    try:
+        corpus = kind.read(job)
+        tokenizer, size = _vocabulary(kind, job, corpus.texts)
+        task = kind.tokenise(job, corpus, tokenizer, writer)
+        loader.summarise(corpus.noun, corpus.label_noun)
+        if path and key and not writer.is_small:
+            facts = {
+                "key": key,
+                "vocab_sizes": [asked, size],
+                "notes": loader.notes,
+                "warnings": loader.warnings,
+            }
+            writer.save(path, {**facts, **task.describe(), "tokenizer": task.tokenizer.specification})
+            if kept := cache.load(path, key):
+                return task, kept[1], size
+        return task, writer.arrays(), size
+    except OSError as error:
+        raise InputError(f"cannot tokenise into {loader.folder or 'a file'}: {error.strerror}") from None
+
+
+def _key(kind: type[Task], job: Job) -> str | None:
+    """Everything that shapes the ids, but for the vocabulary's size. Rows in memory have no key."""
+    loader, settings, base = job.loader, job.settings, job.base
+    files, valid_files = paths_of(loader.data), [] if loader.valid is None else paths_of(loader.valid)
+    if loader.folder is None or files is None or valid_files is None:
+        return None
+    own = [] if settings.tokenizer in (None, "bpe", "characters") else [str(settings.tokenizer)]
+    return cache.key_of(
+        files + valid_files + own,
+        (len(files), settings.exact_labels),
+        (kind.name, loader.reading, job.max_length, settings.seed, settings.preset, settings.tokenizer),
+        base and (base.task.tokenizer.to_json(), base.task.describe(), base.model.config.segments),
+    )
+
+
+def _vocabulary(kind: type[Task], job: Job, texts: Texts) -> tuple[Tokenizer, int | None]:
+    """The base model's, or a file's, or one learned from the training texts, which are gone over twice."""
+    choice, size = job.settings.tokenizer or "", job.settings.vocab_size
+    if job.resumed:
+        return without_word_cuts(job.resumed.tokenizer), size
+    if job.base:
+        return _checked(job.base.task.tokenizer, job.base.name, kind, job, texts), size
+    if choice not in ("bpe", "characters"):
+        if not Path(choice).exists():
+            raise InputError(f"tokenizer must be bpe, characters or a file, but there is no {choice}")
+        if size is not None:
+            raise InputError("vocab_size applies to a learned vocabulary, not to a tokenizer from a file")
+        return _checked(Tokenizer.load(choice), choice, kind, job, texts), size
+    characters = sum(map(len, texts()))
+    if characters <= _SAMPLE:
+        sample = list(texts())
+    else:
+        log.info(f"Tokenising {characters:,} characters, which takes a while the first time.")
+        sample = list(_sampled(texts(), _SAMPLE / characters, job.settings.seed))
+        job.loader.notes.append(
+            f"Learned the vocabulary from a sample of {sum(map(len, sample)):,} characters."
+        )
+    # A merge for every 380 characters of text leaves the rarest token enough examples to be learned.
+    unmerged, most = RESERVED + len(set().union(*sample, " ")), kind.preset(job.settings.preset).vocab_size
+    size = size or unmerged + max(500, min(characters // 380, most - unmerged))
+    return Tokenizer.learn(sample, size, characters=choice == "characters", template=kind.template), size
+
+
+def _checked(given: Tokenizer, name: str, kind: type[Task], job: Job, texts: Texts) -> Tokenizer:
+    """A model learns nothing from text that its vocabulary cannot spell."""
+    tokenizer = without_word_cuts(given)
+    if (unknown := tokenizer.unknown_id) is None:
+        return tokenizer
+    sample = list(_sampled(texts(), _CHECKED / max(1, sum(map(len, texts()))), job.settings.seed))
+    ids = Packer(tokenizer).pack(sample)[0]
+    fraction = np.count_nonzero(ids == unknown) / max(1, len(ids))
+    found = f"{fraction:.0%} of the training text's tokens are unknown to the vocabulary of {name}"
+    if fraction > _MOST_UNKNOWN:
+        other = f"a multilingual model, such as {MULTILINGUAL}"
+        other = other if kind.template == "encoder" else "one that knows its language"
+        raise InputError(f"{found}, so it cannot read that text. Start --from {other}, or train from scratch")
+    if fraction > _MOST_UNKNOWN / 10:
+        job.loader.notes.append(f"{found}.")
+    return tokenizer
+
+
+def _sampled(texts: Iterable[str], probability: float, seed: int) -> Iterator[str]:
+    """Each text, or each part of a long one, with this probability."""
+    parts = (
+        text[at : at + _SAMPLED_AT_ONCE] for text in texts for at in range(0, len(text), _SAMPLED_AT_ONCE)
+    )
+    generator = np.random.default_rng([seed, 2])
+    for block in in_blocks(parts, 256):
+        yield from compress(block, (generator.random(len(block)) < probability).tolist())

@@ -1,0 +1,83 @@
+"""The recipe: a batch size, a learning rate, a warm-up and a dropout rate that suit the data."""
+
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+from numbaformer.training.examples import Examples
+from numbaformer.training.settings import Settings
+
+_TUNING_ROWS, _TUNING_TOKENS = 32, 2048  # a fine-tuning batch; more tokens take gradient accumulation
+
+
+class Preset(NamedTuple):
+    """A shape, and the recipe that suits it when there is plenty of data."""
+
+    width: int
+    heads: int
+    ffn_width: int
+    layers: int
+    max_length: int
+    vocab_size: int
+    batch_tokens: int
+    lr: float
+    warmup: int
+    # These learn fastest in a run of a few thousand steps.
+    norm: str = "pre"
+    activation: str = "gelu"
+    positions: str = "rotary"
+    rms_norm: bool = False
+    config: Mapping[str, Any] = {}  # fields of `Config` that no option names
+
+    def recurrent(self, heads: int, **cells: tuple[int, float]) -> dict[str, "Preset"]:
+        """From each cell's units and learning rate: two recurrent layers with about as many weights."""
+        shape = self._replace(heads=heads, layers=2, positions="none")
+        return {
+            cell: shape._replace(ffn_width=units, lr=lr, config={"recurrence": cell})
+            for cell, (units, lr) in cells.items()
+        }
+
+
+ENCODERS = {
+    "tiny": Preset(128, 4, 512, 4, 512, vocab_size=10_000, batch_tokens=2048, lr=2e-3, warmup=200),
+    "small": Preset(256, 4, 1024, 4, 512, vocab_size=16_000, batch_tokens=4096, lr=1e-3, warmup=500),
+    "base": Preset(768, 12, 3072, 12, 512, vocab_size=32_000, batch_tokens=8192, lr=3e-4, warmup=2000),
+}
+RECURRENT_ENCODERS = ENCODERS["tiny"].recurrent(1, lstm=(320, 3e-3), rnn=(640, 2e-3))
+
+
+def from_scratch(settings: Settings, train: Examples, preset: Preset, dropout: float) -> Settings:
+    """The preset's recipe, scaled down for little data and short runs. `dropout` suits a short run."""
+    tokens = int(train.tokens.sum())
+    if settings.batch_size is None:
+        # Little data needs steps more than it needs large batches, so an epoch gets a hundred if it can.
+        settings = settings.with_defaults(batch_tokens=min(preset.batch_tokens, max(256, tokens // 100)))
+    steps_per_epoch = train.steps_per_epoch(settings)
+    steps = settings.planned_steps(steps_per_epoch)
+    # Smaller batches are noisier and wider layers more sensitive; both call for a lower learning rate.
+    noise = min(1.0, tokens / steps_per_epoch / preset.batch_tokens) ** 0.5
+    lr = preset.lr * max(noise, 0.33) * min(1.0, preset.width / (settings.width or preset.width))
+    # Dropout slows learning, and pays for that only where the model has time to memorise its data.
+    lengthy = steps / steps_per_epoch > 15 if steps else settings.minutes is None or len(train) < 10_000
+    return settings.with_defaults(
+        lr=float(f"{lr:.2g}"),
+        warmup=min(preset.warmup, steps // 3 if steps else max(100, 4 * steps_per_epoch)),
+        dropout=dropout + 0.1 if lengthy and len(train) < 200_000 else dropout,
+    )
+
+
+def fine_tuning(settings: Settings, train: Examples, width: int, lr: float) -> Settings:
+    """`lr` suits a base model of width 384."""
+    if settings.batch_size is None and settings.batch_tokens is None:
+        rows, accumulate = _TUNING_ROWS, 1
+        while rows > 4 and rows * 20 > len(train):  # little data needs steps
+            rows //= 2
+        while rows > 1 and rows * train.tokens.mean() > _TUNING_TOKENS:
+            rows, accumulate = rows // 2, accumulate * 2
+        settings = settings.with_defaults(batch_size=rows, accumulate=accumulate)
+    steps_per_epoch = train.steps_per_epoch(settings)
+    steps = settings.planned_steps(steps_per_epoch)
+    return settings.with_defaults(
+        lr=float(f"{lr * min(5.0, (384 / width) ** 1.5):.2g}"),
+        warmup=steps // 10 if steps else min(200, max(10, steps_per_epoch // 2)),
+        patience=None if steps or settings.minutes else 2,
+    )
