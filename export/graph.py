@@ -118,8 +118,8 @@ class Graph:
         return self.multiple(len(first.output), "If", condition, then_branch=first, else_branch=second)
 
     @contextmanager
-    def loop(self, turns: str) -> Iterator["Loop"]:
-        """Nodes made inside the block run at most `turns` times."""
+    def loop(self, iterations: str) -> Iterator["Loop"]:
+        """Nodes made inside the block run at most `iterations` times."""
         loop = Loop(self, self._fresh("turn"), self._nodes)
         self._nodes = []
         yield loop
@@ -139,7 +139,9 @@ class Graph:
         self._nodes = loop.outer
         loop.results = dict(
             zip(
-                loop.carried, self.multiple(len(starts), "Loop", turns, True, *starts, body=body), strict=True
+                loop.carried,
+                self.multiple(len(starts), "Loop", iterations, True, *starts, body=body),
+                strict=True,
             )
         )
 

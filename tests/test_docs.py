@@ -1,5 +1,6 @@
 import csv
 import io
+import json
 import re
 import shlex
 import sys
@@ -11,9 +12,11 @@ import pytest
 import numbaformer as nf
 from numbaformer.cli import main
 from numbaformer.text.grammar import HELD_OUT, sentence_pairs
+from tests.compatibility.make_programs import TASK_PAGES, programs
 from tests.pretrained.checkpoints import edit, make
 
 ROOT = Path(__file__).parent.parent
+RELEASED = json.loads((ROOT / "tests/compatibility/format1/programs.json").read_bytes())
 STAND_INS = {
     "sentence-transformers/all-MiniLM-L6-v2": ("Bert", "Model"),
     "google-bert/bert-base-uncased": ("Bert", "ForMaskedLM"),
@@ -60,10 +63,12 @@ def follow(hub, tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
     write_data(tmp_path)
 
-    def follow(page):
-        text, output = (ROOT / "docs" / f"{page}.md").read_text("utf-8"), ""
-        blocks = re.findall(r"```sh\n(.*?)```", text, re.DOTALL)
-        for line in filter(None, next(block for block in blocks if "numbaformer" in block).splitlines()):
+    def follow(page, released=False):
+        (commands, python), output = (
+            RELEASED[page] if released else programs(ROOT / "docs" / f"{page}.md"),
+            "",
+        )
+        for line in commands:
             words = shlex.split(line)
             typed = f"{words[1]}\n" if words[0] == "echo" else ""
             monkeypatch.setattr(sys, "stdin", io.TextIOWrapper(io.BufferedReader(io.BytesIO(typed.encode()))))
@@ -74,17 +79,26 @@ def follow(hub, tmp_path, monkeypatch, capsys):
             assert stopped.value.code == 0, (line, printed.err)
             assert not typed or printed.out.count("\n") == 1, line
             output += printed.out
-        exec("\n".join(re.findall(r"```python\n(.*?)```", text, re.DOTALL)), {"nf": nf})
+        exec(python, {"nf": nf})
         return output
 
     return follow
 
 
-@pytest.mark.parametrize(
-    "page", ["../README", "translate", "classify", "tag", "lm", "mlm", "embed", "pretrained", "recurrent"]
-)
+@pytest.mark.parametrize("page", TASK_PAGES)
 def test_a_tasks_commands_and_snippets_work_as_typed(page, follow):
     follow(page)
+
+
+@pytest.mark.parametrize("page", [page for page in RELEASED if page not in ("walkthrough", "plots")])
+def test_the_released_docs_and_examples_run_unchanged(page, follow, monkeypatch):
+    """Those that today's pages still show are run by the other tests."""
+    if page.endswith(".py"):
+        if RELEASED[page][1] != (ROOT / "examples" / page).read_text("utf-8"):
+            monkeypatch.setattr(sys, "argv", [page])
+            exec(RELEASED[page][1], {"__name__": "__main__"})
+    elif page not in TASK_PAGES or RELEASED[page] != programs(ROOT / "docs" / f"{page}.md"):
+        follow(page, released=True)
 
 
 def test_the_demo_translates_its_held_out_sentence_and_the_pages_about_it_work_as_typed(follow):
@@ -94,6 +108,9 @@ def test_the_demo_translates_its_held_out_sentence_and_the_pages_about_it_work_a
     assert "numbaformer train translate" in output
     assert not any(text in Path("demo/pairs.tsv").read_text(encoding="utf-8") for text in HELD_OUT)
     follow("plots")
+    assert RELEASED["walkthrough"][0] == programs(ROOT / "docs" / "walkthrough.md")[0]
+    exec(RELEASED["walkthrough"][1], {"nf": nf})
+    follow("plots", released=True)
     assert {path.name for path in Path().glob("*.png")} >= {"cross.png", "positions.png", "history.png"}
 
 

@@ -22,11 +22,9 @@ def switch(names: str, description: str) -> Any:
 
 
 def _declared(field: Field[Any]) -> Any:
-    kind, description, metavar = (
-        field.metadata["rule"].kind,
-        field.metadata["help"],
-        field.metadata["metavar"],
-    )
+    kind = field.metadata["rule"].kind
+    description = field.metadata["help"]
+    metavar = field.metadata["metavar"]
     name = field.name.rstrip("_").replace("_", "-")
     if "[default" not in description:
         description += f" [default: {field.default if field.default is not None else 'none'}]"

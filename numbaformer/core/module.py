@@ -19,7 +19,7 @@ UNFILLED = np.random.default_rng(0)  # stands for the seed of a model whose weig
 class Parameter(Operand):
     """A float32 array that training updates. To tie two weights, assign the same parameter twice."""
 
-    changes: ClassVar[int] = 0  # to any parameter. A captured graph is good only until the next
+    changes: ClassVar[int] = 0  # counts writes to all parameters; one outdates any captured graph
     is_matrix = False  # whether a GEMM reads it, so that a model which is only run may store it packed
 
     def __init__(self, values: ArrayLike, trainable: bool = True) -> None:

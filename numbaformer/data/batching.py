@@ -7,10 +7,7 @@ from numpy.typing import NDArray
 
 
 def batch_by_length(
-    lengths: Sequence[int] | NDArray[np.int64],
-    *,
-    tokens: int | None = None,
-    rows: int | None = None,
+    lengths: Sequence[int] | NDArray[np.int64], *, tokens: int | None = None, rows: int | None = None
 ) -> list[NDArray[np.int64]]:
     """Every index once, in batches of at most `tokens` tokens and at most `rows` sequences.
 
@@ -50,6 +47,6 @@ def batch_at_random(
     ends = np.asarray(lengths[order], np.int64)  # worked on in place, since a corpus may have many millions
     np.minimum(ends, tokens, out=ends).cumsum(out=ends)  # a very long sequence counts as one batch
     count = max(1, -(-int(ends[-1]) // tokens))
-    turns = np.arange(1, count)
-    cuts = np.searchsorted(ends, ends[-1] * turns // count, "right")
-    return np.split(order, np.maximum.accumulate((cuts - turns).clip(0, len(order) - count)) + turns)
+    ordinals = np.arange(1, count)
+    cuts = np.searchsorted(ends, ends[-1] * ordinals // count, "right")
+    return np.split(order, np.maximum.accumulate((cuts - ordinals).clip(0, len(order) - count)) + ordinals)

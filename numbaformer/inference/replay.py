@@ -22,7 +22,7 @@ _MOST_ON_DEVICE = 64  # candidates. The kernel's work grows with the count; past
 
 
 class _Step(NamedTuple):
-    """It holds no tensor, which would refer to the run, and keep the cache until the garbage is collected."""
+    """It holds buffers and no tensor: a tensor's reference to its run would keep the KV cache alive."""
 
     graph: Graph
     key: tuple[int, ...]  # all that its launches depend on

@@ -75,8 +75,8 @@ class Generation(NamedTuple):
 
     start: int | None  # a translator's first token
     ends: tuple[int, ...]  # any of these ends a text
-    length_ratio: int  # by default it writes this many tokens for each that it is given,
-    spare_tokens: int  # and these besides
+    length_ratio: int  # the default limit is length_ratio · the tokens given + spare_tokens
+    spare_tokens: int
     max_length: int
 
 
@@ -319,9 +319,10 @@ class _Search:
                 if score > best[owner]:
                     best[owner], winners[owner] = score, self.hypothesis(written[row].tolist(), totals[row])
 
-            # A total can only fall, so the most that a row can score is at the kindest length.
-            kindest = self.limits[owners] if penalty > 0 else length + 1
-            alive = np.flatnonzero(~finished & (totals / np.power(kindest, float(penalty)) > best[owners]))
+            # A log-probability can only fall, so a row's best score is at the length that the penalty
+            # favours.
+            favoured = self.limits[owners] if penalty > 0 else length + 1
+            alive = np.flatnonzero(~finished & (totals / np.power(favoured, float(penalty)) > best[owners]))
             if len(alive) == 0:
                 break
             self.rows.advance(parents[alive], tokens[alive])

@@ -1,4 +1,4 @@
-"""From token ids to vectors."""
+"""From token ids to embeddings."""
 
 import numpy as np
 

@@ -28,12 +28,10 @@ def _normalise(
 ) -> Tensor:
     if heads < 1 or x.width % heads:
         raise InputError(f"a width of {x.width} does not divide into {heads} heads")
-    backend, shape, by_head, x_gradient = (
-        x.run.backend,
-        x.shape,
-        (x.layout.tokens * heads, x.width // heads),
-        x.gradient,
-    )
+    backend = x.run.backend
+    shape = x.shape
+    by_head = (x.layout.tokens * heads, x.width // heads)
+    x_gradient = x.gradient
     x.run.check(weight, "the norm's weight", by_head[1:])
     x.run.check(bias, "the norm's bias", by_head[1:])
     if not eps > 0:

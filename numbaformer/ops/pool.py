@@ -15,7 +15,7 @@ POOLINGS = ("mean", "first", "last")
 
 
 class Pooling(NamedTuple):
-    """How an embedder turns its tokens' vectors into a sentence embedding."""
+    """How an embedder turns its token embeddings into a sentence embedding."""
 
     kind: str = "mean"
     normalise: bool = False  # to a length of 1

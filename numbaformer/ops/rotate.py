@@ -1,4 +1,4 @@
-"""Rotary positions (Su and others, 2021)."""
+"""RoPE, or rotary positional encoding (Su and others, 2021)."""
 
 from numbaformer.core.module import Parameter
 from numbaformer.core.op import op
@@ -9,10 +9,10 @@ from numbaformer.kernels.protocol import Buffer
 
 @op
 def rotate(x: Tensor, table: Parameter, *, heads: int) -> Tensor:
-    """Turn features i and i + head_size / 2 of each of x's first `heads` heads, as a point in a plane.
+    """Rotate features i and i + head_size / 2 of each of x's first `heads` heads, as a point in a plane.
 
     `table` is `[max_length, head_size]`: for each position, the cosines of its angles and then their sines.
-    The product of a turned query and a turned key depends only on how far apart their tokens are.
+    The product of a rotated query and key depends only on how far apart their tokens are.
     """
     backend, layout, x_gradient = x.run.backend, x.layout, x.gradient
     if len(table.shape) != 2 or table.shape[1] % 2 or table.trainable:

@@ -14,7 +14,7 @@ from numbaformer.errors import InputError
 from numbaformer.models import Model
 from numbaformer.models.base import TRANSFORMER
 from numbaformer.nn import Config
-from numbaformer.pretrained.family import family_of
+from numbaformer.pretrained.families import family_of
 from numbaformer.tasks.base import Task
 
 Builder = Callable[..., Model]
@@ -58,10 +58,8 @@ class Blueprint(NamedTuple):
             return kind(self.config, seed=seed, backbone=backbone, **labels)
         if not callable(self.builder) or isinstance(self.builder, Module):
             raise InputError(f"model must be a function from a Config to a model, not {self.builder!r:.60}")
-        offered, named = (
-            {**labels, "seed": seed if isinstance(seed, int) else 0},
-            inspect.signature(self.builder),
-        )
+        offered = {**labels, "seed": seed if isinstance(seed, int) else 0}
+        named = inspect.signature(self.builder)
         model = self.builder(
             self.config, **{name: offered[name] for name in offered.keys() & named.parameters}
         )

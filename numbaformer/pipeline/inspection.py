@@ -126,10 +126,8 @@ def _in_heads(queries: Floats, pairs: Floats, out: Floats, heads: int, **options
     keys, values = np.split(pairs, 2, axis=1)
     size, rule = queries.shape[1] // heads, mask_rule(options.get("causal", False), options.get("window"))
     q, k, v, gathered = (x.reshape(len(x), -1, size).swapaxes(0, 1) for x in (queries, keys, values, out))
-    mask, bias = (
-        maths.visible(np.arange(len(queries))[:, None], np.arange(len(keys)), *rule),
-        options.get("bias"),
-    )
+    mask = maths.visible(np.arange(len(queries))[:, None], np.arange(len(keys)), *rule)
+    bias = options.get("bias")
     added = bias and reference.position_bias(bias.table.numpy(), bias.buckets, *mask.shape)[0].astype(
         np.float32
     )

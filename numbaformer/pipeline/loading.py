@@ -112,7 +112,7 @@ def _stored_model(
         model = blueprint.build(task)
         model.check_weights(weights)
     except InputError as error:
-        raise InputError(f"cannot load {folder / WEIGHTS} as {CONFIG} describes it: {error}") from None
+        raise InputError(f"cannot load {weights.name} by its {CONFIG}: {error}") from None
     for key, parameter in model.parameters().items():
         parameter.load(partial(weights.__getitem__, key), backend)
     return model

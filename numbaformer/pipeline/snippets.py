@@ -28,7 +28,7 @@ def encode(text):
 
 
 def run(ids):
-    ids = np.array([{framed}], np.int64)
+    ids = np.array([{with_special}], np.int64)
     inputs = {{"input_ids": ids, "attention_mask": np.ones_like(ids), "token_type_ids": np.zeros_like(ids)}}
     return session.run(["{output}"], {{each.name: inputs[each.name] for each in session.get_inputs()}})[0][0]
 
@@ -77,15 +77,15 @@ def snippet(task: Task, folder: str) -> str | None:
     if task.name not in _BODIES:
         return None
     tokenizer = task.tokenizer
-    frame, first, _ = tokenizer.add_special_tokens([])
-    after = [] if task.name == "lm" else frame[first:]
+    special, first, _ = tokenizer.add_special_tokens([])
+    after = [] if task.name == "lm" else special[first:]
     facts: dict[str, Any] = {
         "imports": "import re\nimport unicodedata\n" * (task.name == "tag"),
         "folder": json.dumps(folder, ensure_ascii=False),
         "graph": "generate.onnx" if task.generation else "model.onnx",
-        "framed": f"[{', '.join(map(str, [*frame[:first], '*ids', *after]))}]",
+        "with_special": f"[{', '.join(map(str, [*special[:first], '*ids', *after]))}]",
         "output": _OUTPUTS.get(task.name, "logits"),
-        "room": task.max_length - len(frame),
+        "room": task.max_length - len(special),
         "first": first,
         "lead": " + min(1, count - 1)" * tokenizer.is_characters,
         "lead_remark": " after the space" * tokenizer.is_characters,

@@ -12,7 +12,8 @@ from numbaformer.files import read_json, write_json
 from numbaformer.models import Model
 from numbaformer.nn import Config
 from numbaformer.pretrained import embedders
-from numbaformer.pretrained.family import Family, family_of
+from numbaformer.pretrained.families import family_of
+from numbaformer.pretrained.family import Family
 from numbaformer.pretrained.generation import GENERATION_KEYS, read_generation
 from numbaformer.pretrained.settings import SettingsFile
 from numbaformer.pretrained.vocabularies import Vocabulary

@@ -1,4 +1,4 @@
-"""sentence-transformers' files: how a folder turns its tokens' vectors into one."""
+"""sentence-transformers' files: how a folder turns its token embeddings into a sentence embedding."""
 
 import re
 from pathlib import Path

@@ -1,22 +1,18 @@
 """What a pre-trained family's file provides: its layers, its sizes, and the names of its weights."""
 
-import pkgutil
 import re
 from collections.abc import Mapping
-from importlib import import_module
 from typing import Any, ClassVar, NamedTuple
 
-from numbaformer.errors import InputError
 from numbaformer.models import Backbone
 from numbaformer.nn import Config
-from numbaformer.pretrained import families
 from numbaformer.pretrained.settings import SettingsFile
 
 # On the left is our name for a parameter or its layer, with `{}` for a block's number. Several names on the
 # right are matrices that we keep as one, stacked in that order.
 Names = Mapping[str, str | tuple[str, ...]]
 
-_FAMILIES: dict[str, type["Family"]] = {}
+FAMILIES: dict[str, type["Family"]] = {}
 
 
 class Head(NamedTuple):
@@ -38,7 +34,7 @@ class Family(Backbone):
 
     def __init_subclass__(cls) -> None:
         if "model_type" in vars(cls):
-            _FAMILIES[cls.model_type] = cls
+            FAMILIES[cls.model_type] = cls
 
     def __init__(self, settings: SettingsFile) -> None:
         self.settings = settings
@@ -55,12 +51,3 @@ class Family(Backbone):
         key, ending = (pattern, "") if pattern in table else (layer, f".{last}")
         parts = [table[key]] if isinstance(table[key], str) else table[key]
         return key in self.names, [part.format(*numbers) + ending for part in parts]
-
-
-def family_of(config: Mapping[str, Any]) -> Family:
-    """That of a checkpoint's `config.json`."""
-    for module in pkgutil.iter_modules(families.__path__):
-        import_module(f"{families.__name__}.{module.name}")
-    if not isinstance(model_type := config.get("model_type"), str) or model_type not in _FAMILIES:
-        raise InputError(f"model_type {model_type!r} is not supported, only {', '.join(sorted(_FAMILIES))}")
-    return _FAMILIES[model_type](SettingsFile(config))

@@ -201,10 +201,7 @@ def _gpt2(vocabulary: Vocabulary, specification: Specification) -> Specification
 def _roberta(vocabulary: Vocabulary, specification: Specification) -> Specification:
     parts = _gpt2(vocabulary, specification)
     spaced = parts["pre_tokenizer"]["add_prefix_space"]
-    return {
-        **parts,
-        "post_processor": _post_processor(*vocabulary.ends(specification, "cls", "sep"), spaced),
-    }
+    return {**parts, "post_processor": _post_processor(*vocabulary.ends(specification, "cls", "sep"), spaced)}
 
 
 def _xlm_roberta(vocabulary: Vocabulary, specification: Specification) -> Specification:

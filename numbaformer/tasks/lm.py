@@ -145,10 +145,8 @@ class Continue(Task):
 
     def dataset(self, job: Job, arrays: cache.Arrays) -> Dataset:
         context = job.settings.max_length or min(job.max_length, _TUNING_CONTEXT)
-        train, valid = (
-            Windows.of(arrays["training"], context, shifts=True),
-            Windows.of(arrays["validation"], context),
-        )
+        train = Windows.of(arrays["training"], context, shifts=True)
+        valid = Windows.of(arrays["validation"], context)
         return Dataset(train, valid, f"{len(train.stream):,} tokens", shown(self.tokenizer, train.inputs[0]))
 
     @property

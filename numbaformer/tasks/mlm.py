@@ -154,10 +154,8 @@ class FillMasks(Task):
         loss = right = 0.0
         for rows, batch in in_batches(inputs, _TOKENS_AT_ONCE):
             answers = np.concatenate([targets[i] for i in rows])
-            log_probs, answers = (
-                log_softmax(engine.logits(batch, answers != IGNORE_INDEX)),
-                answers[answers != IGNORE_INDEX],
-            )
+            log_probs = log_softmax(engine.logits(batch, answers != IGNORE_INDEX))
+            answers = answers[answers != IGNORE_INDEX]
             loss -= float(log_probs[np.arange(len(answers)), answers].sum(dtype=np.float64))
             right += int((log_probs.argmax(1) == answers).sum())
         count = int(examples.predictions.sum())

@@ -34,10 +34,8 @@ def _operand(trial: Trial, kind: str, rows: int, width: int) -> tuple[Operand, A
 def arithmetic(trial: Trial, shape: tuple[int, int], kinds: tuple[str, str] = ("whole", "whole")) -> None:
     (a, left), (b, right) = (_operand(trial, kind, *shape) for kind in kinds)
     for symbol, operator in _OPERATORS.items():
-        out, expected = (
-            trial.output(*shape),
-            np.broadcast_to(reference.arithmetic(symbol, left, right)[0], shape),
-        )
+        out = trial.output(*shape)
+        expected = np.broadcast_to(reference.arithmetic(symbol, left, right)[0], shape)
         trial.backend.arithmetic(operator, a, b, out)
         trial.expect(f"a {symbol} b", out, expected, terms=abs(expected), stored=abs(expected))
 
@@ -74,11 +72,9 @@ def softmax_loss(
     trial: Trial, shape: tuple[int, int], smoothing: float = 0.0, magnitude: float = 1.0
 ) -> None:
     (rows, classes), x, scale = shape, trial.normal(*shape, deviation=magnitude), 0.37
-    targets, losses, logits = (
-        trial.random.integers(classes, size=rows),
-        trial.float_output(rows),
-        trial.backend.upload(x),
-    )
+    targets = trial.random.integers(classes, size=rows)
+    losses = trial.float_output(rows)
+    logits = trial.backend.upload(x)
     trial.backend.softmax_loss(logits, trial.integers(targets), smoothing, scale, losses, True)
     expected, backward = reference.cross_entropy(x, targets, smoothing)
     (gradient,), size = backward(np.full(rows, scale)), 1 + abs(x).max(1)

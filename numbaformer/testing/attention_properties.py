@@ -129,10 +129,8 @@ def attention(
 
     shape = (len(queries), heads[0], max(queries, default=0), max(keys, default=0))
     full_bias, bias_fields = _make_bias(trial, bias, shape) if bias else (np.zeros(shape), {})
-    table, buckets = (
-        trial.weight(5, heads[0], trainable=True),
-        trial.random.integers(5, size=2 * (reach or 0) + 1),
-    )
+    table = trial.weight(5, heads[0], trainable=True)
+    buckets = trial.random.integers(5, size=2 * (reach or 0) + 1)
     if reach is not None:
         bias_fields = {"distance_bias": DistanceBias(table, trial.integers(buckets))}
     rule, survival = trial.dropout(dropout, tokens, shape[3], heads[0])

@@ -8,14 +8,7 @@ import numpy as np
 from hypothesis import strategies as st
 
 from numbaformer import reference
-from numbaformer.kernels.protocol import (
-    ACTIVATIONS,
-    INT8_GROUP,
-    INT8_LENGTH,
-    INT8_LEVELS,
-    Buffer,
-    Epilogue,
-)
+from numbaformer.kernels.protocol import ACTIVATIONS, INT8_GROUP, INT8_LENGTH, INT8_LEVELS, Buffer, Epilogue
 from numbaformer.testing import strategies
 from numbaformer.testing.trial import FLOAT32_BOUND, Array, Property, Trial
 

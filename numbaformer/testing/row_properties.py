@@ -176,10 +176,8 @@ def adamw(
     lr, eps, decay, betas = 0.01, 1e-6, 0.1, (float(np.float32(0.9)), float(np.float32(0.98)))
     corrections = 1 - betas[0] ** step, 1 - betas[1] ** step
     buffers = [trial.floats(array) for array in (values, gradients, first, second)]
-    norm, settings = (
-        trial.float_output(1),
-        AdamWStep(lr, *betas, *corrections, eps, decay, decayed, clip_norm),
-    )
+    norm = trial.float_output(1)
+    settings = AdamWStep(lr, *betas, *corrections, eps, decay, decayed, clip_norm)
     trial.backend.write(norm, np.array([-1], np.float32))  # NaN may be the right answer
     trial.backend.adamw(buffers[0], buffers[1], (buffers[2], buffers[3]), settings, norm)
 

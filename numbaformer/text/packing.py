@@ -37,8 +37,8 @@ class Packer:
         self, texts: Sequence[str], *, special_tokens: bool = False
     ) -> tuple[NDArray[np.int32], NDArray[np.int64]]:
         """All the ids, and how many of them each text has."""
-        frame, first, _ = self._tokenizer.add_special_tokens([]) if special_tokens else ([], 0, 0)
-        before, after = _as_bytes(frame[:first]), _as_bytes(frame[first:])
+        special, first, _ = self._tokenizer.add_special_tokens([]) if special_tokens else ([], 0, 0)
+        before, after = _as_bytes(special[:first]), _as_bytes(special[first:])
         rows = [before + row + after for row in self._rows(texts)]
         return np.frombuffer(b"".join(rows), np.int32), np.fromiter(map(len, rows), np.int64) // 4
 

@@ -101,10 +101,8 @@ class Tokenizer:
 
     def with_tokens(self, *roles: str) -> "Tokenizer":
         """This one, or if it lacks any of these tokens (`start`, `end`, `mask`), a copy that has them."""
-        added, flags = (
-            list[dict[str, Any]](),
-            dict.fromkeys(("single_word", "lstrip", "rstrip", "normalized"), False),
-        )
+        added = list[dict[str, Any]]()
+        flags = dict.fromkeys(("single_word", "lstrip", "rstrip", "normalized"), False)
         for names in map(_ROLES.__getitem__, roles):
             if all(self._library.token_to_id(name) is None for name in names):
                 added.append(
@@ -246,7 +244,7 @@ def _guarded(specification: dict[str, Any]) -> dict[str, Any]:
 
 
 def _templates(processor: dict[str, Any] | None) -> tuple[Template, Template]:
-    """How a `post_processor` frames one text, and a pair."""
+    """The special tokens that a `post_processor` puts round one text, and round a pair."""
     for each in processor.get("processors", [processor]) if processor else []:
         if each["type"] == "TemplateProcessing":
             parts = {name: token["ids"] for name, token in each["special_tokens"].items()} | {

@@ -41,10 +41,8 @@ class Examples:
         """Every example once, in an order that the seed and the epoch fix, but for `skipped` batches."""
         inputs, targets = self.draw(np.random.default_rng([recipe.seed, epoch, 1]))
         for rows in self._groups(recipe, epoch)[skipped:]:
-            chosen, counts = (
-                rows.tolist(),
-                (int(each[rows].sum()) for each in (self.predictions, self.tokens)),
-            )
+            chosen = rows.tolist()
+            counts = (int(each[rows].sum()) for each in (self.predictions, self.tokens))
             yield Batch(
                 [inputs[i] for i in chosen],
                 None if targets is None else [targets[i] for i in chosen],

@@ -6,7 +6,7 @@ import torch
 import transformers
 
 import numbaformer as nf
-from numbaformer.pretrained.family import family_of
+from numbaformer.pretrained.families import family_of
 from numbaformer.pretrained.weights import as_checkpoint
 from tests.pretrained.checkpoints import CLASSES, assert_close, make, outputs
 
@@ -16,6 +16,7 @@ OPTIONS = [
     ("Bert", "ForMaskedLM", {"tie_word_embeddings": False, "hidden_act": "gelu_new"}),
     ("GPT2", "LMHeadModel", {"tie_word_embeddings": False, "n_inner": 24, "activation_function": "relu"}),
     ("Llama", "ForCausalLM", {"tie_word_embeddings": True, "attention_bias": True, "mlp_bias": True}),
+    ("Llama", "ForCausalLM", {"head_dim": 10, "mlp_bias": True}),
 ]
 
 

@@ -74,8 +74,7 @@ def test_a_vocabulary_is_cased_as_its_settings_say(tmp_path):
         ("GPT2", {"quantization_config": {"bits": 4}}, "quantization_config"),
         ("Llama", {"rope_scaling": {"rope_type": "llama3"}}, "rope_scaling"),
         ("Llama", {"rope_parameters": {"rope_type": "yarn", "rope_theta": 1e4}}, "rope_parameters"),
-        ("Llama", {"head_dim": 8}, "head_dim = 8"),
-        ("Llama", {"mlp_bias": True}, "mlp_bias"),
+        ("Llama", {"mlp_bias": 2}, "mlp_bias = 2"),
         ("Llama", {}, "lm_head.weight is missing"),
     ],
 )
@@ -110,7 +109,7 @@ def test_pickled_or_damaged_weights_and_a_missing_vocabulary_are_refused(tmp_pat
         nf.load(tmp_path)
     weights = tmp_path / "model.safetensors"
     weights.write_bytes(weights.read_bytes()[:-9])
-    with pytest.raises(nf.InputError, match=r"cannot read model\.safetensors"):
+    with pytest.raises(nf.InputError, match=r"cannot read \S+model\.safetensors"):
         nf.load(tmp_path)
     weights.rename(tmp_path / "pytorch_model.bin")
     with pytest.raises(nf.InputError, match="pickle"):

@@ -5,7 +5,7 @@ import torch
 import transformers
 
 import numbaformer as nf
-from numbaformer.tasks.truncation import framed
+from numbaformer.tasks.truncation import encode_rows
 from tests.pretrained.checkpoints import outputs
 
 ENGLISH = ["Ada Lovelace wrote to Charles Babbage from London.", "It's a dull, plodding film! " * 30, "Café?"]
@@ -29,7 +29,7 @@ def test_ids_and_outputs_match_natively_through_onnx_and_written_back(name, requ
     head, texts = CHECKPOINTS[name]
     pipe, tokenizer = nf.load(name), transformers.AutoTokenizer.from_pretrained(name)
     texts = [text.strip() for text in texts]
-    batch = [*pipe.tokenizer.encode_batch(texts), *framed(pipe.task, [(texts[0], texts[-1])], [1])]
+    batch = [*pipe.tokenizer.encode_batch(texts), *encode_rows(pipe.task, [(texts[0], texts[-1])], [1])]
     assert batch == [*tokenizer(texts)["input_ids"], tokenizer(texts[0], texts[-1])["input_ids"]]
 
     def theirs(source):

@@ -1,5 +1,4 @@
 import pytest
-from numbaformer.tasks.presets import TRANSLATE
 
 import numbaformer as nf
 from numbaformer.pipeline.plan import plan as make_plan
@@ -15,7 +14,7 @@ def plan(pairs, valid=None, **options):
 
 
 def test_the_recipe_follows_the_size_of_the_data():
-    tiny = TRANSLATE["tiny"]
+    tiny = Translate.presets["tiny"]
     large = plan([(source, target * 20) for source, target in PAIRS * 2], epochs=10).settings
     small = plan(PAIRS[::10], epochs=30).settings
     assert (large.batch_tokens, large.lr, large.dropout) == (tiny.batch_tokens, tiny.lr, 0.1)

@@ -64,10 +64,8 @@ class CpuBackend:
         if self.precision != "int8" or not amx.is_granted():
             return self
         backend = copy.copy(self)
-        backend.linear, backend.widest_group = (
-            self._storage._replace(gemm=amx_int8.linear).linear,
-            INT8_WIDE_GROUP,
-        )
+        backend.linear = self._storage._replace(gemm=amx_int8.linear).linear
+        backend.widest_group = INT8_WIDE_GROUP
         return backend
 
     @property

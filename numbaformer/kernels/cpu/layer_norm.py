@@ -91,10 +91,8 @@ def _normalise_backward(job: NormBackwardJob, task: int, scratch: Floats) -> Non
         sums = moments = full(0.0, ROW)
         for i in range(0, width, NR):
             at, count = row * width + i, width - i
-            dy, normal = (
-                load_part(job.dy + at, ROW, count),
-                (load_part(job.x + at, ROW, count, mean) - mean) * inverse,
-            )
+            dy = load_part(job.dy + at, ROW, count)
+            normal = (load_part(job.x + at, ROW, count, mean) - mean) * inverse
             store(dweight + i, load(dweight + i, ROW) + dy * normal)
             store(dbias + i, load(dbias + i, ROW) + dy)
             dnormal = dy * load_part(job.weight + i, ROW, count)

@@ -39,7 +39,7 @@ from numbaformer.kernels.cpu.simd.tile import ROW, Tile, TileType, full
 from numbaformer.kernels.protocol import Buffer, Recurrence
 
 _MOST_SEQUENCES = 8 * MR  # of a task: enough to pay for a pass over the weights, and few enough for L2
-_KC = 96  # of a panel's depth: this much stays in L1 while the tiles pass it
+_KC = 96  # the KC block: this much of a panel stays in L1 while the tiles pass it
 _VANISHED = 1e-25  # a gradient that has faded to this becomes 0, before it slows GEMM as a denormal
 
 
@@ -123,10 +123,8 @@ def _gemm(
             while row < rows:
                 # The first few tiles each fetch a column of lines of the next KC block.
                 next_b = following + line if line < UNROLL // 2 * NR else b
-                corner, place = (
-                    Strided(source + (row * pitch + start), pitch, 1),
-                    target + (row * out_pitch + column),
-                )
+                corner = Strided(source + (row * pitch + start), pitch, 1)
+                place = target + (row * out_pitch + column)
                 if rows - row > MR - 2:
                     sums = load(place, TILE, out_pitch) if start else full(0.0, TILE)
                     store(place, _accumulate(sums, TILE, corner, b, size, next_b), out_pitch)
@@ -210,7 +208,7 @@ def _backward(job: RecurrenceJob, task: int, scratch: Floats) -> None:
     (direction, group), units, pitch = divmod(task, job.groups), job.units, job.state_pitch
     own = job.backwards if direction else job.forwards
     dstates, dcells, dsums, rows = _scratch(job, scratch)
-    # The multiply goes a few rows past the active ones. Those stay 0, as a sequence's last step needs.
+    # The GEMM goes a few rows past the active ones. Those stay 0, as a sequence's last step needs.
     clear(scratch, pitch, 2 * job.height, pitch)
     clear(dsums, job.gate_pitch, job.height, job.gates)
 

@@ -1,4 +1,4 @@
-"""Rotary positions: turning pairs of a head's features by angles that grow with the position."""
+"""RoPE, or rotary positions: rotating pairs of a head's features by angles that grow with the position."""
 
 from typing import NamedTuple
 

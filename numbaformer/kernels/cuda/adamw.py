@@ -123,7 +123,7 @@ def round_kernel(variant: Variant) -> Kernel:
 
 
 def operand(gpu: Gpu, weight: Weight) -> Argument:
-    """A weight as the multiplies read it. AdamW keeps a twin up to date; any other write makes it stale."""
+    """A weight as GEMM reads it. AdamW keeps a twin up to date; any other write makes it stale."""
     data: DeviceArray = weight.data
     if gpu.dtype != "bfloat16":
         return data.matrix

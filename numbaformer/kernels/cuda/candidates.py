@@ -5,32 +5,11 @@ from typing import Any
 
 from numbaformer.kernels.cuda.cross_entropy import STEP, softmax_terms
 from numbaformer.kernels.cuda.epilogue import RUN
-from numbaformer.kernels.cuda.runtime.launch import (
-    Activations,
-    Floats,
-    Gpu,
-    Integers,
-    Kernel,
-    Variant,
-)
+from numbaformer.kernels.cuda.runtime.launch import Activations, Floats, Gpu, Integers, Kernel, Variant
 from numbaformer.kernels.cuda.runtime.memory import DeviceArray
 from numbaformer.kernels.cuda.simd.pointer import read, write_if
-from numbaformer.kernels.cuda.simd.threads import (
-    SCRATCH_BYTES,
-    block,
-    block_maximum,
-    block_minimum,
-    thread,
-)
-from numbaformer.kernels.cuda.simd.tile import (
-    across,
-    fold,
-    full,
-    maximum,
-    minimum,
-    row_maxima,
-    where,
-)
+from numbaformer.kernels.cuda.simd.threads import SCRATCH_BYTES, block, block_maximum, block_minimum, thread
+from numbaformer.kernels.cuda.simd.tile import across, fold, full, maximum, minimum, row_maxima, where
 
 
 def lowest_where(condition: Any, columns: Any, otherwise: Any) -> Any:

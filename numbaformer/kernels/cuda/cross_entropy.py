@@ -39,7 +39,7 @@ from numbaformer.kernels.cuda.simd.tile import (
 )
 from numbaformer.kernels.protocol import Epilogue, Weight
 
-CHUNK_BYTES = 96 << 20  # of logits at a time: enough rows for the three products to fill the GPU
+CHUNK_BYTES = 96 << 20  # of logits at a time: enough rows for the three GEMMs to fill the GPU
 STEP = BLOCK * RUN
 
 
@@ -114,7 +114,7 @@ def cross_entropy(
     dx: DeviceArray | None,
 ) -> None:
     tokens, classes = x.shape[0], weight.data.shape[0]
-    padded = ceil_div(classes, RUN) * RUN  # the products put zeros there, and ignore them
+    padded = ceil_div(classes, RUN) * RUN  # the GEMMs put zeros there, and ignore them
     chunks = max(1, ceil_div(tokens * padded * ITEM_SIZES[gpu.dtype], CHUNK_BYTES))
     size = max(1, ceil_div(tokens, chunks))
     scratch = gpu.memory.empty((size, padded), gpu.dtype)

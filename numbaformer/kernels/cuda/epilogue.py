@@ -1,4 +1,4 @@
-"""Activation, dropout and residual on a tile: the end of a matrix multiply, or a kernel by themselves."""
+"""Activation, dropout and residual on a tile: the end of a GEMM, or a kernel by themselves."""
 
 from typing import Any, NamedTuple
 

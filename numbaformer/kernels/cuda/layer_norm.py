@@ -87,11 +87,9 @@ def layer_norm_backward_kernel(variant: Variant) -> Kernel:
                 g = read(dy, rows, own + first, RUN) * read(weight, 0, own + first, RUN)
                 sums += row_sums(g)
                 products += row_sums(g * normalised(x, statistics, rows, own + first, RUN))
-            mean, slope, scale = (
-                warp_means(sums, width) * centring,
-                warp_means(products, width),
-                read(statistics, rows, 1),
-            )
+            mean = warp_means(sums, width) * centring
+            slope = warp_means(products, width)
+            scale = read(statistics, rows, 1)
             for first in range(0, width, _STEP):
                 columns = own + first
                 g = read(dy, rows, columns, RUN) * read(weight, 0, columns, RUN)
@@ -138,10 +136,8 @@ def layer_norm_backward(
 ) -> None:
     rows, width = x.shape
     parts = min(_MOST_PARTS, ceil_div(rows, _GROUP))
-    weight_parts, bias_parts = (
-        gpu.memory.empty((parts, width), "float32"),
-        gpu.memory.empty((parts, width), "float32"),
-    )
+    weight_parts = gpu.memory.empty((parts, width), "float32")
+    bias_parts = gpu.memory.empty((parts, width), "float32")
     gpu.launch(
         (layer_norm_backward_kernel, width % RUN == 0),
         (parts, 1, 1),

@@ -1,4 +1,4 @@
-"""Rotary positions: turning pairs of a head's features by angles that grow with the position."""
+"""RoPE, or rotary positions: rotating pairs of a head's features by angles that grow with the position."""
 
 from numbaformer.kernels.cuda.epilogue import RUN, grid_of_runs, own_run
 from numbaformer.kernels.cuda.runtime.launch import Activations, Floats, Gpu, Integers, Kernel, Variant

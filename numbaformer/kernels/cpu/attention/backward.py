@@ -28,15 +28,7 @@ from numbaformer.kernels.cpu.epilogue import hash_rows
 from numbaformer.kernels.cpu.partials import add_partials
 from numbaformer.kernels.cpu.runtime.launch import THREADS, Kernel, ceil_div
 from numbaformer.kernels.cpu.runtime.memory import empty
-from numbaformer.kernels.cpu.simd.blocks import (
-    ONE,
-    Matrix,
-    clear,
-    copy_transposed,
-    corner,
-    matrix,
-    round_up,
-)
+from numbaformer.kernels.cpu.simd.blocks import ONE, Matrix, clear, copy_transposed, corner, matrix, round_up
 from numbaformer.kernels.cpu.simd.functions import inline, subroutine
 from numbaformer.kernels.cpu.simd.pointer import Bits, Floats, as_bits, load, load_part, store, store_part
 from numbaformer.kernels.cpu.simd.target import LANES

@@ -155,18 +155,16 @@ def prefetch_next(source: Matrix, row: int, rows: int, column: int, size: int, l
 def _tile_product(
     shape: TileType,
     row: TileType,
-    depth: int,
-    left: Floats,
+    count: int,
+    a: Floats,
     row_step: int,
-    depth_step: int,
-    right: Floats,
+    k_step: int,
+    b: Floats,
     stride: int,
 ) -> Tile:
     sums = full(0.0, shape)
-    for k in range(depth):
-        sums = multiply_add(
-            load_column(left + k * depth_step, shape, row_step), load(right + k * stride, row), sums
-        )
+    for k in range(count):
+        sums = multiply_add(load_column(a + k * k_step, shape, row_step), load(b + k * stride, row), sums)
     return sums
 
 
@@ -175,27 +173,25 @@ def product(
     out: tuple[Floats, int],
     add: bool,
     shape: tuple[int, int, int],
-    left: tuple[Floats, int, int],
-    right: tuple[Floats, int],
+    a: tuple[Floats, int, int],
+    b: tuple[Floats, int],
 ) -> None:
-    """Set `out` to left · right, or add that to it. The operands are read in whole tiles.
+    """Set `out` to A · B, or add that to it. The operands are read in whole tiles.
 
-    `shape` is the rows, columns and depth. Each matrix is an address and the stride of its rows; `left`
+    `shape` is the rows, columns and K. Each matrix is an address and the stride of its rows; `a`
     has that of its columns too, so that it can be a transpose.
     """
-    (rows, columns, depth), (source, row_step, depth_step) = shape, left
+    (rows, columns, count), (source, row_step, k_step) = shape, a
     for row in range(0, rows, TILE_ROWS):
         for column in range(0, columns, QUERIES):
-            target, first, vectors = (
-                out[0] + (row * out[1] + column),
-                source + row * row_step,
-                right[0] + column,
-            )
+            target = out[0] + (row * out[1] + column)
+            first = source + row * row_step
+            vectors = b[0] + column
             if columns - column > LANES:
-                wide = _tile_product(WIDE, WIDE_ROW, depth, first, row_step, depth_step, vectors, right[1])
+                wide = _tile_product(WIDE, WIDE_ROW, count, first, row_step, k_step, vectors, b[1])
                 store_corner(target, wide, out[1], rows - row, columns - column, add)
             else:
-                narrow = _tile_product(NARROW, VECTOR, depth, first, row_step, depth_step, vectors, right[1])
+                narrow = _tile_product(NARROW, VECTOR, count, first, row_step, k_step, vectors, b[1])
                 store_corner(target, narrow, out[1], rows - row, columns - column, add)
 
 
@@ -234,8 +230,6 @@ def restrict(
         for i in range(0, queries, LANES):
             positions = count_from(position + i, VECTOR)
             for j in range(keys):
-                at, shown = (
-                    scores + (j * QUERIES + i),
-                    maths.visible(positions, key + j, job.behind, job.ahead),
-                )
+                at = scores + (j * QUERIES + i)
+                shown = maths.visible(positions, key + j, job.behind, job.ahead)
                 store(at, maths.where(shown, load(at, VECTOR), -math.inf))

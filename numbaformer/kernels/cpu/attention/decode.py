@@ -74,14 +74,14 @@ def _find_rows(job: AttentionJob, sequence: int, rows: Integers) -> tuple[int, i
 
 @inline
 def _prefetch_key(job: AttentionJob, row: int, begin: int, end: int) -> None:
-    """A cache's rows lie far apart, where the processor cannot guess them."""
+    """A KV cache's slots are scattered, so the hardware prefetcher cannot follow them."""
     for column in range(begin, end, _FEATURES):
         prefetch(corner(job.keys, row, column), _PART)
 
 
 @inline
 def _prefetch_keys(job: AttentionJob, sequence: int, width: int, rows: Integers, count: int) -> None:
-    """Beams share many with `rows`, which have just been read."""
+    """It skips the keys that are also in `rows`: beams share many, and those have just been read."""
     key_row, begin, seen = _seen(job, sequence)
     for j in range(min(seen, _KEYS_AHEAD)):
         row = _row(job, key_row + begin + j)

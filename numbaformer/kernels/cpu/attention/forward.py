@@ -1,4 +1,4 @@
-"""Attention's forward pass, with a softmax that is brought up to date as each block of keys arrives."""
+"""Attention's forward pass, with an online softmax, updated as each block of keys arrives."""
 
 import math
 
@@ -37,7 +37,7 @@ def _weigh(
     rescale: Floats,
     hashes: Bits,
 ) -> None:
-    """Turn a vector of queries' scores into weights, and say by how much their earlier weights shrink."""
+    """Turn a vector of queries' scores into weights. Returns what rescales their running sums."""
     peak = before = load(running_max, VECTOR)
     for j in range(keys):
         peak = maximum(load(scores + j * QUERIES, VECTOR), peak)

@@ -299,10 +299,8 @@ def _gemm(job: GemmJob, task: int, scratch: Floats, spare: Words) -> None:
     hash_rows(job.epilogue.dropout, block.top, block.bottom - block.top, 0, as_bits(scratch + HASHES))
     for start in range(block.begin, block.end, job.blocks.kc):
         kc = min(job.blocks.kc, block.end - start)
-        a, output = (
-            _block_of_a(job, block, start, kc, scratch, spare),
-            output_of(job, c, block.begin, start, kc),
-        )
+        a = _block_of_a(job, block, start, kc, scratch, spare)
+        output = output_of(job, c, block.begin, start, kc)
         if bool(job.a_sums) & (block.left == 0):
             add_a_sums(job, block, start, kc)
         for column in range(block.left, block.right, NR):

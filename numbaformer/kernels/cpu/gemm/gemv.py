@@ -45,7 +45,7 @@ def panels_at(column: int, width: int, end: int, words: int) -> tuple[int, int, 
 
 @inline
 def fetch_ahead(place: Words, offsets: tuple[int, int, int, int]) -> None:
-    """The rows take turns over the same weights, so `place` should move on by 1 / rows of a step at each."""
+    """Every row passes over the same weights, so each pass prefetches only 1 / rows of what comes next."""
     if TUNING.gemv_prefetch:
         prefetch_near(place + TUNING.gemv_prefetch, STREAMED, offsets)
 

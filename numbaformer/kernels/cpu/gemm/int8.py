@@ -57,14 +57,7 @@ from numbaformer.kernels.cpu.simd.pointer import (
     store_part,
 )
 from numbaformer.kernels.cpu.simd.target import MR, NR
-from numbaformer.kernels.cpu.simd.tile import (
-    ROW,
-    Tile,
-    TileType,
-    full,
-    maximum,
-    multiply_add,
-)
+from numbaformer.kernels.cpu.simd.tile import ROW, Tile, TileType, full, maximum, multiply_add
 from numbaformer.kernels.protocol import INT8_GROUP as GROUP
 from numbaformer.kernels.protocol import INT8_LENGTH, INT8_LEVELS, Buffer, Epilogue
 
@@ -228,11 +221,7 @@ def gemv_int8(job: Int8Job, task: int, scratch: Floats) -> None:
                     products = accumulate_quads(
                         load_column(as_integers(record) + p, ROW, 0), weights, products
                     )
-                store(
-                    sums,
-                    multiply_add(widened(products), record[_SCALE], load(sums, STREAMED, NR)),
-                    NR,
-                )
+                store(sums, multiply_add(widened(products), record[_SCALE], load(sums, STREAMED, NR)), NR)
         for row in range(job.rows):
             for i, own in enumerate(range(column, end, width)):
                 write_rows(job, scratch + (row * SUMS + i * NR), row, 1, own, scratch + (_HASHES + row))

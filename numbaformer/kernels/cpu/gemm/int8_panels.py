@@ -36,7 +36,7 @@ class Int8PanelsJob(NamedTuple):
 
 @inline
 def _finest_step(weights: Floats, count: int) -> Any:
-    """That keeps every level within a byte and every strand within its length. NaN if a weight is."""
+    """The scale that keeps each level in a byte, and each 16-bit sum in range. NaN if a weight is."""
     maxima, longest = full(0.0, VALUES), np.float32(0)
     for i in range(0, count, GROUP):
         values = load_part(weights + i, VALUES, count - i)

@@ -207,7 +207,6 @@ class Kernel(Generic[Job]):
 
 
 def ceil_div(size: int, piece: int) -> int:
-    """How many pieces cover `size`."""
     return -(-size // piece)
 
 

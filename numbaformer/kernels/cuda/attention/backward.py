@@ -32,13 +32,7 @@ from numbaformer.kernels.cuda.gemm.microkernel import own_columns, own_rows, qua
 from numbaformer.kernels.cuda.partials import add_partials
 from numbaformer.kernels.cuda.runtime.launch import Activations, Floats, Gpu, Kernel, Variant
 from numbaformer.kernels.cuda.runtime.memory import DeviceArray, matrix
-from numbaformer.kernels.cuda.simd.pointer import (
-    await_copies,
-    read,
-    window,
-    write,
-    write_if,
-)
+from numbaformer.kernels.cuda.simd.pointer import await_copies, read, window, write, write_if
 from numbaformer.kernels.cuda.simd.threads import BLOCK, SCRATCH_BYTES, block, block_sum, lane, thread, warp
 from numbaformer.kernels.cuda.simd.tile import exp, minimum, scalar, zeros
 from numbaformer.kernels.protocol import Columns
@@ -67,7 +61,7 @@ def bias_gradient_kernel(variant: Variant) -> Kernel:
             if scalar(bucket_of(p, distance)) == bucket:
                 for query in range(thread(), s.queries, BLOCK):
                     total += read(dscores, query, query + shift + distance)
-        write_if(thread() == 0, parts, s.index, bucket * p.bias.columns + head, block_sum(total))
+        write_if(thread() == 0, parts, block()[0], bucket * p.bias.columns + head, block_sum(total))
 
     return Kernel(kernel, shared_bytes=SCRATCH_BYTES)
 
@@ -106,10 +100,8 @@ def query_gradient_kernel(variant: Variant, size: int, short: bool) -> Kernel:
             if start + step < high:
                 fetch(plan, iteration + 1, keys, values, start + step)
             k, v = stage(plan, iteration)
-            columns, corners = (
-                own_columns(start, step),
-                (first, first + kept - 1, start, start + step - 1),
-            )
+            columns = own_columns(start, step)
+            corners = (first, first + kept - 1, start, start + step - 1)
             weights = exp(masked(against(plan, q, k), p, s, head, queries, columns, corners) - log_sum_exp)
             dweights = against(plan, do, v)
             if p.dropout.keys.present:
@@ -147,10 +139,8 @@ def key_gradient_kernel(variant: Variant, size: int, short: bool) -> Kernel:
                 if start + step < high:
                     fetch(plan, iteration + 1, own_q, own_dout, start + step)
                 q, do = stage(plan, iteration)
-                queries, corners = (
-                    own_columns(start, step),
-                    (start, start + step - 1, first, first + kept - 1),
-                )
+                queries = own_columns(start, step)
+                corners = (start, start + step - 1, first, first + kept - 1)
                 scores = masked(against(plan, k, q), p, s, head, queries, keys, corners)
                 weights = exp(scores - read(per_query(p.log_sum_exp, s, head), 0, queries))
                 survivors = weights

@@ -15,14 +15,7 @@ from numbaformer.kernels.cuda.epilogue import RUN, Dropout, dropout_arguments
 from numbaformer.kernels.cuda.gemm.microkernel import multiply
 from numbaformer.kernels.cuda.rows import span
 from numbaformer.kernels.cuda.runtime.jit import Fixed, branching, for_tiles
-from numbaformer.kernels.cuda.runtime.launch import (
-    Activations,
-    Floats,
-    Integers,
-    Kernel,
-    Variant,
-    ceil_div,
-)
+from numbaformer.kernels.cuda.runtime.launch import Activations, Floats, Integers, Kernel, Variant, ceil_div
 from numbaformer.kernels.cuda.runtime.memory import DeviceArray, matrix
 from numbaformer.kernels.cuda.simd.pointer import (
     Matrix,
@@ -36,12 +29,7 @@ from numbaformer.kernels.cuda.simd.pointer import (
     window,
 )
 from numbaformer.kernels.cuda.simd.threads import barrier, block_in_rows, warp
-from numbaformer.kernels.cuda.simd.tile import (
-    maximum,
-    minimum,
-    where,
-    zeros,
-)
+from numbaformer.kernels.cuda.simd.tile import maximum, minimum, where, zeros
 from numbaformer.kernels.protocol import Columns
 
 visible = for_tiles(maths.visible)

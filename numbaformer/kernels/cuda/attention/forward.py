@@ -24,11 +24,7 @@ from numbaformer.kernels.cuda.epilogue import dropout_factors
 from numbaformer.kernels.cuda.gemm.microkernel import own_columns, own_rows, quad_maxima, quad_sums
 from numbaformer.kernels.cuda.runtime.launch import Activations, Gpu, Kernel, Variant
 from numbaformer.kernels.cuda.runtime.memory import DeviceArray
-from numbaformer.kernels.cuda.simd.pointer import (
-    await_copies,
-    write,
-    write_if,
-)
+from numbaformer.kernels.cuda.simd.pointer import await_copies, write, write_if
 from numbaformer.kernels.cuda.simd.threads import block, lane, warp
 from numbaformer.kernels.cuda.simd.tile import LOWEST, exp, full, log, maximum, row_sums, where, zeros
 
@@ -53,10 +49,8 @@ def attention_kernel(variant: Variant, size: int, short: bool) -> Kernel:
             if start + step < high:
                 fetch(plan, iteration + 1, keys, values, start + step)
             k, v = stage(plan, iteration)
-            columns, corners = (
-                own_columns(start, step),
-                (first, first + kept - 1, start, start + step - 1),
-            )
+            columns = own_columns(start, step)
+            corners = (first, first + kept - 1, start, start + step - 1)
             scores = masked(against(plan, q, k), p, s, head, queries, columns, corners)
             higher = maximum(running_max, quad_maxima(scores))
             weights, rescale = exp(scores - higher), exp(running_max - higher)

@@ -1,4 +1,4 @@
-"""The linear layer's three products: x · Wᵀ, dy · W and dyᵀ · x.
+"""The linear layer's three GEMMs: x · Wᵀ, dy · W and dyᵀ · x.
 
 A block owns a square of the result. It streams both operands through a ring of stages in shared memory,
 so that the copies for the next steps run while this one multiplies.
@@ -47,7 +47,7 @@ _SHORTEST_PART = 256  # tokens in a part of the weight gradient's sum
 
 @dataclass(frozen=True)
 class Plan(Fixed):
-    """A product's compile-time choices."""
+    """A GEMM's compile-time choices."""
 
     precision: str
     dtype: str
@@ -255,7 +255,7 @@ def linear_weight_gradient(
     grad, bias_grad = weight.grad, None if bias is None else bias.grad
     if not tokens or (grad is None and bias_grad is None):
         return
-    # A small matrix has too few squares to fill the GPU, so its sum over the tokens is cut into parts.
+    # A small matrix has too few squares to fill the GPU, so it gets split-K over the tokens.
     side, squares = LARGE, ceil_div(outputs, LARGE) * ceil_div(inputs, LARGE)
     if squares * (tokens // (4 * _SHORTEST_PART)) < _ENOUGH_BLOCKS:
         side, squares = SMALL, ceil_div(outputs, SMALL) * ceil_div(inputs, SMALL)
@@ -267,10 +267,8 @@ def linear_weight_gradient(
     if parts == 1:
         gpu.launch(kernel, (squares, 1, 1), *operands, *matrix(grad) * 2, *matrix(bias_grad) * 2)
         return
-    sums, bias_sums = (
-        gpu.memory.empty((parts, outputs * inputs), "float32"),
-        gpu.memory.empty((parts, outputs), "float32"),
-    )
+    sums = gpu.memory.empty((parts, outputs * inputs), "float32")
+    bias_sums = gpu.memory.empty((parts, outputs), "float32")
     out, bias_out = (sums.address, outputs, inputs, inputs), ABSENT if bias_grad is None else bias_sums.matrix
     gpu.launch(kernel, (squares, parts, 1), *operands, *ABSENT, *out, *ABSENT, *bias_out)
     add_partials(gpu, sums, grad, bias_sums, bias_grad)

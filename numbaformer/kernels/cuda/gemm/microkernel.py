@@ -1,4 +1,4 @@
-"""A warp's share of a matrix product, in each precision.
+"""A warp's share of a GEMM, in each precision.
 
 All of them lay a warp's result out as the tensor cores do. With g = lane / 4 and t = lane % 4, a thread
 holds rows g, g + 8, g + 16, ... and columns 2t, 2t + 1, 2t + 8, 2t + 9, ... The four lanes of a quad

@@ -20,7 +20,7 @@ from numbaformer.kernels.cuda.simd.tile import (
 )
 
 Combine = Callable[[Tile, Tile], Tile]
-BLOCK = 256  # threads, in every kernel that is not a matrix multiply
+BLOCK = 256  # threads, in every kernel that is not a GEMM
 WARPS = BLOCK // 32
 SCRATCH_BYTES = 64
 plus: Combine = Tile.__add__

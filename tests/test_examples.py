@@ -11,8 +11,8 @@ EXAMPLES = Path(__file__).parents[1] / "examples"
 def run(name, monkeypatch, capsys, *arguments):
     monkeypatch.setattr(sys, "argv", [name, *arguments])
     runpy.run_path(str(EXAMPLES / name), run_name="__main__")
-    printed = capsys.readouterr().out
-    first, *_, last = map(float, re.findall(r"loss (\S+)", printed))
+    printed = "".join(capsys.readouterr())
+    first, *_, last = map(float, re.findall(r"loss ([\d.]+)", printed))
     assert last < first / 10
     return printed
 
@@ -36,3 +36,9 @@ def test_a_model_of_notes_writes_tunes_in_the_form_that_it_learned(monkeypatch, 
 
 def test_a_users_own_op_and_loss_learn_the_largest_digit(monkeypatch, capsys):
     assert "the largest of 3 7 1 4 is about 7" in run("own_op.py", monkeypatch, capsys)
+
+
+def test_a_mixture_of_experts_trains_by_its_own_function_and_decodes_as_full_passes_do(monkeypatch, capsys):
+    printed = run("mixture_of_experts.py", monkeypatch, capsys)
+    assert "it writes:  three four five six" in printed
+    assert "full passes give: True" in printed
