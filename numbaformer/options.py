@@ -20,7 +20,7 @@ class Rule(NamedTuple):
 
 
 def whole(least: int, most: int | None = None) -> Rule:
-    limits = f"of at least {least}" if most is None else f"of at least {least} and at most {most:,}"
+    limits = f"of at least {least}" if most is None else f"from {least} to {most:,}"
     return Rule(int, f"a whole number {limits}", lambda value: least <= value <= (most or math.inf))
 
 

@@ -299,9 +299,9 @@ def test_a_new_inner_key_in_each_row_makes_no_columns():
 @pytest.mark.parametrize(
     ("change", "said"),
     [
-        ({"encoder_layers": 100_000}, "at most 1,000"),
+        ({"encoder_layers": 100_000}, "from 0 to 1,000"),
         ({"encoder_layers": 900}, "but the files hold"),
-        ({"max_length": 10**8}, "at most"),
+        ({"max_length": 10**8}, "from 1 to 1,048,576"),
     ],
 )
 def test_a_config_that_asks_for_too_much_is_refused(command, model, change, said):

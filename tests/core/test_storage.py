@@ -10,8 +10,10 @@ import pytest
 from safetensors.numpy import load_file
 
 import numbaformer as nf
+from numbaformer.kernels.cpu.simd.target import HAS_BFLOAT16
 from tests.pipeline.untrained import untrained
 
+BFLOAT16 = pytest.mark.skipif(not HAS_BFLOAT16, reason="this processor has no bfloat16")
 IDS = [[5, 9, 300, 41]]
 
 
@@ -25,7 +27,7 @@ def logits(model, precision="float32"):
     return model(nf.Run(precision=precision).tokens(IDS)).numpy()
 
 
-@pytest.mark.parametrize(("precision", "fraction"), [("float32", 1), ("bfloat16", 1 / 2), ("int8", 1 / 4)])
+@pytest.mark.parametrize(("precision", "fraction"), [("float32", 1), pytest.param("bfloat16", 1 / 2, marks=BFLOAT16), ("int8", 1 / 4)])
 def test_a_loaded_model_takes_about_the_memory_of_its_storage_type(folder, precision, fraction):
     nf.load(folder, precision=precision).predict(["We"], max_new_tokens=2)  # which compiles the kernels
     tracemalloc.start()
@@ -36,7 +38,7 @@ def test_a_loaded_model_takes_about_the_memory_of_its_storage_type(folder, preci
     assert 0.9 < held / (fraction * os.path.getsize(folder / "model.safetensors")) < 1.3
 
 
-@pytest.mark.parametrize("precision", ["float32", "bfloat16", "int8"])
+@pytest.mark.parametrize("precision", ["float32", pytest.param("bfloat16", marks=BFLOAT16), "int8"])
 def test_the_exact_weights_are_saved_copied_and_trained_whatever_was_loaded(folder, precision, tmp_path):
     stored, exact = load_file(folder / "model.safetensors"), logits(nf.load(folder).model)
     pipe = nf.load(folder, precision=precision)

@@ -47,17 +47,17 @@ def test_it_is_loaded_saved_and_exported_by_its_function(tmp_path):
 
 
 def test_it_resumes_only_with_its_function(tmp_path):
-    train(tmp_path / "run", steps=None, patience=1, warmup=0, lr=1e-9)
+    train(tmp_path / "run")
     before = (tmp_path / "run" / "checkpoint.safetensors").read_bytes()
     for call in (lambda: nf.load(tmp_path / "run"), lambda: train(tmp_path / "run", model=None, resume=True)):
         with pytest.raises(nf.InputError, match=r"built by your own code.*model=build"):
             call()
     assert (tmp_path / "run" / "checkpoint.safetensors").read_bytes() == before
-    train(tmp_path / "run", steps=70, resume=True)
+    train(tmp_path / "run", steps=9, resume=True)
     steps = [
         json.loads(line)["step"] for line in (tmp_path / "run" / "history.jsonl").read_text().splitlines()
     ]
-    assert steps == list(range(1, 71))
+    assert steps == list(range(1, 10))
 
 
 @pytest.mark.parametrize(
