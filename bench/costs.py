@@ -7,7 +7,6 @@ models.
 import csv
 import gzip
 import json
-import os
 import statistics
 import subprocess
 import sys
@@ -149,12 +148,11 @@ def measure(command: str) -> dict[str, Any]:
     return {"seconds": round(time.perf_counter() - start, 1), "MB": round(peak), **refusal}
 
 
-def latency(processes: int, **environment: str) -> float:
+def latency(processes: int) -> float:
     """Milliseconds to embed one sentence, in each of this many processes at once."""
     pipes: dict[str, Any] = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
     all_of_them: list[Any] = [
-        subprocess.Popen([sys.executable, "-c", LATENCY], env=os.environ | environment, **pipes)
-        for _ in range(processes)
+        subprocess.Popen([sys.executable, "-c", LATENCY], **pipes) for _ in range(processes)
     ]
     for each in all_of_them:
         each.stdout.readline()
@@ -164,8 +162,8 @@ def latency(processes: int, **environment: str) -> float:
 
 
 def shared_cores(rounds: int) -> dict[str, float]:
-    runs = [(latency(1), latency(1, GOMP_SPINCOUNT="300000"), latency(2)) for _ in range(rounds)]
-    names = "alone, ms", "alone with OpenMP's own spinning, ms", "beside another, ms"
+    runs = [(latency(1), latency(2)) for _ in range(rounds)]
+    names = "alone, ms", "beside another, ms"
     return {
         name: round(statistics.median(each), 2)
         for name, each in zip(names, zip(*runs, strict=True), strict=True)

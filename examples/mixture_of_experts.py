@@ -20,16 +20,18 @@ class Experts(nf.Module):
     """Small feed-forward networks, mixed for each token by a router. Every expert sees every token."""
 
     def __init__(self, config: nf.Config, rng: np.random.Generator) -> None:
-        self.size = config.ffn_width // EXPERTS
         self.router = nn.Linear(config.width, EXPERTS, rng)
-        self.expand = nn.Linear(config.width, EXPERTS * self.size, rng)  # all the experts, side by side
-        self.contract = nn.Linear(EXPERTS * self.size, config.width, rng)
+        self.expand = nn.Linear(config.width, config.ffn_width, rng)  # all the experts, side by side
+        self.contract = nn.Linear(config.ffn_width, config.width, rng)
+        owners = np.arange(config.ffn_width) * EXPERTS // config.ffn_width
+        self.owners = nf.Parameter(
+            np.eye(EXPERTS)[owners], trainable=False
+        )  # of each hidden feature, one-hot
 
-    def __call__(self, x: nf.Tensor) -> nf.Tensor:
+    def __call__(self, x: nf.Tensor, residual: nf.Tensor | None = None) -> nf.Tensor:
         self.gates = ops.softmax(self.router(x))  # [tokens, EXPERTS]
-        hidden, size = ops.activate(self.expand(x), "gelu"), self.size
-        parts = [hidden[..., i * size : (i + 1) * size] * self.gates[..., i : i + 1] for i in range(EXPERTS)]
-        return self.contract(ops.concatenate(*parts))
+        hidden = ops.activate(self.expand(x), "gelu") * ops.linear(self.gates, self.owners)
+        return self.contract(hidden, residual=residual)
 
     def imbalance(self) -> nf.Loss:
         """0 when each sequence of the latest pass used its experts equally."""

@@ -42,6 +42,7 @@ class Trainer:
         self.model, self.optimiser = model.to(self.backend.device), optimiser
         self.clip_norm, self.label_smoothing, self.seed = clip_norm, label_smoothing, seed
         optimiser.attach(model)
+        self._translates = isinstance(model, Translates)
         self._tape_bytes = tape_bytes(model) if self.backend.device == "cpu" else 0  # a GPU refuses by itself
 
     def __getstate__(self) -> dict[str, Any]:
@@ -110,7 +111,7 @@ class Trainer:
 
     def _check_size(self, inputs: Sequences, targets: Any) -> None:
         with suppress(TypeError):  # the model names what is wrong with a malformed batch
-            sides = (inputs, targets) if isinstance(self.model, Translates) else (inputs,)
+            sides = (inputs, targets) if self._translates else (inputs,)
             tokens = min(sum(map(len, side)) for side in sides)
             advice = "give its rows to accumulate in smaller batches"
             check_fits(f"a batch of {tokens:,} tokens", tokens * self._tape_bytes, advice)

@@ -27,7 +27,10 @@ def logits(model, precision="float32"):
     return model(nf.Run(precision=precision).tokens(IDS)).numpy()
 
 
-@pytest.mark.parametrize(("precision", "fraction"), [("float32", 1), pytest.param("bfloat16", 1 / 2, marks=BFLOAT16), ("int8", 1 / 4)])
+@pytest.mark.parametrize(
+    ("precision", "fraction"),
+    [("float32", 1), pytest.param("bfloat16", 1 / 2, marks=BFLOAT16), ("int8", 1 / 4)],
+)
 def test_a_loaded_model_takes_about_the_memory_of_its_storage_type(folder, precision, fraction):
     nf.load(folder, precision=precision).predict(["We"], max_new_tokens=2)  # which compiles the kernels
     tracemalloc.start()

@@ -55,7 +55,11 @@ def test_a_vocabulary_is_cased_as_its_settings_say(tmp_path):
 @pytest.mark.parametrize(
     ("family", "changes", "message"),
     [
-        ("Bert", {"model_type": "t5"}, "'t5' is not supported, only bert, distilbert, gpt2, llama, .*roberta"),
+        (
+            "Bert",
+            {"model_type": "t5"},
+            "'t5' is not supported, only bert, distilbert, gpt2, llama, .*roberta",
+        ),
         (
             "Bert",
             {"architectures": ["BertForQuestionAnswering"]},

@@ -37,8 +37,8 @@ def test_tile_shapes_follow_the_features(features, expected):
 
 
 @pytest.mark.skipif("+avx2" not in target.PROCESSOR[2], reason="this processor cannot run AVX2")
-def test_the_properties_hold_with_avx2_shapes_under_the_workqueue_layer(python):
-    python(PROPERTIES.format(lanes=8), **AVX2, NUMBA_NUM_THREADS=2, NUMBA_THREADING_LAYER="workqueue")
+def test_the_properties_hold_with_avx2_shapes(python):
+    python(PROPERTIES.format(lanes=8), **AVX2, NUMBA_NUM_THREADS=2)
 
 
 def test_the_properties_hold_with_four_lanes_and_every_access_checked(python):

@@ -6,29 +6,27 @@ from numbaformer.errors import InputError
 from numbaformer.kernels import get_backend
 
 PRELUDE = """
-import numba
+import psutil
 from numbaformer.kernels import get_backend
 from numbaformer.kernels.cpu.runtime.launch import THREADS
 from tests.kernels.cpu.workload import digests, run_every_kernel
 """
 
 
-@pytest.mark.parametrize("layer", ["default", "workqueue"])
-def test_the_thread_count_changes_no_bit(python, layer):
+def test_the_thread_count_changes_no_bit(python):
     code = """
-found = []
+found, before = [], psutil.Process().num_threads()
 for count in (1, 2, 3, 7):
     get_backend().set_threads(count)
     assert THREADS.size == count
     found.append(digests(run_every_kernel()))
-numba.threading_layer()  # raises unless the threads were started
+assert psutil.Process().num_threads() == before + 6
 assert not {name for other in found for name in other if other[name] != found[0][name]}
 """
-    python(PRELUDE + code, NUMBA_NUM_THREADS=7, OMP_WAIT_POLICY="passive", NUMBA_THREADING_LAYER=layer)
+    python(PRELUDE + code, NUMBA_NUM_THREADS=7)
 
 
-@pytest.mark.parametrize("layer", ["default", "workqueue"])
-def test_repeated_launches_wait_for_each_other_with_more_threads_than_processors(python, layer):
+def test_repeated_launches_wait_for_each_other_with_more_threads_than_processors(python):
     code = """
 import numbaformer as nf
 from numbaformer.inference.engine import NativeEngine
@@ -39,23 +37,21 @@ def written(threads):
     return generate(NativeEngine(model), [[1, 2], [3]], limits=20, end=None)
 assert written(1) == written(2) == written(7)
 """
-    python(PRELUDE + code, NUMBA_NUM_THREADS=7, OMP_WAIT_POLICY="passive", NUMBA_THREADING_LAYER=layer)
+    python(PRELUDE + code, NUMBA_NUM_THREADS=7)
 
 
-def test_python_threads_may_launch_at_once_under_the_workqueue_layer(python):
+def test_python_threads_may_launch_at_once(python):
     code = """
 from concurrent.futures import ThreadPoolExecutor
 expected = digests(run_every_kernel())
 with ThreadPoolExecutor(4) as pool:
     assert all(found == expected for found in pool.map(lambda _: digests(run_every_kernel()), range(8)))
-assert numba.threading_layer() == "workqueue"
 """
-    python(PRELUDE + code, NUMBA_NUM_THREADS=2, NUMBA_THREADING_LAYER="workqueue")
+    python(PRELUDE + code, NUMBA_NUM_THREADS=2)
 
 
 @pytest.mark.skipif(not hasattr(os, "fork"), reason="this system cannot fork")
-@pytest.mark.parametrize("layer", ["default", "workqueue"])
-def test_a_forked_child_runs_kernels_and_so_does_its_parent(python, layer):
+def test_a_forked_child_runs_kernels_and_so_does_its_parent(python):
     code = """
 import os, signal
 expected = digests(run_every_kernel())
@@ -66,7 +62,30 @@ if (child := os.fork()) == 0:
 assert os.waitpid(child, 0)[1] == 0
 assert THREADS.size == 2 and digests(run_every_kernel()) == expected
 """
-    python(PRELUDE + code, NUMBA_NUM_THREADS=2, NUMBA_THREADING_LAYER=layer)
+    python(PRELUDE + code, NUMBA_NUM_THREADS=2)
+
+
+def test_idle_workers_sleep_and_are_woken_however_the_launches_are_spaced(python):
+    code = """
+import random, time
+import numpy as np
+from numbaformer.kernels.protocol import Epilogue
+backend, x = get_backend(), np.ones((512, 256), np.float32)
+def launch():
+    backend.elementwise(x, out := np.zeros_like(x), Epilogue(residual=x))
+    assert (out == 2).all()
+for _ in range(3000):
+    backend.set_threads(random.choice([1, 2, 4]))
+    launch()
+    until = time.perf_counter() + random.random() * 1e-3
+    while time.perf_counter() < until:
+        pass
+time.sleep(0.3)
+before = time.process_time()
+time.sleep(0.5)
+assert time.process_time() - before < 0.1
+"""
+    python(PRELUDE + code, NUMBA_NUM_THREADS=4)
 
 
 def test_the_default_thread_count_follows_the_quota_unless_the_user_names_one(monkeypatch):

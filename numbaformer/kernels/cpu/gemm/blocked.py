@@ -59,9 +59,7 @@ class Blocks(NamedTuple):
     kc: int
     across: int  # blocks side by side
     total: int  # blocks in all
-    splits: (
-        int  # split-K: above 1, each KC block of each block is a task, and writes a partial sum of its own
-    )
+    splits: int  # split-K: above 1, each KC block of each block is a task, with a partial sum of its own
 
 
 class GemmJob(NamedTuple):

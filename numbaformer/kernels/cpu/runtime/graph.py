@@ -9,18 +9,17 @@ import numpy as np
 from numpy.typing import NDArray
 
 from numbaformer.kernels.cpu.runtime.job import address_of
-from numbaformer.kernels.cpu.runtime.launch import (
-    COUNTER_PITCH,
+from numbaformer.kernels.cpu.runtime.launch import THREADS, Launches
+from numbaformer.kernels.cpu.runtime.memory import aligned_zeros
+from numbaformer.kernels.cpu.runtime.workers import (
     FAILED,
     FINISHED,
     NEXT,
+    PITCH,
     SCRATCH,
     SCRATCH_BYTES,
-    THREADS,
     WORKERS,
-    Launches,
 )
-from numbaformer.kernels.cpu.runtime.memory import aligned_zeros
 from numbaformer.kernels.cpu.simd.pointer import CHECKED
 from numbaformer.kernels.protocol import Buffer
 
@@ -39,7 +38,7 @@ class Graph:
 
     def replay(self) -> None:
         plans, workers, _ = self._chain
-        plans[:, FINISHED::COUNTER_PITCH] = 0
+        plans[:, FINISHED::PITCH] = 0
         with THREADS.caller.context().lock:
             THREADS.start(address_of(plans), workers)
         if CHECKED and plans[:, FAILED].any():

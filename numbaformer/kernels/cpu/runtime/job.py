@@ -17,7 +17,6 @@ from numba.extending import infer_getattr, lower_getattr_generic, models, regist
 
 from numbaformer.kernels.cpu.simd.pointer import POINTER, POINTER_WORDS, PointerType
 from numbaformer.kernels.cpu.simd.primitive import FLOAT, INT64, Emitter, Value, primitive
-from numbaformer.kernels.cpu.simd.target import NEON, TUNING
 
 
 class JobType(types.Type):  # type: ignore[misc]
@@ -101,23 +100,6 @@ def writer(job: JobType) -> Callable[[memoryview, int, tuple[Any, ...]], None]:
         f"lambda memory, offset, job: pack(memory, offset, {', '.join(_words(job, 'job'))})", names
     )
     return write
-
-
-@primitive(lambda *_: types.int64)
-def add_to(emitter: Emitter, counters: Value, index: Value, amount: Value) -> Any:
-    """Atomically add to an int64 and return what it was. Whoever sees the sum sees this thread's writes."""
-    counter = emitter.builder.gep(counters.code, [emitter.integer(index)])
-    return emitter.builder.atomic_rmw("add", counter, emitter.integer(amount), "acq_rel")
-
-
-@primitive(lambda *_: types.int64)
-def poll(emitter: Emitter, counters: Value, index: Value) -> Any:
-    """Read an int64 that other threads add to, after a moment's rest."""
-    if TUNING is not NEON:
-        emitter.call("llvm.x86.sse2.pause", ir.VoidType())
-    return emitter.builder.load_atomic(
-        emitter.builder.gep(counters.code, [emitter.integer(index)]), "acquire", 8
-    )
 
 
 @primitive(lambda *_: types.boolean)

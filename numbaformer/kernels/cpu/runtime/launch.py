@@ -1,10 +1,8 @@
-"""Running a kernel's tasks on Numba's threads.
+"""Launching a kernel: a function `(job, task, scratch)` that does one numbered task.
 
-A kernel is a function `(job, task, scratch)` that does one numbered task. One compiled loop hands out
-the tasks of every kernel, so no kernel pays for compiling `parallel=True`, and none can nest a launch.
+One compiled loop hands out the tasks of every kernel, so none pays for compiling `parallel=True`.
 """
 
-import ctypes
 import os
 import struct
 import threading
@@ -13,7 +11,6 @@ from collections.abc import Callable
 from functools import cached_property
 from typing import Any, Generic, Protocol, TypeAlias, TypeVar, runtime_checkable
 
-import llvmlite.binding
 import numba
 import numpy as np
 from numba import types
@@ -21,58 +18,18 @@ from numpy.typing import NDArray
 
 from numbaformer.errors import InputError
 from numbaformer.kernels.cpu.runtime.jit import machine_code
-from numbaformer.kernels.cpu.runtime.job import add_to, address_of, job_type, poll, run_task, writer
+from numbaformer.kernels.cpu.runtime.job import address_of, job_type, writer
 from numbaformer.kernels.cpu.runtime.memory import aligned_zeros
+from numbaformer.kernels.cpu.runtime.workers import COUNTERS, FAILED, FINISHED, JOB, PITCH, Workers
 from numbaformer.kernels.cpu.simd.pointer import CHECKED, LINE, PointerType
-from numbaformer.kernels.cpu.simd.primitive import Emitter, Value, primitive
 from numbaformer.kernels.protocol import LaunchListener
 from numbaformer.machine import processor_quota
 
 Job = TypeVar("Job", bound=tuple[Any, ...])
 Launches: TypeAlias = list[tuple[NDArray[np.int64], Any]]  # plans, and jobs that keep their buffers alive
 
-# The words of a launch's plan. The job follows them, then a count of finished tasks, and one for each worker.
-WORKERS, FAILED, KERNEL, TASKS, SCRATCH, SCRATCH_BYTES, NEXT, JOB = range(8)
 _HEADER = struct.Struct("q" * JOB)
-COUNTER_PITCH = 16  # words, so that no two counters share a pair of cache lines
-FINISHED, COUNTERS = 256 - COUNTER_PITCH, 256
-_WORDS = types.CPointer(types.int64)
-
-# How long an idle thread spins before it sleeps: long enough to bridge the Python between two launches.
-# OpenMP's own 300,000 spins would hold a core for milliseconds while another process waits for it.
-_SPINS = 1500
-
 GRAIN = 1 << 14  # elements of light work that are worth a task
-
-
-@primitive(lambda *_: _WORDS)
-def _further(emitter: Emitter, plan: Value, words: Value) -> Any:
-    return emitter.builder.gep(plan.code, [emitter.integer(words)])
-
-
-def _work(identity: Any, _sizes: Any, _steps: Any, plan: Any) -> None:
-    """Do one worker's share of the tasks, whose rows it may still have in cache, then help the others.
-
-    If another plan follows, the worker waits for this one's tasks, and never for a thread that has not begun.
-    """
-    while True:
-        worker, workers, tasks, job = identity[0], plan[WORKERS], plan[TASKS], _further(plan, JOB)
-        scratch, finished = plan[SCRATCH] + worker * plan[SCRATCH_BYTES], 0
-        for offset in range(workers):
-            owner = (worker + offset) % workers
-            while True:
-                task = owner * tasks // workers + add_to(plan, COUNTERS + owner * COUNTER_PITCH, 1)
-                if task >= (owner + 1) * tasks // workers:
-                    break
-                if run_task(plan[KERNEL], job, task, scratch, scratch + plan[SCRATCH_BYTES]):
-                    plan[FAILED] = 1
-                finished += 1
-        if not plan[NEXT]:
-            return
-        finished += add_to(plan, FINISHED, finished)
-        while finished < tasks:
-            finished = poll(plan, FINISHED)
-        plan = _further(plan, plan[NEXT])
 
 
 @runtime_checkable
@@ -88,8 +45,7 @@ class LaunchContext:
         self.size = self.most = most
         self.lock = threading.Lock()
         self.scratch = aligned_zeros(0)
-        self.plan = aligned_zeros(2 * (COUNTERS + most * COUNTER_PITCH)).view(np.int64)
-        self.counters = self.plan[COUNTERS::COUNTER_PITCH]
+        self.plan = aligned_zeros(2 * (COUNTERS + most * PITCH)).view(np.int64)
         self.plan_address, self.plan_bytes = address_of(self.plan), self.plan.data
 
 
@@ -102,7 +58,7 @@ class _Caller(threading.local):
 
 
 class ThreadPool:
-    """Numba's threads. They share one launch context: the workqueue layer allows one launch at a time."""
+    """The workers take one launch at a time, so Python's threads share one launch context."""
 
     def __init__(self) -> None:
         self.shared = LaunchContext(numba.config.NUMBA_NUM_THREADS)
@@ -110,8 +66,7 @@ class ThreadPool:
         if "NUMBA_NUM_THREADS" not in os.environ:
             self.resize(processor_quota() or self.size)
         self.listeners: list[LaunchListener] = []
-        # Numba's pool passes worker w the address `0 + w · 1`, which serves as its number.
-        self._zero, self._one = (ctypes.pointer(ctypes.c_int64(value)) for value in (0, 1))
+        self.start = Workers(self.shared.most).launch
 
     @property
     def size(self) -> int:
@@ -119,38 +74,15 @@ class ThreadPool:
         return self.caller.context().size
 
     def resize(self, count: int) -> None:
-        """Use `count` threads, or as many as Numba's pool has if that is fewer."""
+        """Use `count` threads, or NUMBA_NUM_THREADS if that is fewer."""
         if count < 1:
             raise InputError(f"threads must be at least 1, not {count}")
         self.shared.size = min(int(count), self.shared.most)
 
     def after_fork(self) -> None:
-        """A child inherits none of the pool's threads, and would die or hang waiting for them."""
+        """A child inherits none of the pool's threads, and could hang waiting for one."""
         self.shared.size = self.shared.most = 1
         self.shared.lock.release()
-
-    @cached_property
-    def _worker(self) -> Any:
-        address = machine_code(_work, (_WORDS,) * 4, for_c=True)
-        return ctypes.CFUNCTYPE(None, *[ctypes.c_void_p] * 4)(address)
-
-    @cached_property
-    def _parallel_for(self) -> Any:
-        """What `prange` calls, in whichever threading layer Numba chose. Its size is a plan's first word."""
-        is_ours = not {"OMP_WAIT_POLICY", "GOMP_SPINCOUNT"} & os.environ.keys()
-        if is_ours:
-            os.environ["GOMP_SPINCOUNT"] = str(_SPINS)
-        numba.get_num_threads()  # starts the layer, and OpenMP reads its settings as it loads
-        if is_ours:
-            del os.environ["GOMP_SPINCOUNT"]
-        signature = ctypes.CFUNCTYPE(None, *[ctypes.c_void_p] * 5, *[ctypes.c_size_t] * 2, ctypes.c_int)
-        return signature(llvmlite.binding.address_of_symbol("numba_parallel_for"))
-
-    def start(self, plan: int, workers: int) -> None:
-        if workers == 1:
-            self._worker(self._zero, None, None, plan)
-        else:
-            self._parallel_for(self._worker, self._zero, plan, self._one, plan, 0, 1, workers)
 
     def run(
         self, code: int, write: Callable[..., None], job: tuple[Any, ...], tasks: int, scratch: int
@@ -163,7 +95,6 @@ class ThreadPool:
             header = workers, 0, code, tasks, address_of(context.scratch), 4 * scratch, 0
             _HEADER.pack_into(context.plan_bytes, 0, *header)
             write(context.plan_bytes, _HEADER.size, job)
-            context.counters.fill(0)
             if (captured := self.caller.captured) is not None:
                 captured.append((context.plan.copy(), job))
             start = time.perf_counter()
