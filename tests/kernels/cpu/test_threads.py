@@ -15,12 +15,13 @@ from tests.kernels.cpu.workload import digests, run_every_kernel
 
 def test_the_thread_count_changes_no_bit(python):
     code = """
-found, before = [], psutil.Process().num_threads()
+found, threads = [], []
 for count in (1, 2, 3, 7):
     get_backend().set_threads(count)
     assert THREADS.size == count
     found.append(digests(run_every_kernel()))
-assert psutil.Process().num_threads() == before + 6
+    threads.append(psutil.Process().num_threads())
+assert [count - threads[0] for count in threads] == [0, 1, 2, 6]
 assert not {name for other in found for name in other if other[name] != found[0][name]}
 """
     python(PRELUDE + code, NUMBA_NUM_THREADS=7)

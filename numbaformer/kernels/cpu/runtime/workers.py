@@ -155,7 +155,10 @@ class Workers:
         )  # the threads outlive Python's objects
         self._mailbox = (ctypes.c_int64 * (most * PITCH)).from_address(self._address)
         api = ctypes.pythonapi
-        offer = ctypes.windll.kernel32.SwitchToThread if sys.platform == "win32" else api.sched_yield
+        if sys.platform == "win32":
+            offer = ctypes.windll.kernel32.SwitchToThread
+        else:
+            offer = api.sched_yield
         functions = offer, api.PyThread_acquire_lock, api.PyThread_release_lock
         self._mailbox[:_PLAN] = [ctypes.cast(each, ctypes.c_void_p).value or 0 for each in functions]
 
