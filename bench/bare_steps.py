@@ -10,6 +10,7 @@ from pathlib import Path
 import numbaformer as nf
 from numbaformer.pipeline.plan import plan as make_plan
 from numbaformer.tasks import get_task
+from numbaformer.training.sampled_softmax import Sampler
 from numbaformer.training.settings import Settings, read_toml
 
 if __name__ == "__main__":
@@ -26,7 +27,8 @@ if __name__ == "__main__":
     )
     trainer.backend.set_threads(settings.threads)
     trainer.step(*batches[0][:2])
+    sampler = Sampler(plan.dataset.train, plan.model.config.vocab_size, settings.sampled_softmax, 0)
     start = time.perf_counter()
-    for batch in batches:
-        trainer.step(batch.inputs, batch.targets)
+    for step, batch in enumerate(batches):
+        trainer.accumulate([batch[:2]], sampler.draw(step, [batch]) if settings.sampled_softmax else None)
     print(round((time.perf_counter() - start) * settings.epochs, 1))

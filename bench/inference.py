@@ -1,6 +1,6 @@
-"""Times inference beside ONNX Runtime and CTranslate2: `python -m bench.inference DATA TRANSLATOR`.
+"""Races ONNX Runtime, OpenVINO and CTranslate2: `python -m bench.inference DATA TRANSLATOR`.
 
-TRANSLATOR is the Multi30k model of `bench.quality`. It needs `pip install ctranslate2`. Each side runs in a
+TRANSLATOR is a Multi30k model. It needs `pip install ctranslate2 openvino nncf`. Each side runs in a
 process of its own, in turns, from text to result. A peer's fastest settings count, and its results must
 agree with ours before it is timed. Results are added to those in `--out`.
 """
@@ -122,7 +122,7 @@ def main() -> None:
     parser.add_argument("--only", nargs="+", choices=jobs, default=jobs)
     options = parser.parse_args()
     results = sides.saved(options) | {
-        "versions": {name: version(name) for name in ("onnxruntime", "ctranslate2")}
+        "versions": {name: version(name) for name in ("onnxruntime", "openvino", "nncf", "ctranslate2")}
     }
     sides.print_row("Job", "Side", "Precision", "A second", "Ours over it", "Agreement", "BLEU", heading=True)
     with TemporaryDirectory() as folder:
@@ -145,7 +145,9 @@ def main() -> None:
                 results[job] = speculation_gains(prompts, "float32", options.threads)
                 print(results[job])
             else:
-                entrants = inference_sides.prepare(job, options.translator, scratch, options.threads)
+                entrants = inference_sides.prepare(
+                    job, options.translator, scratch, options.threads, texts[job]
+                )
                 results[job] = race(
                     job, entrants, texts[job], references * (job == "translate"), options.rounds
                 )

@@ -1,6 +1,7 @@
 """The sides of `bench.inference`. Each opens as a function from a list of texts to their results."""
 
-from collections.abc import Callable
+import os
+from collections.abc import Callable, Iterator
 from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -12,6 +13,7 @@ from numbaformer.text.tokenizer import Tokenizer
 
 MINILM, GPT2 = "sentence-transformers/all-MiniLM-L6-v2", "distilbert/distilgpt2"
 PYTORCHS_EXPORT = "Xenova/all-MiniLM-L6-v2"
+os.environ |= {"CI": "true", "NNCF_CI": "1"}  # or OpenVINO and NNCF would send usage statistics
 NEW_TOKENS, BEAMS, PEER_BATCH = 128, 5, 32
 
 
@@ -22,7 +24,7 @@ class Side(NamedTuple):
     arguments: tuple[Any, ...]
 
 
-def prepare(job: str, translator: Path, scratch: Path, threads: int) -> list[Side]:
+def prepare(job: str, translator: Path, scratch: Path, threads: int, texts: list[str]) -> list[Side]:
     """Export and convert what the job's sides need."""
     model, folder = {"embed": MINILM, "generate": GPT2}.get(job, translator), scratch / job
     found = [Side("numbaformer", each, ours, (job, model, each, threads)) for each in ("float32", "int8")]
@@ -50,6 +52,11 @@ def prepare(job: str, translator: Path, scratch: Path, threads: int) -> list[Sid
     if job == "embed":
         for (name, precision), graph in _pytorchs_graphs(folder).items():
             found.append(Side(name, precision, sorted_batches, (graph, out, threads)))
+        for precision, model in _openvinos_models(folder, out, texts).items():
+            found += [
+                Side(f"OpenVINO, {hint.lower()}", precision, openvino_batches, (model, out, threads, hint))
+                for hint in ("LATENCY", "THROUGHPUT")
+            ]
     else:
         from ctranslate2.converters import TransformersConverter
 
@@ -77,6 +84,23 @@ def without_speculation(precision: str, threads: int) -> Any:
     return partial(ours("generate", GPT2, precision, threads), speculate=False)
 
 
+def _batches(tokenizer: Tokenizer, texts: list[str]) -> Iterator[tuple[Any, dict[str, Any]]]:
+    """The rows and the inputs of each batch of similar lengths."""
+    encoded = tokenizer.encode_batch(texts)
+    order = np.argsort([len(ids) for ids in encoded], kind="stable")
+    for rows in np.split(order, range(PEER_BATCH, len(order), PEER_BATCH)):
+        lengths = np.array([len(encoded[i]) for i in rows])
+        mask = (np.arange(lengths.max()) < lengths[:, None]).astype(np.int64)
+        ids = np.zeros_like(mask)
+        ids[mask == 1] = np.concatenate([encoded[i] for i in rows])
+        yield rows, {"input_ids": ids, "attention_mask": mask, "token_type_ids": 0 * ids}
+
+
+def _pooled(hidden: Any, inputs: dict[str, Any]) -> Any:
+    sums = (inputs["attention_mask"][:, None].astype(np.float32) @ hidden)[:, 0]
+    return sums / np.linalg.norm(sums, axis=1, keepdims=True)
+
+
 def sorted_batches(graph: Path, vocabulary: Path, threads: int) -> Any:
     import onnxruntime
 
@@ -85,21 +109,34 @@ def sorted_batches(graph: Path, vocabulary: Path, threads: int) -> Any:
     session = onnxruntime.InferenceSession(graph, options)
 
     def embed(texts: list[str]) -> Any:
-        encoded = tokenizer.encode_batch(texts)
-        order, vectors = (
-            np.argsort([len(ids) for ids in encoded], kind="stable"),
-            np.empty((len(texts), 384), np.float32),
-        )
-        for rows in np.split(order, range(PEER_BATCH, len(order), PEER_BATCH)):
-            lengths = np.array([len(encoded[i]) for i in rows])
-            mask = (np.arange(lengths.max()) < lengths[:, None]).astype(np.int64)
-            ids = np.zeros_like(mask)
-            ids[mask == 1] = np.concatenate([encoded[i] for i in rows])
-            hidden = session.run(None, {"input_ids": ids, "attention_mask": mask, "token_type_ids": 0 * ids})[
-                0
-            ]
-            vectors[rows] = (mask[:, None].astype(np.float32) @ hidden)[:, 0]
-        return vectors / np.linalg.norm(vectors, axis=1, keepdims=True)
+        vectors = np.empty((len(texts), 384), np.float32)
+        for rows, inputs in _batches(tokenizer, texts):
+            vectors[rows] = _pooled(session.run(None, inputs)[0], inputs)
+        return vectors
+
+    return embed
+
+
+def openvino_batches(model: Path, vocabulary: Path, threads: int, hint: str) -> Any:
+    """For throughput it takes a batch on each thread."""
+    import openvino
+
+    settings = {"INFERENCE_NUM_THREADS": threads, "INFERENCE_PRECISION_HINT": "f32", "PERFORMANCE_HINT": hint}
+    settings |= {"NUM_STREAMS": threads} if hint == "THROUGHPUT" else {}
+    queue = openvino.AsyncInferQueue(openvino.Core().compile_model(model, "CPU", settings))
+    tokenizer = Tokenizer.load(vocabulary)
+
+    def embed(texts: list[str]) -> Any:
+        vectors = np.empty((len(texts), 384), np.float32)
+
+        def keep(request: Any, batch: Any) -> None:
+            vectors[batch[0]] = _pooled(request.get_output_tensor(0).data, batch[1])
+
+        queue.set_callback(keep)
+        for batch in _batches(tokenizer, texts):
+            queue.start_async(batch[1], batch)
+        queue.wait_all()
+        return vectors
 
     return embed
 
@@ -152,12 +189,28 @@ def _pytorchs_graphs(folder: Path) -> dict[tuple[str, str], Path]:
     return graphs
 
 
+def _openvinos_models(folder: Path, vocabulary: Path, texts: list[str]) -> dict[str, Path]:
+    """The published export, and its int8 model by NNCF, calibrated on the very texts that are timed."""
+    import nncf
+    import openvino
+    from huggingface_hub import hf_hub_download
+
+    exact = openvino.convert_model(hf_hub_download(PYTORCHS_EXPORT, "onnx/model.onnx"))
+    examples = nncf.Dataset([inputs for _, inputs in _batches(Tokenizer.load(vocabulary), texts[:300])])
+    models = {"float32": exact, "int8": nncf.quantize(exact, examples, model_type=nncf.ModelType.TRANSFORMER)}
+    for precision, model in models.items():
+        openvino.save_model(model, folder / f"{precision}.xml", compress_to_fp16=False)
+    return {precision: folder / f"{precision}.xml" for precision in models}
+
+
 def _convert(pipe: Any, folder: Path) -> None:
     """Our translator's weights in CTranslate2's format. Its tokens are our ids, spelled as numbers."""
     from ctranslate2.specs import TransformerSpec
 
     model, config = pipe.model, pipe.model.config
-    spec = TransformerSpec.from_config(config.encoder_layers, config.heads, pre_norm=config.norm == "pre")
+    spec = TransformerSpec.from_config(
+        (config.encoder_layers, config.decoder_layers), config.heads, pre_norm=config.norm == "pre"
+    )
 
     def fill(target: Any, layer: Any, names: tuple[str, str] = ("weight", "bias")) -> None:
         for name, parameter in zip(names, (layer.weight, layer.bias), strict=True):

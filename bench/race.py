@@ -30,6 +30,7 @@ RACERS = {  # the preset, the label and the colour
 
 def train(name: str, files: list[Path], valid: list[Path], out: Path, options: Any, **settings: Any) -> Any:
     shared = {"preset": RACERS[name][0], "threads": options.threads, "precision": options.precision}
+    shared |= {"layers": 4, "sampled_softmax": 0} if name == "transformer" else {}  # as large as the others
     return nf.train("translate", files, valid=valid, out=out, progress=False, **shared, **settings)
 
 
@@ -39,27 +40,27 @@ def validation_losses(folder: Path) -> list[float]:
 
 
 def race(name: str, data: datasets.Files, options: Any) -> dict[str, Any]:
-    (files, valid, test), out, usual_plan = data, options.runs / name, Translate.plan
+    (files, valid, test), out, usual_dataset = data, options.runs / name, Translate.dataset
     curve: list[dict[str, float]] = []
     with TemporaryDirectory() as scratch:  # compiles the kernels
         train(name, valid, valid, Path(scratch, "run"), options, steps=2)
 
-    def timed_plan(*arguments: Any, **keywords: Any) -> Any:
-        plan = usual_plan(*arguments, **keywords)
+    def timed_dataset(task: Translate, *arguments: Any) -> Any:
+        dataset = usual_dataset(task, *arguments)
         start = time.perf_counter()
 
         def selection_metric(engine: Any) -> tuple[str, float]:
             nonlocal start
             seconds = time.perf_counter() - start
-            bleu = plan.task.evaluate(engine, valid, Reading())["bleu"]
+            bleu = task.evaluate(engine, valid, Reading())["bleu"]
             curve.append({"minutes": round(seconds / 60, 3), "bleu": round(bleu, 2)})
             print(name, curve[-1], flush=True)
             start = time.perf_counter() - seconds
             return "bleu", bleu
 
-        return plan._replace(selection_metric=selection_metric)
+        return dataset._replace(selection_metric=selection_metric)
 
-    with patch.object(Translate, "plan", timed_plan):
+    with patch.object(Translate, "dataset", timed_dataset):
         pipe = train(name, files, valid, out, options, epochs=options.epochs)
     nf.export.to_onnx(pipe, exported := f"{out}-onnx")
     return {

@@ -4,6 +4,7 @@ import argparse
 import json
 import os
 import platform
+import shutil
 import statistics
 import subprocess
 import sys
@@ -74,6 +75,9 @@ def machine(options: argparse.Namespace) -> dict[str, Any]:
 
     found["cpu"] = f"{names[0] if names else platform.processor()} ({get_host_cpu_name()})"
     found |= {name: getattr(options, name) for name in ("threads", "precision", "avx2")}
+    if shutil.which("git"):
+        command = ["git", "describe", "--always", "--dirty"]
+        found["commit"] = subprocess.run(command, capture_output=True, text=True).stdout.strip()
     return found | {"python": platform.python_version()} | {name: version(name) for name in packages}
 
 

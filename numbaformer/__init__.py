@@ -31,7 +31,7 @@ if TYPE_CHECKING:
     )
     from numbaformer.nn import Config
     from numbaformer.ops import custom_op
-    from numbaformer.pipeline import Pipeline, load, train
+    from numbaformer.pipeline import Pipeline, load, quantize, train
     from numbaformer.training import schedules
     from numbaformer.training.optimiser import AdamW
     from numbaformer.training.profile import Profile
@@ -54,7 +54,7 @@ _HOMES = {
     "core.tensor_files": ("load_weights", "save_weights"),
     "nn": ("Config",),
     "ops": ("custom_op",),
-    "pipeline": ("Pipeline", "load", "train"),
+    "pipeline": ("Pipeline", "load", "quantize", "train"),
     "training.optimiser": ("AdamW",),
     "training.profile": ("Profile",),
     "training.trainer": ("Trainer",),
@@ -64,8 +64,8 @@ __all__ = [
     "AdamW", "Classifier", "Config", "Decoder", "Decoding", "DeviceError", "Encoder", "Error", "InputError",
     "KVCache", "LanguageModel", "Loss", "MaskedLanguageModel", "Model", "Module", "Paired", "Parameter",
     "Pipeline", "Profile", "Run", "Seq2Seq", "Tagger", "Tensor", "Tokens", "Trainer", "Training", "custom_op",
-    "export", "functional", "generate", "load", "load_weights", "nn", "ops", "plots", "reference",
-    "save_weights", "schedules", "testing", "train",
+    "export", "functional", "generate", "load", "load_weights", "nn", "ops", "plots", "quantize",
+    "reference", "save_weights", "schedules", "testing", "train",
 ]  # fmt: skip
 
 

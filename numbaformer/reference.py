@@ -13,8 +13,8 @@ from numpy.typing import ArrayLike, NDArray
 
 __all__ = [
     "activate", "adamw", "arithmetic", "attention", "attention_weights", "best_candidates", "cross_entropy",
-    "dropout_mask", "embedding", "feed_forward", "layer_norm", "linear", "log_softmax", "mean_rows",
-    "position_bias", "recurrent", "rms_norm", "rotate", "softmax", "swiglu",
+    "dropout_mask", "embedding", "feed_forward", "int4_rounded", "layer_norm", "linear",
+    "log_softmax", "mean_rows", "position_bias", "recurrent", "rms_norm", "rotate", "softmax", "swiglu",
 ]  # fmt: skip
 
 Array: TypeAlias = NDArray[np.float64]
@@ -377,3 +377,18 @@ def dropout_mask(
     feature = np.arange(features, dtype=np.uint64)
     hashes = _lowbias32(starts[:, None] + feature // 2 * 0x9E3779B9)
     return np.asarray(np.where(feature % 2 == 0, hashes % 2**16, hashes // 2**16) >= threshold)
+
+
+def int4_rounded(weight: ArrayLike) -> Array:
+    """What int4 keeps of `[outputs, inputs]`: a level, times a byte for each 32, times an output's scale."""
+    levels = np.array([-44, -36, -29, -23, -17, -12, -8, -4, 0, 4, 8, 13, 18, 24, 31, 39])
+    rounded = _real(weight)
+    scales = np.maximum(abs(rounded).max(1, keepdims=True) / (44 * 120), 1e-16)
+    for start in range(0, rounded.shape[1], 32):
+        group, tries = rounded[:, start : start + 32], []
+        largest = np.take_along_axis(group, abs(group).argmax(1, keepdims=True), 1)
+        for target in (-48, -46, -44, -42, -40, -37, 41, 39, 37):
+            steps = np.clip(np.rint(largest / scales / target), -127, 127) * scales
+            tries.append(levels[abs(group[..., None] - steps[..., None] * levels).argmin(2)] * steps)
+        group[:] = np.array(tries)[((tries - group) ** 2).sum(2).argmin(0), np.arange(len(group))]
+    return rounded

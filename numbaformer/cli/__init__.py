@@ -15,7 +15,7 @@ from numbaformer.cli.demo import demo
 from numbaformer.cli.examples import epilog
 from numbaformer.cli.predict import embed, predict
 from numbaformer.cli.train import ValidCommand, train
-from numbaformer.cli.use import evaluate, export
+from numbaformer.cli.use import evaluate, export, quantize
 from numbaformer.errors import Error
 
 _app = typer.Typer(
@@ -26,8 +26,8 @@ _app = typer.Typer(
     pretty_exceptions_enable=False,
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110},
 )
-for _command in (demo, train, predict, embed, evaluate, export, check):
-    _kind = ValidCommand if _command in (train, export) else None
+for _command in (demo, train, predict, embed, evaluate, quantize, export, check):
+    _kind = ValidCommand if _command in (train, quantize, export) else None
     _app.command(cls=_kind, epilog=epilog(_command.__name__))(_command)
 _plot = typer.Typer(
     help="Draw a model's attention, its position encoding or its training.",

@@ -13,6 +13,7 @@ EXAMPLES = {
     ],
     "embed": ["embed sentence-transformers/all-MiniLM-L6-v2 sentences.txt --out vectors.npy"],
     "evaluate": ["evaluate translator test.en test.de --beams 5"],
+    "quantize": ["quantize HuggingFaceTB/SmolLM2-135M-Instruct --precision int4 --out chat-int4"],
     "export": ["export translator --out translator-onnx --int8"],
     "check": ["check --precision bfloat16 --examples 100"],
     "plot": ["plot history translator --out history.png"],

@@ -53,6 +53,12 @@ def predict(
             "--split/--no-split", "Translate a line's sentences one by one. [default: as the model learned]"
         ),
     ] = None,
+    stop: Annotated[
+        list[str] | None,
+        option(
+            "TEXT", r"End a continuation before this; \n is a line break. Repeat it for more. [default: none]"
+        ),
+    ] = None,
     stream: Annotated[bool, typer.Option("--stream", help="Print a continuation as it is written.")] = False,
     as_json: Annotated[bool, typer.Option("--json", help="Print a JSON object for each line.")] = False,
     out: Annotated[
@@ -82,7 +88,8 @@ def predict(
         writers.check_writable(out)
     if stream and (as_json or out):
         raise InputError("--stream prints plain text, so it goes with neither --json nor --out")
-    options = given(max_new_tokens=max_new_tokens, chat=chat, split=split, **options)
+    stop = [text.replace(r"\n", "\n") for text in stop] if stop else None
+    options = given(max_new_tokens=max_new_tokens, chat=chat, split=split, stop=stop, **options)
     pipe = pipeline.load(model, **given(device=device, precision=precision, threads=threads))
     task, engine, reading = pipe.task, pipe.engine, Reading(columns, header, encoding)
     for names, rows, texts in read_inputs(file, reading, task.texts_at_once, whole=out is not None):

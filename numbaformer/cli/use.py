@@ -1,4 +1,4 @@
-"""`numbaformer evaluate` and `export`."""
+"""`numbaformer evaluate`, `quantize` and `export`."""
 
 import json
 import os
@@ -24,6 +24,11 @@ from numbaformer.errors import InputError
 from numbaformer.inference.strategy import Strategy
 
 _WIDEST_MATRIX = 30  # labels; --json gives any
+
+NativeModel = Annotated[
+    str, typer.Argument(metavar="MODEL", help="A folder that train wrote, or a Hugging Face model.")
+]
+NewFolder = Annotated[Path, option("DIR", "The folder to write. It must be new or empty.")]
 
 
 @with_options(Strategy, only=("beams", "length_penalty"))
@@ -58,11 +63,27 @@ def evaluate(
             _print_table("true \\ predicted", value)
 
 
+def quantize(
+    model: NativeModel,
+    out: NewFolder,
+    precision: Annotated[str, typer.Option(metavar="int8|int4", help="The weights' type.")] = "int8",
+    valid: Annotated[
+        list[Path] | None, option("FILE...", "Score both models on this. [default: none]")
+    ] = None,
+) -> None:
+    """Write a model with small weights, which loads at once and runs on the cpu."""
+    from numbaformer import pipeline
+
+    before = pipeline.load(model).evaluate(valid) if valid else {}
+    pipe = pipeline.quantize(model, out, precision)
+    print(f"Wrote {out}: {sum(file.stat().st_size for file in out.iterdir()) / 1e6:,.1f} MB in {precision}.")
+    if valid:
+        _compare(valid[0], before, "in float32", pipe.evaluate(valid), f"in {precision}")
+
+
 def export(
-    model: Annotated[
-        str, typer.Argument(metavar="MODEL", help="A folder that train wrote, or a Hugging Face model.")
-    ],
-    out: Annotated[Path, option("DIR", "The folder to write. It must be new or empty.")],
+    model: NativeModel,
+    out: NewFolder,
     opset: Annotated[
         int, typer.Option(metavar="N", help="The ONNX operator set; 23 has fused operators.")
     ] = 18,
@@ -102,11 +123,14 @@ def export(
     else:
         print(f"Exported to {out}. In ONNX Runtime it agrees with the native model.")
     if before is not None:
-        after = pipeline.load(out).evaluate(data, **reading)
-        for name in (name for name, value in before.items() if isinstance(value, float)):
-            print(f"{name} on {Path(data[0]).name}: {before[name]:.3f} natively, {after[name]:.3f} exported")
+        _compare(Path(data[0]), before, "natively", pipeline.load(out).evaluate(data, **reading), "exported")
     elif int8 and pipe.task.name != "embed":
         print("--valid FILE measures what that costs on your own data.")
+
+
+def _compare(data: Path, before: dict[str, Any], first: str, after: dict[str, Any], second: str) -> None:
+    for name in (name for name, value in before.items() if isinstance(value, float)):
+        print(f"{name} on {data.name}: {before[name]:.3f} {first}, {after[name]:.3f} {second}")
 
 
 def _print_table(corner: str, rows: dict[str, dict[str, Any]]) -> None:

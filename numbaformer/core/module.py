@@ -21,6 +21,7 @@ class Parameter(Operand):
 
     changes: ClassVar[int] = 0  # counts writes to all parameters; one outdates any captured graph
     is_matrix = False  # whether a GEMM reads it, so that a model which is only run may store it packed
+    is_table = False  # whether it has a row for each token of the vocabulary
 
     def __init__(self, values: ArrayLike, trainable: bool = True) -> None:
         self.data: Buffer = np.array(values, np.float32, order="C")
@@ -36,6 +37,14 @@ class Parameter(Operand):
         """It takes no memory until it is filled."""
         parameter = cls(())
         parameter.data, parameter.shape, parameter.size = np.zeros(shape, np.float32), shape, math.prod(shape)
+        return parameter
+
+    @classmethod
+    def over(cls, device: str, data: Buffer, grad: Buffer | None = None) -> Self:
+        """A parameter whose values, and gradient, are these float32 buffers."""
+        parameter = cls((), trainable=grad is not None)
+        parameter.shape, parameter.size = data.shape, math.prod(data.shape)
+        parameter.device, parameter.data, parameter.grad = device, data, grad
         return parameter
 
     @classmethod
@@ -66,10 +75,20 @@ class Parameter(Operand):
 
     def load(self, source: Callable[[], NDArray[Any]], backend: Backend | None = None) -> None:
         """Take the values from `source`. For a back end that only runs it, keep only the packed form."""
-        self.assign(source())
-        if backend and self.is_matrix and backend.pack(self):
-            self.data, self.storage = None, backend.precision
-            self._source = None if self.storage == "float32" else source
+        values = source()
+        self.mark_changed()
+        if backend and values.shape == self.shape and self.size and (storage := backend.pack(self, values)):
+            self.data, self.storage = None, storage
+            self._source = None if storage == "float32" else source
+        else:
+            self.assign(values)
+
+    def adopt(self, backend: Backend, panels: NDArray[np.int32], scales: NDArray[np.float32]) -> bool:
+        """Take a quantised form as the values, if it fits."""
+        self.mark_changed()
+        if storage := backend.adopt(self, panels, scales):
+            self.data, self.storage, self._source = None, storage, None
+        return storage is not None
 
     def unpack(self) -> None:
         """Have float32 values again, as training needs them."""

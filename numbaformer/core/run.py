@@ -7,19 +7,22 @@ import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from numbaformer.core.activity import announce
+from numbaformer.core.candidates import Candidates
 from numbaformer.core.layout import Integers, Layout, Sequences, pack, pack_segments
 from numbaformer.core.module import Parameter
 from numbaformer.core.tensor import Gradient, Tensor, Tokens
 from numbaformer.errors import InputError
-from numbaformer.kernels import get_backend, maths
+from numbaformer.kernels import QUANTISED, get_backend, maths
 from numbaformer.kernels.protocol import Buffer, Dropout
 
 HostOp = Callable[[list[Any]], NDArray[np.float32]]
 
 
 def trainable_precision(precision: str) -> str:
-    if precision == "int8":
-        raise InputError("int8 is for inference: train in float32 or bfloat16, and then predict in int8")
+    if precision in QUANTISED:
+        raise InputError(
+            f"{precision} is for inference: train in float32 or bfloat16, and then predict in {precision}"
+        )
     return precision
 
 
@@ -27,6 +30,7 @@ class Run:
     """Inference: ops launch their kernels and keep nothing."""
 
     training = False
+    candidates: Candidates | None = None  # to which the loss of the next token is limited
     _op = ""  # that is being applied
     _all_frozen = True  # so far, nothing that wants a gradient has entered the run
 
@@ -129,10 +133,11 @@ class Training(Run):
         seed: int = 0,
         step: int = 0,
         first_row: int = 0,
+        candidates: Candidates | None = None,
     ) -> None:
         super().__init__(device, trainable_precision(precision))
         self._key = maths.mix(maths.mix(np.array([seed & 0xFFFFFFFF], np.uint32)) + np.uint32(step))
-        self._first_row = first_row
+        self._first_row, self.candidates = first_row, candidates
         self._dropouts = 0
         self._tape: list[tuple[str, Gradient, Callable[[Buffer], None]]] = []
         self._unwound: list[Gradient] = []  # of the ops that have let go of their buffers

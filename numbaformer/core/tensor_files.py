@@ -6,6 +6,7 @@ import os
 import weakref
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -18,7 +19,9 @@ from numbaformer.core.module import Module
 from numbaformer.errors import InputError
 from numbaformer.files import FilePath, whole_file
 
-_TYPES: dict[str, Any] = {"F64": "<f8", "F32": "<f4", "F16": "<f2", "BF16": ml_dtypes.bfloat16, "I64": "<i8"}
+_FLOATS = {"F64": "<f8", "F32": "<f4", "F16": "<f2", "BF16": ml_dtypes.bfloat16}
+_TYPES: dict[str, Any] = {**_FLOATS, "I64": "<i8", "I32": "<i4"}
+LINE_BYTES = 64  # the first tensor starts on a cache line
 
 
 class Pending(NamedTuple):
@@ -58,7 +61,7 @@ class TensorFile(Mapping[str, NDArray[Any]]):
 
     def __getitem__(self, name: str) -> NDArray[Any]:
         kind, shape, (begin, end) = (self._header[name][key] for key in ("dtype", "shape", "data_offsets"))
-        if kind not in _TYPES:
+        if kind not in (*_FLOATS, "I64"):
             raise InputError(f"the tensor {name} is {kind}, not float32, float16 or bfloat16")
         if self._stamp() != self._opened_as:
             raise InputError(
@@ -69,10 +72,20 @@ class TensorFile(Mapping[str, NDArray[Any]]):
         mapped = np.memmap(self._file, np.uint8, "r", self._start + begin, end - begin)
         return np.ndarray(shape, _TYPES[kind], mapped)
 
+    def in_place(self, name: str, kind: str) -> NDArray[Any]:
+        """A tensor to compute with where it lies, in one mapping of the whole file. Writes stay in memory."""
+        if (entry := self._header.get(name, {})).get("dtype") != kind:
+            raise InputError(f"there is no {kind} tensor {name}")
+        return np.ndarray(entry["shape"], _TYPES[kind], self._whole, self._start + entry["data_offsets"][0])
+
     @property
     def size(self) -> int:
         """How many numbers it holds."""
         return sum(math.prod(entry["shape"]) for entry in self._header.values())
+
+    @cached_property
+    def _whole(self) -> NDArray[np.uint8]:
+        return np.memmap(self._file, np.uint8, "c")
 
     def _stamp(self) -> tuple[int, int]:
         status = os.fstat(self._file.fileno())
@@ -103,7 +116,7 @@ def write_tensors(path: Path, tensors: Mapping[str, Pending], metadata: dict[str
         start, size = size, size + math.prod(shape) * np.dtype(_TYPES[kind]).itemsize
         header[name] = {"dtype": kind, "shape": shape, "data_offsets": [start, size]}
     text = json.dumps(header, separators=(",", ":")).encode()
-    text += b" " * (-len(text) % 8)
+    text += b" " * (-(8 + len(text)) % LINE_BYTES)
     with whole_file(path) as file:
         file.write(len(text).to_bytes(8, "little") + text)
         for _, read, kind in tensors.values():

@@ -5,7 +5,8 @@ from numpy.typing import NDArray
 
 from numbaformer.inference.strategy import Strategy
 
-_SORTED = 512  # candidates: this few are sorted, and more are first narrowed down
+_DEPTHS = 7, 11, 200  # how far below the highest logit the sorted ones go, at each try
+_HUGE = float(np.finfo(np.float32).max)
 
 
 def draw_sorted(
@@ -19,29 +20,26 @@ def draw_sorted(
     return choices
 
 
-def draw_unsorted(logits: NDArray[np.float32], strategy: Strategy, uniform: float) -> int:
-    """The token that `draw_sorted` would give, found as quickselect finds a median."""
-    weights = logits - logits.max()
-    np.exp(np.multiply(weights, 1 / max(strategy.temperature, 1e-30), out=weights), out=weights)
+def draw_unsorted(logits: NDArray[np.float32], total: float, strategy: Strategy, uniform: float) -> int:
+    """The token that `draw_sorted` would give, sorting no more of the vocabulary than the draw reaches.
 
-    def reaching(mass: float) -> tuple[int, float]:
-        """The first token, likeliest first, with which the weights add up to `mass`; and their sum."""
-        ids, own, before = None, weights, 0.0
-        while len(own) > _SORTED:
-            highest, lowest = own.max(), own.min()
-            is_likelier = own > max(highest / 256, np.sqrt(highest) * np.sqrt(lowest))
-            places = np.flatnonzero(is_likelier)
-            if len(places) in (0, len(own)):  # they are all equal
-                break
-            if (reached := before + own[places].sum(dtype=np.float64)) < mass and own[~is_likelier].any():
-                places, before = np.flatnonzero(~is_likelier), reached
-            ids, own = places if ids is None else ids[places], own[places]
-        ids = np.arange(len(own)) if ids is None else ids
-        ids = ids[np.argsort(-logits[ids], kind="stable")]
-        sums = before + weights[ids].cumsum(dtype=np.float64)
-        place = min(np.searchsorted(sums, mass), np.searchsorted(sums, sums[-1]))
-        return int(ids[place]), float(sums[place])
+    The highest logit is 0, and `total` is the sum of their exponentials at the temperature.
+    """
+    reach = total * (strategy.top_p if strategy.top_p < 1 else uniform)
+    for depth in _DEPTHS:
+        ids = np.flatnonzero(logits >= -min(depth * strategy.temperature, _HUGE))
+        ranked = np.sort(likely := logits[ids])[::-1]
+        sums = exponentials(ranked, strategy.temperature).cumsum(dtype=np.float64)
+        if sums[-1] >= reach:
+            break
+    place = sums.searchsorted(min(reach, sums[-1]))
+    if strategy.top_p < 1:
+        place = sums.searchsorted(uniform * sums[place])
+    return int(ids[likely == ranked[place]][np.count_nonzero(ranked[:place] == ranked[place])])
 
-    total = float(weights.sum())
-    kept = total if strategy.top_p == 1 else reaching(strategy.top_p * total)[1]
-    return reaching(uniform * kept)[0]
+
+def exponentials(logits: NDArray[np.float32], temperature: float = 1.0) -> NDArray[np.float32]:
+    if temperature == 1:
+        return np.exp(logits)
+    scaled = logits * np.float32(min(max(1 / temperature, 1e-30), 1e30))
+    return np.exp(scaled, out=scaled)

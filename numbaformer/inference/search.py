@@ -5,15 +5,15 @@ that has finished leaves the batch.
 """
 
 import math
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple, Protocol, TypeAlias
 
 import numpy as np
 from numpy.typing import NDArray
 
 from numbaformer.errors import InputError
-from numbaformer.inference.sampling import draw_sorted, draw_unsorted
+from numbaformer.inference.sampling import draw_sorted, draw_unsorted, exponentials
 from numbaformer.inference.strategy import GREEDY, Strategy
 
 Tokens: TypeAlias = Sequence[int] | NDArray[np.integer[Any]]
@@ -21,6 +21,7 @@ Integers: TypeAlias = NDArray[np.int64]
 Totals: TypeAlias = NDArray[np.float64]  # of log-probabilities
 
 End: TypeAlias = int | Sequence[int] | None  # the token, or any of the tokens, that ends a text
+Stop: TypeAlias = Callable[[int, list[int]], bool]  # whether a sequence ends with these new tokens
 
 _NOT_NUMBERS = "the model's scores are not numbers: its weights are damaged or have diverged"
 
@@ -85,7 +86,8 @@ class Hypothesis(NamedTuple):
 
     tokens: list[int]  # without the end token
     log_prob: float  # of the tokens, and of the end token if there was one
-    ended: bool  # False if the limit cut it short
+    ended: bool  # by an end token
+    stopped: bool = False  # by `stop`. If neither, the limit cut it short
 
 
 def generate(
@@ -97,6 +99,7 @@ def generate(
     end: End,
     strategy: Strategy = GREEDY,
     keys: Sequence[int] | None = None,
+    stop: Stop | None = None,
 ) -> list[Hypothesis]:
     """Continue each prefix until the token `end`, or for at most its limit of tokens, `end` included.
 
@@ -108,7 +111,7 @@ def generate(
             raise InputError(f"there are {count} prefixes but {len(values)} {name}")
     if count == 0:
         return []
-    search = _begin(engine, prefixes, sources, limits, end, strategy)
+    search = replace(_begin(engine, prefixes, sources, limits, end, strategy), stop=stop)
     if strategy.beams > 1:
         return search.with_beams()
     return search.token_by_token(range(count) if keys is None else keys)
@@ -121,7 +124,7 @@ def stream(
     if strategy.beams > 1:
         raise InputError("beam search cannot stream: it knows its first token only at the end")
     search = _begin(engine, [prefix], None, limit, end, strategy)
-    return (int(tokens[0]) for _, tokens, _ in search.steps([key]) if tokens[0] not in search.ends)
+    return (int(tokens[0]) for _, tokens, _ in search.steps([key], [[]]) if tokens[0] not in search.ends)
 
 
 def _begin(
@@ -231,6 +234,12 @@ class _Search:
     limits: Integers
     ends: Integers
     strategy: Strategy
+    stop: Stop | None = None
+
+    def stopped(self, owners: Integers, written: Iterable[list[int]]) -> NDArray[np.bool_]:
+        if self.stop is None:
+            return np.zeros(len(owners), bool)
+        return np.array(list(map(self.stop, owners.tolist(), written)), bool)
 
     def is_end(self, tokens: Integers) -> NDArray[np.bool_]:
         return np.asarray((tokens[..., None] == self.ends).any(-1))
@@ -251,13 +260,13 @@ class _Search:
     def token_by_token(self, keys: Sequence[int]) -> list[Hypothesis]:
         written: list[list[int]] = [[] for _ in keys]
         totals = np.zeros(len(keys))
-        for owners, tokens, log_probs in self.steps(keys):
+        for owners, _, log_probs in self.steps(keys, written):
             totals[owners] += log_probs
-            for owner, token in zip(owners.tolist(), tokens.tolist(), strict=True):
-                written[owner].append(token)
-        return [self.hypothesis(tokens, total) for tokens, total in zip(written, totals, strict=True)]
+        return [self.hypothesis(owner, written[owner], total) for owner, total in enumerate(totals)]
 
-    def steps(self, keys: Sequence[int]) -> Iterator[tuple[Integers, Integers, Totals]]:
+    def steps(
+        self, keys: Sequence[int], written: list[list[int]]
+    ) -> Iterator[tuple[Integers, Integers, Totals]]:
         """Greedy search or sampling. Each step gives the unfinished sequences, their tokens and log-probs."""
         strategy, count = self.strategy, len(self.limits)
         sampling = strategy.temperature > 0
@@ -275,8 +284,11 @@ class _Search:
                     else (slice(None), 0)
                 )
                 tokens, log_probs = ids[chosen], ranked[chosen]
+            for owner, token in zip(owners.tolist(), tokens.tolist(), strict=True):
+                written[owner].append(token)
             yield owners, tokens, log_probs
-            (alive,) = (~self.is_end(tokens) & (length < self.limits[owners])).nonzero()
+            ended = self.is_end(tokens) | self.stopped(owners, (written[owner] for owner in owners))
+            (alive,) = (~ended & (length < self.limits[owners])).nonzero()
             if len(alive) == 0:
                 break
             self.rows.advance(alive, tokens[alive])
@@ -286,13 +298,18 @@ class _Search:
         """A token of the whole vocabulary for each row, and its log-probability."""
         tokens, log_probs = np.zeros(len(uniform), np.int64), np.zeros(len(uniform))
         for row, logits in enumerate(self.rows.logits()):
-            if math.isnan(highest := logits.max()):
+            if not math.isfinite(highest := logits.max()):
                 raise InputError(_NOT_NUMBERS)
             logits -= highest
-            log_total = math.log(np.exp(logits).sum())
-            if length <= self.strategy.min_new_tokens:
-                logits[self.ends[self.ends < len(logits)]] = -np.inf
-            tokens[row] = draw_unsorted(logits, self.strategy, uniform[row])
+            total = float(exponentials(logits).sum())
+            log_total, is_early = math.log(total), length <= self.strategy.min_new_tokens
+            if is_early and len(banned := self.ends[self.ends < len(logits)]) < len(logits):
+                logits[banned] = -np.inf
+                if highest := logits.max():
+                    logits, log_total = logits - highest, log_total - highest
+            if is_early or self.strategy.temperature != 1:
+                total = float(exponentials(logits, self.strategy.temperature).sum())
+            tokens[row] = draw_unsorted(logits, total, self.strategy, uniform[row])
             log_probs[row] = logits[tokens[row]] - log_total
         return tokens, log_probs
 
@@ -313,11 +330,13 @@ class _Search:
             written = np.column_stack([written[parents], tokens])
 
             finished = self.is_end(tokens) | (length >= self.limits[owners])
+            finished |= self.stopped(owners, (row.tolist() for row in written))
             for row in np.flatnonzero(finished):
                 owner, score = owners[row], totals[row] / length**penalty
                 widths[owner] -= 1
                 if score > best[owner]:
-                    best[owner], winners[owner] = score, self.hypothesis(written[row].tolist(), totals[row])
+                    best[owner] = score
+                    winners[owner] = self.hypothesis(owner, written[row].tolist(), totals[row])
 
             # A log-probability can only fall, so a row's best score is at the length that the penalty
             # favours.
@@ -346,6 +365,8 @@ class _Search:
         parents = (starts[:, None] + order // beams)[kept]
         return parents, tokens[parents, order[kept] % beams], best[kept]
 
-    def hypothesis(self, tokens: list[int], total: float) -> Hypothesis:
-        ended = tokens[-1] in self.ends
-        return Hypothesis(tokens[:-1] if ended else tokens, float(total), ended)
+    def hypothesis(self, owner: int, tokens: list[int], total: float) -> Hypothesis:
+        """The token that brings a `stop` is kept, since text may come before that within it."""
+        if tokens[-1] in self.ends:
+            return Hypothesis(tokens[:-1], float(total), True)
+        return Hypothesis(tokens, float(total), False, self.stop is not None and self.stop(owner, tokens))

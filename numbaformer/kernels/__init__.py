@@ -6,7 +6,8 @@ from importlib import import_module
 from numbaformer.errors import InputError
 from numbaformer.kernels.protocol import Backend
 
-PRECISIONS = {"cpu": ("float32", "bfloat16", "int8"), "cuda": ("float32", "tf32", "bfloat16")}
+QUANTISED = "int8", "int4"
+PRECISIONS = {"cpu": ("float32", "bfloat16", *QUANTISED), "cuda": ("float32", "tf32", "bfloat16")}
 
 
 def get_backend(device: str = "cpu", precision: str = "float32") -> Backend:

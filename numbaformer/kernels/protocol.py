@@ -23,6 +23,11 @@ INT8_GROUP = 32  # in int8, `linear` gives this many neighbours in a row of x on
 INT8_WIDE_GROUP = 128  # the same for an encoder, whose outliers are milder, where that is quicker
 INT8_LEVELS = 127  # on each side of 0
 INT8_LENGTH = 179  # in levels, of a group's even pairs as one vector, and of its odd pairs
+# In int4 a weight is one of these, times a signed byte for its group, times a float32 for its output. They
+# lie closer together near 0, as weights do, and sixteen of the largest stay within INT8_LENGTH.
+INT4_LEVELS = -44, -36, -29, -23, -17, -12, -8, -4, 0, 4, 8, 13, 18, 24, 31, 39
+INT4_TARGETS = -48, -46, -44, -42, -40, -37, 41, 39, 37  # where a group's largest weight is tried
+INT4_RANGE = 44 * 120  # an output's largest weight over its scale, which leaves the byte room to vary
 
 
 class Weight(Protocol):
@@ -30,6 +35,8 @@ class Weight(Protocol):
 
     data: Buffer  # float32; None if the back end has packed it, and it is only run
     storage: str  # the type of that packed form
+    is_matrix: bool  # whether a GEMM reads it
+    is_table: bool  # whether it has a row for each token of the vocabulary
     grad: Buffer | None  # float32, or None when no gradient is wanted
     version: int  # changes whenever the values do
     packed: dict[str, tuple[int, Any]]  # by type, the back end's packed forms, and the version of each
@@ -272,11 +279,14 @@ class Backend(Protocol):
     def reshape(self, buffer: Buffer, shape: tuple[int, int]) -> Buffer:
         """The same activations, cut into rows of another width."""
 
-    def pack(self, weight: Weight) -> bool:
-        """Pack a matrix for `linear` in this precision. True if the kernels then do without its `data`."""
+    def pack(self, weight: Weight, values: NDArray[Any]) -> str | None:
+        """If this precision's kernels can do without the weight's `data`, pack it and give its `storage`."""
+
+    def adopt(self, weight: Weight, panels: NDArray[np.int32], scales: NDArray[np.float32]) -> str | None:
+        """The same, from the quantised form that a file holds. None if that does not fit the weight."""
 
     def unpack(self, weight: Weight) -> NDArray[np.float32]:
-        """The values of a matrix that was packed in float32."""
+        """The values that a weight's `storage` holds."""
 
     def set_threads(self, count: int) -> None:
         """Use this many of the processor's threads, where that applies."""

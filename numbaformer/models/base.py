@@ -60,10 +60,13 @@ class Predictor(Model):
 
     def cross_entropy(self, hidden: Tensor, targets: Tokens, **options: Any) -> Loss:
         """A plain last layer is fused with the loss, so that all the logits never exist at once."""
-        last = self._last_layer()
-        if type(last) is nn.Linear and type(self).logits is Predictor.logits:
-            return ops.cross_entropy(self._features(hidden), last.weight, last.bias, targets, **options)
-        return ops.cross_entropy(self.logits(hidden), None, None, targets, **options)
+        last, candidates = self._last_layer(), hidden.run.candidates
+        if type(last) is not nn.Linear or type(self).logits is not Predictor.logits:
+            return ops.cross_entropy(self.logits(hidden), None, None, targets, **options)
+        features = self._features(hidden)
+        if candidates is None or last.bias is not None:
+            return ops.cross_entropy(features, last.weight, last.bias, targets, **options)
+        return ops.sampled_cross_entropy(features, last.weight, targets, candidates, **options)
 
     def _features(self, hidden: Tensor) -> Tensor:
         return hidden
@@ -85,10 +88,10 @@ class CausalLanguageModel(Predictor):
 
 
 def output_projection(config: nn.Config, embedding: nn.TokenEmbedding, rng: Generator) -> Parameter:
-    if not config.tie_embeddings:
-        return nn.Linear(config.width, config.vocab_size, rng).weight
-    embedding.table.is_matrix = True
-    return embedding.table
+    is_tied = config.tie_embeddings
+    weight = embedding.table if is_tied else nn.Linear(config.width, config.vocab_size, rng).weight
+    weight.is_matrix = weight.is_table = True
+    return weight
 
 
 def shift(run: Run, sequences: Sequences, name: str) -> tuple[Tokens, Tokens]:

@@ -29,6 +29,7 @@ class TokenEmbedding(Module):
         self.table = Parameter.drawn(
             shape, rng, lambda: rng.standard_normal(shape, np.float32) / (2 * width**0.5)
         )
+        self.table.is_table = True
         self.positions = positions
         self.segments = Parameter.zeros(segments, width) if segments else None
         self.scale, self.norm, self.dropout = scale, norm, dropout

@@ -14,6 +14,7 @@ from numbaformer.ops.pool import pool
 from numbaformer.ops.recur import RecurrentWeights, recur
 from numbaformer.ops.reduce import l2_normalise, mean, sum_features, total
 from numbaformer.ops.rotate import rotate
+from numbaformer.ops.sampled_cross_entropy import sampled_cross_entropy
 from numbaformer.ops.select import scatter, select
 from numbaformer.ops.softmax import softmax
 from numbaformer.ops.swiglu import swiglu
@@ -21,6 +22,6 @@ from numbaformer.ops.swiglu import swiglu
 __all__ = [
     "PositionBias", "RecurrentWeights", "activate", "add", "concatenate", "cross_attention", "cross_entropy",
     "custom_op", "dropout", "embed", "embed_segments", "feed_forward", "l2_normalise", "layer_norm", "linear",
-    "mean", "pool", "recur", "rms_norm", "rotate", "scatter", "select", "self_attention", "softmax",
-    "sum_features", "swiglu", "total",
+    "mean", "pool", "recur", "rms_norm", "rotate", "sampled_cross_entropy", "scatter", "select",
+    "self_attention", "softmax", "sum_features", "swiglu", "total",
 ]  # fmt: skip

@@ -35,13 +35,8 @@ def cross_entropy(
     if weight is None and bias is not None:
         raise InputError("cross_entropy takes a bias only with a weight")
     classes = x.width if weight is None else check_projection(x, x.width, weight, bias)
-    if targets.run.backend is not x.run.backend or len(targets.ids) != x.layout.tokens:
-        raise InputError(f"{x.layout.tokens} rows need as many targets of their run, not {len(targets.ids)}")
-    targets.check_below(classes, "target", "the model's outputs")
-    if not 0 <= label_smoothing < 1:
-        raise InputError(f"label_smoothing must be at least 0 and below 1, not {label_smoothing}")
-    scale = 1 / max(1, x.layout.tokens if total is None else total)
-    groups = [_Group(None, targets.indices.values, scale)]
+    scale = check_targets(x, targets, classes, label_smoothing, total)
+    groups = [Group(None, targets.indices.values, scale)]
     if class_weights is not None:
         if len(class_weights) != classes or not all(0 <= each < np.inf for each in class_weights):
             raise InputError(f"class_weights must be {classes} numbers of at least 0, not {class_weights}")
@@ -49,13 +44,23 @@ def cross_entropy(
         for each in np.unique(row_weights):
             rows = np.flatnonzero(row_weights == each)
             groups.append(
-                _Group(rows, x.run.backend.stage(targets.ids[rows].astype(np.int32)), scale * float(each))
+                Group(rows, x.run.backend.stage(targets.ids[rows].astype(np.int32)), scale * float(each))
             )
     x.run.watch(weight, bias)
-    return Loss({_CrossEntropy(x, weight, bias, label_smoothing, groups): 1.0})
+    return Loss({CrossEntropy(x, weight, bias, label_smoothing, groups): 1.0})
 
 
-class _Group(NamedTuple):
+def check_targets(x: Tensor, targets: Tokens, classes: int, smoothing: float, total: int | None) -> float:
+    """Returns what each row's loss is multiplied by."""
+    if targets.run.backend is not x.run.backend or len(targets.ids) != x.layout.tokens:
+        raise InputError(f"{x.layout.tokens} rows need as many targets of their run, not {len(targets.ids)}")
+    targets.check_below(classes, "target", "the model's outputs")
+    if not 0 <= smoothing < 1:
+        raise InputError(f"label_smoothing must be at least 0 and below 1, not {smoothing}")
+    return 1 / max(1, x.layout.tokens if total is None else total)
+
+
+class Group(NamedTuple):
     """Rows whose losses count equally, so that one launch serves them. None stands for all the rows."""
 
     rows: Integers | None
@@ -63,7 +68,7 @@ class _Group(NamedTuple):
     scale: float
 
 
-class _CrossEntropy(Term):
+class CrossEntropy(Term):
     """In training the work waits for the backward pass, which needs the logits too."""
 
     def __init__(
@@ -72,7 +77,7 @@ class _CrossEntropy(Term):
         weight: Parameter | None,
         bias: Parameter | None,
         smoothing: float,
-        groups: list[_Group],
+        groups: list[Group],
     ) -> None:
         super().__init__(x.run, [])
         self._x, self._gradient = x.data, x.gradient

@@ -3,6 +3,7 @@
 from numbaformer.pipeline.inspection import Inspection
 from numbaformer.pipeline.loading import load
 from numbaformer.pipeline.pipeline import Pipeline
+from numbaformer.pipeline.quantising import quantize
 from numbaformer.pipeline.training import train
 
-__all__ = ["Inspection", "Pipeline", "load", "train"]
+__all__ = ["Inspection", "Pipeline", "load", "quantize", "train"]

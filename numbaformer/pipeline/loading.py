@@ -5,12 +5,13 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+from numbaformer.core.quantised import WEIGHTS_PER_WORD, load_quantised
 from numbaformer.core.roles import Decodes, Encodes
 from numbaformer.core.tensor_files import TensorFile
 from numbaformer.errors import InputError
 from numbaformer.files import FORMAT_VERSION, FilePath, read_json
 from numbaformer.inference.engine import NativeEngine
-from numbaformer.kernels import get_backend
+from numbaformer.kernels import QUANTISED, get_backend
 from numbaformer.kernels.protocol import Backend
 from numbaformer.models import Model
 from numbaformer.models.sizes import check_stored_size, check_weights
@@ -30,11 +31,12 @@ def load(
     *,
     model: Builder | None = None,
     device: str = "cpu",
-    precision: str = "float32",
+    precision: str | None = None,
     threads: int | None = None,
 ) -> Pipeline:
-    """Open a folder that `train` or `save` wrote, a Hugging Face name or folder, or an export.
+    """Open a folder that `train`, `save` or `quantize` wrote, a Hugging Face name or folder, or an export.
 
+    The precision is by default float32, or on the cpu a quantised folder's own.
     An export runs on ONNX Runtime. `model` is the function that `train` was given, if any.
     """
     folder = Path(path)
@@ -46,11 +48,13 @@ def load(
         from numbaformer.export.runner import open_engine
 
         task = _task(folder)
-        if (device, precision) != ("cpu", "float32"):
+        if (device, precision := precision or "float32") != ("cpu", "float32"):
             raise InputError(f"an export runs on the cpu in float32, not on {device} in {precision}")
         engine = open_engine(folder, threads=Settings(threads=threads).threads)
         _check_together(folder, task, engine.vocab_size)
         return Pipeline(task, engine)
+    if precision is None:
+        precision = (device == "cpu" and stored_precision(path)) or "float32"
     base, blueprint = load_base_model(path, model, open_device(device, precision, threads))
     if model and not blueprint.builder:
         raise InputError(f"{path} holds one of numbaformer's own models, so it takes no model=")
@@ -63,8 +67,7 @@ def load_base_model(
     path: FilePath, builder: Builder | None = None, backend: Backend | None = None
 ) -> tuple[BaseModel, Blueprint]:
     """A native model, filled a tensor at a time. For a `backend`, its matrices are kept only packed."""
-    name, from_hub = os.fspath(path), isinstance(path, str) and is_hub_name(path)
-    folder = download(name, contents=False) if from_hub else Path(path)
+    name, from_hub, folder = os.fspath(path), isinstance(path, str) and is_hub_name(path), _folder_of(path)
     if "format_version" in _describe(folder):
         folder = download(name, contents=True) if from_hub else folder
         task, blueprint, spare = _task(folder), read_blueprint(folder, builder), None
@@ -81,6 +84,20 @@ def load_base_model(
             raise InputError(f"cannot load {name}: {error}") from None
     _check_together(folder, task, blueprint.config.vocab_size)
     return BaseModel(name, task, model, blueprint.origin, spare), blueprint
+
+
+def stored_precision(path: FilePath) -> str | None:
+    """That of a folder which `quantize` wrote."""
+    description = _describe(folder := _folder_of(path))
+    precision: str | None = description.get("precision") if "format_version" in description else None
+    if precision not in (None, *QUANTISED):
+        raise InputError(f"{folder / CONFIG} has a precision of {precision!r:.40}, not int8 or int4")
+    return precision
+
+
+def _folder_of(path: FilePath) -> Path:
+    """Of a model on the Hub, it may hold only the settings so far."""
+    return download(path, contents=False) if isinstance(path, str) and is_hub_name(path) else Path(path)
 
 
 def read_blueprint(folder: Path, builder: Builder | None) -> Blueprint:
@@ -100,6 +117,7 @@ def _stored_model(
             )
         raise InputError(f"{name} has no {WEIGHTS}. Training first writes it after its first validation")
     weights, config, kind = TensorFile(folder / WEIGHTS), blueprint.config, task.model_class
+    precision = stored_precision(folder)
     try:
         if blueprint.builder is None:
             if (stored := _describe(folder).get("model_class")) != kind.__name__:
@@ -108,8 +126,11 @@ def _stored_model(
                 kind, Decodes
             )
             check_weights(config, layers)
-            check_stored_size(config, layers, weights.size)
+            check_stored_size(config, layers, weights.size * (WEIGHTS_PER_WORD if precision else 1))
         model = blueprint.build(task)
+        if precision:
+            load_quantised(model, weights, get_backend("cpu", precision))
+            return model
         model.check_weights(weights)
     except InputError as error:
         raise InputError(f"cannot load {weights.name} by its {CONFIG}: {error}") from None

@@ -5,7 +5,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from numbaformer.core.roles import Decodes, Encodes
+from numbaformer.core.roles import Decodes, Encodes, Translates
 from numbaformer.data.loader import Loader
 from numbaformer.data.sources import Data, Reading
 from numbaformer.errors import InputError
@@ -85,12 +85,17 @@ def _job(
     preset = kind.preset(settings.preset)
     if settings.balance and not kind.can_balance:
         raise InputError(f"balance weights the classes of classify, and does not apply to {kind.name}")
+    if settings.sampled_softmax and not issubclass(kind.model_class, Decodes):
+        raise InputError(f"sampled_softmax is for translate and lm, and does not apply to {kind.name}")
+    if settings.decoder_layers and not issubclass(kind.model_class, Translates):
+        raise InputError(f"decoder_layers is for translate; give {kind.name} its depth as layers")
     if base:
         max_length = _check_base(kind, settings, base)
     elif settings.freeze:
         raise InputError("freeze keeps layers of a trained model as they are, so it needs --from")
     else:
         shape = {name: getattr(preset, name) for name in (*_SHAPE, "layers")}
+        shape["decoder_layers"] = None if settings.layers else preset.decoder_layers
         settings = settings.with_defaults(preset="tiny", tokenizer="bpe", **shape)
         max_length = _config(kind, settings, 1, None).max_length
     loader = Loader(
@@ -105,7 +110,7 @@ def _check_base(kind: type[Task], settings: Settings, base: BaseModel) -> int:
     own, limit = type(base.model), base.model.config.max_length
     if any(issubclass(own, role) != issubclass(kind.model_class, role) for role in (Encodes, Decodes)):
         raise InputError(f"{base.name} is a {own.__name__}, but {kind.name} needs {kind.needs}")
-    for name in ("preset", "layers", "tokenizer", "vocab_size", *_SHAPE[:-1]):
+    for name in ("preset", "layers", "decoder_layers", "tokenizer", "vocab_size", *_SHAPE[:-1]):
         if getattr(settings, name) is not None:
             raise InputError(f"{name} cannot be set with --from: {base.name} has its own")
     if (max_length := settings.max_length or limit) > limit:
@@ -116,7 +121,10 @@ def _check_base(kind: type[Task], settings: Settings, base: BaseModel) -> int:
 def _config(kind: type[Task], settings: Settings, vocab_size: int, base: BaseModel | None) -> Config:
     if base is None:
         shape: dict[str, Any] = {name: getattr(settings, name) for name in _SHAPE}
-        shape |= {"encoder_layers": settings.layers, "decoder_layers": settings.layers}
+        shape |= {
+            "encoder_layers": settings.layers,
+            "decoder_layers": settings.decoder_layers or settings.layers,
+        }
         shape |= {**kind.preset(settings.preset).config, **kind.config}
         return Config(vocab_size=vocab_size, dropout=settings.dropout or 0.0, **shape)
     config = base.model.config

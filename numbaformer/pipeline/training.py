@@ -120,7 +120,7 @@ def _settle(
         data, valid = files if data is None else data, valid_files if valid is None else valid
     if data is None:
         raise InputError("there is nothing to train on: give the data's files")
-    before = Settings().updated(saved)
+    before = Settings().updated({"sampled_softmax": 0, **saved} if resumed else {})
     settings = before.updated(configured).updated(options)
     for name, value in asdict(before).items() if resumed else ():
         if name not in _FREE_ON_RESUME and getattr(settings, name) != value:

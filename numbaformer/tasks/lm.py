@@ -28,6 +28,7 @@ from numbaformer.tasks.truncation import most_characters
 from numbaformer.text.chat import chat_prompt
 from numbaformer.text.packing import Packer
 from numbaformer.text.pieces import shown
+from numbaformer.text.stops import Stops
 from numbaformer.text.tokenizer import Tokenizer
 from numbaformer.training.examples import Examples
 from numbaformer.training.recipe import Preset
@@ -165,6 +166,7 @@ class Continue(Task):
     ) -> list[Prediction]:
         """Each prompt's continuation."""
         prompts, limits, strategy = self._prepare(texts, lines, options)
+        stops = Stops(options.get("stop"))
         predictions: list[Prediction] = [{} for _ in texts]
         # Few answers reach their limit, and the KV cache grows for those that do.
         held = [
@@ -172,6 +174,10 @@ class Continue(Task):
             for ids, n in zip(prompts, limits, strict=True)
         ]
         cut = []
+
+        def stop(rows: list[int], row: int, written: list[int]) -> bool:
+            return stops.are_reached(self.tokenizer, prompts[rows[row]], written)
+
         for group in batch_by_length(held, tokens=_TOKENS_AT_ONCE, rows=_ROWS_AT_ONCE // strategy.beams):
             rows = group.tolist()
             found = generate(
@@ -181,14 +187,15 @@ class Continue(Task):
                 end=self.ends,
                 strategy=strategy,
                 keys=[lines[i] - 1 for i in rows],
+                stop=partial(stop, rows) if stops.texts else None,
             )
-            for i, (tokens, log_prob, ended) in zip(rows, found, strict=True):
-                text = "".join(self.tokenizer.spell(tokens, prompts[i]))
+            for i, (tokens, log_prob, ended, stopped) in zip(rows, found, strict=True):
+                text = "".join(stops.cut(self.tokenizer.spell(tokens, prompts[i])))
                 predictions[i] = {
                     "prediction": text,
                     "confidence": math.exp(log_prob / (len(tokens) + ended)),
                 }
-                cut += [] if ended else [lines[i]]
+                cut += [] if ended or stopped else [lines[i]]
         _report_cut(sorted(cut), options)
         return predictions
 
@@ -202,7 +209,7 @@ class Continue(Task):
                 yield token
             _report_cut([line] * (count == limit), options)
 
-        return self.tokenizer.spell(counted(), prompt)
+        return Stops(options.get("stop")).cut(self.tokenizer.spell(counted(), prompt))
 
     def evaluate(self, engine: Engine, data: Data, reading: Reading, **options: Any) -> dict[str, Any]:
         """Every token but the first is predicted once, from those before it in its window."""
@@ -222,8 +229,10 @@ class Continue(Task):
         self, texts: Sequence[str], lines: Sequence[int], options: Mapping[str, Any]
     ) -> tuple[list[list[int]], list[int], Strategy]:
         """The prompts' ids, and how far and how each is continued."""
-        self.check_options(options, "max_new_tokens", "chat", *(each.name for each in fields(Strategy)))
-        options = self._with_defaults(options)
+        self.check_options(
+            options, "max_new_tokens", "chat", "stop", *(each.name for each in fields(Strategy))
+        )
+        options = self._with_defaults({name: value for name, value in options.items() if name != "stop"})
         limit, total, chat = (options.pop(name, None) for name in ("max_new_tokens", "max_length", "chat"))
         strategy, most = Strategy(**options), most_characters(self)
         limit = strategy.checked_limit(limit)

@@ -38,7 +38,9 @@ _SAMPLED_SOURCES = 500  # which show whether the training pairs are single sente
 _SHORT = 32  # tokens. Of longer sources fewer are translated together, which bounds the KV cache
 # Pre-norm learns faster in a run of a few thousand steps. `base` stays as the paper has it.
 _PRESETS = {
-    "tiny": Preset(128, 4, 256, 4, 1024, 10_000, 1024, 3e-3, 400, "pre", "relu", "sinusoidal"),
+    "tiny": Preset(128, 4, 256, 4, 1024, 10_000, 1024, 3e-3, 400, "pre", "relu", "sinusoidal")._replace(
+        decoder_layers=2, sampled_softmax=1024
+    ),
     "small": Preset(256, 4, 1024, 4, 1024, 16_000, 2048, 1e-3, 800, "pre", "relu", "sinusoidal"),
     "base": Preset(512, 8, 2048, 6, 1024, 32_000, 4096, 5e-4, 4000, "post", "relu", "sinusoidal"),
 }
@@ -150,7 +152,7 @@ class Translate(Task):
             found = generate(
                 engine, prefixes, batch_sources, limits=limits, end=end, strategy=strategy, keys=keys
             )
-            for i, (tokens, log_prob, ended) in zip(rows, found, strict=True):
+            for i, (tokens, log_prob, ended, _) in zip(rows, found, strict=True):
                 translations[i] = tokenizer.decode(tokens), log_prob, len(tokens) + ended
                 if not ended:
                     cut.add(lines[i])

@@ -2,15 +2,25 @@
 
 import math
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 from hypothesis import strategies as st
 
 from numbaformer import reference
-from numbaformer.kernels.protocol import ACTIVATIONS, INT8_GROUP, INT8_LENGTH, INT8_LEVELS, Buffer, Epilogue
+from numbaformer.kernels import QUANTISED
+from numbaformer.kernels.protocol import (
+    ACTIVATIONS,
+    INT4_LEVELS,
+    INT8_GROUP,
+    INT8_LENGTH,
+    INT8_LEVELS,
+    Buffer,
+    Epilogue,
+)
 from numbaformer.testing import strategies
-from numbaformer.testing.trial import FLOAT32_BOUND, Array, Property, Trial
+from numbaformer.testing.trial import FLOAT32_BOUND, Array, HeldWeight, Property, Trial
 
 _STEEPEST = 1.13  # no activation's slope is greater
 
@@ -71,10 +81,11 @@ def linear(
         kernel(trial.output(rows, outputs), Epilogue())
         trial.rewrite(weight)
         trial.rewrite(offset)
-    z = reference.linear(x, weight.values, offset.values * bias)[0]
-    terms = reference.linear(abs(x), abs(weight.values), abs(offset.values) * bias)[0]
-    if trial.backend.precision == "int8":
-        terms = terms + _int8_error(x, weight.values, trial.backend.widest_group) / FLOAT32_BOUND
+    values = _rounded_to_int4(trial, weight) if trial.backend.precision == "int4" else weight.values
+    z = reference.linear(x, values, offset.values * bias)[0]
+    terms = reference.linear(abs(x), abs(values), abs(offset.values) * bias)[0]
+    if trial.backend.precision in QUANTISED:
+        terms = terms + _quantisation_error(trial, x, values) / FLOAT32_BOUND
     _check_epilogue(trial, kernel, z, terms, **epilogue)
 
 
@@ -95,20 +106,29 @@ def _strand_lengths(values: Array) -> Array:
     return np.asarray(np.sqrt((_by_strand(values) ** 2).sum((2, 4)).max(2)))
 
 
-def _int8_error(x: Array, weight: Array, widest_group: int) -> Array:
+def _rounded_to_int4(trial: Trial, weight: HeldWeight) -> Array:
+    """The back end's own rounding. It may break ties otherwise than the reference, but must lose no more."""
+    stored = replace(weight, packed={})
+    stored.storage = str(trial.backend.pack(stored, weight.values))
+    found, expected = trial.backend.unpack(stored), reference.int4_rounded(weight.values)
+    lost, least = (((each - weight.values) ** 2).sum(1) for each in (found, expected))
+    trial.compare("the squared error of int4", lost, least, terms=(weight.values**2).sum(1))
+    return found.astype(np.float64)
+
+
+def _quantisation_error(trial: Trial, x: Array, weight: Array) -> Array:
     """An operand moves by half a step at most. A step is the least that keeps every strand within its length,
     and within the levels each weight of a row, or in a group of x the sizes of each pair together. In a
     wider group of x, it is the least that keeps each value within the levels.
     """
-    pairs = abs(_by_strand(x)).sum(4).max((2, 3))
+    pairs, widest_group = abs(_by_strand(x)).sum(4).max((2, 3)), trial.backend.widest_group
     x_steps = np.maximum(pairs / INT8_LEVELS, _strand_lengths(x) / INT8_LENGTH)
     x_error = np.repeat(x_steps, INT8_GROUP, axis=1)[:, : x.shape[1]] / 2
     for start in range(0, x.shape[1], widest_group):
         part = np.s_[:, start : start + widest_group]
         x_error[part] = np.maximum(x_error[part], abs(x[part]).max(1, keepdims=True) / INT8_LEVELS / 2)
-    weight_error = (
-        np.maximum(abs(weight).max(1) / INT8_LEVELS, _strand_lengths(weight).max(1) / INT8_LENGTH) / 2
-    )
+    steps = np.maximum(abs(weight).max(1) / INT8_LEVELS, _strand_lengths(weight).max(1) / INT8_LENGTH)
+    weight_error = steps / 2 * (trial.backend.precision == "int8")  # in int4 they come rounded
     return np.asarray(x_error @ abs(weight).T + np.outer((abs(x) + x_error).sum(1), weight_error))
 
 
@@ -129,6 +149,11 @@ def linear_on_a_grid(trial: Trial, shape: tuple[int, int, int], extreme: bool = 
         each[1::2] *= -1
     x *= np.repeat(2.0 ** trial.random.integers(-8, 8, (rows, inputs)), INT8_GROUP, axis=1)[:, :inputs]
     weight, out = trial.weight(outputs, inputs), trial.output(rows, outputs)
+    if trial.backend.precision == "int4":  # its own grid: levels, times a factor for each group
+        values = trial.random.choice(INT4_LEVELS[: 1 if extreme else None], values.shape).astype(float)
+        factors = trial.random.integers(-120, 121, values.shape).repeat(INT8_GROUP, axis=1)[:, :inputs]
+        values[:, ::INT8_GROUP], factors[:, :INT8_GROUP] = INT4_LEVELS[0], 120
+        values *= factors
     trial.backend.write(weight.data, values.astype(np.float32))
     trial.backend.linear(trial.input(x), weight, None, out, Epilogue())
     trial.expect("out", out, x @ values.T, terms=abs(x) @ abs(values).T, stored=abs(x @ values.T))
@@ -273,6 +298,8 @@ PROPERTIES = {
             {"shape": (7, 100, 70), "extreme": True},
             {"shape": (1, 37, 131)},
             {"shape": (50, 64, 9)},
+            {"shape": (13, 1700, 20)},
+            {"shape": (2, 1700, 20), "extreme": True},
             {"shape": (1, 1, 1)},
         ],
         st.fixed_dictionaries({"shape": st.tuples(*[strategies.sizes()] * 3), "extreme": st.booleans()}),

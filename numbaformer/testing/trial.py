@@ -33,6 +33,7 @@ class Format(NamedTuple):
 FORMATS = {
     "float32": Format(24, 2.0**-23, 2.0**-23),
     "int8": Format(24, 2.0**-23, 2.0**-23),  # only `linear` differs, and its property allows for that
+    "int4": Format(24, 2.0**-23, 2.0**-23),
     "tf32": Format(11, 2.0**-9, 2.0**-23),
     "bfloat16": Format(8, 2.0**-7, 2.0**-7),
 }
@@ -69,6 +70,8 @@ class HeldWeight:
     earlier_grad: Array
     version: int = 0
     storage: str = "float32"
+    is_matrix: bool = True
+    is_table: bool = False
     packed: dict[str, Any] = field(default_factory=dict)
 
     @property

@@ -14,13 +14,15 @@ from numbaformer.core.loss import Loss
 from numbaformer.core.tensor_files import load_weights, save_weights
 from numbaformer.errors import InputError
 from numbaformer.models import Model
-from numbaformer.training import records, schedules
+from numbaformer.training import records
+from numbaformer.training.budget import Budget
 from numbaformer.training.display import Display
 from numbaformer.training.distributed.data_parallel import ParallelTrainer
 from numbaformer.training.distributed.ranks import Ranks
 from numbaformer.training.examples import Examples
 from numbaformer.training.optimiser import AdamW
 from numbaformer.training.profile import Profile
+from numbaformer.training.sampled_softmax import Sampler
 from numbaformer.training.settings import Settings
 from numbaformer.training.trainer import Trainer
 
@@ -55,8 +57,8 @@ class Fit:
             raise InputError("a run needs lr and warmup")
         self.train, self.valid, self.settings, self.folder = train, valid, settings, folder
         self.steps_per_epoch = train.steps_per_epoch(settings)
-        self.steps = settings.planned_steps(self.steps_per_epoch)
-        self.patience = settings.patience or (math.inf if self.steps or settings.minutes else _PATIENCE)
+        has_budget = settings.epochs or settings.steps or settings.minutes
+        self.patience = settings.patience or (math.inf if has_budget else _PATIENCE)
         self.warmup, self.selection_metric = settings.warmup, selection_metric
         fewest, most = _STEPS_BETWEEN_VALIDATIONS
         self.interval = min(most, math.ceil(fewest / self.steps_per_epoch) * self.steps_per_epoch)
@@ -64,14 +66,19 @@ class Fit:
         self.writes = self.ranks.rank == 0
         self.trainer = (Trainer if self.ranks.size == 1 else partial(ParallelTrainer, self.ranks))(
             model,
-            AdamW(settings.lr, (0.9, 0.98), weight_decay=settings.weight_decay, schedule=self._schedule()),
+            AdamW(settings.lr, (0.9, 0.98), weight_decay=settings.weight_decay),
             clip_norm=settings.clip_norm,
             label_smoothing=settings.label_smoothing or 0.0,
             precision=settings.precision,
             device=settings.device,
             seed=settings.seed,
         )
+        count, vocab_size = settings.sampled_softmax, model.config.vocab_size
+        self.sampler = Sampler(train, vocab_size, count, settings.seed) if count else None
         self.state = records.load_checkpoint(folder, self.trainer, train.digest() + valid.digest())
+        closing = self.steps_per_epoch * int(valid.tokens.sum()) // max(1, 3 * int(train.tokens.sum()))
+        self.budget = Budget(settings, self.steps_per_epoch, self.warmup, closing, self.state)
+        self.trainer.optimiser.schedule = self.budget.rate
         self.saved_step = self.state.step
         self._unread: list[tuple[Loss, SupportsFloat | None, float, int]] = []  # loss, norm, rate, tokens
         self._recent = [0.0, 0.0, 0.0]  # fading sums of loss, tokens and seconds
@@ -92,7 +99,8 @@ class Fit:
         while not self.is_over():
             with profile if profile and last_read else nullcontext():
                 batches = next(updates)
-                loss = self.trainer.accumulate([(batch.inputs, batch.targets) for batch in batches])
+                candidates = self.sampler.draw(state.step, batches) if self.sampler else None
+                loss = self.trainer.accumulate([(each.inputs, each.targets) for each in batches], candidates)
             optimiser = self.trainer.optimiser
             self._unread.append(
                 (loss, optimiser.pending_norm, optimiser.rate, sum(b.tokens for b in batches))
@@ -102,6 +110,7 @@ class Fit:
             own = now - origin, now - last_read > _SECONDS_BETWEEN_READS, max(signals, default=0)
             state.seconds, due, signal = map(max, zip(*self.ranks.gathered(own), strict=True))
             state.step += 1
+            self.budget.plan()
             validating = state.step % self.interval == 0 or self.is_over()
             stopping = bool(signal) and not self.is_over()
             saving = validating or stopping or (save_every is not None and state.step % save_every == 0)
@@ -133,26 +142,8 @@ class Fit:
             records.save_checkpoint(self.folder, self.trainer, self.state)
         self.saved_step = self.state.step
 
-    def _progress(self) -> float | None:
-        if self.settings.minutes:
-            return min(1.0, self.state.seconds / (60 * self.settings.minutes))
-        return min(1.0, self.state.step / self.steps) if self.steps else None
-
     def is_over(self) -> bool:
-        return self._progress() == 1 or self.state.stale >= self.patience
-
-    def _schedule(self) -> schedules.Schedule:
-        if self.steps:
-            return schedules.linear_decay(self.warmup, self.steps)
-        if not self.settings.minutes:
-            return schedules.inverse_square_root(self.warmup)
-
-        def by_the_clock(step: int) -> float:
-            """Warm up for at most a third of the time, and fall to 0 over the last two thirds."""
-            share = self._progress() or 0.0
-            return min(1.0, max(step / max(1, self.warmup), 3 * share), 1.5 * (1 - share))
-
-        return by_the_clock
+        return self.budget.progress() == 1 or self.state.stale >= self.patience
 
     def _record(self, display: Display, since: float, validating: bool) -> None:
         state, history = self.state, list[dict[str, Any]]()
@@ -184,7 +175,9 @@ class Fit:
         self._recent = [0.8 * old + new for old, new in zip(self._recent, latest, strict=True)]
         summed, tokens, seconds = self._recent
         speed = tokens / seconds if state.seconds and seconds else 0.0
-        display.update(state.step, summed / (tokens or math.nan), speed, state.seconds, self._progress())
+        display.update(
+            state.step, summed / (tokens or math.nan), speed, state.seconds, self.budget.progress()
+        )
         if validating:
             scores = self._validate()
             history[-1] |= {f"valid_{name}": value for name, value in scores.items()}

@@ -7,6 +7,7 @@ from numbaformer.training.examples import Examples
 from numbaformer.training.settings import Settings
 
 _TUNING_ROWS, _TUNING_TOKENS = 32, 2048  # a fine-tuning batch; more tokens take gradient accumulation
+_SAMPLED_SHARE = 3  # times the sample, which a vocabulary must be
 
 
 class Preset(NamedTuple):
@@ -27,10 +28,12 @@ class Preset(NamedTuple):
     positions: str = "rotary"
     rms_norm: bool = False
     config: Mapping[str, Any] = {}  # fields of `Config` that no option names
+    decoder_layers: int | None = None  # of a translator, if not `layers`
+    sampled_softmax: int = 0  # tokens that stand for the vocabulary in a step
 
     def recurrent(self, heads: int, **cells: tuple[int, float]) -> dict[str, "Preset"]:
         """From each cell's units and learning rate: two recurrent layers with about as many weights."""
-        shape = self._replace(heads=heads, layers=2, positions="none")
+        shape = self._replace(heads=heads, layers=2, decoder_layers=None, positions="none", sampled_softmax=0)
         return {
             cell: shape._replace(ffn_width=units, lr=lr, config={"recurrence": cell})
             for cell, (units, lr) in cells.items()
@@ -58,7 +61,10 @@ def from_scratch(settings: Settings, train: Examples, preset: Preset, dropout: f
     lr = preset.lr * max(noise, 0.33) * min(1.0, preset.width / (settings.width or preset.width))
     # Dropout slows learning, and pays for that only where the model has time to memorise its data.
     lengthy = steps / steps_per_epoch > 15 if steps else settings.minutes is None or len(train) < 10_000
+    # Sampling gives up a little of each step's gain, which only a large vocabulary repays.
+    samples = (settings.vocab_size or 0) >= _SAMPLED_SHARE * preset.sampled_softmax
     return settings.with_defaults(
+        sampled_softmax=preset.sampled_softmax if samples else 0,
         lr=float(f"{lr:.2g}"),
         warmup=min(preset.warmup, steps // 3 if steps else max(100, 4 * steps_per_epoch)),
         dropout=dropout + 0.1 if lengthy and len(train) < 200_000 else dropout,
@@ -78,6 +84,7 @@ def fine_tuning(settings: Settings, train: Examples, width: int, lr: float) -> S
     steps = settings.planned_steps(steps_per_epoch)
     return settings.with_defaults(
         lr=float(f"{lr * min(5.0, (384 / width) ** 1.5):.2g}"),
+        sampled_softmax=0,
         warmup=steps // 10 if steps else min(200, max(10, steps_per_epoch // 2)),
         patience=None if steps or settings.minutes else 2,
     )

@@ -29,6 +29,8 @@ class TrainingState:
     best_step: int = 0
     stale: int = 0  # validations since the last real improvement
     skipped: int = 0  # steps in a row whose gradient was not finite
+    planned_minutes: float | None = None  # a budget, and the steps that were found to fit in it
+    planned_steps: int | None = None
 
 
 def save_checkpoint(folder: Path, trainer: Trainer, state: TrainingState) -> None:

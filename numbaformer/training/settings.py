@@ -52,6 +52,9 @@ class ModelOptions(Options):
     heads: int | None = option(whole(1), None, f"Attention heads; they must divide the width. {_PRESET}")
     ffn_width: int | None = option(whole(1), None, f"Features inside a feed-forward layer. {_PRESET}")
     layers: int | None = option(whole(1), None, f"Blocks in each stack. {_PRESET}")
+    decoder_layers: int | None = option(
+        whole(1), None, "Blocks in a translator's decoder. [default: --layers, or the preset's]"
+    )
     norm: str | None = option(TEXT, None, f"Where the norm stands. {_PRESET}", "post|pre")
     activation: str | None = option(TEXT, None, f"relu, gelu, gelu_tanh or swiglu. {_PRESET}")
     positions: str | None = option(TEXT, None, f"sinusoidal, learned or rotary. {_PRESET}")
@@ -69,6 +72,9 @@ class RecipeOptions(Options):
     label_smoothing: float | None = option(
         FRACTION, None, "Label smoothing. [default: 0, or 0.1 to translate]"
     )
+    sampled_softmax: int | None = option(
+        whole(0), None, f"Train translate or lm on N tokens of the vocabulary a step; 0 is all. {_DATA}"
+    )
     balance: bool | None = option(FLAG, None, "In classify, weight rare labels up. [default: off]")
     weight_decay: float = option(FRACTION, 0.01, "AdamW's weight decay.")
     clip_norm: float = option(POSITIVE, 1.0, "The largest gradient norm.")
@@ -79,14 +85,14 @@ class RecipeOptions(Options):
 class RuntimeOptions(Options):
     epochs: int | None = option(whole(1), None, "Stop after N passes over the data.")
     steps: int | None = option(whole(1), None, "Stop after N updates.")
-    minutes: float | None = option(POSITIVE, None, "Stop after M minutes of training.", "M")
+    minutes: float | None = option(POSITIVE, None, "Fit the schedule to M minutes of training.", "M")
     patience: int | None = option(
         whole(1), None, "Early stopping: validations with no gain. [default: 5 if there is no budget]"
     )
     save_every: int | None = option(whole(1), None, "Checkpoint every N steps, besides at validations.")
     device: str = option(TEXT, "cpu", "Where to compute.", "cpu|cuda")
     precision: str = option(
-        TEXT, "float32", "float32 or bfloat16; tf32 on cuda; int8 on the cpu, not for training."
+        TEXT, "float32", "float32 or bfloat16; tf32 on cuda; int8 or int4 on the cpu, not for training."
     )
     threads: int | None = option(whole(1), None, "How many processor threads to use. [default: all]")
     profile: bool | None = option(FLAG, None, "At the end, show each op's time. [default: off]")

@@ -7,6 +7,7 @@ from typing import Any, TypeAlias
 import numpy as np
 from numpy.typing import NDArray
 
+from numbaformer.core.candidates import Candidates
 from numbaformer.core.layout import Sequences
 from numbaformer.core.loss import Loss
 from numbaformer.core.roles import Translates
@@ -55,10 +56,10 @@ class Trainer:
         """One update. Returns the mean loss from before it; only `float(loss)` waits for the device."""
         return self.accumulate([(inputs, targets)])
 
-    def accumulate(self, batches: Batches) -> Loss:
+    def accumulate(self, batches: Batches, candidates: Candidates | None = None) -> Loss:
         """One update from several `(inputs, targets)` in turn, equal to one from them all together."""
         try:
-            loss = self._find_gradients(batches)
+            loss = self._find_gradients(batches, candidates)
         except BaseException:
             for parameter in self.model.parameters().values():  # or half an update would leak into the next
                 parameter.zero_gradient()
@@ -91,18 +92,26 @@ class Trainer:
         self.optimiser.load_moments(self.model, state)
         self.optimiser.steps = int(state["steps"][0])
 
-    def _find_gradients(self, batches: Batches) -> Loss:
-        return self._backward(batches, 0, self._count_targets(batches) if len(batches) > 1 else None)
+    def _find_gradients(self, batches: Batches, candidates: Candidates | None) -> Loss:
+        total = self._count_targets(batches) if len(batches) > 1 else None
+        return self._backward(batches, 0, total, candidates)
 
     def _count_targets(self, batches: Batches) -> int:
         return sum(self.model.count_targets(*batch) for batch in batches)
 
-    def _backward(self, batches: Batches, row: int, total: int | None) -> Loss:
+    def _backward(self, batches: Batches, row: int, total: int | None, candidates: Candidates | None) -> Loss:
         """Add the gradients of an update's rows from `row` on. The whole update has `total` targets."""
         backend, step, summed = self.backend, self.optimiser.steps, Loss({})
         for inputs, targets in batches:
             self._check_size(inputs, targets)
-            run = Training(backend.device, backend.precision, seed=self.seed, step=step, first_row=row)
+            run = Training(
+                backend.device,
+                backend.precision,
+                seed=self.seed,
+                step=step,
+                first_row=row,
+                candidates=candidates,
+            )
             loss = self.model.loss(run, inputs, targets, self.label_smoothing, total)
             loss.backward()
             summed += loss

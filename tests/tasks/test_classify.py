@@ -116,7 +116,7 @@ def test_fine_tuning_resumes_bit_for_bit(run, tmp_path, monkeypatch):
     accumulate = nf.Trainer.accumulate
     with monkeypatch.context() as patch:
         patch.setattr(
-            nf.Trainer, "accumulate", lambda t, b: accumulate(t, b) if t.optimiser.steps < 6 else 1 / 0
+            nf.Trainer, "accumulate", lambda t, *b: accumulate(t, *b) if t.optimiser.steps < 6 else 1 / 0
         )
         with pytest.raises(ZeroDivisionError):
             nf.train("classify", rows, out=tmp_path / "broken", **options)

@@ -1,4 +1,5 @@
 import json
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -23,10 +24,10 @@ def history(folder, name="history.jsonl"):
 def interrupt_at(monkeypatch, step):
     accumulate = nf.Trainer.accumulate
 
-    def interrupted(self, batches):
+    def interrupted(self, *arguments):
         if self.optimiser.steps == step:
             raise KeyboardInterrupt
-        return accumulate(self, batches)
+        return accumulate(self, *arguments)
 
     monkeypatch.setattr(nf.Trainer, "accumulate", interrupted)
 
@@ -46,6 +47,40 @@ def test_a_budget_of_minutes_ends_with_the_rate_near_zero(tmp_path):
     rates = [record["lr"] for record in history(tmp_path)]
     assert rates[0] < max(rates) / 2 > rates[-1]
     assert "valid_loss" in history(tmp_path)[-1]
+
+
+def tick(monkeypatch, seconds):
+    """Each step takes this long by the run's clock."""
+    accumulate, now = nf.Trainer.accumulate, [1.0]
+
+    def timed(self, *arguments):
+        now[0] += seconds(self.optimiser.steps)
+        return accumulate(self, *arguments)
+
+    monkeypatch.setattr(nf.Trainer, "accumulate", timed)
+    monkeypatch.setattr("numbaformer.training.fit.time", SimpleNamespace(monotonic=lambda: now[0]))
+
+
+@pytest.mark.parametrize("later", [1, 3])
+def test_minutes_are_kept_even_if_the_machine_slows_down(tmp_path, monkeypatch, later):
+    tick(monkeypatch, lambda step: 1 if step < 30 else later)
+    train(tmp_path, minutes=1)
+    assert 55 < history(tmp_path, "times.jsonl")[-1]["seconds"] < 70
+    assert history(tmp_path)[-1]["lr"] < max(record["lr"] for record in history(tmp_path)) / 10
+
+
+def test_a_run_in_minutes_resumes_exactly_from_its_recorded_schedule_at_any_pace(tmp_path, monkeypatch):
+    options = {"minutes": 1, "save_every": 5, "resume": True}
+    with monkeypatch.context() as patch:
+        tick(patch, lambda _: 1)
+        train(tmp_path / "whole", **options)
+        interrupt_at(patch, 27)
+        with pytest.raises(KeyboardInterrupt):
+            train(tmp_path / "broken", **options)
+    tick(monkeypatch, lambda _: 5)
+    train(tmp_path / "broken", **options)
+    for name in ("model.safetensors", "history.jsonl"):
+        assert (tmp_path / "broken" / name).read_bytes() == (tmp_path / "whole" / name).read_bytes()
 
 
 def test_without_a_budget_training_stops_on_a_plateau_and_keeps_the_best_model(tmp_path):

@@ -59,7 +59,7 @@ def before_each_step(monkeypatch, act):
     monkeypatch.setattr(
         nf.Trainer,
         "accumulate",
-        lambda self, batches: (act(self, self.optimiser.steps + 1), accumulate(self, batches))[1],
+        lambda self, *given: (act(self, self.optimiser.steps + 1), accumulate(self, *given))[1],
     )
 
 

@@ -49,7 +49,7 @@ class CpuBackend:
 
     def __init__(self, precision: str) -> None:
         """Activations are float32 in every precision. In bfloat16 the products round their operands, and in
-        int8 those of `linear` do.
+        int8 and int4 those of `linear` do.
         """
         self.precision, self._gemm = precision, linear.Gemm(bfloat16=precision == "bfloat16")
         self._storage = storage.STORAGES[precision]
@@ -100,9 +100,16 @@ class CpuBackend:
     def reshape(self, buffer: Buffer, shape: tuple[int, int]) -> Buffer:
         return buffer.reshape(shape)
 
-    def pack(self, weight: Weight) -> bool:
-        self._storage.packed(weight)
-        return True
+    def pack(self, weight: Weight, values: NDArray[Any]) -> str | None:
+        own = self._storage.of(weight)
+        if not weight.is_matrix and own is self._storage:
+            return None
+        weight.packed[own.name] = weight.version, own.pack_in_parts(values)
+        return own.name
+
+    def adopt(self, weight: Weight, panels: NDArray[np.int32], scales: NDArray[np.float32]) -> str | None:
+        own = self._storage.of(weight)
+        return own.name if len(weight.shape) == 2 and own.adopt(weight, panels, scales) else None
 
     def set_threads(self, count: int) -> None:
         THREADS.resize(count)

@@ -53,10 +53,9 @@ def embed(
 ) -> None:
     rows, width = out.shape
     task_rows, places = rows_per_task(width), None if position_table is None else values_of(position_table)
-    if (values := table.data) is None:  # it is the output projection too, and so is packed
-        (STORAGES["float32"] if table.storage == "float32" else storage).gather(
-            table, ids, values := empty(out.shape)
-        )
+    if (values := table.data) is None:
+        own = STORAGES["float32"] if table.storage == "float32" else storage.of(table)
+        own.gather(table, ids, values := empty(out.shape))
         ids = None
     job = EmbedJob(values, ids, scale, places, positions, dropout_job(dropout), out, rows, width, task_rows)
     _look_up(job, ceil_div(rows, task_rows), task_rows)

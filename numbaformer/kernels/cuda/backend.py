@@ -72,9 +72,11 @@ class CudaBackend(Gpu):
     def reshape(self, buffer: DeviceArray, shape: tuple[int, int]) -> DeviceArray:
         return DeviceArray(buffer.address, shape, buffer.dtype, buffer)
 
-    def pack(self, weight: Weight) -> bool:
+    def pack(self, weight: Weight, values: NDArray[Any]) -> None:
         """GEMM reads a matrix as it lies."""
-        return False
+
+    def adopt(self, weight: Weight, panels: NDArray[np.int32], scales: NDArray[np.float32]) -> None:
+        """No precision here is quantised."""
 
     def unpack(self, weight: Weight) -> NDArray[np.float32]:
         return self.download(weight.data)

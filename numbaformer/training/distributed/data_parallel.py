@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from numbaformer.core.candidates import Candidates
 from numbaformer.core.layout import Sequences
 from numbaformer.core.loss import Loss
 from numbaformer.inference.engine import NativeEngine
@@ -38,7 +39,7 @@ class ParallelTrainer(Trainer):
         super().__init__(model, optimiser, **options)
         self.ranks = ranks
 
-    def _find_gradients(self, batches: Batches) -> Loss:
+    def _find_gradients(self, batches: Batches, candidates: Candidates | None) -> Loss:
         tokens = [count for batch in batches for count in row_tokens(*batch)]
         (start, end), own, passed = own_rows(tokens, self.ranks), [], 0
         for inputs, targets in batches:
@@ -46,7 +47,7 @@ class ParallelTrainer(Trainer):
             if len(inputs[rows]):
                 own.append((inputs[rows], None if targets is None else targets[rows]))
             passed += len(inputs)
-        return self._add_up(float(self._backward(own, start, self._count_targets(batches))))
+        return self._add_up(float(self._backward(own, start, self._count_targets(batches), candidates)))
 
     def _add_up(self, loss: float) -> Loss:
         """Sum the ranks' gradients and losses. A GPU's gradients go by way of the host."""

@@ -25,7 +25,7 @@ from numbaformer.kernels.protocol import (
     Spans,
 )
 
-PRECISIONS = ["float32", "int8", *(["bfloat16"] if HAS_BFLOAT16 else [])]
+PRECISIONS = ["float32", "int8", "int4", *(["bfloat16"] if HAS_BFLOAT16 else [])]
 
 
 def run_every_kernel(
@@ -51,7 +51,13 @@ def run_every_kernel(
     def weight(name, *shape):
         data = hold(random.standard_normal(shape) / 8)
         return SimpleNamespace(
-            data=data, grad=output(f"{name} gradient", *shape), version=0, packed={}, shape=shape
+            data=data,
+            grad=output(f"{name} gradient", *shape),
+            version=0,
+            packed={},
+            shape=shape,
+            is_matrix=True,
+            is_table=False,
         )
 
     x, dy, wide = normal(tokens, width), normal(tokens, width), normal(tokens, classes)

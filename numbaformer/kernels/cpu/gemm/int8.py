@@ -9,7 +9,7 @@ inequality, a strand's dot product is then at most 181² = 32,761, and fits.
 """
 
 import math
-from functools import lru_cache
+from functools import lru_cache, partial
 from typing import NamedTuple
 
 import numpy as np
@@ -63,13 +63,13 @@ from numbaformer.kernels.protocol import INT8_LENGTH, INT8_LEVELS, Buffer, Epilo
 
 HEIGHT = MR // 2  # the integer sums and the float32 sums each take half of the registers
 TILE = TileType(HEIGHT, NR)
-_WORDS = QUADS * NR  # of a group in a panel
-_SCALE, _START, _RECORD = QUADS, QUADS + 1, QUADS + 2  # a group in scratch memory: its quads, then these
+GROUP_WORDS = QUADS * NR  # of a group in a panel
+SCALE, START, _RECORD = QUADS, QUADS + 1, QUADS + 2  # a group in scratch memory: its quads, then these
 
 _TOGETHER = 4  # groups whose scales are found at once
 _GROUPS = TileType(1, _TOGETHER * GROUP)
 _MOST_ROWS = 96  # of a task: their groups stay in L2 while the panels pass by
-_KC_GROUPS = 6144 // _WORDS  # groups of a panel that stay in L1 while the rows pass by
+KC_GROUPS = 6144 // GROUP_WORDS  # groups of a panel that stay in L1 while the rows pass by
 _TASK_WORK = 1 << 20
 # Scratch memory, in order: sums, the rows' dropout hashes, and `[rows / HEIGHT, groups, HEIGHT]` records.
 _HASHES = max(MR * SUMS, _MOST_ROWS * NR)
@@ -94,33 +94,33 @@ class Int8Job(NamedTuple):
 
 
 @inline
-def _record(job: Int8Job, scratch: Floats, row: int, group: int) -> Floats:
+def record_of(job: Int8Job, scratch: Floats, row: int, group: int) -> Floats:
     return scratch + (_RECORDS + ((row // HEIGHT * job.groups + group) * HEIGHT + row % HEIGHT) * _RECORD)
 
 
 @subroutine
-def _prepare(job: Int8Job, top: int, rows: int, height: int, scratch: Floats) -> None:
+def quantise_rows(job: Int8Job, top: int, rows: int, height: int, scratch: Floats) -> None:
     """Hash and quantise some rows. Up to a multiple of `height`, the last is repeated."""
     hash_rows(job.epilogue.dropout, top, rows, 0, as_bits(scratch + _HASHES))
     for row in range(round_up(rows, height)):
         x = job.x + (top + min(row, rows - 1)) * job.k
-        records = _record(job, scratch, row, 0)
+        records = record_of(job, scratch, row, 0)
         for first in range(0, job.groups, _TOGETHER):  # in a loop of their own, their long waits overlap
             values = load_part(x + first * GROUP, _GROUPS, job.k - first * GROUP)
             steps = maximum(largest_pairs(abs(values)) * (1 / INT8_LEVELS), LEAST_STEP)
             store(scratch, maximum(math.sqrt(largest_strands(values * values)) * (1 / INT8_LENGTH), steps))
             for i in range(min(_TOGETHER, job.groups - first)):
-                records[(first + i) * HEIGHT * _RECORD + _SCALE] = scratch[i]
+                records[(first + i) * HEIGHT * _RECORD + SCALE] = scratch[i]
         for group in range(job.groups):
             record = records + group * HEIGHT * _RECORD
             prefetch(x + (job.k + group * GROUP), VALUES)
             values = load_part(x + group * GROUP, VALUES, job.k - group * GROUP)
-            rounded = values * (np.float32(1) / record[_SCALE]) + ROUNDER
+            rounded = values * (np.float32(1) / record[SCALE]) + ROUNDER
             store(as_integers(record), as_quads(rounded))
             even, odd = strand_sums(rounded - ROUNDER)
             if math.isnan(even + odd):
-                record[_SCALE], even, odd = even + odd, np.float32(0), np.float32(0)
-            as_integers(record)[_START] = starting_at(int(even) * -OFFSET, int(odd) * -OFFSET)
+                record[SCALE], even, odd = even + odd, np.float32(0), np.float32(0)
+            as_integers(record)[START] = starting_at(int(even) * -OFFSET, int(odd) * -OFFSET)
 
 
 @inline
@@ -155,50 +155,78 @@ def prefetch_output(job: Int8Job, at: int) -> None:
         prefetch(job.epilogue.residual + at, ROW)
 
 
+class Block(NamedTuple):
+    """One KC block of a panel, in int8."""
+
+    column: int
+    first: int  # group
+    groups: int
+    quads: Integers
+    coming: Integers  # the next block's weights, which are fetched meanwhile
+    pace: int  # words that a group takes there
+
+
 @inline
 def _add_groups(
-    job: Int8Job, sums: Tile, groups: int, record: Floats, panel: Integers, next_b: int, at: int
+    job: Int8Job, sums: Tile, record: Floats, block: Block, factors: Floats, line: int, at: int
 ) -> Tile:
     """If the results are about to be written, `at` is their offset, and else it is negative."""
-    for i in range(groups):
+    panel, coming = block.quads, block.coming + line
+    for i in range(block.groups):
         if (i < HEIGHT) & (at >= 0):  # a row at a time, or the burst would stall
             prefetch_output(job, at + i * job.columns)
-        prefetch(panel + next_b, CACHE_LINE)
+        prefetch(coming, CACHE_LINE)
         quads = as_integers(record)
-        products = _four_steps(load_column(quads + _START, TILE, _RECORD), quads, panel)
-        products = _four_steps(products, quads + UNROLL, panel + UNROLL * NR)
-        sums = multiply_add(widened(products), load_column(record + _SCALE, TILE, _RECORD), sums)
-        record, panel = record + HEIGHT * _RECORD, panel + _WORDS
+        products = _four_steps(load_column(quads + START, TILE, _RECORD), quads, panel)
+        products = widened(_four_steps(products, quads + UNROLL, panel + UNROLL * NR))
+        if factors is not None:
+            products = products * load(factors + i * NR, ROW)
+        sums = multiply_add(products, load_column(record + SCALE, TILE, _RECORD), sums)
+        record, panel, coming = record + HEIGHT * _RECORD, panel + GROUP_WORDS, coming + block.pace
     return sums
+
+
+@inline
+def multiply_block(job: Int8Job, top: int, rows: int, block: Block, factors: Floats, scratch: Floats) -> None:
+    """Add the task's rows times a block. If there are `factors`, each group's products get a row of them."""
+    column, last, residual = block.column, block.first + block.groups == job.groups, job.epilogue.residual
+    direct = rows - rows % HEIGHT if job.plain and column + NR <= job.columns else 0
+    for tile, row in enumerate(range(0, rows, HEIGHT)):
+        at, kept = (top + row) * job.columns + column, scratch + row * NR
+        sums = load(kept, TILE, NR) if block.first else full(0.0, TILE)
+        record = scratch + (_RECORDS + (tile * job.groups + block.first) * HEIGHT * _RECORD)
+        line = tile * LINE % GROUP_WORDS  # each tile fetches one from each group of the next block
+        sums = _add_groups(job, sums, record, block, factors, line, at if last else -1)
+        if last and row < direct:
+            z = _scaled(job, sums, column)
+            if residual:
+                z = z + load(residual + at, TILE, job.columns)
+            store(job.out + at, z, job.columns)
+        else:
+            store(kept, sums, NR)
+    if last:
+        hashes = scratch + (_HASHES + direct)
+        write_rows(job, scratch + direct * NR, top + direct, rows - direct, column, hashes)
 
 
 @Kernel
 def gemm_int8(job: Int8Job, task: int, scratch: Floats) -> None:
     top, left = task // job.across * job.task_rows, task % job.across * job.task_columns
-    rows, residual = min(job.task_rows, job.rows - top), job.epilogue.residual
-    _prepare(job, top, rows, HEIGHT, scratch)
+    rows = min(job.task_rows, job.rows - top)
+    quantise_rows(job, top, rows, HEIGHT, scratch)
     for column in range(left, min(left + job.task_columns, job.columns), NR):
-        direct = rows - rows % HEIGHT if job.plain and column + NR <= job.columns else 0
-        for first in range(0, job.groups, _KC_GROUPS):
-            groups = min(_KC_GROUPS, job.groups - first)
-            panel = job.panels + (column * job.groups * QUADS + first * _WORDS)
-            last = first + groups == job.groups
-            for tile, row in enumerate(range(0, rows, HEIGHT)):
-                at, kept = (top + row) * job.columns + column, scratch + row * NR
-                sums = load(kept, TILE, NR) if first else full(0.0, TILE)
-                # Each tile fetches a line from each group of the next KC block.
-                next_b = groups * _WORDS + tile * LINE % _WORDS
-                record = scratch + (_RECORDS + (tile * job.groups + first) * HEIGHT * _RECORD)
-                sums = _add_groups(job, sums, groups, record, panel, next_b, at if last else -1)
-                if last and row < direct:
-                    z = _scaled(job, sums, column)
-                    if residual:
-                        z = z + load(residual + at, TILE, job.columns)
-                    store(job.out + at, z, job.columns)
-                else:
-                    store(kept, sums, NR)
-        hashes = scratch + (_HASHES + direct)
-        write_rows(job, scratch + direct * NR, top + direct, rows - direct, column, hashes)
+        for first in range(0, job.groups, KC_GROUPS):
+            groups = min(KC_GROUPS, job.groups - first)
+            quads = job.panels + (column * job.groups * QUADS + first * GROUP_WORDS)
+            block = Block(column, first, groups, quads, quads + groups * GROUP_WORDS, GROUP_WORDS)
+            multiply_block(job, top, rows, block, None, scratch)
+
+
+@inline
+def write_streams(job: Int8Job, column: int, end: int, width: int, scratch: Floats) -> None:
+    for row in range(job.rows):
+        for i, own in enumerate(range(column, end, width)):
+            write_rows(job, scratch + (row * SUMS + i * NR), row, 1, own, scratch + (_HASHES + row))
 
 
 @Kernel
@@ -207,24 +235,22 @@ def gemv_int8(job: Int8Job, task: int, scratch: Floats) -> None:
     first = task * job.task_columns
     end = min(first + job.task_columns, job.columns)
     width, pace = stream_width(end - first), NR // job.rows
-    _prepare(job, 0, job.rows, 1, scratch)
+    quantise_rows(job, 0, job.rows, 1, scratch)
     for column in range(first, first + width, NR):
         at = panels_at(column, width, end, job.groups * QUADS)
         clear(scratch, SUMS, job.rows, SUMS)
         for group in range(job.groups):
             for row in range(job.rows):
-                record, sums = _record(job, scratch, row, group), scratch + row * SUMS
-                products = load_column(as_integers(record) + _START, STREAMED, 0)
+                record, sums = record_of(job, scratch, row, group), scratch + row * SUMS
+                products = load_column(as_integers(record) + START, STREAMED, 0)
                 for p in range(QUADS):
-                    weights = load(job.panels + (group * _WORDS + p * NR), STREAMED, at)
-                    fetch_ahead(job.panels + (group * _WORDS + (row * QUADS + p) * pace), at)
+                    weights = load(job.panels + (group * GROUP_WORDS + p * NR), STREAMED, at)
+                    fetch_ahead(job.panels + (group * GROUP_WORDS + (row * QUADS + p) * pace), at)
                     products = accumulate_quads(
                         load_column(as_integers(record) + p, ROW, 0), weights, products
                     )
-                store(sums, multiply_add(widened(products), record[_SCALE], load(sums, STREAMED, NR)), NR)
-        for row in range(job.rows):
-            for i, own in enumerate(range(column, end, width)):
-                write_rows(job, scratch + (row * SUMS + i * NR), row, 1, own, scratch + (_HASHES + row))
+                store(sums, multiply_add(widened(products), record[SCALE], load(sums, STREAMED, NR)), NR)
+        write_streams(job, column, end, width, scratch)
 
 
 @lru_cache(maxsize=256)
@@ -257,9 +283,25 @@ def int8_job(
     return job, ceil_div(rows, height) * across
 
 
-def linear(x: Buffer, weight: Packed, bias: Buffer | None, out: Buffer, epilogue: Epilogue) -> None:
+@inline
+def scratch_end(job: Int8Job) -> int:
+    return round_up(_RECORDS + job.task_rows * job.groups * _RECORD, LINE)
+
+
+def launch(
+    kernels: tuple[Kernel, Kernel],
+    spare: int,
+    x: Buffer,
+    weight: Packed,
+    bias: Buffer | None,
+    out: Buffer,
+    epilogue: Epilogue,
+) -> None:
+    """A GEMV or a GEMM, with `spare` words of scratch memory after `scratch_end`."""
     rows, columns = out.shape
     task_shape = _task_shape(rows, columns, x.shape[1], THREADS.size)
     job, tasks = int8_job(x, weight, bias, out, epilogue, GROUP, task_shape)
-    kernel = gemv_int8 if rows < MR else gemm_int8
-    kernel(job, tasks, _RECORDS + job.task_rows * job.groups * _RECORD)
+    kernels[rows >= MR](job, tasks, _RECORDS + job.task_rows * job.groups * _RECORD + LINE + spare)
+
+
+linear = partial(launch, (gemv_int8, gemm_int8), 0)

@@ -8,6 +8,7 @@ import numpy as np
 from numbaformer.kernels.cpu.gemm.panels import Packed
 from numbaformer.kernels.cpu.runtime.launch import Kernel, ceil_div
 from numbaformer.kernels.cpu.runtime.memory import aligned_zeros
+from numbaformer.kernels.cpu.simd.blocks import round_up
 from numbaformer.kernels.cpu.simd.functions import inline
 from numbaformer.kernels.cpu.simd.int8 import (
     LEAST_STEP,
@@ -27,8 +28,9 @@ from numbaformer.kernels.protocol import INT8_LENGTH, INT8_LEVELS, Buffer
 
 class Int8PanelsJob(NamedTuple):
     weight: Floats  # [outputs, inputs]
-    panels: Integers  # [outputs / NR, groups · QUADS, NR]
-    scales: Floats  # [outputs / NR, NR]
+    panels: Integers  # [outputs / nr, groups · QUADS, nr]
+    scales: Floats  # [outputs / nr, nr]
+    nr: int
     outputs: int
     inputs: int
     groups: int
@@ -50,23 +52,25 @@ def _finest_step(weights: Floats, count: int) -> Any:
 
 @Kernel
 def _quantise(job: Int8PanelsJob, task: int, scratch: Floats) -> None:
-    panel, quads = job.panels + task * job.groups * QUADS * NR, as_integers(scratch)
-    for column in range(NR):
-        output = task * NR + column
+    nr, quads = job.nr, as_integers(scratch)
+    for output in range(task * NR, min((task + 1) * NR, round_up(job.outputs, nr))):
+        words = job.panels + (output // nr * job.groups * QUADS * nr + output % nr)
         weights, count = job.weight + output * job.inputs, job.inputs if output < job.outputs else 0
         step = job.scales[output] = _finest_step(weights, count)
         for group in range(job.groups):
             values = load_part(weights + group * GROUP, VALUES, count - group * GROUP)
             store(quads + group * QUADS, as_quads(values / step + (ROUNDER + OFFSET)))
         for k in range(job.groups * QUADS):
-            panel[k * NR + column] = quads[k]
+            words[k * nr] = quads[k]
 
 
-def pack_int8(weight: Buffer, outdated: Packed | None) -> Packed:
+def pack_int8(nr: int, weight: Buffer, outdated: Packed | None) -> Packed:
+    """With an `nr` of 1 the panels are plain rows."""
     outputs, inputs = weight.shape
-    count, groups = ceil_div(outputs, NR), ceil_div(inputs, GROUP)
+    count, groups = ceil_div(outputs, nr), ceil_div(inputs, GROUP)
     packed = outdated or Packed(
-        aligned_zeros(count * groups * QUADS * NR).reshape(count, -1, NR), aligned_zeros(count * NR)
+        aligned_zeros(count * groups * QUADS * nr).reshape(count, -1, nr), aligned_zeros(count * nr)
     )
-    _quantise(Int8PanelsJob(weight, *packed, outputs, inputs, groups), count, groups * QUADS)
+    job = Int8PanelsJob(weight, *packed, nr, outputs, inputs, groups)
+    _quantise(job, ceil_div(outputs, NR), groups * QUADS)
     return packed

@@ -12,18 +12,22 @@ from typing import Any, NamedTuple, cast
 import numpy as np
 from numpy.typing import NDArray
 
-from numbaformer.kernels.cpu.gemm import int8
+from numbaformer.kernels.cpu.gemm import int4, int8
+from numbaformer.kernels.cpu.gemm.int4_panels import LEVELS, count_words, int4_weight, pack_int4
 from numbaformer.kernels.cpu.gemm.int8_panels import pack_int8
 from numbaformer.kernels.cpu.gemm.linear import Gemm
 from numbaformer.kernels.cpu.gemm.panels import Packed, pack_panels
 from numbaformer.kernels.cpu.runtime.graph import outside_capture
 from numbaformer.kernels.cpu.runtime.launch import Kernel, ceil_div, rows_per_task
-from numbaformer.kernels.cpu.simd.int8 import OFFSET
+from numbaformer.kernels.cpu.runtime.memory import aligned_zeros
+from numbaformer.kernels.cpu.simd.blocks import ONE
+from numbaformer.kernels.cpu.simd.int8 import OFFSET, QUADS
 from numbaformer.kernels.cpu.simd.pointer import Floats, Integers, as_bits
 from numbaformer.kernels.cpu.simd.target import NR
-from numbaformer.kernels.protocol import Buffer, Epilogue, Weight
+from numbaformer.kernels.protocol import INT8_GROUP, Buffer, Epilogue, Weight
 
 _PACKING = threading.Lock()  # two threads must not pack different versions into the same panels
+_PART = 1 << 18  # weights, which stay in the cache from their conversion to their packing
 
 
 class Storage(NamedTuple):
@@ -42,22 +46,62 @@ class Storage(NamedTuple):
                     weight.packed[self.name] = latest, found
         return cast(Packed, found)
 
+    def pack_in_parts(self, values: NDArray[Any]) -> Packed:
+        """From any type of float, with no float32 copy of the whole."""
+        (outputs, inputs), sample = values.shape, self.pack(np.zeros((1, values.shape[1]), np.float32), None)
+        (_, words, nr), step = sample.panels.shape, ceil_div(_PART, inputs * NR) * NR
+        size = ceil_div(outputs, nr) * nr
+        panels = aligned_zeros(size * words).reshape(-1, words, nr)
+        scales = None if sample.scales is None else aligned_zeros(size)
+        for first in range(0, outputs, step):
+            rows = slice(first, first + step)
+            part = Packed(panels[first // nr : rows.stop // nr], None if scales is None else scales[rows])
+            self.pack(np.require(values[rows], np.float32, "CA"), part)
+        return Packed(panels, scales)
+
     def linear(self, x: Buffer, weight: Weight, bias: Weight | None, out: Buffer, epilogue: Epilogue) -> None:
-        self.gemm(x, self.packed(weight), None if bias is None else bias.data, out, epilogue)
+        own = STORAGES["int8"] if self.bits == 4 and weight.is_table else self
+        own.gemm(x, own.packed(weight), None if bias is None else bias.data, out, epilogue)
+
+    def of(self, weight: Weight) -> "Storage":
+        """The vocabulary's rows lose too much in int4. Those that no GEMM reads are looked up as rows."""
+        if self.bits > 8 or not weight.is_table:
+            return self
+        return _INT8_ROWS if not weight.is_matrix else self if self.bits == 8 else STORAGES["int8"]
+
+    def adopt(self, weight: Weight, panels: NDArray[np.int32], scales: NDArray[np.float32]) -> bool:
+        """Panels of this processor's width are used where they lie."""
+        (outputs, inputs), nr = weight.shape, 1 if self is _INT8_ROWS else NR
+        groups, theirs = ceil_div(inputs, INT8_GROUP), max((1, *panels.shape[2:]))
+        words, count = count_words(groups) if self.bits == 4 else groups * QUADS, ceil_div(outputs, theirs)
+        if self.bits > 8 or (panels.shape, scales.shape) != ((count, words, theirs), (count * theirs,)):
+            return False
+        if theirs != nr:
+            padding = 0, -outputs % nr
+            rows = np.pad(panels.transpose(0, 2, 1).reshape(-1, words)[:outputs], (padding, (0, 0)))
+            panels = aligned_zeros(rows.size).view(np.int32).reshape(-1, words, nr)
+            panels[...], scales = (
+                rows.reshape(-1, nr, words).transpose(0, 2, 1),
+                np.pad(scales[:outputs], padding),
+            )
+        weight.packed[self.name] = weight.version, Packed(panels, scales)
+        return True
 
     def gather(self, table: Weight, ids: Buffer, out: Buffer) -> None:
         """These rows of a packed weight, as float32."""
         (panels, scales), (rows, width) = self.packed(table), out.shape
-        job = GatherJob(
-            panels, scales, ids, out, rows, width, panels.shape[1], self.bits, rows_per_task(8 * width)
-        )
+        sizes = rows, width, *panels.shape[1:], self.bits, rows_per_task(8 * width)
+        job = GatherJob(panels, scales, LEVELS, ids, out, *sizes)
         _gather(job, ceil_div(rows, job.task_rows))
 
 
+_INT8_ROWS = Storage("int8 rows", 8, partial(pack_int8, 1), int8.linear)
 STORAGES = {
     "float32": Storage("float32", 32, partial(pack_panels, False), Gemm(bfloat16=False).linear),
     "bfloat16": Storage("bfloat16", 16, partial(pack_panels, True), Gemm(bfloat16=True).linear),
-    "int8": Storage("int8", 8, pack_int8, int8.linear),
+    "int8": Storage("int8", 8, partial(pack_int8, NR), int8.linear),
+    "int4": Storage("int4", 4, pack_int4, int4.linear),
+    _INT8_ROWS.name: _INT8_ROWS,
 }
 
 
@@ -67,19 +111,22 @@ def values_of(weight: Weight) -> Buffer:
 
 
 def unpack(weight: Weight) -> NDArray[Any]:
-    """The values of a weight that is stored as float32 panels."""
-    panels, (outputs, k) = weight.packed["float32"][1].panels, weight.shape
-    return np.array(panels.transpose(0, 2, 1), order="C").reshape(-1, k)[:outputs]
+    values = np.empty(weight.shape, np.float32)
+    with outside_capture():
+        STORAGES[weight.storage].gather(weight, np.arange(len(values), dtype=np.int32), values)
+    return values
 
 
 class GatherJob(NamedTuple):
-    panels: Floats  # [outputs / NR, words, NR]
+    panels: Integers  # [outputs / nr, words, nr]
     scales: Floats
+    levels: Floats  # of int4
     ids: Integers
     out: Floats
     rows: int
     width: int
     words: int
+    nr: int
     bits: int
     task_rows: int
 
@@ -87,11 +134,15 @@ class GatherJob(NamedTuple):
 @Kernel
 def _gather(job: GatherJob, task: int, scratch: Floats) -> None:
     for row in range(task * job.task_rows, min((task + 1) * job.task_rows, job.rows)):
-        index, out = job.ids[row], job.out + row * job.width
-        words = as_bits(job.panels + (index // NR * job.words * NR + index % NR))
-        for p in range(job.width):
-            bits = words[(p * job.bits >> 5) * NR] >> (p * job.bits & 31)
-            if job.scales:
-                out[p] = ((bits & 0xFF) - OFFSET) * job.scales[index]
-            else:
-                as_bits(out)[p] = bits << (32 - job.bits)  # bfloat16 is the upper half of a float32
+        index, out, nr = job.ids[row], job.out + row * job.width, job.nr
+        words = job.panels + (index // nr * job.words * nr + index % nr)
+        scale = job.scales[index] if job.scales else ONE
+        if job.bits == 4:
+            for p in range(job.width):
+                out[p] = int4_weight(job.levels, words, p) * scale
+        elif job.bits == 8:
+            for p in range(job.width):
+                out[p] = np.float32((words[(p >> 2) * nr] >> 8 * (p & 3) & 0xFF) - OFFSET) * scale
+        else:
+            for p in range(job.width):  # bfloat16 is the upper half of a float32
+                as_bits(out)[p] = words[(p * job.bits >> 5) * nr] >> (p * job.bits & 31) << (32 - job.bits)

@@ -21,7 +21,7 @@ OFFSET = 128  # the instruction wants the weights unsigned, so the sums start by
 ROUNDER = 1.5 * 2**23  # adding it leaves the nearest integer in the lowest bits
 LEAST_STEP = 1e-16  # the squares of smaller values would underflow
 
-_WORDS, _HALVES, _BYTES = (ir.VectorType(ir.IntType(bits), 32 * LANES // bits) for bits in (32, 16, 8))
+WORDS, _HALVES, BYTES = (ir.VectorType(ir.IntType(bits), 32 * LANES // bits) for bits in (32, 16, 8))
 
 
 @primitive(lambda row: TileType(1, row.columns // 4, types.int32))
@@ -70,17 +70,17 @@ def starting_at(first: int, second: int) -> int:
     return first + second if HAS_INT8_DOT else (first & 0xFFFF) + (second << 16)
 
 
-def _x86(avx2: str, avx512: str) -> str:
+def x86(avx2: str, avx512: str) -> str:
     return f"llvm.x86.avx512.{avx512}.512" if LANES == 16 else f"llvm.x86.avx2.{avx2}"
 
 
 def _dot(emitter: Emitter, signed: Any, unsigned: Any, sums: Any) -> Any:
     builder = emitter.builder
     if HAS_INT8_DOT:
-        return emitter.call(f"llvm.x86.avx512.vpdpbusd.{32 * LANES}", _WORDS, sums, unsigned, signed)
+        return emitter.call(f"llvm.x86.avx512.vpdpbusd.{32 * LANES}", WORDS, sums, unsigned, signed)
     if HAS_INT8_PAIRS:
-        operands = (builder.bitcast(each, _BYTES) for each in (unsigned, signed))
-        pairs = emitter.call(_x86("pmadd.ub.sw", "pmaddubs.w"), _HALVES, *operands)
+        operands = (builder.bitcast(each, BYTES) for each in (unsigned, signed))
+        pairs = emitter.call(x86("pmadd.ub.sw", "pmaddubs.w"), _HALVES, *operands)
     else:
         eight = _HALVES([8] * 2 * LANES)
         left, right = builder.bitcast(signed, _HALVES), builder.bitcast(unsigned, _HALVES)
@@ -88,11 +88,9 @@ def _dot(emitter: Emitter, signed: Any, unsigned: Any, sums: Any) -> Any:
         pairs = builder.add(
             *(builder.mul(builder.ashr(a, eight), builder.lshr(b, eight)) for a, b in even_and_odd)
         )
-    sums = builder.bitcast(builder.add(builder.bitcast(sums, _HALVES), pairs), _WORDS)
-    if (
-        HAS_INT8_PAIRS
-    ):  # empty assembly pins the sum here, or LLVM would reorder the terms and spill registers
-        return builder.asm(ir.FunctionType(_WORDS, [_WORDS]), "", "=v,0", [sums], side_effect=True)
+    sums = builder.bitcast(builder.add(builder.bitcast(sums, _HALVES), pairs), WORDS)
+    if HAS_INT8_PAIRS:  # empty assembly pins the sum here, or LLVM would reorder the terms and spill
+        return builder.asm(ir.FunctionType(WORDS, [WORDS]), "", "=v,0", [sums], side_effect=True)
     return sums
 
 
@@ -108,12 +106,12 @@ def accumulate_quads(emitter: Emitter, signed: Value, unsigned: Value, sums: Val
 
 
 def _total(emitter: Emitter, sums: Any) -> Any:
-    builder, sixteen = emitter.builder, _WORDS([16] * LANES)
+    builder, sixteen = emitter.builder, WORDS([16] * LANES)
     if HAS_INT8_DOT:
         return sums
     if HAS_INT8_PAIRS:
         halves, ones = builder.bitcast(sums, _HALVES), _HALVES([1] * 2 * LANES)
-        return emitter.call(_x86("pmadd.wd", "pmaddw.d"), _WORDS, halves, ones)
+        return emitter.call(x86("pmadd.wd", "pmaddw.d"), WORDS, halves, ones)
     return builder.add(builder.ashr(builder.shl(sums, sixteen), sixteen), builder.ashr(sums, sixteen))
 
 

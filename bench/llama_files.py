@@ -1,0 +1,97 @@
+"""The models of `bench.llama`: a random Llama, and any Llama as the GGUF files that llama.cpp reads."""
+
+import ctypes
+import json
+import shutil
+from pathlib import Path
+
+import ml_dtypes
+import numpy as np
+
+from numbaformer.core.tensor_files import Pending, TensorFile, write_tensors
+
+_BILLION = {  # the blocks of Llama 3.2 1B
+    "hidden_size": 2048,
+    "intermediate_size": 8192,
+    "num_hidden_layers": 16,
+    "num_attention_heads": 32,
+    "num_key_value_heads": 8,
+}
+
+
+def write_random(like: Path, folder: Path) -> Path:
+    """A billion weights, with the vocabulary of the checkpoint `like`."""
+    config, rng = json.loads((like / "config.json").read_text()) | _BILLION, np.random.default_rng(0)
+    width, inner = config["hidden_size"], config["intermediate_size"]
+    keys = width * config["num_key_value_heads"] // config["num_attention_heads"]
+    block = {
+        "input_layernorm": (width,),
+        "post_attention_layernorm": (width,),
+        "mlp.down_proj": (width, inner),
+    }
+    block |= {f"mlp.{name}_proj": (inner, width) for name in ("gate", "up")}
+    block |= {f"self_attn.{name}_proj": (keys if name in "kv" else width, width) for name in "qkvo"}
+    shapes = {"embed_tokens": (config["vocab_size"], width), "norm": (width,)}
+    shapes |= {
+        f"layers.{i}.{name}": block[name] for i in range(config["num_hidden_layers"]) for name in block
+    }
+
+    def pending(shape: tuple[int, ...]) -> Pending:
+        def draw() -> np.ndarray:
+            values = rng.standard_normal(shape, np.float32) * 0.02 if len(shape) == 2 else np.ones(shape)
+            return values.astype(ml_dtypes.bfloat16)
+
+        return Pending(shape, draw, "BF16")
+
+    folder.mkdir()
+    shutil.copy(like / "tokenizer.json", folder)
+    (folder / "config.json").write_text(json.dumps(config))
+    write_tensors(folder / "model.safetensors", {f"model.{k}.weight": pending(v) for k, v in shapes.items()})
+    return folder
+
+
+def write_gguf(folder: Path, path: Path) -> Path:
+    """In float16, which holds nearly every bfloat16 weight exactly."""
+    import gguf
+
+    config, vocabulary = (
+        json.loads((folder / f"{each}.json").read_bytes()) for each in ("config", "tokenizer")
+    )
+    heads, key_heads = config["num_attention_heads"], config["num_key_value_heads"]
+    writer, ids = gguf.GGUFWriter(path, "llama"), vocabulary["model"]["vocab"]
+    writer.add_context_length(config["max_position_embeddings"])
+    writer.add_embedding_length(config["hidden_size"])
+    writer.add_feed_forward_length(config["intermediate_size"])
+    writer.add_block_count(config["num_hidden_layers"])
+    writer.add_head_count(heads)
+    writer.add_head_count_kv(key_heads)
+    writer.add_rope_freq_base(config["rope_theta"])
+    writer.add_layer_norm_rms_eps(config["rms_norm_eps"])
+    writer.add_tokenizer_model("gpt2")
+    writer.add_tokenizer_pre("smollm")
+    writer.add_token_list(sorted(ids, key=ids.get))
+    writer.add_token_merges([m if isinstance(m, str) else " ".join(m) for m in vocabulary["model"]["merges"]])
+    names = gguf.get_tensor_name_map(gguf.MODEL_ARCH.LLAMA, config["num_hidden_layers"])
+    for name, values in TensorFile(folder / "model.safetensors").items():
+        if count := {"q_proj": heads, "k_proj": key_heads}.get(name.split(".")[-2]):  # RoPE pairs neighbours
+            values = values.reshape(count, 2, -1, values.shape[1]).swapaxes(1, 2).reshape(values.shape)
+        kind = np.float16 if values.ndim == 2 else np.float32
+        writer.add_tensor(
+            names.get_name(name, try_suffixes=(".weight",)), values.astype(np.float32).astype(kind)
+        )
+    writer.write_header_to_file()
+    writer.write_kv_data_to_file()
+    writer.write_tensors_to_file()
+    writer.close()
+    return path
+
+
+def quantised(path: Path, kind: str) -> Path:
+    """By llama.cpp itself, with its defaults."""
+    import llama_cpp
+
+    out, settings = path.with_suffix(f".{kind}.gguf"), llama_cpp.llama_model_quantize_default_params()
+    settings.ftype = getattr(llama_cpp, f"LLAMA_FTYPE_MOSTLY_{kind}")
+    if llama_cpp.llama_model_quantize(bytes(path), bytes(out), ctypes.byref(settings)):
+        raise SystemExit(f"llama.cpp could not quantise {path}")
+    return out
