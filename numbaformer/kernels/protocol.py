@@ -246,6 +246,9 @@ class Backend(Protocol):
     def profiler(self) -> Profiler | None:
         """None if launches cannot be timed."""
 
+    def asynchronous(self) -> AbstractContextManager[None]:
+        """Within it a kernel may return before it has run. `download` and `write` wait for all that have."""
+
     def capture(self) -> AbstractContextManager[Graph | None]:
         """The block's launches as a graph, or None if this back end has none.
 

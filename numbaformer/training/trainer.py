@@ -112,8 +112,9 @@ class Trainer:
                 first_row=row,
                 candidates=candidates,
             )
-            loss = self.model.loss(run, inputs, targets, self.label_smoothing, total)
-            loss.backward()
+            with backend.asynchronous():
+                loss = self.model.loss(run, inputs, targets, self.label_smoothing, total)
+                loss.backward()
             summed += loss
             row += len(inputs)
         return summed

@@ -6,7 +6,7 @@ from typing import NamedTuple
 import numpy as np
 
 from numbaformer.kernels import maths
-from numbaformer.kernels.cpu.runtime.launch import GRAIN, Kernel, ceil_div
+from numbaformer.kernels.cpu.runtime.launch import GRAIN, THREADS, Kernel, ceil_div
 from numbaformer.kernels.cpu.runtime.memory import empty
 from numbaformer.kernels.cpu.simd.pointer import Floats, load, store
 from numbaformer.kernels.cpu.simd.target import NR
@@ -74,6 +74,7 @@ def adamw(
     tasks = ceil_div(values.size, GRAIN)
     partials = empty((tasks,))
     _sum_squares(SquaresJob(gradients, partials, values.size), tasks)
+    THREADS.synchronise()
     norm[0] = length = math.sqrt(partials.sum(dtype=np.float64))
     if not math.isfinite(length):
         gradients.fill(0)

@@ -44,6 +44,7 @@ class CpuBackend:
     has_quick_int8 = HAS_INT8_DOT or HAS_INT8_PAIRS
     widest_group = INT8_GROUP  # of activations that share a scale in int8
     listeners = THREADS.listeners
+    asynchronous = THREADS.asynchronous
     capture = staticmethod(graph.capture)
     for_each_batch = staticmethod(inter_op.for_each_batch)
 
@@ -83,11 +84,12 @@ class CpuBackend:
         return buffer
 
     def stage(self, array: NDArray[np.int32] | NDArray[np.float32]) -> Buffer:
-        self.write(buffer := memory.empty(array.shape, array.dtype), array)
-        return buffer
+        graph.cancel_capture()
+        return np.array(array, order="C")  # not from the pool, whose blocks may have kernels waiting on them
 
     def download(self, buffer: Buffer) -> NDArray[Any]:
         graph.cancel_capture()
+        THREADS.synchronise()
         return np.array(buffer)
 
     def view(self, flat: Buffer, start: int, shape: tuple[int, ...]) -> Buffer:
@@ -95,6 +97,7 @@ class CpuBackend:
 
     def write(self, buffer: Buffer, array: NDArray[Any]) -> None:
         graph.cancel_capture()
+        THREADS.synchronise()
         buffer[...] = array
 
     def reshape(self, buffer: Buffer, shape: tuple[int, int]) -> Buffer:

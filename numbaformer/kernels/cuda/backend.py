@@ -34,6 +34,7 @@ class CudaBackend(Gpu):
     widest_group = INT8_GROUP
     profiler = None
     capture = staticmethod(nullcontext)
+    asynchronous = staticmethod(nullcontext)  # as every launch is
 
     @property
     def for_encoders(self) -> "CudaBackend":

@@ -7,6 +7,8 @@ The weights are then rebuilt twice, but every sum keeps its order, and so its bi
 
 from typing import NamedTuple
 
+import numpy as np
+
 from numbaformer.kernels import maths
 from numbaformer.kernels.cpu.attention import distances
 from numbaformer.kernels.cpu.attention.blocks import (
@@ -226,8 +228,9 @@ def attention_backward(
     dqueries, dkeys, dvalues = map(matrix, gradients)
     bias, dbias = problem.distance_bias, None
     if bias and bias.table.grad is not None and tasks:
-        dbias = empty((len(problem.query_spans.bounds) * forward.chunks, forward.bias.data.size))
-        dbias.fill(0)
+        dbias = np.zeros(
+            (len(problem.query_spans.bounds) * forward.chunks, forward.bias.data.size), np.float32
+        )
     job = BackwardJob(forward, forward.out._replace(data=dout), dqueries, dkeys, dvalues, dbias, key_parts)
     _attend_backward(job, tasks * (forward.chunks + key_parts if key_parts else 1), scratch)
     if bias and dbias is not None:

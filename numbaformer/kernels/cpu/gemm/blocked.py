@@ -24,7 +24,14 @@ from numbaformer.kernels.cpu.gemm.microkernel import (
     packed_microkernel,
     rank_one_update,
 )
-from numbaformer.kernels.cpu.gemm.packing import Words, pack_a_panels, pack_across, pack_down
+from numbaformer.kernels.cpu.gemm.packing import (
+    Words,
+    pack_a_panels,
+    pack_across,
+    pack_down,
+    pack_transposed_a_panels,
+    panel_pitch,
+)
 from numbaformer.kernels.cpu.runtime.launch import Kernel, ceil_div
 from numbaformer.kernels.cpu.simd.bfloat16 import as_pairs, per_word, same_kind
 from numbaformer.kernels.cpu.simd.blocks import round_up
@@ -188,7 +195,7 @@ def add_a_sums(job: GemmJob, block: Block, start: int, kc: int) -> None:
 @inline
 def _packs_a(job: GemmJob, example: Words) -> bool:
     is_large = job.blocks.columns >= _PACKED_COLUMNS and job.blocks.rows >= _PACKED_ROWS
-    return TUNING.packs_a and per_word(example) == 1 and is_large and not job.transposed
+    return TUNING.packs_a and per_word(example) == 1 and (is_large or job.transposed != 0)
 
 
 @inline
@@ -269,7 +276,7 @@ def _multiply_panel(
             store(scratch, _edge_tile(bias, words, own, rows, b), NR)
         if rows < MR or not is_plain:
             write_rows(job, scratch, output, row, rows, column, as_bits(scratch + (HASHES + row - block.top)))
-        corner += MR * words if is_packed & (rows == MR) else rows * a.row_stride
+        corner += panel_pitch(words) if is_packed & (rows == MR) else rows * a.row_stride
         row += rows
         tile += 1
 
@@ -278,6 +285,11 @@ def _multiply_panel(
 def _block_of_a(job: GemmJob, block: Block, start: int, kc: int, scratch: Floats, spare: Words) -> Strided:
     """The task's rows over one KC block: where they lie, or packed into scratch memory."""
     rows = block.bottom - block.top
+    if job.transposed and _packs_a(job, spare):
+        pack_transposed_a_panels(
+            scratch + A_BLOCK, job.a + (start * job.rows + block.top), job.rows, rows, kc
+        )
+        return Strided(spare + A_BLOCK, 1, MR)
     if job.transposed:
         pack_down(spare + A_BLOCK, _PITCH, job.a + (start * job.rows + block.top), job.rows, kc, rows)
         return Strided(spare + A_BLOCK, 1, _PITCH)

@@ -3,6 +3,8 @@
 from functools import lru_cache
 from typing import NamedTuple
 
+import numpy as np
+
 from numbaformer.kernels.cpu.epilogue import epilogue_job
 from numbaformer.kernels.cpu.gemm import amx_bfloat16
 from numbaformer.kernels.cpu.gemm.blocked import SCRATCH, Blocks, GemmJob, gemm_bfloat16, gemm_float32
@@ -133,9 +135,7 @@ class Gemm(NamedTuple):
             return kernel(job, blocks.total, scratch)
         # Adding the partial sums in order gives the same bits as one task that goes through the KC blocks.
         partials = empty((blocks.splits, job.rows * job.columns))
-        sums = None if job.a_sums is None else empty((blocks.splits, job.rows))
-        if sums is not None:
-            sums.fill(0)
+        sums = None if job.a_sums is None else np.zeros((blocks.splits, job.rows), np.float32)
         kernel(job._replace(out=partials, addend=None, a_sums=sums), blocks.total * blocks.splits, scratch)
         add_partials(partials, job.addend, job.out)
         if sums is not None:

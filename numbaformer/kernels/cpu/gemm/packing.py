@@ -7,12 +7,13 @@ from numbaformer.kernels.cpu.simd.blocks import ONE, copy_transposed, round_up
 from numbaformer.kernels.cpu.simd.functions import inline
 from numbaformer.kernels.cpu.simd.pointer import LINE, Floats, load_part, store
 from numbaformer.kernels.cpu.simd.target import LANES, MR, NR
-from numbaformer.kernels.cpu.simd.tile import ROW, TileType
+from numbaformer.kernels.cpu.simd.tile import ROW, VECTOR, TileType
 
 Words: TypeAlias = Any
 """In a kernel's annotations, a pointer to float32 or to pairs."""
 
 _TWO_VECTORS = TileType(1, 2 * LANES)
+_TOGETHER = 8
 
 
 def _copy_down(target: Words, pitch: int, source: Floats, stride: int, k: int, columns: int) -> None:
@@ -51,6 +52,12 @@ pack_across = by_kind(_in_place, _pair_across)
 
 
 @inline
+def panel_pitch(k: int) -> int:
+    """From one panel of A to the next, with room for the last store's spare lanes."""
+    return k * MR + LINE
+
+
+@inline
 def pack_a_panels(target: Floats, source: Floats, stride: int, rows: int, k: int, spare: Floats) -> None:
     """Copy a `[rows, k]` block as `[rows / MR, k, MR]`, which the microkernel reads from end to end.
 
@@ -58,4 +65,14 @@ def pack_a_panels(target: Floats, source: Floats, stride: int, rows: int, k: int
     """
     for row in range(0, rows, MR):
         first, count = source + row * stride, min(LANES, rows - row)
-        copy_transposed(first, stride, count, k, ONE, target + row * k, MR, spare)
+        copy_transposed(first, stride, count, k, ONE, target + row // MR * panel_pitch(k), MR, spare)
+
+
+@inline
+def pack_transposed_a_panels(target: Floats, source: Floats, stride: int, rows: int, k: int) -> None:
+    """The same from a `[k, rows]` block. A few rows of it are read at a time, along their length."""
+    for first in range(0, k, _TOGETHER):
+        for row in range(0, rows, MR):
+            panel = target + row // MR * panel_pitch(k)
+            for p in range(first, min(first + _TOGETHER, k)):
+                store(panel + p * MR, load_part(source + (p * stride + row), VECTOR, rows - row))

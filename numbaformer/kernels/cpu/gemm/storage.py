@@ -18,7 +18,7 @@ from numbaformer.kernels.cpu.gemm.int8_panels import pack_int8
 from numbaformer.kernels.cpu.gemm.linear import Gemm
 from numbaformer.kernels.cpu.gemm.panels import Packed, pack_panels
 from numbaformer.kernels.cpu.runtime.graph import outside_capture
-from numbaformer.kernels.cpu.runtime.launch import Kernel, ceil_div, rows_per_task
+from numbaformer.kernels.cpu.runtime.launch import THREADS, Kernel, ceil_div, rows_per_task
 from numbaformer.kernels.cpu.runtime.memory import aligned_zeros
 from numbaformer.kernels.cpu.simd.blocks import ONE
 from numbaformer.kernels.cpu.simd.int8 import OFFSET, QUADS
@@ -114,6 +114,7 @@ def unpack(weight: Weight) -> NDArray[Any]:
     values = np.empty(weight.shape, np.float32)
     with outside_capture():
         STORAGES[weight.storage].gather(weight, np.arange(len(values), dtype=np.int32), values)
+    THREADS.synchronise()
     return values
 
 

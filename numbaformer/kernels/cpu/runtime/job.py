@@ -102,6 +102,20 @@ def writer(job: JobType) -> Callable[[memoryview, int, tuple[Any, ...]], None]:
     return write
 
 
+def _pointers(job: JobType, path: str) -> Iterator[str]:
+    for index, (_, kind) in enumerate(job.fields.values()):
+        if isinstance(kind, JobType):
+            yield from _pointers(kind, f"{path}[{index}]")
+        elif isinstance(kind, PointerType):
+            yield f"{path}[{index}]"
+
+
+def lister(job: JobType) -> Callable[[tuple[Any, ...]], list[Any]]:
+    """In the same way, a function that gives a job's arrays."""
+    arrays: Callable[..., list[Any]] = eval(f"lambda job: [{', '.join(_pointers(job, 'job'))}]")
+    return arrays
+
+
 @primitive(lambda *_: types.boolean)
 def run_task(emitter: Emitter, kernel: Value, job: Value, task: Value, start: Value, end: Value) -> Any:
     """Call the kernel at an address, with scratch memory between two others. True if it raised."""

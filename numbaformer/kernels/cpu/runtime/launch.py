@@ -7,7 +7,8 @@ import os
 import struct
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from functools import cached_property
 from typing import Any, Generic, Protocol, TypeAlias, TypeVar, runtime_checkable
 
@@ -18,8 +19,9 @@ from numpy.typing import NDArray
 
 from numbaformer.errors import InputError
 from numbaformer.kernels.cpu.runtime.jit import machine_code
-from numbaformer.kernels.cpu.runtime.job import address_of, job_type, writer
+from numbaformer.kernels.cpu.runtime.job import address_of, job_type, lister, writer
 from numbaformer.kernels.cpu.runtime.memory import aligned_zeros
+from numbaformer.kernels.cpu.runtime.stream import Stream
 from numbaformer.kernels.cpu.runtime.workers import COUNTERS, FAILED, FINISHED, JOB, PITCH, Workers
 from numbaformer.kernels.cpu.simd.pointer import CHECKED, LINE, PointerType
 from numbaformer.kernels.protocol import LaunchListener
@@ -55,6 +57,7 @@ class _Caller(threading.local):
     def __init__(self, shared: LaunchContext) -> None:
         self.context: Callable[[], LaunchContext] = lambda: shared
         self.captured: Launches | None = None
+        self.is_asynchronous = False
 
 
 class ThreadPool:
@@ -62,11 +65,11 @@ class ThreadPool:
 
     def __init__(self) -> None:
         self.shared = LaunchContext(numba.config.NUMBA_NUM_THREADS)
-        self.caller = _Caller(self.shared)
+        self.caller, self.start = _Caller(self.shared), Workers(self.shared.most).launch
+        self.stream = Stream(len(self.shared.plan), self.start)
         if "NUMBA_NUM_THREADS" not in os.environ:
             self.resize(processor_quota() or self.size)
         self.listeners: list[LaunchListener] = []
-        self.start = Workers(self.shared.most).launch
 
     @property
     def size(self) -> int:
@@ -77,25 +80,62 @@ class ThreadPool:
         """Use `count` threads, or NUMBA_NUM_THREADS if that is fewer."""
         if count < 1:
             raise InputError(f"threads must be at least 1, not {count}")
-        self.shared.size = min(int(count), self.shared.most)
+        with self.shared.lock:
+            self.stream.synchronise()  # every plan of a chain is for the same workers
+            self.shared.size = min(int(count), self.shared.most)
+
+    def before_fork(self) -> None:
+        self.shared.lock.acquire()
+        self.stream.synchronise()
 
     def after_fork(self) -> None:
         """A child inherits none of the pool's threads, and could hang waiting for one."""
         self.shared.size = self.shared.most = 1
         self.shared.lock.release()
 
-    def run(
-        self, code: int, write: Callable[..., None], job: tuple[Any, ...], tasks: int, scratch: int
-    ) -> None:
-        scratch, context = -(-scratch // LINE) * LINE, self.caller.context()
+    @contextmanager
+    def asynchronous(self) -> Iterator[None]:
+        """This Python thread's launches return at once, unless they are being timed or checked."""
+        before, self.caller.is_asynchronous = self.caller.is_asynchronous, not (self.listeners or CHECKED)
+        try:
+            yield
+        finally:
+            self.caller.is_asynchronous = before
+            self.synchronise()
+
+    def synchronise(self) -> None:
+        if self.stream.end:
+            with self.shared.lock:
+                self.stream.synchronise()
+
+    @contextmanager
+    def alone(self) -> Iterator[None]:
+        """The caller's launch context, with every earlier launch finished."""
+        self.synchronise()
+        with (context := self.caller.context()).lock:
+            if context is self.shared and self.stream.end:
+                self.stream.synchronise()
+            yield
+
+    def run(self, kernel: "Kernel[Any]", job: tuple[Any, ...], tasks: int, scratch: int) -> None:
+        code, caller, stream = kernel.code, self.caller, self.stream
+        scratch, context = -(-scratch // LINE) * LINE, caller.context()
+        if context is not self.shared:
+            self.synchronise()
         with context.lock:
-            workers = min(context.size, context.most, tasks)
+            waits = context is not self.shared or not caller.is_asynchronous or caller.captured is not None
+            workers = min(context.size, context.most, tasks if waits else context.most)
             if context.scratch.size < workers * scratch:
                 context.scratch = aligned_zeros(workers * scratch)
             header = workers, 0, code, tasks, address_of(context.scratch), 4 * scratch, 0
-            _HEADER.pack_into(context.plan_bytes, 0, *header)
-            write(context.plan_bytes, _HEADER.size, job)
-            if (captured := self.caller.captured) is not None:
+            memory, offset = (context.plan_bytes, 0) if waits else (stream.bytes, stream.next_plan())
+            _HEADER.pack_into(memory, offset, *header)
+            kernel.write(memory, offset + _HEADER.size, job)
+            if not waits:
+                return stream.add([context.scratch, *kernel.arrays(job)])
+            if context is self.shared and stream.end:
+                stream.synchronise()
+            if (captured := caller.captured) is not None:
                 captured.append((context.plan.copy(), job))
             start = time.perf_counter()
             self.start(context.plan_address, workers)
@@ -108,7 +148,7 @@ class ThreadPool:
 THREADS = ThreadPool()
 if hasattr(os, "register_at_fork"):
     os.register_at_fork(
-        before=THREADS.shared.lock.acquire,
+        before=THREADS.before_fork,
         after_in_parent=THREADS.shared.lock.release,
         after_in_child=THREADS.after_fork,
     )
@@ -124,17 +164,21 @@ class Kernel(Generic[Job]):
         assert JOB + len(job.format) <= FINISHED
 
     @cached_property
-    def _write(self) -> Callable[..., None]:
+    def write(self) -> Callable[..., None]:
         return writer(self.arguments[0])
 
     @cached_property
-    def _code(self) -> int:
+    def arrays(self) -> Callable[[tuple[Any, ...]], list[Any]]:
+        return lister(self.arguments[0])
+
+    @cached_property
+    def code(self) -> int:
         return machine_code(self.function, self.arguments)
 
     def __call__(self, job: Job, tasks: int, scratch: int = 0) -> None:
         """Run tasks 0 to `tasks` - 1 in any order, lending each `scratch` elements of unwritten memory."""
         if tasks:
-            THREADS.run(self._code, self._write, job, tasks, scratch)
+            THREADS.run(self, job, tasks, scratch)
 
 
 def ceil_div(size: int, piece: int) -> int:

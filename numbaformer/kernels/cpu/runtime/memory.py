@@ -54,5 +54,13 @@ def empty(shape: tuple[int, ...], dtype: DTypeLike | None = None) -> NDArray[Any
     return np.ndarray(shape, kind, loan)
 
 
+def memory_of(array: NDArray[Any]) -> Any:
+    """What keeps an array's memory allocated, but lets the pool lend it again."""
+    owner: Any = array
+    while type(owner) is np.ndarray:
+        owner = owner.base
+    return owner.block if type(owner) is _Loan else array
+
+
 if hasattr(os, "register_at_fork"):
     os.register_at_fork(before=_lock.acquire, after_in_parent=_lock.release, after_in_child=_lock.release)

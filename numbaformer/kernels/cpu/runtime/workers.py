@@ -25,6 +25,7 @@ FINISHED, COUNTERS = 256 - PITCH, 256
 # The words of the mailbox: three C functions, the open plan, and counts. Worker w has two from w · PITCH on.
 _YIELD, _ACQUIRE, _RELEASE, _PLAN, _POSTED, _JOINED, _STARTED = range(7)
 _ASLEEP, _LOCK = range(2)
+POST, JOIN = 1, 2  # the stages of a launch: offer it to the workers; work on it too, until it is finished
 
 _PAUSES = 32  # between two yields of the core
 _IDLE_PAUSES = 200 * _PAUSES  # about 0.3 ms, which bridges the Python between two launches
@@ -91,31 +92,32 @@ def _work(mailbox: Any, address: int, worker: int) -> None:
                 if run_task(plan[KERNEL], job, task, scratch, scratch + plan[SCRATCH_BYTES]):
                     plan[FAILED] = 1
                 finished += 1
+        _add(plan, FINISHED, finished)
         if not plan[NEXT]:
             return
-        _add(plan, FINISHED, finished)  # a graph's next plan reads what this one wrote
-        while _read(plan, FINISHED) < tasks:
+        while _read(plan, FINISHED) < tasks:  # the next plan reads what this one wrote
             pauses = _rest(mailbox, pauses)
         address += 8 * plan[NEXT]
 
 
-def _launch(mailbox: Any, plan: int) -> None:
+def _launch(mailbox: Any, plan: int, stages: int) -> None:
     workers = _words_at(plan)[WORKERS]
-    for owner in range(workers):
-        _words_at(plan)[COUNTERS + owner * PITCH] = 0
-    if workers == 1:  # other Python threads may be doing the same
+    if stages & POST:
+        for owner in range(workers):
+            _words_at(plan)[COUNTERS + owner * PITCH] = 0
+    if workers > 1 and stages & POST:  # with one, other Python threads may be launching too
+        _exchange(mailbox, _PLAN, plan)
+        _add(mailbox, _POSTED, 1)
+        for own in range(PITCH, workers * PITCH, PITCH):
+            if _read(mailbox, own + _ASLEEP) and _exchange(mailbox, own + _ASLEEP, 0):
+                _call(mailbox[_RELEASE], mailbox[own + _LOCK])
+    if stages & JOIN:
         _work(mailbox, plan, 0)
-        return
-    _exchange(mailbox, _PLAN, plan)
-    _add(mailbox, _POSTED, 1)
-    for own in range(PITCH, workers * PITCH, PITCH):
-        if _read(mailbox, own + _ASLEEP) and _exchange(mailbox, own + _ASLEEP, 0):
-            _call(mailbox[_RELEASE], mailbox[own + _LOCK])
-    _work(mailbox, plan, 0)
-    _exchange(mailbox, _PLAN, 0)  # every task has been taken, by this thread or one that has joined
-    pauses = 0
-    while _read(mailbox, _JOINED):
-        pauses = _rest(mailbox, pauses)
+    if workers > 1 and stages & JOIN:
+        _exchange(mailbox, _PLAN, 0)  # every task has been taken, by this thread or one that has joined
+        pauses = 0
+        while _read(mailbox, _JOINED):
+            pauses = _rest(mailbox, pauses)
 
 
 def _serve(mailbox: Any) -> None:
@@ -162,15 +164,15 @@ class Workers:
         functions = offer, api.PyThread_acquire_lock, api.PyThread_release_lock
         self._mailbox[:_PLAN] = [ctypes.cast(each, ctypes.c_void_p).value or 0 for each in functions]
 
-    def launch(self, plan: int, workers: int) -> None:
+    def launch(self, plan: int, workers: int, stages: int = POST | JOIN) -> None:
         if workers > self._count:
             self._start(workers)
-        self._launch(self._address, plan)
+        self._launch(self._address, plan, stages)
 
     @cached_property
     def _launch(self) -> Any:
-        address = machine_code(_launch, (_WORDS, types.int64), for_c=True)
-        return ctypes.CFUNCTYPE(None, ctypes.c_void_p, ctypes.c_int64)(address)
+        address = machine_code(_launch, (_WORDS, types.int64, types.int64), for_c=True)
+        return ctypes.CFUNCTYPE(None, ctypes.c_void_p, ctypes.c_int64, ctypes.c_int64)(address)
 
     def _start(self, workers: int) -> None:
         """If the system refuses a thread, the others do its share."""
