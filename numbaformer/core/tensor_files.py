@@ -7,10 +7,10 @@ import weakref
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from functools import cached_property
+from importlib import import_module
 from pathlib import Path
 from typing import Any, NamedTuple
 
-import ml_dtypes
 import numpy as np
 from numpy.typing import NDArray
 from safetensors import SafetensorError, safe_open
@@ -19,7 +19,7 @@ from numbaformer.core.module import Module
 from numbaformer.errors import InputError
 from numbaformer.files import FilePath, whole_file
 
-_FLOATS = {"F64": "<f8", "F32": "<f4", "F16": "<f2", "BF16": ml_dtypes.bfloat16}
+_FLOATS = {"F64": "<f8", "F32": "<f4", "F16": "<f2", "BF16": "bfloat16"}
 _TYPES: dict[str, Any] = {**_FLOATS, "I64": "<i8", "I32": "<i4"}
 LINE_BYTES = 64  # the first tensor starts on a cache line
 
@@ -63,6 +63,8 @@ class TensorFile(Mapping[str, NDArray[Any]]):
         kind, shape, (begin, end) = (self._header[name][key] for key in ("dtype", "shape", "data_offsets"))
         if kind not in (*_FLOATS, "I64"):
             raise InputError(f"the tensor {name} is {kind}, not float32, float16 or bfloat16")
+        if kind == "BF16":
+            import_module("ml_dtypes")  # which gives NumPy the type, for 9 MB
         if self._stamp() != self._opened_as:
             raise InputError(
                 f"{self.name} has been overwritten since it was loaded, and its exact weights are needed"

@@ -34,6 +34,7 @@ log = logging.getLogger(__name__)
 
 # If the data's options change anything, the ids' digest shows it.
 _FREE_ON_RESUME = {each.name for each in fields(DataOptions) + fields(RuntimeOptions)}
+_OFF_UNLESS_SAVED = {"sampled_softmax": 0, "hold": 0.0}  # a run.toml of format 1 may lack them
 
 
 def train(
@@ -120,7 +121,7 @@ def _settle(
         data, valid = files if data is None else data, valid_files if valid is None else valid
     if data is None:
         raise InputError("there is nothing to train on: give the data's files")
-    before = Settings().updated({"sampled_softmax": 0, **saved} if resumed else {})
+    before = Settings().updated(_OFF_UNLESS_SAVED | saved if resumed else {})
     settings = before.updated(configured).updated(options)
     for name, value in asdict(before).items() if resumed else ():
         if name not in _FREE_ON_RESUME and getattr(settings, name) != value:

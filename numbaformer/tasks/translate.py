@@ -37,10 +37,10 @@ _SPARE_TOKENS = 10  # a translation may always be this much longer than `length_
 _SAMPLED_SOURCES = 500  # which show whether the training pairs are single sentences
 _SHORT = 32  # tokens. Of longer sources fewer are translated together, which bounds the KV cache
 # Pre-norm learns faster in a run of a few thousand steps. `base` stays as the paper has it.
+_TINY = Preset(128, 4, 256, 4, 1024, 10_000, 1024, 3e-3, 400, "pre", "relu", "sinusoidal")
 _PRESETS = {
-    "tiny": Preset(128, 4, 256, 4, 1024, 10_000, 1024, 3e-3, 400, "pre", "relu", "sinusoidal")._replace(
-        decoder_layers=2, sampled_softmax=1024
-    ),
+    # A shallow decoder and a sampled softmax halve a step's arithmetic, and lose little of what it learns.
+    "tiny": _TINY._replace(decoder_layers=2, sampled_softmax=1024, hold=0.33, weight_decay=0.1),
     "small": Preset(256, 4, 1024, 4, 1024, 16_000, 2048, 1e-3, 800, "pre", "relu", "sinusoidal"),
     "base": Preset(512, 8, 2048, 6, 1024, 32_000, 4096, 5e-4, 4000, "post", "relu", "sinusoidal"),
 }
@@ -49,7 +49,7 @@ _PRESETS = {
 @dataclass(frozen=True)
 class Translate(Task):
     name, model_class, needs, template = "translate", Seq2Seq, "a translator", "sentences"
-    presets = _PRESETS | _PRESETS["tiny"].recurrent(4, lstm=(224, 6e-3), rnn=(448, 3e-3))
+    presets = _PRESETS | _TINY.recurrent(4, lstm=(224, 6e-3), rnn=(448, 3e-3))
     config, defaults = {}, {"label_smoothing": 0.1}
 
     length_ratio: int  # the most tokens that a translation gets for each token of its source

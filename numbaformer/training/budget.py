@@ -2,26 +2,28 @@
 
 from numbaformer.training import schedules
 from numbaformer.training.records import TrainingState
-from numbaformer.training.settings import RuntimeOptions
+from numbaformer.training.settings import Settings
 
 _TIMED = 0.25  # of a budget in minutes, whose pace shows how many steps the whole will hold
-_LATEST = 1.1  # times the budget. A plan that would end later than this is shortened
+_CHECKED = 0.1  # of it, between two looks at the pace after that
+_LATEST = 1.05  # times the budget. A plan that would end later than this is shortened
 
 
 class Budget:
-    """Minutes become a count of steps, which the state records. No rate depends on the clock after that.
+    """Minutes become a count of steps, which the state records. A resumed run keeps to that count.
 
     `closing` is how many steps take as long as the last validation.
     """
 
     def __init__(
-        self, settings: RuntimeOptions, steps_per_epoch: int, warmup: int, closing: int, state: TrainingState
+        self, settings: Settings, steps_per_epoch: int, warmup: int, closing: int, state: TrainingState
     ) -> None:
         self.minutes, self.warmup, self.closing, self.state = settings.minutes, warmup, closing, state
         self._steps = settings.planned_steps(steps_per_epoch)
         if state.planned_minutes != self.minutes:  # it resumes with another budget
             state.planned_minutes, state.planned_steps = self.minutes, None
         self._is_recorded = state.planned_steps is not None  # by an earlier process, so it is kept exactly
+        self.hold, self._looked = settings.hold or 0.0, (0, 0.0)  # the step and the seconds
 
     @property
     def steps(self) -> int | None:
@@ -34,23 +36,25 @@ class Budget:
         return min(_TIMED, self.state.seconds / (60 * self.minutes)) if self.minutes else None
 
     def rate(self, step: int) -> float:
-        """The share of the peak learning rate."""
-        if self._steps:
-            return schedules.linear_decay(self.warmup, self._steps)(step)
-        if not self.minutes:
-            return schedules.inverse_square_root(self.warmup)(step)
-        if not self.steps:
-            return min(1.0, step / max(1, self.warmup))
-        held = self.steps // 3  # the rate has warmed up by then, and then falls to 0
-        return min(
-            1.0, step / max(1, min(self.warmup, held)), (self.steps + 1 - step) / (self.steps + 1 - held)
+        """The share of the peak learning rate: it warms up, holds, and falls to 0."""
+        if not (steps := self.steps):
+            rising = min(1.0, step / max(1, self.warmup))
+            return rising if self.minutes else schedules.inverse_square_root(self.warmup)(step)
+        held = (
+            int(steps * max(self.hold, 1 / 3)) if self.minutes else max(self.warmup, int(steps * self.hold))
         )
+        if step <= held:
+            return min(1.0, step / max(1, min(self.warmup, held)))
+        return schedules.linear_decay(held, steps)(step)
 
     def plan(self) -> None:
-        """Follows each step."""
-        state, seconds = self.state, 60 * (self.minutes or 0)
-        if not seconds or self._is_recorded or state.seconds < _TIMED * seconds:
+        """Follows each step. The pace is that since it last looked."""
+        state, seconds, (step, since) = self.state, 60 * (self.minutes or 0), self._looked
+        stretch = _TIMED if state.planned_steps is None else _CHECKED
+        if not seconds or self._is_recorded or state.seconds - since < stretch * seconds:
             return
-        fitting = state.step * seconds / state.seconds
-        if state.planned_steps is None or state.planned_steps > _LATEST * fitting:
-            state.planned_steps = max(state.step, int(fitting) - self.closing)
+        self._looked, pace = (state.step, state.seconds), (state.step - step) / (state.seconds - since)
+        latest = state.step + pace * (_LATEST * seconds - state.seconds)
+        if state.planned_steps is None or state.planned_steps > latest:
+            fitting = int(pace * (seconds - state.seconds)) - self.closing
+            state.planned_steps = state.step + max(0, fitting)

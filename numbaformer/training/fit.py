@@ -66,7 +66,7 @@ class Fit:
         self.writes = self.ranks.rank == 0
         self.trainer = (Trainer if self.ranks.size == 1 else partial(ParallelTrainer, self.ranks))(
             model,
-            AdamW(settings.lr, (0.9, 0.98), weight_decay=settings.weight_decay),
+            AdamW(settings.lr, (0.9, 0.98), weight_decay=settings.weight_decay or 0.0),
             clip_norm=settings.clip_norm,
             label_smoothing=settings.label_smoothing or 0.0,
             precision=settings.precision,

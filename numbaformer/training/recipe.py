@@ -7,6 +7,7 @@ from numbaformer.training.examples import Examples
 from numbaformer.training.settings import Settings
 
 _TUNING_ROWS, _TUNING_TOKENS = 32, 2048  # a fine-tuning batch; more tokens take gradient accumulation
+_WEIGHT_DECAY = 0.01
 _SAMPLED_SHARE = 3  # times the sample, which a vocabulary must be
 
 
@@ -30,10 +31,12 @@ class Preset(NamedTuple):
     config: Mapping[str, Any] = {}  # fields of `Config` that no option names
     decoder_layers: int | None = None  # of a translator, if not `layers`
     sampled_softmax: int = 0  # tokens that stand for the vocabulary in a step
+    hold: float = 0.0
+    weight_decay: float = _WEIGHT_DECAY
 
     def recurrent(self, heads: int, **cells: tuple[int, float]) -> dict[str, "Preset"]:
         """From each cell's units and learning rate: two recurrent layers with about as many weights."""
-        shape = self._replace(heads=heads, layers=2, decoder_layers=None, positions="none", sampled_softmax=0)
+        shape = self._replace(heads=heads, layers=2, positions="none")
         return {
             cell: shape._replace(ffn_width=units, lr=lr, config={"recurrence": cell})
             for cell, (units, lr) in cells.items()
@@ -65,6 +68,8 @@ def from_scratch(settings: Settings, train: Examples, preset: Preset, dropout: f
     samples = (settings.vocab_size or 0) >= _SAMPLED_SHARE * preset.sampled_softmax
     return settings.with_defaults(
         sampled_softmax=preset.sampled_softmax if samples else 0,
+        hold=preset.hold,
+        weight_decay=preset.weight_decay,
         lr=float(f"{lr:.2g}"),
         warmup=min(preset.warmup, steps // 3 if steps else max(100, 4 * steps_per_epoch)),
         dropout=dropout + 0.1 if lengthy and len(train) < 200_000 else dropout,
@@ -85,6 +90,8 @@ def fine_tuning(settings: Settings, train: Examples, width: int, lr: float) -> S
     return settings.with_defaults(
         lr=float(f"{lr * min(5.0, (384 / width) ** 1.5):.2g}"),
         sampled_softmax=0,
+        hold=0.0,
+        weight_decay=_WEIGHT_DECAY,
         warmup=steps // 10 if steps else min(200, max(10, steps_per_epoch // 2)),
         patience=None if steps or settings.minutes else 2,
     )

@@ -65,6 +65,7 @@ class ModelOptions(Options):
 class RecipeOptions(Options):
     lr: float | None = option(POSITIVE, None, f"The peak learning rate. {_DATA}")
     warmup: int | None = option(whole(0), None, f"Steps until the learning rate reaches its peak. {_DATA}")
+    hold: float | None = option(FRACTION, None, f"The share of a budget before the rate falls. {_PRESET}")
     batch_tokens: int | None = option(whole(1), None, f"Tokens a batch; of a pair, the target's. {_DATA}")
     batch_size: int | None = option(whole(1), None, "Examples a batch, instead of --batch-tokens.")
     accumulate: int | None = option(whole(1), None, "Gradient accumulation: batches an update. [default: 1]")
@@ -76,7 +77,9 @@ class RecipeOptions(Options):
         whole(0), None, f"Train translate or lm on N tokens of the vocabulary a step; 0 is all. {_DATA}"
     )
     balance: bool | None = option(FLAG, None, "In classify, weight rare labels up. [default: off]")
-    weight_decay: float = option(FRACTION, 0.01, "AdamW's weight decay.")
+    weight_decay: float | None = option(
+        FRACTION, None, "AdamW's weight decay. [default: 0.01, or the preset's]"
+    )
     clip_norm: float = option(POSITIVE, 1.0, "The largest gradient norm.")
     seed: int = option(whole(0), 0, "Fixes the weights, the order and dropout.")
 

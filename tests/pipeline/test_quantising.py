@@ -35,7 +35,7 @@ def test_a_quantised_folder_gives_what_its_source_gives_in_that_precision(task, 
     nf.quantize(tmp_path / "in", tmp_path / "out", precision)
     pipes = nf.load(tmp_path / "in", precision=precision), nf.load(tmp_path / "out"), nf.load(tmp_path / "in")
     expected, found, exact = (
-        pipe.embed(TEXTS).tolist() if task == "embed" else pipe.predict_details(["We <mask>."])
+        pipe.embed(TEXTS).tolist() if task == "embed" else pipe.predict_details(["We\t<mask>."])
         for pipe in pipes
     )
     assert found == expected != exact
@@ -66,7 +66,8 @@ def test_it_can_be_trained_and_exported_from_its_rounded_weights_and_its_file_ne
     pipe.model.load_weights({name: 2 * values for name, values in exact.items()})
     assert written(pipe) != before == written(nf.load(tmp_path / "out"))
     assert (tmp_path / "out/model.safetensors").read_bytes() == stored
-    nf.train("lm", ["We work."] * 50, from_=tmp_path / "out", out=tmp_path / "run", steps=1, progress=False)
+    (text := tmp_path / "text.txt").write_text("We work.\n" * 50)
+    nf.train("lm", text, from_=tmp_path / "out", out=tmp_path / "run", steps=1, progress=False)
     assert nf.load(tmp_path / "run").engine.precision == "float32"
 
 

@@ -49,6 +49,13 @@ def test_a_budget_of_minutes_ends_with_the_rate_near_zero(tmp_path):
     assert "valid_loss" in history(tmp_path)[-1]
 
 
+def test_the_rate_warms_up_holds_and_falls(tmp_path):
+    train(tmp_path, steps=9, warmup=2, hold=0.6, lr=0.01)
+    assert [100 * each["lr"] for each in history(tmp_path)] == pytest.approx(
+        [0.5, 1, 1, 1, 1, 0.8, 0.6, 0.4, 0.2]
+    )
+
+
 def tick(monkeypatch, seconds):
     """Each step takes this long by the run's clock."""
     accumulate, now = nf.Trainer.accumulate, [1.0]

@@ -47,7 +47,7 @@ def test_candidates_that_lack_a_target_or_are_no_rows_are_refused(ids):
 
 
 def test_a_sampled_run_learns_is_validated_on_the_whole_vocabulary_and_resumes_exactly(tmp_path, monkeypatch):
-    options = {"steps": 40, "save_every": 7, "resume": True, "lr": 0.01}
+    options = {"steps": 200, "save_every": 7, "resume": True, "lr": 0.01}
     train(tmp_path / "exact", **options)
     train(tmp_path / "whole", sampled_softmax=100, **options)
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):  # noqa: PT012

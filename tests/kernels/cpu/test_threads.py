@@ -1,7 +1,9 @@
 import os
 
+import numpy as np
 import pytest
 
+import numbaformer as nf
 from numbaformer.errors import InputError
 from numbaformer.kernels import get_backend
 
@@ -103,3 +105,46 @@ def test_the_default_thread_count_follows_the_quota_unless_the_user_names_one(mo
 def test_fewer_than_one_thread_is_refused():
     with pytest.raises(InputError, match="threads"):
         get_backend().set_threads(0)
+
+
+def test_asynchronous_launches_change_no_bit_while_another_thread_shares_the_pool(python):
+    code = """
+import contextlib, copy, threading
+import numpy as np
+import numbaformer as nf
+from numbaformer.kernels.cpu.runtime.memory import POOL
+config = nf.Config(vocab_size=300, width=64, heads=4, ffn_width=128, dropout=0.1)
+rng, first = np.random.default_rng(0), nf.Seq2Seq(config)
+batches = [[rng.integers(300, size=(rows, 12)).tolist() for _ in "st"] for rows in (40, 3, 70, 9) * 3]
+def trained(threads):
+    get_backend().set_threads(threads)
+    trainer = nf.Trainer(copy.deepcopy(first), nf.AdamW(1e-3))
+    return [float(trainer.step(*batch)) for batch in batches], trainer.model.weights()
+def logits():
+    run = nf.Run()
+    return first(*map(run.tokens, batches[0])).numpy()
+get_backend().asynchronous = contextlib.nullcontext
+expected, reserved, alone = trained(2), POOL.reserved, logits()
+del get_backend().asynchronous
+np.testing.assert_equal(trained(1), expected)
+assert THREADS.stream.end == 0 and POOL.reserved < 1.1 * reserved
+stop, agreed = threading.Event(), []
+def predict():
+    while not stop.is_set():
+        agreed.append(np.array_equal(logits(), alone))
+threading.Thread(target=predict, daemon=True).start()
+for threads in (2, 5):
+    np.testing.assert_equal(trained(threads), expected)
+stop.set()
+assert agreed and all(agreed)
+"""
+    python(PRELUDE + code, NUMBA_NUM_THREADS=5)
+
+
+def test_a_waiting_kernel_keeps_the_memory_that_python_has_dropped():
+    backend = get_backend()
+    with backend.asynchronous():
+        run = nf.Run()
+        x = run.tensor([np.ones((7, 512))])
+        outputs = [nf.ops.linear(x, nf.Parameter(np.full((512, 512), i))) for i in range(20)]
+    assert [out.numpy().mean() for out in outputs] == [512 * i for i in range(20)]

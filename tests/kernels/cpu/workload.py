@@ -88,7 +88,7 @@ def run_every_kernel(
 
     ids = hold(random.integers(0, min(classes, 20), tokens), np.int32)
     backend.embed(matrix, ids, 2.0, matrix, ids, dropout, output("embedded", tokens, width))
-    backend.pack(matrix)
+    backend.pack(matrix, matrix.data)
     packed_only = SimpleNamespace(**{**vars(matrix), "data": None, "storage": precision})
     backend.embed(packed_only, ids, 2.0, matrix, ids, dropout, output("embedded from panels", tokens, width))
     backend.embed_backward(dy, Indices(ids, hold(np.argsort(ids, kind="stable"), np.int32)), 2.0, matrix)

@@ -5,15 +5,14 @@ from typing import Any, TypeAlias
 from numbaformer.kernels.cpu.simd.bfloat16 import by_kind, pair_neighbours, pair_rows
 from numbaformer.kernels.cpu.simd.blocks import ONE, copy_transposed, round_up
 from numbaformer.kernels.cpu.simd.functions import inline
-from numbaformer.kernels.cpu.simd.pointer import LINE, Floats, load_part, store
+from numbaformer.kernels.cpu.simd.pointer import LINE, Floats, load, load_part, prefetch, store
 from numbaformer.kernels.cpu.simd.target import LANES, MR, NR
-from numbaformer.kernels.cpu.simd.tile import ROW, VECTOR, TileType
+from numbaformer.kernels.cpu.simd.tile import ROW, SQUARE, VECTOR, TileType
 
 Words: TypeAlias = Any
 """In a kernel's annotations, a pointer to float32 or to pairs."""
 
 _TWO_VECTORS = TileType(1, 2 * LANES)
-_TOGETHER = 8
 
 
 def _copy_down(target: Words, pitch: int, source: Floats, stride: int, k: int, columns: int) -> None:
@@ -71,8 +70,15 @@ def pack_a_panels(target: Floats, source: Floats, stride: int, rows: int, k: int
 @inline
 def pack_transposed_a_panels(target: Floats, source: Floats, stride: int, rows: int, k: int) -> None:
     """The same from a `[k, rows]` block. A few rows of it are read at a time, along their length."""
-    for first in range(0, k, _TOGETHER):
+    for first in range(0, k, LANES):
+        panel = target + first * MR
         for row in range(0, rows, MR):
-            panel = target + row // MR * panel_pitch(k)
-            for p in range(first, min(first + _TOGETHER, k)):
-                store(panel + p * MR, load_part(source + (p * stride + row), VECTOR, rows - row))
+            corner = source + (first * stride + row)
+            if row % (2 * MR) == 0:
+                prefetch(corner + 2 * LANES * stride, SQUARE, stride)
+            if first + LANES <= k and row + LANES <= rows:
+                store(panel, load(corner, SQUARE, stride), MR)
+            else:
+                for p in range(min(LANES, k - first)):
+                    store(panel + p * MR, load_part(corner + p * stride, VECTOR, rows - row))
+            panel += panel_pitch(k)

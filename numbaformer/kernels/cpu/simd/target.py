@@ -19,7 +19,7 @@ class Tuning(NamedTuple):
 
 
 AVX512 = Tuning(lanes=16, mr=6, nr=64, attention_rows=8, mc=264, kc=384, gemv_prefetch=512)
-AVX2 = Tuning(lanes=8, mr=6, nr=16, attention_rows=4, mc=96, kc=384, packs_a=True)
+AVX2 = Tuning(lanes=8, mr=6, nr=16, attention_rows=4, mc=192, kc=384, packs_a=True)
 NEON = Tuning(lanes=4, mr=4, nr=16, attention_rows=8, mc=192, kc=256)
 
 
