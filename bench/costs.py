@@ -170,25 +170,6 @@ def shared_cores(rounds: int) -> dict[str, float]:
     }
 
 
-def sampling(tokens: int, rounds: int) -> dict[str, float]:
-    """Tokens a second."""
-    pipe = nf.load(SMOLLM, precision="int8")
-    ways: dict[str, Any] = {
-        "greedy": {},
-        "sampling": {"temperature": 0.8},
-        "top-p": {"temperature": 0.8, "top_p": 0.9},
-    }
-    seconds: dict[str, list[float]] = {name: [] for name in ways}
-    for _ in range(rounds + 1):
-        for name, options in ways.items():
-            start = time.perf_counter()
-            pipe.predict(
-                ["Once upon a time"], chat=False, min_new_tokens=tokens, max_new_tokens=tokens, **options
-            )
-            seconds[name].append(time.perf_counter() - start)
-    return {name: round(tokens / statistics.median(each[1:]), 1) for name, each in seconds.items()}
-
-
 def main() -> None:
     parser = sides.parser(__doc__)
     parser.add_argument("--times", type=int, nargs="+", default=[1, 10])
@@ -205,7 +186,6 @@ def main() -> None:
 
     note("shared_cores", lambda: shared_cores(options.rounds))
     for times in options.times:
-        note(f"sampling {times}x", lambda times=times: sampling(100 * times, options.rounds))
         for prepare in COMMANDS:
             note(f"{prepare.__name__} {times}x", lambda p=prepare, times=times: measure(p(times)))
 

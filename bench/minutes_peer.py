@@ -32,7 +32,7 @@ def batches(train: Any, tokens: int) -> Iterator[tuple[list[Any], list[Any]]]:
 
 def main(out: str, minutes: str, threads: str, *files: str) -> None:
     torch.set_num_threads(int(threads))
-    half, settings = len(files) // 2, Settings(layers=4, minutes=float(minutes))
+    half, settings = len(files) // 2, Settings(layers=4, lr=3e-3, warmup=400, minutes=float(minutes))
     plan = make_plan(get_task("translate"), list(files[:half]), list(files[half:]), settings)
     model, settings = plan.model, plan.settings
     peer = Peer("Seq2Seq", model.config, settings.label_smoothing, "cpu", "float32", settings.lr)

@@ -41,5 +41,6 @@ def draw_unsorted(logits: NDArray[np.float32], total: float, strategy: Strategy,
 def exponentials(logits: NDArray[np.float32], temperature: float = 1.0) -> NDArray[np.float32]:
     if temperature == 1:
         return np.exp(logits)
-    scaled = logits * np.float32(min(max(1 / temperature, 1e-30), 1e30))
-    return np.exp(scaled, out=scaled)
+    scaled: NDArray[np.float32] = logits * np.float32(min(max(1 / temperature, 1e-30), 1e30))
+    np.exp(scaled, out=scaled)
+    return scaled

@@ -40,7 +40,9 @@ _SHORT = 32  # tokens. Of longer sources fewer are translated together, which bo
 _TINY = Preset(128, 4, 256, 4, 1024, 10_000, 1024, 3e-3, 400, "pre", "relu", "sinusoidal")
 _PRESETS = {
     # A shallow decoder and a sampled softmax halve a step's arithmetic, and lose little of what it learns.
-    "tiny": _TINY._replace(decoder_layers=2, sampled_softmax=1024, hold=0.33, weight_decay=0.1),
+    "tiny": _TINY._replace(
+        decoder_layers=2, sampled_softmax=1024, lr=4e-3, warmup=300, hold=0.33, weight_decay=0.2
+    ),
     "small": Preset(256, 4, 1024, 4, 1024, 16_000, 2048, 1e-3, 800, "pre", "relu", "sinusoidal"),
     "base": Preset(512, 8, 2048, 6, 1024, 32_000, 4096, 5e-4, 4000, "post", "relu", "sinusoidal"),
 }

@@ -1,6 +1,7 @@
 """Stop strings: a continuation ends just before the first of them that it completes."""
 
 from collections.abc import Iterable, Iterator, Sequence
+from typing import Any
 
 from numbaformer.errors import InputError
 from numbaformer.text.tokenizer import Tokenizer
@@ -8,7 +9,8 @@ from numbaformer.text.tokenizer import Tokenizer
 
 class Stops:
     def __init__(self, stop: str | Sequence[str] | None) -> None:
-        self.texts = list(stop) if isinstance(stop, list | tuple) else [] if stop is None else [stop]
+        given: Any = stop if isinstance(stop, list | tuple) else [] if stop is None else [stop]
+        self.texts: list[str] = list(given)
         if not all(text and isinstance(text, str) for text in self.texts):
             raise InputError(f"stop must be a text that is not empty, or a list of them, not {stop!r:.80}")
         # In tokens: at the worst, one for each byte.

@@ -289,7 +289,7 @@ def scratch_end(job: Int8Job) -> int:
 
 
 def launch(
-    kernels: tuple[Kernel, Kernel],
+    kernels: tuple[Kernel[Int8Job], Kernel[Int8Job]],
     spare: int,
     x: Buffer,
     weight: Packed,

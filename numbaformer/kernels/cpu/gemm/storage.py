@@ -56,7 +56,7 @@ class Storage(NamedTuple):
         for first in range(0, outputs, step):
             rows = slice(first, first + step)
             part = Packed(panels[first // nr : rows.stop // nr], None if scales is None else scales[rows])
-            self.pack(np.require(values[rows], np.float32, "CA"), part)
+            self.pack(np.require(values[rows], np.float32, ["C", "A"]), part)
         return Packed(panels, scales)
 
     def linear(self, x: Buffer, weight: Weight, bias: Weight | None, out: Buffer, epilogue: Epilogue) -> None:
