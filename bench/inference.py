@@ -142,7 +142,10 @@ def main() -> None:
                 print(results[job])
             elif job == "speculation":
                 prompts = sources[:10] + texts["embed"][:10]
-                results[job] = speculation_gains(prompts, "float32", options.threads)
+                results[job] = {
+                    each: speculation_gains(prompts, each, options.threads)
+                    for each in ("float32", "int8", "int4")
+                }
                 print(results[job])
             else:
                 entrants = inference_sides.prepare(

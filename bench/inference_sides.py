@@ -60,9 +60,10 @@ def prepare(job: str, translator: Path, scratch: Path, threads: int, texts: list
     else:
         from ctranslate2.converters import TransformersConverter
 
-        found.append(
-            Side("numbaformer, no speculation", "float32", without_speculation, ("float32", threads))
-        )
+        found += [
+            Side("numbaformer, no speculation", each, without_speculation, (each, threads))
+            for each in precisions
+        ]
         TransformersConverter(GPT2).convert(str(folder / "peer"))
         found += [
             Side("CTranslate2", each, generator, (folder / "peer", out, each, threads)) for each in precisions

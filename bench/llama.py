@@ -111,7 +111,7 @@ def entrants(name: str, scratch: Path, threads: int) -> list[Side]:
         found.append(Side("llama.cpp", "float16", exact, threads))
     for precision, kind in THEIRS.items():
         path = llama_files.quantised(exact, kind)
-        found.append(Side("numbaformer", precision, folder, threads))
+        found += [Side(f"numbaformer{end}", precision, folder, threads) for end in ("", ", no speculation")]
         found += [Side(f"llama.cpp{end}", precision, path, threads) for end in ("", ", flash attention")]
     return found
 
@@ -124,7 +124,7 @@ def race(name: str, found: list[Side], texts: dict[str, list[int]], long: str, r
 
     def jobs(side: Side) -> dict[str, tuple[Any, ...]]:
         """The tokens that count, and the arguments."""
-        samples = name == "smollm2" and side.name == "numbaformer" and side.precision in THEIRS
+        samples = name == "smollm2" and "no speculation" in side.name and side.precision in THEIRS
         sampled = {job: (count, PROMPT, count, how) for job, how in SAMPLING.items() if samples}
         return {"reading": (WINDOW, long, 1, {}), "writing": (count, PROMPT, count, {}), **sampled}
 

@@ -101,7 +101,12 @@ class NativeEngine:
             return CheckedRows(rows, prefixes, sources)
         if count == 1 and sources is None and strategy.may_speculate and self._gains_by_drafting():
             room = min(steps - 1, self.max_length - len(prefixes[0]))
-            return speculative.SpeculativeRows(rows, speculative.Int8Drafter(rows.decoder), room)
+            drafter = (
+                speculative.Int8Drafter(rows)
+                if self.precision == "float32"
+                else speculative.LookupDrafter(self.precision)
+            )
+            return speculative.SpeculativeRows(rows, prefixes[0], drafter, room)
         return rows
 
     def _hidden(self, sequences: Sequences, is_causal: bool) -> Tensor:
@@ -111,6 +116,6 @@ class NativeEngine:
         return hidden
 
     def _gains_by_drafting(self) -> bool:
-        if self.precision != "float32" or not get_backend(self.model.device).has_quick_int8:
+        if not get_backend(self.model.device).has_quick_int8:
             return False
         return sum(each.size for each in self.model.parameters().values()) >= speculative.LEAST_WEIGHTS

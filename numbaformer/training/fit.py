@@ -3,6 +3,7 @@
 import logging
 import math
 import time
+from collections import deque
 from collections.abc import Callable
 from contextlib import nullcontext
 from functools import partial
@@ -28,6 +29,7 @@ from numbaformer.training.trainer import Trainer
 
 log = logging.getLogger(__name__)
 
+_SHOWN_STEPS = 50  # the loss that is shown is the mean of the latest so many
 _SECONDS_BETWEEN_READS = 0.25  # reading a loss waits for the device, so several are read at once
 _STEPS_BETWEEN_VALIDATIONS = 20, 2000  # once an epoch, within these bounds
 _LEAST_IMPROVEMENT = 1e-3  # nats a prediction, or points of a score; less does not renew the patience
@@ -81,7 +83,8 @@ class Fit:
         self.trainer.optimiser.schedule = self.budget.rate
         self.saved_step = self.state.step
         self._unread: list[tuple[Loss, SupportsFloat | None, float, int]] = []  # loss, norm, rate, tokens
-        self._recent = [0.0, 0.0, 0.0]  # fading sums of loss, tokens and seconds
+        self._recent: deque[tuple[float, int]] = deque(maxlen=_SHOWN_STEPS)  # their loss and tokens
+        self._pace = [0.0, 0.0]  # fading sums of tokens and seconds
 
     def run(self, display: Display, signals: list[int]) -> None:
         """Train until the budget or the patience runs out, and leave the model with its best weights.
@@ -167,17 +170,13 @@ class Fit:
                 }
             )
         self._unread.clear()
-        latest = (
-            sum((record["loss"] or 0) * record["tokens"] for record in history),
-            sum(record["tokens"] for record in history if record["loss"] is not None),
-            time.monotonic() - since,
-        )
-        self._recent = [0.8 * old + new for old, new in zip(self._recent, latest, strict=True)]
-        summed, tokens, seconds = self._recent
+        recent = self._recent
+        recent.extend((record["loss"], record["tokens"]) for record in history if record["loss"] is not None)
+        mean = sum(loss * count for loss, count in recent) / (sum(count for _, count in recent) or math.nan)
+        latest = sum(record["tokens"] for record in history), time.monotonic() - since
+        tokens, seconds = self._pace = [0.8 * old + new for old, new in zip(self._pace, latest, strict=True)]
         speed = tokens / seconds if state.seconds and seconds else 0.0
-        display.update(
-            state.step, summed / (tokens or math.nan), speed, state.seconds, self.budget.progress()
-        )
+        display.update(state.step, mean, speed, state.seconds, self.budget.progress())
         if validating:
             scores = self._validate()
             history[-1] |= {f"valid_{name}": value for name, value in scores.items()}

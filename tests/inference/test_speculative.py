@@ -31,11 +31,15 @@ def drafts(monkeypatch):
     return seen
 
 
-def written(model, limit, prompt=PROMPT, end=None, **strategy):
+def written(model, limit, prompt=PROMPT, end=None, precision="float32", **strategy):
     """A search's result, having checked that it has the very bits of one that does not speculate."""
     expected, found = (
         generate(
-            NativeEngine(model), [prompt], limits=limit, end=end, strategy=Strategy(speculate=on, **strategy)
+            NativeEngine(model, precision),
+            [prompt],
+            limits=limit,
+            end=end,
+            strategy=Strategy(speculate=on, **strategy),
         )
         for on in (False, True)
     )
@@ -70,13 +74,42 @@ def test_an_end_token_that_comes_too_early_is_passed_over(drafts):
 def test_wrong_drafts_are_dropped_and_too_many_end_the_drafting(every, gives_up, drafts, monkeypatch):
     draft = speculative.Int8Drafter.draft
 
-    def mistaken(*arguments):
-        return [(token + (len(drafts) % every == 0)) % CONFIG.vocab_size for token in draft(*arguments)]
+    def mistaken(self, text, count):
+        ids = draft(self, text, count)
+        ids[:] = [(token + (len(drafts) % every == 0)) % CONFIG.vocab_size for token in ids]
+        return ids
 
     monkeypatch.setattr(speculative.Int8Drafter, "draft", mistaken)
     written(nf.LanguageModel(CONFIG), 100)
     drafted = sum(map(len, drafts))
     assert drafted == 12 if gives_up else drafted > 80
+
+
+def test_a_lookup_drafts_what_last_followed_the_same_three_tokens():
+    drafter, text = speculative.LookupDrafter("int8"), [1, 2]
+    assert drafter.draft(text, 4) == []
+    text += [3, 4, 5, 6, 7, 8, 9, 2, 3]
+    assert drafter.draft(text, 4) == []
+    text += [1, 2, 3]
+    assert (drafter.draft(text, 4), drafter.draft(text, 0)) == ([4, 5, 6, 7], [])
+    assert drafter.draft([*text, 1, 2, 3], 4) == [1, 2, 3, 1]
+
+
+@pytest.mark.parametrize("precision", ["int8", "int4"])
+@pytest.mark.parametrize("max_length", [400, 30])
+def test_lookups_change_no_bit_whether_they_are_right_or_wrong(precision, max_length, drafts, monkeypatch):
+    seen, draft = [], speculative.LookupDrafter.draft
+
+    def noting(self, text, count):
+        seen.append([(token + (len(seen) % 3 == 0)) % 6 for token in draft(self, text, count)])
+        return seen[-1]
+
+    monkeypatch.setattr(speculative.LookupDrafter, "draft", noting)
+    model = nf.LanguageModel(replace(CONFIG, vocab_size=6, max_length=max_length, positions="rotary"))
+    written(model, 300, np.array([1, 2, 3, 4, 1, 2, 3]), precision=precision)
+    assert [] in seen
+    assert len(seen) < 250
+    assert not drafts
 
 
 def test_a_stream_gives_the_same_tokens(drafts):
@@ -93,10 +126,10 @@ def test_a_users_own_block_is_drafted_for(drafts):
     assert any(drafts)
 
 
-def test_batches_beams_sampling_int8_and_models_that_mix_tokens_otherwise_do_not_draft(drafts):
+def test_batches_beams_sampling_and_models_that_mix_tokens_otherwise_do_not_draft(drafts):
     model = nf.LanguageModel(replace(CONFIG, max_length=8))
     nf.generate(model, [PROMPT, PROMPT], max_new_tokens=9)
-    for options in ({"beams": 2}, {"temperature": 1.0}, {"precision": "int8"}, {"speculate": False}):
+    for options in ({"beams": 2}, {"temperature": 1.0}, {"speculate": False}):
         nf.generate(model, [PROMPT], max_new_tokens=9, **options)
     model.decoder.blocks.append(nf.custom_op(lambda x: np.cumsum(x, 0), None))
     written(model, 9)
