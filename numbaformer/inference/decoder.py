@@ -71,7 +71,10 @@ class Decoder:
         ids, counts = pack(tokens)
         if not counts.all():
             raise InputError("each sequence needs at least one new token")
-        with self._undone_on_error(self.cache.append(sequences, counts)) as new:
+        with (
+            self._undone_on_error(self.cache.append(sequences, counts)) as new,
+            self.run.backend.asynchronous(),
+        ):
             return ops.pool(self._forward(Tokens(self.run, self.run.begin(new, is_first), ids)), "last")
 
     def _forward(self, tokens: Tokens) -> Tensor:

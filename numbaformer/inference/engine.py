@@ -112,7 +112,8 @@ class NativeEngine:
     def _hidden(self, sequences: Sequences, is_causal: bool) -> Tensor:
         model: Any = self.model
         tokens = Run(model.device, self.precision, for_encoder=not is_causal).tokens(sequences)
-        hidden: Tensor = model.decode(tokens) if is_causal else model.encode(tokens)
+        with tokens.run.backend.asynchronous():
+            hidden: Tensor = model.decode(tokens) if is_causal else model.encode(tokens)
         return hidden
 
     def _gains_by_drafting(self) -> bool:
