@@ -122,7 +122,7 @@ def write_tensors(path: Path, tensors: Mapping[str, Pending], metadata: dict[str
     with whole_file(path) as file:
         file.write(len(text).to_bytes(8, "little") + text)
         for _, read, kind in tensors.values():
-            file.write(np.ascontiguousarray(read(), _TYPES[kind]).ravel().data)
+            file.write(np.ascontiguousarray(read(), _TYPES[kind]).ravel().view(np.uint8).data)
 
 
 def pending_weights(module: Module, prefix: str = "") -> dict[str, Pending]:
