@@ -22,7 +22,7 @@ if __name__ == "__main__":
     for name in ("tiny", "small", "base"):
         preset = Continue.presets[name]._asdict()
         shape = {key: preset[key] for key in preset.keys() & nf.Config.__dataclass_fields__.keys()}
-        config = nf.Config(decoder_layers=preset["layers"], **shape)
+        config = nf.Config(**shape | {"decoder_layers": preset["layers"]})
         models = nf.LanguageModel(config), build(config)
         _, *rounds = ([seconds(model) for model in models] for _ in range(16))
         rates = (f"{TOKENS / statistics.median(side):,.0f}" for side in zip(*rounds, strict=True))
