@@ -93,13 +93,15 @@ class NativeEngine:
         strategy: Strategy = GREEDY,
     ) -> Rows:
         model, count = self.model, len(prefixes) * strategy.beams
-        reserve = sum(map(len, prefixes)) + count * min(steps, _RESERVED_STEPS)
+        drafts = count == 1 and sources is None and strategy.may_speculate and self._gains_by_drafting()
+        takers = 2 if drafts else count  # a rejected draft's slots are not free at once
+        reserve = sum(map(len, prefixes)) + takers * min(steps, _RESERVED_STEPS)
         if model.device == "cpu":
             check_search(model.config, count, reserve)
         rows = NativeRows(Decoder(model, self.precision, KVCache(reserve)), prefixes, sources)
         if rows.decoder.cache.host_layers:
             return CheckedRows(rows, prefixes, sources)
-        if count == 1 and sources is None and strategy.may_speculate and self._gains_by_drafting():
+        if drafts:
             room = min(steps - 1, self.max_length - len(prefixes[0]))
             drafter = (
                 speculative.Int8Drafter(rows)
