@@ -57,13 +57,15 @@ def draw(results: dict[str, Any], path: Path) -> None:
 
     plt.rcParams.update({"svg.fonttype": "none", "svg.hashsalt": "minutes", "font.family": "sans-serif"})
     figure, panels = plt.subplots(1, len(results), figsize=(9, 3), layout="constrained", squeeze=False)
-    for axes, (name, found) in zip(panels[0], results.items(), strict=True):
+    for axes, name in zip(panels[0], (name for name in TASKS if name in results), strict=True):
+        found = results[name]
         key = "bleu" if TASKS[name] == "translate" else "loss"
         for side, points in found.items():
             line = sorted((point["minutes"], point[key]) for point in points.values())
             axes.plot(*zip(*line, strict=True), color=SIDES[side], marker="o", label=side)
         axes.axhline(found["0.1.0"]["10 epochs"][key], color="black", linewidth=0.6, linestyle="--")
-        axes.set(xlabel="Minutes of training", ylabel="BLEU, greedy" if key == "bleu" else "Loss", xlim=0)
+        axes.set(xlabel="Minutes of training", ylabel="BLEU, greedy" if key == "bleu" else "Loss")
+        axes.set_xlim(0, 1.05 * found["0.1.0"]["10 epochs"]["minutes"])
         axes.set_title(name, fontsize=10)
         axes.spines[["top", "right"]].set_visible(False)
     panels[0][0].legend(frameon=False, loc="lower right", fontsize=9)
