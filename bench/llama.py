@@ -106,12 +106,16 @@ def entrants(name: str, scratch: Path, threads: int) -> list[Side]:
     folder = download(SMOLLM, contents=True)
     folder = folder if name == "smollm2" else llama_files.write_random(folder, scratch / name)
     exact, found = llama_files.write_gguf(folder, scratch / f"{name}.gguf"), []
+
+    def ours(precision: str) -> list[Side]:
+        return [Side(f"numbaformer{end}", precision, folder, threads) for end in ("", ", no speculation")]
+
     if name == "smollm2":
-        found += [Side(f"numbaformer{end}", "float32", folder, threads) for end in ("", ", no speculation")]
+        found += ours("float32")
         found.append(Side("llama.cpp", "float16", exact, threads))
     for precision, kind in THEIRS.items():
         path = llama_files.quantised(exact, kind)
-        found += [Side(f"numbaformer{end}", precision, folder, threads) for end in ("", ", no speculation")]
+        found += ours(precision)
         found += [Side(f"llama.cpp{end}", precision, path, threads) for end in ("", ", flash attention")]
     return found
 

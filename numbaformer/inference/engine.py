@@ -94,8 +94,8 @@ class NativeEngine:
     ) -> Rows:
         model, count = self.model, len(prefixes) * strategy.beams
         drafts = count == 1 and sources is None and strategy.may_speculate and self._gains_by_drafting()
-        takers = 2 if drafts else count  # a rejected draft's slots are not free at once
-        reserve = sum(map(len, prefixes)) + takers * min(steps, _RESERVED_STEPS)
+        slots_a_step = 2 if drafts else count  # a rejected draft's slots are not free at once
+        reserve = sum(map(len, prefixes)) + slots_a_step * min(steps, _RESERVED_STEPS)
         if model.device == "cpu":
             check_search(model.config, count, reserve)
         rows = NativeRows(Decoder(model, self.precision, KVCache(reserve)), prefixes, sources)

@@ -34,17 +34,15 @@ class Int8Drafter:
     """
 
     def __init__(self, rows: NativeRows) -> None:
-        self._decoder, self._sequence = (
-            Decoder(rows.decoder.model, "int8", rows.decoder.cache),
-            rows.sequences,
-        )
-        self._credit = _PATIENCE * _WASTE
+        self._decoder = Decoder(rows.decoder.model, "int8", rows.decoder.cache)
+        self._sequence, self._credit = rows.sequences, _PATIENCE * _WASTE
         self._last: tuple[int, list[int]] = 0, []  # where its latest draft began, and that draft
 
     def draft(self, text: list[int], count: int) -> list[int]:
-        decoder, sequence, ids, (start, last) = self._decoder, self._sequence, text[-1:], self._last
+        start, last = self._last
         accepted = sum(map(operator.eq, last, text[start:]))
         self._credit += accepted - _WASTE * (accepted < len(last))
+        decoder, sequence, ids = self._decoder, self._sequence, text[-1:]
         for _ in range(count if self._credit > 0 else 0):
             ids.append(int(decoder.candidates(decoder.step(sequence, ids[-1:]), 1).ids[0, 0]))
         decoder.cache.truncate(sequence, np.array([len(text) - 1]))

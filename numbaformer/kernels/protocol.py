@@ -233,9 +233,7 @@ class Backend(Protocol):
 
     device: str
     precision: str
-    has_quick_int8: (
-        bool  # whether int8 is much faster than float32, so that drafts are cheap to make and to verify
-    )
+    has_quick_int8: bool  # whether int8 is much faster than float32, which makes speculation worth while
     widest_group: int  # of the activations that share a scale in int8
 
     def __hash__(self) -> int: ...
