@@ -94,7 +94,10 @@ def select(graph: Graph, *operands: Any, **options: Any) -> str:
     raise ExportError("select cannot be exported: a graph would freeze its choice of tokens")
 
 
+@onnx_rule(ops.binary_cross_entropy)
+@onnx_rule(ops.contrastive)
 @onnx_rule(ops.cross_entropy)
+@onnx_rule(ops.squared_error)
 @onnx_rule(ops.total)
 def loss(graph: Graph, *operands: Any, **options: Any) -> str:
     """Nothing can use it, so a model may note an auxiliary loss as it goes."""

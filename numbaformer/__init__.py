@@ -26,6 +26,7 @@ if TYPE_CHECKING:
         LanguageModel,
         MaskedLanguageModel,
         Model,
+        Scorer,
         Seq2Seq,
         Tagger,
     )
@@ -49,7 +50,16 @@ _HOMES = {
     "core.loss": ("Loss",),
     "core.tensor": ("Tensor", "Tokens"),
     "errors": ("DeviceError", "Error", "InputError"),
-    "models": ("Classifier", "Encoder", "LanguageModel", "MaskedLanguageModel", "Model", "Seq2Seq", "Tagger"),
+    "models": (
+        "Classifier",
+        "Encoder",
+        "LanguageModel",
+        "MaskedLanguageModel",
+        "Model",
+        "Scorer",
+        "Seq2Seq",
+        "Tagger",
+    ),
     "inference.engine": ("generate",),
     "core.tensor_files": ("load_weights", "save_weights"),
     "nn": ("Config",),
@@ -63,9 +73,9 @@ _HOMES = {
 __all__ = [
     "AdamW", "Classifier", "Config", "Decoder", "Decoding", "DeviceError", "Encoder", "Error", "InputError",
     "KVCache", "LanguageModel", "Loss", "MaskedLanguageModel", "Model", "Module", "Paired", "Parameter",
-    "Pipeline", "Profile", "Run", "Seq2Seq", "Tagger", "Tensor", "Tokens", "Trainer", "Training", "custom_op",
-    "export", "functional", "generate", "load", "load_weights", "nn", "ops", "plots", "quantize",
-    "reference", "save_weights", "schedules", "testing", "train",
+    "Pipeline", "Profile", "Run", "Scorer", "Seq2Seq", "Tagger", "Tensor", "Tokens", "Trainer", "Training",
+    "custom_op", "export", "functional", "generate", "load", "load_weights", "nn", "ops", "plots",
+    "quantize", "reference", "save_weights", "schedules", "testing", "train",
 ]  # fmt: skip
 
 

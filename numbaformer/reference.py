@@ -12,9 +12,10 @@ import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 __all__ = [
-    "activate", "adamw", "arithmetic", "attention", "attention_weights", "best_candidates", "cross_entropy",
-    "dropout_mask", "embedding", "feed_forward", "int4_rounded", "layer_norm", "linear",
-    "log_softmax", "mean_rows", "position_bias", "recurrent", "rms_norm", "rotate", "softmax", "swiglu",
+    "activate", "adamw", "arithmetic", "attention", "attention_weights", "best_candidates",
+    "binary_cross_entropy", "contrastive", "cross_entropy", "dropout_mask", "embedding", "feed_forward",
+    "int4_rounded", "layer_norm", "linear", "log_softmax", "mean_rows", "position_bias", "recurrent",
+    "rms_norm", "rotate", "softmax", "squared_error", "swiglu",
 ]  # fmt: skip
 
 Array: TypeAlias = NDArray[np.float64]
@@ -319,6 +320,34 @@ def cross_entropy(logits: ArrayLike, targets: ArrayLike, smoothing: float = 0.0)
     classes = log_probs.shape[1]
     wanted = (1 - smoothing) * (np.asarray(targets)[:, None] == np.arange(classes)) + smoothing / classes
     return -(wanted * log_probs).sum(1), lambda dout: ((np.exp(log_probs) - wanted) * _real(dout)[:, None],)
+
+
+def binary_cross_entropy(logits: ArrayLike, targets: ArrayLike) -> Differentiated:
+    """The loss of each row, summed over its labels. The backward gives (dlogits,)."""
+    z, t = _real(logits), _real(targets)
+    losses = t * np.logaddexp(0, -z) + (1 - t) * np.logaddexp(0, z)
+    return losses.sum(1), lambda dout: ((_sigmoid(z) - t) * _real(dout)[:, None],)
+
+
+def squared_error(x: ArrayLike, targets: ArrayLike) -> Differentiated:
+    """The loss of each row. The backward gives (dx,)."""
+    errors = _real(x) - _real(targets)
+    return (errors**2).sum(1), lambda dout: (2 * errors * _real(dout)[:, None],)
+
+
+def contrastive(
+    queries: ArrayLike, candidates: ArrayLike, matches: ArrayLike, excluded: ArrayLike, scale: float = 20.0
+) -> Differentiated:
+    """The loss of each query. The backward gives (dqueries, dcandidates)."""
+    q, c = _real(queries), _real(candidates)
+    is_match = np.asarray(matches)[:, None] == np.arange(len(c))
+    log_probs = log_softmax(np.where(np.asarray(excluded) & ~is_match, -np.inf, scale * q @ c.T))
+
+    def backward(dout: ArrayLike) -> tuple[Array, ...]:
+        dscores = scale * (np.exp(log_probs) - is_match) * _real(dout)[:, None]
+        return dscores @ c, dscores.T @ q
+
+    return -log_probs[is_match], backward
 
 
 def mean_rows(x: ArrayLike, lengths: Sequence[int]) -> Differentiated:

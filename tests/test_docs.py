@@ -17,8 +17,10 @@ from tests.pretrained.checkpoints import edit, make
 
 ROOT = Path(__file__).parent.parent
 RELEASED = json.loads((ROOT / "tests/compatibility/format1/programs.json").read_bytes())
+ONE_OUTPUT = {"id2label": {0: "LABEL_0"}}
 STAND_INS = {
     "sentence-transformers/all-MiniLM-L6-v2": ("Bert", "Model"),
+    "cross-encoder/ms-marco-MiniLM-L6-v2": ("Bert", "ForSequenceClassification"),
     "google-bert/bert-base-uncased": ("Bert", "ForMaskedLM"),
     "dslim/bert-base-NER": ("Bert", "ForTokenClassification"),
     "distilbert/distilbert-base-uncased": ("DistilBert", "ForMaskedLM"),
@@ -40,6 +42,17 @@ def write_data(folder):
     with (folder / "reviews.csv").open("w", newline="") as file:
         rows = [(line, "positive" if i % 2 else "negative") for i, line in enumerate(english.splitlines())]
         csv.writer(file).writerows([("text", "label"), *rows])
+    tables = {
+        "ratings.csv": [("text", "score"), *((text, i % 5) for i, (text, _) in enumerate(rows))],
+        "tickets.csv": [
+            ("text", "labels"),
+            *((t, ["bug", "bug, login", ""][i % 3]) for i, (t, _) in enumerate(rows)),
+        ],
+        "faq.csv": [("question", "answer"), *((text, text[::-1]) for text, _ in rows)],
+    }
+    for name, table in tables.items():
+        with (folder / name).open("w", newline="") as file:
+            csv.writer(file).writerows(table)
 
 
 @pytest.fixture(scope="module")
@@ -48,7 +61,7 @@ def hub(tmp_path_factory):
     cache = tmp_path_factory.mktemp("hub")
     for name, kind in STAND_INS.items():
         home = cache / f"models--{name.replace('/', '--')}"
-        make(folder := home / "snapshots" / ("0" * 40), *kind)
+        make(folder := home / "snapshots" / ("0" * 40), *kind, **ONE_OUTPUT if "cross-" in name else {})
         edit(folder, "tokenizer_config.json", chat_template="{{ messages[0].content }}")
         (home / "refs").mkdir()
         (home / "refs" / "main").write_text("0" * 40)
@@ -85,7 +98,7 @@ def follow(hub, tmp_path, monkeypatch, capsys):
     return follow
 
 
-@pytest.mark.parametrize("page", TASK_PAGES)
+@pytest.mark.parametrize("page", [*TASK_PAGES, "score"])
 def test_a_tasks_commands_and_snippets_work_as_typed(page, follow):
     follow(page)
 

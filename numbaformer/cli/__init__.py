@@ -30,11 +30,11 @@ for _command in (demo, train, predict, embed, evaluate, quantize, export, check)
     _kind = ValidCommand if _command in (train, quantize, export) else None
     _app.command(cls=_kind, epilog=epilog(_command.__name__))(_command)
 _plot = typer.Typer(
-    help="Draw a model's attention, its position encoding or its training.",
+    help="Draw a model's attention, its position encoding, its training or its mistakes.",
     epilog=epilog("plot"),
     no_args_is_help=True,
 )
-for _picture in (plot.attention, plot.positions, plot.history):
+for _picture in (plot.attention, plot.positions, plot.history, plot.confusion, plot.reliability):
     _plot.command(epilog=epilog(f"plot {_picture.__name__}"))(_picture)
 _app.add_typer(_plot, name="plot")
 

@@ -22,6 +22,8 @@ EXAMPLES = {
         'plot attention distilbert/distilgpt2 "The cat sat on the mat" --layer 5 --head 12 --out head.png',
     ],
     "plot positions": ["plot positions --out positions.png", "plot positions demo/model --out positions.png"],
+    "plot confusion": ["plot confusion sentiment test.csv --out confusion.png"],
+    "plot reliability": ["plot reliability sentiment test.csv --out reliability.png"],
     "plot history": ["plot history translator translator-lstm --against minutes --out race.png"],
 }
 

@@ -7,7 +7,17 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from numbaformer.cli.options import Device, Precision, Threads, given, option
+from numbaformer.cli.options import (
+    Columns,
+    Device,
+    Encoding,
+    Header,
+    ModelFolder,
+    Precision,
+    Threads,
+    given,
+    option,
+)
 from numbaformer.errors import InputError
 
 if TYPE_CHECKING:
@@ -19,6 +29,7 @@ _MAKER = "numbaformer plot"  # in a picture's metadata, which is how a later com
 _MAKER_KEYS = {".png": "Software", ".svg": "Creator", ".pdf": "Creator"}
 _NATIVE = "A folder that train wrote, or a Hugging Face name or folder."
 
+Labelled = Annotated[Path, typer.Argument(metavar="FILE", help="Texts with their true labels.")]
 Picture = Annotated[Path, option("PNG", "The picture to write: .png, .svg or .pdf.")]
 
 
@@ -79,6 +90,46 @@ def history(
     from numbaformer import plots
 
     _save(plots.history(folders, against=against), out)
+
+
+def confusion(
+    model: ModelFolder,
+    file: Labelled,
+    out: Picture,
+    columns: Columns = None,
+    header: Header = None,
+    encoding: Encoding = None,
+) -> None:
+    """Draw a classifier's confusion matrix."""
+    _check_destination(out)
+    from numbaformer import pipeline, plots
+
+    _save(
+        plots.confusion(
+            pipeline.load(model).evaluate(file, columns=columns, header=header, encoding=encoding)
+        ),
+        out,
+    )
+
+
+def reliability(
+    model: ModelFolder,
+    file: Labelled,
+    out: Picture,
+    columns: Columns = None,
+    header: Header = None,
+    encoding: Encoding = None,
+) -> None:
+    """Draw a classifier's accuracy against its confidence."""
+    _check_destination(out)
+    from numbaformer import pipeline, plots
+
+    _save(
+        plots.reliability(
+            pipeline.load(model).evaluate(file, columns=columns, header=header, encoding=encoding)
+        ),
+        out,
+    )
 
 
 def _check_destination(out: Path) -> None:

@@ -77,7 +77,7 @@ def predict(
     encoding: Encoding = None,
     **options: Any,
 ) -> None:
-    """Translate, classify, tag, continue or fill in: exactly one line out for each line in."""
+    """Translate, classify, score, tag, continue or fill in: exactly one line out for each line in."""
     from numbaformer import pipeline
     from numbaformer.data import writers
     from numbaformer.data.inputs import read_inputs
@@ -113,7 +113,9 @@ def predict(
             if out is None:
                 print("".join(f"{_one_line(text)}\n" for text in predictions), end="")
             else:
-                added = {"prediction": predictions, "confidence": [each["confidence"] for each in found]}
+                added: dict[str, list[Any]] = {"prediction": [each["prediction"] for each in found]}
+                if task.name != "score":
+                    added = {"prediction": predictions, "confidence": [each["confidence"] for each in found]}
                 writers.write_table(out, names, rows, added)
                 log.info(f"Wrote {len(rows):,} rows to {out}.")
         sys.stdout.flush()
@@ -123,6 +125,10 @@ def embed(
     model: ModelFolder,
     file: InputFile = None,
     per_token: Annotated[bool, typer.Option("--per-token", help="Give a vector for each token.")] = False,
+    prompt: Annotated[
+        str | None, option("NAME", "One of the model's prompts, such as query. [default: the model's]")
+    ] = None,
+    prefix: Annotated[str | None, option("TEXT", "Put this before each text. [default: none]")] = None,
     out: Annotated[
         Path | None, option("NPY", "Write one NumPy array, with a row for each text. [default: print]")
     ] = None,
@@ -144,8 +150,9 @@ def embed(
     if out is not None:
         _check_destination(out, (".npy",), "--per-token" if per_token else None)
     pipe = pipeline.load(model, **given(device=device, precision=precision, threads=threads))
+    prefix = pipe.embedder.prefix(prompt, prefix)
     blocks = (
-        pipe.embedder.embeddings(pipe.engine, texts, [row.number for row in rows], per_token)
+        pipe.embedder.embeddings(pipe.engine, texts, [row.number for row in rows], per_token, prefix)
         for _, rows, texts in read_inputs(file, Reading(columns, header, encoding), (1,), whole=False)
     )
     if out is None:
@@ -171,14 +178,17 @@ def _check_destination(out: Path, suffixes: Sequence[str], rival: str | None) ->
 
 def _rounded(value: Any) -> Any:
     if isinstance(value, dict):
-        return {name: _rounded(part) for name, part in value.items()}
+        return {
+            name: part if name == "prediction" and isinstance(part, float) else _rounded(part)
+            for name, part in value.items()
+        }
     if isinstance(value, list):
         return [_rounded(part) for part in value]
     return round(value, 6) if isinstance(value, float) else value
 
 
 def _text(value: Any) -> str:
-    return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
+    return "" if value is None else value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
 
 
 def _one_line(text: str) -> str:

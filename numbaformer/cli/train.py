@@ -23,7 +23,9 @@ class ValidCommand(TyperCommand):
 
 @with_options(Settings)
 def train(
-    task: Annotated[str, typer.Argument(metavar="TASK", help="translate, classify, tag, lm or mlm.")],
+    task: Annotated[
+        str, typer.Argument(metavar="TASK", help="translate, classify, score, embed, tag, lm or mlm.")
+    ],
     out: Annotated[Path, option("DIR", "The folder for the model. It must not hold one already.")],
     data: Annotated[
         list[Path] | None,

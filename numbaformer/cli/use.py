@@ -20,10 +20,9 @@ from numbaformer.cli.options import (
     option,
     with_options,
 )
+from numbaformer.cli.scores import print_scores
 from numbaformer.errors import InputError
 from numbaformer.inference.strategy import Strategy
-
-_WIDEST_MATRIX = 30  # labels; --json gives any
 
 NativeModel = Annotated[
     str, typer.Argument(metavar="MODEL", help="A folder that train wrote, or a Hugging Face model.")
@@ -36,6 +35,9 @@ def evaluate(
     model: ModelFolder,
     files: Annotated[list[Path], typer.Argument(metavar="FILE", help="Data in any form that train takes.")],
     max_new_tokens: MaxNewTokens = None,
+    label_separator: Annotated[
+        str | None, option("TEXT", "What stands between a text's labels. [default: as in training]")
+    ] = None,
     as_json: Annotated[bool, typer.Option("--json", help="Print one JSON object.")] = False,
     device: Device = None,
     precision: Precision = None,
@@ -45,22 +47,16 @@ def evaluate(
     encoding: Encoding = None,
     **options: Any,
 ) -> None:
-    """Score a model by its task's metrics. All but a loss and a perplexity run from 0 to 100."""
+    """Score a model by its task's metrics. All but loss, perplexity and rmse run to 100."""
     from numbaformer import pipeline
 
     pipe = pipeline.load(model, **given(device=device, precision=precision, threads=threads))
-    options = given(max_new_tokens=max_new_tokens, **options)
+    options = given(max_new_tokens=max_new_tokens, label_separator=label_separator, **options)
     scores = pipe.evaluate(files, columns=columns, header=header, encoding=encoding, **options)
     if as_json:
         print(json.dumps(scores, ensure_ascii=False))
         return
-    for name, value in scores.items():
-        if not isinstance(value, dict):
-            print(f"{name:<10} {_shown(value, 4 if name == 'loss' else 2)}")
-        elif name != "confusion":
-            _print_table("label", value)
-        elif len(value) <= _WIDEST_MATRIX:
-            _print_table("true \\ predicted", value)
+    print_scores(scores)
 
 
 def quantize(
@@ -124,32 +120,10 @@ def export(
         print(f"Exported to {out}. In ONNX Runtime it agrees with the native model.")
     if before is not None:
         _compare(Path(data[0]), before, "natively", pipeline.load(out).evaluate(data, **reading), "exported")
-    elif int8 and pipe.task.name != "embed":
+    elif int8:
         print("--valid FILE measures what that costs on your own data.")
 
 
 def _compare(data: Path, before: dict[str, Any], first: str, after: dict[str, Any], second: str) -> None:
     for name in (name for name, value in before.items() if isinstance(value, float)):
         print(f"{name} on {data.name}: {before[name]:.3f} {first}, {after[name]:.3f} {second}")
-
-
-def _print_table(corner: str, rows: dict[str, dict[str, Any]]) -> None:
-    """Labels are users' text, so nothing here reads markup."""
-    from rich.cells import cell_len
-
-    columns = list(dict.fromkeys(name for row in rows.values() for name in row))
-    lines = [
-        [corner, *columns],
-        *([name, *(_shown(row.get(c, 0)) for c in columns)] for name, row in rows.items()),
-    ]
-    widths = [max(map(cell_len, column)) for column in zip(*lines, strict=True)]
-    print()
-    for line in lines:
-        gaps = [" " * (width - cell_len(cell)) for cell, width in zip(line, widths, strict=True)]
-        print(
-            line[0] + gaps[0], *(gap + cell for gap, cell in zip(gaps[1:], line[1:], strict=True)), sep="  "
-        )
-
-
-def _shown(value: object, digits: int = 2) -> str:
-    return f"{value:.{digits}f}" if isinstance(value, float) else str(value)

@@ -1,9 +1,9 @@
 """Texts with labels: finding a table's columns and its header."""
 
+import json
 import logging
 import re
-from collections.abc import Iterator, Sequence
-from random import Random
+from collections.abc import Iterable, Iterator, Sequence
 
 from numbaformer.data.columns import (
     LABEL_NAMES,
@@ -12,61 +12,83 @@ from numbaformer.data.columns import (
     in_reading_order,
     is_serial,
     is_text_name,
-    without_titles,
 )
-from numbaformer.data.labels import is_whole, label_key, one_label, several_labels
+from numbaformer.data.labels import is_whole, label_key
 from numbaformer.data.report import LoadReport
-from numbaformer.data.sources import Data, Reading, one_table
-from numbaformer.data.table import Table
+from numbaformer.data.sources import Reading
+from numbaformer.data.survey import are_short, column, could_be_labels, listed, survey
+from numbaformer.data.table import Row, Table
 from numbaformer.errors import InputError
 from numbaformer.text.unicode import composed
 
 log = logging.getLogger(__name__)
 
-_SAMPLE = 5000  # rows, from all over the table's head, by which its columns are told apart
+_FLAGS = {"1": True, "true": True, "0": False, "false": False, "": False}
 
 Labelled = tuple[tuple[str, ...], str, int]
-"""One text or a pair, the label as it is spelled, and the line."""
+"""One text or a pair, the label's cell, and the line."""
 
 
 def read_labelled(
-    data: Data, reading: Reading, report: LoadReport, known: Sequence[str] = ()
+    table: Table, reading: Reading, report: LoadReport, known: Sequence[str] = ()
 ) -> Iterator[Labelled]:
-    """Every row of a table. The `known` labels, if there are any yet, help to find their column."""
-    table, keys = one_table(data, reading), set(map(label_key, known))
-    if not table.rows:
-        raise InputError(f"{table.origin} has no rows of data")
-    if table.names is None:
-        table = table._replace(rows=without_titles(table, reading.header))
-    columns, header = reading.columns, reading.header
+    """Every row. The `known` labels, if there are any yet, help to find their column.
+
+    Several columns of 0 and 1 become one cell, which lists the names of those that are 1.
+    """
+    columns, header, keys = reading.columns, reading.header, set(map(label_key, known))
     if columns is None:
         columns, header = _find_columns(table, header, keys)
-    items = [str(item).strip() for item in (columns.split(",") if isinstance(columns, str) else columns)]
-    if len(items) not in (2, 3):
-        raise InputError(f"--columns needs a text and a label, or two texts and a label, not {columns}")
+    items = listed(columns)
     if header is None and table.names is None and all(re.fullmatch(r"[\d+ ]+", item) for item in items):
         header = _has_header(table, int(items[-1].split("+")[0]) - 1, keys)
-    choice = choose(table, len(items), items, header)
+    head = [cells for _, cells in choose(table._replace(rest=()), len(items), items, header).rows]
+    texts = next((n for n in (1, 2) if n < len(items) and _are_flags([row[n] for row in head])), len(items))
+    report.has_flags = len(items) - texts > 1
+    if not report.has_flags and len(items) not in (2, 3):
+        raise InputError(
+            f"--columns needs one text or two, and then a label or several columns of 0 and 1, not {columns}"
+        )
+    choice, texts = choose(table, len(items), items, header), texts if report.has_flags else len(items) - 1
     report.columns = choice.used
-    for row, (*texts, cell) in choice.rows:
-        if (label := one_label(cell)) is None:
-            raise several_labels(f"row {row.number} of {table.origin} has the labels {cell:.80}")
+    for row, cells in choice.rows:
+        label = _flagged(table, row, choice.used[texts:], cells[texts:]) if report.has_flags else cells[-1]
         report.rows += 1
-        yield tuple(map(composed, texts)), composed(label), row.number
+        yield tuple(map(composed, cells[:texts])), composed(label), row.number
 
 
-def _are_short(cells: list[str]) -> bool:
-    joined = "".join(cells)
-    return len(joined) < 16 * len(cells) and joined.count(" ") < 1.5 * len(cells)
+def complete(rows: Iterable[Labelled], report: LoadReport) -> Iterator[Labelled]:
+    """The rows that have a text and a label."""
+    kept = 0
+    for texts, label, line in rows:
+        if label and any(texts):
+            kept += 1
+            yield texts, label, line
+        else:
+            report.left_out[f"there is no {'text' if label else 'label'}"].append(line)
+    if not kept:
+        raise InputError(f"no row of the {report.role} data has a text and a label")
 
 
-def _column(table: Table, index: int) -> list[str]:
-    return [label_key(row.cells[index]) if 0 <= index < len(row.cells) else "" for row in table.rows]
+def _are_flags(cells: list[str]) -> bool:
+    """A stray cell does not change that, and gets its own message."""
+    keys = [key for key in map(label_key, cells) if key]
+    return sum(key in _FLAGS for key in keys) > 0.9 * len(keys)
+
+
+def _flagged(table: Table, row: Row, names: list[str], cells: list[str]) -> str:
+    for name, cell in zip(names, cells, strict=True):
+        if label_key(cell) not in _FLAGS:
+            raise InputError(
+                f"row {row.number} of {table.origin} has {cell!r:.40} in the column {name}, not 0 or 1"
+            )
+    flagged = [name for name, cell in zip(names, cells, strict=True) if _FLAGS[label_key(cell)]]
+    return json.dumps(flagged, ensure_ascii=False)
 
 
 def _has_header(table: Table, label: int, known: set[str]) -> bool:
     """Row 1 is a header if its names are usual, or if its label, unlike the others, never recurs."""
-    first, *others = _column(table, label)
+    first, *others = column(table, label)
     if first in known or is_whole(first):
         return False
     if has_usual_header(table.rows) or (first in LABEL_NAMES and first not in others):
@@ -79,17 +101,8 @@ def _has_header(table: Table, label: int, known: set[str]) -> bool:
 
 def _find_columns(table: Table, header: bool | None, known: set[str]) -> tuple[list[int], bool | None]:
     """The texts' columns and then the label's, counted from 1, and whether there is a header."""
-    top = [name.strip() for name in table.names or table.rows[0].cells]
-    skipped = int(table.names is None and header is not False and len(table.rows) > 1)
-    body = table.rows[skipped:]
-    sample = table._replace(rows=Random(0).sample(body, _SAMPLE) if len(body) > _SAMPLE else body)
-    cells = {i: [cell for cell in _column(sample, i) if cell] for i in range(len(top))}
-    filled = [i for i in cells if cells[i]]
-    if len(filled) < 2:
-        raise InputError(
-            f"{table.origin} has one column. Give a table with a text and a label in each row, "
-            "between commas, semicolons or tabs"
-        )
+    top, cells = survey(table, header, "a text and a label")
+    filled = list(cells)
     numeric = {i for i in filled if all(re.fullmatch(r"[-+]?[\d.,:/ e-]*\d", cell) for cell in cells[i])}
     named = [i for i in filled if header is not False and top[i].casefold() in LABEL_NAMES]
     preferred = [i for i in named if top[i].casefold().startswith("label")]
@@ -98,39 +111,37 @@ def _find_columns(table: Table, header: bool | None, known: set[str]) -> tuple[l
     def variety(i: int) -> tuple[int, bool, int]:
         """A label's column has few different cells, and is short, and comes last. It must vary, though."""
         distinct = len(set(cells[i]))
-        return distinct if distinct > 1 or i in familiar else len(cells[i]), not _are_short(cells[i]), -i
+        return distinct if distinct > 1 or i in familiar else len(cells[i]), not are_short(cells[i]), -i
 
     has_names = bool(table.names) or (header is not False and has_usual_header(table.rows))
     unnamed = [i for i in filled if not (has_names and (is_text_name(top[i]) or is_serial(top[i])))]
-    label = min(preferred or named or familiar or unnamed or filled, key=variety)
+    lists = [i for i in filled if all(cell[0] + cell[-1] == "[]" for cell in cells[i])]
+    label = min(preferred or named or familiar or lists or unnamed or filled, key=variety)
+    flags = [i for i in filled if _are_flags(cells[i]) and not is_serial(top[i])]
+    flags = flags if len(flags) > 1 and label in flags and not named else [label]
     if header is None and table.names is None:
-        header = _has_header(table, label, known)
+        header = not _are_flags([top[label]]) if flags[1:] else _has_header(table, label, known)
     names = top if header or table.names else [""] * len(top)
     others = [
         i
         for i in filled
-        if i != label and not (any(names) and is_serial(names[i]) and (names[i] or i in numeric))
+        if i not in flags and not (any(names) and is_serial(names[i]) and (names[i] or i in numeric))
     ]
     texts = [i for i in others if is_text_name(names[i])] or [i for i in others if i not in numeric] or others
     # A second column of few, short values could as well be the label.
-    rivals = [i for i in others if len(set(cells[i])) <= min(50, len(cells[i]) // 3) and _are_short(cells[i])]
+    rivals = [i for i in others if could_be_labels(cells[i])]
     rivals = [i for i in rivals if len(others) > 1 and not is_text_name(names[i])]
-    if not 1 <= len(texts) <= 2 or set(rivals) & set(texts) or (rivals and not (named or familiar)):
+    if not 1 <= len(texts) <= 2 or set(rivals) & set(texts) or (rivals and not (named or familiar or lists)):
         offered = ", ".join(names[i] or str(i + 1) for i in filled)
-        if sum(set(cells[i]) <= {"0", "1"} for i in filled) > 1:
-            raise several_labels(
-                f"{table.origin} has several columns of 0 and 1 ({offered:.200})",
-                "To learn one of them, give --columns TEXT,LABEL",
-            )
         raise InputError(
             f"it is not clear which columns of {table.origin} ({offered:.200}) hold the text and the label: "
             "give --columns TEXT,LABEL or --columns TEXT,TEXT,LABEL"
         )
     texts = in_reading_order(texts, names)
     if len(filled) > 2:
-        described = [names[i] or str(i + 1) for i in (*texts, label)]
+        described = [names[i] or str(i + 1) for i in (*texts, *flags)]
         log.info(
-            f"Using column(s) {' and '.join(described[:-1])} of {table.origin} as the text and "
-            f"{described[-1]} as the label; --columns chooses others."
+            f"Using column(s) {' and '.join(described[: len(texts)])} of {table.origin} as the text and "
+            f"{', '.join(described[len(texts) :]):.200} as the label; --columns chooses others."
         )
-    return [i + 1 for i in (*texts, label)], header
+    return [i + 1 for i in (*texts, *flags)], header

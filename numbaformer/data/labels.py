@@ -19,7 +19,7 @@ MOST_LABELS = 10_000
 _GAP = re.compile(r"[-–—?]+|NaN|nan|<NA>|\\N|#N/A|#[A-Z/0]+[!?]")
 _DOUBTFUL_GAP = re.compile(r"N/?A|n/a|null|NULL")
 _NUMBER = re.compile(r"[-+]?(\d+([.,]\d*)?|\.\d+)(e[-+]?\d+)?", re.IGNORECASE)
-_SCORES = re.compile("score|similarity|relatedness|rating|price|amount|分数|评分", re.IGNORECASE)
+SCORE_NAMES = re.compile("score|similarity|relatedness|relevance|rating|stars|price|amount|分数|评分", re.I)
 _LONGEST_SCALE = 11  # whole numbers, as from 0 to 10, that may be classes whatever their column is called
 _RARE = 0.05  # of the rows
 _KEEP_THEM = "--exact-labels takes each label just as it is spelled"
@@ -36,6 +36,12 @@ class Labels:
         if spelling not in self._exact and len(alike := self._by_key.get(label_key(spelling), [])) == 1:
             spelling = alike[0]
         return self._exact.get(spelling)
+
+    def in_order_of(self, earlier: Sequence[str]) -> list[str]:
+        """If a base model has the same labels they keep its order, so that its head goes on learning."""
+        indices = list(map(self.index, earlier))
+        is_same = len(indices) == len(self.names) and set(indices) == set(range(len(self.names)))
+        return [self.names[i or 0] for i in indices] if is_same else self.names
 
     def check_resumable(self, counts: Mapping[str, int]) -> None:
         """The ids of a run would not show that a label has been renamed."""
@@ -62,11 +68,13 @@ def one_label(cell: str) -> str | None:
     return cell if labels is None else None if labels[1:] else "".join(map(str, labels)).strip()
 
 
-def several_labels(evidence: str, advice: str = "Keep one label in each row") -> InputError:
-    return InputError(
-        f"{evidence}. Several labels a text is multi-label classification, which numbaformer does not have "
-        f"yet. {advice}"
-    )
+def labels_in(cell: str, separator: str | None) -> list[Any]:
+    """The items of a list, or else the parts between separators."""
+    parts = as_list(cell)
+    if parts is None:
+        parts = cell.split(separator.strip() or None) if separator else [cell]
+    stripped = (part.strip() if isinstance(part, str) else part for part in parts)
+    return [part for part in stripped if part != ""]
 
 
 def label_key(label: str) -> str:
@@ -136,12 +144,11 @@ def check_classes(counts: Mapping[str, int], column: str, exact: bool | None) ->
         keys[label_key(spelling)] += count
     examples = ", ".join(map(repr, list(counts)[:3]))
     if not exact and len(keys) > 2 and all(map(_NUMBER.fullmatch, keys)):
-        is_scale = len(keys) > _LONGEST_SCALE and _SCORES.search(column)
+        is_scale = len(keys) > _LONGEST_SCALE and SCORE_NAMES.search(column)
         if is_scale or not all(map(is_whole, keys)):
             raise InputError(
                 f"the labels are {len(keys):,} different numbers, such as {examples:.80}. Predicting a "
-                "number is the task score, which numbaformer does not have yet. If they are classes, "
-                f"{_KEEP_THEM}"
+                f"number is the task score: use train score. If they are classes, {_KEEP_THEM}"
             )
     singles = sum(count == 1 for count in keys.values())
     if len(keys) > MOST_LABELS or (rows >= 20 and singles > 0.9 * rows):
@@ -151,8 +158,10 @@ def check_classes(counts: Mapping[str, int], column: str, exact: bool | None) ->
         )
     if not exact and (joined := _joined(keys)):
         spelling = next(each for each in counts if label_key(each) == joined)
-        raise several_labels(
-            f"the label {spelling!r:.80} joins other labels", f"If it is one class, {_KEEP_THEM}"
+        separator = (re.findall("[,;|、+]", spelling) or [" "])[0]
+        raise InputError(
+            f"the label {spelling!r:.80} joins other labels. For multi-label classification, give "
+            f'--label-separator "{separator}". If it is one class, {_KEEP_THEM}'
         )
 
 

@@ -1,6 +1,6 @@
 """A run's training and validation data, and what the user should be told of them."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
 from typing import TypeVar
 
@@ -29,17 +29,28 @@ class Loader:
         }
         self.notes, self.warnings = list[str](), list[str]()
 
-    def split(self, read: Callable[[Data, LoadReport], Iterable[Item]], noun: str) -> dict[str, Spool[Item]]:
-        """The items of each role. With no validation data, one in twenty is held out, up to 1,000."""
+    def split(
+        self,
+        read: Callable[[Data, LoadReport], Iterable[Item]],
+        noun: str,
+        eligible: Callable[[Spool[Item]], Sequence[int] | None] | None = None,
+    ) -> dict[str, Spool[Item]]:
+        """The items of each role. With no validation data, one in twenty is held out, up to 1,000.
+
+        `eligible` says which items may be, if not all. If none may, there is no validation part.
+        """
         items = self.spool(read(self.data, self.reports["training"]))
         if self.valid is not None:
             return {"training": items, "validation": self.spool(read(self.valid, self.reports["validation"]))}
         if len(items) < 2:
             raise InputError("one example is too few to train and validate on: give more, or --valid")
-        count = min(1000, max(1, len(items) // 20))
+        if (choices := eligible(items) if eligible else None) is None:
+            choices = range(len(items))
+        if not (count := min(1000, max(1, len(items) // 20), len(choices))):
+            return {"training": items}
         self.notes.append(f"Held out {count:,} {noun} for validation; --valid gives your own.")
-        held = np.random.default_rng(self.seed).choice(len(items), count, replace=False)
-        return {"training": items, "validation": items.withhold(set(held.tolist()))}
+        held = np.random.default_rng(self.seed).choice(len(choices), count, replace=False)
+        return {"training": items, "validation": items.withhold({choices[i] for i in held.tolist()})}
 
     def spool(self, items: Iterable[Item]) -> Spool[Item]:
         return Spool(in_blocks(items, _ITEMS_AT_ONCE), self.folder)

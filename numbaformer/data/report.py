@@ -16,6 +16,7 @@ class LoadReport:
         self.origin, self.role = " and ".join(paths_of(() if data is None else data) or ["memory"]), role
         self.rows = 0  # those that are left out too
         self.columns: list[str] = []
+        self.has_flags = False  # whether each label has a column of 0 and 1
         self.labels: Mapping[str, int] = {}
         self.merges: list[str] = []  # of labels' spellings
         self.left_out: defaultdict[str, array[int]] = defaultdict(lambda: array("q"))  # lines, by the reason

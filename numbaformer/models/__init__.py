@@ -5,6 +5,7 @@ from numbaformer.models.classifier import Classifier
 from numbaformer.models.encoder import Encoder
 from numbaformer.models.language_model import LanguageModel
 from numbaformer.models.masked_language_model import MaskedLanguageModel
+from numbaformer.models.scorer import Scorer
 from numbaformer.models.seq2seq import Seq2Seq
 from numbaformer.models.tagger import Tagger
 
@@ -15,6 +16,7 @@ __all__ = [
     "LanguageModel",
     "MaskedLanguageModel",
     "Model",
+    "Scorer",
     "Seq2Seq",
     "Tagger",
 ]

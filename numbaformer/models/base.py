@@ -56,19 +56,20 @@ class Predictor(Model):
     """A model whose head ends in a projection to logits."""
 
     def logits(self, hidden: Tensor) -> Tensor:
-        return self._last_layer()(self._features(hidden))
+        return self._last_layer()(self.features(hidden))
 
     def cross_entropy(self, hidden: Tensor, targets: Tokens, **options: Any) -> Loss:
         """A plain last layer is fused with the loss, so that all the logits never exist at once."""
         last, candidates = self._last_layer(), hidden.run.candidates
         if type(last) is not nn.Linear or type(self).logits is not Predictor.logits:
             return ops.cross_entropy(self.logits(hidden), None, None, targets, **options)
-        features = self._features(hidden)
+        features = self.features(hidden)
         if candidates is None or last.bias is not None:
             return ops.cross_entropy(features, last.weight, last.bias, targets, **options)
         return ops.sampled_cross_entropy(features, last.weight, targets, candidates, **options)
 
-    def _features(self, hidden: Tensor) -> Tensor:
+    def features(self, hidden: Tensor) -> Tensor:
+        """What the last layer reads."""
         return hidden
 
     def _last_layer(self) -> nn.Layer:

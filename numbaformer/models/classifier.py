@@ -1,24 +1,30 @@
-"""An encoder with a label for each sequence."""
+"""An encoder with a label for each sequence, or with any number of labels."""
 
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 from numpy.random import Generator
+from numpy.typing import NDArray
 
 from numbaformer import nn, ops
-from numbaformer.core.layout import Integers, Sequences, pack
+from numbaformer.core.layout import Sequences, pack
 from numbaformer.core.loss import Loss
 from numbaformer.core.run import Run
-from numbaformer.core.tensor import Tensor, Tokens
-from numbaformer.models.base import TRANSFORMER, Backbone, Predictor, check_paired
-from numbaformer.models.encoder import Encoder, check_labels
+from numbaformer.core.tensor import Tokens
+from numbaformer.errors import InputError
+from numbaformer.models.base import TRANSFORMER, Backbone, check_paired
+from numbaformer.models.encoder import SequencePredictor, check_labels
 
 
-class Classifier(Encoder, Predictor):
-    """Pools the tokens' embeddings to one a sequence. `class_weights`, if set, multiply each label's loss."""
+class Classifier(SequencePredictor):
+    """A target is a label's index, or with `multi_label` a list of them.
 
-    output_name = "logits"
+    `class_weights`, if set, multiply each label's loss.
+    """
+
     class_weights: Sequence[float] | None = None
+    multi_label = False
 
     def __init__(
         self,
@@ -27,35 +33,22 @@ class Classifier(Encoder, Predictor):
         seed: int | Generator = 0,
         backbone: Backbone = TRANSFORMER,
     ) -> None:
-        self.labels, rng = check_labels(labels), np.random.default_rng(seed)
-        super().__init__(config, rng, backbone)
-        self.pooler = nn.Linear(config.width, config.width, rng) if config.pooler else None
-        self.head = nn.Linear(config.width, len(labels), rng)
-
-    def _features(self, hidden: Tensor) -> Tensor:
-        """`[tokens, width]` to `[sequences, width]`."""
-        config = self.config
-        x = ops.pool(hidden, config.pooling)
-        if self.pooler and config.pooler:
-            x = ops.activate(self.pooler(ops.dropout(x, config.pooler_dropout)), config.pooler)
-        return ops.dropout(x, config.classifier_dropout)
-
-    def _last_layer(self) -> nn.Layer:
-        return self.head
-
-    def __call__(self, tokens: Tokens) -> Tensor:
-        return self.logits(self.encode(tokens))
+        self.labels = check_labels(labels)
+        super().__init__(config, len(labels), seed, backbone)
 
     def loss(
         self,
         run: Run,
         inputs: Sequences,
-        targets: Sequence[int] | Integers,
+        targets: Any,
         label_smoothing: float = 0.0,
         total: int | None = None,
     ) -> Loss:
         tokens = run.tokens(inputs, "inputs")
         check_paired(inputs, targets)
+        if self.multi_label:
+            smoothed = multi_hot(targets, len(self.labels)) * (1 - label_smoothing) + label_smoothing / 2
+            return ops.binary_cross_entropy(self(tokens), smoothed, total=total)
         labels = Tokens(run, tokens.layout.pooled, pack([targets], "[targets]")[0])
         return self.cross_entropy(
             self.encode(tokens),
@@ -65,5 +58,12 @@ class Classifier(Encoder, Predictor):
             class_weights=self.class_weights,
         )
 
-    def count_targets(self, inputs: Sequences, targets: Sequence[int] | Integers) -> int:
-        return len(inputs)
+
+def multi_hot(targets: Sequences, labels: int) -> NDArray[np.bool_]:
+    """`[rows, labels]`, from each row's indices."""
+    indices, counts = pack(targets, "targets")
+    rows, flags = np.repeat(np.arange(len(counts)), counts), np.zeros((len(counts), labels), bool)
+    for place in np.flatnonzero((indices < 0) | (indices >= labels))[:1]:
+        raise InputError(f"row {rows[place]} has the label {indices[place]}, outside 0 to {labels - 1}")
+    flags[rows, indices] = True
+    return flags

@@ -1,6 +1,7 @@
 """The encoder-only Transformer, on which the classifier, the tagger and BERT's pre-training stand."""
 
 from collections.abc import Sequence, Sized
+from typing import Any
 
 import numpy as np
 from numpy.random import Generator
@@ -8,19 +9,26 @@ from numpy.random import Generator
 from numbaformer import nn, ops
 from numbaformer.core.layout import Sequences, pack
 from numbaformer.core.loss import Loss
+from numbaformer.core.module import Constant
 from numbaformer.core.run import Run
 from numbaformer.core.tensor import Tensor, Tokens
 from numbaformer.errors import InputError
 from numbaformer.models.base import TRANSFORMER, Backbone, Model, Predictor, check_paired
+from numbaformer.models.matching import matching_loss
 from numbaformer.models.sizes import check_weights
+from numbaformer.ops.pool import Pooling
 
 IGNORE_INDEX = -1  # the target of a token that the loss leaves out
 
 
 class Encoder(Model):
-    """`encoder_layers` blocks, which give each token an embedding. It has no loss of its own."""
+    """`encoder_layers` blocks, which give each token an embedding.
+
+    With `sentence_pooling` set it trains as an embedder, and each target is a `Match`.
+    """
 
     output_name = "last_hidden_state"  # in an ONNX graph
+    sentence_pooling: Pooling | None = None
 
     def __init__(
         self, config: nn.Config, seed: int | Generator = 0, backbone: Backbone = TRANSFORMER
@@ -37,6 +45,55 @@ class Encoder(Model):
 
     def __call__(self, tokens: Tokens) -> Tensor:
         return self.encode(tokens)
+
+    def loss(
+        self,
+        run: Run,
+        inputs: Sequences,
+        targets: Any,
+        label_smoothing: float = 0.0,
+        total: int | None = None,
+    ) -> Loss:
+        if (pooling := self.sentence_pooling) is None:
+            return super().loss(run, inputs, targets)
+
+        def embed(tokens: Tokens) -> Tensor:
+            return ops.l2_normalise(ops.pool(self.encode(tokens), pooling.kind)[..., : pooling.features])
+
+        check_paired(inputs, targets)
+        return matching_loss(embed, run, inputs, targets, total)
+
+    def count_targets(self, inputs: Sequences, targets: Any) -> int:
+        return len(inputs)
+
+
+class SequencePredictor(Encoder, Predictor):
+    """Pools the tokens' embeddings to one a sequence, and projects that to its `outputs`."""
+
+    output_name = "logits"
+
+    def __init__(self, config: nn.Config, outputs: int, seed: int | Generator, backbone: Backbone) -> None:
+        rng = np.random.default_rng(seed)
+        super().__init__(config, rng, backbone)
+        self.unit_gain = Constant(np.ones(config.width)) if config.pooled_norm else None
+        self.pooler = nn.Linear(config.width, config.width, rng) if config.pooler else None
+        self.head = nn.Linear(config.width, outputs, rng)
+
+    def features(self, hidden: Tensor) -> Tensor:
+        """`[tokens, width]` to `[sequences, width]`."""
+        config = self.config
+        x = ops.pool(hidden, config.pooling)
+        if self.unit_gain is not None:
+            x = ops.layer_norm(x, self.unit_gain, eps=1e-12)
+        if self.pooler and config.pooler:
+            x = ops.activate(self.pooler(ops.dropout(x, config.pooler_dropout)), config.pooler)
+        return ops.dropout(x, config.classifier_dropout)
+
+    def _last_layer(self) -> nn.Layer:
+        return self.head
+
+    def __call__(self, tokens: Tokens) -> Tensor:
+        return self.logits(self.encode(tokens))
 
 
 class TokenPredictor(Encoder, Predictor):

@@ -23,7 +23,7 @@ class MaskedLanguageModel(TokenPredictor):
         self.output = output_projection(config, self.embedding, rng)
         self.output_bias = Parameter(np.zeros(config.vocab_size))
 
-    def _features(self, hidden: Tensor) -> Tensor:
+    def features(self, hidden: Tensor) -> Tensor:
         activation = "gelu" if self.config.activation == "swiglu" else self.config.activation
         return self.transform_norm(ops.activate(self.transform(hidden), activation))
 

@@ -23,7 +23,7 @@ class Tagger(TokenPredictor):
         super().__init__(config, rng, backbone)
         self.head = nn.Linear(config.width, len(labels), rng)
 
-    def _features(self, hidden: Tensor) -> Tensor:
+    def features(self, hidden: Tensor) -> Tensor:
         return ops.dropout(hidden, self.config.tagger_dropout)
 
     def _last_layer(self) -> nn.Layer:

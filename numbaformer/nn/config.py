@@ -39,6 +39,7 @@ class Config(Options):
     embedding_dropout: float | None = option(FRACTION)  # in place of `dropout`
 
     pooling: str = option(one_of("mean", "first", "last"), "mean")  # how a classifier sums up a sequence
+    pooled_norm: bool = option(FLAG, False)  # a LayerNorm with no weights follows the pooling
     pooler: str | None = option(one_of("tanh", "relu"))  # the activation of a hidden layer after that
     pooler_dropout: float = option(FRACTION, 0.0)  # before that layer
     classifier_dropout: float = option(FRACTION, 0.0)  # before a classifier's last layer

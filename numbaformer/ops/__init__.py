@@ -2,6 +2,7 @@
 
 from numbaformer.ops.arithmetic import arithmetic as arithmetic
 from numbaformer.ops.attention import PositionBias, cross_attention, self_attention
+from numbaformer.ops.contrastive import contrastive
 from numbaformer.ops.cross_entropy import cross_entropy
 from numbaformer.ops.custom import custom_op
 from numbaformer.ops.elementwise import activate, add, dropout
@@ -10,6 +11,7 @@ from numbaformer.ops.features import concatenate
 from numbaformer.ops.feed_forward import feed_forward
 from numbaformer.ops.layer_norm import layer_norm, rms_norm
 from numbaformer.ops.linear import linear
+from numbaformer.ops.pointwise_losses import binary_cross_entropy, squared_error
 from numbaformer.ops.pool import pool
 from numbaformer.ops.recur import RecurrentWeights, recur
 from numbaformer.ops.reduce import l2_normalise, mean, sum_features, total
@@ -20,8 +22,9 @@ from numbaformer.ops.softmax import softmax
 from numbaformer.ops.swiglu import swiglu
 
 __all__ = [
-    "PositionBias", "RecurrentWeights", "activate", "add", "concatenate", "cross_attention", "cross_entropy",
-    "custom_op", "dropout", "embed", "embed_segments", "feed_forward", "l2_normalise", "layer_norm", "linear",
-    "mean", "pool", "recur", "rms_norm", "rotate", "sampled_cross_entropy", "scatter", "select",
-    "self_attention", "softmax", "sum_features", "swiglu", "total",
+    "PositionBias", "RecurrentWeights", "activate", "add", "binary_cross_entropy", "concatenate",
+    "contrastive", "cross_attention", "cross_entropy", "custom_op", "dropout", "embed", "embed_segments",
+    "feed_forward", "l2_normalise", "layer_norm", "linear", "mean", "pool", "recur", "rms_norm", "rotate",
+    "sampled_cross_entropy", "scatter", "select", "self_attention", "softmax", "squared_error",
+    "sum_features", "swiglu", "total",
 ]  # fmt: skip

@@ -2,6 +2,7 @@
 
 import json
 import logging
+import math
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -19,6 +20,8 @@ from numbaformer.pretrained.vocabularies import client_settings
 from numbaformer.tasks.base import Engine, Task
 from numbaformer.tasks.embed import Embed
 from numbaformer.tasks.lm import Continue
+from numbaformer.tasks.multi_label import MultiLabel
+from numbaformer.tasks.sequence import SequenceTask
 from numbaformer.tasks.tag import Tag
 from numbaformer.text.unicode import composed
 
@@ -53,8 +56,16 @@ def write_client_files(
     """Add to a folder that holds the graphs, which `engine` runs, and our `config.json`."""
     own = read_json(folder / "config.json")
     known = origin["config.json"] if origin else _as_hugging_face(model)
-    names = checkpoint.label_tables(task.label_names)
-    stale = "architectures", "id2label", "label2id", "torch_dtype", "dtype", "transformers.js_config"
+    names = _head_settings(task)
+    stale = (
+        "architectures",
+        "id2label",
+        "label2id",
+        "problem_type",
+        "torch_dtype",
+        "dtype",
+        "transformers.js_config",
+    )
     write_json(folder / "config.json", {**{k: v for k, v in known.items() if k not in stale}, **names, **own})
     _write_settings(folder, task, model, origin)
     readme = _README.format(model_class=own["model_class"], task=task.name, limit=model.config.max_length)
@@ -71,11 +82,15 @@ def write_client_files(
 def write_transformers_files(folder: Path, task: Task, model: Model, origin: dict[str, Any]) -> None:
     """Fill an empty folder with what transformers loads; an embedder's, sentence-transformers too."""
     rule = {"_word_rule": task.word_rule} if isinstance(task, Tag) else {}
-    checkpoint.write(folder, task.name, model, {**origin["config.json"], **rule}, task.label_names)
+    checkpoint.write(folder, task.name, model, {**origin["config.json"], **rule}, _head_settings(task))
     task.tokenizer.save(folder / "tokenizer.json")
     _write_settings(folder, task, model, origin)
     if isinstance(task, Embed):
         write_embedder(folder, model.config.width, task.describe()["task_config"])
+
+
+def _head_settings(task: Task) -> dict[str, Any]:
+    return checkpoint.head_settings(task.name, task.label_names, isinstance(task, MultiLabel))
 
 
 def _write_settings(folder: Path, task: Task, model: Model, origin: dict[str, Any] | None) -> None:
@@ -86,7 +101,9 @@ def _write_settings(folder: Path, task: Task, model: Model, origin: dict[str, An
         write_json(folder / "generation_config.json", generation_config(task.end_id, task.search))
 
 
-def _prompt(task: Task, text: str) -> str:
+def _prompt(task: Task, text: str) -> Any:
+    if task.texts_at_once == (2,):
+        return text, SAMPLES[0]
     return f"{text} [MASK]" if task.name == "mlm" else text
 
 
@@ -111,7 +128,7 @@ def _check_snippet(folder: Path, task: Task, engine: Engine) -> None:
         raise ExportError(f"the program in the export's README fails: {error!r}") from None
 
 
-def _compare(task: Task, engine: Engine, text: str, found: Any) -> None:
+def _compare(task: Task, engine: Engine, text: Any, found: Any) -> None:
     """What `generate.onnx` writes has been compared with the model already."""
     from numbaformer.export import ExportError
 
@@ -122,11 +139,12 @@ def _compare(task: Task, engine: Engine, text: str, found: Any) -> None:
         [expected] = task.embeddings(engine, [text], [1])
         agrees = found.shape == expected.shape and abs(found - expected).max() <= 1e-3 * abs(expected).max()
     else:
-        [details] = task.predict(engine, [composed(text)], [1])
+        [details] = task.predict(engine, [composed(text) if isinstance(text, str) else text], [1])
         expected = details["masks"][0][0]["token"].strip() if task.name == "mlm" else details["prediction"]
         if isinstance(task, Tag):
             expected = [{key: entity[key] for key in entity if key != "confidence"} for entity in expected]
-        agrees = found == expected
+        is_number = isinstance(expected, float)
+        agrees = math.isclose(found, expected, rel_tol=1e-3, abs_tol=1e-3) if is_number else found == expected
     if not agrees:
         raise ExportError(
             f"for {text!r}, the README's program gives {found!r:.200}, and the model {expected!r:.200}"
@@ -186,6 +204,6 @@ def _sample(task: Task, engine: Engine, text: str) -> dict[str, Any] | None:
     logits = engine.logits([ids])
     return (
         {**sample, "logits": logits[0].tolist()}
-        if task.name == "classify"
+        if isinstance(task, SequenceTask)
         else {**sample, "argmax": logits.argmax(1).tolist()}
     )

@@ -77,7 +77,10 @@ def load_base_model(
             _, _, config = checkpoint.read_shape(folder)  # what cannot be used costs no download
             check_weights(config, config.encoder_layers + config.decoder_layers)
             found = checkpoint.read(folder := download(name, contents=True) if from_hub else folder)
-            task, spare = get_task(found.task)(found.tokenizer, **found.task_config), found.tensors.spare
+            task, spare = (
+                get_task(found.task).build(found.tokenizer, **found.task_config),
+                found.tensors.spare,
+            )
             blueprint = Blueprint(found.config, found.origin)
             found.tensors.fill(model := blueprint.build(task), backend)
         except InputError as error:

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Iterator
 from functools import cached_property
+from numbers import Integral
 from pathlib import Path
 from typing import Any, Literal, overload
 
@@ -54,7 +55,7 @@ class Pipeline:
         return Embed.of(self.task)
 
     def predict(self, texts: Iterable[Text], **options: Any) -> list[Any]:
-        """For each text: a translation, label or continuation, the text unmasked, or a list of entities."""
+        """For each text: a translation, label, number or continuation, or a list of labels or of entities."""
         texts = checked_texts(texts, self.task.texts_at_once)
         found = self.task.predict_briefly(self.engine, texts, _lines(texts), **_given(options))
         return [each["prediction"] for each in found]
@@ -69,17 +70,33 @@ class Pipeline:
         return self.task.stream(self.engine, checked_texts([prompt])[0], 1, **_given(options))
 
     @overload
-    def embed(self, texts: Iterable[str], per_token: Literal[False] = False) -> NDArray[np.float32]: ...
+    def embed(
+        self, texts: Iterable[str], per_token: Literal[False] = False, **options: str | None
+    ) -> NDArray[np.float32]: ...
 
     @overload
-    def embed(self, texts: Iterable[str], per_token: Literal[True]) -> list[NDArray[np.float32]]: ...
+    def embed(
+        self, texts: Iterable[str], per_token: Literal[True], **options: str | None
+    ) -> list[NDArray[np.float32]]: ...
 
-    def embed(self, texts: Iterable[str], per_token: bool = False) -> Any:
-        """`[len(texts), width]`, pooled as the model's files say; or `[tokens, width]` for each text."""
-        texts = checked_texts(texts)
+    def embed(self, texts: Iterable[str], per_token: bool = False, **options: str | None) -> Any:
+        """`[len(texts), width]`, pooled as the model's files say; or `[tokens, width]` for each text.
+
+        `prompt` names one of the checkpoint's prompts to put before each text, and `prefix` is any text.
+        """
+        self.embedder.check_options(options, "prompt", "prefix")
+        texts, prefix = checked_texts(texts), self.embedder.prefix(**options)
         filled = texts or [""]  # which gives even no texts a width
-        found = self.embedder.embeddings(self.engine, filled, _lines(filled), per_token)
+        found = self.embedder.embeddings(self.engine, filled, _lines(filled), per_token, prefix)
         return (found if per_token else np.stack(found))[: len(texts)]
+
+    def rank(self, query: str, documents: Iterable[str], top_k: int | None = None) -> list[tuple[int, float]]:
+        """Each document's index and score, the best first, from an embedder or a reranker."""
+        if top_k is not None and (isinstance(top_k, bool) or not isinstance(top_k, Integral) or top_k < 1):
+            raise InputError(f"top_k must be a whole number of at least 1, not {top_k!r}")
+        [query], documents = checked_texts([query]), checked_texts(documents)
+        scores = self.task.rank(self.engine, query, documents or [""])[: len(documents)]
+        return [(int(i), float(scores[i])) for i in np.argsort(-scores, kind="stable")[:top_k]]
 
     def inspect(self, text: Text, target: str | None = None) -> Inspection:
         """The tokens of one text or a pair, and what each layer computes for them.

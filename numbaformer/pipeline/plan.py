@@ -22,6 +22,9 @@ from numbaformer.training.settings import Settings
 
 log = logging.getLogger(__name__)
 
+_TASK_OPTIONS = "balance", "label_separator", "probe", "folds", "keep_start", "prefix"
+_FOLDS = 5
+_FEW = 1000  # rows, on which a probed model learns at half the rate
 _SHAPE = "width", "heads", "ffn_width", "norm", "activation", "positions", "rms_norm", "max_length"
 
 
@@ -43,7 +46,7 @@ def plan(
     base: BaseModel | None = None,
     builder: Builder | None = None,
 ) -> Plan:
-    job = _job(kind, data, valid, settings, folder, base)
+    job = _job(kind, data, valid, settings, folder, base)._replace(is_own_model=builder is not None)
 
     task, arrays, vocab_size = tokenised(kind, job)
     for warning in job.loader.warnings:
@@ -51,8 +54,12 @@ def plan(
     dataset = task.dataset(job, arrays)
 
     settings, train = job.settings.with_defaults(vocab_size=vocab_size, **kind.defaults), dataset.train
+    settings = _schedule(task, dataset, job._replace(settings=settings))
     if base:
-        settings = recipe.fine_tuning(settings, train, base.model.config.width, kind.tuning_lr)
+        lr = task.tuning_lr / (2 if settings.probe and len(train) < _FEW else 1)
+        settings = recipe.fine_tuning(
+            settings, train, base.model.config.width, lr, dataset.has_in_batch_negatives
+        )
     else:
         settings = recipe.from_scratch(settings, train, kind.preset(settings.preset), kind.dropout)
 
@@ -62,7 +69,7 @@ def plan(
     model = blueprint.build(task, settings.seed)
     vars(model).update(dataset.model_fields)
     notes = [*job.loader.notes, *([_adopt(model, task, base)] if base else [])]
-    _freeze(model, settings.freeze or 0)
+    _freeze(model, settings)
 
     size = sum(parameter.size for parameter in model.parameters().values() if parameter.trainable)
     notes += [
@@ -83,16 +90,18 @@ def _job(
 ) -> Job:
     """Whatever is wrong with the options fails here, before the slow work."""
     preset = kind.preset(settings.preset)
-    if settings.balance and not kind.can_balance:
-        raise InputError(f"balance weights the classes of classify, and does not apply to {kind.name}")
+    for name in (name for name in _TASK_OPTIONS if getattr(settings, name) and name not in kind.own_options):
+        raise InputError(f"{name} does not apply to {kind.name}")
+    if (settings.folds or 0) > 1 and valid is not None:
+        raise InputError("give only one of folds and validation data")
     if settings.sampled_softmax and not issubclass(kind.model_class, Decodes):
         raise InputError(f"sampled_softmax is for translate and lm, and does not apply to {kind.name}")
     if settings.decoder_layers and not issubclass(kind.model_class, Translates):
         raise InputError(f"decoder_layers is for translate; give {kind.name} its depth as layers")
     if base:
         max_length = _check_base(kind, settings, base)
-    elif settings.freeze:
-        raise InputError("freeze keeps layers of a trained model as they are, so it needs --from")
+    elif settings.freeze or settings.probe:
+        raise InputError("freeze and probe keep layers of a trained model as they are, so each needs --from")
     else:
         shape = {name: getattr(preset, name) for name in (*_SHAPE, "layers")}
         shape["decoder_layers"] = None if settings.layers else preset.decoder_layers
@@ -103,6 +112,27 @@ def _job(
     )
     resumes = folder and all((folder / name).exists() for name in (CHECKPOINT, CONFIG))
     return Job(loader, settings, max_length, base, kind.stored_in(folder) if folder and resumes else None)
+
+
+def _schedule(task: Task, dataset: Dataset, job: Job) -> Settings:
+    """Whether to probe, how to validate, and how long to fine-tune."""
+    settings, base = job.settings, job.base
+    if dataset.objective and not job.is_own_model:
+        is_new = base is not None and not _has_same_head(task, base)
+        settings = settings.with_defaults(probe=is_new, folds=1 if len(dataset.valid) else _FOLDS)
+    elif settings.probe or (settings.folds or 0) > 1:
+        raise InputError("probe and folds are for numbaformer's own heads, not for a model= of yours")
+    if (base or not len(dataset.valid)) and (epochs := task.tuning_epochs(len(dataset.train))):
+        is_free = not settings.has_budget and not (settings.patience and len(dataset.valid))
+        is_trained = bool(base) and (bool(settings.probe) or not dataset.objective)
+        settings = settings.with_defaults(
+            keep_start=is_free and is_trained, epochs=epochs if is_free else None
+        )
+    return settings
+
+
+def _has_same_head(task: Task, base: BaseModel) -> bool:
+    return (type(task), task.label_names) == (type(base.task), base.task.label_names)
 
 
 def _check_base(kind: type[Task], settings: Settings, base: BaseModel) -> int:
@@ -132,12 +162,14 @@ def _config(kind: type[Task], settings: Settings, vocab_size: int, base: BaseMod
         raise InputError(f"the vocabulary of {base.name} lacks a special token that this task needs")
     names = ["dropout", *(name for name, rate in vars(config).items() if name.endswith("_dropout") and rate)]
     rates: dict[str, Any] = {} if settings.dropout is None else dict.fromkeys(names, settings.dropout)
+    if settings.probe:  # the mean is what an embedder has learned to make useful
+        rates |= {"pooling": "mean", "pooled_norm": True, "pooler": None}
     return replace(config, **rates)
 
 
 def _adopt(model: Model, task: Task, base: BaseModel) -> str:
     """Take every weight that means the same in both models."""
-    same_head = (task.name, task.label_names) == (base.task.name, base.task.label_names)
+    same_head = _has_same_head(task, base)
     trained, fresh = base.model.parameters(), dict[str, None]()
     for name, parameter in model.parameters().items():
         if name in trained and (same_head or not name.startswith("head.")):
@@ -149,10 +181,14 @@ def _adopt(model: Model, task: Task, base: BaseModel) -> str:
     return f"Starting from {base.name}" + (f", with a new {', '.join(fresh)}." if fresh else ".")
 
 
-def _freeze(model: Model, layers: int) -> None:
+def _freeze(model: Model, settings: Settings) -> None:
+    layers = settings.freeze or 0
     if layers > (depth := max(model.config.encoder_layers, model.config.decoder_layers)):
         raise InputError(f"freeze must be at most the model's {depth} layers, not {layers}")
     for name, parameter in model.parameters().items():
         stack, _, block, *_ = *name.split("."), "", ""
         if layers and (stack == "embedding" or (block.isdecimal() and int(block) < layers)):
+            parameter.trainable = False
+        # Most rows of this table are in no training text, and would fall out of step with those that are.
+        if settings.probe and name == "embedding.table":
             parameter.trainable = False

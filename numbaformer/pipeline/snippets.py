@@ -4,6 +4,9 @@ import json
 from typing import Any
 
 from numbaformer.tasks.base import Task
+from numbaformer.tasks.embed import Embed
+from numbaformer.tasks.multi_label import MultiLabel
+from numbaformer.tasks.sequence import SequenceTask
 
 _OPENING = """\
 import json
@@ -27,13 +30,36 @@ def encode(text):
     return tokenizer.encode(text, add_special_tokens=False, **options).ids
 
 
-def run(ids):
-    ids = np.array([{with_special}], np.int64)
-    inputs = {{"input_ids": ids, "attention_mask": np.ones_like(ids), "token_type_ids": np.zeros_like(ids)}}
+def run_ids(ids, types=0):
+    ids = np.array([ids], np.int64)
+    inputs = {{"input_ids": ids, "attention_mask": np.ones_like(ids), "token_type_ids": 0 * ids + types}}
     return session.run(["{output}"], {{each.name: inputs[each.name] for each in session.get_inputs()}})[0][0]
 
 
-def predict(text):
+def run(ids):
+    return run_ids({with_special})
+
+
+{helper}def predict(text):
+"""
+_ONE_TEXT = """\
+def logits(text):
+    return run(encode(text.strip())[:{room}])
+
+
+"""
+_TEXT_OR_PAIR = """\
+def logits(text):
+    if isinstance(text, str):
+        return run(encode(text.strip())[:{room}])
+    a, b = (encode(each.strip()) for each in text)
+    shorter = min(len(a), len(b), {pair_room} // 2)  # the longer text is cut first
+    longer = {pair_room} - shorter
+    a, b = (a[:longer], b[:shorter]) if len(a) > len(b) else (a[:shorter], b[:longer])
+    first, second = {first_text}, {second_text}
+    return run_ids(first + second, [0] * len(first) + [1] * len(second))
+
+
 """
 _BODIES = {
     "translate": """\
@@ -43,10 +69,16 @@ _BODIES = {
     return tokenizer.decode(run(encode(text)).tolist())  # the prompt and its continuation
 """,
     "classify": """\
-    return config["id2label"][str(run(encode(text.strip())[:{room}]).argmax())]
+    return config["id2label"][str(logits(text).argmax())]
+""",
+    "multi_label": """\
+    return [config["id2label"][str(i)] for i in np.flatnonzero(logits(text) > 0)]
+""",
+    "score": """\
+    return float(logits(text)[0])
 """,
     "embed": """\
-    return run(encode(text.strip())[:{room}])
+    return run(encode({prompted}.strip())[:{room}])
 """,
     "mlm": """\
     before, after = text.split("[MASK]")
@@ -94,4 +126,23 @@ def snippet(task: Task, folder: str) -> str | None:
     if task.name == "mlm":
         special = sorted(set(tokenizer.special_tokens.values()))
         facts |= {"mask": tokenizer.mask_id, "special": special, "vocab_size": tokenizer.vocab_size}
-    return (_OPENING + _BODIES[task.name]).format(**facts)
+    prefix = task.prefix() if isinstance(task, Embed) else ""
+    facts |= {
+        "prompted": f"({json.dumps(prefix, ensure_ascii=False)} + text)" if prefix else "text",
+        "helper": "",
+    }
+    if isinstance(task, SequenceTask):
+        facts["helper"] = (_TEXT_OR_PAIR if 2 in task.texts_at_once else _ONE_TEXT).format(
+            **facts, **_pair(task)
+        )
+    return (_OPENING + _BODIES["multi_label" if isinstance(task, MultiLabel) else task.name]).format(**facts)
+
+
+def _pair(task: SequenceTask) -> dict[str, Any]:
+    """The special tokens round each text of a pair."""
+    if 2 not in task.texts_at_once:
+        return {}
+    ids, _, second = task.tokenizer.add_special_tokens([-1], [-2])
+    spelled = [{-1: "*a", -2: "*b"}.get(each, str(each)) for each in ids]
+    texts = {"first_text": spelled[:second], "second_text": spelled[second:]}
+    return {"pair_room": task.max_length - len(ids) + 2} | {k: f"[{', '.join(v)}]" for k, v in texts.items()}

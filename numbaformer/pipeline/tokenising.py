@@ -34,14 +34,15 @@ def tokenised(kind: type[Task], job: Job) -> tuple[Task, cache.Arrays, int | Non
     if path and key and (kept := cache.load(path, key)) and asked in kept[0]["vocab_sizes"]:
         facts, arrays = kept
         loader.notes, loader.warnings = [*facts["notes"], f"The ids come from {path}."], facts["warnings"]
-        return kind(Tokenizer(facts["tokenizer"]), **facts["task_config"]), arrays, facts["vocab_sizes"][-1]
+        task = kind.build(Tokenizer(facts["tokenizer"]), **facts["task_config"])
+        return task, arrays, facts["vocab_sizes"][-1]
     writer = cache.Writer(loader.folder)
     try:
         corpus = kind.read(job)
         tokenizer, size = _vocabulary(kind, job, corpus.texts)
         task = kind.tokenise(job, corpus, tokenizer, writer)
         loader.summarise(corpus.noun, corpus.label_noun)
-        if path and key and not writer.is_small:
+        if path and key and not writer.is_small and "validation" in corpus.parts:
             facts = {
                 "key": key,
                 "vocab_sizes": [asked, size],
@@ -65,7 +66,9 @@ def _key(kind: type[Task], job: Job) -> str | None:
     own = [] if settings.tokenizer in (None, "bpe", "characters") else [str(settings.tokenizer)]
     return cache.key_of(
         files + valid_files + own,
-        (len(files), settings.exact_labels),
+        (len(files), settings.exact_labels, settings.label_separator, settings.prefix),
+        loader.valid is None
+        and (1 if settings.folds is None else settings.folds) * ("folds" in kind.own_options),
         (kind.name, loader.reading, job.max_length, settings.seed, settings.preset, settings.tokenizer),
         base and (base.task.tokenizer.to_json(), base.task.describe(), base.model.config.segments),
     )

@@ -15,17 +15,19 @@ from numbaformer.data.sources import Data, paths_of
 from numbaformer.errors import InputError
 from numbaformer.files import FilePath
 from numbaformer.inference.engine import NativeEngine
+from numbaformer.models.encoder import SequencePredictor
 from numbaformer.pipeline.blueprint import Builder
 from numbaformer.pipeline.folders import CONFIG, RUN, TOKENIZER, check_vacant_for_run, is_resumable
 from numbaformer.pipeline.loading import load_base_model, open_device, read_blueprint
 from numbaformer.pipeline.pipeline import Pipeline
-from numbaformer.pipeline.plan import plan
+from numbaformer.pipeline.plan import Plan, plan
 from numbaformer.tasks import get_task
 from numbaformer.training.display import Display
 from numbaformer.training.distributed.data_parallel import ParallelEngine
 from numbaformer.training.distributed.ranks import Ranks, join
 from numbaformer.training.fit import Fit
 from numbaformer.training.guards import held_signals, sole_run
+from numbaformer.training.head_start import HeadFitting, HeadStart
 from numbaformer.training.profile import Profile
 from numbaformer.training.records import CHECKPOINT, HISTORY, TIMES, WEIGHTS, is_untrained
 from numbaformer.training.settings import DataOptions, RuntimeOptions, Settings, read_toml, write_toml
@@ -34,7 +36,8 @@ log = logging.getLogger(__name__)
 
 # If the data's options change anything, the ids' digest shows it.
 _FREE_ON_RESUME = {each.name for each in fields(DataOptions) + fields(RuntimeOptions)}
-_OFF_UNLESS_SAVED = {"sampled_softmax": 0, "hold": 0.0}  # a run.toml of format 1 may lack them
+# A run.toml of format 1 may lack them.
+_OFF_UNLESS_SAVED = {"sampled_softmax": 0, "hold": 0.0, "probe": False, "folds": 0, "keep_start": False}
 
 
 def train(
@@ -84,19 +87,23 @@ def train(
             planned = plan(kind, data, valid, settings, folder, base, model)
             del base  # its weights have been copied
         built, dataset = planned.model, planned.dataset
+        display = Display(progress and ranks.rank == 0)
+        for note in (*planned.notes, *ranks.describe()):
+            display.note(note)
+        start = _head_start(planned, ranks)
         engine = ParallelEngine(ranks, built, settings.precision)
         selection_metric = dataset.selection_metric and partial(dataset.selection_metric, engine)
         fit = Fit(built, dataset.train, dataset.valid, planned.settings, folder, selection_metric, ranks)
+        if start:
+            fit.cross_validated, fit.tunes = start.verdict, start.tunes or fit.state.step > 0
         _check_agreement(fit)
         pipeline = Pipeline(planned.task, NativeEngine(built, settings.precision), built, planned.blueprint)
     with (
         held_signals() as signals,
         ranks.together(),  # so that a signal ends no rank before the checkpoint is written
         _own_folder(fit, pipeline, named, resuming) if fit.writes else nullcontext(),
-        Display(progress and fit.writes) as display,
+        display,
     ):
-        for note in (*planned.notes, *ranks.describe()):
-            display.note(note)
         fit.run(display, signals)
         if fit.writes and fit.is_over():
             _forget_text(folder)
@@ -129,6 +136,20 @@ def _settle(
                 f"the run in {resumed} has {name.rstrip('_')} = {value}, which cannot change when it resumes"
             )
     return data, valid, settings
+
+
+def _head_start(planned: Plan, ranks: Ranks) -> HeadStart | None:
+    """Rank 0 fits the head and cross-validates. A run that resumes finds the same again."""
+    model, dataset, settings = planned.model, planned.dataset, planned.settings
+    if dataset.objective is None or planned.blueprint.builder or not isinstance(model, SequencePredictor):
+        return None
+    fitting = HeadFitting(
+        model.to(settings.device), dataset.train, dataset.objective, dataset.hints, settings
+    )
+    start = ranks.gathered(fitting.run() if ranks.rank == 0 else None)[0]
+    assert start is not None
+    model.head.load_weights({"weight": start.weight, "bias": start.bias})
+    return start
 
 
 def _forget_text(folder: Path) -> None:

@@ -1,7 +1,8 @@
 """Pictures of a model and of its training. Each is a matplotlib figure that needs no display."""
 
 from numbaformer.plots.attention_maps import attention
+from numbaformer.plots.evaluation import confusion, reliability
 from numbaformer.plots.position_table import positions
 from numbaformer.plots.training_curves import history
 
-__all__ = ["attention", "history", "positions"]
+__all__ = ["attention", "confusion", "history", "positions", "reliability"]

@@ -10,17 +10,20 @@ from numbaformer.data.labels import MOST_LABELS
 from numbaformer.errors import InputError
 from numbaformer.files import read_json, write_json
 from numbaformer.models import Model
+from numbaformer.models.encoder import SequencePredictor
 from numbaformer.nn import Config
 from numbaformer.pretrained import embedders
 from numbaformer.pretrained.families import family_of
 from numbaformer.pretrained.family import Family
 from numbaformer.pretrained.generation import GENERATION_KEYS, read_generation
+from numbaformer.pretrained.mean_pooling import with_first_token_pooling
 from numbaformer.pretrained.settings import SettingsFile
 from numbaformer.pretrained.vocabularies import Vocabulary
 from numbaformer.pretrained.weights import Tensors, as_checkpoint
 from numbaformer.text.tokenizer import Tokenizer
 from numbaformer.text.words import WordRule
 
+_MULTI_LABEL = "multi_label_classification"
 _OF_THE_OLD_HEAD = re.compile("id2label|label2id|_?num_labels|torch_dtype|finetuning_task|problem_type")
 
 
@@ -47,8 +50,8 @@ def read_shape(folder: Path) -> tuple[Family, str, Config]:
             raise InputError(f"the architecture {name} is not supported, only {', '.join(tasks)}")
         settings.require("is_causal", tasks[name] == "lm")
         task = "embed" if embedders.is_embedder(folder) and "embed" in family.heads else tasks[name]
-        if task in ("classify", "tag"):
-            _labels(settings)
+        if task in ("classify", "tag") and len(_labels(settings, task)) == 1:
+            task = "score"
         return family, task, family.read_config()
     except (TypeError, AttributeError) as error:
         raise InputError(f"config.json has a value of the wrong type: {error}") from None
@@ -73,22 +76,34 @@ def read(folder: Path) -> Checkpoint:
     return Checkpoint(config, tensors, tokenizer, task, task_config, origin)
 
 
-def write(folder: Path, task: str, model: Model, settings: dict[str, Any], labels: list[str]) -> None:
-    """The model's `config.json`, made from the `settings` that it came with, and its weights."""
+def write(folder: Path, task: str, model: Model, settings: dict[str, Any], head: dict[str, Any]) -> None:
+    """The weights, and a `config.json` from the `settings` that the model came with and its `head`'s."""
     family = family_of(settings)
+    if isinstance(model, SequencePredictor) and model.config.pooled_norm:
+        model, settings = with_first_token_pooling(family, model, settings)
     config = {
         k: v
         for k, v in settings.items()
         if not (_OF_THE_OLD_HEAD.fullmatch(k) or GENERATION_KEYS.fullmatch(k))
     }
-    config |= {"architectures": [family.class_name + family.heads[task].ending], "dtype": "float32"}
-    write_json(folder / "config.json", config | label_tables(labels))
+    config |= {"architectures": [family.class_name + family.head(task).ending], "dtype": "float32"}
+    write_json(folder / "config.json", config | head)
     write_tensors(folder / "model.safetensors", as_checkpoint(family, task, model), {"format": "pt"})
 
 
-def label_tables(labels: list[str]) -> dict[str, Any]:
-    tables = {"id2label": dict(enumerate(labels)), "label2id": {name: i for i, name in enumerate(labels)}}
-    return tables if labels else {}
+def head_settings(task: str, labels: list[str], multi_label: bool) -> dict[str, Any]:
+    """What `config.json` says of the model's outputs."""
+    labels = ["score"] if task == "score" else labels
+    found: dict[str, Any] = {
+        "id2label": dict(enumerate(labels)),
+        "label2id": {n: i for i, n in enumerate(labels)},
+    }
+    if task == "score":  # or a CrossEncoder of sentence-transformers would add a sigmoid
+        identity = {"activation_fn": "torch.nn.modules.linear.Identity"}
+        found |= {"problem_type": "regression", "sentence_transformers": identity}
+    elif multi_label:
+        found["problem_type"] = _MULTI_LABEL
+    return found if labels else {}
 
 
 def _task_config(
@@ -101,21 +116,20 @@ def _task_config(
     limit = embedders.read_limit(folder) or own.get("model_max_length", own.get("max_len", config.max_length))
     found: dict[str, Any] = {"max_length": int(min(limit, config.max_length))}
     if task in ("classify", "tag"):
-        found["labels"] = _labels(settings)
+        found["labels"] = _labels(settings, task)
+    if task == "classify" and settings.get("problem_type", None) == _MULTI_LABEL:
+        found["multi_label"] = True
     if task == "tag":
         found["word_rule"] = settings.get("_word_rule", WordRule()._asdict())
     return found | (embedders.read_embedder(folder) if embedders.is_embedder(folder) else {})
 
 
-def _labels(settings: SettingsFile) -> list[str]:
+def _labels(settings: SettingsFile, task: str) -> list[str]:
+    """A scorer has one."""
     count = settings.get("num_labels", 2)
     names = settings.get("id2label", {str(i): f"LABEL_{i}" for i in range(min(count, MOST_LABELS))})
-    if len(names) == 1 or settings.get("problem_type", None) == "regression":
-        raise InputError(
-            "its head gives a number and no label (see id2label and problem_type), as a reranker's does. "
-            "That is the task score, which numbaformer does not have yet"
-        )
-    settings.require("problem_type", None, "single_label_classification")
-    if len(names) < 2 or set(names) != set(map(str, range(len(names)))):
+    if len(names) < 1 + (task == "tag") or set(names) != set(map(str, range(len(names)))):
         raise InputError(f"id2label = {names!r:.80} is not supported, only two or more labels counted from 0")
+    others = ("regression", _MULTI_LABEL) if len(names) == 1 else (_MULTI_LABEL,) * (task == "classify")
+    settings.require("problem_type", None, "single_label_classification", *others)
     return [str(names[str(i)]) for i in range(len(names))]

@@ -24,7 +24,7 @@ _OVERRIDES = (
     "config_kwargs",
 )
 _TEXT = {"text": {"method": "forward", "method_output_name": "last_hidden_state"}}
-_IRRELEVANT = re.compile("__version__|prompts|similarity_fn_name|unpad_inputs|backend")
+_IRRELEVANT = re.compile("__version__|unpad_inputs|backend")
 
 
 def is_embedder(folder: Path) -> bool:
@@ -43,7 +43,6 @@ def read_embedder(folder: Path) -> dict[str, Any]:
         read_json(folder / "config_sentence_transformers.json"), "config_sentence_transformers.json"
     )
     whole.require("model_type", "SentenceTransformer")
-    whole.require("default_prompt_name", None)
     listed = SettingsFile({"modules": list(modules)}, "modules.json")
     listed.require("modules", ["Transformer", "Pooling"], ["Transformer", "Pooling", "Normalize"])
     own.require("transformer_task", "feature-extraction")
@@ -65,6 +64,10 @@ def read_embedder(folder: Path) -> dict[str, Any]:
         "normalise": "Normalize" in modules,
         "features": features,
     }
+    found |= _prompts(whole, modules["Pooling"])
+    found["similarity"] = whole.require(
+        "similarity_fn_name", "cosine", "dot", "dot_product", "euclidean", "manhattan"
+    )
     found["lower_case"] = bool(own.get("do_lower_case", False))
     own.get("max_seq_length", None)
     for options in (own, whole):
@@ -89,9 +92,22 @@ def write_embedder(folder: Path, width: int, task: dict[str, Any]) -> None:
     write_json(folder / "modules.json", modules)
     write_json(folder / "1_Pooling" / "config.json", {"word_embedding_dimension": width, **flags})
     write_json(folder / "sentence_bert_config.json", {"max_seq_length": task["max_length"]})
-    if task["features"]:
-        whole = {"model_type": "SentenceTransformer", "truncate_dim": task["features"]}
-        write_json(folder / "config_sentence_transformers.json", whole)
+    whole = {"model_type": "SentenceTransformer", "similarity_fn_name": task["similarity"]}
+    whole |= {"prompts": task["prompts"], "default_prompt_name": task["default_prompt"]}
+    whole |= {"truncate_dim": task["features"]} if task["features"] else {}
+    write_json(folder / "config_sentence_transformers.json", whole)
+
+
+def _prompts(whole: SettingsFile, pooling: Path) -> dict[str, Any]:
+    prompts = whole.get("prompts", {})
+    if not isinstance(prompts, dict) or not all(isinstance(each, str | None) for each in prompts.values()):
+        raise InputError(f"prompts must give a text for each name, not {prompts!r:.80} ({whole.file})")
+    if any(prompts.values()):
+        SettingsFile(read_json(pooling / "config.json"), pooling.name).require("include_prompt", True)
+    return {
+        "prompts": {name: text or "" for name, text in prompts.items()},
+        "default_prompt": whole.require("default_prompt_name", None, *prompts),
+    }
 
 
 def _modules(folder: Path) -> dict[str, Path]:

@@ -30,6 +30,7 @@ class Family(Backbone):
     names: ClassVar[Names]
     heads: ClassVar[Mapping[str, Head]]  # by task
     transposed = False  # whether the blocks' matrices are stored `[in, out]`
+    can_average = False  # whether one more of its blocks can stand for mean pooling
     first_position = 0  # the row of the position table that a first token takes
 
     def __init_subclass__(cls) -> None:
@@ -43,11 +44,15 @@ class Family(Backbone):
         """The sizes. It refuses any setting that the layers would not obey."""
         raise NotImplementedError
 
+    def head(self, task: str) -> Head:
+        """A scorer's is a classifier's with one output."""
+        return self.heads["classify" if task == "score" else task]
+
     def their_names(self, task: str, ours: str) -> tuple[bool, list[str]]:
         """Whether a parameter belongs to the backbone, and what the checkpoint calls its parts."""
         numbers, pattern = re.findall(r"\d+", ours), re.sub(r"\d+", "{}", ours)
         layer, _, last = pattern.rpartition(".")
-        table: Mapping[str, Any] = {**self.names, **self.heads[task].names}
+        table: Mapping[str, Any] = {**self.names, **self.head(task).names}
         key, ending = (pattern, "") if pattern in table else (layer, f".{last}")
         parts = [table[key]] if isinstance(table[key], str) else table[key]
         return key in self.names, [part.format(*numbers) + ending for part in parts]

@@ -102,7 +102,7 @@ def as_checkpoint(
         padded = np.concatenate([np.zeros_like(values[:skipped]), values]) if skipped else values
         return padded.T if flipped else padded
 
-    tensors, prefix = {}, "" if family.heads[task].ending == "Model" else family.prefix
+    tensors, prefix = {}, "" if family.head(task).ending == "Model" else family.prefix
     for ours, parameter in model.parameters().items():
         (in_backbone, names), (flipped, skipped) = family.their_names(task, ours), _layout(family, ours)
         edges = np.cumsum([0, *_part_sizes(model.config, len(names), parameter.shape[0])]).tolist()

@@ -20,6 +20,7 @@ from numbaformer.inference import search
 from numbaformer.models import Model
 from numbaformer.text.tokenizer import Tokenizer
 from numbaformer.training.examples import Examples
+from numbaformer.training.objectives import Objective, Verdict
 from numbaformer.training.recipe import ENCODERS, RECURRENT_ENCODERS, Preset
 from numbaformer.training.settings import Settings
 
@@ -66,6 +67,7 @@ class Job(NamedTuple):
     max_length: int
     base: BaseModel | None
     resumed: Any  # the task of a run that goes on, which keeps its vocabulary, its labels and its rules
+    is_own_model: bool = False  # whether the user's code builds it
 
 
 class Corpus(NamedTuple):
@@ -83,8 +85,11 @@ class Dataset(NamedTuple):
     valid: Examples
     amount: str  # how much data there is, in words
     example: str  # as the model sees it
-    selection_metric: Callable[[Engine], tuple[str, float]] | None = None  # a score to keep the best model by
+    selection_metric: Callable[[Engine], Verdict | tuple[str, float]] | None = None  # to keep the best by
     model_fields: Mapping[str, Any] = {}  # which its loss reads, such as class weights
+    objective: Objective | None = None  # of a head with one output row for each sequence
+    hints: Sequence[Any] = ()  # a sequence for each label, from which a linear probe learns too
+    has_in_batch_negatives: bool = False
 
 
 @dataclass(frozen=True)
@@ -100,7 +105,7 @@ class Task(ABC):
     defaults: ClassVar[Mapping[str, Any]] = {}  # of the recipe's options
     tuning_lr: ClassVar[float] = 1e-4  # for a base model of width 384
     dropout: ClassVar[float] = 0.1  # for a short run from scratch
-    can_balance: ClassVar[bool] = False
+    own_options: ClassVar[Sequence[str]] = ()  # the settings that only some tasks have
 
     tokenizer: Tokenizer
     max_length: int
@@ -116,11 +121,21 @@ class Task(ABC):
         return cls.presets[name]
 
     @classmethod
+    def tuning_epochs(cls, rows: int) -> int | None:
+        """The budget of fine-tuning, if it has one by default. Otherwise it stops early."""
+        return None
+
+    @classmethod
+    def build(cls, tokenizer: Tokenizer, **fields: Any) -> Self:
+        """The task with these fields, which may choose a variant of it."""
+        return cls(tokenizer, **fields)
+
+    @classmethod
     def stored_in(cls, folder: Path) -> Self:
         """The task of a model that was saved with `describe`."""
         tokenizer = Tokenizer.load(folder / "tokenizer.json")
         try:
-            return cls(tokenizer, **read_json(folder / "config.json")["task_config"])
+            return cls.build(tokenizer, **read_json(folder / "config.json")["task_config"])
         except (KeyError, TypeError) as error:
             raise InputError(f"{folder / 'config.json'} is incomplete: {error}") from None
 
@@ -157,6 +172,10 @@ class Task(ABC):
     def stream(self, engine: Engine, text: str, line: int, **options: Any) -> Iterator[str]:
         """The prediction for the text on this line, in pieces as it is written."""
         raise InputError(f"only a language model streams, and this model's task is {self.name}")
+
+    def rank(self, engine: Engine, query: str, documents: Sequence[str]) -> NDArray[np.float32]:
+        """How well each document answers the query."""
+        raise InputError(f"an embedder or a reranker ranks documents, and this model's task is {self.name}")
 
     @property
     def label_names(self) -> list[str]:

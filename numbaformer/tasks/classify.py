@@ -1,136 +1,143 @@
 """Classification of a text, such as by its sentiment, or of the relation between two."""
 
 import logging
+import re
 from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, Self
+from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
-from numbaformer.core.layout import Paired, pack
 from numbaformer.data import cache
-from numbaformer.data.labelled import Labelled, read_labelled
-from numbaformer.data.labels import Labels, check_classes, choose_labels, find_gaps, is_gap, label_key
+from numbaformer.data.labelled import Labelled, complete, read_labelled
+from numbaformer.data.labels import (
+    Labels,
+    check_classes,
+    choose_labels,
+    find_gaps,
+    is_gap,
+    label_key,
+    one_label,
+)
 from numbaformer.data.packed import Packed
 from numbaformer.data.report import LoadReport
 from numbaformer.data.sources import Data, Reading
 from numbaformer.data.spool import Spool, in_blocks
+from numbaformer.data.survey import open_table
 from numbaformer.errors import InputError
 from numbaformer.models import Classifier
-from numbaformer.tasks.base import (
-    Corpus,
-    Dataset,
-    Engine,
-    Job,
-    Prediction,
-    Task,
-    Text,
-    in_batches,
-    log_softmax,
-)
-from numbaformer.tasks.metrics import label_scores
-from numbaformer.tasks.truncation import cut_to_fit, encode_rows, truncation
+from numbaformer.tasks.base import Corpus, Dataset, Engine, Job, Prediction, log_softmax
+from numbaformer.tasks.metrics import label_scores, reliability
+from numbaformer.tasks.multi_label import MultiLabel
+from numbaformer.tasks.sequence import SequenceTask, mistake, one_each, split_rows, worst
+from numbaformer.tasks.truncation import cut_to_fit
 from numbaformer.text.packing import Packer
-from numbaformer.text.pieces import shown
 from numbaformer.text.tokenizer import Tokenizer
-from numbaformer.training.examples import Examples
+from numbaformer.training.objectives import OneLabel
 
 log = logging.getLogger(__name__)
 
-_ROWS_AT_ONCE = 8192  # in evaluation
+_RARE = 5  # rows. A label with no more keeps them all for training
+_WORD = re.compile(r"[^\W\d_]{3}|[\u3400-\u9fff]")
 
 
 @dataclass(frozen=True)
-class Classify(Task):
-    name, model_class, can_balance = "classify", Classifier, True
+class Classify(SequenceTask):
+    name, model_class = "classify", Classifier
+    own_options = *SequenceTask.own_options, "balance", "label_separator"
     labels: list[str]
-    pairs: bool | None = None  # a checkpoint does not say
+
+    @classmethod
+    def build(cls, tokenizer: Tokenizer, **fields: Any) -> Any:
+        return (MultiLabel if fields.get("multi_label") else cls)(tokenizer, **fields)
 
     @classmethod
     def read(cls, job: Job) -> Corpus:
-        loader, names = job.loader, list[str]()
+        loader, names, training = job.loader, list[str](), job.loader.reports["training"]
+
+        def cells_of(data: Data, report: LoadReport) -> Iterator[Labelled]:
+            return read_labelled(open_table(data, loader.reading), loader.reading, report, names)
+
+        first = loader.spool(cells_of(loader.data, training))
+        has_several = training.has_flags or any(one_label(cell) is None for _, cell, _ in first)
+        if has_several or job.settings.label_separator or isinstance(job.resumed, MultiLabel):
+            return MultiLabel.read(job, first)
 
         def rows_of(data: Data, report: LoadReport) -> Iterator[tuple[tuple[str, ...], int, int]]:
-            rows = loader.spool(_complete(read_labelled(data, loader.reading, report, names), report))
+            rows = loader.spool(complete(_single(cells_of(data, report) if names else first, report), report))
             counts = Counter(spelling for _, spelling, _ in rows)
             gaps = set[str]() if names else _settle_labels(job, counts, report, names)
             return _with_known_labels(rows, counts, Labels(names), gaps, report)
 
-        parts = loader.split(rows_of, "rows")
-        found = {"labels": names, "pairs": len(next(iter(parts["training"]))[0]) == 2}
-        return Corpus(parts, lambda: (text for row in parts["training"] for text in row[0]), found, "rows")
+        return split_rows(job, rows_of, lambda i: training.labels[names[i]] <= _RARE, labels=names)
 
-    @classmethod
-    def tokenise(cls, job: Job, corpus: Corpus, tokenizer: Tokenizer, writer: cache.Writer) -> Self:
-        task, packer = cls(tokenizer, job.max_length, **corpus.fields), Packer(tokenizer)
-        for role, rows in corpus.parts.items():
-            cut_lines = []
-            for block in rows.blocks():
-                texts, labels, lines = zip(*block, strict=True)
-                task._check_count(len(texts[0]), role)
-                sequences, cut = cut_to_fit(task, texts, packer.encode)
-                cut_lines += [lines[i] for i in cut]
-                seconds = [getattr(ids, "second", 0) for ids in sequences]
-                writer.append_sequences(role, *pack(sequences), tokenizer.vocab_size)
-                writer.append(f"{role} labels", np.array(labels, np.int32))
-                writer.append(f"{role} seconds", np.array(seconds, np.int32))
-            job.loader.warnings += [truncation(task, cut_lines, role)] if cut_lines else []
-        return task
+    def write_targets(self, writer: cache.Writer, name: str, targets: Sequence[Any]) -> None:
+        writer.append(name, np.array(targets, np.int32))
 
     def dataset(self, job: Job, arrays: cache.Arrays) -> Dataset:
-        labels, balance = self.labels, job.settings.balance
-        train, valid = _examples(arrays, "training"), _examples(arrays, "validation")
-        counts = np.bincount(arrays["training labels"], minlength=len(labels)).clip(1)
+        labels, balance, indices = self.labels, job.settings.balance, arrays["training labels"]
+        counts = np.bincount(indices, minlength=len(labels)).clip(1)
         if not balance and counts.max() > 10 * counts.min():
             job.loader.notes.append(
                 f"The label {labels[counts.argmin()]} is rare; --balance would weight it up."
             )
 
-        def selection_metric(engine: Engine) -> tuple[str, float]:
-            truth = [labels[i] for i in arrays["validation labels"]]
-            found = [each["prediction"] for each in self._classify(engine, valid.inputs)]
-            name = "macro_f1" if balance else "accuracy"
-            return name, label_scores(truth, found)[name]
+        def targets(name: str) -> Packed:
+            return one_each(arrays[name], lambda ids: int(ids[0]))
 
-        amount = f"{len(train):,} rows with {len(labels)} labels"
-        example = f"{shown(self.tokenizer, train.inputs[0])} → {labels[arrays['training labels'][0]]}"
-        weights = {"class_weights": (counts.sum() / len(labels) / counts).tolist()} if balance else {}
-        return Dataset(train, valid, amount, example, selection_metric, weights)
+        weights = (counts.sum() / len(labels) / counts).tolist() if balance else None
+        amount = f"{len(indices):,} rows with {len(labels)} labels"
+        found = self.make_dataset(
+            job, arrays, targets, OneLabel(len(labels), weights), amount, labels[indices[0]]
+        )
+        return found._replace(model_fields={"class_weights": weights} if balance else {}, hints=self._hints())
 
-    @property
-    def texts_at_once(self) -> tuple[int, ...]:
-        return {None: (1, 2), False: (1,), True: (2,)}[self.pairs]
+    def _hints(self) -> list[list[int]]:
+        """A name such as `lost_card` is an example of its label."""
+        if self.pairs or not all(map(_WORD.search, self.labels)):
+            return []
+        texts = [[label.replace("_", " ")] for label in self.labels]
+        return cut_to_fit(self, texts, Packer(self.tokenizer).encode)[0]
 
-    def predict(
-        self, engine: Engine, texts: Sequence[Text], lines: Sequence[int], /, **options: Any
-    ) -> list[Prediction]:
-        self.check_options(options)
-        return self._predict(engine, texts, lines, every_label=True)
+    def decide(self, logits: NDArray[np.float32], in_full: bool) -> list[Prediction]:
+        predictions = []
+        for probabilities in np.exp(log_softmax(logits)):
+            best = probabilities.argmax()
+            prediction = {"prediction": self.labels[best], "confidence": float(probabilities[best])}
+            if in_full:
+                prediction["probabilities"] = dict(zip(self.labels, probabilities.tolist(), strict=True))
+            predictions.append(prediction)
+        return predictions
 
-    def predict_briefly(
-        self, engine: Engine, texts: Sequence[Text], lines: Sequence[int], /, **options: Any
-    ) -> list[Prediction]:
-        self.check_options(options)
-        return self._predict(engine, texts, lines, every_label=False)
+    def blank(self) -> Prediction:
+        return {"prediction": "", "confidence": 0.0, "probabilities": {}}
 
     def evaluate(self, engine: Engine, data: Data, reading: Reading, **options: Any) -> dict[str, Any]:
         self.check_options(options)
-        report, known = LoadReport(data, "evaluation"), Labels(self.labels)
-        rows = _complete(read_labelled(data, reading, report, self.labels), report)
-        given, found = list[str](), list[str]()
-        for block in in_blocks(_labelled(rows, known, report), _ROWS_AT_ONCE):
-            texts, spellings, lines = zip(*block, strict=True)
-            self._check_count(len(texts[0]), "evaluation")
-            given += spellings
-            sequences = encode_rows(self, texts, lines, "evaluation")
-            found += [each["prediction"] for each in self._classify(engine, sequences)]
+        report = LoadReport(data, "evaluation")
+        cells = _single(read_labelled(open_table(data, reading), reading, report, self.labels), report)
+        rows = Spool(in_blocks(_labelled(complete(cells, report), Labels(self.labels), report), 2048))
         for warning in report.warnings():
             log.warning(warning)
-        if not given:
+        if not len(rows):
             raise InputError("no row of the evaluation data has a label")
-        names = self._names_of(Counter(given))
-        return label_scores([names[spelling] for spelling in given], found, self.labels)
+        names = self._names_of(Counter(spelling for _, spelling, _ in rows))
+        truth, found, confidences, mistakes = [names[row[1]] for row in rows], [], [], []
+        for block, logits in self.logits_by_block(engine, rows, "evaluation"):
+            decided = self.decide(logits, False)
+            found += [each["prediction"] for each in decided]
+            confidences += [each["confidence"] for each in decided]
+            wrong = (
+                mistake(row, names[row[1]], each["prediction"], confidence=each["confidence"])
+                for row, each in zip(block, decided, strict=True)
+                if each["prediction"] != names[row[1]]
+            )
+            mistakes += worst(wrong, "confidence")
+        are_right = np.array([true == said for true, said in zip(truth, found, strict=True)])
+        scores = label_scores(truth, found, self.labels) | reliability(np.array(confidences), are_right)
+        return scores | {"mistakes": worst(mistakes, "confidence")}
 
     def _names_of(self, counts: Mapping[str, int]) -> dict[str, str]:
         """For each spelling in the evaluation data, the label that it is scored as."""
@@ -157,69 +164,14 @@ class Classify(Task):
             each: spelled[label_key(each)] if i is None else self.labels[i] for each, i in indices.items()
         }
 
-    def _predict(
-        self, engine: Engine, texts: Sequence[Text], lines: Sequence[int], every_label: bool
-    ) -> list[Prediction]:
-        rows = list(map(self._fields, texts, lines))
-        filled = [i for i, row in enumerate(rows) if any(row)]
-        sequences = encode_rows(self, [rows[i] for i in filled], [lines[i] for i in filled])
-        found = dict(zip(filled, self._classify(engine, sequences, every_label), strict=True))
-        return [
-            found.get(i) or {"prediction": "", "confidence": 0.0, "probabilities": {}}
-            for i in range(len(rows))
-        ]
 
-    def _classify(
-        self, engine: Engine, sequences: Sequence[Any], every_label: bool = False
-    ) -> list[Prediction]:
-        predictions: list[Prediction] = [{} for _ in range(len(sequences))]
-
-        for rows, batch in in_batches(sequences):
-            for i, probabilities in zip(rows, np.exp(log_softmax(engine.logits(batch))), strict=True):
-                best = probabilities.argmax()
-                predictions[i] = {"prediction": self.labels[best], "confidence": float(probabilities[best])}
-                if every_label:
-                    predictions[i]["probabilities"] = dict(
-                        zip(self.labels, probabilities.tolist(), strict=True)
-                    )
-        return predictions
-
-    def _fields(self, text: Text, line: int) -> tuple[str, ...]:
-        """A tab separates a pair's texts, and is only text to a model of single ones."""
-        splits = isinstance(text, str) and (self.pairs or (self.pairs is None and text.count("\t") == 1))
-        parts = (text.split("\t") if splits else [text]) if isinstance(text, str) else text
-        fields = tuple(part.strip() for part in parts)
-        if any(fields) and len(fields) not in self.texts_at_once:
-            wanted = "a pair of texts, with one tab between them" if self.pairs else "one text"
-            raise InputError(f"line {line} has {len(fields)} field(s), but the model takes {wanted}")
-        return fields
-
-    def _check_count(self, texts: int, role: str) -> None:
-        if texts not in self.texts_at_once:
-            counts = f"{texts} text(s) a row, but the model takes {self.texts_at_once[0]}"
-            raise InputError(f"the {role} data has {counts}: choose them with --columns")
-
-
-def _examples(arrays: cache.Arrays, role: str) -> Examples:
-    inputs, seconds = cache.sequences(arrays, role), arrays[f"{role} seconds"]
-    if seconds.any():
-        inputs = Packed(inputs.ids, inputs.ends, lambda i, ids: Paired(ids.tolist(), int(seconds[i])))
-    labels = arrays[f"{role} labels"]
-    targets = Packed(labels, np.arange(1, len(labels) + 1), lambda _, ids: int(ids[0]))
-    return Examples(inputs, targets, np.ones(len(labels), np.int64), inputs.lengths())
-
-
-def _complete(rows: Iterable[Labelled], report: LoadReport) -> Iterator[Labelled]:
-    """The rows that have a text and a label."""
-    kept = 0
-    for texts, label, line in rows:
-        if label and any(texts):
-            kept += 1
-            yield texts, label, line
-        else:
-            report.left_out[f"there is no {'text' if label else 'label'}"].append(line)
-    if not kept:
-        raise InputError(f"no row of the {report.role} data has a text and a label")
+def _single(rows: Iterable[Labelled], report: LoadReport) -> Iterator[Labelled]:
+    for texts, cell, line in rows:
+        if (label := one_label(cell)) is None:
+            raise InputError(
+                f"row {line} of {report.origin} has the labels {cell:.80}, but the model gives a text one"
+            )
+        yield texts, label, line
 
 
 def _labelled(rows: Iterable[Labelled], known: Labels, report: LoadReport) -> Iterator[Labelled]:
@@ -245,10 +197,7 @@ def _settle_labels(job: Job, counts: Mapping[str, int], report: LoadReport, name
     names += choose_labels(counts, exact, report.merges)
     if len(names) < 2:
         raise InputError(f"every row has the label {names[0]!r:.60}, and a classifier needs two or more")
-    # Labels that the base model has too keep its order, so that its head goes on learning.
-    earlier = list(map(Labels(names).index, job.base.task.label_names if job.base else []))
-    if len(earlier) == len(names) and set(earlier) == set(range(len(names))):
-        names[:] = [names[i or 0] for i in earlier]
+    names[:] = Labels(names).in_order_of(job.base.task.label_names if job.base else [])
     return gaps
 
 

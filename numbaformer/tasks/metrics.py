@@ -1,10 +1,25 @@
-"""Precision, recall and F1, from 0 to 100, of labels and of entities."""
+"""The scores of labels, entities, numbers and rankings, from 0 to 100."""
 
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
+from heapq import nlargest
+from itertools import chain
+from operator import itemgetter
 from typing import Any
 
+import numpy as np
+from numpy.typing import NDArray
+
 from numbaformer.data.tags import Mark
+from numbaformer.training.statistics import (
+    correlation_interval,
+    pearson,
+    ratio_interval,
+    share_interval,
+    spearman,
+)
+
+SHOWN = 10  # confusions, and mistakes
 
 _LARGEST_MATRIX = 100  # labels; beyond that, the confusions that never happen are left out
 
@@ -17,11 +32,14 @@ def label_scores(truth: Sequence[str], found: Sequence[str], order: Sequence[str
     confusion = {name: dict.fromkeys(names if len(names) <= _LARGEST_MATRIX else (), 0) for name in names}
     for (true, said), count in pairs.items():
         confusion[true][said] = count
+    accuracy = 100 * sum(pairs[name, name] for name in names) / len(truth)
     return {
-        "accuracy": 100 * sum(pairs[name, name] for name in names) / len(truth),
+        "accuracy": accuracy,
+        "accuracy_interval": share_interval(accuracy, len(truth)),
         "macro_f1": sum(scores["f1"] for scores in each.values()) / len(names),
         "labels": each,
         "confusion": confusion,
+        "confusions": _commonest_confusions(confusion),
     }
 
 
@@ -43,4 +61,61 @@ def _scores(right: int, given: int, wanted: int) -> dict[str, Any]:
         "recall": 100 * right / max(1, wanted),
         "f1": 200 * right / max(1, given + wanted),
         "support": wanted,
+    }
+
+
+def reliability(confidences: NDArray[Any], are_right: NDArray[np.bool_]) -> dict[str, Any]:
+    """The expected calibration error over ten equal bins, and the bins that hold any prediction."""
+    bins = np.clip(np.ceil(confidences * 10).astype(int) - 1, 0, 9)
+    counts, sure, right = (np.bincount(bins, each, 10) for each in (None, confidences, are_right))
+    curve = [
+        {"confidence": 100 * float(sure[i]) / n, "accuracy": 100 * float(right[i]) / n, "rows": n}
+        for i, n in enumerate(counts.tolist())
+        if n
+    ]
+    return {"ece": 100 * float(abs(sure - right).sum()) / max(1, len(bins)), "reliability": curve}
+
+
+def _commonest_confusions(confusion: dict[str, dict[str, int]]) -> list[dict[str, Any]]:
+    wrong = [
+        {"true": true, "predicted": said, "rows": count}
+        for true, row in confusion.items()
+        for said, count in row.items()
+        if count and said != true
+    ]
+    return nlargest(SHOWN, wrong, itemgetter("rows"))
+
+
+def multi_label_scores(
+    truth: Sequence[Collection[str]], found: Sequence[Collection[str]], order: Sequence[str]
+) -> dict[str, Any]:
+    """`macro_f1` averages over the labels that occur on either side."""
+    shared = [set(true).intersection(said) for true, said in zip(truth, found, strict=True)]
+    right, given, wanted = (Counter(chain.from_iterable(side)) for side in (shared, found, truth))
+    names = [name for name in dict.fromkeys([*order, *wanted]) if wanted[name] or given[name]]
+    each = {name: _scores(right[name], given[name], wanted[name]) for name in names}
+    hits, true, said = (np.array(list(map(len, side))) for side in (shared, truth, found))
+    return {
+        "micro_f1": _scores(right.total(), given.total(), wanted.total())["f1"],
+        "micro_f1_interval": ratio_interval(2 * hits, true + said),
+        "macro_f1": sum(scores["f1"] for scores in each.values()) / max(1, len(names)),
+        "exact_match": 100 * float(np.mean(2 * hits == true + said)),
+        "labels": each,
+    }
+
+
+def correlations(truth: NDArray[Any], found: NDArray[Any]) -> dict[str, Any]:
+    ranked = spearman(truth, found)
+    interval = correlation_interval(ranked, len(truth))
+    return {"spearman": ranked, "spearman_interval": interval, "pearson": pearson(truth, found)}
+
+
+def retrieval_scores(ranks: NDArray[np.int64]) -> dict[str, Any]:
+    """From the place, counted from 1, of each query's first right answer."""
+    first = 100 * float(np.mean(ranks == 1))
+    return {
+        "recall_at_1": first,
+        "recall_at_1_interval": share_interval(first, len(ranks)),
+        "recall_at_10": 100 * float(np.mean(ranks <= 10)),
+        "mrr": 100 * float(np.mean(1 / ranks)),
     }

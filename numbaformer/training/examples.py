@@ -33,6 +33,10 @@ class Examples:
     def __len__(self) -> int:
         return len(self.inputs)
 
+    def among(self, rows: NDArray[np.int64]) -> "Examples":
+        inputs, targets = ([side[i] for i in rows.tolist()] for side in (self.inputs, self.targets or ()))
+        return Examples(inputs, targets, self.predictions[rows], self.tokens[rows])
+
     def draw(self, generator: np.random.Generator) -> tuple[Sequence[Any], Sequence[Any] | None]:
         """One epoch's inputs and targets. A subclass may vary them, but not their counts of predictions."""
         return self.inputs, self.targets

@@ -11,8 +11,10 @@ from itertools import islice
 from pathlib import Path
 from typing import Any, SupportsFloat
 
+import numpy as np
+
 from numbaformer.core.loss import Loss
-from numbaformer.core.tensor_files import load_weights, save_weights
+from numbaformer.core.tensor_files import Pending, load_weights, pending_weights, write_tensors
 from numbaformer.errors import InputError
 from numbaformer.models import Model
 from numbaformer.training import records
@@ -21,6 +23,7 @@ from numbaformer.training.display import Display
 from numbaformer.training.distributed.data_parallel import ParallelTrainer
 from numbaformer.training.distributed.ranks import Ranks
 from numbaformer.training.examples import Examples
+from numbaformer.training.objectives import Verdict
 from numbaformer.training.optimiser import AdamW
 from numbaformer.training.profile import Profile
 from numbaformer.training.sampled_softmax import Sampler
@@ -35,6 +38,19 @@ _STEPS_BETWEEN_VALIDATIONS = 20, 2000  # once an epoch, within these bounds
 _LEAST_IMPROVEMENT = 1e-3  # nats a prediction, or points of a score; less does not renew the patience
 _PATIENCE = 5
 _MOST_SKIPPED = 10  # steps in a row
+_HEAD = "head.weight", "head.bias"
+
+
+def make_trainer(model: Model, settings: Settings, ranks: Ranks | None = None) -> Trainer:
+    return (partial(ParallelTrainer, ranks) if ranks and ranks.size > 1 else Trainer)(
+        model,
+        AdamW(settings.lr or 0.0, (0.9, 0.98), weight_decay=settings.weight_decay or 0.0),
+        clip_norm=settings.clip_norm,
+        label_smoothing=settings.label_smoothing or 0.0,
+        precision=settings.precision,
+        device=settings.device,
+        seed=settings.seed,
+    )
 
 
 class Fit:
@@ -45,6 +61,9 @@ class Fit:
     writes.
     """
 
+    cross_validated: Verdict | None = None  # stands in for validation, when every row is trained on
+    tunes = True  # False if cross-validation found the starting model better
+
     def __init__(
         self,
         model: Model,
@@ -52,29 +71,20 @@ class Fit:
         valid: Examples,
         settings: Settings,
         folder: Path,
-        selection_metric: Callable[[], tuple[str, float]] | None = None,
+        selection_metric: Callable[[], Verdict | tuple[str, float]] | None = None,
         ranks: Ranks | None = None,
     ) -> None:
         if settings.lr is None or settings.warmup is None:
             raise InputError("a run needs lr and warmup")
         self.train, self.valid, self.settings, self.folder = train, valid, settings, folder
         self.steps_per_epoch = train.steps_per_epoch(settings)
-        has_budget = settings.epochs or settings.steps or settings.minutes
-        self.patience = settings.patience or (math.inf if has_budget else _PATIENCE)
+        self.patience = settings.patience or (math.inf if settings.has_budget else _PATIENCE)
         self.warmup, self.selection_metric = settings.warmup, selection_metric
         fewest, most = _STEPS_BETWEEN_VALIDATIONS
         self.interval = min(most, math.ceil(fewest / self.steps_per_epoch) * self.steps_per_epoch)
         self.ranks = ranks or Ranks()
         self.writes = self.ranks.rank == 0
-        self.trainer = (Trainer if self.ranks.size == 1 else partial(ParallelTrainer, self.ranks))(
-            model,
-            AdamW(settings.lr, (0.9, 0.98), weight_decay=settings.weight_decay or 0.0),
-            clip_norm=settings.clip_norm,
-            label_smoothing=settings.label_smoothing or 0.0,
-            precision=settings.precision,
-            device=settings.device,
-            seed=settings.seed,
-        )
+        self.trainer = make_trainer(model, settings, self.ranks)
         count, vocab_size = settings.sampled_softmax, model.config.vocab_size
         self.sampler = Sampler(train, vocab_size, count, settings.seed) if count else None
         self.state = records.load_checkpoint(folder, self.trainer, train.digest() + valid.digest())
@@ -96,6 +106,8 @@ class Fit:
             display.note(f"Resuming after step {state.step}.")
         if self.writes:
             records.rewind_history(self.folder, state.step)
+        if not state.step and self.settings.keep_start and (scores := self._validate()):
+            display.note(f"Before fine-tuning{self._shown(scores)}")
         updates = self.train.updates(self.settings, state.step)
         profile = Profile(self.settings.device, self.settings.precision) if self.settings.profile else None
         origin = last_read = None  # the clock starts after the first step, which compiles the kernels
@@ -134,10 +146,8 @@ class Fit:
             display.report(f"Every step but the first, without validation:\n{profile}")
         self.ranks.gathered(None)  # the best weights are on the disk
         load_weights(self.trainer.model, self.folder / records.WEIGHTS)
-        display.note(
-            f"Kept the model of step {state.best_step} of {state.step}, "
-            f"whose validation loss is {state.best_loss:.3f}, in {self.folder}."
-        )
+        whose = f", whose validation loss is {state.best_loss:.3f}," if len(self.valid) else ""
+        display.note(f"Kept the model of step {state.best_step} of {state.step}{whose} in {self.folder}.")
 
     def save(self) -> None:
         """Write the checkpoint."""
@@ -146,7 +156,12 @@ class Fit:
         self.saved_step = self.state.step
 
     def is_over(self) -> bool:
-        return self.budget.progress() == 1 or self.state.stale >= self.patience
+        return self.budget.progress() == 1 or self.state.stale >= self.patience or not self.tunes
+
+    def _shown(self, scores: dict[str, float]) -> str:
+        others = "".join(f", {name} {value:.1f}" for name, value in scores.items() if name != "loss")
+        best = " (best)" if self.state.best_step == self.state.step else ""
+        return f"  validation {scores['loss']:.3f}{others}{best}" if scores else ""
 
     def _record(self, display: Display, since: float, validating: bool) -> None:
         state, history = self.state, list[dict[str, Any]]()
@@ -180,32 +195,42 @@ class Fit:
         if validating:
             scores = self._validate()
             history[-1] |= {f"valid_{name}": value for name, value in scores.items()}
-            shown = f"{scores.pop('loss'):.3f}" + "".join(
-                f", {name} {value:.1f}" for name, value in scores.items()
-            )
-            best = " (best)" if state.best_step == state.step else ""
-            display.note(f"epoch {history[-1]['epoch']}  {display.status}  validation {shown}{best}")
+            display.note(f"epoch {history[-1]['epoch']}  {display.status}{self._shown(scores)}")
         if self.writes:
             records.append_history(self.folder, history, state)
 
     def _validate(self) -> dict[str, float]:
+        """Keeps the model if it is the best so far. With no validation data, the latest is."""
         state = self.state
+        if not len(self.valid):
+            self._keep(self.cross_validated or Verdict("", 0.0))
+            return {}
         batches = list(islice(self.valid.batches(self.settings), self.ranks.rank, None, self.ranks.size))
         losses = [self.trainer.evaluate(batch.inputs, batch.targets) for batch in batches]
         summed = sum(float(loss) * batch.predictions for loss, batch in zip(losses, batches, strict=True))
         summed = sum(self.ranks.gathered(summed))
         if not math.isfinite(mean := summed / max(1, int(self.valid.predictions.sum()))):
             raise self._diverged(f"the validation loss became {mean} at step {state.step}")
-        name, score = self.selection_metric() if self.selection_metric else ("loss", mean)
-        merit = score if self.selection_metric else -mean
+        verdict = Verdict(*self.selection_metric()) if self.selection_metric else Verdict("loss", mean)
+        merit = verdict.score if self.selection_metric else -mean
         # A score moves in steps, so while it stands still the loss decides.
         gain = merit - state.best_merit or state.best_loss - mean
         state.stale = 0 if gain > _LEAST_IMPROVEMENT or state.step <= self.warmup else state.stale + 1
-        if gain > 0:
-            state.best_loss, state.best_merit, state.best_step = mean, merit, state.step
-            if self.writes:
-                save_weights(self.trainer.model, self.folder / records.WEIGHTS)
-        return {"loss": mean, name: score}
+        # As its rate falls a model goes on improving, so a deficit that may be chance is not held against it.
+        if gain > 0 or (self.settings.has_budget and merit > state.best_merit - verdict.error):
+            state.best_loss, state.best_merit = mean, max(merit, state.best_merit)
+            self._keep(verdict)
+        return {"loss": mean, verdict.name: verdict.score}
+
+    def _keep(self, verdict: Verdict) -> None:
+        """Write the weights, with the head calibrated. Training goes on from those that it had."""
+        self.state.best_step, weights = self.state.step, pending_weights(self.trainer.model)
+        if verdict.scale != 1 or np.any(verdict.shift):
+            weight, bias = (weights[name].read() * verdict.scale for name in _HEAD)
+            calibrated = zip(_HEAD, (weight, bias + verdict.shift), strict=True)
+            weights |= {name: Pending(values.shape, values.copy) for name, values in calibrated}
+        if self.writes:
+            write_tensors(self.folder / records.WEIGHTS, weights)
 
     def _diverged(self, how: str) -> InputError:
         return InputError(f"{how}: try an --lr below {self.settings.lr:g}, or a longer --warmup")

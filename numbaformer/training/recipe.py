@@ -7,6 +7,7 @@ from numbaformer.training.examples import Examples
 from numbaformer.training.settings import Settings
 
 _TUNING_ROWS, _TUNING_TOKENS = 32, 2048  # a fine-tuning batch; more tokens take gradient accumulation
+_CONTRASTED_TOKENS = 8192
 _WEIGHT_DECAY = 0.01
 _SAMPLED_SHARE = 3  # times the sample, which a vocabulary must be
 
@@ -76,8 +77,16 @@ def from_scratch(settings: Settings, train: Examples, preset: Preset, dropout: f
     )
 
 
-def fine_tuning(settings: Settings, train: Examples, width: int, lr: float) -> Settings:
-    """`lr` suits a base model of width 384."""
+def tuning_epochs(rows: int) -> int:
+    """For a classifier, a scorer or an embedder: 6 up to a thousand rows, and 2 from ten thousand."""
+    return min(6, max(2, round(6 * (1000 / rows) ** 0.4)))
+
+
+def fine_tuning(settings: Settings, train: Examples, width: int, lr: float, in_batch: bool) -> Settings:
+    """`lr` suits a base model of width 384. With `in_batch` negatives, a batch must stay whole and large."""
+    if in_batch and settings.batch_tokens is None:
+        rows = int(_CONTRASTED_TOKENS // train.tokens.mean())
+        settings = settings.with_defaults(batch_size=min(_TUNING_ROWS, max(8, rows)))
     if settings.batch_size is None and settings.batch_tokens is None:
         rows, accumulate = _TUNING_ROWS, 1
         while rows > 4 and rows * 20 > len(train):  # little data needs steps

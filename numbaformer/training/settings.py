@@ -34,12 +34,14 @@ class DataOptions(Options):
         None,
         "Take labels as they are spelled, or merge those such as Pos and pos. [default: ask if in doubt]",
     )
+    label_separator: str | None = option(TEXT, None, "What stands between a text's several labels.", "TEXT")
 
 
 @dataclass(frozen=True, kw_only=True)
 class ModelOptions(Options):
     from_: str | None = option(TEXT, None, "Fine-tune this folder or Hugging Face model.", "MODEL")
     freeze: int | None = option(whole(0), None, "Keep the embeddings and the lowest N layers as they are.")
+    prefix: str | None = option(TEXT, None, "Put this before each text of embed. It is saved.", "TEXT")
     preset: str | None = option(
         TEXT, None, "tiny, small or base; or a recurrent lstm or rnn. [default: tiny]"
     )
@@ -77,6 +79,15 @@ class RecipeOptions(Options):
         whole(0), None, f"Train translate or lm on N tokens of the vocabulary a step; 0 is all. {_DATA}"
     )
     balance: bool | None = option(FLAG, None, "In classify, weight rare labels up. [default: off]")
+    probe: bool | None = option(
+        FLAG, None, "Fit a new head to the frozen encoder before fine-tuning. [default: on, with --from]"
+    )
+    folds: int | None = option(
+        whole(0, 100), None, f"Cross-validate in N folds, then train on all the rows; 1 holds out 5%. {_DATA}"
+    )
+    keep_start: bool | None = option(
+        FLAG, None, "Keep the starting encoder if fine-tuning does it harm. [default: on, with no budget]"
+    )
     weight_decay: float | None = option(
         FRACTION, None, "AdamW's weight decay. [default: 0.01, or the preset's]"
     )
@@ -99,6 +110,10 @@ class RuntimeOptions(Options):
     )
     threads: int | None = option(whole(1), None, "How many processor threads to use. [default: all]")
     profile: bool | None = option(FLAG, None, "At the end, show each op's time. [default: off]")
+
+    @property
+    def has_budget(self) -> bool:
+        return bool(self.epochs or self.steps or self.minutes)
 
     def planned_steps(self, steps_per_epoch: int) -> int | None:
         """The length of the run, if its budget says."""

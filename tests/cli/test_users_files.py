@@ -179,7 +179,6 @@ def test_a_killed_export_is_no_obstacle(command, model, kill):
     ("data", "said"),
     [
         ("classify scores.tsv", "the task score"),
-        ("classify several.jsonl", "row 3 of several.jsonl has the labels"),
         ("classify joined_labels.csv", "multi-label"),
         ("classify chords.csv", "--no-exact-labels merges them"),
         ("lm qa.csv", "the task chat"),

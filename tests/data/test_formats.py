@@ -15,6 +15,7 @@ from numbaformer.data.labels import check_classes, choose_labels, find_gaps
 from numbaformer.data.pairs import read_pairs
 from numbaformer.data.report import LoadReport
 from numbaformer.data.sources import Reading
+from numbaformer.data.survey import open_table
 from numbaformer.data.tagged import read_tagged
 from numbaformer.data.tags import entity_spans
 
@@ -62,7 +63,9 @@ LABELLED = {
 def test_labelled_texts_read_the_same_in_any_format(name, saved):
     assert [
         (*texts, label)
-        for texts, label, _ in read_labelled(saved(name, LABELLED[name]), Reading(), LoadReport())
+        for texts, label, _ in read_labelled(
+            open_table(saved(name, LABELLED[name]), Reading()), Reading(), LoadReport()
+        )
     ] == ROWS
 
 

@@ -17,6 +17,7 @@ from numbaformer.data.pairs import read_pairs
 from numbaformer.data.plain import stream_plain
 from numbaformer.data.report import LoadReport
 from numbaformer.data.sources import Reading
+from numbaformer.data.survey import open_table
 from numbaformer.data.table import Row
 from numbaformer.data.writers import write_table
 from numbaformer.text.unicode import composed
@@ -82,7 +83,9 @@ TABLE_READERS = {
     "pairs": (delimited, lambda path: [pair[:2] for pair in read_pairs(path, Reading())], list),
     "labelled": (
         delimited,
-        lambda path: [(*r[0], r[1]) for r in read_labelled(path, Reading(), LoadReport())],
+        lambda path: [
+            (*r[0], r[1]) for r in read_labelled(open_table(path, Reading()), Reading(), LoadReport())
+        ],
         list,
     ),
     "column": (delimited, lambda path: list(stream_plain(path, Reading("1"), LoadReport())), firsts),

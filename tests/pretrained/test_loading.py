@@ -96,10 +96,8 @@ def test_an_option_that_no_architecture_has_is_reported(tmp_path, caplog):
     assert "trained_by" in caplog.text
 
 
-@pytest.mark.parametrize(
-    "changes", [{"problem_type": "multi_label_classification"}, {"id2label": {"0": "a"}}]
-)
-def test_a_classifier_that_does_not_pick_one_label_is_refused(changes, tmp_path):
+@pytest.mark.parametrize("changes", [{"problem_type": "regression"}, {"id2label": {"1": "a"}}])
+def test_a_head_of_several_numbers_or_with_unnumbered_labels_is_refused(changes, tmp_path):
     make(tmp_path, "Bert", "ForSequenceClassification")
     edit(tmp_path, **changes)
     with pytest.raises(nf.InputError, match=next(iter(changes))):

@@ -3,16 +3,20 @@
 import pytest
 import torch
 import transformers
+from sentence_transformers import SentenceTransformer
 
 import numbaformer as nf
 from numbaformer.tasks.truncation import encode_rows
-from tests.pretrained.checkpoints import outputs
+from tests.pretrained.checkpoints import assert_close, outputs
 
 ENGLISH = ["Ada Lovelace wrote to Charles Babbage from London.", "It's a dull, plodding film! " * 30, "Café?"]
 CHINESE = ["这家酒店的位置很好，但是房间太小了。", "为什么我们要工作？"]
 CHECKPOINTS = {
     "sentence-transformers/all-MiniLM-L6-v2": ("", ENGLISH),
     "distilbert/distilbert-base-uncased-finetuned-sst-2-english": ("ForSequenceClassification", ENGLISH),
+    "intfloat/e5-small-v2": ("", ENGLISH),
+    "sentence-transformers/paraphrase-multilingual-MiniLM-L12-v2": ("", ENGLISH[:1] + CHINESE),
+    "cross-encoder/ms-marco-MiniLM-L6-v2": ("ForSequenceClassification", ENGLISH),
     "dslim/bert-base-NER": ("ForTokenClassification", ENGLISH),
     "google-bert/bert-base-multilingual-cased": ("ForMaskedLM", CHINESE),
     "FacebookAI/roberta-base": ("ForMaskedLM", ENGLISH),
@@ -48,3 +52,5 @@ def test_ids_and_outputs_match_natively_through_onnx_and_written_back(name, requ
     errors = [float(abs(each - expected).max() / abs(expected).max()) for each in found]
     print("{}: {:.1e} natively, {:.1e} through ONNX, {:.1e} written back".format(name, *errors))
     assert max(errors) <= 1e-4
+    if not head:
+        assert_close(pipe.embed(texts), SentenceTransformer(name).encode(texts), 1e-5)

@@ -235,9 +235,6 @@ def test_a_cross_encoder_loads_as_its_head_says(tmp_path):
     [found] = nf.load(tmp_path / "in").predict_details([("a b", "c")])
     expected = CrossEncoder(str(tmp_path / "in")).predict([("a b", "c")], apply_softmax=True)[0]
     assert_close(np.array(list(found["probabilities"].values())), expected)
-    edit(tmp_path / "in", id2label={"0": "relevance"})
-    with pytest.raises(nf.InputError, match="the task score"):
-        nf.load(tmp_path / "in")
 
 
 def test_neighbours_with_one_plain_label_are_one_entity_and_a_handle_is_a_name(tmp_path):

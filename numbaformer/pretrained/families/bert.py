@@ -71,6 +71,7 @@ class Bert(Family):
         )
 
     model_type, class_name, tokenizer_class, prefix = "bert", "Bert", "BertTokenizer", "bert."
+    can_average = True
     names = {
         "embedding.table": "embeddings.word_embeddings.weight",
         "embedding.positions": "embeddings.position_embeddings.weight",

@@ -9,6 +9,7 @@ import pytest
 import numbaformer as nf
 from numbaformer.kernels import get_backend
 from tests.ops.test_arithmetic import FORMULAS, compare_with_pytorch
+from tests.ops.test_sequence_losses import check_contrastive, check_pointwise
 
 CONFIG = nf.Config(
     vocab_size=29,
@@ -249,3 +250,9 @@ def test_another_thread_can_use_the_gpu(gpu):
 @pytest.mark.parametrize("name", FORMULAS)
 def test_arithmetic_follows_pytorch(name, gpu):
     compare_with_pytorch(name, "cuda")
+
+
+def test_the_losses_of_whole_sequences_follow_their_references(gpu):
+    for name in ("binary_cross_entropy", "squared_error"):
+        check_pointwise(name, 5, 9, 30.0, "cuda")
+    check_contrastive(5, 7, 12, "cuda")

@@ -1,0 +1,53 @@
+"""The report that `evaluate` prints. Labels and texts are users' own, so nothing here reads markup."""
+
+from collections.abc import Sequence
+from typing import Any
+
+_WIDEST_MATRIX = 30  # labels; --json gives any
+_LONGEST_CELL = 100
+_LISTS = {
+    "confusions": "The commonest confusions. Add rows that tell these apart, or merge the labels.",
+    "mistakes": "The worst mistakes. Look for wrong labels among them.",
+    "reliability": "Calibration: the accuracy at each level of confidence.",
+}
+
+
+def print_scores(scores: dict[str, Any]) -> None:
+    numbers = {name: value for name, value in scores.items() if not isinstance(value, dict | list)}
+    for name, value in numbers.items():
+        interval = scores.get(f"{name}_interval")
+        reach = "  (95% interval: {:.1f} to {:.1f})".format(*interval) if interval else ""
+        print(f"{name:<10} {_shown(value, 4 if name in ('loss', 'rmse') else 2)}{reach}")
+    for name, value in scores.items():
+        if isinstance(value, dict) and (name != "confusion" or len(value) <= _WIDEST_MATRIX):
+            columns = list(dict.fromkeys(key for row in value.values() for key in row))
+            corner = "true \\ predicted" if name == "confusion" else "label"
+            print()
+            _print_table(
+                [corner, *columns], [[k, *(row.get(c, 0) for c in columns)] for k, row in value.items()]
+            )
+    for name, title in _LISTS.items():
+        if rows := scores.get(name):
+            print(f"\n{title}")
+            _print_table(list(rows[0]), [list(row.values()) for row in rows])
+
+
+def _print_table(header: list[str], rows: Sequence[list[Any]]) -> None:
+    """Numbers stand to the right, and text to the left."""
+    from rich.cells import cell_len
+
+    lines = [list(map(_shown, line)) for line in (header, *rows)]
+    widths = [max(map(cell_len, column)) for column in zip(*lines, strict=True)]
+    are_numbers = [isinstance(cell, int | float) for cell in (rows[0] if rows else header)]
+    for line in lines:
+        gaps = [" " * (width - cell_len(cell)) for cell, width in zip(line, widths, strict=True)]
+        cells = zip(line, gaps, are_numbers, strict=True)
+        print("  ".join(gap + cell if is_number else cell + gap for cell, gap, is_number in cells).rstrip())
+
+
+def _shown(value: object, digits: int = 2) -> str:
+    if isinstance(value, float):
+        return f"{value:.{digits}f}" if not 0 < abs(value) < 0.1 ** (digits - 1) else f"{value:.2g}"
+    text = ", ".join(value) if isinstance(value, list) else str(value)
+    text = "".join(c if c.isprintable() else repr(c)[1:-1] for c in text[: _LONGEST_CELL + 1])
+    return text if len(text) <= _LONGEST_CELL else text[: _LONGEST_CELL - 1] + "…"

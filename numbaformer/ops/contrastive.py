@@ -1,0 +1,73 @@
+"""The loss that trains an embedder: each query must pick its match from among the candidates (InfoNCE)."""
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from numbaformer.core.loss import Loss, Term
+from numbaformer.core.module import Parameter
+from numbaformer.core.op import op
+from numbaformer.core.tensor import Tensor
+from numbaformer.errors import InputError
+from numbaformer.kernels.protocol import MULTIPLY, Buffer, Epilogue
+from numbaformer.ops.common import compute
+
+_EXCLUDED = -1e9  # added to a logit
+
+
+@op
+def contrastive(
+    queries: Tensor,
+    candidates: Tensor,
+    matches: ArrayLike,
+    excluded: ArrayLike | None = None,
+    *,
+    scale: float = 20.0,
+    total: int | None = None,
+) -> Loss:
+    """The mean cross-entropy of the logits `scale · queries · candidatesᵀ`, with `matches` as the targets.
+
+    `excluded[i, j]` says that candidate j is no negative for query i, as when it is a second right answer.
+    """
+    if not isinstance(candidates, Tensor) or candidates.run is not queries.run:
+        raise InputError("the candidates must be a tensor of the queries' run")
+    shape, targets = (queries.layout.tokens, candidates.layout.tokens), np.asarray(matches)
+    if candidates.width != queries.width or not all(shape):
+        raise InputError(f"queries of shape {queries.shape} cannot be matched with {candidates.shape}")
+    if targets.shape != shape[:1] or targets.dtype.kind not in "iu":
+        raise InputError(f"{shape[0]} queries need as many whole numbers as their matches")
+    for row in np.flatnonzero((targets < 0) | (targets >= shape[1]))[:1]:
+        raise InputError(f"query {row} has the match {targets[row]}, but there are {shape[1]} candidates")
+    mask = np.zeros(shape, bool) if excluded is None else np.array(excluded, bool)
+    if mask.shape != shape:
+        raise InputError(f"excluded must have the shape {shape}, not {mask.shape}")
+    mask[np.arange(shape[0]), targets] = False
+    backend = queries.run.backend
+    staged = backend.stage(targets.astype(np.int32)), backend.upload(mask * np.float32(_EXCLUDED))
+    share = 1 / max(1, shape[0] if total is None else total)
+    return Loss({_Contrastive(queries, candidates, *staged, float(scale), share): 1.0})
+
+
+class _Contrastive(Term):
+    """The candidates stand in for the weight of a linear layer, whose three GEMMs do the work."""
+
+    def __init__(
+        self, queries: Tensor, candidates: Tensor, targets: Buffer, mask: Buffer, scale: float, share: float
+    ) -> None:
+        backend = queries.run.backend
+        losses = backend.empty(targets.shape, np.float32)
+        super().__init__(queries.run, [(losses, share)])
+        self._scale, self._scaled = scale, compute(backend, MULTIPLY, queries.data, scale)
+        self._gradients = queries.gradient, candidates.gradient
+        weight = self._weight = Parameter(candidates.numpy())
+        weight.move(backend.device, weight.allocate(backend.device), weight.allocate(backend.device))
+        self._logits = backend.empty(mask.shape)  # and then their gradient
+        backend.linear(self._scaled, weight, None, self._logits, Epilogue(residual=mask))
+        backend.softmax_loss(self._logits, targets, 0.0, share, losses, True)
+
+    def start_backward(self, factor: float) -> None:
+        backend, (of_queries, of_candidates) = self.backend, self._gradients
+        dlogits, dscaled = compute(backend, MULTIPLY, self._logits, factor), backend.empty(self._scaled.shape)
+        backend.linear_input_gradient(dlogits, self._weight, dscaled, Epilogue())
+        backend.linear_weight_gradient(dlogits, self._scaled, self._weight, None)
+        of_queries.add(backend, compute(backend, MULTIPLY, dscaled, self._scale))
+        of_candidates.add(backend, backend.upload(self._weight.gradient()))

@@ -1,0 +1,61 @@
+"""Losses with a target for each element: yes or no, or a number."""
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from numbaformer.core.loss import Loss, Term
+from numbaformer.core.op import op
+from numbaformer.core.tensor import Tensor
+from numbaformer.errors import InputError
+from numbaformer.kernels.protocol import ADD, EXP, LOG, MULTIPLY, RELU, SIGMOID, SUBTRACT, Buffer, Epilogue
+from numbaformer.ops.common import compute
+
+
+@op
+def binary_cross_entropy(logits: Tensor, targets: ArrayLike, *, total: int | None = None) -> Loss:
+    """-t · log p - (1 - t) · log(1 - p), with p = sigmoid(logit), summed in each row and averaged over rows.
+
+    `targets` has the shape of `logits`. In gradient accumulation, `total` is the count of all the rows.
+    """
+    backend, x, wanted = logits.run.backend, logits.data, _staged(logits, targets, are_probabilities=True)
+    # max(x, 0) - x · t + log(1 + exp(-|x|)), in which nothing overflows.
+    positive = backend.empty(x.shape)
+    backend.elementwise(x, positive, Epilogue(RELU))
+    minus_size = compute(backend, SUBTRACT, x, compute(backend, MULTIPLY, positive, 2.0))
+    rest = compute(backend, LOG, compute(backend, ADD, compute(backend, EXP, minus_size), 1.0))
+    linear = compute(backend, SUBTRACT, positive, compute(backend, MULTIPLY, x, wanted))
+    slopes = compute(backend, SUBTRACT, compute(backend, SIGMOID, x), wanted)
+    return Loss({_Pointwise(logits, compute(backend, ADD, linear, rest), slopes, total): 1.0})
+
+
+@op
+def squared_error(x: Tensor, targets: ArrayLike, *, total: int | None = None) -> Loss:
+    """(x - target)², summed in each row and averaged over rows, or over `total` of them."""
+    backend = x.run.backend
+    errors = compute(backend, SUBTRACT, x.data, _staged(x, targets))
+    losses, slopes = compute(backend, MULTIPLY, errors, errors), compute(backend, MULTIPLY, errors, 2.0)
+    return Loss({_Pointwise(x, losses, slopes, total): 1.0})
+
+
+def _staged(x: Tensor, targets: ArrayLike, are_probabilities: bool = False) -> Buffer:
+    try:
+        values = np.asarray(targets, np.float32)
+    except (TypeError, ValueError) as error:
+        raise InputError(f"targets must be numbers: {error}") from None
+    if values.shape != x.shape:
+        raise InputError(f"outputs of shape {x.shape} need targets of that shape, not {values.shape}")
+    is_valid = (values >= 0) & (values <= 1) if are_probabilities else np.isfinite(values)
+    for row, column in np.argwhere(~is_valid)[:1]:
+        wanted = "from 0 to 1" if are_probabilities else "finite"
+        raise InputError(f"a target in row {row} is {values[row, column]}, but must be {wanted}")
+    return x.run.backend.upload(values)
+
+
+class _Pointwise(Term):
+    def __init__(self, x: Tensor, losses: Buffer, slopes: Buffer, total: int | None) -> None:
+        self._scale = 1 / max(1, x.layout.tokens if total is None else total)
+        super().__init__(x.run, [(losses, self._scale)])
+        self._slopes, self._gradient = slopes, x.gradient
+
+    def start_backward(self, factor: float) -> None:
+        self._gradient.add(self.backend, compute(self.backend, MULTIPLY, self._slopes, factor * self._scale))

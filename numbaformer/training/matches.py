@@ -1,0 +1,50 @@
+"""An embedder's examples: pairs, triplets or scored pairs, or texts that are paired by their labels."""
+
+import hashlib
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, Self
+
+import numpy as np
+from numpy.typing import NDArray
+
+from numbaformer.data.packed import Lazy, Packed
+from numbaformer.models.matching import Match
+from numbaformer.training.examples import Examples
+
+
+@dataclass(frozen=True)
+class Matches(Examples):
+    columns: Sequence[Packed] = ()  # the texts, their matches, and their hard negatives
+    labels: NDArray[np.int32] | None = None
+    cosines: NDArray[np.float64] | None = None
+
+    @classmethod
+    def of(cls, columns: Sequence[Packed], labels: Any = None, cosines: Any = None) -> Self:
+        tokens = np.sum([each.lengths() for each in columns], 0) * (1 if labels is None else 2)
+        return cls(columns[0], None, np.ones(len(tokens), np.int64), tokens, columns, labels, cosines)
+
+    def draw(self, generator: np.random.Generator) -> tuple[Sequence[Any], Sequence[Any]]:
+        """A labelled text gets another partner in each epoch."""
+        texts, labels, cosines = self.inputs, self.labels, self.cosines
+        if labels is not None:
+            partners = _partners(labels, generator)
+            return texts, Lazy(len(self), lambda i: Match(texts[int(partners[i])], label=int(labels[i])))
+        if cosines is not None:
+            return texts, Lazy(len(self), lambda i: Match(self.columns[1][i], cosine=float(cosines[i])))
+        return texts, Lazy(len(self), lambda i: Match(*(column[i] for column in self.columns[1:])))
+
+    def digest(self) -> str:
+        digest = hashlib.sha256()
+        for part in (*(ids for each in self.columns for ids in each.separated()), self.labels, self.cosines):
+            digest.update(b"" if part is None else part.tobytes())
+        return digest.hexdigest()
+
+
+def _partners(labels: NDArray[np.int32], generator: np.random.Generator) -> NDArray[np.int64]:
+    """Each label's rows stand in a ring, in random order, and each takes the next."""
+    order: NDArray[Any] = np.lexsort((generator.random(len(labels)), labels))
+    firsts, counts = np.searchsorted(labels[order], labels[order]), np.bincount(labels)[labels[order]]
+    partners = np.empty_like(order)
+    partners[order] = order[firsts + (np.arange(len(order)) - firsts + 1) % counts]
+    return partners

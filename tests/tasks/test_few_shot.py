@@ -1,0 +1,109 @@
+import json
+import logging
+import tomllib
+
+import numpy as np
+import pytest
+import transformers
+
+import numbaformer as nf
+from tests.pretrained.checkpoints import make
+from tests.tasks.little_data import assert_resumes_exactly, labelled
+
+
+@pytest.fixture(scope="module")
+def run(encoder, tmp_path_factory):
+    nf.train(
+        "classify",
+        labelled(60),
+        out=(folder := tmp_path_factory.mktemp("few")),
+        from_=encoder,
+        progress=False,
+    )
+    return folder
+
+
+def test_few_rows_are_cross_validated_and_then_all_learned(encoder, tmp_path, caplog):
+    caplog.set_level(logging.INFO)
+    pipe = nf.train(
+        "classify", [*labelled(15), ("q q q", "lonely")], out=tmp_path, from_=encoder, progress=False
+    )
+    used = tomllib.loads((tmp_path / "run.toml").read_text())
+    assert (used["folds"], used["probe"], used["epochs"]) == (5, True, 6)
+    assert "On 15 held-out rows" in caplog.text
+    assert pipe.predict(["q q q"]) == ["lonely"]
+    assert pipe.evaluate(labelled(60, seed=1))["accuracy"] > 90
+    assert nf.load(tmp_path).predict_details(["u c"]) == pipe.predict_details(["u c"])
+
+
+def test_labels_that_the_text_does_not_tell_get_no_confidence(encoder, tmp_path):
+    random = np.random.default_rng(0)
+    rows = [
+        (" ".join(random.choice(list("abcdefghijklmnop"), 6)), str(random.integers(2))) for _ in range(900)
+    ]
+    pipe = nf.train("classify", rows[:200], out=tmp_path, from_=encoder, progress=False)
+    assert pipe.evaluate(rows[200:])["ece"] < 8
+
+
+@pytest.mark.parametrize("valid", [None, labelled(60, seed=1)], ids=["folds", "valid"])
+def test_fine_tuning_that_does_harm_is_not_kept(encoder, valid, tmp_path):
+    pipe = nf.train(
+        "classify", labelled(60), valid=valid, out=tmp_path, from_=encoder, lr=3.0, progress=False
+    )
+    after = pipe.model.weights()
+    for name, values in nf.load(encoder).model.weights().items():
+        np.testing.assert_array_equal(after[name], values)
+    assert pipe.evaluate(labelled(60, seed=2))["accuracy"] > 90
+
+
+def test_a_rare_labels_rows_are_never_held_out(encoder, tmp_path):
+    rows = [*labelled(6)[:2] * 10, *((f"q {i}", f"rare {i // 2}") for i in range(180))]
+    nf.train("classify", rows, out=tmp_path, from_=encoder, steps=1, progress=False)
+    first = json.loads((tmp_path / "history.jsonl").read_text())
+    assert first["valid_accuracy"] == 100
+
+
+def test_it_resumes_exactly(encoder, tmp_path, monkeypatch):
+    assert_resumes_exactly("classify", labelled(30), tmp_path, monkeypatch, from_=encoder)
+
+
+@pytest.mark.parametrize("family", ["Bert", "DistilBert", "Roberta"])
+def test_transformers_computes_the_mean_pooled_classifier(family, tmp_path):
+    make(tmp_path / "in", family, "Model")
+    pipe = nf.train(
+        "classify", labelled(30), out=tmp_path / "run", from_=tmp_path / "in", steps=3, progress=False
+    )
+    pipe.to_transformers(tmp_path / "out")
+    nf.export.to_onnx(pipe, tmp_path / "onnx")
+    texts = ["u c f", "x y z f and more"]
+    theirs = transformers.pipeline("text-classification", tmp_path / "out", top_k=None)(texts)
+    for folder in ("run", "out", "onnx"):
+        for ours, scores in zip(nf.load(tmp_path / folder).predict_details(texts), theirs, strict=True):
+            assert ours["probabilities"] == pytest.approx({s["label"]: s["score"] for s in scores}, abs=2e-4)
+
+
+def test_evaluation_says_what_to_look_at(run, command):
+    rows = [*labelled(30, seed=3), ("\x1b[31m c c c", "fees"), ("c c", "fees"), ("f f", "好")]
+    scores = nf.load(run).evaluate(rows)
+    assert scores["accuracy_interval"][0] < scores["accuracy"] < scores["accuracy_interval"][1]
+    assert scores["confusions"][0] == {"true": "fees", "predicted": "card", "rows": 2}
+    assert {31, 32, 33} <= {each["line"] for each in scores["mistakes"]}
+    details = nf.load(run).predict_details([text for text, _ in rows])
+    gaps = np.array(
+        [each["confidence"] - (each["prediction"] == row[1]) for each, row in zip(details, rows, strict=True)]
+    )
+    bins = np.array([int(10 * each["confidence"] - 1e-9) for each in details])
+    assert scores["ece"] == pytest.approx(100 * sum(abs(gaps[bins == i].sum()) for i in range(10)) / 33)
+
+    with open("test.tsv", "w", encoding="utf-8") as file:
+        file.writelines(f"{text}\t{label}\n" for text, label in rows)
+    printed = command("evaluate", run, "test.tsv").output
+    assert all(
+        part in printed for part in ("95% interval", "commonest confusions", "\\x1b[31m c", "Calibration")
+    )
+    for picture in ("confusion", "reliability"):
+        assert command("plot", picture, run, "test.tsv", "--out", f"{picture}.png").status == 0
+    cells = [text.get_text() for text in nf.plots.confusion(scores).axes[0].texts]
+    assert sum(map(int, cells)) == 33
+    curve = nf.plots.reliability(scores).axes[0].lines[1]
+    assert list(curve.get_ydata()) == [each["accuracy"] for each in scores["reliability"]]
