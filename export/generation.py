@@ -77,10 +77,11 @@ def trace_generation(model: Module, path: Path, opset: int, rules: Generation) -
         logits = model.logits(
             run.given_features(_last(run, hidden, padding), Padding(graph, seen).pooled, hidden.width)
         )
-        tokens = node("ArgMax", run.symbol(logits).value, axis=2, keepdims=0)
+        is_last = node("GreaterOrEqual", node("Add", loop.turn, 1), limits)
+        tokens = _choose(graph, run.symbol(logits).value, logits.width, rules, loop.turn, seen, is_last)
         if rules.ends:
             tokens = node("Where", ended, rules.ends[0], tokens)
-        done = node("Or", ended, node("GreaterOrEqual", node("Add", loop.turn, 1), limits))
+        done = node("Or", ended, is_last)
         for end in rules.ends:
             done = node("Or", done, node("Equal", tokens, end))
         loop.passed |= {sequences: node("Concat", sequences, tokens, axis=1), ended: done}
@@ -91,6 +92,22 @@ def trace_generation(model: Module, path: Path, opset: int, rules: Generation) -
         "sequences", loop.results[sequences], ("batch_size", "total_sequence_length"), dtype=np.int64
     )
     graph.save(path, run.limits._asdict())
+
+
+def _choose(
+    graph: Graph, logits: str, size: int, rules: Generation, turn: str, seen: str, is_last: str
+) -> str:
+    """The likeliest token that is not banned by itself, unless one is forced."""
+    node, constraints = graph.node, rules.constraints
+    if banned := constraints.always_banned:
+        logits = node("Add", logits, np.isin(np.arange(size), banned) * np.float32(-1e30))
+    tokens = node("ArgMax", logits, axis=2, keepdims=0)
+    if constraints.forced_first is not None:
+        is_first = node("And", node("Equal", turn, 0), node("Equal", node("ReduceSum", seen, [1]), 1))
+        tokens = node("Where", is_first, constraints.forced_first, tokens)
+    return (
+        tokens if constraints.forced_last is None else node("Where", is_last, constraints.forced_last, tokens)
+    )
 
 
 def _last(run: Tracing, hidden: Tensor, padding: Padding) -> str:

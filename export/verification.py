@@ -102,7 +102,14 @@ def compare_generation(model: Module, path: Path, rules: Generation) -> Iterator
         before = [*given] if rules.start is None else [rules.start]
         texts = [[*before, *written[:-1]]] if rules.start is None else [[*given], [*before, *written[:-1]]]
         logits = call(model, *(run.tokens([text]) for text in texts)).numpy()[-len(written) :]
-        yield Comparison(mask.shape, logits[np.arange(len(written)), written], logits.max(1))
+        chosen, constraints = logits[np.arange(len(written)), written], rules.constraints
+        logits[:, constraints.always_banned] = -np.inf
+        forced = [(0, constraints.forced_first)] * (len(before) == 1) + [(steps - 1, constraints.forced_last)]
+        best = logits.max(1)
+        for place, token in forced:
+            if token is not None and place < len(written):
+                best[place] = logits[place, token]
+        yield Comparison(mask.shape, chosen, best)
 
 
 def _in_runtime(function: Callable[..., Any], *arguments: Any) -> Any:

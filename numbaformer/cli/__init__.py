@@ -10,6 +10,7 @@ from typing import NoReturn
 import typer
 
 from numbaformer.cli import plot
+from numbaformer.cli.chat import chat
 from numbaformer.cli.check import check
 from numbaformer.cli.demo import demo
 from numbaformer.cli.examples import epilog
@@ -26,7 +27,7 @@ _app = typer.Typer(
     pretty_exceptions_enable=False,
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110},
 )
-for _command in (demo, train, predict, embed, evaluate, quantize, export, check):
+for _command in (demo, train, predict, chat, embed, evaluate, quantize, export, check):
     _kind = ValidCommand if _command in (train, quantize, export) else None
     _app.command(cls=_kind, epilog=epilog(_command.__name__))(_command)
 _plot = typer.Typer(

@@ -5,12 +5,14 @@ EXAMPLES = {
     "train": [
         "train translate train.en train.de --out translator --epochs 10",
         "train classify reviews.csv --from sentence-transformers/all-MiniLM-L6-v2 --out sentiment",
+        "train chat answers.csv --from HuggingFaceTB/SmolLM2-135M-Instruct --lora 8 --out helper",
         "mpiexec -n 4 numbaformer train lm book.txt --out writer --minutes 30",
     ],
     "predict": [
         "predict translator test.en --beams 5",
         "predict sentiment reviews.csv --columns text --out labelled.csv",
     ],
+    "chat": ['chat HuggingFaceTB/SmolLM2-135M-Instruct --precision int8 --system "Answer briefly."'],
     "embed": ["embed sentence-transformers/all-MiniLM-L6-v2 sentences.txt --out vectors.npy"],
     "evaluate": ["evaluate translator test.en test.de --beams 5"],
     "quantize": ["quantize HuggingFaceTB/SmolLM2-135M-Instruct --precision int4 --out chat-int4"],

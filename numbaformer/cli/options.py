@@ -48,6 +48,7 @@ Threads = Annotated[int | None, _SETTINGS["threads"]]
 Columns = Annotated[str | None, _SETTINGS["columns"]]
 Header = Annotated[bool | None, _SETTINGS["header"]]
 Encoding = Annotated[str | None, _SETTINGS["encoding"]]
+Prefix = Annotated[str | None, option("TEXT", "Put this before each source. [default: as in training]")]
 MaxNewTokens = Annotated[int | None, option("N", "The most tokens to write. [default: the task's]")]
 
 

@@ -17,6 +17,7 @@ from numbaformer.cli.options import (
     MaxNewTokens,
     ModelFolder,
     Precision,
+    Prefix,
     Threads,
     given,
     option,
@@ -53,6 +54,7 @@ def predict(
             "--split/--no-split", "Translate a line's sentences one by one. [default: as the model learned]"
         ),
     ] = None,
+    prefix: Prefix = None,
     stop: Annotated[
         list[str] | None,
         option(
@@ -89,7 +91,9 @@ def predict(
     if stream and (as_json or out):
         raise InputError("--stream prints plain text, so it goes with neither --json nor --out")
     stop = [text.replace(r"\n", "\n") for text in stop] if stop else None
-    options = given(max_new_tokens=max_new_tokens, chat=chat, split=split, stop=stop, **options)
+    options = given(
+        max_new_tokens=max_new_tokens, chat=chat, split=split, prefix=prefix, stop=stop, **options
+    )
     pipe = pipeline.load(model, **given(device=device, precision=precision, threads=threads))
     task, engine, reading = pipe.task, pipe.engine, Reading(columns, header, encoding)
     for names, rows, texts in read_inputs(file, reading, task.texts_at_once, whole=out is not None):

@@ -24,7 +24,7 @@ class ValidCommand(TyperCommand):
 @with_options(Settings)
 def train(
     task: Annotated[
-        str, typer.Argument(metavar="TASK", help="translate, classify, score, embed, tag, lm or mlm.")
+        str, typer.Argument(metavar="TASK", help="translate, classify, score, embed, tag, chat, lm or mlm.")
     ],
     out: Annotated[Path, option("DIR", "The folder for the model. It must not hold one already.")],
     data: Annotated[

@@ -15,6 +15,7 @@ from numbaformer.cli.options import (
     MaxNewTokens,
     ModelFolder,
     Precision,
+    Prefix,
     Threads,
     given,
     option,
@@ -35,6 +36,7 @@ def evaluate(
     model: ModelFolder,
     files: Annotated[list[Path], typer.Argument(metavar="FILE", help="Data in any form that train takes.")],
     max_new_tokens: MaxNewTokens = None,
+    prefix: Prefix = None,
     label_separator: Annotated[
         str | None, option("TEXT", "What stands between a text's labels. [default: as in training]")
     ] = None,
@@ -51,7 +53,7 @@ def evaluate(
     from numbaformer import pipeline
 
     pipe = pipeline.load(model, **given(device=device, precision=precision, threads=threads))
-    options = given(max_new_tokens=max_new_tokens, label_separator=label_separator, **options)
+    options = given(max_new_tokens=max_new_tokens, prefix=prefix, label_separator=label_separator, **options)
     scores = pipe.evaluate(files, columns=columns, header=header, encoding=encoding, **options)
     if as_json:
         print(json.dumps(scores, ensure_ascii=False))

@@ -22,6 +22,7 @@ class Parameter(Operand):
     changes: ClassVar[int] = 0  # counts writes to all parameters; one outdates any captured graph
     is_matrix = False  # whether a GEMM reads it, so that a model which is only run may store it packed
     is_table = False  # whether it has a row for each token of the vocabulary
+    keeps_packed = True  # if not, each GEMM packs it afresh, which halves its memory
 
     def __init__(self, values: ArrayLike, trainable: bool = True) -> None:
         self.data: Buffer = np.array(values, np.float32, order="C")
@@ -89,6 +90,13 @@ class Parameter(Operand):
         if storage := backend.adopt(self, panels, scales):
             self.data, self.storage, self._source = None, storage, None
         return storage is not None
+
+    def take(self, other: "Parameter") -> None:
+        """Have the values of one that is about to be dropped, with no copy if that can be helped."""
+        if other.data is None or (other.device, self.device, other.shape) != ("cpu", "cpu", self.shape):
+            return self.assign(other.numpy())
+        self.data = other.data
+        self.mark_changed()
 
     def unpack(self) -> None:
         """Have float32 values again, as training needs them."""

@@ -1,10 +1,10 @@
 """Plain text, from files or from one column of a table."""
 
-import re
 from collections.abc import Iterator
 from itertools import islice
 
 from numbaformer.data.columns import ANSWERS, PROMPTS, choose
+from numbaformer.data.conversations import MESSAGES, IsConversationError
 from numbaformer.data.lines import read_lines
 from numbaformer.data.readers import is_table
 from numbaformer.data.report import LoadReport
@@ -13,8 +13,6 @@ from numbaformer.errors import InputError
 from numbaformer.text.unicode import composed
 
 LONGEST_IN_A_CORPUS = 1 << 27  # characters; a corpus such as text8 is all one line
-
-_MESSAGES = re.compile(r"""\[\s*\{\s*["'](role|content|from|value)["']""")
 
 
 def stream_plain(data: Data, reading: Reading, report: LoadReport, answers: bool = True) -> Iterator[str]:
@@ -48,15 +46,15 @@ def _cells(source: Data, reading: Reading, report: LoadReport, answers: bool) ->
     asked, answered = ([names[name] for name in names if name in usual] for usual in (PROMPTS, ANSWERS))
     guessed = reading.columns is None and choice.used[0].casefold() != "text"
     if guessed and not answers and asked and answered:
-        raise InputError(
+        raise IsConversationError(
             f"{table.origin} holds prompts and answers ({', '.join(asked + answered)}). Learning to answer "
-            "is the task chat, which numbaformer does not have yet. To learn them as running text, give "
+            "is the task chat: use train chat. To learn them as running text, give "
             f"--columns {'+'.join(asked + answered)}"
         )
     for row, [text] in choice.rows:
-        if any(map(_MESSAGES.match, row.cells if guessed else [text])):
-            raise InputError(
+        if any(map(MESSAGES.match, row.cells if guessed else [text])):
+            raise IsConversationError(
                 f"row {row.number} of {table.origin} holds a conversation. Learning to answer is the task "
-                "chat, which numbaformer does not have yet"
+                "chat: use train chat"
             )
         yield text

@@ -92,16 +92,33 @@ class NativeEngine:
         steps: int,
         strategy: Strategy = GREEDY,
     ) -> Rows:
+        return self.hasten(
+            self.prefill(prefixes, sources, steps, strategy), prefixes, sources, steps, strategy
+        )
+
+    def prefill(
+        self, prefixes: Sequence[Tokens], sources: Sequence[Tokens] | None, steps: int, strategy: Strategy
+    ) -> NativeRows:
         model, count = self.model, len(prefixes) * strategy.beams
-        drafts = count == 1 and sources is None and strategy.may_speculate and self._gains_by_drafting()
-        slots_a_step = 2 if drafts else count  # a rejected draft's slots are not free at once
+        # A rejected draft's slots are not free at once.
+        slots_a_step = 2 if self._drafts(prefixes, sources, strategy) else count
         reserve = sum(map(len, prefixes)) + slots_a_step * min(steps, _RESERVED_STEPS)
         if model.device == "cpu":
             check_search(model.config, count, reserve)
-        rows = NativeRows(Decoder(model, self.precision, KVCache(reserve)), prefixes, sources)
+        return NativeRows(Decoder(model, self.precision, KVCache(reserve)), prefixes, sources)
+
+    def hasten(
+        self,
+        rows: NativeRows,
+        prefixes: Sequence[Tokens],
+        sources: Sequence[Tokens] | None,
+        steps: int,
+        strategy: Strategy,
+    ) -> Rows:
+        """The quickest way to go on from there that is sure to be right."""
         if rows.decoder.cache.host_layers:
             return CheckedRows(rows, prefixes, sources)
-        if drafts:
+        if self._drafts(prefixes, sources, strategy):
             room = min(steps - 1, self.max_length - len(prefixes[0]))
             drafter = (
                 speculative.Int8Drafter(rows)
@@ -118,7 +135,9 @@ class NativeEngine:
             hidden: Tensor = model.decode(tokens) if is_causal else model.encode(tokens)
         return hidden
 
-    def _gains_by_drafting(self) -> bool:
+    def _drafts(self, prefixes: Sequence[Tokens], sources: object, strategy: Strategy) -> bool:
+        if len(prefixes) > 1 or sources is not None or not strategy.may_speculate:
+            return False
         if not get_backend(self.model.device).has_quick_int8:
             return False
         return sum(each.size for each in self.model.parameters().values()) >= speculative.LEAST_WEIGHTS

@@ -26,6 +26,11 @@ class NativeRows:
         self._most_filler = _PYTHON_WORK // (config.width * (6 * config.width + 2 * config.ffn_width))
         self._most_scored = max(_FEWEST_ROWS, _LOGITS_AT_ONCE // config.vocab_size)
 
+    def resume(self, kept: int, tokens: Tokens) -> None:
+        """Make the only row its first `kept` tokens, followed by these."""
+        self.decoder.cache.truncate(self.sequences, np.array([kept]))
+        self.hidden = self.decoder.extend(self.sequences, [tokens])
+
     def candidates(self, count: int) -> Candidates:
         rows, live = len(self.sequences), self._live
         if rows == live <= self._most_scored:

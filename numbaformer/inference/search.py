@@ -13,6 +13,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from numbaformer.errors import InputError
+from numbaformer.inference.constraints import NONE, ConstrainedRows, Constraints
+from numbaformer.inference.full_beams import search_full_beams
 from numbaformer.inference.sampling import draw_sorted, draw_unsorted, exponentials
 from numbaformer.inference.strategy import GREEDY, Strategy
 
@@ -79,6 +81,7 @@ class Generation(NamedTuple):
     length_ratio: int  # the default limit is length_ratio · the tokens given + spare_tokens
     spare_tokens: int
     max_length: int
+    constraints: Constraints = NONE
 
 
 class Hypothesis(NamedTuple):
@@ -100,6 +103,7 @@ def generate(
     strategy: Strategy = GREEDY,
     keys: Sequence[int] | None = None,
     stop: Stop | None = None,
+    constraints: Constraints = NONE,
 ) -> list[Hypothesis]:
     """Continue each prefix until the token `end`, or for at most its limit of tokens, `end` included.
 
@@ -111,19 +115,26 @@ def generate(
             raise InputError(f"there are {count} prefixes but {len(values)} {name}")
     if count == 0:
         return []
-    search = replace(_begin(engine, prefixes, sources, limits, end, strategy), stop=stop)
+    search = replace(_begin(engine, prefixes, sources, limits, end, strategy, constraints), stop=stop)
     if strategy.beams > 1:
-        return search.with_beams()
+        return search_full_beams(search) if strategy.early_stopping else search.with_beams()
     return search.token_by_token(range(count) if keys is None else keys)
 
 
 def stream(
-    engine: Engine, prefix: Tokens, *, limit: int, end: End, strategy: Strategy, key: int = 0
+    engine: Engine,
+    prefix: Tokens,
+    *,
+    limit: int,
+    end: End,
+    strategy: Strategy,
+    key: int = 0,
+    constraints: Constraints = NONE,
 ) -> Iterator[int]:
     """The tokens that `generate` gives a language model's prompt, each as soon as it is chosen."""
     if strategy.beams > 1:
         raise InputError("beam search cannot stream: it knows its first token only at the end")
-    search = _begin(engine, [prefix], None, limit, end, strategy)
+    search = _begin(engine, [prefix], None, limit, end, strategy, constraints)
     return (int(tokens[0]) for _, tokens, _ in search.steps([key], [[]]) if tokens[0] not in search.ends)
 
 
@@ -134,7 +145,8 @@ def _begin(
     limits: int | Sequence[int],
     end: End,
     strategy: Strategy,
-) -> "_Search":
+    constraints: Constraints,
+) -> "Search":
     each_limit = np.broadcast_to(np.asarray(limits, np.int64), len(prefixes))
     if each_limit.min() < 1:
         raise InputError(f"the limit on new tokens must be at least 1, not {each_limit.min()}")
@@ -148,8 +160,14 @@ def _begin(
         for own, prefix in zip(seen, prefixes, strict=True):
             own[prefix] = True
         rows = _Penalised(rows, seen, strategy)
+    if constraints[:-1] != NONE[:-1] or strategy.no_repeat_ngram_size:
+        constraints.check(engine.vocab_size)
+        texts = [list(map(int, prefix)) for prefix in prefixes]
+        rows = ConstrainedRows(
+            rows, constraints, strategy.no_repeat_ngram_size, texts, each_limit, engine.vocab_size
+        )
     ends = np.array([] if end is None else end, np.int64).reshape(-1)
-    return _Search(rows, engine.vocab_size, each_limit, ends, strategy)
+    return Search(rows, engine.vocab_size, each_limit, ends, strategy)
 
 
 @dataclass
@@ -228,7 +246,7 @@ def best_candidates(logits: NDArray[np.floating[Any]], count: int) -> Candidates
 
 
 @dataclass
-class _Search:
+class Search:
     rows: Rows
     vocab_size: int
     limits: Integers
@@ -352,18 +370,18 @@ class _Search:
         self, owners: Integers, totals: Totals, widths: Integers, length: int
     ) -> tuple[Integers, Integers, Totals]:
         """The parent, token and total of each sequence's best few. Rows go by owner, and then best first."""
-        beams = self.strategy.beams
+        beams, most = self.strategy.beams, max(self.strategy.beams, int(widths.max()))
         live, starts, places = np.unique(owners, return_index=True, return_inverse=True)
         ranks, widths = np.arange(len(owners)) - starts[places], widths[live]
-        tokens, log_probs = self.candidates(beams, length)
-        table = np.full((len(live), beams, beams), -np.inf)
+        tokens, log_probs = self.candidates(most, length)
+        table = np.full((len(live), beams, most), -np.inf)
         table[places, ranks, : tokens.shape[1]] = totals[:, None] + log_probs
         flat = table.reshape(len(live), -1)
-        order = np.argsort(-flat, kind="stable")[:, :beams]
+        order = np.argsort(-flat, kind="stable")[:, :most]
         best = np.take_along_axis(flat, order, 1)
-        kept = (np.arange(beams) < widths[:, None]) & (best > -np.inf)
-        parents = (starts[:, None] + order // beams)[kept]
-        return parents, tokens[parents, order[kept] % beams], best[kept]
+        kept = (np.arange(most) < widths[:, None]) & (best > -np.inf)
+        parents = (starts[:, None] + order // most)[kept]
+        return parents, tokens[parents, order[kept] % most], best[kept]
 
     def hypothesis(self, owner: int, tokens: list[int], total: float) -> Hypothesis:
         """The token that brings a `stop` is kept, since text may come before that within it."""

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from numbers import Integral
 
 from numbaformer.errors import InputError
-from numbaformer.options import FLAG, POSITIVE, Options, Rule, option, whole
+from numbaformer.options import FLAG, POSITIVE, Options, Rule, one_of, option, whole
 
 MOST_BEAMS = 1000
 
@@ -38,6 +38,13 @@ class Strategy(Options):
     min_new_tokens: int = option(whole(0), 0, "The fewest tokens to write.")
     seed: int = option(whole(0), 0, "Fixes the samples.")
     repetition_penalty: float = option(POSITIVE, 1.0, "Above 1, make tokens that the text has less likely.")
+    no_repeat_ngram_size: int = option(whole(0), 0, "Never write the same N tokens in a row twice; 0 is off.")
+    early_stopping: str | None = option(
+        one_of("enough", "unpromising", "never"),
+        None,
+        "Keep the beam full and stop it as transformers does. [default: a checkpoint's, or a narrowing beam]",
+        "enough|unpromising|never",
+    )
     speculate: bool = option(FLAG, True, "Use speculative decoding where it helps. [default: on]")
 
     def __post_init__(self) -> None:

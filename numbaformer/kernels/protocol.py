@@ -37,6 +37,7 @@ class Weight(Protocol):
     storage: str  # the type of that packed form
     is_matrix: bool  # whether a GEMM reads it
     is_table: bool  # whether it has a row for each token of the vocabulary
+    keeps_packed: bool  # if not, a back end may pack it for each GEMM, to save memory
     grad: Buffer | None  # float32, or None when no gradient is wanted
     version: int  # changes whenever the values do
     packed: dict[str, tuple[int, Any]]  # by type, the back end's packed forms, and the version of each

@@ -14,12 +14,22 @@ from numbaformer.core.run import Run
 from numbaformer.core.tensor import Tensor, Tokens
 from numbaformer.errors import InputError
 
+IGNORE_INDEX = -1  # the target of a token that the loss leaves out
+
 
 class Backbone:
     """Builds all of a model but its head. This one builds our own architectures, and a `Family` another."""
 
     def embedding(self, config: nn.Config, rng: Generator) -> nn.TokenEmbedding:
         return nn.Embedding(config, rng)
+
+    def target_embedding(self, config: nn.Config, rng: Generator) -> nn.TokenEmbedding | None:
+        """A translator's second, if its target has positions of its own. The table of tokens is shared."""
+        return None
+
+    def transform(self, config: nn.Config, rng: Generator) -> tuple[nn.Linear, nn.LayerNorm]:
+        """The layer and the norm with which a masked language model's head begins."""
+        return nn.Linear(config.width, config.width, rng), nn.LayerNorm(config.width, config.norm_eps)
 
     def encoder(self, config: nn.Config, rng: Generator) -> nn.Layer:
         return nn.make_stack(config, config.encoder_layers, rng)
@@ -79,13 +89,17 @@ class Predictor(Model):
 class CausalLanguageModel(Predictor):
     """A model that predicts the next token."""
 
+    output_bias: Parameter | None = None
+
     def __init__(self, config: nn.Config, rng: Generator, backbone: Backbone) -> None:
         self.config = config
         self.embedding = backbone.embedding(config, rng)
         self.output = output_projection(config, self.embedding, rng)
+        if config.output_bias:
+            self.output_bias = Parameter(np.zeros(config.vocab_size), trainable=False)
 
     def _last_layer(self) -> nn.Layer:
-        return nn.Linear.of(self.output)
+        return nn.Linear.of(self.output, self.output_bias)
 
 
 def output_projection(config: nn.Config, embedding: nn.TokenEmbedding, rng: Generator) -> Parameter:

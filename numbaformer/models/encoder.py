@@ -13,12 +13,11 @@ from numbaformer.core.module import Constant
 from numbaformer.core.run import Run
 from numbaformer.core.tensor import Tensor, Tokens
 from numbaformer.errors import InputError
-from numbaformer.models.base import TRANSFORMER, Backbone, Model, Predictor, check_paired
+from numbaformer.models.base import IGNORE_INDEX, TRANSFORMER, Backbone, Model, Predictor, check_paired
 from numbaformer.models.matching import matching_loss
 from numbaformer.models.sizes import check_weights
+from numbaformer.nn.config import GATED
 from numbaformer.ops.pool import Pooling
-
-IGNORE_INDEX = -1  # the target of a token that the loss leaves out
 
 
 class Encoder(Model):
@@ -29,6 +28,8 @@ class Encoder(Model):
 
     output_name = "last_hidden_state"  # in an ONNX graph
     sentence_pooling: Pooling | None = None
+    transform: nn.Layer
+    transform_norm: nn.Layer
 
     def __init__(
         self, config: nn.Config, seed: int | Generator = 0, backbone: Backbone = TRANSFORMER
@@ -45,6 +46,11 @@ class Encoder(Model):
 
     def __call__(self, tokens: Tokens) -> Tensor:
         return self.encode(tokens)
+
+    def _transformed(self, x: Tensor) -> Tensor:
+        """For a head that has a `transform`."""
+        activation = "gelu" if self.config.activation in GATED else self.config.activation
+        return self.transform_norm(ops.activate(self.transform(x), activation))
 
     def loss(
         self,
@@ -77,6 +83,8 @@ class SequencePredictor(Encoder, Predictor):
         super().__init__(config, rng, backbone)
         self.unit_gain = Constant(np.ones(config.width)) if config.pooled_norm else None
         self.pooler = nn.Linear(config.width, config.width, rng) if config.pooler else None
+        if config.head_transform:
+            self.transform, self.transform_norm = backbone.transform(config, rng)
         self.head = nn.Linear(config.width, outputs, rng)
 
     def features(self, hidden: Tensor) -> Tensor:
@@ -87,7 +95,7 @@ class SequencePredictor(Encoder, Predictor):
             x = ops.layer_norm(x, self.unit_gain, eps=1e-12)
         if self.pooler and config.pooler:
             x = ops.activate(self.pooler(ops.dropout(x, config.pooler_dropout)), config.pooler)
-        return ops.dropout(x, config.classifier_dropout)
+        return ops.dropout(self._transformed(x) if config.head_transform else x, config.classifier_dropout)
 
     def _last_layer(self) -> nn.Layer:
         return self.head

@@ -3,13 +3,21 @@
 import numpy as np
 from numpy.random import Generator
 
-from numbaformer import nn
+from numbaformer import nn, ops
 from numbaformer.core.layout import Sequences
 from numbaformer.core.loss import Loss
 from numbaformer.core.run import Run
 from numbaformer.core.tensor import Tensor, Tokens
 from numbaformer.errors import InputError
-from numbaformer.models.base import TRANSFORMER, Backbone, CausalLanguageModel, count_shifted, shift
+from numbaformer.models.base import (
+    IGNORE_INDEX,
+    TRANSFORMER,
+    Backbone,
+    CausalLanguageModel,
+    check_paired,
+    count_shifted,
+    shift,
+)
 from numbaformer.models.sizes import check_weights
 
 
@@ -35,14 +43,26 @@ class LanguageModel(CausalLanguageModel):
         self,
         run: Run,
         inputs: Sequences,
-        targets: None = None,
+        targets: Sequences | None = None,
         label_smoothing: float = 0.0,
         total: int | None = None,
     ) -> Loss:
-        if targets is not None:
-            raise InputError("a LanguageModel predicts its own inputs, so targets must be None")
+        """Any `targets` are the inputs again, with `IGNORE_INDEX` for each token that is not learned."""
         given, following = shift(run, inputs, "inputs")
-        return self.cross_entropy(self.decode(given), following, label_smoothing=label_smoothing, total=total)
+        hidden = self.decode(given)
+        if targets is not None:
+            check_paired(inputs, targets)
+            wanted = shift(run, targets, "targets")[1]
+            is_learned = wanted.ids != IGNORE_INDEX
+            if not wanted.layout.matches(given.layout) or (wanted.ids != following.ids)[is_learned].any():
+                raise InputError(
+                    "a LanguageModel predicts its own inputs: targets must be None, or them with -1s"
+                )
+            hidden = ops.select(hidden, is_learned)
+            following = Tokens(run, hidden.layout, wanted.ids[is_learned])
+        return self.cross_entropy(hidden, following, label_smoothing=label_smoothing, total=total)
 
-    def count_targets(self, inputs: Sequences, targets: None = None) -> int:
-        return count_shifted(inputs, "inputs")
+    def count_targets(self, inputs: Sequences, targets: Sequences | None = None) -> int:
+        if targets is None:
+            return count_shifted(inputs, "inputs")
+        return sum(int(np.count_nonzero(np.asarray(each[1:]) != IGNORE_INDEX)) for each in targets)

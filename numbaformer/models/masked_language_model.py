@@ -3,7 +3,7 @@
 import numpy as np
 from numpy.random import Generator
 
-from numbaformer import nn, ops
+from numbaformer import nn
 from numbaformer.core.module import Parameter
 from numbaformer.core.tensor import Tensor
 from numbaformer.models.base import TRANSFORMER, Backbone, output_projection
@@ -18,14 +18,12 @@ class MaskedLanguageModel(TokenPredictor):
     ) -> None:
         rng = np.random.default_rng(seed)
         super().__init__(config, rng, backbone)
-        self.transform = nn.Linear(config.width, config.width, rng)
-        self.transform_norm = nn.LayerNorm(config.width, config.norm_eps)
+        self.transform, self.transform_norm = backbone.transform(config, rng)
         self.output = output_projection(config, self.embedding, rng)
         self.output_bias = Parameter(np.zeros(config.vocab_size))
 
     def features(self, hidden: Tensor) -> Tensor:
-        activation = "gelu" if self.config.activation == "swiglu" else self.config.activation
-        return self.transform_norm(ops.activate(self.transform(hidden), activation))
+        return self._transformed(hidden)
 
     def _last_layer(self) -> nn.Layer:
         return nn.Linear.of(self.output, self.output_bias)

@@ -6,6 +6,7 @@ from numpy.random import Generator
 from numbaformer import nn
 from numbaformer.core.layout import Sequences
 from numbaformer.core.loss import Loss
+from numbaformer.core.module import UNFILLED
 from numbaformer.core.run import Run
 from numbaformer.core.tensor import Tensor, Tokens
 from numbaformer.models.base import (
@@ -28,6 +29,9 @@ class Seq2Seq(CausalLanguageModel):
         check_weights(config, config.encoder_layers + config.decoder_layers)
         rng = np.random.default_rng(seed)
         super().__init__(config, rng, backbone)
+        self.target_embedding = backbone.target_embedding(config, UNFILLED)
+        if self.target_embedding:
+            self.target_embedding.table = self.embedding.table
         self.encoder = backbone.encoder(config, rng)
         self.decoder = backbone.decoder(config, rng, cross=True)
 
@@ -37,7 +41,7 @@ class Seq2Seq(CausalLanguageModel):
 
     def decode(self, target: Tokens, memory: Tensor) -> Tensor:
         """`[target tokens, width]`, from which `logits` predicts each next token."""
-        return self.decoder(self.embedding(target), memory)
+        return self.decoder((self.target_embedding or self.embedding)(target), memory)
 
     def __call__(self, source: Tokens, target: Tokens) -> Tensor:
         return self.logits(self.decode(target, self.encode(source)))

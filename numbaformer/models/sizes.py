@@ -4,12 +4,14 @@ from numbaformer.core.module import Module
 from numbaformer.errors import InputError
 from numbaformer.machine import check_fits
 from numbaformer.nn import Config
+from numbaformer.nn.config import GATED
 from numbaformer.ops.recur import count_gates
 
 
 def weight_bytes(config: Config, layers: int) -> int:
     """Of a model with this many blocks in all."""
-    block = 2 * config.width * (config.width + config.key_width + config.ffn_width)
+    matrices = 3 if config.activation in GATED else 2
+    block = config.width * (2 * config.width + 2 * config.key_width + matrices * config.ffn_width)
     if config.recurrence:  # as if it read both ways, with half the units for each
         gates, units = count_gates(config.recurrence), config.ffn_width
         block = gates * units * (config.width + units // 2) + units * config.width
@@ -17,7 +19,7 @@ def weight_bytes(config: Config, layers: int) -> int:
 
 
 def check_weights(config: Config, layers: int) -> None:
-    features = {"rotary": config.head_size, "none": 0}.get(config.positions, config.width)
+    features = {"rotary": config.head_size, "none": 0, "relative": 0}.get(config.positions, config.width)
     check_fits(
         f"a model of {layers:,} layers of width {config.width:,}, with {config.vocab_size:,} tokens and "
         f"{config.max_length:,} positions,",
@@ -37,6 +39,13 @@ def check_search(config: Config, rows: int, tokens: int) -> None:
     state = config.ffn_width if config.recurrence else 2 * config.key_width
     size = 4 * (rows * config.vocab_size + tokens * config.decoder_layers * state)
     check_fits(f"searching {rows:,} sequences at once", size, "use fewer beams, texts or new tokens")
+
+
+def token_bytes(config: Config) -> int:
+    """What training keeps of each token for the backward pass: the inputs of a block's norms and GEMMs."""
+    hidden = config.ffn_width * (3 if config.activation in GATED else 1)
+    layers = config.encoder_layers + config.decoder_layers
+    return 4 * layers * (5 * config.width + 2 * config.key_width + hidden)
 
 
 def tape_bytes(model: Module) -> int:

@@ -21,9 +21,12 @@ class Tagger(TokenPredictor):
     ) -> None:
         self.labels, rng = check_labels(labels), np.random.default_rng(seed)
         super().__init__(config, rng, backbone)
+        if config.head_transform:
+            self.transform, self.transform_norm = backbone.transform(config, rng)
         self.head = nn.Linear(config.width, len(labels), rng)
 
     def features(self, hidden: Tensor) -> Tensor:
+        hidden = self._transformed(hidden) if self.config.head_transform else hidden
         return ops.dropout(hidden, self.config.tagger_dropout)
 
     def _last_layer(self) -> nn.Layer:

@@ -10,14 +10,15 @@ from numbaformer.nn.blocks import (
     Stack,
 )
 from numbaformer.nn.config import Config
-from numbaformer.nn.embedding import TokenEmbedding, rotations
+from numbaformer.nn.embedding import TokenEmbedding, distance_buckets, rotations
 from numbaformer.nn.layers import MLP, EncoderDecoderAttention, MultiHeadAttention
 from numbaformer.nn.linear import Layer, Linear
+from numbaformer.nn.lora import LoRA
 from numbaformer.nn.norms import LayerNorm, RMSNorm
 from numbaformer.nn.recurrent import Recurrent, make_stack
 
 __all__ = [
     "MLP", "Block", "Config", "CrossAttention", "Embedding", "EncoderDecoderAttention", "FeedForward",
-    "Layer", "LayerNorm", "Linear", "MultiHeadAttention", "RMSNorm", "Recurrent", "SelfAttention",
-    "Sequential", "Stack", "TokenEmbedding", "make_stack", "rotations",
+    "Layer", "LayerNorm", "Linear", "LoRA", "MultiHeadAttention", "RMSNorm", "Recurrent", "SelfAttention",
+    "Sequential", "Stack", "TokenEmbedding", "distance_buckets", "make_stack", "rotations",
 ]  # fmt: skip

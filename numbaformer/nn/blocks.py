@@ -21,6 +21,8 @@ from numbaformer.nn.norms import LayerNorm, RMSNorm
 class Embedding(TokenEmbedding):
     def __init__(self, config: Config, rng: Generator) -> None:
         width, root = config.width, config.width**0.5
+        if config.positions == "relative":
+            raise InputError("relative positions are T5's: choose sinusoidal, learned or rotary")
         scale = root if config.scale_embeddings else 1.0
         # Learned positions start from the sinusoids too, at about the size of the tokens' embeddings.
         kind = {"sinusoidal": Constant, "learned": Parameter}.get(config.positions)
@@ -53,7 +55,15 @@ class CrossAttention(EncoderDecoderAttention):
 
 class FeedForward(MLP):
     def __init__(self, config: Config, rng: Generator) -> None:
-        super().__init__(config.width, config.ffn_width, rng, config.activation, config.bias, config.dropout)
+        super().__init__(
+            config.width,
+            config.ffn_width,
+            rng,
+            config.activation,
+            config.bias,
+            config.dropout,
+            config.activation_dropout,
+        )
 
 
 class Residual(Module):

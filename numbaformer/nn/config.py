@@ -5,6 +5,12 @@ from dataclasses import MISSING, dataclass
 from numbaformer.errors import InputError
 from numbaformer.options import FLAG, FRACTION, POSITIVE, Options, one_of, option, whole
 
+GATED = {
+    "swiglu": "silu",
+    "geglu": "gelu",
+    "geglu_tanh": "gelu_tanh",
+}  # and the activation of each one's gate
+
 
 @dataclass(frozen=True, kw_only=True)
 class Config(Options):
@@ -17,15 +23,17 @@ class Config(Options):
     encoder_layers: int = option(whole(0, 1000), 6)
     decoder_layers: int = option(whole(0, 1000), 6)
     dropout: float = option(FRACTION, 0.1)  # on the embeddings and on each sub-layer's output
-    activation: str = option(one_of("relu", "gelu", "gelu_tanh", "swiglu"), "relu")
+    activation: str = option(one_of("relu", "gelu", "gelu_tanh", "silu", *GATED), "relu")
     max_length: int = option(whole(1, 1 << 20), 1024)
     norm: str = option(one_of("post", "pre"), "post")  # after each residual sum, or on each sub-layer's input
-    positions: str = option(one_of("sinusoidal", "learned", "rotary", "none"), "")  # sinusoidal, if attention
+    positions: str = option(one_of("sinusoidal", "learned", "rotary", "relative", "none"), "")  # or the first
     attention_dropout: float = option(FRACTION, 0.0)
+    activation_dropout: float = option(FRACTION, 0.0)  # inside the feed-forward network
     key_heads: int | None = option(whole(1))  # fewer than `heads` gives grouped-query attention
     head_width: int | None = option(whole(1))  # features a head, if not width / heads
     window: int | None = option(whole(1))  # self-attention sees tokens fewer than this many places away
     tie_embeddings: bool = option(FLAG, True)  # the embedding table is the output projection too
+    output_bias: bool = option(FLAG, False)  # a fixed one, on a translator's logits
     rms_norm: bool = option(FLAG, False)  # RMSNorm in place of LayerNorm
     norm_eps: float = option(POSITIVE, 1e-5)
     rotary_base: float = option(POSITIVE, 10000.0)
@@ -41,6 +49,7 @@ class Config(Options):
     pooling: str = option(one_of("mean", "first", "last"), "mean")  # how a classifier sums up a sequence
     pooled_norm: bool = option(FLAG, False)  # a LayerNorm with no weights follows the pooling
     pooler: str | None = option(one_of("tanh", "relu"))  # the activation of a hidden layer after that
+    head_transform: bool = option(FLAG, False)  # a masked LM's last layers precede the other heads too
     pooler_dropout: float = option(FRACTION, 0.0)  # before that layer
     classifier_dropout: float = option(FRACTION, 0.0)  # before a classifier's last layer
     tagger_dropout: float = option(FRACTION, 0.0)  # before a tagger's

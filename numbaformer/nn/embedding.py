@@ -1,8 +1,8 @@
-"""From ids to embeddings, and the three ways to tell a model where a token stands."""
+"""From ids to embeddings, and the ways to tell a model where a token stands."""
 
 import numpy as np
 from numpy.random import Generator
-from numpy.typing import NDArray
+from numpy.typing import ArrayLike, NDArray
 
 from numbaformer import ops
 from numbaformer.core.module import Constant, Module, Parameter
@@ -50,7 +50,19 @@ def sinusoids(length: int, width: int) -> NDArray[np.float64]:
     return np.where(features % 2 == 0, np.sin(angles), np.cos(angles))
 
 
-def rotations(length: int, head_size: int, base: float = 10000.0) -> Constant:
-    """The table of `ops.rotate`. Pair i of a head turns by position / base^(2i / head_size)."""
-    angles = np.arange(length)[:, None] / base ** (np.arange(0, head_size, 2) / head_size)
+def rotations(length: int, head_size: int, base: float = 10000.0, slowing: ArrayLike = 1.0) -> Constant:
+    """The table of `ops.rotate`. Pair i of a head turns by position / (slowing · base^(2i / head_size))."""
+    angles = np.arange(length)[:, None] / (
+        np.asarray(slowing) * base ** (np.arange(0, head_size, 2) / head_size)
+    )
     return Constant(np.hstack([np.cos(angles), np.sin(angles)]))
+
+
+def distance_buckets(count: int, reach: int, both_ways: bool) -> NDArray[np.int64]:
+    """T5's, for a `PositionBias`. Half are for one distance each, and the others widen up to `reach`."""
+    ahead, own = np.arange(-reach, reach + 1), count // 2 if both_ways else count
+    distances, exact = abs(ahead) if both_ways else np.maximum(-ahead, 0), own // 2
+    # In float32, as the checkpoints were trained: some distances lie just on an edge.
+    spread = np.log(np.float32(distances.clip(exact) / exact)) / np.float32(np.log(reach / exact))
+    far = np.minimum(exact + (spread * np.float32(own - exact)).astype(np.int64), own - 1)
+    return np.asarray(np.where(distances < exact, distances, far) + own * (both_ways & (ahead > 0)))

@@ -5,6 +5,8 @@ from numpy.random import Generator
 from numbaformer import ops
 from numbaformer.core.module import Constant, Module
 from numbaformer.core.tensor import Tensor
+from numbaformer.kernels.protocol import ACTIVATIONS
+from numbaformer.nn.config import GATED
 from numbaformer.nn.linear import Layer, Linear, project
 
 
@@ -31,11 +33,14 @@ class MultiHeadAttention(Module):
         self.heads, self.key_heads, size = heads, key_heads or heads, head_size or width // heads
         self.query_key_value: Layer = Linear(width, (heads + 2 * self.key_heads) * size, rng, bias)
         self.output: Layer = Linear(heads * size, width, rng, bias)
+        self.query_key_norm: Layer | None = None
         self.causal, self.window, self.rotations, self.scale = causal, window, rotations, scale
         self.position_bias, self.attention_dropout, self.dropout = position_bias, attention_dropout, dropout
 
     def __call__(self, x: Tensor, residual: Tensor | None = None) -> Tensor:
         qkv = self.query_key_value(x)
+        if self.query_key_norm is not None:
+            qkv = self.query_key_norm(qkv)
         if self.rotations is not None:
             qkv = ops.rotate(qkv, self.rotations, heads=self.heads + self.key_heads)
         gathered = ops.self_attention(
@@ -97,18 +102,33 @@ class MLP(Module):
         activation: str,
         bias: bool = True,
         dropout: float = 0.0,
+        activation_dropout: float = 0.0,
     ) -> None:
-        self.expand: Layer = Linear(width, hidden * (2 if activation == "swiglu" else 1), rng, bias)
+        self.expand: Layer = Linear(width, hidden * (2 if activation in GATED else 1), rng, bias)
         self.contract: Layer = Linear(hidden, width, rng, bias)
-        self.activation, self.dropout = activation, dropout
+        self.activation, self.dropout, self.activation_dropout = activation, dropout, activation_dropout
 
     def __call__(self, x: Tensor, residual: Tensor | None = None) -> Tensor:
         expand, contract, activation = self.expand, self.contract, self.activation
-        if activation == "swiglu":
-            return project(contract, ops.swiglu(expand(x)), self.dropout, residual)
-        if type(expand) is Linear and type(contract) is Linear:  # the activation joins the first GEMM
-            weights = expand.weight, expand.bias, contract.weight, contract.bias
+        if type(expand) is Linear and type(contract) is Linear and activation in ACTIVATIONS:
+            weights = expand.weight, expand.bias, contract.weight, contract.bias  # all fuses into two GEMMs
             return ops.feed_forward(
-                x, *weights, activation=activation, dropout=self.dropout, residual=residual
+                x,
+                *weights,
+                activation=activation,
+                activation_dropout=self.activation_dropout,
+                dropout=self.dropout,
+                residual=residual,
             )
-        return project(contract, ops.activate(expand(x), activation), self.dropout, residual)
+        return project(
+            contract, ops.dropout(self._activate(expand(x)), self.activation_dropout), self.dropout, residual
+        )
+
+    def _activate(self, z: Tensor) -> Tensor:
+        """In a gated one, the first half of z's features are the gates of the second."""
+        if self.activation == "swiglu":
+            return ops.swiglu(z)
+        if self.activation in GATED:
+            half = z.width // 2
+            return ops.activate(z[..., :half], GATED[self.activation]) * z[..., half:]
+        return ops.activate(z, self.activation)

@@ -34,8 +34,11 @@ class Linear(Module):
 
 
 def project(layer: Layer, x: Tensor, dropout: float, residual: Tensor | None) -> Tensor:
-    """dropout(layer(x)) + residual, which a plain `Linear` does in one GEMM."""
-    if type(layer) is Linear:
+    """dropout(layer(x)) + residual, which a plain `Linear` does in one GEMM.
+
+    A class that sets `closes` is given both, as a `Linear` is.
+    """
+    if type(layer) is Linear or vars(type(layer)).get("closes"):
         return layer(x, dropout, residual)
     out = ops.dropout(layer(x), dropout)
     return out if residual is None else ops.add(out, residual)

@@ -24,21 +24,23 @@ def feed_forward(
     b2: Parameter | None,
     *,
     activation: str = "relu",
+    activation_dropout: float = 0.0,
     dropout: float = 0.0,
     residual: Tensor | None = None,
 ) -> Tensor:
-    """dropout(activation(x · w1ᵀ + b1) · w2ᵀ + b2) + residual."""
+    """dropout(activation_dropout(activation(x · w1ᵀ + b1)) · w2ᵀ + b2) + residual."""
     backend, inputs, x_gradient = x.run.backend, x.data, x.gradient
     code = activation_code(activation)
     hidden_width = check_projection(x, x.width, w1, b1)
     width = check_projection(x, hidden_width, w2, b2)
+    inner_drop = x.run.dropout(activation_dropout, x.layout)
     epilogue, residual_gradient = closing_epilogue(x, width, dropout, residual)
     drop = epilogue.dropout
 
     hidden = backend.empty((x.layout.tokens, hidden_width))
     # ReLU's slope can be read from its output; the others need their input kept.
     saved = backend.empty(hidden.shape) if x.run.training and code != RELU else None
-    backend.linear(inputs, w1, b1, hidden, Epilogue(code, saved))
+    backend.linear(inputs, w1, b1, hidden, Epilogue(code, saved, dropout=inner_drop))
     out = backend.empty((x.layout.tokens, width))
     backend.linear(hidden, w2, b2, out, epilogue)
 
@@ -47,7 +49,7 @@ def feed_forward(
         backend.linear_weight_gradient(dy, hidden, w2, b2)
         dhidden = backend.empty(hidden.shape)
         slope_at = hidden if saved is None else saved
-        backend.linear_input_gradient(dy, w2, dhidden, Epilogue(code, slope_at=slope_at))
+        backend.linear_input_gradient(dy, w2, dhidden, Epilogue(code, slope_at=slope_at, dropout=inner_drop))
         projection_backward(backend, dhidden, inputs, w1, b1, x_gradient)
 
     return x.run.record(Tensor(x.run, x.layout, out), backward, w1, b1, w2, b2)
@@ -63,6 +65,7 @@ def _(
     b2: Parameter | None,
     *,
     activation: str = "relu",
+    activation_dropout: float = 0.0,
     dropout: float = 0.0,
     residual: Symbol | None = None,
 ) -> str:

@@ -15,6 +15,7 @@ from numbaformer.models import Model
 from numbaformer.models.base import TRANSFORMER
 from numbaformer.nn import Config
 from numbaformer.pretrained.families import family_of
+from numbaformer.pretrained.family import Family
 from numbaformer.tasks.base import Task
 
 Builder = Callable[..., Model]
@@ -50,12 +51,15 @@ class Blueprint(NamedTuple):
         entries |= {"origin": self.origin, "own_model": self.builder is not None}
         return {name: value for name, value in entries.items() if value}
 
+    @property
+    def family(self) -> Family | None:
+        return family_of(self.origin["config.json"]) if self.origin else None
+
     def build(self, task: Task, seed: int | Generator = UNFILLED) -> Model:
         labels: dict[str, Any] = {"labels": task.label_names} if task.label_names else {}
         if self.builder is None:
-            backbone = family_of(self.origin["config.json"]) if self.origin else TRANSFORMER
             kind: Builder = task.model_class
-            return kind(self.config, seed=seed, backbone=backbone, **labels)
+            return kind(self.config, seed=seed, backbone=self.family or TRANSFORMER, **labels)
         if not callable(self.builder) or isinstance(self.builder, Module):
             raise InputError(f"model must be a function from a Config to a model, not {self.builder!r:.60}")
         offered = {**labels, "seed": seed if isinstance(seed, int) else 0}

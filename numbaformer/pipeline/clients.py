@@ -16,6 +16,7 @@ from numbaformer.pipeline.snippets import snippet
 from numbaformer.pretrained import checkpoint
 from numbaformer.pretrained.embedders import write_embedder
 from numbaformer.pretrained.generation import generation_config
+from numbaformer.pretrained.sentencepiece import write_models
 from numbaformer.pretrained.vocabularies import client_settings
 from numbaformer.tasks.base import Engine, Task
 from numbaformer.tasks.embed import Embed
@@ -23,6 +24,7 @@ from numbaformer.tasks.lm import Continue
 from numbaformer.tasks.multi_label import MultiLabel
 from numbaformer.tasks.sequence import SequenceTask
 from numbaformer.tasks.tag import Tag
+from numbaformer.tasks.translate import Translate
 from numbaformer.text.unicode import composed
 
 SAMPLES = "Why do we work?", "A warm film.", "你好，世界。"
@@ -85,6 +87,13 @@ def write_transformers_files(folder: Path, task: Task, model: Model, origin: dic
     checkpoint.write(folder, task.name, model, {**origin["config.json"], **rule}, _head_settings(task))
     task.tokenizer.save(folder / "tokenizer.json")
     _write_settings(folder, task, model, origin)
+    if isinstance(task, Translate) and task.target_scores:
+        (folder / "tokenizer.json").unlink()
+        write_models(folder, task.tokenizer, task.target_tokenizer)
+        write_json(
+            folder / "tokenizer_config.json",
+            {**origin["tokenizer_config.json"], "tokenizer_class": "MarianTokenizer"},
+        )
     if isinstance(task, Embed):
         write_embedder(folder, model.config.width, task.describe()["task_config"])
 
@@ -96,9 +105,11 @@ def _head_settings(task: Task) -> dict[str, Any]:
 def _write_settings(folder: Path, task: Task, model: Model, origin: dict[str, Any] | None) -> None:
     own = origin["tokenizer_config.json"] if origin else None
     settings = client_settings(task.tokenizer, own, task.max_length, model.config.segments > 1)
+    if isinstance(task, Continue) and task.chat_template:
+        settings |= {"chat_template": task.chat_template, **(task.chat_variables or {})}
     write_json(folder / "tokenizer_config.json", settings)
-    if isinstance(task, Continue):
-        write_json(folder / "generation_config.json", generation_config(task.end_id, task.search))
+    if isinstance(task, Continue) or (isinstance(task, Translate) and origin):
+        write_json(folder / "generation_config.json", generation_config(task))
 
 
 def _prompt(task: Task, text: str) -> Any:
@@ -187,12 +198,18 @@ def _sample(task: Task, engine: Engine, text: str) -> dict[str, Any] | None:
     if len(ids) >= task.max_length or not (ids or task.generation):
         return None
     if task.generation:
-        shown = {"max_new_tokens": 8} if isinstance(task, Continue) else {}
+        shown = (
+            {"max_new_tokens": 8}
+            if isinstance(task, Continue) or getattr(task, "start_id", None) is not None
+            else {}
+        )
         greedy = {
             "temperature": 0,
             "beams": 1,
             "repetition_penalty": 1,
             "min_new_tokens": 0,
+            "no_repeat_ngram_size": 0,
+            **({"chat": False} if isinstance(task, Continue) else {"prefix": ""}),
         }  # as generate.onnx
         return {
             **sample,

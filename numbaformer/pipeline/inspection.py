@@ -21,8 +21,12 @@ from numbaformer.inference.engine import NativeEngine
 from numbaformer.kernels import maths
 from numbaformer.ops.attention import mask_rule
 from numbaformer.tasks.base import Task, Text
+from numbaformer.tasks.lm import Continue
+from numbaformer.tasks.sequence import SequenceTask
+from numbaformer.tasks.translate import Translate
 from numbaformer.tasks.truncation import most_characters
 from numbaformer.text.pieces import token_names
+from numbaformer.text.tokenizer import Tokenizer
 from numbaformer.text.unicode import check_characters
 
 Floats: TypeAlias = NDArray[np.float32]
@@ -73,7 +77,7 @@ def inspect(task: Task, model: Any, precision: str, text: Text, target: str | No
         raise InputError(f"only a translator takes a target, and this model's task is {task.name}")
     engine, run = _Listening(model, precision), _Watching(model.device, precision)
     ids = _read(task, engine, text)
-    target_ids = _write(task, engine, ids, target) if isinstance(model, Translates) else []
+    target_ids = _write(task, engine, ids, target) if isinstance(task, Translate) else []
     states: dict[str, list[Floats]] = {"encoder": [], "decoder": []}
     model = copy(model)  # which shares its weights
     for name, kept in states.items():
@@ -162,7 +166,7 @@ class _Listening(NativeEngine):
 
 def _read(task: Task, engine: _Listening, text: Text) -> list[int]:
     """The ids that the model gets when it predicts from this text."""
-    texts, is_prompt = [text] if isinstance(text, str) else list(text), task.name == "lm"
+    texts, is_prompt = [text] if isinstance(text, str) else list(text), isinstance(task, Continue)
     if len(texts) != 1 and (len(texts) != 2 or isinstance(engine.model, Decodes)):
         raise InputError(f"give one text, or to an encoder a pair; not {len(texts)} to a {task.name} model")
     if task.texts_at_once == (2,) and len(texts) == 1 and texts[0].count("\t") != 1:
@@ -174,11 +178,12 @@ def _read(task: Task, engine: _Listening, text: Text) -> list[int]:
         raise InputError(
             f"the text has {longest:,} characters, but the model reads at most {task.max_length:,} tokens"
         )
-    encoded = [_encode(task, part, "text") for part in texts]
+    prefix = task.prefix if isinstance(task, Translate) else ""
+    encoded = [_encode(task.tokenizer, part and prefix + part, "text") for part in texts]
     ids, first, second = task.tokenizer.add_special_tokens(*encoded)
     ids = ids[: first + len(encoded[0])] if is_prompt else ids
     _check_length(task, len(ids), "text")
-    if task.name == "classify":
+    if isinstance(task, SequenceTask):
         task.predict(engine, [text], [1])
     elif task.name == "mlm" and isinstance(text, str):
         with suppress(InputError):  # it has no mask to fill
@@ -186,21 +191,23 @@ def _read(task: Task, engine: _Listening, text: Text) -> list[int]:
     return engine.heard[0] if engine.heard else Paired(ids, second)
 
 
-def _write(task: Task, engine: NativeEngine, source: list[int], target: str | None) -> list[int]:
+def _write(task: Translate, engine: NativeEngine, source: list[int], target: str | None) -> list[int]:
     """The target between its start and end tokens. By default it is the model's own greedy translation."""
-    start, end, rule = task.tokenizer.start_id, task.tokenizer.end_id, task.generation
+    rule, opening = task.generation, task.opening
     if target is not None:
-        ids = _encode(task, target.strip(), "target")
-        _check_length(task, len(ids) + 1, "target")
-        return [start, *ids, end]
-    limit = min(task.max_length, rule.length_ratio * len(source) + rule.spare_tokens) if rule else 1
-    [found] = search.generate(engine, [[start]], [source], limits=limit, end=end)
-    return [start, *found.tokens, *[end] * found.ended]
+        ids = _encode(task.target_tokenizer, target.strip(), "target")
+        _check_length(task, len(ids) + len(opening), "target")
+        return [*opening, *ids, *rule.ends]
+    limit = min(task.max_length, rule.length_ratio * len(source) + rule.spare_tokens)
+    [found] = search.generate(
+        engine, [opening[:1]], [source], limits=limit, end=rule.ends, constraints=rule.constraints
+    )
+    return [opening[0], *found.tokens, *rule.ends * found.ended]
 
 
-def _encode(task: Task, text: str, name: str) -> list[int]:
+def _encode(tokenizer: Tokenizer, text: str, name: str) -> list[int]:
     check_characters(text, f"the {name}")
-    if not (ids := task.tokenizer.encode(text, special_tokens=False)):
+    if not (ids := tokenizer.encode(text, special_tokens=False)):
         raise InputError(f"the {name} is empty")
     return ids
 

@@ -1,9 +1,10 @@
 """Opening a model: one of ours, an export, or a Hugging Face checkpoint."""
 
 import os
+import zlib
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from numbaformer.core.quantised import WEIGHTS_PER_WORD, load_quantised
 from numbaformer.core.roles import Decodes, Encodes
@@ -19,11 +20,14 @@ from numbaformer.pipeline.blueprint import Blueprint, Builder
 from numbaformer.pipeline.folders import CONFIG, TOKENIZER
 from numbaformer.pipeline.pipeline import Pipeline
 from numbaformer.pretrained import checkpoint
+from numbaformer.pretrained.adapters import ADAPTER_CONFIG, Adapter, Layout
 from numbaformer.pretrained.hub import download, is_hub_name, may_lack
 from numbaformer.tasks import get_task
 from numbaformer.tasks.base import BaseModel, Task
-from numbaformer.training.records import WEIGHTS
+from numbaformer.training.records import CHECKPOINT, WEIGHTS
 from numbaformer.training.settings import Settings
+
+_MOST_ADAPTERS = 8  # on top of each other
 
 
 def load(
@@ -58,16 +62,25 @@ def load(
     base, blueprint = load_base_model(path, model, open_device(device, precision, threads))
     if model and not blueprint.builder:
         raise InputError(f"{path} holds one of numbaformer's own models, so it takes no model=")
-    if base.task.name == "embed" and base.origin and isinstance(path, str) and is_hub_name(path):
+    is_checkpoint = base.spare is not None
+    if base.task.name == "embed" and is_checkpoint and isinstance(path, str) and is_hub_name(path):
         _check_pooling_is_known(path)
     return Pipeline(base.task, NativeEngine(base.model.to(device), precision), base.model, blueprint)
 
 
 def load_base_model(
-    path: FilePath, builder: Builder | None = None, backend: Backend | None = None
+    path: FilePath, builder: Builder | None = None, backend: Backend | None = None, adapted: int = 0
 ) -> tuple[BaseModel, Blueprint]:
-    """A native model, filled a tensor at a time. For a `backend`, its matrices are kept only packed."""
+    """A native model, filled a tensor at a time. For a `backend`, its matrices are kept only packed.
+
+    `adapted` counts the adapters that lie on it.
+    """
     name, from_hub, folder = os.fspath(path), isinstance(path, str) and is_hub_name(path), _folder_of(path)
+    if (folder / ADAPTER_CONFIG).exists() and not (folder / WEIGHTS).exists():
+        try:
+            return _adapted(name, download(name, contents=True) if from_hub else folder, backend, adapted)
+        except InputError as error:
+            raise InputError(f"cannot load the adapter {name}: {error}") from None
     if "format_version" in _describe(folder):
         folder = download(name, contents=True) if from_hub else folder
         task, blueprint, spare = _task(folder), read_blueprint(folder, builder), None
@@ -86,12 +99,66 @@ def load_base_model(
         except InputError as error:
             raise InputError(f"cannot load {name}: {error}") from None
     _check_together(folder, task, blueprint.config.vocab_size)
-    return BaseModel(name, task, model, blueprint.origin, spare), blueprint
+    return BaseModel(name, task, model, blueprint.origin, spare, folder), blueprint
+
+
+class BaseRecord(NamedTuple):
+    """What an adapter's folder says of its base model."""
+
+    name: str
+    revision: str | None  # of a model on the Hub
+    digest: str  # of its weights
+
+    @classmethod
+    def of(cls, base: BaseModel) -> "BaseRecord":
+        check = 0
+        for path in (path for path in sorted(base.folder.glob("*.safetensors")) if path.name != CHECKPOINT):
+            with path.open("rb") as file:
+                while block := file.read(1 << 20):
+                    check = zlib.crc32(block, check)
+        if is_hub_name(base.name):
+            return cls(base.name.partition("@")[0], base.folder.name, f"{check:08x}")
+        return cls(str(base.folder.resolve()), None, f"{check:08x}")
+
+
+def _adapted(name: str, folder: Path, backend: Backend | None, below: int) -> tuple[BaseModel, Blueprint]:
+    """The adapter's base model, with the adapter merged into it."""
+    adapter = Adapter(folder)
+    if below == _MOST_ADAPTERS:
+        raise InputError(f"its base models go round in a circle, or are over {_MOST_ADAPTERS} adapters deep")
+    if not (is_on_hub := is_hub_name(adapter.base)) and not Path(adapter.base).is_dir():
+        raise InputError(f"its base model {adapter.base} is gone. If that has moved, edit {ADAPTER_CONFIG}")
+    source = f"{adapter.base}@{adapter.revision}" if adapter.revision and is_on_hub else adapter.base
+    base, blueprint = load_base_model(source, adapted=below + 1)
+    task, own = base.task, read_json(folder / CONFIG)
+    if "format_version" in own:
+        if own.get("base_digest") != BaseRecord.of(base).digest:
+            raise InputError(
+                f"the weights of its base model {adapter.base} have changed since it was trained"
+            )
+        task, blueprint = _task(folder), read_blueprint(folder, None)
+    elif kind := {"SEQ_CLS": "classify", "TOKEN_CLS": "tag"}.get(adapter.task_type):
+        labels = [f"LABEL_{i}" for i in range(adapter.count_outputs(Layout(blueprint.family, kind)))]
+        kind, fields = ("score", {}) if len(labels) == 1 else (kind, {"labels": labels})
+        if (task.name, len(task.label_names) or 1) != (kind, len(labels)):
+            task = get_task(kind).build(task.tokenizer, max_length=task.max_length, **fields)
+    model, weights = blueprint.build(task), base.model.parameters()
+
+    def from_base(key: str, shape: tuple[int, ...]) -> Any:
+        if key in weights and weights[key].shape == shape:
+            values, weights[key].data = weights[key].numpy(), None  # so that both are never whole at once
+            return values
+        return base.spare and base.spare(key, shape)
+
+    adapter.fill(model, Layout(blueprint.family, task.name), from_base, backend)
+    return BaseModel(name, task, model, blueprint.origin, None, folder), blueprint
 
 
 def stored_precision(path: FilePath) -> str | None:
     """That of a folder which `quantize` wrote."""
-    description = _describe(folder := _folder_of(path))
+    if ((folder := _folder_of(path)) / ADAPTER_CONFIG).exists():
+        return None
+    description = _describe(folder)
     precision: str | None = description.get("precision") if "format_version" in description else None
     if precision not in (None, *QUANTISED):
         raise InputError(f"{folder / CONFIG} has a precision of {precision!r:.40}, not int8 or int4")

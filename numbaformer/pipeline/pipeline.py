@@ -1,6 +1,8 @@
 """A model with its task and its tokenizer."""
 
-from collections.abc import Iterable, Iterator
+import logging
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from functools import cached_property
 from numbers import Integral
 from pathlib import Path
@@ -10,10 +12,13 @@ import numpy as np
 from numpy.typing import NDArray
 
 from numbaformer.core.tensor_files import save_weights
+from numbaformer.data.conversations import IsConversationError
 from numbaformer.data.inputs import checked_texts
 from numbaformer.data.sources import ColumnChoice, Data, Reading
 from numbaformer.errors import InputError
 from numbaformer.files import FORMAT_VERSION, FilePath, staged_folder, write_json
+from numbaformer.inference.conversation import RememberingEngine
+from numbaformer.inference.engine import NativeEngine
 from numbaformer.inference.search import Generation
 from numbaformer.models import Model
 from numbaformer.ops.pool import Pooling
@@ -22,9 +27,14 @@ from numbaformer.pipeline.clients import write_client_files, write_transformers_
 from numbaformer.pipeline.folders import CONFIG, TOKENIZER, check_vacant
 from numbaformer.pipeline.inspection import Inspection, inspect
 from numbaformer.tasks.base import Engine, Prediction, Task, Text
+from numbaformer.tasks.chat import Chat
 from numbaformer.tasks.embed import Embed
+from numbaformer.tasks.lm import Continue
+from numbaformer.text.chat import Message, checked_messages
 from numbaformer.text.tokenizer import Tokenizer
 from numbaformer.training.records import WEIGHTS
+
+log = logging.getLogger(__name__)
 
 
 class Pipeline:
@@ -68,6 +78,54 @@ class Pipeline:
     def stream(self, prompt: str, **options: Any) -> Iterator[str]:
         """A language model's continuation, in pieces as it is written."""
         return self.task.stream(self.engine, checked_texts([prompt])[0], 1, **_given(options))
+
+    @overload
+    def chat(self, messages: Sequence[Any], *, stream: Literal[False] = False, **options: Any) -> str: ...
+
+    @overload
+    def chat(self, messages: Sequence[Any], *, stream: Literal[True], **options: Any) -> Iterator[str]: ...
+
+    def chat(self, messages: Sequence[Any], *, stream: bool = False, **options: Any) -> Any:
+        """The answer to a list of messages, whole or in pieces. The next call reuses its KV cache."""
+        task, checked, options = self.check_can_chat(), checked_messages(messages), _given(options)
+
+        def pieces() -> Iterator[str]:
+            with self._remembering() as engine:
+                yield from task.stream(engine, checked, 1, **{**options, "chat": True})
+
+        if stream:
+            return pieces()
+        with self._remembering() as engine:
+            return task.predict(engine, [checked], [1], **{**options, "chat": True})[0]["prediction"]
+
+    def check_can_chat(self) -> Continue:
+        if not isinstance(self.task, Continue) or not self.task.chat_template:
+            raise InputError("this is no chat model, since it has no chat template: train chat makes one")
+        return self.task
+
+    def within_context(self, messages: Sequence[Message]) -> list[Message]:
+        """The conversation without its oldest turns, if they would leave too little room for an answer."""
+        task, kept = self.check_can_chat(), list(messages)
+        first = int(kept[0]["role"] == "system")
+        while len(kept) > first + 2 and len(task.chat_layout.prompt(kept)) > task.max_length * 3 // 4:
+            del kept[first : first + 2]
+        if len(kept) < len(messages):
+            log.warning(f"Forgot the oldest turns, to stay within the model's {task.max_length:,} tokens.")
+        return kept
+
+    @contextmanager
+    def _remembering(self) -> Iterator[Engine]:
+        """A second thread, or a second stream, gets an engine of its own."""
+        engine = vars(self).pop("_idle", None)
+        if engine is None and isinstance(self.engine, NativeEngine):
+            engine = RememberingEngine(self.engine.model, self.engine.precision)
+        try:
+            yield engine or self.engine
+        finally:
+            vars(self)["_idle"] = engine
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {name: value for name, value in vars(self).items() if name != "_idle"}
 
     @overload
     def embed(
@@ -118,7 +176,13 @@ class Pipeline:
         **options: Any,
     ) -> dict[str, Any]:
         """The task's metrics, on data in any form that `train` takes. The options are those of `predict`."""
-        return self.task.evaluate(self.engine, data, Reading(columns, header, encoding), **_given(options))
+        reading, options = Reading(columns, header, encoding), _given(options)
+        try:
+            return self.task.evaluate(self.engine, data, reading, **options)
+        except IsConversationError:  # so that a chat model can be scored before it is tuned
+            if not isinstance(self.task, Continue) or not self.task.chat_template:
+                raise
+            return Chat.of(self.task).evaluate(self.engine, data, reading, **options)
 
     def save(self, folder: FilePath) -> None:
         """Write a folder that `load` reads. It must not hold a model already."""
@@ -155,10 +219,10 @@ class Pipeline:
         self.describe(folder)
         write_client_files(folder, self.task, self.model, engine, self._blueprint.origin)
 
-    def describe(self, folder: FilePath) -> None:
+    def describe(self, folder: FilePath, **more: Any) -> None:
         """Write `config.json` and `tokenizer.json`: everything but the weights."""
         model = self._blueprint.describe(self.task, self.model)
-        description = {"format_version": FORMAT_VERSION, **self.task.describe(), **model}
+        description = {"format_version": FORMAT_VERSION, **self.task.describe(), **model, **more}
         Path(folder).mkdir(parents=True, exist_ok=True)
         self.tokenizer.save(Path(folder) / TOKENIZER)
         write_json(Path(folder) / CONFIG, description)

@@ -5,15 +5,19 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from numbaformer.core.module import UNFILLED
 from numbaformer.core.roles import Decodes, Encodes, Translates
 from numbaformer.data.loader import Loader
 from numbaformer.data.sources import Data, Reading
 from numbaformer.errors import InputError
 from numbaformer.models import Model
+from numbaformer.models.sizes import token_bytes
 from numbaformer.nn import Config
 from numbaformer.pipeline.blueprint import Blueprint, Builder
 from numbaformer.pipeline.folders import CONFIG
 from numbaformer.pipeline.tokenising import tokenised
+from numbaformer.pretrained.adapters import Layout, add_lora
+from numbaformer.pretrained.family import Family
 from numbaformer.tasks.base import BaseModel, Dataset, Job, Task
 from numbaformer.training import recipe
 from numbaformer.training.guards import check_memory
@@ -48,6 +52,8 @@ def plan(
 ) -> Plan:
     job = _job(kind, data, valid, settings, folder, base)._replace(is_own_model=builder is not None)
 
+    if settings.lora and builder:
+        raise InputError("lora is for numbaformer's own models: wrap your layers in nn.LoRA yourself")
     task, arrays, vocab_size = tokenised(kind, job)
     for warning in job.loader.warnings:
         log.warning(warning)
@@ -55,8 +61,12 @@ def plan(
 
     settings, train = job.settings.with_defaults(vocab_size=vocab_size, **kind.defaults), dataset.train
     settings = _schedule(task, dataset, job._replace(settings=settings))
+    family = Blueprint(base.model.config, base.origin).family if base else None
     if base:
-        lr = task.tuning_lr / (2 if settings.probe and len(train) < _FEW else 1)
+        lr = task.tuning_lr * (family.lr_factor if family else 1)
+        lr /= 2 if settings.probe and len(train) < _FEW else 1
+        if (settings.lora or kind.has_long_rows) and not dataset.has_in_batch_negatives:
+            settings = recipe.in_small_batches(settings, train, token_bytes(base.model.config))
         settings = recipe.fine_tuning(
             settings, train, base.model.config.width, lr, dataset.has_in_batch_negatives
         )
@@ -64,12 +74,17 @@ def plan(
         settings = recipe.from_scratch(settings, train, kind.preset(settings.preset), kind.dropout)
 
     config = _config(kind, settings, task.tokenizer.vocab_size, base)
+    if settings.probe and base and _averages(base, family):  # the mean is what an embedder makes useful
+        config = replace(config, pooling="mean", pooled_norm=True, pooler=None, head_transform=False)
     check_memory(config, settings, train)
     blueprint = Blueprint(config, base.origin if base else None, builder)
-    model = blueprint.build(task, settings.seed)
+    is_same = base and not builder and type(base.model) is kind.model_class and _has_same_head(task, base)
+    model = blueprint.build(task, UNFILLED if is_same and not settings.probe else settings.seed)
     vars(model).update(dataset.model_fields)
     notes = [*job.loader.notes, *([_adopt(model, task, base)] if base else [])]
     _freeze(model, settings)
+    if settings.lora:
+        add_lora(model, Layout(family, task.name), settings.lora, settings.seed, settings.freeze or 0)
 
     size = sum(parameter.size for parameter in model.parameters().values() if parameter.trainable)
     notes += [
@@ -100,8 +115,12 @@ def _job(
         raise InputError(f"decoder_layers is for translate; give {kind.name} its depth as layers")
     if base:
         max_length = _check_base(kind, settings, base)
-    elif settings.freeze or settings.probe:
-        raise InputError("freeze and probe keep layers of a trained model as they are, so each needs --from")
+    elif kind.needs_base:
+        raise InputError(f"{kind.name} tunes {kind.needs}, so it needs --from")
+    elif settings.freeze or settings.probe or settings.lora:
+        raise InputError(
+            "freeze, probe and lora keep a trained model's layers as they are, so each needs --from"
+        )
     else:
         shape = {name: getattr(preset, name) for name in (*_SHAPE, "layers")}
         shape["decoder_layers"] = None if settings.layers else preset.decoder_layers
@@ -118,7 +137,7 @@ def _schedule(task: Task, dataset: Dataset, job: Job) -> Settings:
     """Whether to probe, how to validate, and how long to fine-tune."""
     settings, base = job.settings, job.base
     if dataset.objective and not job.is_own_model:
-        is_new = base is not None and not _has_same_head(task, base)
+        is_new = base is not None and not _has_same_head(task, base) and not settings.lora  # as peft has it
         settings = settings.with_defaults(probe=is_new, folds=1 if len(dataset.valid) else _FOLDS)
     elif settings.probe or (settings.folds or 0) > 1:
         raise InputError("probe and folds are for numbaformer's own heads, not for a model= of yours")
@@ -132,7 +151,13 @@ def _schedule(task: Task, dataset: Dataset, job: Job) -> Settings:
 
 
 def _has_same_head(task: Task, base: BaseModel) -> bool:
-    return (type(task), task.label_names) == (type(base.task), base.task.label_names)
+    is_same_kind = type(task) is type(base.task) or isinstance(base.model, Decodes)
+    return is_same_kind and task.label_names == base.task.label_names
+
+
+def _averages(base: BaseModel, family: Family | None) -> bool:
+    """Where transformers could not read the result, only a sentence embedder gains enough by it."""
+    return family is None or family.can_average or "modules.json" in (base.origin or {})
 
 
 def _check_base(kind: type[Task], settings: Settings, base: BaseModel) -> int:
@@ -162,8 +187,6 @@ def _config(kind: type[Task], settings: Settings, vocab_size: int, base: BaseMod
         raise InputError(f"the vocabulary of {base.name} lacks a special token that this task needs")
     names = ["dropout", *(name for name, rate in vars(config).items() if name.endswith("_dropout") and rate)]
     rates: dict[str, Any] = {} if settings.dropout is None else dict.fromkeys(names, settings.dropout)
-    if settings.probe:  # the mean is what an embedder has learned to make useful
-        rates |= {"pooling": "mean", "pooled_norm": True, "pooler": None}
     return replace(config, **rates)
 
 
@@ -173,7 +196,7 @@ def _adopt(model: Model, task: Task, base: BaseModel) -> str:
     trained, fresh = base.model.parameters(), dict[str, None]()
     for name, parameter in model.parameters().items():
         if name in trained and (same_head or not name.startswith("head.")):
-            parameter.assign(trained[name].numpy())
+            parameter.take(trained[name])
         elif base.spare and (values := base.spare(name, parameter.shape)) is not None:
             parameter.assign(values)
         else:
@@ -183,11 +206,13 @@ def _adopt(model: Model, task: Task, base: BaseModel) -> str:
 
 def _freeze(model: Model, settings: Settings) -> None:
     layers = settings.freeze or 0
-    if layers > (depth := max(model.config.encoder_layers, model.config.decoder_layers)):
+    if layers > (
+        depth := max(model.config.encoder_layers, model.config.decoder_layers) - bool(settings.lora)
+    ):
         raise InputError(f"freeze must be at most the model's {depth} layers, not {layers}")
     for name, parameter in model.parameters().items():
         stack, _, block, *_ = *name.split("."), "", ""
-        if layers and (stack == "embedding" or (block.isdecimal() and int(block) < layers)):
+        if layers and (stack.endswith("embedding") or (block.isdecimal() and int(block) < layers)):
             parameter.trainable = False
         # Most rows of this table are in no training text, and would fall out of step with those that are.
         if settings.probe and name == "embedding.table":

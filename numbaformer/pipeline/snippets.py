@@ -3,10 +3,14 @@
 import json
 from typing import Any
 
+from numbaformer.inference.conversation import count_shared
 from numbaformer.tasks.base import Task
+from numbaformer.tasks.chat import Chat
 from numbaformer.tasks.embed import Embed
+from numbaformer.tasks.lm import Continue
 from numbaformer.tasks.multi_label import MultiLabel
 from numbaformer.tasks.sequence import SequenceTask
+from numbaformer.tasks.translate import Translate
 
 _OPENING = """\
 import json
@@ -63,7 +67,11 @@ def logits(text):
 """
 _BODIES = {
     "translate": """\
-    return tokenizer.decode(run(encode(text.strip())).tolist())  # of one sentence
+    return tokenizer.decode(run(encode({before}text.strip())).tolist())  # of one sentence
+""",
+    "chat": """\
+    ids = [{turn[0]}*encode(text){turn[1]}]  # one turn, in the chat template
+    return tokenizer.decode(run_ids(ids).tolist()[len(ids) :])
 """,
     "lm": """\
     return tokenizer.decode(run(encode(text)).tolist())  # the prompt and its continuation
@@ -101,7 +109,7 @@ _BODIES = {
     return [{{"text": text[each["start"] : each["end"]], **each}} for each in entities]
 """,
 }
-_OUTPUTS = {"translate": "sequences", "lm": "sequences", "embed": "sentence_embedding"}
+_OUTPUTS = {"translate": "sequences", "lm": "sequences", "chat": "sequences", "embed": "sentence_embedding"}
 
 
 def snippet(task: Task, folder: str) -> str | None:
@@ -110,7 +118,7 @@ def snippet(task: Task, folder: str) -> str | None:
         return None
     tokenizer = task.tokenizer
     special, first, _ = tokenizer.add_special_tokens([])
-    after = [] if task.name == "lm" else special[first:]
+    after = [] if isinstance(task, Continue) else special[first:]
     facts: dict[str, Any] = {
         "imports": "import re\nimport unicodedata\n" * (task.name == "tag"),
         "folder": json.dumps(folder, ensure_ascii=False),
@@ -126,6 +134,10 @@ def snippet(task: Task, folder: str) -> str | None:
     if task.name == "mlm":
         special = sorted(set(tokenizer.special_tokens.values()))
         facts |= {"mask": tokenizer.mask_id, "special": special, "vocab_size": tokenizer.vocab_size}
+    if isinstance(task, Translate):
+        facts["before"] = f"{json.dumps(task.prefix, ensure_ascii=False)} + " if task.prefix else ""
+    if isinstance(task, Chat):
+        facts["turn"] = _round_a_turn(task)
     prefix = task.prefix() if isinstance(task, Embed) else ""
     facts |= {
         "prompted": f"({json.dumps(prefix, ensure_ascii=False)} + text)" if prefix else "text",
@@ -136,6 +148,13 @@ def snippet(task: Task, folder: str) -> str | None:
             **facts, **_pair(task)
         )
     return (_OPENING + _BODIES["multi_label" if isinstance(task, MultiLabel) else task.name]).format(**facts)
+
+
+def _round_a_turn(task: Chat) -> tuple[str, str]:
+    """The ids before a user's message and after it, found as what two prompts share."""
+    first, second = (task.chat_layout.prompt([{"role": "user", "content": text}]) for text in ("one", "2"))
+    before, after = count_shared(first, second), count_shared(first[::-1], second[::-1])
+    return "".join(f"{i}, " for i in first[:before]), "".join(f", {i}" for i in first[len(first) - after :])
 
 
 def _pair(task: SequenceTask) -> dict[str, Any]:

@@ -2,7 +2,7 @@
 
 import logging
 import zlib
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
 from dataclasses import asdict, fields
 from functools import partial
@@ -18,9 +18,10 @@ from numbaformer.inference.engine import NativeEngine
 from numbaformer.models.encoder import SequencePredictor
 from numbaformer.pipeline.blueprint import Builder
 from numbaformer.pipeline.folders import CONFIG, RUN, TOKENIZER, check_vacant_for_run, is_resumable
-from numbaformer.pipeline.loading import load_base_model, open_device, read_blueprint
+from numbaformer.pipeline.loading import BaseRecord, load_base_model, open_device, read_blueprint
 from numbaformer.pipeline.pipeline import Pipeline
 from numbaformer.pipeline.plan import Plan, plan
+from numbaformer.pretrained.adapters import ADAPTER_CONFIG, AdapterFile, Layout, write_settings
 from numbaformer.tasks import get_task
 from numbaformer.training.display import Display
 from numbaformer.training.distributed.data_parallel import ParallelEngine
@@ -29,7 +30,7 @@ from numbaformer.training.fit import Fit
 from numbaformer.training.guards import held_signals, sole_run
 from numbaformer.training.head_start import HeadFitting, HeadStart
 from numbaformer.training.profile import Profile
-from numbaformer.training.records import CHECKPOINT, HISTORY, TIMES, WEIGHTS, is_untrained
+from numbaformer.training.records import CHECKPOINT, HISTORY, TIMES, is_untrained
 from numbaformer.training.settings import DataOptions, RuntimeOptions, Settings, read_toml, write_toml
 
 log = logging.getLogger(__name__)
@@ -85,7 +86,8 @@ def train(
                 )
             base = load_base_model(settings.from_, model)[0] if settings.from_ else None
             planned = plan(kind, data, valid, settings, folder, base, model)
-            del base  # its weights have been copied
+            recorded = BaseRecord.of(base) if base and settings.lora else None
+            del base  # its weights have been taken
         built, dataset = planned.model, planned.dataset
         display = Display(progress and ranks.rank == 0)
         for note in (*planned.notes, *ranks.describe()):
@@ -93,15 +95,33 @@ def train(
         start = _head_start(planned, ranks)
         engine = ParallelEngine(ranks, built, settings.precision)
         selection_metric = dataset.selection_metric and partial(dataset.selection_metric, engine)
-        fit = Fit(built, dataset.train, dataset.valid, planned.settings, folder, selection_metric, ranks)
+        layout = Layout(planned.blueprint.family, planned.task.name)
+        store, digest = (AdapterFile(folder, built, layout), recorded.digest) if recorded else (None, "")
+        fit = Fit(
+            built,
+            dataset.train,
+            dataset.valid,
+            planned.settings,
+            folder,
+            selection_metric,
+            ranks,
+            store,
+            digest,
+        )
         if start:
             fit.cross_validated, fit.tunes = start.verdict, start.tunes or fit.state.step > 0
         _check_agreement(fit)
         pipeline = Pipeline(planned.task, NativeEngine(built, settings.precision), built, planned.blueprint)
+
+    def describe() -> None:
+        pipeline.describe(folder, **{"base_digest": recorded.digest} if recorded else {})
+        if recorded:
+            write_settings(folder, built, layout, recorded.name, recorded.revision)
+
     with (
         held_signals() as signals,
         ranks.together(),  # so that a signal ends no rank before the checkpoint is written
-        _own_folder(fit, pipeline, named, resuming) if fit.writes else nullcontext(),
+        _own_folder(fit, describe, named, resuming) if fit.writes else nullcontext(),
         display,
     ):
         fit.run(display, signals)
@@ -194,7 +214,9 @@ def _check_agreement(fit: Fit) -> None:
 
 
 @contextmanager
-def _own_folder(fit: Fit, pipeline: Pipeline, named: dict[str, Any], resuming: bool) -> Iterator[None]:
+def _own_folder(
+    fit: Fit, describe: Callable[[], None], named: dict[str, Any], resuming: bool
+) -> Iterator[None]:
     """Lock the run's folder, and write what a run starts with."""
     folder = fit.folder
     folder.mkdir(parents=True, exist_ok=True)
@@ -205,10 +227,10 @@ def _own_folder(fit: Fit, pipeline: Pipeline, named: dict[str, Any], resuming: b
             if not resuming:
                 fit.save()  # so that a run which is killed at any later moment can resume
             write_toml(folder / RUN, {**named, **asdict(fit.settings)})
-            if not (folder / WEIGHTS).exists():
-                pipeline.describe(folder)
+            if not fit.store.path.exists():
+                describe()
             yield
         finally:
-            if not fit.saved_step and not (folder / WEIGHTS).exists():  # clear the way for another attempt
-                for name in (CONFIG, TOKENIZER, HISTORY, TIMES, RUN, CHECKPOINT):
+            if not fit.saved_step and not fit.store.path.exists():  # clear the way for another attempt
+                for name in (CONFIG, ADAPTER_CONFIG, TOKENIZER, HISTORY, TIMES, RUN, CHECKPOINT):
                     (folder / name).unlink(missing_ok=True)

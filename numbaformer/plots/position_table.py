@@ -38,6 +38,8 @@ def positions(
             "a recurrent model has no position encoding, since it reads in order. "
             "With no model, `plot positions` draws the Transformer's"
         )
+    elif config.positions == "relative":
+        raise InputError("T5 has no table of positions: a bias by distance shows in `plot attention`")
     elif config.positions == "rotary":
         title = "Rotary positions: the cosines of a head's angles, and then their sines"
         table = nn.rotations(length, config.head_size, config.rotary_base).numpy()

@@ -16,7 +16,6 @@ from numbaformer.pretrained import embedders
 from numbaformer.pretrained.families import family_of
 from numbaformer.pretrained.family import Family
 from numbaformer.pretrained.generation import GENERATION_KEYS, read_generation
-from numbaformer.pretrained.mean_pooling import with_first_token_pooling
 from numbaformer.pretrained.settings import SettingsFile
 from numbaformer.pretrained.vocabularies import Vocabulary
 from numbaformer.pretrained.weights import Tensors, as_checkpoint
@@ -41,7 +40,7 @@ def read_shape(folder: Path) -> tuple[Family, str, Config]:
     family = family_of(read_json(folder / "config.json"))
     settings, stem = family.settings, family.class_name
     tasks = {stem + head.ending: task for task, head in family.heads.items()}
-    tasks.setdefault(f"{stem}Model", "lm")
+    tasks.setdefault(f"{stem}Model", "translate" if "translate" in family.heads else "lm")
     if "mlm" in family.heads:
         tasks[f"{stem}ForPreTraining"] = "mlm"
     try:
@@ -67,12 +66,19 @@ def read(folder: Path) -> Checkpoint:
         vocabulary = Vocabulary(folder, family.settings.get("tokenizer_class", family.tokenizer_class))
         task_config = _task_config(folder, task, config, family.settings, vocabulary)
         ends: Any = task_config.get("end_id")
-        tokenizer = vocabulary.tokenizer(ends if isinstance(ends, list) else [ends])
+        tokenizer = vocabulary.tokenizer(ends if isinstance(ends, list) else [ends], config.vocab_size)
+        if task == "translate":
+            task_config |= vocabulary.of_a_translator(tokenizer)
     except (TypeError, AttributeError, KeyError) as error:
         raise InputError(f"the tokenizer's settings have a value of the wrong type: {error!r}") from None
-    origin = {"config.json": read_json(folder / "config.json"), "tokenizer_config.json": vocabulary.settings}
+    origin: dict[str, Any] = {
+        "config.json": read_json(folder / "config.json"),
+        "tokenizer_config.json": vocabulary.settings,
+    }
     if not config.tie_embeddings:
-        origin["config.json"]["tie_word_embeddings"] = False
+        origin["config.json"] |= family.untied()
+    if embedders.is_embedder(folder):
+        origin["modules.json"] = read_json(folder / "modules.json", list)
     return Checkpoint(config, tensors, tokenizer, task, task_config, origin)
 
 
@@ -80,7 +86,8 @@ def write(folder: Path, task: str, model: Model, settings: dict[str, Any], head:
     """The weights, and a `config.json` from the `settings` that the model came with and its `head`'s."""
     family = family_of(settings)
     if isinstance(model, SequencePredictor) and model.config.pooled_norm:
-        model, settings = with_first_token_pooling(family, model, settings)
+        model, changes = family.averaging(model)
+        family = family_of(settings := settings | changes)
     config = {
         k: v
         for k, v in settings.items()
@@ -109,9 +116,12 @@ def head_settings(task: str, labels: list[str], multi_label: bool) -> dict[str, 
 def _task_config(
     folder: Path, task: str, config: Config, settings: SettingsFile, vocabulary: Vocabulary
 ) -> dict[str, Any]:
+    if task == "translate":
+        limit = min(vocabulary.options.get("model_max_length", config.max_length), config.max_length)
+        return {"max_length": int(limit), **read_generation(folder, config.vocab_size, translates=True)}
     if task == "lm":
         chat = {"chat_template": vocabulary.chat_template, "chat_variables": vocabulary.named}
-        return {"max_length": config.max_length, **read_generation(folder), **chat}
+        return {"max_length": config.max_length, **read_generation(folder, config.vocab_size), **chat}
     own = vocabulary.options
     limit = embedders.read_limit(folder) or own.get("model_max_length", own.get("max_len", config.max_length))
     found: dict[str, Any] = {"max_length": int(min(limit, config.max_length))}

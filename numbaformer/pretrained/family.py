@@ -4,7 +4,9 @@ import re
 from collections.abc import Mapping
 from typing import Any, ClassVar, NamedTuple
 
+from numbaformer.errors import InputError
 from numbaformer.models import Backbone
+from numbaformer.models.encoder import SequencePredictor
 from numbaformer.nn import Config
 from numbaformer.pretrained.settings import SettingsFile
 
@@ -30,7 +32,9 @@ class Family(Backbone):
     names: ClassVar[Names]
     heads: ClassVar[Mapping[str, Head]]  # by task
     transposed = False  # whether the blocks' matrices are stored `[in, out]`
-    can_average = False  # whether one more of its blocks can stand for mean pooling
+    aliases: ClassVar[Mapping[str, tuple[str, ...]]] = {}  # other names under which a file may hold a tensor
+    can_average = False  # whether it has `averaging`
+    lr_factor = 1.0  # on the usual learning rate of fine-tuning
     first_position = 0  # the row of the position table that a first token takes
 
     def __init_subclass__(cls) -> None:
@@ -45,8 +49,19 @@ class Family(Backbone):
         raise NotImplementedError
 
     def head(self, task: str) -> Head:
-        """A scorer's is a classifier's with one output."""
-        return self.heads["classify" if task == "score" else task]
+        """A scorer's is a classifier's with one output, and a chat model's a language model's."""
+        return self.heads[{"score": "classify", "chat": "lm"}.get(task, task)]
+
+    def untied(self) -> dict[str, Any]:
+        """What `config.json` must say once the output matrix has been found to differ from the table."""
+        return {"tie_word_embeddings": False}
+
+    def averaging(self, model: SequencePredictor) -> tuple[SequencePredictor, dict[str, Any]]:
+        """For a model that pools by the mean: one of this family with its logits, and changed settings."""
+        raise InputError(
+            f"transformers' {self.class_name} classifier cannot pool by the mean, as this model does. "
+            "Export it as ONNX, or train it with --no-probe"
+        )
 
     def their_names(self, task: str, ours: str) -> tuple[bool, list[str]]:
         """Whether a parameter belongs to the backbone, and what the checkpoint calls its parts."""

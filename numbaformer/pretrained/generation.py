@@ -1,4 +1,4 @@
-"""How a language model's checkpoint says that it should write."""
+"""How a checkpoint says that it should write."""
 
 import re
 from pathlib import Path
@@ -6,26 +6,29 @@ from typing import Any
 
 from numbaformer.errors import InputError
 from numbaformer.files import read_json
+from numbaformer.inference.constraints import NONE, Constraints
 from numbaformer.inference.strategy import Strategy
 from numbaformer.pretrained.settings import SettingsFile
 
 # Settings that we do not have, and the values with which they change nothing.
 _NEUTRAL: dict[str, tuple[Any, ...]] = {
-    **dict.fromkeys(("bad_words_ids", "suppress_tokens", "begin_suppress_tokens", "stop_strings"), ([],)),
-    **dict.fromkeys(("forced_bos_token_id", "forced_eos_token_id", "max_time", "dola_layers"), (None,)),
+    "stop_strings": ([],),
+    **dict.fromkeys(("max_time", "dola_layers"), (None,)),
     **dict.fromkeys(("exponential_decay_length_penalty", "sequence_bias", "watermarking_config"), (None,)),
     **dict.fromkeys(("constraints", "force_words_ids", "forced_decoder_ids", "top_h"), (None,)),
-    **dict.fromkeys(("no_repeat_ngram_size", "encoder_no_repeat_ngram_size", "min_length"), (0,)),
+    "encoder_no_repeat_ngram_size": (0,),
     **dict.fromkeys(("penalty_alpha", "diversity_penalty", "token_healing"), (0,)),
     **dict.fromkeys(("encoder_repetition_penalty", "guidance_scale", "num_beam_groups"), (1,)),
 }
 _NEUTRAL_IN_SAMPLING = {"min_p": 0, "typical_p": 1, "epsilon_cutoff": 0, "eta_cutoff": 0}
+_EARLY_STOPPING = {False: "unpromising", True: "enough", "never": "never"}
 _TOTAL_BY_DEFAULT = 20  # old versions wrote this max_length into every file
 
 GENERATION_KEYS = re.compile(
     "|".join([*_NEUTRAL, *_NEUTRAL_IN_SAMPLING])
     + r"|(max|min)_new_tokens|max_length|do_sample|num_beams|temperature|top_[kp]|(repetition|length)_penalty"
-    r"|early_stopping|num_return_sequences|remove_invalid_values|renormalize_logits"
+    r"|early_stopping|num_return_sequences|remove_invalid_values|renormalize_logits|no_repeat_ngram_size"
+    r"|bad_words_ids|(begin_)?suppress_tokens|forced_[be]os_token_id|min_length"
 )
 # These say how transformers spends time and memory, or what it returns.
 _IRRELEVANT = re.compile(
@@ -35,8 +38,8 @@ _IRRELEVANT = re.compile(
 )
 
 
-def read_generation(folder: Path) -> dict[str, Any]:
-    """The task's `end_id`, and its defaults for `search`. Old checkpoints have them in `config.json`."""
+def read_generation(folder: Path, vocab_size: int, translates: bool = False) -> dict[str, Any]:
+    """The task's `end_id`, `constraints` and defaults for `search`. Old ones are in `config.json`."""
     config, file = read_json(folder / "config.json"), folder / "generation_config.json"
     values = (
         read_json(file)
@@ -53,15 +56,22 @@ def read_generation(folder: Path) -> dict[str, Any]:
         search = {"temperature": options.get("temperature", 1.0), "top_p": options.get("top_p", 1.0)}
         search["top_k"] = options.get("top_k", 50) or None
     elif options.get("num_beams", 1) != 1:
-        options.require("early_stopping", False, "never")
         search["beams"] = options.get("num_beams", 1)
-    for name in ("length_penalty", "repetition_penalty", "min_new_tokens"):
+    if translates or "beams" in search:
+        search["early_stopping"] = _EARLY_STOPPING[options.require("early_stopping", *_EARLY_STOPPING)]
+    for name in ("length_penalty", "repetition_penalty", "min_new_tokens", "no_repeat_ngram_size"):
         search[name] = options.get(name, None)
+    if translates:  # whose lengths count the start token
+        search["min_new_tokens"] = search["min_new_tokens"] or options.whole("min_length", 0, 0, 1 << 20) - 1
+        search["min_new_tokens"] = max(0, search["min_new_tokens"]) or None
+    else:
+        options.require("min_length", 0)
     search = {name: value for name, value in search.items() if value is not None}
     limit, total = options.get("max_new_tokens", None), options.get("max_length", _TOTAL_BY_DEFAULT)
     try:
         search |= {"max_new_tokens": limit} if Strategy(**search).checked_limit(limit) else {}
-        search |= {"max_length": int(total)} if not limit and total != _TOTAL_BY_DEFAULT else {}
+        if not limit and total != _TOTAL_BY_DEFAULT:
+            search |= {"max_new_tokens": int(total) - 1} if translates else {"max_length": int(total)}
     except (TypeError, ValueError) as error:
         raise InputError(f"{options.file} cannot be used: {error}") from None
     options.report_unread(GENERATION_KEYS, _IRRELEVANT)
@@ -70,11 +80,50 @@ def read_generation(folder: Path) -> dict[str, Any]:
         isinstance(each, int) and each >= 0 for each in (end if isinstance(end, list) else [end or 0])
     ):
         raise InputError(f"eos_token_id must be an id or a list of ids, not {end!r:.80}")
-    return {"end_id": end if end != [] else None, "search": search}
+    ends = end if isinstance(end, list) else [end]
+    found = {"end_id": end if end != [] else None, "search": search}
+    found["constraints"] = _constraints(options, ends, vocab_size)
+    if translates:
+        start = options.get("decoder_start_token_id", config.get("decoder_start_token_id"))
+        if len(ends) != 1 or not all(isinstance(i, int) and 0 <= i < vocab_size for i in (start, *ends)):
+            raise InputError("a translator needs one id each as decoder_start_token_id and eos_token_id")
+        found |= {"start_id": start, "end_id": ends[0]}
+    return found
 
 
-def generation_config(end_id: int | list[int] | None, search: dict[str, Any]) -> dict[str, Any]:
-    """The way back."""
+def _constraints(options: SettingsFile, ends: list[int], vocab_size: int) -> dict[str, Any]:
+    """Those that differ from the default."""
+    words = [ids for ids in options.get("bad_words_ids", []) if ids and ids not in [[end] for end in ends]]
+    rules = Constraints(
+        words + [[token] for token in options.get("suppress_tokens", [])],
+        options.get("begin_suppress_tokens", []),
+        options.get("forced_bos_token_id", None),
+        options.get("forced_eos_token_id", None),
+        options.get("renormalize_logits", False),
+    )
+    rules.check(vocab_size)
+    return {
+        name: value
+        for name, value in rules._asdict().items()
+        if value not in ([], None) and value is not False
+    }
+
+
+def generation_config(task: Any) -> dict[str, Any]:
+    """The way back, for a task that writes text."""
+    search, rules = dict(task.search), NONE._replace(**task.constraints)
     values = {"num_beams" if name == "beams" else name: value for name, value in search.items()}
+    if rule := values.pop("early_stopping", None):
+        theirs = {ours: theirs for theirs, ours in _EARLY_STOPPING.items()}[rule]
+        values |= {"early_stopping": theirs} if "beams" in search else {}
     sampling = {"do_sample": True, "top_k": 0} if search.get("temperature") else {}
-    return {**sampling, **values, "eos_token_id": end_id}
+    values |= {
+        "eos_token_id": task.end_id,
+        "decoder_start_token_id": task.generation.start,
+        "bad_words_ids": rules.banned or None,
+        "begin_suppress_tokens": rules.banned_first or None,
+        "forced_bos_token_id": rules.forced_first,
+        "forced_eos_token_id": rules.forced_last,
+        "renormalize_logits": rules.renormalise or None,
+    }
+    return {**sampling, **{name: value for name, value in values.items() if value is not None}}

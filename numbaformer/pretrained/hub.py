@@ -10,7 +10,8 @@ _SETTINGS = ["config.json", "*_config.json", "modules.json", "*Pooling/config.js
 _SETTINGS += ["config_sentence_transformers.json", "special_tokens_map.json", "added_tokens.json"]
 _SETTINGS += ["chat_template.jinja"]
 _CONTENTS = ["model.safetensors", "model-*.safetensors", "model.safetensors.index.json"]
-_CONTENTS += ["tokenizer.json", "vocab.txt", "vocab.json", "merges.txt"]
+_CONTENTS += ["tokenizer.json", "vocab.txt", "vocab.json", "merges.txt", "source.spm", "target.spm"]
+_CONTENTS += ["adapter_model.safetensors"]
 
 
 def is_hub_name(name: str) -> bool:

@@ -1,4 +1,4 @@
-"""transformers' sequence classifiers read only the first token, so a mean takes one more block to compute.
+"""BERT's sequence classifiers read only the first token, so a mean takes one more block to compute.
 
 That block's queries and keys are 0, which makes its attention uniform: every token receives the mean. The
 values are so much larger than the residual that only they reach the LayerNorm, which then normalises the
@@ -11,7 +11,6 @@ from typing import Any
 import numpy as np
 
 from numbaformer.core.module import UNFILLED
-from numbaformer.errors import InputError
 from numbaformer.models.encoder import SequencePredictor
 from numbaformer.pretrained.family import Family
 
@@ -20,15 +19,9 @@ _SMALL = 1e-3  # where tanh is the identity, to float32's precision
 _DEPTHS = "num_hidden_layers", "n_layers"
 
 
-def with_first_token_pooling(
-    family: Family, model: SequencePredictor, settings: dict[str, Any]
+def with_averaging_block(
+    family: Family, model: SequencePredictor
 ) -> tuple[SequencePredictor, dict[str, Any]]:
-    """A model with the same logits in the family's own architecture, and its `config.json`."""
-    if not family.can_average:
-        raise InputError(
-            f"transformers' {family.class_name} classifier cannot pool by the mean, as this model does. "
-            "Export it as ONNX, or train it with --no-probe"
-        )
     own, depth, width = family.read_config(), model.config.encoder_layers, model.config.width
     config = replace(own, encoder_layers=depth + 1)
     twin = SequencePredictor(config, model.head.weight.shape[0], UNFILLED, family)
@@ -47,4 +40,4 @@ def with_first_token_pooling(
     weights["head.bias"] -= offset * weights["head.weight"].sum(1, dtype=float)
     weights["head.weight"] /= scale
     twin.load_weights(weights)
-    return twin, settings | {name: depth + 1 for name in _DEPTHS if name in settings or name == _DEPTHS[0]}
+    return twin, {name: depth + 1 for name in _DEPTHS if family.settings.get(name, name == _DEPTHS[0])}

@@ -6,10 +6,12 @@ from collections.abc import Mapping
 from typing import Any
 
 from numbaformer.errors import InputError
+from numbaformer.options import POSITIVE, Rule, whole
 
 log = logging.getLogger(__name__)
 
 _ACTIVATIONS = {"gelu": "gelu", "gelu_new": "gelu_tanh", "gelu_pytorch_tanh": "gelu_tanh", "relu": "relu"}
+_ACTIVATIONS |= {"silu": "silu", "swish": "silu"}
 # Options that any architecture may carry, and the only values with which they change nothing.
 _NEUTRAL: dict[str, Any] = {
     "is_encoder_decoder": False,
@@ -28,7 +30,10 @@ _IRRELEVANT = re.compile(
     r"|gradient_checkpointing|chunk_size_feed_forward|finetuning_task|task_specific_params|directionality"
     r"|tokenizer_class|torchscript|tie_weights_|qa_dropout|reorder_and_upcast_attn|pretraining_tp|is_llama_config"
     r"|prefix|task_name|sep_token|cross_attention_hidden_size|tie_encoder_decoder|tf_legacy_loss|sentence_transformers"
-    r"|sbert_ce_default_activation_function"
+    r"|sbert_ce_default_activation_function|initializer_.*|init_std|classifier_dropout"
+    # Early BARTs and Marians wrote down what their class fixes.
+    r"|add_bias_logits|add_final_layer_norm|normalize_(before|embedding)|static_position_embeddings"
+    r"|force_bos_token_to_be_generated|num_hidden_layers|classif_dropout|extra_pos_embeddings"
 )
 
 
@@ -54,13 +59,38 @@ class SettingsFile:
             raise InputError(f"{name} = {value!r:.80} is not supported, only {choices} ({self.file})")
         return value
 
+    def whole(self, name: str, default: int, least: int, most: int) -> int:
+        return int(self._checked(name, default, whole(least, most), int))
+
+    def positive(self, name: str, default: float | None) -> float:
+        return float(self._checked(name, default, POSITIVE, int | float))
+
+    def _checked(self, name: str, default: Any, rule: Rule, kind: Any) -> Any:
+        if not isinstance(value := self.get(name, default), kind) or not rule.holds(value):
+            raise InputError(f"{name} must be {rule.wanted}, not {value!r:.40} ({self.file})")
+        return value
+
+    def within(self, name: str) -> "SettingsFile":
+        """The settings that are nested under a key."""
+        if not isinstance(inner := self.get(name, {}), Mapping):
+            raise InputError(f"{name} must be an object, not {inner!r:.40} ({self.file})")
+        return SettingsFile(inner, f"{name} in {self.file}")
+
+    def updated(self, changes: Mapping[str, Any]) -> "SettingsFile":
+        return SettingsFile(self._values | dict(changes), self.file)
+
+    def ignore(self, *names: str) -> None:
+        """These change nothing in this architecture."""
+        self._read.update(names)
+
     def activation(self, name: str, default: str) -> str:
         return _ACTIVATIONS[self.require(name, *dict.fromkeys([default, *_ACTIVATIONS]))]
 
     def finish(self, *known: re.Pattern[str]) -> None:
         """Check what any architecture's `config.json` may carry."""
         for name, neutral in _NEUTRAL.items():
-            self.require(name, neutral)
+            if name not in self._read:
+                self.require(name, neutral)
         self.report_unread(_IRRELEVANT, *known)
 
     def report_unread(self, *known: re.Pattern[str]) -> None:

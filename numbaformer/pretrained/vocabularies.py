@@ -12,8 +12,9 @@ from typing import Any
 from numbaformer.data.lines import read_lines
 from numbaformer.errors import InputError
 from numbaformer.files import read_json
+from numbaformer.pretrained.sentencepiece import SOURCE, TARGET, read_model
 from numbaformer.pretrained.settings import SettingsFile
-from numbaformer.text.tokenizer import Tokenizer, normalizers
+from numbaformer.text.tokenizer import Tokenizer, encoded_scores, normalizers
 
 GENERIC = "PreTrainedTokenizerFast"
 
@@ -22,6 +23,12 @@ _BERT = {name: f"[{name.upper()}]" for name in ("unk", "sep", "pad", "cls", "mas
 _LLAMA = {"bos": "<s>", "eos": "</s>", "unk": "<unk>"}
 _ROBERTA = {**_LLAMA, "cls": "<s>", "sep": "</s>", "pad": "<pad>", "mask": "<mask>"}
 _GPT2 = dict.fromkeys(("bos", "eos", "unk"), "<|endoftext|>")
+_T5 = {"eos": "</s>", "unk": "<unk>", "pad": "<pad>"}
+_QWEN = dict.fromkeys(("eos", "unk", "pad"), "<|endoftext|>")
+_QWEN_WORDS = (
+    r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+"
+    r"|\s+(?!\S)|\s+"
+)
 _USUAL_CONTROLS = {*_BERT.values(), *_ROBERTA.values(), *_GPT2.values()}
 _FLAGS = dict.fromkeys(("single_word", "lstrip", "rstrip", "normalized", "special"), False)
 
@@ -62,9 +69,17 @@ class Vocabulary:
             template = {each["name"]: each["template"] for each in template}
         return template.get("default") if isinstance(template, dict) else template
 
-    def tokenizer(self, end_ids: list[int]) -> Tokenizer:
+    def tokenizer(self, end_ids: list[int], size: int) -> Tokenizer:
         """The owner's markers are one token each in text. Control tokens, such as [SEP], stay text."""
-        specification = {**self.specification, "added_tokens": self._added_tokens(end_ids)}
+        added = self._added_tokens(end_ids)
+        specification = {**self.specification, "added_tokens": added}
+        mask = self.named.get("mask_token")
+        if added and (added[-1]["content"], added[-1]["id"]) == (
+            mask,
+            size,
+        ):  # BART's summarisers drop its row
+            kept = {token: index for token, index in _ids(specification).items() if token != mask}
+            specification |= {"added_tokens": added[:-1], "model": {**specification["model"], "vocab": kept}}
         try:
             specification |= self._build(self, specification)
         except KeyError as error:
@@ -75,6 +90,20 @@ class Vocabulary:
             return Tokenizer(specification)
         except Exception as error:  # the library raises nothing narrower
             raise InputError(f"the tokenizer cannot be built: {error}") from None
+
+    def of_a_translator(self, tokenizer: Tokenizer) -> dict[str, Any]:
+        """The task's fields that say how a target is cut into tokens, and put together again."""
+        is_bpe = "merges" in tokenizer.specification["model"]
+        found: dict[str, Any] = {
+            "cleans_spaces": bool(self.options.get("clean_up_tokenization_spaces", False)) and not is_bpe,
+            "hidden_ids": self._hidden_ids,
+        }
+        if self._build is _marian:
+            pieces, normalizer = read_model(self.folder / TARGET, _ids(tokenizer.specification))
+            if normalizer not in [None, *normalizers(tokenizer.specification)]:
+                raise InputError(f"{SOURCE} and {TARGET} normalise text differently, which is not supported")
+            found["target_scores"] = encoded_scores([score for _, score in pieces])
+        return found
 
     def ends(self, specification: Specification, first: str, last: str) -> tuple[list[Any], list[Any]]:
         """Two named tokens, each with its id."""
@@ -107,6 +136,7 @@ class Vocabulary:
                     "content": content,
                     "special": True,
                 }
+        self._hidden_ids = sorted(token["id"] for token in added.values() if token["special"])
         template, processor = self.chat_template or "", str(self.specification.get("post_processor"))
         for content, token in added.items():
             is_named = content in _USUAL_CONTROLS or content in self.named.values() or token["id"] in end_ids
@@ -147,6 +177,10 @@ def _read_files(folder: Path) -> Specification:
         return {"version": "1.0", "model": {"vocab": {token: index for index, token in enumerate(tokens)}}}
     if not (folder / "vocab.json").exists():
         raise InputError("there is no tokenizer.json, vocab.txt, or vocab.json with merges.txt")
+    if (folder / SOURCE).exists():
+        ids = read_json(folder / "vocab.json")
+        tags = [{**_FLAGS, "id": i, "content": tag} for tag, i in ids.items() if re.fullmatch(">>.*<<", tag)]
+        return {"version": "1.0", "added_tokens": tags, "model": {"vocab": ids}}
     lines = read_lines(folder / "merges.txt", "utf-8")
     merges = [line.split(" ") for line in lines if line and not line.startswith("#version")]
     return {"version": "1.0", "model": {"vocab": read_json(folder / "vocab.json"), "merges": merges}}
@@ -188,6 +222,11 @@ def _bert(vocabulary: Vocabulary, specification: Specification) -> Specification
     }
 
 
+def _mpnet(vocabulary: Vocabulary, specification: Specification) -> Specification:
+    ends = vocabulary.ends(specification, "cls", "sep")
+    return {**_bert(vocabulary, specification), "post_processor": _post_processor(*ends, False)}
+
+
 def _gpt2(vocabulary: Vocabulary, specification: Specification) -> Specification:
     options = vocabulary.options
     splitter = {**_BYTE_LEVEL, "add_prefix_space": options.get("add_prefix_space", False)}
@@ -196,6 +235,17 @@ def _gpt2(vocabulary: Vocabulary, specification: Specification) -> Specification
             options.require(name, False)
     model = {"type": "BPE", "vocab": _ids(specification), "merges": _merges(vocabulary, specification)}
     return {"normalizer": None, "pre_tokenizer": splitter, "decoder": _BYTE_LEVEL, "model": model}
+
+
+def _qwen(vocabulary: Vocabulary, specification: Specification) -> Specification:
+    parts = _gpt2(vocabulary, specification)
+    words = {"type": "Split", "pattern": {"Regex": _QWEN_WORDS}, "behavior": "Isolated", "invert": False}
+    steps = [words, {**parts["pre_tokenizer"], "use_regex": False}]
+    return {
+        **parts,
+        "normalizer": {"type": "NFC"},
+        "pre_tokenizer": {"type": "Sequence", "pretokenizers": steps},
+    }
 
 
 def _roberta(vocabulary: Vocabulary, specification: Specification) -> Specification:
@@ -207,17 +257,38 @@ def _roberta(vocabulary: Vocabulary, specification: Specification) -> Specificat
 def _xlm_roberta(vocabulary: Vocabulary, specification: Specification) -> Specification:
     if not (vocabulary.folder / "tokenizer.json").exists():
         return _roberta(vocabulary, specification)
+    ends = _post_processor(*vocabulary.ends(specification, "bos", "eos"), False)
+    spaced = vocabulary.options.get("add_prefix_space", True)
+    return {**_unigram(specification, 3, spaced), "post_processor": ends}
+
+
+def _t5(vocabulary: Vocabulary, specification: Specification, unknown: int = 2) -> Specification:
+    token, index = vocabulary.ends(specification, "eos", "eos")[0]
+    first, second = ([{"Sequence": {"id": name}}, {"SpecialToken": {"id": token}}] for name in "AB")
+    ends = {"type": "TemplateProcessing", "single": first, "pair": first + second}
+    ends["special_tokens"] = {token: {"id": token, "ids": [index], "tokens": [token]}}  # type: ignore[assignment]
+    return {**_unigram(specification, unknown, True), "post_processor": ends}
+
+
+def _marian(vocabulary: Vocabulary, specification: Specification) -> Specification:
+    vocabulary.options.require("separate_vocabs", False)
+    pieces, normalizer = read_model(vocabulary.folder / SOURCE, ids := _ids(specification))
+    source = {**specification, "normalizer": normalizer, "model": {"vocab": pieces}}
+    return _t5(vocabulary, source, ids[vocabulary.named["unk_token"]])
+
+
+def _unigram(specification: Specification, unknown: int, spaced: bool) -> Specification:
+    """SentencePiece's way of cutting text."""
     if not isinstance(pieces := specification["model"]["vocab"], list):
-        raise InputError("XLMRobertaTokenizer needs a tokenizer.json with a Unigram vocabulary")
-    spacer = _metaspace("always" if vocabulary.options.get("add_prefix_space", True) else "never", split=True)
+        raise InputError("the tokenizer_class needs a tokenizer.json with a Unigram vocabulary")
+    spacer = _metaspace("always" if spaced else "never", split=True)
     return {
         "normalizer": next(
             (step for step in normalizers(specification) if step["type"] == "Precompiled"), None
         ),
         "pre_tokenizer": {"type": "Sequence", "pretokenizers": [{"type": "WhitespaceSplit"}, spacer]},
-        "post_processor": _post_processor(*vocabulary.ends(specification, "bos", "eos"), False),
         "decoder": spacer,
-        "model": {"type": "Unigram", "vocab": pieces, "unk_id": 3, "byte_fallback": False},
+        "model": {"type": "Unigram", "vocab": pieces, "unk_id": unknown, "byte_fallback": False},
     }
 
 
@@ -290,6 +361,11 @@ _CLASSES: dict[str, tuple[Callable[[Vocabulary, Specification], Specification], 
     "RobertaTokenizer": (_roberta, _ROBERTA),
     "XLMRobertaTokenizer": (_xlm_roberta, _ROBERTA),
     "LlamaTokenizer": (_llama, _LLAMA),
+    "BartTokenizer": (_roberta, _ROBERTA),
+    "MarianTokenizer": (_marian, _T5),
+    "MPNetTokenizer": (_mpnet, {**_ROBERTA, "unk": "[UNK]"}),
+    "Qwen2Tokenizer": (_qwen, _QWEN),
+    "T5Tokenizer": (_t5, _T5),
 }
 
 

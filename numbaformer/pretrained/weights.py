@@ -21,6 +21,7 @@ from numbaformer.nn import Config
 from numbaformer.pretrained.family import Family
 
 _WHOLE, _INDEX = "model.safetensors", "model.safetensors.index.json"
+_ROW = "final_logits_bias"
 # transformers has two names for a masked language model's output bias, and files hold either or both.
 _TWINS = {"cls.predictions.decoder.bias": "cls.predictions.bias", "lm_head.decoder.bias": "lm_head.bias"}
 
@@ -34,13 +35,20 @@ class Tensors:
         if not index:
             raise InputError(
                 f"there is no {_WHOLE}. Weights in a pickle, such as pytorch_model.bin, can run code and are "
-                "not read: convert them to safetensors"
+                "never read. If you trust them, convert them: load the model and its tokenizer in "
+                'transformers, and call save_pretrained("FOLDER") on each. A Hub model may have a converted '
+                "revision too, such as NAME@refs/pr/1"
             )
         files = [TensorFile(folder / Path(name).name) for name in set(index.values())]
-        self._places = {self._plain(key): (file, key) for file in files for key in file}
+        self._places: dict[str, tuple[Any, str]] = {
+            self._plain(key): (file, key) for file in files for key in file
+        }
         for name, twin in _TWINS.items():
             if twin in self._places:
                 self._places.setdefault(name, self._places[twin])
+        for name, others in family.aliases.items():
+            for other in self._places.keys() & others:
+                self._places.setdefault(name, self._places[other])
         layers = config.encoder_layers + config.decoder_layers
         check_stored_size(config, layers, sum(file.size for file in files))
         for name in self._places:
@@ -72,9 +80,16 @@ class Tensors:
     def read(self, ours: str, shape: tuple[int, ...]) -> NDArray[Any]:
         if ours == "embedding.table" and self._config.tie_embeddings and not self.has(ours):
             ours = "output" if self.has("output") else ours  # either of two tied matrices may be stored
+        if ours == "output_bias" and self._config.output_bias:  # it is stored as a row, unless it is 0
+            file, key = self._places.get(_ROW, ({_ROW: np.zeros(shape)}, _ROW))
+            if file[key].size != shape[0]:
+                raise InputError(
+                    f"the tensor {key} has shape {file[key].shape}, but config.json says {shape}"
+                )
+            return np.asarray(file[key]).reshape(shape)
         names, parts = self._family.their_names(self._task, ours)[1], []
         flipped, skipped = _layout(self._family, ours)
-        for name, rows in zip(names, _part_sizes(self._config, len(names), shape[0]), strict=True):
+        for name, rows in zip(names, part_sizes(self._config, len(names), shape[0]), strict=True):
             if name not in self._places:
                 raise InputError(f"the tensor {name} is missing")
             (file, key), wanted = self._places[name], (rows + skipped, *shape[1:])[:: -1 if flipped else 1]
@@ -105,21 +120,21 @@ def as_checkpoint(
     tensors, prefix = {}, "" if family.head(task).ending == "Model" else family.prefix
     for ours, parameter in model.parameters().items():
         (in_backbone, names), (flipped, skipped) = family.their_names(task, ours), _layout(family, ours)
-        edges = np.cumsum([0, *_part_sizes(model.config, len(names), parameter.shape[0])]).tolist()
+        edges = np.cumsum([0, *part_sizes(model.config, len(names), parameter.shape[0])]).tolist()
         for name, (start, stop) in zip(names, pairwise(edges), strict=True):
             shape = (stop - start + skipped, *parameter.shape[1:])[:: -1 if flipped else 1]
             values = partial(part, parameter, slice(start, stop), flipped, skipped)
-            tensors[prefix * in_backbone + name] = Pending(shape, values)
+            tensors[prefix * in_backbone + name] = Pending((1, *shape) if name == _ROW else shape, values)
     return tensors | {twin: tensors[name] for name, twin in _TWINS.items() if name in tensors}
 
 
 def _layout(family: Family, ours: str) -> tuple[bool, int]:
     """Whether the checkpoint's tensor is transposed, and how many rows come before ours."""
-    skipped = family.first_position if ours == "embedding.positions" else 0
+    skipped = family.first_position if ours.endswith("embedding.positions") else 0
     return family.transposed and ".blocks." in ours, skipped
 
 
-def _part_sizes(config: Config, parts: int, rows: int) -> list[int]:
+def part_sizes(config: Config, parts: int, rows: int) -> list[int]:
     """Three parts are the queries, keys and values."""
     keys = config.key_width
     return [rows - 2 * keys, keys, keys] if parts == 3 else [rows // parts] * parts

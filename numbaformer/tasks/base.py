@@ -57,6 +57,7 @@ class BaseModel(NamedTuple):
     model: Model
     origin: dict[str, Any] | None  # the settings files of the checkpoint that it stems from
     spare: Callable[[str, tuple[int, ...]], NDArray[Any] | None] | None  # reads a weight that the model lacks
+    folder: Path = Path()
 
 
 class Job(NamedTuple):
@@ -105,6 +106,8 @@ class Task(ABC):
     defaults: ClassVar[Mapping[str, Any]] = {}  # of the recipe's options
     tuning_lr: ClassVar[float] = 1e-4  # for a base model of width 384
     dropout: ClassVar[float] = 0.1  # for a short run from scratch
+    needs_base: ClassVar[bool] = False
+    has_long_rows: ClassVar[bool] = False  # whether a batch must be cut up by its tokens to save memory
     own_options: ClassVar[Sequence[str]] = ()  # the settings that only some tasks have
 
     tokenizer: Tokenizer

@@ -5,7 +5,7 @@ import math
 import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, fields, replace
-from functools import partial
+from functools import cached_property, partial
 from typing import Any, Self
 
 import numpy as np
@@ -20,12 +20,14 @@ from numbaformer.data.report import LoadReport, list_lines
 from numbaformer.data.sources import Data, Reading
 from numbaformer.data.spool import Spool, in_blocks
 from numbaformer.errors import InputError
+from numbaformer.inference.constraints import Constraints
 from numbaformer.inference.search import Generation, generate, stream
 from numbaformer.inference.strategy import Strategy
 from numbaformer.models import LanguageModel
 from numbaformer.tasks.base import Corpus, Dataset, Engine, Job, Prediction, Task, in_batches, log_softmax
 from numbaformer.tasks.truncation import most_characters
-from numbaformer.text.chat import chat_prompt
+from numbaformer.tasks.writing import with_defaults
+from numbaformer.text.chat import ChatLayout
 from numbaformer.text.packing import Packer
 from numbaformer.text.pieces import shown
 from numbaformer.text.stops import Stops
@@ -97,6 +99,7 @@ class Continue(Task):
     chat_template: str | None = None
     chat_variables: dict[str, Any] | None = None  # the special tokens that the template may name
     search: dict[str, Any] = field(default_factory=dict)  # a checkpoint's own defaults for the options
+    constraints: dict[str, Any] = field(default_factory=dict)  # the tokens that it bans or forces
     ends_documents: bool = False  # whether it learned `end_id` from lines that end with that token's text
 
     @classmethod
@@ -135,7 +138,12 @@ class Continue(Task):
     @classmethod
     def tokenise(cls, job: Job, corpus: Corpus, tokenizer: Tokenizer, writer: cache.Writer) -> Self:
         earlier: Any = job.resumed or (job.base and job.base.task)
-        task: Self = replace(earlier or cls(tokenizer, job.max_length), tokenizer=tokenizer, **corpus.fields)
+        task = (
+            cls(tokenizer, job.max_length)
+            if not earlier
+            else cls(tokenizer, **earlier.describe()["task_config"])
+        )
+        task = replace(task, **corpus.fields)
         if corpus.fields and not task.ends:
             tokenizer = tokenizer.with_tokens("end")
             task = replace(task, tokenizer=tokenizer, end_id=tokenizer.end_id)
@@ -156,16 +164,17 @@ class Continue(Task):
 
     @property
     def generation(self) -> Generation:
-        return Generation(None, self.ends, 0, self.search.get("max_new_tokens", NEW_TOKENS), self.max_length)
+        limit = self.search.get("max_new_tokens", NEW_TOKENS)
+        return Generation(None, self.ends, 0, limit, self.max_length, self.rules)
 
     def describe(self) -> dict[str, Any]:
         return {**super().describe(), "eos_token_id": self.end_id}
 
     def predict(
-        self, engine: Engine, texts: Sequence[str], lines: Sequence[int], /, **options: Any
+        self, engine: Engine, texts: Sequence[Any], lines: Sequence[int], /, **options: Any
     ) -> list[Prediction]:
         """Each prompt's continuation."""
-        prompts, limits, strategy = self._prepare(texts, lines, options)
+        prompts, limits, strategy = self.prepare(texts, lines, options)
         stops = Stops(options.get("stop"))
         predictions: list[Prediction] = [{} for _ in texts]
         # Few answers reach their limit, and the KV cache grows for those that do.
@@ -188,6 +197,7 @@ class Continue(Task):
                 strategy=strategy,
                 keys=[lines[i] - 1 for i in rows],
                 stop=partial(stop, rows) if stops.texts else None,
+                constraints=self.rules,
             )
             for i, (tokens, log_prob, ended, stopped) in zip(rows, found, strict=True):
                 text = "".join(stops.cut(self.tokenizer.spell(tokens, prompts[i])))
@@ -196,18 +206,26 @@ class Continue(Task):
                     "confidence": math.exp(log_prob / (len(tokens) + ended)),
                 }
                 cut += [] if ended or stopped else [lines[i]]
-        _report_cut(sorted(cut), options)
+        _report_cut(sorted(cut) * self.is_chatting(options))
         return predictions
 
-    def stream(self, engine: Engine, text: str, line: int, **options: Any) -> Iterator[str]:
-        [prompt], [limit], strategy = self._prepare([text], [line], options)
-        tokens = stream(engine, prompt, limit=limit, end=self.ends, strategy=strategy, key=line - 1)
+    def stream(self, engine: Engine, text: Any, line: int, **options: Any) -> Iterator[str]:
+        [prompt], [limit], strategy = self.prepare([text], [line], options)
+        tokens = stream(
+            engine,
+            prompt,
+            limit=limit,
+            end=self.ends,
+            strategy=strategy,
+            key=line - 1,
+            constraints=self.rules,
+        )
 
         def counted() -> Iterator[int]:
             count = 0
             for count, token in enumerate(tokens, 1):  # noqa: B007
                 yield token
-            _report_cut([line] * (count == limit), options)
+            _report_cut([line] * (count == limit and self.is_chatting(options)))
 
         return Stops(options.get("stop")).cut(self.tokenizer.spell(counted(), prompt))
 
@@ -225,21 +243,25 @@ class Continue(Task):
         loss = summed / int(windows.predictions.sum())
         return {"loss": loss, "perplexity": math.exp(min(loss, 700))}
 
-    def _prepare(
-        self, texts: Sequence[str], lines: Sequence[int], options: Mapping[str, Any]
+    def prepare(
+        self, texts: Sequence[Any], lines: Sequence[int], options: Mapping[str, Any]
     ) -> tuple[list[list[int]], list[int], Strategy]:
-        """The prompts' ids, and how far and how each is continued."""
+        """The prompts' ids, and how far and how each is continued. In a chat, a text may be messages."""
         self.check_options(
             options, "max_new_tokens", "chat", "stop", *(each.name for each in fields(Strategy))
         )
-        options = self._with_defaults({name: value for name, value in options.items() if name != "stop"})
+        options = with_defaults(self.search, {k: v for k, v in options.items() if k != "stop"}, self.rules)
         limit, total, chat = (options.pop(name, None) for name in ("max_new_tokens", "max_length", "chat"))
         strategy, most = Strategy(**options), most_characters(self)
         limit = strategy.checked_limit(limit)
         if chat:
-            variables = self._guessed_variables() if self.chat_variables is None else self.chat_variables
+            chats = [[{"role": "user", "content": t}] if isinstance(t, str) else t for t in texts]
+            texts = ["".join(each["content"] for each in messages) for messages in chats]
             prompts = [
-                chat_prompt(self.tokenizer, self.chat_template, variables, text[:most]) for text in texts
+                self.chat_layout.prompt(
+                    messages if len(text) <= most else [{"role": "user", "content": text[:most]}]
+                )
+                for messages, text in zip(chats, texts, strict=True)
             ]
         else:
             if self.chat_template and chat is None and min(lines, default=0) == 1:
@@ -266,18 +288,17 @@ class Continue(Task):
 
         return prompts, [limit or usual(ids) for ids in prompts], strategy
 
-    def _with_defaults(self, options: Mapping[str, Any]) -> dict[str, Any]:
-        """A checkpoint's way of sampling or searching gives way to any other that the caller asks for."""
-        usual = dict(self.search)
-        if options.get("temperature") == 0 or options.get("beams", 1) != 1:
-            usual = {
-                name: value for name, value in usual.items() if name not in ("temperature", "top_k", "top_p")
-            }
-        if options.get("temperature"):
-            usual.pop("beams", None)
-        if usual.get("min_new_tokens", 0) > options.get("max_new_tokens", math.inf):
-            del usual["min_new_tokens"]
-        return {**usual, **options}
+    def is_chatting(self, options: Mapping[str, Any]) -> bool:
+        return bool(options.get("chat"))
+
+    @cached_property
+    def chat_layout(self) -> ChatLayout:
+        variables = self._guessed_variables() if self.chat_variables is None else self.chat_variables
+        return ChatLayout(self.tokenizer, self.chat_template, variables)
+
+    @property
+    def rules(self) -> Constraints:
+        return Constraints(**self.constraints)
 
     def _guessed_variables(self) -> dict[str, str]:
         """For a stored model that names none."""
@@ -286,8 +307,8 @@ class Continue(Task):
         return {"bos_token": opening, "eos_token": "</s>" if "</s>" in names.values() else ""}
 
 
-def _report_cut(lines: Sequence[int], options: Mapping[str, Any]) -> None:
-    if lines and options.get("chat"):
+def _report_cut(lines: Sequence[int]) -> None:
+    if lines:
         log.warning(
             f"The answer to {list_lines(lines)} is unfinished: it stopped at the limit (--max-new-tokens)."
         )

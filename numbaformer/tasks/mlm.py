@@ -19,7 +19,7 @@ from numbaformer.data.sources import Data, Reading
 from numbaformer.errors import InputError
 from numbaformer.inference.search import best_candidates
 from numbaformer.models import MaskedLanguageModel
-from numbaformer.models.encoder import IGNORE_INDEX
+from numbaformer.models.base import IGNORE_INDEX
 from numbaformer.tasks.base import Corpus, Dataset, Engine, Job, Prediction, Task, in_batches, log_softmax
 from numbaformer.tasks.truncation import most_characters, report_unknown, room
 from numbaformer.text.packing import Packer

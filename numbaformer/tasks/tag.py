@@ -25,7 +25,7 @@ from numbaformer.data.tagged import read_tagged
 from numbaformer.data.tags import OUTSIDE, Mark, Scheme, Sentence, as_bio, entities, entity_spans
 from numbaformer.errors import InputError
 from numbaformer.models import Tagger
-from numbaformer.models.encoder import IGNORE_INDEX
+from numbaformer.models.base import IGNORE_INDEX
 from numbaformer.tasks.base import Corpus, Dataset, Engine, Job, Prediction, Task, in_batches, log_softmax
 from numbaformer.tasks.metrics import entity_scores
 from numbaformer.tasks.truncation import report_unknown, room

@@ -4,7 +4,8 @@ import logging
 import math
 import re
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, field, fields, replace
+from functools import cached_property
 from itertools import islice
 from typing import Any, Self
 
@@ -19,11 +20,13 @@ from numbaformer.data.sources import Data, Reading
 from numbaformer.data.spool import Spool
 from numbaformer.errors import InputError
 from numbaformer.inference import search
+from numbaformer.inference.constraints import Constraints
 from numbaformer.inference.search import Generation, generate
 from numbaformer.inference.strategy import Strategy
 from numbaformer.models import Seq2Seq
 from numbaformer.tasks.base import Corpus, Dataset, Engine, Job, Prediction, Task
 from numbaformer.tasks.truncation import most_characters, report_unknown
+from numbaformer.tasks.writing import with_defaults
 from numbaformer.text.packing import Packer
 from numbaformer.text.pieces import shown
 from numbaformer.text.sentences import join_sentences, sentence_language, split_sentences
@@ -34,6 +37,8 @@ from numbaformer.training.recipe import Preset
 log = logging.getLogger(__name__)
 
 _SPARE_TOKENS = 10  # a translation may always be this much longer than `length_ratio` allows
+_UNTUNED_RATIO, _UNTUNED_SPARE = 3, 200  # for a checkpoint, which may answer a short prompt at length
+_SPACED = re.compile(r" ([.?!,]|n't|'m|'s|'ve|'re)| (') ")
 _SAMPLED_SOURCES = 500  # which show whether the training pairs are single sentences
 _SHORT = 32  # tokens. Of longer sources fewer are translated together, which bounds the KV cache
 # Pre-norm learns faster in a run of a few thousand steps. `base` stays as the paper has it.
@@ -50,12 +55,22 @@ _PRESETS = {
 
 @dataclass(frozen=True)
 class Translate(Task):
-    name, model_class, needs, template = "translate", Seq2Seq, "a translator", "sentences"
+    name, model_class, needs, template = "translate", Seq2Seq, "a translator, such as T5", "sentences"
     presets = _PRESETS | _TINY.recurrent(4, lstm=(224, 6e-3), rnn=(448, 3e-3))
     config, defaults = {}, {"label_smoothing": 0.1}
+    tuning_lr, own_options = 1e-4, ("prefix",)
 
-    length_ratio: int  # the most tokens that a translation gets for each token of its source
+    length_ratio: int | None = None  # the most tokens that a translation gets for each token of its source
     sentence_language: str | None = None  # whose rules cut a line into sentences, if it learned single ones
+    prefix: str = ""  # before each source
+    # A checkpoint's own:
+    start_id: int | None = None
+    end_id: int | None = None
+    search: dict[str, Any] = field(default_factory=dict)  # defaults for the options
+    constraints: dict[str, Any] = field(default_factory=dict)
+    hidden_ids: Sequence[int] = ()  # tokens that have no text in a translation
+    cleans_spaces: bool = False  # whether it removes those before punctuation
+    target_scores: str | None = None  # with which its vocabulary cuts the target language
 
     @classmethod
     def read(cls, job: Job) -> Corpus:
@@ -70,11 +85,18 @@ class Translate(Task):
 
     @classmethod
     def tokenise(cls, job: Job, corpus: Corpus, tokenizer: Tokenizer, writer: cache.Writer) -> Self:
-        tokenizer = tokenizer.with_tokens("start", "end")
+        earlier: Any = job.resumed or (job.base and job.base.task)
+        kept = {**(earlier.describe()["task_config"] if earlier else {}), "max_length": job.max_length}
+        if kept.get("start_id") is None:
+            tokenizer = tokenizer.with_tokens("start", "end")
+        task = cls(tokenizer, **kept | corpus.fields)
+        # The data now says how long a target is.
+        search = {name: value for name, value in task.search.items() if not name.endswith("_new_tokens")}
+        task = replace(task, prefix=job.settings.prefix or task.prefix, search=search)
         for role, pairs in corpus.parts.items():
-            _write(pairs, tokenizer, job.max_length, job.loader.reports[role], writer)
+            _write(pairs, task, job.loader.reports[role], writer)
         ratio = np.quantile(writer.arrays()["training ratios"], 0.999)
-        return cls(tokenizer, job.max_length, max(2, math.ceil(ratio)), **corpus.fields)
+        return replace(task, length_ratio=max(2, math.ceil(ratio)))
 
     def dataset(self, job: Job, arrays: cache.Arrays) -> Dataset:
         train = _examples(arrays, "training")
@@ -83,14 +105,30 @@ class Translate(Task):
 
     @property
     def generation(self) -> Generation:
-        tokenizer = self.tokenizer
-        return Generation(
-            tokenizer.start_id, (tokenizer.end_id,), self.length_ratio, _SPARE_TOKENS, self.max_length
-        )
+        own = self.start_id is None or self.end_id is None
+        start, end = (self.tokenizer.start_id, self.tokenizer.end_id) if own else (self.start_id, self.end_id)
+        limit = (self.length_ratio, _SPARE_TOKENS) if self.length_ratio else (_UNTUNED_RATIO, _UNTUNED_SPARE)
+        limit = (0, self.search["max_new_tokens"]) if "max_new_tokens" in self.search else limit
+        return Generation(start, (end or 0,), *limit, self.max_length, Constraints(**self.constraints))
+
+    @property
+    def opening(self) -> list[int]:
+        """What a target begins with: the start token, and in BART the one that begins every text too."""
+        special, first, _ = self.tokenizer.add_special_tokens([])
+        return [self.generation.start or 0, *(special[:first] if self.start_id is not None else ())]
+
+    @cached_property
+    def target_tokenizer(self) -> Tokenizer:
+        return self.tokenizer.with_scores(self.target_scores) if self.target_scores else self.tokenizer
+
+    def decode(self, tokens: Sequence[int]) -> str:
+        text = self.tokenizer.decode(token for token in tokens if token not in self.hidden_ids)
+        text = text.strip() if self.target_scores else text
+        return _SPACED.sub(r"\1\2", text) if self.cleans_spaces else text
 
     def describe(self) -> dict[str, Any]:
-        ends = {"decoder_start_token_id": self.tokenizer.start_id, "eos_token_id": self.tokenizer.end_id}
-        return {**super().describe(), **ends}
+        start, (end,), *_ = self.generation
+        return {**super().describe(), "decoder_start_token_id": start, "eos_token_id": end}
 
     def predict(
         self,
@@ -99,6 +137,7 @@ class Translate(Task):
         lines: Sequence[int],
         /,
         split: bool | None = None,
+        prefix: str | None = None,
         **options: Any,
     ) -> list[Prediction]:
         """A line's sentences are translated one by one, unless the model learned longer texts."""
@@ -106,7 +145,10 @@ class Translate(Task):
         splits = self.sentence_language is not None if split is None else split
         parts = [split_sentences(text.strip(), language) if splits else [text.strip()] for text in texts]
         places = [(line, i) for line, own in zip(lines, parts, strict=True) for i in range(len(own))]
-        found = iter(self._translate(engine, [text for own in parts for text in own], places, **options))
+        if not isinstance(prefix := self.prefix if prefix is None else prefix, str):
+            raise InputError(f"prefix must be text, not {prefix!r:.40}")
+        sources = [text and prefix + text for own in parts for text in own]
+        found = iter(self._translate(engine, sources, places, **options))
         predictions = []
         for own in parts:
             written, log_probs, counts = zip(*islice(found, len(own)), strict=True)
@@ -126,11 +168,13 @@ class Translate(Task):
         engine: Engine,
         texts: Sequence[str],
         places: Sequence[tuple[int, int]],
-        max_new_tokens: int | None = None,
         **options: Any,
     ) -> list[tuple[str, float, int]]:
         """Each sentence's translation, log-probability and tokens. A place is a line and a number in it."""
-        self.check_options(options, "max_new_tokens", "split", *(field.name for field in fields(Strategy)))
+        self.check_options(options, "max_new_tokens", "split", "prefix", *(f.name for f in fields(Strategy)))
+        rules = self.generation
+        options = with_defaults(self.search, options, rules.constraints)
+        max_new_tokens = options.pop("max_new_tokens", None)
         strategy, tokenizer, lines = Strategy(**options), self.tokenizer, [line for line, _ in places]
         max_new_tokens, most = strategy.checked_limit(max_new_tokens), most_characters(self)
         sources = tokenizer.encode_batch([text[:most] for text in texts])
@@ -143,20 +187,27 @@ class Translate(Task):
         report_unknown(self, sources, lines)
         filled = np.flatnonzero([bool(text) for text in texts])
         translations, cut = [("", 0.0, 0)] * len(texts), set()
-        start, end = tokenizer.start_id, tokenizer.end_id
+        start: Any = rules.start
 
         def translate(engine: search.Engine, batch: NDArray[np.int64]) -> None:
             rows = filled[batch].tolist()
-            usual = [self.length_ratio * len(sources[i]) + _SPARE_TOKENS for i in rows]
+            usual = [rules.length_ratio * len(sources[i]) + rules.spare_tokens for i in rows]
             limits = [min(max_new_tokens or max(n, strategy.min_new_tokens), self.max_length) for n in usual]
             prefixes, batch_sources = [[start]] * len(rows), [sources[i] for i in rows]
             keys = [line - 1 + (number << 32) for line, number in (places[i] for i in rows)]
             found = generate(
-                engine, prefixes, batch_sources, limits=limits, end=end, strategy=strategy, keys=keys
+                engine,
+                prefixes,
+                batch_sources,
+                limits=limits,
+                end=rules.ends,
+                strategy=strategy,
+                keys=keys,
+                constraints=rules.constraints,
             )
-            for i, (tokens, log_prob, ended, _) in zip(rows, found, strict=True):
-                translations[i] = tokenizer.decode(tokens), log_prob, len(tokens) + ended
-                if not ended:
+            for i, limit, (tokens, log_prob, ended, _) in zip(rows, limits, found, strict=True):
+                translations[i] = self.decode(tokens), log_prob, len(tokens) + ended
+                if not ended or (rules.constraints.forced_last is not None and len(tokens) + 1 == limit):
                     cut.add(lines[i])
 
         lengths, at_once = [len(sources[i]) for i in filled], engine.rows_at_once // strategy.beams
@@ -201,26 +252,27 @@ def _complete(pairs: Iterable[tuple[str, str, int]], report: LoadReport) -> Iter
 
 def _write(
     pairs: Spool[tuple[str, str, int]],
-    tokenizer: Tokenizer,
-    max_length: int,
+    task: Translate,
     report: LoadReport,
     writer: cache.Writer,
 ) -> None:
-    packer, role, ends = Packer(tokenizer), report.role, [tokenizer.start_id, tokenizer.end_id]
+    tokenizer, max_length, role, opening = task.tokenizer, task.max_length, report.role, task.opening
+    packer, ends = Packer(tokenizer), [*opening, *task.generation.ends]
+    target_packer = Packer(task.target_tokenizer) if task.target_scores else packer
     for block in pairs.blocks():
         source_texts, target_texts, lines = zip(*block, strict=True)
-        sources, read = packer.pack(source_texts, special_tokens=True)
-        targets, written = packer.pack(target_texts)
-        fits = np.maximum(read, written + 1) <= max_length
+        sources, read = packer.pack([task.prefix + text for text in source_texts], special_tokens=True)
+        targets, written = target_packer.pack(target_texts)
+        fits = np.maximum(read, written + len(opening)) <= max_length
         if not fits.all():
             report.left_out[f"longer than --max-length {max_length}"].extend(np.array(lines)[~fits].tolist())
             sources, targets = sources[fits.repeat(read)], targets[fits.repeat(written)]
             read, written = read[fits], written[fits]
-        edges = np.stack([written.cumsum() - written, written.cumsum()], 1).ravel()
+        edges = np.stack([*[written.cumsum() - written] * len(opening), written.cumsum()], 1).ravel()
         targets = np.insert(targets, edges, np.tile(ends, len(written)))
         writer.append_sequences(f"{role} sources", sources, read, tokenizer.vocab_size)
-        writer.append_sequences(f"{role} targets", targets, written + 2, tokenizer.vocab_size)
-        writer.append(f"{role} counts", written + 1)
+        writer.append_sequences(f"{role} targets", targets, written + len(ends), tokenizer.vocab_size)
+        writer.append(f"{role} counts", written + len(opening))
         writer.append(f"{role} ratios", (written + 1 - _SPARE_TOKENS) / np.maximum(1, read))
     if not writer.count(f"{role} counts"):
         raise InputError(f"every {role} pair is longer than {max_length} tokens: raise --max-length")

@@ -72,6 +72,7 @@ class HeldWeight:
     storage: str = "float32"
     is_matrix: bool = True
     is_table: bool = False
+    keeps_packed: bool = True
     packed: dict[str, Any] = field(default_factory=dict)
 
     @property

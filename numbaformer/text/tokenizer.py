@@ -1,5 +1,6 @@
 """Text to ids and back, through the `tokenizers` library."""
 
+import base64
 import json
 import logging
 import os
@@ -7,6 +8,8 @@ from collections.abc import Iterable, Iterator, Sequence
 from functools import cached_property
 from pathlib import Path
 from typing import Any, Self, TypeAlias
+
+import numpy as np
 
 from numbaformer.errors import InputError
 from numbaformer.files import parse_json, write_whole
@@ -28,7 +31,7 @@ _START_NAMES = (START, "[CLS]", "<bos>", "[BOS]", "<|begin_of_text|>", "<|endoft
 _END_NAMES = (END, "[SEP]", "<eos>", "[EOS]", "<|end_of_text|>", "<|endoftext|>")
 _ROLES = {"start": _START_NAMES, "end": _END_NAMES, "mask": (MASK, "<mask>")}
 _SMALLEST = 8
-_NEVER = -1000.0  # a Unigram score that loses to any other way of spelling the same text
+NEVER = -1000.0  # a Unigram score that loses to any other way of spelling the same text
 _CONTEXT = 8  # tokens; some decoders drop the space before a first word, and a character has up to 4 bytes
 
 Template: TypeAlias = list[tuple[int | str, int]]  # a special token's id, or "A" or "B"; and its segment
@@ -110,6 +113,12 @@ class Tokenizer:
                 )
         tokens = [*self.specification.get("added_tokens", []), *added]
         return Tokenizer({**self.specification, "added_tokens": tokens}) if added else self
+
+    def with_scores(self, encoded: str) -> "Tokenizer":
+        """The same Unigram vocabulary, which other `encoded_scores` make cut another language."""
+        model, scores = self.specification["model"], np.frombuffer(base64.b64decode(encoded), "<f4").tolist()
+        pieces = [[piece, score] for (piece, _), score in zip(model["vocab"], scores, strict=True)]
+        return Tokenizer({**self.specification, "model": {**model, "vocab": pieces}})
 
     @property
     def special_tokens(self) -> dict[str, int]:
@@ -211,6 +220,10 @@ class Tokenizer:
         raise InputError(f"the vocabulary has no {role} token, such as {_ROLES[role][0]}")
 
 
+def encoded_scores(scores: Sequence[float]) -> str:
+    return base64.b64encode(np.array(scores, "<f4").tobytes()).decode()
+
+
 def normalizers(specification: dict[str, Any]) -> list[dict[str, Any]]:
     """The steps of a `tokenizer.json`'s normalizer."""
     normalizer = specification.get("normalizer")
@@ -239,7 +252,7 @@ def _guarded(specification: dict[str, Any]) -> dict[str, Any]:
     model = dict(specification["model"])
     if isinstance(model["vocab"], list):
         special = {entry["content"] for entry in specification.get("added_tokens", []) if entry["special"]}
-        model["vocab"] = [[piece, _NEVER if piece in special else score] for piece, score in model["vocab"]]
+        model["vocab"] = [[piece, NEVER if piece in special else score] for piece, score in model["vocab"]]
     return model
 
 

@@ -14,7 +14,7 @@ from typing import Any, SupportsFloat
 import numpy as np
 
 from numbaformer.core.loss import Loss
-from numbaformer.core.tensor_files import Pending, load_weights, pending_weights, write_tensors
+from numbaformer.core.tensor_files import Pending, pending_weights
 from numbaformer.errors import InputError
 from numbaformer.models import Model
 from numbaformer.training import records
@@ -73,6 +73,8 @@ class Fit:
         folder: Path,
         selection_metric: Callable[[], Verdict | tuple[str, float]] | None = None,
         ranks: Ranks | None = None,
+        store: records.Store | None = None,
+        base_digest: str = "",
     ) -> None:
         if settings.lr is None or settings.warmup is None:
             raise InputError("a run needs lr and warmup")
@@ -85,9 +87,13 @@ class Fit:
         self.ranks = ranks or Ranks()
         self.writes = self.ranks.rank == 0
         self.trainer = make_trainer(model, settings, self.ranks)
+        self.store = store or records.WeightsFile(folder, model)
+        self.trainer.stored = self.store.stored
         count, vocab_size = settings.sampled_softmax, model.config.vocab_size
         self.sampler = Sampler(train, vocab_size, count, settings.seed) if count else None
-        self.state = records.load_checkpoint(folder, self.trainer, train.digest() + valid.digest())
+        self.state = records.load_checkpoint(
+            folder, self.trainer, train.digest() + valid.digest() + base_digest
+        )
         closing = self.steps_per_epoch * int(valid.tokens.sum()) // max(1, 3 * int(train.tokens.sum()))
         self.budget = Budget(settings, self.steps_per_epoch, self.warmup, closing, self.state)
         self.trainer.optimiser.schedule = self.budget.rate
@@ -145,7 +151,7 @@ class Fit:
         if profile:
             display.report(f"Every step but the first, without validation:\n{profile}")
         self.ranks.gathered(None)  # the best weights are on the disk
-        load_weights(self.trainer.model, self.folder / records.WEIGHTS)
+        self.store.restore()
         whose = f", whose validation loss is {state.best_loss:.3f}," if len(self.valid) else ""
         display.note(f"Kept the model of step {state.best_step} of {state.step}{whose} in {self.folder}.")
 
@@ -224,13 +230,13 @@ class Fit:
 
     def _keep(self, verdict: Verdict) -> None:
         """Write the weights, with the head calibrated. Training goes on from those that it had."""
-        self.state.best_step, weights = self.state.step, pending_weights(self.trainer.model)
+        self.state.best_step, weights = self.state.step, pending_weights(self.store.stored)
         if verdict.scale != 1 or np.any(verdict.shift):
             weight, bias = (weights[name].read() * verdict.scale for name in _HEAD)
             calibrated = zip(_HEAD, (weight, bias + verdict.shift), strict=True)
             weights |= {name: Pending(values.shape, values.copy) for name, values in calibrated}
         if self.writes:
-            write_tensors(self.folder / records.WEIGHTS, weights)
+            self.store.write(weights)
 
     def _diverged(self, how: str) -> InputError:
         return InputError(f"{how}: try an --lr below {self.settings.lr:g}, or a longer --warmup")

@@ -9,8 +9,8 @@ from pathlib import Path
 from filelock import FileLock, Timeout
 
 from numbaformer.errors import InputError
-from numbaformer.machine import check_fits, in_units
-from numbaformer.models.sizes import weight_bytes
+from numbaformer.machine import check_fits, in_units, memory_size
+from numbaformer.models.sizes import token_bytes, weight_bytes
 from numbaformer.nn import Config
 from numbaformer.training.distributed.ranks import join
 from numbaformer.training.examples import Examples
@@ -57,17 +57,37 @@ def held_signals() -> Iterator[list[int]]:
 
 
 def check_memory(config: Config, settings: Settings, train: Examples) -> None:
-    """Refuse a run that cannot fit. The estimate is low, so that nothing which can is refused."""
-    layers, ranks = config.encoder_layers + config.decoder_layers, join()
-    model, batch = ranks.host_size * weight_bytes(config, layers), 0
-    if settings.device == "cpu" and not settings.freeze:
-        model *= 4  # a gradient and two moments for each
+    """Refuse a run that cannot fit, and say what would. The estimate is low, so none that can is refused."""
+    layers, ranks, memory = config.encoder_layers + config.decoder_layers, join(), memory_size()
+    weights, each_token = ranks.host_size * weight_bytes(config, layers), token_bytes(config)
+    model, batch, longest = weights, 0, int(train.tokens.max())
+    if settings.device == "cpu":
+        trained = (
+            0.0
+            if settings.lora
+            else 1 - (settings.freeze or 0) / max(config.encoder_layers, config.decoder_layers)
+        )
+        model += int(3 * weights * trained**2)  # a gradient and two moments for each
         usual = settings.batch_tokens or int((settings.batch_size or 1) * train.tokens.mean())
-        tokens = min(int(train.tokens.sum()), usual) * ranks.host_size // ranks.size
-        batch = 4 * tokens * layers * (2 * config.width + 2 * config.key_width + config.ffn_width)
+        tokens = max(longest, min(int(train.tokens.sum()), usual) * ranks.host_size // ranks.size)
+        batch = 0 if settings.freeze else tokens * each_token
+
+    def smaller_batch(room: int) -> str:
+        """Half of what is left over allows for the estimate being low."""
+        tokens = room // 2 // each_token
+        return f"--batch-tokens {tokens} with --accumulate" + f" and --max-length {tokens}" * (
+            tokens < longest
+        )
+
+    least = 64 * each_token
+    if model + least < memory:
+        advice = f"a smaller batch would fit: {smaller_batch(memory - model)}"
+    elif settings.from_ and not settings.lora and weights + least < memory:
+        rest = "" if weights + 2 * batch < memory else f", with {smaller_batch(memory - weights)}"
+        advice = f"--lora 8 would fit{rest}, since its model needs only {in_units(weights)}"
+    else:
+        most = f"{memory / 2 / model * weights / 4e6 / ranks.host_size:,.0f}M weights would fit"
+        advice = f"try a smaller {'model' if settings.from_ else '--preset, --width or --layers'}: {most}"
     copies = "the model" if ranks.host_size == 1 else f"{ranks.host_size} ranks' models"
-    check_fits(
-        f"this run, with {in_units(model)} for {copies} and {in_units(batch)} for a batch,",
-        model + batch,
-        "try a smaller " + ("--preset, --width or --layers" if model > batch else "batch, with --accumulate"),
-    )
+    what = f"this run, with {in_units(model)} for {copies} and {in_units(batch)} for a batch,"
+    check_fits(what, model + batch, advice)

@@ -95,14 +95,16 @@ class HeadFitting:
             for parameter, values in start.items():
                 parameter.assign(values)
         wanted = self._wanted(np.concatenate(folds))
-        before, after = (objective.judge(np.vstack(logits), wanted) for logits in (frozen, tuned))
+        usual = objective.usual_scale if self.settings.probe else 1.0
+        before, after = (objective.judge(usual * np.vstack(logits), wanted) for logits in (frozen, tuned))
         tunes = not self.settings.keep_start or after.score >= before.score - _CLEARLY * before.error
         log.info(
             f"On {len(wanted):,} held-out rows, {after.name} is {before.score:.1f} with the encoder frozen "
             f"and {after.score:.1f} ± {after.error:.1f} fine-tuned. "
             + ("Fine-tuning on all the rows." if tunes else "Keeping it frozen.")
         )
-        return after if tunes else before, tunes
+        kept_verdict = after if tunes else before
+        return kept_verdict._replace(scale=usual * kept_verdict.scale), tunes
 
     def _folds(self) -> list[Array]:
         """Stratified, and only as many as give enough held-out rows. A label's only row is never held out."""

@@ -40,6 +40,11 @@ class Objective(ABC):
     penalty = 0.01  # on the squared weights of a linear probe, for features of length 1
     softening = 1.0  # of a probe's logits before fine-tuning
 
+    @property
+    def usual_scale(self) -> float:
+        """The calibration that a model tends to need when it is fine-tuned from a probe on few rows."""
+        return 1.0
+
     @abstractmethod
     def dense(self, targets: Sequence[Any]) -> Array:
         """`[rows, outputs]`."""
@@ -74,6 +79,10 @@ class OneLabel(Objective):
     class_weights: Sequence[float] | None = None
 
     softening = 0.4  # a probe is sure of the rows that it has learned, which would leave no gradient
+
+    @property
+    def usual_scale(self) -> float:
+        return float(0.4 * self.outputs ** (1 / 3))
 
     def dense(self, targets: Sequence[Any]) -> Array:
         return np.asarray(np.asarray(targets)[:, None] == np.arange(self.outputs))

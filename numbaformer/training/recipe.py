@@ -1,5 +1,6 @@
 """The recipe: a batch size, a learning rate, a warm-up and a dropout rate that suit the data."""
 
+import math
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
@@ -8,6 +9,9 @@ from numbaformer.training.settings import Settings
 
 _TUNING_ROWS, _TUNING_TOKENS = 32, 2048  # a fine-tuning batch; more tokens take gradient accumulation
 _CONTRASTED_TOKENS = 8192
+_LEAN_ROWS = 8
+_LORA_BATCH_BYTES, _FEWEST_TOKENS = 200_000_000, 192  # fewer would not repay reading the weights
+_LORA_LR = 1e-3  # up to a width of 768
 _WEIGHT_DECAY = 0.01
 _SAMPLED_SHARE = 3  # times the sample, which a vocabulary must be
 
@@ -82,6 +86,19 @@ def tuning_epochs(rows: int) -> int:
     return min(6, max(2, round(6 * (1000 / rows) ** 0.4)))
 
 
+def in_small_batches(settings: Settings, train: Examples, token_bytes: int) -> Settings:
+    """An update has about 8 rows, in batches whose activations take little memory."""
+    if settings.batch_size or settings.batch_tokens:
+        return settings
+    tokens = math.ceil(
+        min(_LEAN_ROWS * max(1, len(train) // 2000), _TUNING_ROWS, max(2, len(train) / 20))
+        * train.tokens.mean()
+    )
+    most = max(_FEWEST_TOKENS, _LORA_BATCH_BYTES // token_bytes) * (1 if settings.lora else 4)
+    accumulate = math.ceil(tokens / most)
+    return settings.with_defaults(batch_tokens=math.ceil(tokens / accumulate), accumulate=accumulate)
+
+
 def fine_tuning(settings: Settings, train: Examples, width: int, lr: float, in_batch: bool) -> Settings:
     """`lr` suits a base model of width 384. With `in_batch` negatives, a batch must stay whole and large."""
     if in_batch and settings.batch_tokens is None:
@@ -96,8 +113,9 @@ def fine_tuning(settings: Settings, train: Examples, width: int, lr: float, in_b
         settings = settings.with_defaults(batch_size=rows, accumulate=accumulate)
     steps_per_epoch = train.steps_per_epoch(settings)
     steps = settings.planned_steps(steps_per_epoch)
+    lr = _LORA_LR * min(1.0, 768 / width) if settings.lora else lr * min(5.0, (384 / width) ** 1.5)
     return settings.with_defaults(
-        lr=float(f"{lr * min(5.0, (384 / width) ** 1.5):.2g}"),
+        lr=float(f"{lr:.2g}"),
         sampled_softmax=0,
         hold=0.0,
         weight_decay=_WEIGHT_DECAY,

@@ -3,12 +3,14 @@
 import json
 import math
 import os
+from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import asdict, dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, Protocol
 
-from numbaformer.core.tensor_files import TensorFile, write_tensors
+from numbaformer.core.module import Module
+from numbaformer.core.tensor_files import Pending, TensorFile, load_weights, write_tensors
 from numbaformer.errors import InputError
 from numbaformer.training.trainer import Trainer
 
@@ -31,6 +33,32 @@ class TrainingState:
     skipped: int = 0  # steps in a row whose gradient was not finite
     planned_minutes: float | None = None  # a budget, and the steps that were found to fit in it
     planned_steps: int | None = None
+
+
+class Store(Protocol):
+    """Where a run keeps its best model."""
+
+    path: Path
+
+    @property
+    def stored(self) -> Module:
+        """The weights that change."""
+
+    def write(self, weights: Mapping[str, Pending]) -> None: ...
+
+    def restore(self) -> None:
+        """Leave the model with what was last written."""
+
+
+class WeightsFile:
+    def __init__(self, folder: Path, model: Module) -> None:
+        self.path, self.stored = folder / WEIGHTS, model
+
+    def write(self, weights: Mapping[str, Pending]) -> None:
+        write_tensors(self.path, weights)
+
+    def restore(self) -> None:
+        load_weights(self.stored, self.path)
 
 
 def save_checkpoint(folder: Path, trainer: Trainer, state: TrainingState) -> None:
@@ -64,7 +92,7 @@ def load_checkpoint(folder: Path, trainer: Trainer, data_digest: str) -> Trainin
     arrays, state = _open_checkpoint(path)
     if state.data_digest != data_digest:
         raise InputError(
-            f"the run in {folder} was started on other data, so it cannot resume with these files"
+            f"the run in {folder} was started on other data or another base model, so it cannot resume"
         )
     try:
         trainer.load_state(arrays)

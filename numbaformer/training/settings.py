@@ -41,7 +41,10 @@ class DataOptions(Options):
 class ModelOptions(Options):
     from_: str | None = option(TEXT, None, "Fine-tune this folder or Hugging Face model.", "MODEL")
     freeze: int | None = option(whole(0), None, "Keep the embeddings and the lowest N layers as they are.")
-    prefix: str | None = option(TEXT, None, "Put this before each text of embed. It is saved.", "TEXT")
+    lora: int | None = option(whole(1, 1024), None, "Train only LoRA adapters of this rank.", "RANK")
+    prefix: str | None = option(
+        TEXT, None, "Put this before each source of translate, or each text of embed. It is saved.", "TEXT"
+    )
     preset: str | None = option(
         TEXT, None, "tiny, small or base; or a recurrent lstm or rnn. [default: tiny]"
     )
@@ -58,7 +61,7 @@ class ModelOptions(Options):
         whole(1), None, "Blocks in a translator's decoder. [default: --layers, or the preset's]"
     )
     norm: str | None = option(TEXT, None, f"Where the norm stands. {_PRESET}", "post|pre")
-    activation: str | None = option(TEXT, None, f"relu, gelu, gelu_tanh or swiglu. {_PRESET}")
+    activation: str | None = option(TEXT, None, f"relu, gelu, gelu_tanh, silu, swiglu or geglu. {_PRESET}")
     positions: str | None = option(TEXT, None, f"sinusoidal, learned or rotary. {_PRESET}")
     rms_norm: bool | None = option(FLAG, None, "Which norm. [default: LayerNorm]", "layer-norm")
 

@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 from numbaformer.core.candidates import Candidates
 from numbaformer.core.layout import Sequences
 from numbaformer.core.loss import Loss
+from numbaformer.core.module import Module
 from numbaformer.core.roles import Translates
 from numbaformer.core.run import Run, Training, trainable_precision
 from numbaformer.core.tensor_files import Pending, Renamed, pending_weights
@@ -42,6 +43,7 @@ class Trainer:
         self.backend = get_backend(device or model.device, trainable_precision(precision))
         self.model, self.optimiser = model.to(self.backend.device), optimiser
         self.clip_norm, self.label_smoothing, self.seed = clip_norm, label_smoothing, seed
+        self.stored: Module = model  # the weights that its state holds
         optimiser.attach(model)
         self._translates = isinstance(model, Translates)
         self._tape_bytes = tape_bytes(model) if self.backend.device == "cpu" else 0  # a GPU refuses by itself
@@ -79,12 +81,12 @@ class Trainer:
 
     def pending_state(self) -> dict[str, Pending]:
         steps = Pending((1,), np.array([self.optimiser.steps]).copy, "I64")
-        return {"steps": steps, **pending_weights(self.model, "weight."), **self.optimiser.pending_moments()}
+        return {"steps": steps, **pending_weights(self.stored, "weight."), **self.optimiser.pending_moments()}
 
     def load_state(self, state: Mapping[str, NDArray[Any]]) -> None:
         if "steps" not in state:
             raise InputError("the trainer's state has no count of steps")
-        self.model.load_weights(
+        self.stored.load_weights(
             Renamed(
                 state, {name.removeprefix("weight."): name for name in state if name.startswith("weight.")}
             )

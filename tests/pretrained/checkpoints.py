@@ -4,10 +4,17 @@ import json
 import string
 
 import numpy as np
+import sentencepiece
 import torch
 import transformers
 from tokenizers.pre_tokenizers import ByteLevel
 
+import numbaformer as nf
+from numbaformer.pretrained.families import family_of
+from numbaformer.pretrained.weights import as_checkpoint
+from numbaformer.text.grammar import sentence_pairs
+
+LETTERS = string.ascii_letters + string.digits + ".,:?好"
 ENCODER = {"hidden_size": 24, "num_attention_heads": 3, "intermediate_size": 40, "num_hidden_layers": 2}
 SHAPES = {
     "Bert": {**ENCODER, "max_position_embeddings": 48},
@@ -30,9 +37,50 @@ SHAPES = {
         "rope_parameters": {"rope_type": "default", "rope_theta": 500.0},
     },
 }
+SHAPES |= {
+    "MPNet": {**ENCODER, "max_position_embeddings": 50},
+    "ModernBert": {
+        **ENCODER,
+        "num_hidden_layers": 4,
+        "max_position_embeddings": 48,
+        "local_attention": 8,
+        "pad_token_id": 1,
+        **dict.fromkeys(("bos_token_id", "eos_token_id", "cls_token_id", "sep_token_id"), 2),
+    },
+    "Qwen2": {**SHAPES["Llama"], "eos_token_id": 4, "tie_word_embeddings": True},
+    "Qwen3": {**SHAPES["Llama"], "eos_token_id": 4, "head_dim": 10},
+    "T5": {"d_model": 24, "d_kv": 6, "num_heads": 3, "d_ff": 40, "num_layers": 3, "num_decoder_layers": 2},
+    "Bart": {
+        "d_model": 24,
+        "max_position_embeddings": 48,
+        **{
+            f"{side}_{name}": n
+            for side in ("encoder", "decoder")
+            for name, n in [("layers", 2), ("attention_heads", 3), ("ffn_dim", 40)]
+        },
+    },
+}
+SHAPES["T5"] |= {
+    "decoder_start_token_id": 0,
+    "relative_attention_num_buckets": 8,
+    "relative_attention_max_distance": 20,
+}
+SHAPES["Marian"] = {
+    **SHAPES["Bart"],
+    "pad_token_id": 269,
+    "decoder_start_token_id": 269,
+    "scale_embedding": True,
+}
+SHAPES["Marian"] |= {"activation_function": "swish"}
+TRANSLATORS = [
+    ("T5", "ForConditionalGeneration"),
+    ("Bart", "ForConditionalGeneration"),
+    ("Marian", "MTModel"),
+]
+DECODERS = [("GPT2", "LMHeadModel"), *((family, "ForCausalLM") for family in ("Llama", "Qwen2", "Qwen3"))]
 HEADS = "Model", "ForMaskedLM", "ForSequenceClassification", "ForTokenClassification"
-CLASSES = [(family, head) for family in list(SHAPES)[:4] for head in HEADS]
-CLASSES += [("GPT2", "LMHeadModel"), ("Llama", "ForCausalLM")]
+CLASSES = [(family, head) for family in [*list(SHAPES)[:4], "MPNet", "ModernBert"] for head in HEADS]
+CLASSES += DECODERS
 VOCAB_SIZE = 270  # more rows than the tokenizers have tokens
 
 
@@ -46,9 +94,29 @@ def make(folder, family, head, **changes):
     model = getattr(transformers, family + head)(config).eval()
     with torch.no_grad():
         for parameter in model.parameters():  # biases start at 0 and norms at 1, which would hide a mix-up
-            parameter += 0.15 * torch.randn_like(parameter)
+            parameter += 0.15 * torch.randn_like(parameter) * parameter.requires_grad
+        getattr(model, "final_logits_bias", torch.zeros(1)).normal_(0, 0.1)
     model.save_pretrained(folder)
-    if family.endswith("Bert"):
+    if family == "T5":
+        pieces = [
+            ("<pad>", 0),
+            ("</s>", 0),
+            ("<unk>", 0),
+            ("▁", -2),
+            ("▁the", -3),
+            *((c, -5) for c in LETTERS),
+        ]
+        transformers.T5Tokenizer(
+            vocab=[(piece, float(score)) for piece, score in pieces], extra_ids=9
+        ).save_pretrained(folder)
+    elif family == "Marian":
+        write_sentencepieces(folder)
+    elif family in ("MPNet", "ModernBert"):
+        tokens = ["<s>", "<pad>", "</s>", "[UNK]", "<mask>", *LETTERS, *(f"##{c}" for c in LETTERS)]
+        transformers.MPNetTokenizer(vocab={token: i for i, token in enumerate(tokens)}).save_pretrained(
+            folder
+        )
+    elif family.endswith("Bert"):
         letters = string.ascii_lowercase + string.digits
         tokens = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]", *letters, *string.punctuation, "好"]
         (folder / "vocab.txt").write_text("\n".join([*tokens, *(f"##{c}" for c in letters)]) + "\n", "utf-8")
@@ -66,6 +134,23 @@ def make(folder, family, head, **changes):
         (folder / "vocab.json").write_text(json.dumps({token: i for i, token in enumerate(tokens)}))
         (folder / "merges.txt").write_text("#version: 0.2\nĠ a\n", "utf-8")
     return model
+
+
+def write_sentencepieces(folder):
+    """As OPUS-MT has them: a model for each language, and one vocabulary, with a target's tag."""
+    pieces = []
+    for name, lines in zip(("source", "target"), zip(*sentence_pairs()[::20], strict=True), strict=True):
+        with (folder / f"{name}.spm").open("wb") as file:
+            options = {"vocab_size": 130, "hard_vocab_limit": False, "minloglevel": 2}
+            sentencepiece.SentencePieceTrainer.train(
+                sentence_iterator=iter(lines), model_writer=file, **options
+            )
+        model = sentencepiece.SentencePieceProcessor(str(folder / f"{name}.spm"))
+        pieces += map(model.id_to_piece, range(3, len(model)))
+    tokens = list(dict.fromkeys(["</s>", "<unk>", ">>cmn_Hans<<", *pieces]))
+    tokens += [*(f"▁spare{i}" for i in range(VOCAB_SIZE - 1 - len(tokens))), "<pad>"]
+    (folder / "vocab.json").write_text(json.dumps({token: i for i, token in enumerate(tokens)}))
+    edit(folder, "generation_config.json", bad_words_ids=[[VOCAB_SIZE - 1]])
 
 
 def edit(folder, name="config.json", **changes):
@@ -90,3 +175,23 @@ def outputs(model, sequences):
 def assert_close(found, expected, tolerance=1e-4):
     expected = expected.detach().numpy() if isinstance(expected, torch.Tensor) else expected
     np.testing.assert_allclose(found, expected, rtol=0, atol=tolerance * max(abs(expected).max(), 1e-3))
+
+
+def assert_same_gradients(ours, theirs):
+    family = family_of(theirs.config.to_dict())
+    [task] = [
+        task
+        for task, head in family.heads.items()
+        if type(theirs).__name__ == family.class_name + head.ending
+    ]
+    gradients = {
+        name: each.read() for name, each in as_checkpoint(family, task, ours, nf.Parameter.gradient).items()
+    }
+    named = {
+        name: p.grad for name, p in theirs.named_parameters(remove_duplicate=False) if p.grad is not None
+    }
+    gradients = {name: gradient for name, gradient in gradients.items() if name in named}
+    assert len({id(named[name]) for name in gradients}) == len(set(map(id, named.values())))
+    scale = max(float(each.abs().max()) for each in named.values())
+    for name, gradient in gradients.items():
+        np.testing.assert_allclose(gradient, named[name], rtol=0, atol=1e-4 * scale, err_msg=name)

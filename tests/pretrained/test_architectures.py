@@ -6,17 +6,19 @@ import torch
 import transformers
 
 import numbaformer as nf
-from numbaformer.pretrained.families import family_of
-from numbaformer.pretrained.weights import as_checkpoint
-from tests.pretrained.checkpoints import CLASSES, assert_close, make, outputs
+from tests.pretrained.checkpoints import CLASSES, DECODERS, assert_close, assert_same_gradients, make, outputs
 
 random = np.random.default_rng(0)
 BATCH = [random.integers(5, 100, 48).tolist(), nf.Paired(random.integers(5, 100, 9).tolist(), 4), [7]]
+LLAMA3 = {"rope_type": "llama3", "rope_theta": 500.0, "factor": 8.0, "original_max_position_embeddings": 32}
+LLAMA3 |= {"low_freq_factor": 1.0, "high_freq_factor": 4.0}
 OPTIONS = [
     ("Bert", "ForMaskedLM", {"tie_word_embeddings": False, "hidden_act": "gelu_new"}),
     ("GPT2", "LMHeadModel", {"tie_word_embeddings": False, "n_inner": 24, "activation_function": "relu"}),
     ("Llama", "ForCausalLM", {"tie_word_embeddings": True, "attention_bias": True, "mlp_bias": True}),
     ("Llama", "ForCausalLM", {"head_dim": 10, "mlp_bias": True}),
+    ("Llama", "ForCausalLM", {"head_dim": 16, "rope_parameters": LLAMA3}),
+    ("ModernBert", "ForSequenceClassification", {"classifier_pooling": "mean", "classifier_bias": True}),
 ]
 
 
@@ -37,23 +39,7 @@ def test_outputs_and_gradients_match_transformers(family, head, changes, tmp_pat
     upstream = torch.randn(expected.shape)
     expected.backward(upstream)
     run.backward(found, upstream.numpy())
-    family = family_of(theirs.config.to_dict())
-    [task] = [
-        task
-        for task, head in family.heads.items()
-        if type(theirs).__name__ == family.class_name + head.ending
-    ]
-    gradients = {
-        name: each.read() for name, each in as_checkpoint(family, task, ours, nf.Parameter.gradient).items()
-    }
-    named = {
-        name: p.grad for name, p in theirs.named_parameters(remove_duplicate=False) if p.grad is not None
-    }
-    gradients = {name: gradient for name, gradient in gradients.items() if name in named}
-    assert len({id(named[name]) for name in gradients}) == len(set(map(id, named.values())))
-    scale = max(float(each.abs().max()) for each in named.values())
-    for name, gradient in gradients.items():
-        np.testing.assert_allclose(gradient, named[name], rtol=0, atol=1e-4 * scale, err_msg=name)
+    assert_same_gradients(ours, theirs)
 
 
 @pytest.mark.parametrize(("family", "head"), CLASSES)
@@ -78,7 +64,7 @@ def test_both_exports_give_transformers_outputs(family, head, tmp_path):
     assert_close(outputs(again, BATCH).detach(), expected, 1e-6)
 
 
-@pytest.mark.parametrize("family", ["Bert", "Roberta", "GPT2"])
+@pytest.mark.parametrize("family", ["Bert", "Roberta", "GPT2", "Qwen2", "MPNet"])
 def test_the_older_vocabulary_files_give_transformers_ids(family, tmp_path):
     make(tmp_path, family, "Model")
     ours, theirs = (
@@ -93,10 +79,10 @@ def test_the_older_vocabulary_files_give_transformers_ids(family, tmp_path):
     if family == "Bert":
         assert start == expected["token_type_ids"].index(1)
     literal = ours.encode("[SEP] </s> <|endoftext|> [MASK] <mask>", special_tokens=False)
-    assert not set(literal) & set(ours.special_tokens.values())
+    assert not set(literal) & set(ours.special_tokens.values()) - {ours.unknown_id}
 
 
-@pytest.mark.parametrize(("family", "head"), CLASSES[-2:])
+@pytest.mark.parametrize(("family", "head"), DECODERS)
 def test_greedy_and_cached_generation_matches_transformers(family, head, tmp_path):
     theirs, prompts = make(tmp_path, family, head), [BATCH[1], BATCH[2]]
     found = nf.generate(nf.load(tmp_path).model, prompts, max_new_tokens=20)

@@ -1,4 +1,4 @@
-"""Published checkpoints beside transformers: `pytest -s --downloads tests/pretrained`. They take 4 GB."""
+"""Published checkpoints beside transformers: `pytest -s --downloads tests/pretrained`. They take 8 GB."""
 
 import pytest
 import torch
@@ -11,12 +11,21 @@ from tests.pretrained.checkpoints import assert_close, outputs
 
 ENGLISH = ["Ada Lovelace wrote to Charles Babbage from London.", "It's a dull, plodding film! " * 30, "Café?"]
 CHINESE = ["这家酒店的位置很好，但是房间太小了。", "为什么我们要工作？"]
+ARTICLE = (
+    "The town's library reopened on Monday after two years of repairs. The roof had leaked since a storm in "
+    "2021, and about 4,000 books were lost. The council paid most of the cost, and readers raised the rest. "
+    "The new building has a room for children, forty computers and a cafe. It will open six days a week. "
+    "On the first day over nine hundred people came, more than in any week before it closed."
+)
 CHECKPOINTS = {
     "sentence-transformers/all-MiniLM-L6-v2": ("", ENGLISH),
     "distilbert/distilbert-base-uncased-finetuned-sst-2-english": ("ForSequenceClassification", ENGLISH),
     "intfloat/e5-small-v2": ("", ENGLISH),
     "sentence-transformers/paraphrase-multilingual-MiniLM-L12-v2": ("", ENGLISH[:1] + CHINESE),
     "cross-encoder/ms-marco-MiniLM-L6-v2": ("ForSequenceClassification", ENGLISH),
+    "sentence-transformers/all-mpnet-base-v2": ("", ENGLISH),
+    # On one sentence said thirty times, PyTorch's own float32 is 1e-4 from its float64.
+    "answerdotai/ModernBERT-base": ("ForMaskedLM", [*ENGLISH[::2], ARTICLE * 3]),
     "dslim/bert-base-NER": ("ForTokenClassification", ENGLISH),
     "google-bert/bert-base-multilingual-cased": ("ForMaskedLM", CHINESE),
     "FacebookAI/roberta-base": ("ForMaskedLM", ENGLISH),
@@ -54,3 +63,29 @@ def test_ids_and_outputs_match_natively_through_onnx_and_written_back(name, requ
     assert max(errors) <= 1e-4
     if not head:
         assert_close(pipe.embed(texts), SentenceTransformer(name).encode(texts), 1e-5)
+
+
+@pytest.mark.parametrize("name", ["google-t5/t5-small", "google/flan-t5-small", "facebook/bart-large-cnn"])
+def test_a_translators_logits_and_text_match(name, request, tmp_path):
+    if not request.config.getoption("--downloads"):
+        pytest.skip("it downloads a model; ask for that with --downloads")
+    pipe, tokenizer = nf.load(name), transformers.AutoTokenizer.from_pretrained(name)
+    theirs = transformers.AutoModelForSeq2SeqLM.from_pretrained(name, dtype=torch.float32)
+    texts = [f"summarize: {ARTICLE}", "translate English to German: It's a small house, isn't it?"]
+    assert pipe.tokenizer.encode_batch(texts) == tokenizer(texts)["input_ids"]
+    for options, own in [({"num_beams": 1}, {"beams": 1}), ({}, {}), ({"num_beams": 4}, {"beams": 4})]:
+        for text in texts[: 1 if "bart" in name else 2]:
+            source = tokenizer(text, return_tensors="pt")
+            target = theirs.generate(**source, max_new_tokens=70, **options)
+            assert pipe.predict([text], max_new_tokens=70, **own) == tokenizer.batch_decode(
+                target, skip_special_tokens=True
+            )
+    with torch.no_grad():
+        expected = theirs(**source, decoder_input_ids=target).logits[0].numpy()
+    run = nf.Run()
+    found = pipe.model(run.tokens(source["input_ids"].tolist()), run.tokens(target.tolist())).numpy()
+    error = abs(found - expected).max() / abs(expected).max()
+    print(
+        f"{name}: {error:.1e} natively, {nf.export.to_onnx(pipe, tmp_path / 'onnx').error:.1e} through ONNX"
+    )
+    assert error <= 1e-4

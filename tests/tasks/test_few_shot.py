@@ -67,7 +67,7 @@ def test_it_resumes_exactly(encoder, tmp_path, monkeypatch):
     assert_resumes_exactly("classify", labelled(30), tmp_path, monkeypatch, from_=encoder)
 
 
-@pytest.mark.parametrize("family", ["Bert", "DistilBert", "Roberta"])
+@pytest.mark.parametrize("family", ["Bert", "DistilBert", "Roberta", "MPNet", "ModernBert"])
 def test_transformers_computes_the_mean_pooled_classifier(family, tmp_path):
     make(tmp_path / "in", family, "Model")
     pipe = nf.train(

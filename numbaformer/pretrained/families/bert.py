@@ -1,12 +1,16 @@
 """BERT (Devlin and others, 2018): an encoder with learned positions, and a LayerNorm after each residual."""
 
+from typing import Any
+
 from numpy.random import Generator
 
 from numbaformer import nn
 from numbaformer.core.module import Module, Parameter
 from numbaformer.core.tensor import Tensor
+from numbaformer.models.encoder import SequencePredictor
 from numbaformer.nn import Config
 from numbaformer.pretrained.family import Family, Head
+from numbaformer.pretrained.mean_pooling import with_averaging_block
 
 
 class Block(Module):
@@ -69,6 +73,9 @@ class Bert(Family):
             classifier_dropout=settings.get("classifier_dropout", dropout),
             tagger_dropout=settings.get("classifier_dropout", dropout),
         )
+
+    def averaging(self, model: SequencePredictor) -> tuple[SequencePredictor, dict[str, Any]]:
+        return with_averaging_block(self, model) if self.can_average else super().averaging(model)
 
     model_type, class_name, tokenizer_class, prefix = "bert", "Bert", "BertTokenizer", "bert."
     can_average = True

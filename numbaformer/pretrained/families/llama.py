@@ -1,12 +1,15 @@
 """Llama (Touvron and others, 2023) and its kin, such as SmolLM2: RoPE, RMSNorm, SwiGLU and shared keys."""
 
+import numpy as np
 from numpy.random import Generator
+from numpy.typing import ArrayLike
 
 from numbaformer import nn
 from numbaformer.core.module import Constant, Module
 from numbaformer.core.tensor import Tensor
 from numbaformer.nn import Config
 from numbaformer.pretrained.family import Family, Head
+from numbaformer.pretrained.settings import SettingsFile
 
 
 class Block(Module):
@@ -37,26 +40,44 @@ class Llama(Family):
         return nn.TokenEmbedding(config.vocab_size, config.width, rng, dropout=config.dropout)
 
     def decoder(self, config: Config, rng: Generator, cross: bool) -> nn.Layer:
-        rotations = nn.rotations(config.max_length, config.head_size, config.rotary_base)
-        mlp_bias = self.settings.get("mlp_bias", False)
-        blocks = [Block(config, rng, rotations, mlp_bias) for _ in range(config.decoder_layers)]
+        rotations = nn.rotations(
+            config.max_length, config.head_size, config.rotary_base, self._slowing(config)
+        )
+        blocks = [self.block(config, rng, rotations) for _ in range(config.decoder_layers)]
         return nn.Sequential(blocks, nn.RMSNorm(config.width, config.norm_eps))
+
+    def block(self, config: Config, rng: Generator, rotations: Constant) -> Block:
+        return Block(config, rng, rotations, self.settings.get("mlp_bias", False))
+
+    def _rope(self) -> SettingsFile:
+        rope = self.settings.within(
+            "rope_scaling" if self.settings.get("rope_scaling", None) else "rope_parameters"
+        )
+        rope.alias(type="rope_type")
+        rope.require("partial_rotary_factor", 1.0)
+        return rope
+
+    def _slowing(self, config: Config) -> ArrayLike:
+        """Llama 3 reaches further by slowing the pairs that turned only a few times in its first context."""
+        if (rope := self._rope()).require("rope_type", "default", "llama3") == "default":
+            return 1.0
+        factor, low, high, context = (
+            rope.positive(name, None)
+            for name in ("factor", "low_freq_factor", "high_freq_factor", "original_max_position_embeddings")
+        )
+        wavelengths = 2 * np.pi * config.rotary_base ** (np.arange(0, config.head_size, 2) / config.head_size)
+        kept = np.interp(context / wavelengths, [low, high], [0, 1])
+        return 1 / (kept + (1 - kept) / factor)
 
     def read_config(self) -> Config:
         settings = self.settings
         width, heads = settings.get("hidden_size", 4096), settings.get("num_attention_heads", 32)
         settings.require("mlp_bias", False, True)
         settings.require("hidden_act", "silu", "swish")
-        settings.require("rope_scaling", None)
         settings.require("rope_interleaved", False)
         settings.require("partial_rotary_factor", 1.0)
         settings.require("is_decoder", False, True)
-        rope = settings.get("rope_parameters", {})
-        base = rope.get("rope_theta", settings.get("rope_theta", 10000.0))
-        settings.require(
-            "rope_parameters", {}, {"rope_type": "default"}, {"rope_type": "default", "rope_theta": base}
-        )
-        return Config(
+        config = Config(
             vocab_size=settings.get("vocab_size", 32000),
             width=width,
             heads=heads,
@@ -72,12 +93,14 @@ class Llama(Family):
             bias=settings.get("attention_bias", False),
             max_length=settings.get("max_position_embeddings", 2048),
             positions="rotary",
-            rotary_base=base,
+            rotary_base=self._rope().get("rope_theta", settings.get("rope_theta", 10000.0)),
             scale_embeddings=False,
             tie_embeddings=settings.get("tie_word_embeddings", False),
             dropout=0.0,
             attention_dropout=settings.get("attention_dropout", 0.0),
         )
+        self._slowing(config)
+        return config
 
     model_type, class_name, tokenizer_class, prefix = "llama", "Llama", "PreTrainedTokenizerFast", "model."
     names = {

@@ -1,5 +1,6 @@
 """A weight's transpose, cut into the panels of B that GEMM reads."""
 
+import threading
 from typing import NamedTuple
 
 from numbaformer.kernels.cpu.gemm.packing import Words, pack_down
@@ -15,6 +16,7 @@ from numbaformer.kernels.protocol import Buffer
 
 _CHUNK = 64  # inputs that are transposed at a time, within L1
 _TASK_INPUTS = 4 * _CHUNK
+_OWN = threading.local()
 
 
 class Packed(NamedTuple):
@@ -52,12 +54,23 @@ def _pack_pairs(job: PanelsJob, task: int, scratch: Floats) -> None:
     _pack(job, task, as_pairs(job.panels), scratch)
 
 
-def pack_panels(bfloat16: bool, weight: Buffer, outdated: Packed | None) -> Packed:
-    """For AMX, each is padded with zeros to whole registers in k."""
+def _spare(size: int) -> Buffer:
+    """Not from the pool, where a long-lived activation would borrow this larger block once it is free."""
+    if len(getattr(_OWN, "spare", ())) < size:
+        _OWN.spare = aligned_zeros(size)
+    return _OWN.spare[:size]
+
+
+def pack_panels(bfloat16: bool, weight: Buffer, outdated: Packed | None, fleeting: bool = False) -> Packed:
+    """For AMX, each is padded with zeros to whole registers in k.
+
+    `fleeting` panels last only until this thread packs the next.
+    """
     (outputs, inputs), multiple = weight.shape, amx.SIDE if bfloat16 and amx.is_granted() else 1
     count, parts = ceil_div(outputs, NR), ceil_div(inputs, _TASK_INPUTS)
     words = ceil_div(inputs, (1 + bfloat16) * multiple) * multiple
-    panels = outdated.panels if outdated else aligned_zeros(count * words * NR).reshape(count, words, NR)
+    allocate = _spare if fleeting and multiple == 1 else aligned_zeros
+    panels = outdated.panels if outdated else allocate(count * words * NR).reshape(count, words, NR)
     job = PanelsJob(weight, panels, outputs, inputs, words, parts)
     (_pack_pairs if bfloat16 else _pack_floats)(job, count * parts, _CHUNK * NR + LANES * LANES)
     return Packed(panels)

@@ -61,7 +61,13 @@ class Storage(NamedTuple):
 
     def linear(self, x: Buffer, weight: Weight, bias: Weight | None, out: Buffer, epilogue: Epilogue) -> None:
         own = STORAGES["int8"] if self.bits == 4 and weight.is_table else self
-        own.gemm(x, own.packed(weight), None if bias is None else bias.data, out, epilogue)
+        is_fleeting = not weight.keeps_packed and own.bits > 8 and weight.data is not None
+        packed = (
+            pack_panels(own.bits == 16, weight.data, None, fleeting=True)
+            if is_fleeting
+            else own.packed(weight)
+        )
+        own.gemm(x, packed, None if bias is None else bias.data, out, epilogue)
 
     def of(self, weight: Weight) -> "Storage":
         """The vocabulary's rows lose too much in int4. Those that no GEMM reads are looked up as rows."""

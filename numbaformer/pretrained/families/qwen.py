@@ -1,0 +1,66 @@
+"""Qwen2 and Qwen3 (Yang and others, 2024 and 2025): Llama, with a bias or a norm on queries and keys."""
+
+from dataclasses import replace
+
+from numpy.random import Generator
+
+from numbaformer import nn, ops
+from numbaformer.core.module import Constant, Module
+from numbaformer.core.tensor import Tensor
+from numbaformer.nn import Config
+from numbaformer.pretrained.families.llama import Block, Llama
+
+
+class QueryKeyNorm(Module):
+    """RMSNorm of each head's query and key, which keeps attention's scores in bounds."""
+
+    def __init__(self, config: Config) -> None:
+        self.query = nn.RMSNorm(config.head_size, config.norm_eps)
+        self.key = nn.RMSNorm(config.head_size, config.norm_eps)
+        self.heads, self.key_heads, self.size = (
+            config.heads,
+            config.key_heads or config.heads,
+            config.head_size,
+        )
+
+    def __call__(self, qkv: Tensor) -> Tensor:
+        keys, values = self.heads * self.size, (self.heads + self.key_heads) * self.size  # where they start
+        return ops.concatenate(
+            ops.rms_norm(qkv[..., :keys], self.query.weight, eps=self.query.eps, heads=self.heads),
+            ops.rms_norm(qkv[..., keys:values], self.key.weight, eps=self.key.eps, heads=self.key_heads),
+            qkv[..., values:],
+        )
+
+
+class Qwen2(Llama):
+    def block(self, config: Config, rng: Generator, rotations: Constant) -> Block:
+        block = Block(replace(config, bias=True), rng, rotations, mlp_bias=False)
+        block.attention.output = nn.Linear(config.heads * config.head_size, config.width, rng, bias=False)
+        return block
+
+    def read_config(self) -> Config:
+        settings, config = self.settings, super().read_config()
+        settings.require("use_sliding_window", False)
+        settings.require("layer_types", ["full_attention"] * config.decoder_layers)
+        settings.require("use_mrope", False)
+        settings.ignore("sliding_window", "max_window_layers")
+        return replace(config, max_length=settings.get("max_position_embeddings", 32768))
+
+    model_type, class_name, tokenizer_class = "qwen2", "Qwen2", "Qwen2Tokenizer"
+
+
+class Qwen3(Qwen2):
+    def block(self, config: Config, rng: Generator, rotations: Constant) -> Block:
+        block = Block(config, rng, rotations, mlp_bias=False)
+        block.attention.query_key_norm = QueryKeyNorm(config)
+        return block
+
+    def read_config(self) -> Config:
+        return replace(super().read_config(), head_width=self.settings.get("head_dim", 128))
+
+    model_type, class_name = "qwen3", "Qwen3"
+    names = {
+        **Llama.names,
+        "decoder.blocks.{}.attention.query_key_norm.query": "layers.{}.self_attn.q_norm",
+        "decoder.blocks.{}.attention.query_key_norm.key": "layers.{}.self_attn.k_norm",
+    }

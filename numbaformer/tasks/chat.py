@@ -1,0 +1,165 @@
+"""Teaching a language model to answer: conversations in its template, with a loss on the answers only."""
+
+import logging
+import math
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, fields, replace
+from typing import Any, Self
+
+import numpy as np
+
+from numbaformer.core.layout import pack
+from numbaformer.data import cache
+from numbaformer.data.conversations import read_conversations
+from numbaformer.data.packed import Packed
+from numbaformer.data.report import LoadReport
+from numbaformer.data.sources import Data, Reading
+from numbaformer.data.spool import in_blocks
+from numbaformer.errors import InputError
+from numbaformer.inference.strategy import Strategy
+from numbaformer.models.base import IGNORE_INDEX
+from numbaformer.tasks.base import Corpus, Dataset, Engine, Job, in_batches, log_softmax
+from numbaformer.tasks.lm import Continue
+from numbaformer.tasks.truncation import most_characters
+from numbaformer.text.chat import PLAIN_TEMPLATE, Message
+from numbaformer.text.pieces import shown
+from numbaformer.text.tokenizer import Tokenizer
+from numbaformer.training import recipe
+from numbaformer.training.examples import Examples
+
+log = logging.getLogger(__name__)
+
+Conversation = tuple[list[Message], int]
+Turns = tuple[list[int], list[bool]]  # ids, and which of them are an answer's
+
+_SCORED_AT_ONCE = 512  # tokens, whose logits are held together
+
+
+@dataclass(frozen=True)
+class Chat(Continue):
+    name = "chat"
+    needs_base, has_long_rows = True, True
+
+    @classmethod
+    def tuning_epochs(cls, rows: int) -> int:
+        return min(3, recipe.tuning_epochs(rows))
+
+    @classmethod
+    def of(cls, task: Continue) -> Self:
+        """A model with no template gets a plain one. Whatever token ends an answer there, ends a text."""
+        chat = cls(**{each.name: getattr(task, each.name) for each in fields(task)})
+        if not chat.ends:
+            tokenizer = chat.tokenizer.with_tokens("end")
+            chat = replace(chat, tokenizer=tokenizer, end_id=tokenizer.end_id)
+        if chat.chat_template is None:
+            names = {index: name for name, index in chat.tokenizer.special_tokens.items()}
+            variables = {**(chat.chat_variables or {}), "eos_token": names.get(chat.ends[0], "")}
+            chat = replace(chat, chat_template=PLAIN_TEMPLATE, chat_variables=variables)
+        _, answer = chat.chat_layout.answered(
+            [{"role": role, "content": "x"} for role in ("user", "assistant")]
+        )
+        controls = [token for token in answer if token in chat.tokenizer.special_tokens.values()]
+        return (
+            chat
+            if not controls or set(controls) & set(chat.ends)
+            else replace(chat, end_id=[controls[-1], *chat.ends])
+        )
+
+    @classmethod
+    def read(cls, job: Job) -> Corpus:
+        reading = job.loader.reading
+        parts = job.loader.split(
+            lambda data, report: read_conversations(data, reading, report), "conversations"
+        )
+        return Corpus(
+            parts, lambda: (m["content"] for row, _ in parts["training"] for m in row), {}, "conversations"
+        )
+
+    @classmethod
+    def tokenise(cls, job: Job, corpus: Corpus, tokenizer: Tokenizer, writer: cache.Writer) -> Self:
+        earlier: Any = job.resumed or (job.base and job.base.task)
+        task = cls.of(replace(earlier, tokenizer=tokenizer))
+        for role, conversations in corpus.parts.items():
+            for block in in_blocks(
+                task._encoded(conversations, job.max_length, job.loader.reports[role]), 256
+            ):
+                sequences, flags = zip(*block, strict=True)
+                writer.append_sequences(role, *pack(sequences), task.tokenizer.vocab_size)
+                writer.append(f"{role} answers", np.concatenate(flags))
+        return task
+
+    def dataset(self, job: Job, arrays: cache.Arrays) -> Dataset:
+        train, valid = _examples(arrays, "training"), _examples(arrays, "validation")
+        ids, start = train.inputs[0], int(arrays["training answers"].argmax())
+        parts = ids[max(0, start - 24) : start], ids[start:]
+        example = "… " + " → ".join(shown(self.tokenizer, part) for part in parts)
+        amount = f"{len(train):,} conversations with {train.predictions.sum():,} tokens of answers"
+        return Dataset(train, valid, amount, example)
+
+    def evaluate(self, engine: Engine, data: Data, reading: Reading, **options: Any) -> dict[str, Any]:
+        """Over the answers' tokens and their end tokens."""
+        self.check_options(options)
+        report, summed, count = LoadReport(data, "evaluation"), 0.0, 0
+        encoded = self._encoded(read_conversations(data, reading, report), self.max_length, report)
+        for block in in_blocks(encoded, 1024):
+            for rows, batch in in_batches([ids for ids, _ in block], _SCORED_AT_ONCE):
+                chosen = np.concatenate([block[i][1][1:] for i in rows])
+                answers = np.concatenate([ids[1:] for ids in batch])[chosen]
+                log_probs = log_softmax(engine.logits([ids[:-1] for ids in batch], chosen))
+                summed -= float(log_probs[np.arange(len(answers)), answers].sum(dtype=np.float64))
+                count += len(answers)
+        for warning in report.warnings():
+            log.warning(warning)
+        return {"loss": summed / count, "perplexity": math.exp(min(summed / count, 700))}
+
+    def prepare(
+        self, texts: Sequence[Any], lines: Sequence[int], options: Mapping[str, Any]
+    ) -> tuple[list[list[int]], list[int], Strategy]:
+        return super().prepare(texts, lines, {"chat": True, **options})
+
+    def is_chatting(self, options: Mapping[str, Any]) -> bool:
+        return bool(options.get("chat", True))
+
+    def _encoded(
+        self, conversations: Iterable[Conversation], limit: int, report: LoadReport
+    ) -> Iterator[Turns]:
+        kept = 0
+        for messages, line in conversations:
+            sequences, is_whole = self._turns(messages, limit)
+            kept += len(sequences)
+            yield from sequences
+            if not is_whole:
+                what = "its later turns pass" if sequences else "it is over"
+                report.left_out[f"{what} the limit of {limit} tokens (--max-length)"].append(line)
+        if not kept:
+            raise InputError(
+                f"every {report.role} conversation is over the limit of {limit} tokens (--max-length)"
+            )
+
+    def _turns(self, messages: list[Message], limit: int) -> tuple[list[Turns], bool]:
+        """The answers that fit, each after just the ids that it would follow in a chat, and whether all do.
+
+        They share a sequence, unless the template changes a turn once another follows it.
+        """
+        sequences: list[Turns] = []
+        for turn in (i for i, each in enumerate(messages) if i and each["role"] == "assistant"):
+            if sum(len(each["content"]) for each in messages[: turn + 1]) > most_characters(self):
+                return sequences, False
+            prompt, answer = self.chat_layout.answered(messages[: turn + 1])
+            end = next((i + 1 for i, token in enumerate(answer) if token in self.ends), None)
+            ids = prompt + (answer[:end] if end else [*answer, self.ends[0]])
+            if len(ids) > limit + 1:
+                return sequences, False
+            goes_on = bool(sequences) and prompt[: len(sequences[-1][0])] == sequences[-1][0]
+            earlier = sequences.pop()[1] if goes_on else []
+            sequences.append(
+                (ids, earlier + [False] * (len(prompt) - len(earlier)) + [True] * (len(ids) - len(prompt)))
+            )
+        return sequences, True
+
+
+def _examples(arrays: cache.Arrays, role: str) -> Examples:
+    inputs, answers = cache.sequences(arrays, role), arrays[f"{role} answers"]
+    flags = Packed(answers, inputs.ends, lambda i, own: np.where(own, inputs[i], IGNORE_INDEX))
+    counts = np.add.reduceat(answers, inputs.ends - inputs.lengths(), dtype=np.int64)
+    return Examples(inputs, flags, counts, inputs.lengths())

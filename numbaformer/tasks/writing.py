@@ -1,0 +1,24 @@
+"""What the tasks that write text share: a checkpoint's defaults for search."""
+
+import math
+from collections.abc import Mapping
+from typing import Any
+
+from numbaformer.inference.constraints import Constraints
+
+
+def with_defaults(
+    search: Mapping[str, Any], options: Mapping[str, Any], rules: Constraints
+) -> dict[str, Any]:
+    """A checkpoint's way of sampling or searching gives way to any other that the caller asks for."""
+    usual = dict(search)
+    if options.get("temperature") == 0 or options.get("beams", 1) != 1:
+        usual = {
+            name: value for name, value in usual.items() if name not in ("temperature", "top_k", "top_p")
+        }
+    if options.get("temperature"):
+        usual.pop("beams", None)
+    limit = options.get("max_new_tokens", usual.get("max_new_tokens", math.inf))
+    if isinstance(limit, int) and usual.get("min_new_tokens", 0) >= limit > 0:
+        usual["min_new_tokens"] = limit - (rules.forced_last is not None)
+    return {**usual, **options}

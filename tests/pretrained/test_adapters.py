@@ -1,0 +1,116 @@
+"""LoRA, and its folders on their way to peft and back."""
+
+import json
+import shutil
+
+import numpy as np
+import peft
+import pytest
+import torch
+import transformers
+from safetensors.numpy import load_file
+
+import numbaformer as nf
+from numbaformer.testing import check_export, check_gradients
+from tests.pretrained.checkpoints import assert_close, edit, make
+from tests.tasks.little_data import SMALL, assert_resumes_exactly, labelled
+
+PAIRS, IDS = [(text, text[::-1]) for text, _ in labelled(24)], [5, 9, 33, 7, 8]
+JOBS = [
+    ("chat", "Llama", "ForCausalLM", "ForCausalLM"),
+    ("chat", "Qwen3", "ForCausalLM", "ForCausalLM"),
+    ("chat", "GPT2", "LMHeadModel", "LMHeadModel"),
+    ("translate", "T5", *["ForConditionalGeneration"] * 2),
+    ("translate", "Bart", *["ForConditionalGeneration"] * 2),
+    ("classify", "Bert", "Model", "ForSequenceClassification"),
+    ("classify", "ModernBert", "ForMaskedLM", "ForSequenceClassification"),
+    ("embed", "MPNet", "Model", "Model"),
+]
+
+
+def their_outputs(model, translates=False):
+    ids = torch.tensor([IDS])
+    out = model.eval()(input_ids=ids, **{"decoder_input_ids": ids} if translates else {})[0]
+    return out.reshape(-1, out.shape[-1])
+
+
+def our_outputs(pipe):
+    run = nf.Run()
+    return pipe.model(*[run.tokens([IDS])] * (1 + (pipe.task.name == "translate"))).numpy()
+
+
+@pytest.mark.parametrize(("task", "family", "head", "tuned"), JOBS)
+def test_peft_loads_what_we_train_and_export_merges_it(task, family, head, tuned, tmp_path):
+    make(base := tmp_path / "in", family, head)
+    rows, run = labelled(24) if task == "classify" else PAIRS, tmp_path / "run"
+    pipe = nf.train(task, rows, out=run, from_=base, lora=2, steps=6, lr=0.02, progress=False)
+    kind, labels = getattr(transformers, family + tuned), {"num_labels": 3} if task == "classify" else {}
+    before = their_outputs(kind.from_pretrained(base, **labels), task == "translate")
+    theirs = peft.PeftModel.from_pretrained(kind.from_pretrained(base, **labels), run)
+    expected = their_outputs(theirs, task == "translate")
+    assert (expected - before).abs().max() > 0.05
+    nf.load(run).to_transformers(tmp_path / "out")
+    nf.export.to_onnx(nf.load(run), tmp_path / "onnx")
+    pipe.save(tmp_path / "saved")
+    for ours in (pipe, nf.load(run), nf.load(tmp_path / "saved")):
+        assert_close(our_outputs(ours), expected)
+    assert_close(
+        their_outputs(kind.from_pretrained(tmp_path / "out"), task == "translate").detach(), expected
+    )
+    assert not (run / "model.safetensors").exists()
+    assert not [
+        name for name in load_file(run / "checkpoint.safetensors") if ".base." in name or "embedding" in name
+    ]
+
+
+@pytest.mark.parametrize(
+    ("family", "head", "options"),
+    [
+        ("Llama", "ForCausalLM", {"task_type": "CAUSAL_LM"}),  # peft's default is the queries and the values
+        ("Qwen2", "ForCausalLM", {"target_modules": ["k_proj", "up_proj", "down_proj"], "use_rslora": True}),
+        ("T5", "ForConditionalGeneration", {"task_type": "SEQ_2_SEQ_LM"}),
+        ("Bert", "ForSequenceClassification", {"task_type": "SEQ_CLS"}),
+    ],
+)
+def test_we_load_what_peft_writes(family, head, options, tmp_path):
+    make(tmp_path / "in", family, "Model" if family == "Bert" else head)
+    base = getattr(transformers, family + head).from_pretrained(tmp_path / "in")
+    theirs = peft.get_peft_model(base, peft.LoraConfig(r=3, lora_alpha=5, init_lora_weights=False, **options))
+    theirs.save_pretrained(tmp_path / "adapter")
+    assert_close(our_outputs(nf.load(tmp_path / "adapter")), their_outputs(theirs, family == "T5"))
+    edit(tmp_path / "adapter", "adapter_config.json", use_dora=True)
+    with pytest.raises(nf.InputError, match="use_dora"):
+        nf.load(tmp_path / "adapter")
+
+
+def test_the_wrapper_has_right_gradients_and_none_for_its_base():
+    random = np.random.default_rng(0)
+    layer = nf.nn.LoRA(nf.nn.Linear(6, 9, random), 2, random, [5, 2, 2])
+    layer.base.weight.trainable = layer.base.bias.trainable = layer.base.weight.keeps_packed = False
+    for up in layer.up:
+        up.assign(random.normal(size=up.shape))
+    check_gradients(layer, [random.normal(size=(4, 6))])
+    check_export(layer, input_width=6)
+    assert layer.base.weight.grad is None
+
+
+def test_an_adapter_lies_on_any_model_and_notices_another(tmp_path):
+    nf.train("classify", labelled(30), out=tmp_path / "base", steps=1, **SMALL)
+    for name, base in (("one", "base"), ("two", "one")):
+        pipe = nf.train("classify", labelled(60), out=tmp_path / name, from_=tmp_path / base, lora=2, steps=9)
+    assert_close(our_outputs(nf.load(tmp_path / "two")), our_outputs(pipe), 1e-6)
+    assert_close(our_outputs(nf.quantize(tmp_path / "two", tmp_path / "small")), our_outputs(pipe), 0.05)
+    assert json.loads((tmp_path / "one/adapter_config.json").read_text())["base_model_name_or_path"] == str(
+        tmp_path / "base"
+    )
+    shutil.rmtree(tmp_path / "base")
+    with pytest.raises(nf.InputError, match=r"base model .* is gone"):
+        nf.load(tmp_path / "one")
+    nf.train("classify", labelled(30), out=tmp_path / "base", steps=2, **SMALL)
+    with pytest.raises(nf.InputError, match="have changed"):
+        nf.load(tmp_path / "one")
+
+
+def test_it_resumes_exactly(tmp_path, monkeypatch):
+    make(tmp_path / "in", "Llama", "ForCausalLM")
+    assert_resumes_exactly("chat", PAIRS, tmp_path, monkeypatch, from_=tmp_path / "in", lora=2, steps=10)

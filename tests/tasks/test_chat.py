@@ -1,0 +1,190 @@
+import json
+import math
+
+import numpy as np
+import pytest
+import torch
+import transformers
+
+import numbaformer as nf
+from numbaformer import machine
+from numbaformer.data.conversations import read_conversations
+from numbaformer.data.report import LoadReport
+from numbaformer.data.sources import Reading
+from numbaformer.training import guards
+from tests.pretrained.checkpoints import edit, make
+
+TEMPLATE = (
+    "{% for m in messages %}<s>{{ m.role[0] }}:{{ m.content }}</s>\n{% endfor %}"
+    "{% if add_generation_prompt %}<s>a:{% endif %}"
+)
+# As Qwen3's does, this marks only the last answer.
+CHANGING = TEMPLATE.replace(
+    "{{ m.content }}", "{{ '~' if loop.last and m.role == 'assistant' }}{{ m.content }}"
+)
+
+
+def turns(*texts, system=None):
+    found = [{"role": ("user", "assistant")[i % 2], "content": text} for i, text in enumerate(texts)]
+    return [{"role": "system", "content": system}] * bool(system) + found
+
+
+CHATS = [turns("hi", "hello", "more", "no"), turns("2+2", "4", system="sum"), turns("more", "yes")]
+
+
+def base(folder, template=TEMPLATE):
+    model = make(folder, "Qwen2", "ForCausalLM", max_position_embeddings=96)
+    edit(folder, "tokenizer_config.json", chat_template=template, additional_special_tokens=["<s>", "</s>"])
+    return model
+
+
+@pytest.fixture(scope="module")
+def run(tmp_path_factory):
+    base((folder := tmp_path_factory.mktemp("chat")) / "in")
+    rows = [{"messages": each} for each in CHATS]
+    nf.train(
+        "chat",
+        rows * 8,
+        valid=rows,
+        out=folder / "run",
+        from_=folder / "in",
+        steps=200,
+        lr=1e-2,
+        progress=False,
+    )
+    return folder / "run"
+
+
+@pytest.mark.parametrize("template", [TEMPLATE, CHANGING], ids=["one sequence", "a sequence a turn"])
+def test_the_loss_is_transformers_over_the_answers_and_their_end_tokens(template, tmp_path):
+    model, tokenizer = (
+        base(tmp_path / "in", template),
+        transformers.AutoTokenizer.from_pretrained(tmp_path / "in"),
+    )
+    losses = []
+    for chat, turn in ((c, i) for c in CHATS for i, each in enumerate(c) if each["role"] == "assistant"):
+        prompt = tokenizer.apply_chat_template(chat[:turn], add_generation_prompt=True)["input_ids"]
+        ids = torch.tensor(tokenizer.apply_chat_template(chat[: turn + 1])["input_ids"][:-1])
+        each = torch.nn.functional.cross_entropy(model(ids[None]).logits[0, :-1], ids[1:], reduction="none")
+        losses += each[len(prompt) - 1 :].tolist()
+    rows = [{"messages": each} for each in CHATS]
+    pipe = nf.train("chat", rows, valid=rows, out=tmp_path / "run", from_=tmp_path / "in", steps=1, lr=1e-12)
+    assert json.loads((tmp_path / "run/history.jsonl").read_text())["valid_loss"] == pytest.approx(
+        np.mean(losses), 1e-5
+    )
+    for each in (pipe, nf.load(tmp_path / "in")):
+        assert each.evaluate(rows) == pytest.approx(
+            {"loss": np.mean(losses), "perplexity": math.exp(np.mean(losses))}, 1e-4
+        )
+
+
+def test_it_learns_to_answer_and_to_stop_in_every_form(run, tmp_path):
+    pipe = nf.load(run)
+    nf.export.to_onnx(pipe, tmp_path / "onnx")
+    pipe.to_transformers(tmp_path / "out")
+    for each in (pipe, nf.load(tmp_path / "onnx"), nf.load(tmp_path / "out")):
+        assert [each.chat(chat[:-1]) for chat in CHATS] == ["no", "4", "yes"]
+    assert pipe.predict(["hi", "more"]) == ["hello", "yes"]
+    assert "".join(pipe.chat(turns("hi"), stream=True)) == "hello"
+    [found] = transformers.pipeline("text-generation", tmp_path / "out")(
+        turns("hi"), do_sample=False, max_new_tokens=20
+    )
+    assert found["generated_text"][-1]["content"] == "hello"
+
+
+def test_the_terminal_keeps_the_conversation_and_reads_each_turn_once(run, command, monkeypatch):
+    assert command("chat", run, stdin="hi\nmore\n\n/clear\nmore\n/exit\nhi\n").output == "hello\nno\nyes\n"
+    assert command("chat", run, "--system", "sum", stdin="2+2\n").output == "4\n"
+    assert "Forgot the oldest turns" in command("chat", run, "--max-new-tokens", 5, stdin="hi\n" * 9).errors
+    pipe, read, decode = nf.load(run), [], nf.LanguageModel.decode
+    pipe.chat(turns("hi"))
+    monkeypatch.setattr(
+        nf.LanguageModel, "decode", lambda m, tokens: read.append(len(tokens.ids)) or decode(m, tokens)
+    )
+    assert pipe.chat(CHATS[0][:-1]) == "no"
+    assert read[0] == len(pipe.tokenizer.encode_with_control_tokens("</s>\n<s>u:more</s>\n<s>a:"))
+
+
+def test_a_model_with_no_template_gets_a_plain_one(tmp_path):
+    make(tmp_path / "in", "GPT2", "LMHeadModel")
+    with pytest.raises(nf.InputError, match="no chat model"):
+        nf.load(tmp_path / "in").chat(turns("hi"))
+    rows = [("hi", "hello"), ("bye", "so")] * 8
+    nf.train(
+        "chat",
+        rows,
+        out=tmp_path / "run",
+        from_=tmp_path / "in",
+        steps=150,
+        lr=1e-2,
+        dropout=0.0,
+        progress=False,
+    )
+    assert nf.load(tmp_path / "run").predict(["hi", "bye"]) == ["hello", "so"]
+
+
+def test_what_is_too_long_is_reported_and_never_cut_to_its_prompt(run, tmp_path, caplog):
+    rows = [
+        {"messages": each}
+        for each in (turns("hi", "hello"), turns("x" * 200, "y"), turns("hi", "hello", "x", "y" * 200))
+    ]
+    assert nf.load(run).evaluate(rows) == pytest.approx(nf.load(run).evaluate(rows[:1]), 1e-3)
+    assert "line 2 of the evaluation data: it is over the limit of 96" in caplog.text
+    assert "line 3 of the evaluation data: its later turns pass" in caplog.text
+    with pytest.raises(nf.InputError, match="every training conversation is over the limit of 9 "):
+        nf.train("chat", rows, out=tmp_path / "run", from_=run, max_length=9)
+
+
+@pytest.mark.parametrize(
+    ("name", "top", "line"),
+    [
+        ("a.jsonl", "", lambda q, a: json.dumps({"id": 1, "messages": turns(q, a)})),
+        ("a.jsonl", "", lambda q, a: json.dumps(turns(q, a))),
+        (
+            "a.jsonl",
+            "",
+            lambda q, a: json.dumps(
+                {"conversations": [{"from": "human", "value": q}, {"from": "gpt", "value": a}]}
+            ),
+        ),
+        ("a.jsonl", "", lambda q, a: json.dumps({"instruction": q, "input": "", "output": a})),
+        ("a.csv", "FAQ\r\n\r\nAnswer;ID;Question\r\n", lambda q, a: f"{a};7;{q}\r\n"),
+        ("a.csv", "mr,ref\n", lambda q, a: f"{q},{a}"),
+        ("a.tsv", "", lambda q, a: f"{q}\t{a}"),
+    ],
+)
+def test_every_layout_gives_the_same_conversations(name, top, line, tmp_path):
+    pairs = [(f"What is {i} and {i}?", f"It is {2 * i} in all.") for i in range(5)]
+    (tmp_path / name).write_text(top + "".join(f"{line(*pair)}\n" for pair in pairs))
+    found = read_conversations(tmp_path / name, Reading(), LoadReport())
+    assert [messages for messages, _ in found] == [turns(*pair) for pair in pairs]
+
+
+def test_an_instruction_record_keeps_its_input_its_system_and_its_history():
+    record = {
+        "instruction": "Add",
+        "input": "1 2",
+        "output": "3",
+        "system": "sum",
+        "history": [["hi", "hello"]],
+    }
+    [(messages, _)] = read_conversations([record], Reading(), LoadReport())
+    assert messages == turns("hi", "hello", "Add\n\n1 2", "3", system="sum")
+
+
+@pytest.mark.parametrize(
+    "bad", [[{"role": "robot", "content": "x"}], [{"role": "user", "content": 5}], "hello"]
+)
+def test_a_bad_conversation_is_named_by_its_row(bad):
+    with pytest.raises(nf.InputError, match="row 2 of the data"):
+        list(read_conversations([{"messages": CHATS[0]}, {"messages": bad}], Reading(), LoadReport()))
+
+
+def test_a_run_that_cannot_fit_names_what_would(tmp_path, monkeypatch):
+    make(tmp_path / "in", "Llama", "ForCausalLM", vocab_size=200_000, max_position_embeddings=99)
+    for module in (machine, guards):
+        monkeypatch.setattr(module, "memory_size", lambda: 60_000_000)
+    options = {"from_": tmp_path / "in", "out": tmp_path / "run", "steps": 1, "progress": False}
+    with pytest.raises(nf.InputError, match="--lora 8 would fit"):
+        nf.train("chat", [("hi", "hello")] * 3, **options)
+    nf.train("chat", [("hi", "hello")] * 3, lora=8, **options)
