@@ -24,7 +24,7 @@ from bench.quality import MINILM, command
 MULTILINGUAL = "sentence-transformers/paraphrase-multilingual-MiniLM-L12-v2"
 RACES = {  # the task, the data, and rows a label
     "banking77-10": ("classify", "banking77", 10),
-    "sst2-50": ("classify", "sst2", 50),
+    "sst2-10": ("classify", "sst2", 10),
     "nlupp": ("classify", "nlupp", None),
     "sick-score": ("score", "relatedness", None),
     "sick-embed": ("embed", "relatedness", None),
@@ -69,12 +69,13 @@ def written(rows: list[Any], path: Path) -> Path:
 
 
 def frozen_accuracy(encoder: Any, train: list[Any], test: list[Any], known: dict[str, Any]) -> float:
-    """A pair is read as one text, as the classifier reads it. `known` keeps the test rows' embeddings."""
+    """A pair's features are Sentence-BERT's: u, v, |u - v| and u · v. `known` keeps the test rows'."""
     from sklearn.linear_model import LogisticRegression
 
     def embedded(rows: list[Any]) -> Any:
-        vectors = encoder.embed([" ".join(row[:-1]) for row in rows])
-        return vectors / np.linalg.norm(vectors, axis=1, keepdims=True)
+        raw = (encoder.embed(column) for column in list(zip(*rows, strict=True))[:-1])
+        u, *others = (each / np.linalg.norm(each, axis=1, keepdims=True) for each in raw)
+        return np.hstack([u, *(part for v in others for part in (v, abs(u - v), u * v))])
 
     if not known:
         known["test"] = embedded(test)

@@ -1,6 +1,7 @@
 """The other side of `bench.little_data`: TASK MODEL TRAIN TEST OUT THREADS. It imports nothing of ours.
 
-SetFit has its paper's 20 pairs a row: its default, every pair, is 585,000 for Banking77's ten rows a label.
+SetFit has its paper's 20 iterations of pairs, or 5 on over 500 rows. Its default, every pair, would be
+585,000 for Banking77's ten rows a label.
 sentence-transformers has our epochs, batch and learning rate, with its own trainer and loss.
 """
 
@@ -30,7 +31,11 @@ def setfit(base: str, train: Any, test: Any, out: str) -> dict[str, float]:
         )
     model = SetFitModel.from_pretrained(base, multi_target_strategy="one-vs-rest" if is_multi else None)
     arguments = TrainingArguments(
-        out, num_iterations=20, save_strategy="no", report_to="none", show_progress_bar=False
+        out,
+        num_iterations=20 if len(train) <= 500 else 5,
+        save_strategy="no",
+        report_to="none",
+        show_progress_bar=False,
     )
     Trainer(model, arguments, train_dataset=train).train()
     model.save_pretrained(out)

@@ -70,6 +70,12 @@ def write_gguf(folder: Path, path: Path) -> Path:
     writer.add_tokenizer_model("gpt2")
     writer.add_tokenizer_pre("smollm")
     writer.add_token_list(sorted(ids, key=ids.get))
+    controls = {token["id"] for token in vocabulary["added_tokens"]}
+    writer.add_token_types(
+        [gguf.TokenType.CONTROL if i in controls else gguf.TokenType.NORMAL for i in range(len(ids))]
+    )
+    writer.add_eos_token_id(config["eos_token_id"])
+    writer.add_add_bos_token(False)
     writer.add_token_merges([m if isinstance(m, str) else " ".join(m) for m in vocabulary["model"]["merges"]])
     names = gguf.get_tensor_name_map(gguf.MODEL_ARCH.LLAMA, config["num_hidden_layers"])
     for name, values in TensorFile(folder / "model.safetensors").items():

@@ -1,6 +1,7 @@
 """Fine-tuning a translator and a chat model, beside transformers and peft: `python -m bench.writers DATA`.
 
-A time is a whole process's, from its start to a saved model, and memory is that process's peak. Both sides'
+A time is a whole process's, from its start to a saved model, and memory is that process's peak. The peer is
+timed with glibc keeping its memory, and its peak is that of five steps without. Both sides'
 models are scored by the same greedy search. `decode` needs `pip install ctranslate2`. Results are added to
 those in `--out`.
 """
@@ -27,6 +28,11 @@ T5, SMOL, PREFIX = (
     "HuggingFaceTB/SmolLM2-135M-Instruct",
     "translate English to German: ",
 )
+_LAUNCHER = """
+import resource, subprocess, sys
+subprocess.run(sys.argv[1:], check=True)
+print(resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss)
+"""
 JOBS = {
     "t5": ("translate", "--from", T5, "--epochs", 2, "--prefix", PREFIX),
     "lora": ("chat", "--from", SMOL, "--lora", 8, "--epochs", 1),
@@ -35,12 +41,16 @@ JOBS = {
 
 
 def measured(*words: object, **environment: str) -> dict[str, float]:
-    start = time.perf_counter()
-    process = subprocess.Popen([sys.executable, "-m", *map(str, words)], env=os.environ | environment)
-    _, status, usage = os.wait4(process.pid, 0)
-    if status:
-        raise SystemExit(f"{words} failed")
-    return {"seconds": round(time.perf_counter() - start, 1), "mb": round(usage.ru_maxrss * 1024 / 1e6)}
+    """A small process starts it, since a child's peak counts its parent's."""
+    start, command = (
+        time.perf_counter(),
+        [sys.executable, "-c", _LAUNCHER, sys.executable, "-m", *map(str, words)],
+    )
+    done = subprocess.run(command, env=os.environ | environment, stdout=subprocess.PIPE, check=True)
+    return {
+        "seconds": round(time.perf_counter() - start, 1),
+        "mb": round(int(done.stdout.split()[-1]) * 1024 / 1e6),
+    }
 
 
 def multi30k(data: Path, part: str, count: int) -> list[tuple[str, str]]:
@@ -62,7 +72,7 @@ def score(model: Any, job: str, data: Path) -> dict[str, Any]:
     references: dict[str, list[str]] = {}
     for prompt, reference in e2e(data, "valid"):
         references.setdefault(prompt, []).append(reference)
-    answers, shorter = (pipe.predict(references, chat=True, max_new_tokens=n) for n in (200, 199))
+    answers, shorter = (pipe.predict(list(references), chat=True, max_new_tokens=n) for n in (200, 199))
     bleu = corpus_bleu(answers, list(zip(*references.values(), strict=True))).score
     return {"bleu": round(bleu, 2), "unfinished": sum(a != b for a, b in zip(answers, shorter, strict=True))}
 
@@ -91,9 +101,9 @@ def tune(job: str, options: Any) -> dict[str, Any]:
     shutil.rmtree(out, ignore_errors=True)
     found = {"numbaformer": measured("numbaformer", "train", task, table, *words, "--out", out)}
     if options.peer:
-        found["transformers"] = measured(
-            "bench.writers_peer", out, **sides.KEEP_MEMORY if options.keep else {}
-        )
+        found["transformers"] = peer = {"mb": measured("bench.writers_peer", out, 5)["mb"]}
+        if job != "full":
+            peer["seconds"] = measured("bench.writers_peer", out, **sides.KEEP_MEMORY)["seconds"]
     if job != "full":
         for side, folder in zip(found, (out, f"{out}-peer"), strict=False):
             found[side] |= score(folder, job, options.data)
@@ -149,9 +159,6 @@ def main() -> None:
     parser.add_argument("--runs", type=Path, default=Path("runs"), help="where to keep the models")
     parser.add_argument("--only", nargs="+", choices=[*JOBS, "decode"], default=[*JOBS, "decode"])
     parser.add_argument("--peer", action="store_true")
-    parser.add_argument(
-        "--keep", action="store_true", help="let glibc keep the peer's memory, which is quicker"
-    )
     options = parser.parse_args()
     options.runs.mkdir(parents=True, exist_ok=True)
     results = sides.saved(options)

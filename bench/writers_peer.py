@@ -28,7 +28,7 @@ def example(tokenizer: Any, used: dict[str, Any], prompt: str, answer: str) -> d
     return {"input_ids": ids, "labels": [IGNORE_INDEX] * before + ids[before:]}
 
 
-def main(folder: Path) -> None:
+def main(folder: Path, steps: int = 0) -> None:
     used, translates = tomllib.loads((folder / "run.toml").read_text()), "t5" in folder.name
     kind = transformers.AutoModelForSeq2SeqLM if translates else transformers.AutoModelForCausalLM
     tokenizer = transformers.AutoTokenizer.from_pretrained(used["from"])
@@ -41,8 +41,9 @@ def main(folder: Path) -> None:
     with open(used["files"][0], encoding="utf-8", newline="") as file:
         rows = [example(tokenizer, used, *row) for row in list(csv.reader(file))[1:]]
     rows = rows[len(rows) // 20 :]  # as many as we train on
-    steps = json.loads((folder / "history.jsonl").read_text().splitlines()[-1])["step"]
-    size, collate = used.get("batch_size", 8), transformers.DataCollatorForSeq2Seq(tokenizer)
+    steps = steps or json.loads((folder / "history.jsonl").read_text().splitlines()[-1])["step"]
+    size = used.get("batch_size") or 4
+    collate = transformers.DataCollatorForSeq2Seq(tokenizer)
     trained = [each for each in model.parameters() if each.requires_grad]
     optimiser = torch.optim.AdamW(
         trained, used["lr"], (0.9, 0.98), weight_decay=used["weight_decay"], fused=True
@@ -60,4 +61,4 @@ def main(folder: Path) -> None:
 
 
 if __name__ == "__main__":
-    main(Path(sys.argv[1]))
+    main(Path(sys.argv[1]), *map(int, sys.argv[2:]))

@@ -24,6 +24,7 @@ STAND_INS = {
     "google-bert/bert-base-uncased": ("Bert", "ForMaskedLM"),
     "dslim/bert-base-NER": ("Bert", "ForTokenClassification"),
     "distilbert/distilbert-base-uncased": ("DistilBert", "ForMaskedLM"),
+    "google-t5/t5-small": ("T5", "ForConditionalGeneration"),
     "distilbert/distilgpt2": ("GPT2", "LMHeadModel"),
     "HuggingFaceTB/SmolLM2-135M-Instruct": ("Llama", "ForCausalLM"),
 }
@@ -98,7 +99,7 @@ def follow(hub, tmp_path, monkeypatch, capsys):
     return follow
 
 
-@pytest.mark.parametrize("page", [*TASK_PAGES, "score"])
+@pytest.mark.parametrize("page", [*TASK_PAGES, "score", "chat"])
 def test_a_tasks_commands_and_snippets_work_as_typed(page, follow):
     follow(page)
 

@@ -15,6 +15,7 @@ from numbaformer.cli.check import check
 from numbaformer.cli.demo import demo
 from numbaformer.cli.examples import epilog
 from numbaformer.cli.predict import embed, predict
+from numbaformer.cli.serve import serve
 from numbaformer.cli.train import ValidCommand, train
 from numbaformer.cli.use import evaluate, export, quantize
 from numbaformer.errors import Error
@@ -27,7 +28,7 @@ _app = typer.Typer(
     pretty_exceptions_enable=False,
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110},
 )
-for _command in (demo, train, predict, chat, embed, evaluate, quantize, export, check):
+for _command in (demo, train, predict, chat, serve, embed, evaluate, quantize, export, check):
     _kind = ValidCommand if _command in (train, quantize, export) else None
     _app.command(cls=_kind, epilog=epilog(_command.__name__))(_command)
 _plot = typer.Typer(

@@ -13,6 +13,7 @@ EXAMPLES = {
         "predict sentiment reviews.csv --columns text --out labelled.csv",
     ],
     "chat": ['chat HuggingFaceTB/SmolLM2-135M-Instruct --precision int8 --system "Answer briefly."'],
+    "serve": ["serve HuggingFaceTB/SmolLM2-135M-Instruct --precision int8"],
     "embed": ["embed sentence-transformers/all-MiniLM-L6-v2 sentences.txt --out vectors.npy"],
     "evaluate": ["evaluate translator test.en test.de --beams 5"],
     "quantize": ["quantize HuggingFaceTB/SmolLM2-135M-Instruct --precision int4 --out chat-int4"],

@@ -76,12 +76,14 @@ class Decoding(Separate):
     def begin(self, new: Appended, is_first: bool = False) -> Layout:
         """Start a pass over tokens that have their slots. In its sequences' first, memories are projected."""
         backend, cache, room = self.backend, self.cache, self.cache.block_table.shape[1]
+        if new.counts.max(initial=1) > 1:  # it will not be replayed, and its attention copies all these slots
+            room = int((new.past + new.counts).max())
         self._new, self._is_first, self._layout = new, is_first, Layout(backend, new.counts, new.past)
         self._calls.clear()
         spans = stage_spans(backend, np.arange(len(new.sequences)) * room, new.past + new.counts)
         self.indices = CacheIndices(
             backend.stage(new.slots),
-            backend.stage(cache.block_table[new.sequences].ravel()),
+            backend.stage(cache.block_table[new.sequences, :room].ravel()),
             spans._replace(longest=room),  # which sizes scratch memory, so a replay has enough as they grow
             [] if is_first else [self._memory_spans(index) for index in range(len(cache.memories))],
         )

@@ -18,7 +18,7 @@ from numbaformer.core.tensor import Tensor, Tokens
 from numbaformer.inference.search import Candidates, best_candidates
 from numbaformer.kernels.protocol import Buffer, Graph
 
-_MOST_ON_DEVICE = 64  # candidates. The kernel's work grows with the count; past this, the host is quicker
+MOST_ON_DEVICE = 64  # candidates. The kernel's work grows with the count; past this, the host is quicker
 
 
 class _Step(NamedTuple):
@@ -99,7 +99,7 @@ class ReplayedScoring:
         self._last: _Scoring | None = None
 
     def __call__(self, hidden: Tensor, count: int) -> Candidates:
-        if count > _MOST_ON_DEVICE:
+        if count > MOST_ON_DEVICE:
             return best_candidates(self._logits(hidden).numpy(), count)
         backend, last, key = hidden.run.backend, self._last, (count, Parameter.changes)
         if last and last.hidden is hidden.data and last.key == key and last.graph and last.graph.is_valid():

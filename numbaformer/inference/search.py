@@ -132,10 +132,28 @@ def stream(
     constraints: Constraints = NONE,
 ) -> Iterator[int]:
     """The tokens that `generate` gives a language model's prompt, each as soon as it is chosen."""
+    ends = np.atleast_1d([] if end is None else end).tolist()
+    return (
+        token
+        for token in tokens_of(engine, prefix, limit, end, strategy, key, constraints)
+        if token not in ends
+    )
+
+
+def tokens_of(
+    engine: Engine,
+    prefix: Tokens,
+    limit: int,
+    end: End,
+    strategy: Strategy,
+    key: int,
+    constraints: Constraints,
+) -> Iterator[int]:
+    """`stream`, with the end token too. The rows advance only when the next token is asked for."""
     if strategy.beams > 1:
         raise InputError("beam search cannot stream: it knows its first token only at the end")
     search = _begin(engine, [prefix], None, limit, end, strategy, constraints)
-    return (int(tokens[0]) for _, tokens, _ in search.steps([key], [[]]) if tokens[0] not in search.ends)
+    return (int(tokens[0]) for _, tokens, _ in search.steps([key], [[]]))
 
 
 def _begin(

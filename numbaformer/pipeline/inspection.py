@@ -75,9 +75,14 @@ class Inspection:
 def inspect(task: Task, model: Any, precision: str, text: Text, target: str | None) -> Inspection:
     if target is not None and not isinstance(model, Translates):
         raise InputError(f"only a translator takes a target, and this model's task is {task.name}")
-    engine, run = _Listening(model, precision), _Watching(model.device, precision)
+    engine = _Listening(model, precision)
     ids = _read(task, engine, text)
     target_ids = _write(task, engine, ids, target) if isinstance(task, Translate) else []
+    return inspect_ids(task, model, precision, ids, target_ids)
+
+
+def inspect_ids(task: Task, model: Any, precision: str, ids: list[int], target_ids: list[int]) -> Inspection:
+    run = _Watching(model.device, precision)
     states: dict[str, list[Floats]] = {"encoder": [], "decoder": []}
     model = copy(model)  # which shares its weights
     for name, kept in states.items():

@@ -223,14 +223,25 @@ def _own_folder(
     with sole_run(folder):
         if not resuming:
             check_vacant_for_run(folder)  # again, since planning takes a while
+        had_model = fit.store.path.exists()
         try:
             if not resuming:
                 fit.save()  # so that a run which is killed at any later moment can resume
             write_toml(folder / RUN, {**named, **asdict(fit.settings)})
-            if not fit.store.path.exists():
+            if not had_model:
                 describe()
             yield
-        finally:
-            if not fit.saved_step and not fit.store.path.exists():  # clear the way for another attempt
-                for name in (CONFIG, ADAPTER_CONFIG, TOKENIZER, HISTORY, TIMES, RUN, CHECKPOINT):
+        except BaseException:
+            if not (had_model or fit.saved_step or fit.state.best_step):  # clear the way for another attempt
+                for name in (
+                    CONFIG,
+                    ADAPTER_CONFIG,
+                    TOKENIZER,
+                    HISTORY,
+                    TIMES,
+                    RUN,
+                    CHECKPOINT,
+                    fit.store.path.name,
+                ):
                     (folder / name).unlink(missing_ok=True)
+            raise

@@ -13,10 +13,9 @@ SOURCE, TARGET = "source.spm", "target.spm"
 
 def read_model(path: Path, ids: dict[str, int]) -> tuple[list[list[Any]], dict[str, Any] | None]:
     """A Unigram vocabulary with these ids, and its normalizer. The other language's tokens score `NEVER`."""
-    from sentencepiece.sentencepiece_model_pb2 import ModelProto
-
+    kind = _model_class()
     try:
-        model = ModelProto.FromString(path.read_bytes())
+        model = kind.FromString(path.read_bytes())
     except Exception as error:  # protobuf's error has no narrower base
         raise InputError(f"{path.name} is not a SentencePiece model: {error}") from None
     rules, trainer = model.normalizer_spec, model.trainer_spec
@@ -34,11 +33,9 @@ def read_model(path: Path, ids: dict[str, int]) -> tuple[list[list[Any]], dict[s
 
 def write_models(folder: Path, source: Tokenizer, target: Tokenizer) -> None:
     """The files that transformers' `MarianTokenizer` reads."""
-    from sentencepiece.sentencepiece_model_pb2 import ModelProto
-
     for name, tokenizer in ((SOURCE, source), (TARGET, target)):
-        model, pieces = ModelProto(), tokenizer.specification["model"]["vocab"]
-        model.pieces.add(piece="<unk>", type=ModelProto.SentencePiece.UNKNOWN)
+        model, pieces = _model_class()(), tokenizer.specification["model"]["vocab"]
+        model.pieces.add(piece="<unk>", type=model.SentencePiece.UNKNOWN)
         for piece, score in pieces:
             if score > NEVER:
                 model.pieces.add(piece=piece, score=score)
@@ -47,3 +44,11 @@ def write_models(folder: Path, source: Tokenizer, target: Tokenizer) -> None:
                 model.normalizer_spec.precompiled_charsmap = base64.b64decode(step["precompiled_charsmap"])
         write_whole(folder / name, model.SerializeToString())
     write_json(folder / "vocab.json", {piece: index for index, (piece, _) in enumerate(pieces)})
+
+
+def _model_class() -> Any:
+    try:
+        from sentencepiece.sentencepiece_model_pb2 import ModelProto
+    except ImportError:
+        raise InputError('its vocabulary needs sentencepiece: pip install "numbaformer[marian]"') from None
+    return ModelProto

@@ -51,6 +51,10 @@ _PRESETS = {
 }
 
 
+class TooLongError(InputError):
+    """A prompt does not fit in the context."""
+
+
 @dataclass(frozen=True)
 class Windows(Examples):
     """A stream, cut into windows that share one token with the next. Each epoch cuts it at other places."""
@@ -276,7 +280,7 @@ class Continue(Task):
             i for i, ids in enumerate(prompts) if len(ids) >= self.max_length or len(texts[i]) > most
         ]:
             count = f"{len(prompts[long[0]])}{' or more' * (len(texts[long[0]]) > most)}"
-            raise InputError(
+            raise TooLongError(
                 f"too long to continue: {list_lines([lines[i] for i in long])}. A prompt must be "
                 f"shorter than the model's context of {self.max_length} tokens, not {count}"
             )

@@ -42,7 +42,7 @@ class Score(SequenceTask):
         scores = arrays["training labels"]
         if not np.ptp(scores):
             raise InputError(f"every training row has the score {scores[0]:g}, so there is nothing to learn")
-        mean, deviation = float(scores.mean()), float(scores.std())
+        mean, deviation = (0.0, 1.0) if job.is_own_model else (float(scores.mean()), float(scores.std()))
 
         def targets(name: str) -> Packed:  # as their bits, since a digest reads only integers
             standardised = ((arrays[name] - mean) / deviation).astype(np.float32)
@@ -80,5 +80,10 @@ class Score(SequenceTask):
     def rank(self, engine: Engine, query: str, documents: Sequence[str]) -> NDArray[np.float32]:
         if 2 not in self.texts_at_once:
             raise InputError("this model scores single texts, so it cannot rank documents for a query")
-        rows = [((query.strip(), each.strip()), None, line) for line, each in enumerate(documents, 1)]
+        return self.score_pairs(engine, [(query, each) for each in documents])
+
+    def score_pairs(self, engine: Engine, pairs: Sequence[tuple[str, str]]) -> NDArray[np.float32]:
+        rows = [
+            ((first.strip(), second.strip()), None, line) for line, (first, second) in enumerate(pairs, 1)
+        ]
         return np.concatenate([logits[:, 0] for _, logits in self.logits_by_block(engine, rows)])

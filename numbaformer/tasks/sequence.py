@@ -85,6 +85,8 @@ class SequenceTask(Task):
             verdict = objective.judge(
                 logits_of(engine, valid.inputs), objective.dense(list(valid.targets or ()))
             )
+            if job.is_own_model:  # whose logits may not come straight from a head
+                verdict = verdict._replace(scale=1.0, shift=0.0)
             return verdict if job.loader.valid is None else verdict._replace(error=0.0)
 
         example = f"{shown(self.tokenizer, train.inputs[0])} → {first_target}"

@@ -186,20 +186,10 @@ class Tokenizer:
 
     def spell(self, ids: Iterable[int], before: Sequence[int] = ()) -> Iterator[str]:
         """The text that `ids` add to `before`, in pieces, each given as soon as its characters are whole."""
-        context, pending = list(before[-_CONTEXT:]), list[int]()
-        while context[1:] and self.decode(context).startswith("\ufffd"):
-            del context[0]  # it was cut inside a character
-
-        def added() -> str:
-            return self.decode(context + pending)[len(self.decode(context)) :]
-
-        for token in ids:
-            pending.append(token)
-            if (piece := added()) and (not piece.endswith("\ufffd") or len(pending) > _CONTEXT):
-                yield piece
-                context, pending = pending, []
-        if piece := added():
-            yield piece
+        speller = Speller(self, before)
+        yield from filter(None, map(speller.add, ids))
+        if rest := speller.rest():
+            yield rest
 
     @cached_property
     def _trusting(self) -> Any:
@@ -218,6 +208,26 @@ class Tokenizer:
             if (found := self._library.token_to_id(name)) is not None:
                 return int(found)
         raise InputError(f"the vocabulary has no {role} token, such as {_ROLES[role][0]}")
+
+
+class Speller:
+    """The text that tokens add, one at a time, to those `before` them."""
+
+    def __init__(self, tokenizer: Tokenizer, before: Sequence[int]) -> None:
+        self._decode, self._context, self._pending = tokenizer.decode, list(before[-_CONTEXT:]), list[int]()
+        while self._context[1:] and self._decode(self._context).startswith("\ufffd"):
+            del self._context[0]  # it was cut inside a character
+
+    def add(self, token: int) -> str:
+        """Nothing, until its characters are whole."""
+        self._pending.append(token)
+        if not (piece := self.rest()) or (piece.endswith("\ufffd") and len(self._pending) <= _CONTEXT):
+            return ""
+        self._context, self._pending = self._pending, []
+        return piece
+
+    def rest(self) -> str:
+        return self._decode(self._context + self._pending)[len(self._decode(self._context)) :]
 
 
 def encoded_scores(scores: Sequence[float]) -> str:

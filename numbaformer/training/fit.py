@@ -35,6 +35,7 @@ log = logging.getLogger(__name__)
 _SHOWN_STEPS = 50  # the loss that is shown is the mean of the latest so many
 _SECONDS_BETWEEN_READS = 0.25  # reading a loss waits for the device, so several are read at once
 _STEPS_BETWEEN_VALIDATIONS = 20, 2000  # once an epoch, within these bounds
+_STEPS_BETWEEN_SAVES = 200, 2000  # with no validation data
 _LEAST_IMPROVEMENT = 1e-3  # nats a prediction, or points of a score; less does not renew the patience
 _PATIENCE = 5
 _MOST_SKIPPED = 10  # steps in a row
@@ -82,7 +83,7 @@ class Fit:
         self.steps_per_epoch = train.steps_per_epoch(settings)
         self.patience = settings.patience or (math.inf if settings.has_budget else _PATIENCE)
         self.warmup, self.selection_metric = settings.warmup, selection_metric
-        fewest, most = _STEPS_BETWEEN_VALIDATIONS
+        fewest, most = _STEPS_BETWEEN_VALIDATIONS if len(valid) else _STEPS_BETWEEN_SAVES
         self.interval = min(most, math.ceil(fewest / self.steps_per_epoch) * self.steps_per_epoch)
         self.ranks = ranks or Ranks()
         self.writes = self.ranks.rank == 0
@@ -112,7 +113,8 @@ class Fit:
             display.note(f"Resuming after step {state.step}.")
         if self.writes:
             records.rewind_history(self.folder, state.step)
-        if not state.step and self.settings.keep_start and (scores := self._validate()):
+        is_a_rival = self.settings.keep_start and (len(self.valid) or not self.tunes)
+        if not state.step and is_a_rival and (scores := self._validate()):
             display.note(f"Before fine-tuning{self._shown(scores)}")
         updates = self.train.updates(self.settings, state.step)
         profile = Profile(self.settings.device, self.settings.precision) if self.settings.profile else None

@@ -88,3 +88,16 @@ def test_a_heads_size_need_not_follow_from_the_width():
     assert model.decoder.blocks[0].attention.output.weight.shape == (16, 30)
     check_gradients(model, SOURCES, TARGETS)
     check_export(model)
+
+
+@pytest.mark.parametrize("activation", ["relu", "gelu"])
+def test_dropout_inside_the_feed_forward_network_is_the_same_fused_or_not(activation):
+    found = []
+    for is_fused in (True, False):
+        mlp = nf.nn.MLP(8, 24, np.random.default_rng(0), activation, dropout=0.2, activation_dropout=0.4)
+        expand, run = mlp.expand, nf.Training()
+        mlp.expand = expand if is_fused else lambda x, expand=expand: expand(x)
+        x = run.tensor([np.random.default_rng(1).normal(size=(9, 8))])
+        run.backward(out := mlp(x, residual=x))
+        found.append(np.concatenate([out.numpy(), x.grad(), expand.weight.gradient()]))
+    np.testing.assert_allclose(*found, atol=1e-5)

@@ -102,7 +102,7 @@ def test_the_terminal_keeps_the_conversation_and_reads_each_turn_once(run, comma
         nf.LanguageModel, "decode", lambda m, tokens: read.append(len(tokens.ids)) or decode(m, tokens)
     )
     assert pipe.chat(CHATS[0][:-1]) == "no"
-    assert read[0] == len(pipe.tokenizer.encode_with_control_tokens("</s>\n<s>u:more</s>\n<s>a:"))
+    assert read[0] == len(pipe.tokenizer.encode_with_control_tokens("hello</s>\n<s>u:more</s>\n<s>a:"))
 
 
 def test_a_model_with_no_template_gets_a_plain_one(tmp_path):

@@ -8,7 +8,7 @@ import transformers
 
 import numbaformer as nf
 from tests.pretrained.checkpoints import make
-from tests.tasks.little_data import assert_resumes_exactly, labelled
+from tests.tasks.little_data import SMALL, assert_resumes_exactly, labelled
 
 
 @pytest.fixture(scope="module")
@@ -107,3 +107,29 @@ def test_evaluation_says_what_to_look_at(run, command):
     assert sum(map(int, cells)) == 33
     curve = nf.plots.reliability(scores).axes[0].lines[1]
     assert list(curve.get_ydata()) == [each["accuracy"] for each in scores["reliability"]]
+
+
+def test_a_model_of_ones_own_keeps_the_head_that_it_learned(tmp_path):
+    class Doubled(nf.Module):
+        def __init__(self, inner):
+            self.inner = inner
+
+        def __call__(self, x):
+            return 2 * self.inner(x)
+
+    def build(config, labels):
+        model = nf.Classifier(config, labels)
+        model.head = Doubled(model.head)
+        return model
+
+    pipe = nf.train(
+        "classify", labelled(60), valid=labelled(30, 1), out=tmp_path, model=build, epochs=6, **SMALL
+    )
+    assert pipe.evaluate(labelled(30, 2))["accuracy"] > 90
+
+
+def test_a_run_that_diverges_leaves_no_model_in_the_way(encoder, tmp_path):
+    options = {"valid": labelled(30, 1), "out": tmp_path, "from_": encoder, "progress": False}
+    with pytest.raises(nf.InputError, match="try an --lr below"):
+        nf.train("classify", labelled(60), lr=1e30, **options)
+    nf.train("classify", labelled(60), **options)

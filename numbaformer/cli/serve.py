@@ -1,0 +1,36 @@
+"""`numbaformer serve`."""
+
+from importlib.util import find_spec
+from typing import Annotated
+
+import typer
+
+from numbaformer.cli.options import Device, ModelFolder, Precision, Threads, given
+from numbaformer.errors import InputError
+
+
+def serve(
+    model: ModelFolder,
+    host: Annotated[
+        str, typer.Option(metavar="ADDRESS", help="Any but loopback needs --api-key.")
+    ] = "127.0.0.1",
+    port: Annotated[int, typer.Option(metavar="N", help="0 takes any that is free.")] = 8000,
+    api_key: Annotated[
+        str | None,
+        typer.Option(
+            metavar="KEY",
+            envvar="NUMBAFORMER_API_KEY",
+            show_envvar=False,
+            help="What clients must send. [default: $NUMBAFORMER_API_KEY, or none]",
+        ),
+    ] = None,
+    device: Device = None,
+    precision: Precision = None,
+    threads: Threads = None,
+) -> None:
+    """Serve a model over HTTP, with OpenAI's API and a page to try it on."""
+    if not all(map(find_spec, ("fastapi", "uvicorn"))):
+        raise InputError('serve needs FastAPI and uvicorn: pip install "numbaformer[serve]"')
+    from numbaformer import server
+
+    server.serve(model, host, port, api_key, **given(device=device, precision=precision, threads=threads))

@@ -1,0 +1,122 @@
+"""The application: its paths, and its first passes, which compile the kernels."""
+
+import time
+from contextlib import suppress
+from importlib.resources import files
+from typing import Any
+
+from fastapi import APIRouter, FastAPI, Request
+from starlette.exceptions import HTTPException
+from starlette.responses import Response
+
+from numbaformer.errors import InputError
+from numbaformer.inference.engine import NativeEngine
+from numbaformer.inference.strategy import Strategy
+from numbaformer.server import completions, predictions
+from numbaformer.server.guard import Guard, JsonResponse, as_request_error, refusal
+from numbaformer.server.limits import RequestError
+from numbaformer.server.service import Prompt, Service
+from numbaformer.tasks.lm import Continue
+
+router = APIRouter()
+
+_PAGE = {
+    "/": ("index.html", "text/html"),
+    "/page.js": ("page.js", "text/javascript"),
+    "/page.css": ("page.css", "text/css"),
+}
+_STARTED = int(time.time())
+
+
+def make_app(service: Service, api_key: str | None) -> Guard:
+    app = FastAPI(
+        openapi_url=None, redirect_slashes=False
+    )  # its pages of documentation load from other hosts
+    app.state.service = service
+    for each in (router, completions.router, predictions.router):
+        app.include_router(each)
+    for path in _PAGE:
+        app.get(path)(_page)
+    for kind in (RequestError, InputError, HTTPException):
+        app.add_exception_handler(kind, _refuse)
+    app.add_exception_handler(Exception, _pass_on)
+    return Guard(app, api_key)
+
+
+async def _pass_on(request: Request, error: Exception) -> Response:
+    """To the guard, which logs it without its message."""
+    raise error
+
+
+async def _refuse(request: Request, error: Exception) -> Response:
+    if isinstance(error, HTTPException):
+        error = RequestError(
+            f"{error.detail}: {request.method} {request.url.path:.100}", status=error.status_code
+        )
+    return refusal(as_request_error(error))
+
+
+async def _page(request: Request) -> Response:
+    name, kind = _PAGE[request.scope["path"]]
+    return Response((files(__package__) / "page" / name).read_bytes(), media_type=kind)
+
+
+@router.get("/health")
+async def health(request: Request) -> Response:
+    """`cache_rows` counts the KV cache's sequences, but for the prompts that are kept for later turns."""
+    writer, load = request.app.state.service.writer, {}
+    if writer:
+        rows = int((writer.scheduler.cache.lengths >= 0).sum()) - len(writer.scheduler.kept)
+        load = {"cache_rows": rows, "waiting": len(writer.scheduler.waiting)}
+    return JsonResponse({"status": "ok", **load})
+
+
+@router.get("/v1/models")
+async def models(request: Request) -> Response:
+    return JsonResponse({"object": "list", "data": [_described(request.app.state.service)]})
+
+
+@router.get("/v1/models/{name:path}")
+async def model(request: Request, name: str) -> Response:
+    if name != request.app.state.service.name:
+        raise RequestError("this server has no such model", "model", 404, "model_not_found")
+    return JsonResponse(_described(request.app.state.service))
+
+
+def _described(service: Service) -> dict[str, Any]:
+    task, engine = service.pipe.task, service.pipe.engine
+    found = {"id": service.name, "object": "model", "created": _STARTED, "owned_by": "numbaformer"}
+    found |= {"task": task.name, "texts": task.texts_at_once, "max_length": task.max_length}
+    return found | {
+        "chat": bool(getattr(task, "chat_template", None)),
+        "attention": isinstance(engine, NativeEngine),
+    }
+
+
+async def warm_up(service: Service) -> None:
+    """One short text and several longer ones, since they take different kernels."""
+    pipe, task = service.pipe, service.pipe.task
+    text = "a" + " [MASK]" * (task.name == "mlm")
+    for texts in ([text], [f"{text} b" + " c" * (i % 4) for i in range(16)]):
+        for beams in (1, 2) if task.generation else (None,):
+            options = {
+                "beams": beams,
+                "max_new_tokens": beams and 3,
+                "chat": False if isinstance(task, Continue) else None,
+            }
+            with suppress(InputError):  # an embedder does not predict, and a tiny context may not hold these
+                pipe.predict(
+                    [(each, each) if task.texts_at_once == (2,) else each for each in texts], **options
+                )
+        with suppress(InputError):
+            pipe.embed(texts)
+        if isinstance(task, Continue) and task.max_length > 8:
+            answers = [
+                service.write(Prompt([0, 1, 2, i % 3], 3, Strategy(), []), False, [])
+                for i in range(len(texts))
+            ]
+            for answer in answers:
+                async for _ in answer:
+                    pass
+    with suppress(InputError):
+        pipe.inspect(text)

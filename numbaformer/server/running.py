@@ -1,0 +1,73 @@
+"""Listening, and stopping."""
+
+import asyncio
+import logging
+import signal
+import socket
+from pathlib import Path
+from typing import Any
+
+import uvicorn
+
+from numbaformer.errors import InputError
+from numbaformer.pipeline import load
+from numbaformer.pretrained.hub import is_hub_name
+from numbaformer.server.app import make_app, warm_up
+from numbaformer.server.guard import is_loopback
+from numbaformer.server.service import Service
+
+log = logging.getLogger(__name__)
+
+_LAST_SECONDS = 600  # for the requests under way, once it is told to stop
+
+
+def serve(
+    model: str, host: str = "127.0.0.1", port: int = 8000, api_key: str | None = None, **loading: Any
+) -> None:
+    """Until SIGTERM or Ctrl-C, after which the requests under way are finished."""
+    if api_key is not None and not (
+        api_key.isascii() and api_key.isprintable() and api_key.strip() == api_key != ""
+    ):
+        raise InputError("the API key must be printable ASCII, with no space at either end")
+    if not api_key and not is_loopback(host):
+        raise InputError(f"other machines could reach {host or 'every address'}, so it needs an --api-key")
+    with _bound(host, port) as listener:
+        logging.getLogger("numbaformer.tasks").setLevel(
+            logging.ERROR
+        )  # their warnings are for a file's reader
+        service = Service(load(model, **loading), model if is_hub_name(model) else Path(model).resolve().name)
+        try:
+            asyncio.run(warm_up(service))
+            options: dict[str, Any] = {"log_level": "error", "access_log": False, "server_header": False}
+            options |= {"lifespan": "off", "ws": "none", "proxy_headers": False}
+            server = uvicorn.Server(
+                uvicorn.Config(make_app(service, api_key), timeout_graceful_shutdown=_LAST_SECONDS, **options)
+            )
+            for number in (
+                signal.SIGINT,
+                signal.SIGTERM,
+            ):  # uvicorn raises its signal again when it has stopped
+                signal.signal(number, lambda *_: setattr(server, "should_exit", True))
+            listener.listen(2048)
+            address = f"[{host}]" if ":" in host else host
+            log.info(f"Serving {service.name} at http://{address}:{listener.getsockname()[1]}")
+            server.run([listener])
+        finally:
+            service.close()
+
+
+def _bound(host: str, port: int) -> socket.socket:
+    """A port that is taken is found out before the slow work. It accepts nothing until the model is ready."""
+    listener = socket.socket(
+        socket.AF_INET6 if ":" in host else socket.AF_INET, socket.SOCK_STREAM, socket.IPPROTO_TCP
+    )
+    try:
+        if not hasattr(socket, "SO_EXCLUSIVEADDRUSE"):  # on Windows it would let two servers share the port
+            listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+        listener.bind((host, port))
+    except (OSError, OverflowError) as error:
+        listener.close()
+        raise InputError(
+            f"cannot listen on port {port} of {host}: {getattr(error, 'strerror', error)}"
+        ) from None
+    return listener

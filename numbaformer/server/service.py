@@ -1,0 +1,131 @@
+"""A pipeline with the threads that run it."""
+
+import asyncio
+from collections.abc import AsyncIterator, Callable
+from contextlib import suppress
+from typing import Any, NamedTuple
+
+from numbaformer.inference import search
+from numbaformer.inference.decoder import Decoder
+from numbaformer.inference.engine import NativeEngine
+from numbaformer.inference.scheduler import MOST_ROWS, Request, Scheduler
+from numbaformer.inference.strategy import Strategy
+from numbaformer.machine import memory_size
+from numbaformer.pipeline import Pipeline
+from numbaformer.server.workers import Batcher, Writer
+from numbaformer.tasks.lm import Continue
+from numbaformer.text.stops import Stops
+from numbaformer.text.tokenizer import Speller
+
+_CACHE_SHARE = (
+    12  # of the memory. With the kept prompts and its spare slots, the cache may be three times that
+)
+
+
+class Prompt(NamedTuple):
+    ids: list[int]
+    limit: int
+    strategy: Strategy
+    stop: list[str]
+
+
+class Answer:
+    """The text that follows a prompt, which a worker writes and the event loop reads."""
+
+    def __init__(self, task: Continue, prompt: Prompt, is_streamed: bool) -> None:
+        self._loop, self._pieces = asyncio.get_running_loop(), asyncio.Queue[str | BaseException | None]()
+        self._speller, self._stops = Speller(task.tokenizer, prompt.ids), Stops(prompt.stop)
+        self._held, self._is_streamed = "", is_streamed
+        self.written, self.finish_reason = 0, "length"
+        self.request = Request(
+            prompt.ids, prompt.limit, self._on_token, self._on_end, task.ends, prompt.strategy, task.rules
+        )
+
+    def cancel(self) -> None:
+        self.request.is_cancelled = True
+
+    async def __aiter__(self) -> AsyncIterator[str]:
+        while (piece := await self._pieces.get()) is not None:
+            if isinstance(piece, BaseException):
+                raise piece
+            yield piece
+            await asyncio.sleep(0)  # so that a disconnection is noticed, however many pieces are waiting
+
+    def _on_token(self, token: int) -> bool:
+        self.written += 1
+        if token in self.request.ends:
+            self.finish_reason = "stop"
+        else:
+            self._held += self._stops.add(self._speller.add(token))
+        if self._is_streamed:
+            self._send_held()
+        return not self._stops.is_reached and not self.request.is_cancelled
+
+    def _on_end(self, error: BaseException | None) -> None:
+        self._held += self._stops.add(self._speller.rest()) + self._stops.rest()
+        if self._stops.is_reached:
+            self.finish_reason = "stop"
+        self._send_held()
+        self._send(error)
+
+    def _send_held(self) -> None:
+        if self._held:
+            self._send(self._held)
+        self._held = ""
+
+    def _send(self, piece: str | BaseException | None) -> None:
+        with suppress(RuntimeError):  # the server has stopped
+            self._loop.call_soon_threadsafe(self._pieces.put_nowait, piece)
+
+
+class Service:
+    def __init__(self, pipe: Pipeline, name: str) -> None:
+        self.pipe, self.name, self.batcher = pipe, name, Batcher()
+        self.writer: Writer | None = None
+        self._jobs: set[asyncio.Future[Any]] = set()
+        if isinstance(pipe.task, Continue) and isinstance(engine := pipe.engine, NativeEngine):
+            config = engine.model.config
+            each_token = (
+                4
+                * max(1, config.decoder_layers)
+                * max(2 * config.key_width, config.ffn_width * bool(config.recurrence))
+            )
+            budget = min(MOST_ROWS * config.max_length, memory_size() // _CACHE_SHARE // each_token)
+            scheduler = Scheduler(Decoder(engine.model.replica(), engine.precision), budget)
+            self.writer = None if scheduler.cache.host_layers else Writer(scheduler)
+
+    def write(self, prompt: Prompt, is_streamed: bool, on_leaving: list[Callable[[], None]]) -> Answer:
+        """An export, or a search with beams, is not batched: such a text is one job."""
+        assert isinstance(self.pipe.task, Continue)
+        answer = Answer(self.pipe.task, prompt, is_streamed)
+        on_leaving.append(answer.cancel)
+        if self.writer and prompt.strategy.beams == 1:
+            self.writer.submit(answer.request)
+        else:
+            self._jobs.add(
+                job := asyncio.ensure_future(self.batcher.call(lambda: self._write_alone(answer.request)))
+            )
+            job.add_done_callback(self._jobs.discard)
+        return answer
+
+    def _write_alone(self, request: Request) -> None:
+        try:
+            for token in () if request.is_cancelled else self._tokens(request):
+                if not request.on_token(token):
+                    break
+        except Exception as error:
+            return request.on_end(error)
+        request.on_end(None)
+
+    def _tokens(self, request: Request) -> Any:
+        if request.strategy.beams == 1:
+            return request.search(self.pipe.engine)
+        options: dict[str, Any] = {"strategy": request.strategy, "constraints": request.constraints}
+        [found] = search.generate(
+            self.pipe.engine, [request.prompt], limits=request.limit, end=request.ends, **options
+        )
+        return [*found.tokens, *request.ends[: found.ended]]
+
+    def close(self) -> None:
+        for worker in filter(None, (self.writer, self.batcher)):
+            worker.close()

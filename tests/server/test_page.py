@@ -1,0 +1,88 @@
+"""The page in a real browser, for each task, on a phone's width and by keyboard."""
+
+import os
+import shutil
+
+import pytest
+from playwright.sync_api import expect, sync_playwright
+
+from tests.server.clients import user
+from tests.server.conftest import MODELS, serving
+
+TEXT = "<img src=x onerror=alert(1)>😀好"
+_OFFLINE = ["--disable-gpu", "--disable-quic", "--no-first-run", "--disable-background-networking"]
+_OFFLINE += ["--disable-component-update", "--disable-sync"]
+
+
+@pytest.fixture(scope="module")
+def browser():
+    if not (program := shutil.which("chromium")):
+        pytest.skip("it needs chromium on PATH")
+    is_root = hasattr(os, "geteuid") and os.geteuid() == 0  # for whom the sandbox cannot start
+    with sync_playwright() as playwright:
+        yield playwright.chromium.launch(executable_path=program, args=_OFFLINE, chromium_sandbox=not is_root)
+
+
+def opened(browser, server):
+    """The page, and a list of whatever it should not have done."""
+    page, faults = browser.new_page(viewport={"width": 360, "height": 700}), []
+    page.on("dialog", faults.append)
+    page.on("pageerror", faults.append)
+    page.on("request", lambda request: request.url.startswith(server.url) or faults.append(request))
+    page.goto(server.url)
+    return page, faults
+
+
+@pytest.mark.parametrize("task", MODELS)
+def test_each_task_shows_its_result_and_its_attention_and_text_stays_text(task, served, browser):
+    server = served(task)
+    (page, faults), pipe, text = opened(browser, server), server.pipe, TEXT[14:] if task == "lm" else TEXT
+    text += " [MASK]" * (task == "mlm")
+    expect(page.locator("#text")).to_be_focused()
+    page.keyboard.insert_text(text)
+    if task == "embed":
+        page.keyboard.press("Tab")
+        page.keyboard.insert_text(f"<b>a</b>\n{text}")
+    if task == "chat":  # a random model writes on and on
+        page.route(
+            "**/completions", lambda r: r.continue_(post_data={**r.request.post_data_json, "max_tokens": 20})
+        )
+    page.keyboard.press("Control+Enter")
+    expect(page.locator("#attention")).to_be_visible()
+
+    shown = page.locator("#result").text_content()
+    if task == "embed":
+        assert shown.startswith(f"{text}1.000<b>a</b>")
+    elif task == "chat":
+        assert shown == pipe.chat(user(text), max_new_tokens=20)
+    elif task == "classify":
+        for label, share in pipe.predict_details([text])[0]["probabilities"].items():
+            assert f"{label}{share:.1%}" in shown
+    elif task == "tag":
+        assert (
+            page.locator("mark").all_text_contents()
+            == [e["text"] + e["type"] for e in pipe.predict([text])[0]]
+            != []
+        )
+    else:
+        assert shown == str(pipe.predict([text], **{"max_new_tokens": 24} if task == "lm" else {})[0])
+
+    tokens, summary = page.locator("#queries button"), page.locator("#summary")
+    tokens.nth(1).focus()
+    page.keyboard.press("ArrowRight")
+    expect(tokens.nth(2)).to_have_attribute("aria-pressed", "true")
+    before = summary.text_content()
+    page.locator("#head").select_option("2")
+    expect(summary).not_to_have_text(before)
+    tokens.nth(0).hover()
+    expect(tokens.nth(0)).to_have_attribute("aria-pressed", "true")
+    assert page.evaluate("document.documentElement.scrollWidth") <= 360
+    assert (page.locator("img, b").count(), page.locator("#error").text_content(), faults) == (0, "", [])
+
+
+def test_it_asks_for_the_key(folders, browser):
+    with serving(folders / "score", "--api-key", "key") as server:
+        page, _ = opened(browser, server)
+        page.locator("#key").fill("key")
+        page.keyboard.press("Enter")
+        expect(page.locator("#name")).to_have_text("score")
