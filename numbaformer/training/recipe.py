@@ -1,6 +1,5 @@
 """The recipe: a batch size, a learning rate, a warm-up and a dropout rate that suit the data."""
 
-import math
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
@@ -11,7 +10,7 @@ _TUNING_ROWS, _TUNING_TOKENS = 32, 2048  # a fine-tuning batch; more tokens take
 _CONTRASTED_TOKENS = 8192
 _LEAN_ROWS = 4
 _LORA_BATCH_BYTES, _FEWEST_TOKENS = 200_000_000, 192  # fewer would not repay reading the weights
-_LORA_LR = 2e-3  # up to a width of 576
+_LORA_LR = 1e-3  # up to a width of 768
 _WEIGHT_DECAY = 0.01
 _SAMPLED_SHARE = 3  # times the sample, which a vocabulary must be
 
@@ -82,21 +81,18 @@ def from_scratch(settings: Settings, train: Examples, preset: Preset, dropout: f
 
 
 def tuning_epochs(rows: int) -> int:
-    """For a classifier, a scorer or an embedder: 6 up to a thousand rows, and 2 from ten thousand."""
-    return min(6, max(2, round(6 * (1000 / rows) ** 0.4)))
+    """For a classifier, a scorer or an embedder: 6 up to a thousand rows, and 2 from six thousand."""
+    return min(6, max(2, round(6 * (1000 / rows) ** 0.5)))
 
 
 def in_small_batches(settings: Settings, train: Examples, token_bytes: int) -> Settings:
     """An update has about 4 rows for each thousand, in batches whose activations take little memory."""
     if settings.batch_size or settings.batch_tokens:
         return settings
-    tokens = math.ceil(
-        min(_LEAN_ROWS * max(1, len(train) // 1000), _TUNING_ROWS, max(2, len(train) / 20))
-        * train.tokens.mean()
-    )
-    most = max(_FEWEST_TOKENS, _LORA_BATCH_BYTES // token_bytes) * (1 if settings.lora else 4)
-    accumulate = max(1, round(tokens / most))
-    return settings.with_defaults(batch_tokens=math.ceil(tokens / accumulate), accumulate=accumulate)
+    rows = min(_LEAN_ROWS * max(1, len(train) // 1000), _TUNING_ROWS, max(2, len(train) // 20))
+    tokens = max(_FEWEST_TOKENS, _LORA_BATCH_BYTES // token_bytes) * (1 if settings.lora else 4)
+    size = min(rows, max(1, round(tokens / train.tokens.mean())))
+    return settings.with_defaults(batch_size=size, accumulate=round(rows / size))
 
 
 def fine_tuning(settings: Settings, train: Examples, width: int, lr: float, in_batch: bool) -> Settings:
@@ -113,7 +109,7 @@ def fine_tuning(settings: Settings, train: Examples, width: int, lr: float, in_b
         settings = settings.with_defaults(batch_size=rows, accumulate=accumulate)
     steps_per_epoch = train.steps_per_epoch(settings)
     steps = settings.planned_steps(steps_per_epoch)
-    lr = _LORA_LR * min(1.0, 576 / width) if settings.lora else lr * min(5.0, (384 / width) ** 1.5)
+    lr = _LORA_LR * min(1.0, 768 / width) if settings.lora else lr * min(5.0, (384 / width) ** 1.5)
     return settings.with_defaults(
         lr=float(f"{lr:.2g}"),
         sampled_softmax=0,

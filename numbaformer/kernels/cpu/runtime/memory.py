@@ -2,9 +2,11 @@
 
 import ctypes
 import math
+import mmap
 import os
 import sys
 import threading
+from contextlib import suppress
 from typing import Any
 
 import numpy as np
@@ -14,6 +16,8 @@ from numbaformer.kernels.cpu.runtime.job import address_of
 from numbaformer.kernels.pool import Pool
 
 _ALIGNMENT = 64  # a cache line, and the widest vector
+_MAPPED = 1 << 18, 1 << 25  # bytes. The C library maps larger blocks itself
+_HUGE_FROM = 1 << 22  # as NumPy has it
 _FLOAT32 = np.dtype(np.float32)
 
 
@@ -21,6 +25,17 @@ def _aligned_bytes(size: int) -> NDArray[np.uint8]:
     raw = np.zeros(size + _ALIGNMENT, np.uint8)
     start = -address_of(raw) % _ALIGNMENT
     return raw[start : start + size]
+
+
+def _block(size: int) -> NDArray[np.uint8]:
+    """One that the pool may discard. The C heap would keep its memory, but the system takes a mapping back."""
+    if not _MAPPED[0] <= size < _MAPPED[1]:
+        return _aligned_bytes(size)
+    mapping = mmap.mmap(-1, size, access=mmap.ACCESS_COPY)
+    if size >= _HUGE_FROM:
+        with suppress(AttributeError, OSError):
+            mapping.madvise(mmap.MADV_HUGEPAGE)
+    return np.frombuffer(mapping, np.uint8)
 
 
 def aligned_zeros(size: int) -> NDArray[np.float32]:
@@ -40,7 +55,7 @@ class _Loan(ctypes.c_char * (sys.maxsize // 2)):  # type: ignore[misc]
         self.shelf.append(self.block)
 
 
-POOL = Pool(_aligned_bytes)
+POOL = Pool(_block)
 _lock = threading.Lock()
 
 
