@@ -292,6 +292,9 @@ class Backend(Protocol):
     def unpack(self, weight: Weight) -> NDArray[np.float32]:
         """The values that a weight's `storage` holds."""
 
+    def trim(self) -> None:
+        """Give the pool's idle blocks back to the system, if it would not ask for them itself."""
+
     def set_threads(self, count: int) -> None:
         """Use this many of the processor's threads, where that applies."""
 

@@ -10,7 +10,7 @@ from typing import Any
 
 from numbaformer.core.roles import Decodes, Translates
 from numbaformer.errors import InputError
-from numbaformer.files import read_json, write_json
+from numbaformer.files import read_json, write_json, write_whole
 from numbaformer.models import Model
 from numbaformer.pipeline.snippets import snippet
 from numbaformer.pretrained import checkpoint
@@ -85,7 +85,15 @@ def write_transformers_files(folder: Path, task: Task, model: Model, origin: dic
     """Fill an empty folder with what transformers loads; an embedder's, sentence-transformers too."""
     rule = {"_word_rule": task.word_rule} if isinstance(task, Tag) else {}
     checkpoint.write(folder, task.name, model, {**origin["config.json"], **rule}, _head_settings(task))
-    task.tokenizer.save(folder / "tokenizer.json")
+    specification, hidden = (
+        task.tokenizer.specification,
+        task.hidden_ids if isinstance(task, Translate) else (),
+    )
+    added = [
+        {**each, "special": each["special"] or each["id"] in hidden}
+        for each in specification.get("added_tokens", [])
+    ]
+    write_whole(folder / "tokenizer.json", json.dumps(specification | {"added_tokens": added}).encode())
     _write_settings(folder, task, model, origin)
     if isinstance(task, Translate) and task.target_scores:
         (folder / "tokenizer.json").unlink()

@@ -8,7 +8,7 @@ from numbaformer.training.settings import Settings
 
 _TUNING_ROWS, _TUNING_TOKENS = 32, 2048  # a fine-tuning batch; more tokens take gradient accumulation
 _CONTRASTED_TOKENS = 8192
-_LEAN_ROWS = 4
+_LEAN_ROWS = 8
 _LORA_BATCH_BYTES, _FEWEST_TOKENS = 200_000_000, 192  # fewer would not repay reading the weights
 _LORA_LR = 1e-3  # up to a width of 768
 _WEIGHT_DECAY = 0.01
@@ -86,10 +86,10 @@ def tuning_epochs(rows: int) -> int:
 
 
 def in_small_batches(settings: Settings, train: Examples, token_bytes: int) -> Settings:
-    """An update has about 4 rows for each thousand, in batches whose activations take little memory."""
+    """An update has about 8 rows, or more on much data, in batches whose activations take little memory."""
     if settings.batch_size or settings.batch_tokens:
         return settings
-    rows = min(_LEAN_ROWS * max(1, len(train) // 1000), _TUNING_ROWS, max(2, len(train) // 20))
+    rows = min(_LEAN_ROWS * max(1, len(train) // 2000), _TUNING_ROWS, max(2, len(train) // 20))
     tokens = max(_FEWEST_TOKENS, _LORA_BATCH_BYTES // token_bytes) * (1 if settings.lora else 4)
     size = min(rows, max(1, round(tokens / train.tokens.mean())))
     return settings.with_defaults(batch_size=size, accumulate=round(rows / size))

@@ -45,6 +45,7 @@ class Trainer:
         self.clip_norm, self.label_smoothing, self.seed = clip_norm, label_smoothing, seed
         self.stored: Module = model  # the weights that its state holds
         optimiser.attach(model)
+        self._most_tokens = 0  # in a batch
         self._translates = isinstance(model, Translates)
         self._tape_bytes = tape_bytes(model) if self.backend.device == "cpu" else 0  # a GPU refuses by itself
 
@@ -127,3 +128,8 @@ class Trainer:
             tokens = min(sum(map(len, side)) for side in sides)
             advice = "give its rows to accumulate in smaller batches"
             check_fits(f"a batch of {tokens:,} tokens", tokens * self._tape_bytes, advice)
+            if self.stored is not self.model and tokens > self._most_tokens:
+                # Beside frozen weights, the pool is much of the memory. Smaller batches can borrow the blocks
+                # of the largest, so only those are kept.
+                self._most_tokens = tokens
+                self.backend.trim()

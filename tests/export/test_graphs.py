@@ -210,6 +210,7 @@ def test_layer_norm_keeps_small_differences_between_large_values(tmp_path):
 def test_every_op_has_a_rule_with_its_own_arguments():
     composed, without_a_graph = {"l2_normalise", "mean"}, {"total", "select", "scatter"}
     without_a_graph |= {"cross_entropy", "sampled_cross_entropy"}  # losses, which only training uses
+    without_a_graph |= {"binary_cross_entropy", "squared_error", "contrastive"}
     for name in (
         set(ops.__all__) - {"custom_op", "RecurrentWeights", "PositionBias"} - composed - without_a_graph
     ):

@@ -108,7 +108,10 @@ def test_weights_survive_a_save_and_a_tied_one_is_stored_once(tmp_path):
         ({"key_heads": 3}, "8 heads are not divisible by 3 key_heads"),
         ({"dropout": 1}, "dropout must be at least 0 and below 1"),
         ({"width": 8.0}, "width must be a whole number"),
-        ({"activation": "swish"}, "activation must be one of relu, gelu, gelu_tanh, swiglu, not 'swish'"),
+        (
+            {"activation": "swish"},
+            "activation must be one of relu, gelu, gelu_tanh, silu, swiglu, geglu, geglu_tanh, not 'swish'",
+        ),
     ],
 )
 def test_a_bad_configuration_is_refused(settings, message):

@@ -57,8 +57,8 @@ def test_a_vocabulary_is_cased_as_its_settings_say(tmp_path):
     [
         (
             "Bert",
-            {"model_type": "t5"},
-            "'t5' is not supported, only bert, distilbert, gpt2, llama, .*roberta",
+            {"model_type": "xlnet"},
+            "'xlnet' is not supported, only bart, bert, .*roberta",
         ),
         (
             "Bert",

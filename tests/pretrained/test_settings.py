@@ -12,7 +12,6 @@ from safetensors.numpy import load_file, save_file
 from sentence_transformers import CrossEncoder, SentenceTransformer
 
 import numbaformer as nf
-from numbaformer.text.chat import chat_prompt
 from tests.pretrained.checkpoints import assert_close, edit, make, outputs
 
 TEXTS = ["Hello a World, 你好!", " it's  42 [T] a[T]b <mark> x", "a\n\n1"]
@@ -192,9 +191,7 @@ def test_a_chat_template_gives_transformers_ids(template, tmp_path):
     task, message = nf.load(tmp_path).task, f" é <a> {date.today().year} "
     theirs = transformers.AutoTokenizer.from_pretrained(tmp_path)
     expected = theirs.apply_chat_template([{"role": "user", "content": message}], add_generation_prompt=True)
-    assert (
-        chat_prompt(task.tokenizer, task.chat_template, task.chat_variables, message) == expected["input_ids"]
-    )
+    assert task.chat_layout.prompt([{"role": "user", "content": message}]) == expected["input_ids"]
 
 
 def test_an_answer_is_not_cut_at_100_tokens_or_in_silence_and_a_bare_prompt_gets_a_hint(tmp_path, caplog):

@@ -214,8 +214,8 @@ class Listener:
 
     vocab_size, rows_at_once = 1000, 512
 
-    def each(self, work, batches):
-        work(*batches)
+    def for_each_batch(self, work, batches):
+        work(self, *batches)
 
     def __getattr__(self, name):
         def listen(*arguments, **_):
@@ -243,7 +243,6 @@ def test_an_entitys_offsets_are_in_the_text_as_it_was_typed(tmp_path):
     task, text = plan("tag", tmp_path / "data").task, unicodedata.normalize("NFD", "Zoë läuft")
     always_b = SimpleNamespace(
         logits=lambda _, chosen: np.tile(np.float32([0, 1, 0]), (chosen.sum(), 1)),
-        each=lambda work, batches: list(map(work, batches)),
     )
     found = task.predict(always_b, [text], [1])[0]["prediction"]
     assert [(each["text"], each["start"], each["end"]) for each in found] == [

@@ -117,6 +117,7 @@ class CpuBackend:
     def set_threads(self, count: int) -> None:
         THREADS.resize(count)
 
+    trim = staticmethod(memory.trim)
     reduce_rows = staticmethod(arithmetic.reduce_rows)
     add_column_sums = staticmethod(arithmetic.add_column_sums)
     arithmetic = staticmethod(arithmetic.arithmetic)

@@ -82,6 +82,9 @@ class CudaBackend(Gpu):
     def unpack(self, weight: Weight) -> NDArray[np.float32]:
         return self.download(weight.data)
 
+    def trim(self) -> None:
+        """The pool lets its idle blocks go when the card is full."""
+
     def set_threads(self, count: int) -> None:
         """One host thread feeds the GPU."""
 

@@ -58,6 +58,7 @@ def run_every_kernel(
             shape=shape,
             is_matrix=True,
             is_table=False,
+            keeps_packed=True,
         )
 
     x, dy, wide = normal(tokens, width), normal(tokens, width), normal(tokens, classes)

@@ -28,7 +28,7 @@ def _aligned_bytes(size: int) -> NDArray[np.uint8]:
 
 
 def _block(size: int) -> NDArray[np.uint8]:
-    """One that the pool may discard. The C heap would keep its memory, but the system takes a mapping back."""
+    """One that the pool may discard. The C heap would keep its memory, but a mapping is given back."""
     if not _MAPPED[0] <= size < _MAPPED[1]:
         return _aligned_bytes(size)
     mapping = mmap.mmap(-1, size, access=mmap.ACCESS_COPY)
@@ -67,6 +67,11 @@ def empty(shape: tuple[int, ...], dtype: DTypeLike | None = None) -> NDArray[Any
     loan = _Loan.from_address(address_of(block))
     loan.block, loan.shelf = block, shelf
     return np.ndarray(shape, kind, loan)
+
+
+def trim() -> None:
+    with _lock:
+        POOL.release()
 
 
 def memory_of(array: NDArray[Any]) -> Any:
