@@ -22,12 +22,14 @@ from bench import sides
 from bench.quality import MINILM, command
 
 MULTILINGUAL = "sentence-transformers/paraphrase-multilingual-MiniLM-L12-v2"
-RACES = {  # the task, the data, and rows a label
+RACES = {  # the task, the data, and rows a label; of scores, rows in all
     "banking77-10": ("classify", "banking77", 10),
     "sst2-10": ("classify", "sst2", 10),
     "nlupp": ("classify", "nlupp", None),
     "sick-score": ("score", "relatedness", None),
     "sick-embed": ("embed", "relatedness", None),
+    "sick-score-300": ("score", "relatedness", 300),
+    "sick-embed-300": ("embed", "relatedness", 300),
     "hotels-100": ("classify", "hotels", 100),
 }
 
@@ -57,7 +59,10 @@ def rows_of(name: str, data: Path) -> tuple[list[Any], list[Any]]:
 
 
 def sample(rows: list[Any], count: int, seed: int) -> list[Any]:
-    labels, random = np.array([row[-1] for row in rows]), np.random.default_rng(seed)
+    labels, random = (
+        np.array([0 if isinstance(row[-1], float) else row[-1] for row in rows]),
+        np.random.default_rng(seed),
+    )
     chosen = [random.permutation(np.flatnonzero(labels == each))[:count] for each in np.unique(labels)]
     return [rows[i] for i in random.permutation(np.concatenate(chosen))]
 

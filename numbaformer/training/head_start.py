@@ -22,7 +22,7 @@ log = logging.getLogger(__name__)
 
 _PROBED_ROWS = 4096  # fine-tuning soon overtakes a probe of more
 _ENOUGH_HELD_OUT = 200  # rows, after which further folds would tell little more
-_CLEARLY = 2  # standard errors
+_HANDFUL = 100  # held-out rows
 
 
 class HeadStart(NamedTuple):
@@ -96,15 +96,21 @@ class HeadFitting:
                 parameter.assign(values)
         wanted = self._wanted(np.concatenate(folds))
         usual = objective.usual_scale if self.settings.probe else 1.0
-        before, after = (objective.judge(usual * np.vstack(logits), wanted) for logits in (frozen, tuned))
-        tunes = not self.settings.keep_start or after.score >= before.score - _CLEARLY * before.error
+        before = self._judged(np.vstack(frozen), wanted, usual / objective.softening)
+        after = self._judged(np.vstack(tuned), wanted, usual)
+        # On a handful of rows fine-tuning is a gamble, so it must win by more than chance would.
+        margin = before.error if len(wanted) < _HANDFUL else 0.0
+        tunes = not self.settings.keep_start or after.score >= before.score + margin
         log.info(
             f"On {len(wanted):,} held-out rows, {after.name} is {before.score:.1f} with the encoder frozen "
             f"and {after.score:.1f} ± {after.error:.1f} fine-tuned. "
             + ("Fine-tuning on all the rows." if tunes else "Keeping it frozen.")
         )
-        kept_verdict = after if tunes else before
-        return kept_verdict._replace(scale=usual * kept_verdict.scale), tunes
+        return after if tunes else before, tunes
+
+    def _judged(self, logits: Array, wanted: Array, usual_scale: float) -> Verdict:
+        verdict = self.objective.judge(usual_scale * logits, wanted)
+        return verdict._replace(scale=usual_scale * verdict.scale)
 
     def _folds(self) -> list[Array]:
         """Stratified, and only as many as give enough held-out rows. A label's only row is never held out."""

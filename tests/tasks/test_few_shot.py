@@ -64,7 +64,7 @@ def test_a_rare_labels_rows_are_never_held_out(encoder, tmp_path):
 
 
 def test_it_resumes_exactly(encoder, tmp_path, monkeypatch):
-    assert_resumes_exactly("classify", labelled(30), tmp_path, monkeypatch, from_=encoder)
+    assert_resumes_exactly("classify", labelled(30), tmp_path, monkeypatch, from_=encoder, epochs=3)
 
 
 @pytest.mark.parametrize("family", ["Bert", "DistilBert", "Roberta", "MPNet", "ModernBert"])
