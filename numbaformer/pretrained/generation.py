@@ -93,15 +93,25 @@ def read_generation(folder: Path, vocab_size: int, translates: bool = False) -> 
 
 def _constraints(options: SettingsFile, ends: list[int], vocab_size: int) -> dict[str, Any]:
     """Those that differ from the default."""
-    words = [ids for ids in options.get("bad_words_ids", []) if ids and ids not in [[end] for end in ends]]
+
+    def ids(name: str, values: Any) -> list[int]:
+        if not isinstance(values, list) or not all(type(i) is int and 0 <= i < vocab_size for i in values):
+            raise InputError(f"{name} must hold ids below {vocab_size}, not {values!r:.60} ({options.file})")
+        return values
+
+    def forced(name: str) -> int | None:
+        return None if (token := options.get(name, None)) is None else ids(name, [token])[0]
+
+    given = options.get("bad_words_ids", [])
+    words = [ids("bad_words_ids", each) for each in (given if isinstance(given, list) else [given])]
+    words = [each for each in words if each and each not in [[end] for end in ends]]
     rules = Constraints(
-        words + [[token] for token in options.get("suppress_tokens", [])],
-        options.get("begin_suppress_tokens", []),
-        options.get("forced_bos_token_id", None),
-        options.get("forced_eos_token_id", None),
-        options.get("renormalize_logits", False),
+        words + [[token] for token in ids("suppress_tokens", options.get("suppress_tokens", []))],
+        ids("begin_suppress_tokens", options.get("begin_suppress_tokens", [])),
+        forced("forced_bos_token_id"),
+        forced("forced_eos_token_id"),
+        bool(options.get("renormalize_logits", False)),
     )
-    rules.check(vocab_size)
     return {
         name: value
         for name, value in rules._asdict().items()

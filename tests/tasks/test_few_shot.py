@@ -123,7 +123,7 @@ def test_a_model_of_ones_own_keeps_the_head_that_it_learned(tmp_path):
         return model
 
     pipe = nf.train(
-        "classify", labelled(60), valid=labelled(30, 1), out=tmp_path, model=build, epochs=6, **SMALL
+        "classify", labelled(60), valid=labelled(30, 1), out=tmp_path, model=build, steps=60, **SMALL
     )
     assert pipe.evaluate(labelled(30, 2))["accuracy"] > 90
 

@@ -107,7 +107,12 @@ def test_the_pool_stops_growing_once_it_is_warm():
 def test_a_changed_weight_is_packed_again_into_the_same_storage():
     backend = get_backend()
     weight = SimpleNamespace(
-        data=backend.upload(np.ones((70, 5))), grad=None, version=0, packed={}, shape=(70, 5)
+        keeps_packed=True,
+        data=backend.upload(np.ones((70, 5))),
+        grad=None,
+        version=0,
+        packed={},
+        shape=(70, 5),
     )
     x, out, addresses = backend.upload(np.ones((1, 5))), backend.empty((1, 70)), set()
     for value in (1, 2, 3):
