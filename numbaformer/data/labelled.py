@@ -131,7 +131,11 @@ def _find_columns(table: Table, header: bool | None, known: set[str]) -> tuple[l
     # A second column of few, short values could as well be the label.
     rivals = [i for i in others if could_be_labels(cells[i])]
     rivals = [i for i in rivals if len(others) > 1 and not is_text_name(names[i])]
-    if not 1 <= len(texts) <= 2 or set(rivals) & set(texts) or (rivals and not (named or familiar or lists)):
+    if (
+        not 1 <= len(texts) <= 2
+        or set(rivals) & set(texts)
+        or (rivals and not (named or familiar or lists or flags[1:]))
+    ):
         offered = ", ".join(names[i] or str(i + 1) for i in filled)
         raise InputError(
             f"it is not clear which columns of {table.origin} ({offered:.200}) hold the text and the label: "

@@ -3,6 +3,7 @@
 import logging
 import re
 from collections.abc import Iterator
+from itertools import chain, pairwise
 
 from numbaformer.data.columns import (
     ANSWERS,
@@ -18,7 +19,7 @@ from numbaformer.data.labels import SCORE_NAMES
 from numbaformer.data.report import LoadReport
 from numbaformer.data.sources import Reading
 from numbaformer.data.survey import Survey, column, could_be_labels, listed, survey
-from numbaformer.data.table import Table
+from numbaformer.data.table import Row, Table
 from numbaformer.errors import InputError
 from numbaformer.text.unicode import composed
 
@@ -27,6 +28,8 @@ log = logging.getLogger(__name__)
 _NUMBER = re.compile(r"[-+]?(\d+([.,]\d*)?|\.\d+)(e[-+]?\d+)?", re.IGNORECASE)
 _THOUSANDS = re.compile(r"[-+]?[1-9]\d{0,2},\d{3}")
 _PAIRED = PROMPTS | ANSWERS | {"passage", "document"}
+_TOTALS = {"total", "grand total", "sum", "average", "mean", "合计", "总计", "平均"}
+_END = Row(0, []), [""]
 _LARGEST = 1e30
 
 Scored = tuple[tuple[str, ...], float, int]
@@ -45,11 +48,13 @@ def read_scored(table: Table, reading: Reading, report: LoadReport) -> Iterator[
     choice = choose(table, len(items), items, header)
     report.columns, kept = choice.used, 0
     has_decimal_commas = any(_is_decimal_comma(cell) for row in table.rows[:1000] for cell in row.cells)
-    for row, (*texts, cell) in choice.rows:
+    for (row, (*texts, cell)), following in pairwise(chain(choice.rows, [_END])):
         report.rows += 1
         place = f"row {row.number} of {table.origin}"
         if not cell or not any(texts):
             report.left_out[f"there is no {'text' if cell else 'score'}"].append(row.number)
+        elif following is _END and "".join(texts).casefold().rstrip(":：") in _TOTALS:
+            report.left_out["it is a spreadsheet's total"].append(row.number)
         elif not all(texts):
             raise InputError(f"{place} has only one text of its pair")
         else:

@@ -95,6 +95,10 @@ def plan(
     return Plan(job.resumed or task, model, blueprint, dataset, settings, notes)
 
 
+def applies(option: str, kind: type[Task]) -> bool:
+    return option not in _TASK_OPTIONS or option in kind.own_options
+
+
 def _job(
     kind: type[Task],
     data: Data,
@@ -105,7 +109,7 @@ def _job(
 ) -> Job:
     """Whatever is wrong with the options fails here, before the slow work."""
     preset = kind.preset(settings.preset)
-    for name in (name for name in _TASK_OPTIONS if getattr(settings, name) and name not in kind.own_options):
+    for name in (name for name in _TASK_OPTIONS if getattr(settings, name) and not applies(name, kind)):
         raise InputError(f"{name} does not apply to {kind.name}")
     if (settings.folds or 0) > 1 and valid is not None:
         raise InputError("give only one of folds and validation data")
@@ -141,6 +145,8 @@ def _schedule(task: Task, dataset: Dataset, job: Job) -> Settings:
         settings = settings.with_defaults(probe=is_new, folds=1 if len(dataset.valid) else _FOLDS)
     elif settings.probe or (settings.folds or 0) > 1:
         raise InputError("probe and folds are for numbaformer's own heads, not for a model= of yours")
+    elif dataset.objective:
+        settings = settings.with_defaults(probe=False, folds=1)
     if (base or not len(dataset.valid)) and (epochs := task.tuning_epochs(len(dataset.train))):
         is_free = not settings.has_budget and not (settings.patience and len(dataset.valid))
         is_trained = bool(base) and (bool(settings.probe) or not dataset.objective)

@@ -20,7 +20,7 @@ from numbaformer.pipeline.blueprint import Builder
 from numbaformer.pipeline.folders import CONFIG, RUN, TOKENIZER, check_vacant_for_run, is_resumable
 from numbaformer.pipeline.loading import BaseRecord, load_base_model, open_device, read_blueprint
 from numbaformer.pipeline.pipeline import Pipeline
-from numbaformer.pipeline.plan import Plan, plan
+from numbaformer.pipeline.plan import Plan, applies, plan
 from numbaformer.pretrained.adapters import ADAPTER_CONFIG, AdapterFile, Layout, write_settings
 from numbaformer.tasks import get_task
 from numbaformer.training.display import Display
@@ -38,7 +38,7 @@ log = logging.getLogger(__name__)
 # If the data's options change anything, the ids' digest shows it.
 _FREE_ON_RESUME = {each.name for each in fields(DataOptions) + fields(RuntimeOptions)}
 # A run.toml of format 1 may lack them.
-_OFF_UNLESS_SAVED = {"sampled_softmax": 0, "hold": 0.0, "probe": False, "folds": 0, "keep_start": False}
+_OFF_UNLESS_SAVED = {"sampled_softmax": 0, "hold": 0.0, "probe": False, "folds": 0}
 
 
 def train(
@@ -148,7 +148,8 @@ def _settle(
         data, valid = files if data is None else data, valid_files if valid is None else valid
     if data is None:
         raise InputError("there is nothing to train on: give the data's files")
-    before = Settings().updated(_OFF_UNLESS_SAVED | saved if resumed else {})
+    off = {name: value for name, value in _OFF_UNLESS_SAVED.items() if applies(name, get_task(task))}
+    before = Settings().updated(off | saved if resumed else {})
     settings = before.updated(configured).updated(options)
     for name, value in asdict(before).items() if resumed else ():
         if name not in _FREE_ON_RESUME and getattr(settings, name) != value:

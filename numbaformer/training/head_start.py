@@ -99,7 +99,7 @@ class HeadFitting:
         before = self._judged(np.vstack(frozen), wanted, usual / objective.softening)
         after = self._judged(np.vstack(tuned), wanted, usual)
         # On a handful of rows fine-tuning is a gamble, so it must win by more than chance would.
-        margin = before.error if len(wanted) < _HANDFUL else 0.0
+        margin = 2 * before.error if len(wanted) < _HANDFUL else 0.0
         tunes = not self.settings.keep_start or after.score >= before.score + margin
         log.info(
             f"On {len(wanted):,} held-out rows, {after.name} is {before.score:.1f} with the encoder frozen "

@@ -65,7 +65,7 @@ def test_sentence_transformers_and_onnx_give_its_vectors_with_its_prompts(encode
         theirs.encode("d: a b", prompt=""),
     )
     assert pipe.rank("a", []) == []
-    with pytest.raises(nf.InputError, match="no prompt 'passage'; it has query, document"):
+    with pytest.raises(nf.InputError, match=r"no prompt 'passage'; it has (query, document|document, query)"):
         pipe.embed(texts, prompt="passage")
     edit(tmp_path / "in" / "1_Pooling", include_prompt=False)
     with pytest.raises(nf.InputError, match="include_prompt"):

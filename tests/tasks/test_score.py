@@ -120,5 +120,10 @@ def test_a_bad_score_is_named_by_its_row(rows, message, tmp_path):
         nf.train("score", tmp_path / "data.csv", out=tmp_path / "run", steps=1, **SMALL)
 
 
+def test_a_spreadsheets_total_is_left_out_and_named(run, caplog):
+    assert nf.load(run).evaluate([*ROWS, ("Total", 9999)]) == nf.load(run).evaluate(ROWS)
+    assert "line 31 of the evaluation data: it is a spreadsheet's total" in caplog.text
+
+
 def test_it_resumes_exactly(encoder, tmp_path, monkeypatch):
     assert_resumes_exactly("score", ROWS, tmp_path, monkeypatch, from_=encoder, epochs=2)
