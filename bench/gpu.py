@@ -1,36 +1,65 @@
 """Everything that needs a real GPU, with one JSON report: `python -m bench.gpu`, or `make gpu`.
 
-A stage that fails is recorded, and the next one runs.
+It needs only NumPy, Numba, the CUDA packages and PyTorch. A stage that fails is recorded, and the next runs.
 """
 
 import argparse
 import json
+import multiprocessing
 import os
 import subprocess
 import sys
 import tempfile
 import time
+from concurrent.futures import ProcessPoolExecutor
 from importlib.util import find_spec
+from itertools import product
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 import numbaformer as nf
-from bench.workloads import WORKLOADS
+from bench.workloads import WORKLOADS, Workload
+from numbaformer.kernels import get_backend
+from numbaformer.testing import KERNEL_PROPERTIES, check_kernel
 
 # How far a precision's losses may stray from the CPU's in float32, relative to their size.
 TOLERANCES = {"float32": 1e-3, "tf32": 3e-3, "bfloat16": 1e-2}
+PROCESSES = min(14, os.cpu_count() or 1)  # most of the checks' time goes on compiling
+LIMIT = 1800  # seconds for a stage
+TEST_PACKAGES = "pytest", "hypothesis", "typer"
 
 
-def compare_training(out: Path, steps: int = 40) -> None:
-    """mt-tiny, dropout included, learns to copy its source on each device."""
+def check_property(job: tuple[str, str]) -> str | None:
+    """What is wrong with a kernel on its fixed cases, if anything."""
+    name, precision = job
+    try:
+        check_kernel(name, get_backend("cuda", precision), len(KERNEL_PROPERTIES[name].fixed))
+    except (AssertionError, nf.Error) as error:
+        return f"{name} in {precision}: {error}"
+    return None
+
+
+def check_properties(out: Path) -> None:
+    jobs = list(product(KERNEL_PROPERTIES, TOLERANCES))
+    with ProcessPoolExecutor(PROCESSES, multiprocessing.get_context("spawn")) as pool:
+        failures = [*filter(None, pool.map(check_property, jobs))]
+    out.write_text(json.dumps({"properties": len(jobs), "failures": failures}))
+    if failures:
+        raise SystemExit("\n".join(failures))
+
+
+def compare_training(out: Path, workload: Workload = WORKLOADS["mt-tiny"], steps: int = 40) -> None:
+    """A translator, dropout included, learns to copy its source on each device."""
 
     def losses(device: str, precision: str) -> Any:
-        rng = np.random.default_rng(0)
+        rng, count = np.random.default_rng(0), min(64, workload.rows)
         optimiser = nf.AdamW(lr=1e-3, schedule=nf.schedules.linear_decay(10, 2 * steps))
-        trainer = nf.Trainer(WORKLOADS["mt-tiny"].model(), optimiser, device=device, precision=precision)
-        batches = ([rng.integers(2, 50, n).tolist() for n in rng.integers(3, 20, 64)] for _ in range(steps))
+        trainer = nf.Trainer(workload.model(), optimiser, device=device, precision=precision)
+        batches = (
+            [rng.integers(2, 50, n).tolist() for n in rng.integers(3, 20, count)] for _ in range(steps)
+        )
         return np.array([float(trainer.step(rows, [[0, *row, 1] for row in rows])) for rows in batches])
 
     cpu = losses("cpu", "float32")
@@ -48,40 +77,38 @@ def compare_training(out: Path, steps: int = 40) -> None:
         raise SystemExit(f"the losses differ from the CPU's by {differences}")
 
 
-def stages(results: Path) -> dict[str, tuple[list[str], int]]:
-    """Each stage's arguments to Python, and its limit in seconds. Those with figures write `results`."""
-    cores = os.cpu_count() or 1
-    parallel = ["-n", str(min(12, cores))] if find_spec("xdist") else []
-    tests = [
-        "-m",
-        "pytest",
-        "-q",
-        "--tb=short",
-        "--device",
-        "cuda",
-        *parallel,
-        "tests/kernels/test_properties.py",
-    ]
-    gpu_tests = [f"tests/kernels/cuda/test_{name}.py" for name in ("kernels", "models", "refusals")]
-    benchmark = ["-m", "bench.training", "--device", "cuda", "--precision", "bfloat16", "--scales", "1", "16"]
-    return {
-        "tests": ([*tests, *gpu_tests], 200),
-        "check": (["-m", "numbaformer", "check", "--device", "cuda"], 60),
-        "training": (["-m", "bench.gpu", "--only-training", "--out", str(results)], 60),
-        "benchmark": ([*benchmark, "--out", str(results)], 150),
+OWN_STAGES = {"properties": check_properties, "training": compare_training}
+
+
+def stages(results: Path) -> dict[str, list[str]]:
+    """Each stage's arguments to Python. Those with figures write `results`."""
+    out, halves = ["--out", str(results)], ["--precision", "bfloat16"]
+    found = {name: ["-m", "bench.gpu", "--stage", name, *out] for name in OWN_STAGES}
+    if all(map(find_spec, TEST_PACKAGES)):
+        files = [f"tests/kernels/cuda/test_{name}.py" for name in ("kernels", "models", "refusals")]
+        found["tests"] = ["-m", "pytest", "-q", "--tb=short", "--device", "cuda", *files]
+        found["tests"] += [
+            "tests/kernels/test_properties.py",
+            *["-n", str(PROCESSES)] * bool(find_spec("xdist")),
+        ]
+    else:
+        print(f"The tests are left out, since they need {', '.join(TEST_PACKAGES)}.")
+    return found | {
+        "benchmark": ["-m", "bench.training", "--device", "cuda", *halves, "--scales", "1", "16", *out],
+        "generation": ["-m", "bench.gpu_generation", *halves, *out],
     }
 
 
-def run_stage(arguments: list[str], limit: int, results: Path) -> dict[str, Any]:
+def run_stage(arguments: list[str], results: Path) -> dict[str, Any]:
     results.unlink(missing_ok=True)
     start = time.perf_counter()
     try:
         done = subprocess.run(
-            [sys.executable, *arguments], stdout=subprocess.PIPE, stderr=subprocess.STDOUT, timeout=limit
+            [sys.executable, *arguments], stdout=subprocess.PIPE, stderr=subprocess.STDOUT, timeout=LIMIT
         )
         passed, output = done.returncode == 0, done.stdout
     except subprocess.TimeoutExpired as late:
-        passed, output = False, (late.stdout or b"") + f"\nstopped after {limit} s".encode()
+        passed, output = False, (late.stdout or b"") + f"\nstopped after {LIMIT} s".encode()
     report = {"passed": passed, "seconds": round(time.perf_counter() - start, 1)}
     figures = json.loads(results.read_text()) if results.exists() else {}
     return {
@@ -94,15 +121,15 @@ def run_stage(arguments: list[str], limit: int, results: Path) -> dict[str, Any]
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--out", type=Path, default=Path("gpu-report.json"))
-    parser.add_argument("--only-training", action="store_true", help="just the comparison with the CPU")
+    parser.add_argument("--stage", choices=list(OWN_STAGES), help="run just this one")
     options = parser.parse_args()
-    if options.only_training:
-        return compare_training(options.out)
+    if options.stage:
+        return OWN_STAGES[options.stage](options.out)
     report = {}
     with tempfile.TemporaryDirectory() as folder:
         results = Path(folder, "results.json")
-        for name, (arguments, limit) in stages(results).items():
-            stage = report[name] = run_stage(arguments, limit, results)
+        for name, arguments in stages(results).items():
+            stage = report[name] = run_stage(arguments, results)
             verdict = "passed" if stage["passed"] else "FAILED"
             print(
                 *stage["output"][-25:], f"== {name} {verdict} in {stage['seconds']} s\n", sep="\n", flush=True

@@ -10,8 +10,6 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import IO, Any, TypeAlias
 
-import psutil
-
 from numbaformer.errors import InputError
 
 FilePath: TypeAlias = str | os.PathLike[str]
@@ -116,6 +114,8 @@ def _draft_in(folder: Path) -> Path:
 def _remove_abandoned(folder: Path) -> None:
     """The drafts of processes that were killed."""
     for path in folder.glob(".numbaformer-*.partial"):
+        import psutil  # here, so that kernels can be compiled and cached with only NumPy and Numba
+
         if (draft := _DRAFT.fullmatch(path.name)) and not psutil.pid_exists(int(draft[1])):
             _remove(path)
 

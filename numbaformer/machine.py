@@ -1,11 +1,11 @@
 """The memory and processors that this process may use: the machine's, or a container's or a job's share."""
 
 import math
+import os
+import sys
 from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
-
-import psutil
 
 from numbaformer.errors import InputError
 
@@ -14,7 +14,11 @@ _ALWAYS_FITS = 64e6  # bytes, so that a small step does not pay for asking
 
 
 def memory_size() -> int:
-    sizes = [psutil.virtual_memory().total]
+    if sys.platform == "win32":
+        import psutil
+
+        return psutil.virtual_memory().total
+    sizes = [os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")]
     for group in _control_groups("memory"):
         for name in ("memory.max", "memory.limit_in_bytes"):
             with suppress(OSError, ValueError):

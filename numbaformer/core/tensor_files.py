@@ -13,7 +13,6 @@ from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
-from safetensors import SafetensorError, safe_open
 
 from numbaformer.core.module import Module
 from numbaformer.errors import InputError
@@ -36,6 +35,8 @@ class TensorFile(Mapping[str, NDArray[Any]]):
     """Each tensor is mapped by itself, and leaves memory with its array. The file may move or be deleted."""
 
     def __init__(self, path: FilePath) -> None:
+        from safetensors import SafetensorError, safe_open
+
         self.name = os.fspath(path)
         try:
             with safe_open(path, "numpy") as checked:  # which makes sure that the header fits the file

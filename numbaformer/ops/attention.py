@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable
-from functools import lru_cache
+from functools import cache
 from numbers import Real
 
 import numpy as np
@@ -37,9 +37,9 @@ class PositionBias(Module):
         return DistanceBias(self.table, _staged(run.backend, self.buckets))
 
 
-@lru_cache(maxsize=8)
+@cache
 def _staged(backend: Backend, buckets: tuple[int, ...]) -> Buffer:
-    """Staging them in each pass would cancel graph capture."""
+    """Staging them in each pass would cancel graph capture, and a graph goes on reading them."""
     return backend.stage(np.array(buckets, np.int32))
 
 

@@ -1,12 +1,10 @@
 """Properties of element-wise arithmetic, of sums along an axis, and of the loss on given logits."""
 
 import numpy as np
-from hypothesis import strategies as st
 
 from numbaformer import reference
 from numbaformer.kernels import protocol
 from numbaformer.kernels.protocol import Operand
-from numbaformer.testing import strategies
 from numbaformer.testing.trial import Array, Property, Trial
 
 _OPERATORS = {"+": protocol.ADD, "-": protocol.SUBTRACT, "*": protocol.MULTIPLY, "/": protocol.DIVIDE}
@@ -18,7 +16,7 @@ _FUNCTIONS = {
     "sqrt": protocol.SQRT,
 }
 _SLOPES = {"sigmoid": protocol.SIGMOID_SLOPE, "silu": protocol.SILU_SLOPE}
-_KINDS = "whole", "column", "row", "one weight", "number"
+OPERAND_KINDS = "whole", "column", "row", "one weight", "number"
 
 
 def _operand(trial: Trial, kind: str, rows: int, width: int) -> tuple[Operand, Array]:
@@ -82,7 +80,6 @@ def softmax_loss(
     trial.expect("the gradient", logits, gradient, terms=scale * size[:, None], stored=abs(gradient))
 
 
-_SHAPES = st.tuples(strategies.sizes(0), strategies.sizes(1, 600))
 _EDGES = [{"shape": (70, 64)}, {"shape": (9, 131)}, {"shape": (0, 8)}, {"shape": (3, 1)}]
 
 PROPERTIES = {
@@ -94,23 +91,10 @@ PROPERTIES = {
             {"shape": (5, 13), "kinds": ("number", "one weight")},
             *_EDGES,
         ],
-        st.fixed_dictionaries({"shape": _SHAPES, "kinds": st.tuples(*[st.sampled_from(_KINDS)] * 2)}),
     ),
-    "functions": Property(
-        functions,
-        [{"shape": (7, 24), "magnitude": 30.0}, *_EDGES],
-        st.fixed_dictionaries({"shape": _SHAPES, "magnitude": strategies.magnitudes()}),
-    ),
-    "sums": Property(
-        sums,
-        [{"shape": (5, 300), "centre": -9.0}, *_EDGES],
-        st.fixed_dictionaries({"shape": _SHAPES, "centre": st.sampled_from([0.0, -9.0])}),
-    ),
+    "functions": Property(functions, [{"shape": (7, 24), "magnitude": 30.0}, *_EDGES]),
+    "sums": Property(sums, [{"shape": (5, 300), "centre": -9.0}, *_EDGES]),
     "softmax_loss": Property(
-        softmax_loss,
-        [{"shape": (6, 37), "smoothing": 0.1, "magnitude": 30.0}, *_EDGES],
-        st.fixed_dictionaries(
-            {"shape": _SHAPES, "smoothing": st.sampled_from([0.0, 0.1]), "magnitude": strategies.magnitudes()}
-        ),
+        softmax_loss, [{"shape": (6, 37), "smoothing": 0.1, "magnitude": 30.0}, *_EDGES]
     ),
 }

@@ -4,12 +4,10 @@ from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
-from hypothesis import strategies as st
 
 from numbaformer import reference
 from numbaformer.kernels.protocol import UNLIMITED, Attention, Columns, DistanceBias
-from numbaformer.testing import strategies
-from numbaformer.testing.trial import Array, Case, Property, Trial
+from numbaformer.testing.trial import Array, Property, Trial
 
 _NAMES = ("queries", "keys", "values")
 _LAYOUTS: dict[str, list[tuple[int, ...]]] = {
@@ -188,31 +186,6 @@ def attention(
         expect(name, (dq, dk, dv)[group[0]].buffer, *sides)
 
 
-@st.composite
-def _cases(draw: st.DrawFn, biased: bool = False, dropped: bool = False, cache: bool = False) -> Case:
-    queries = draw(strategies.lengths(sequences=3))
-    if cache and draw(st.booleans()):
-        queries = [1] * len(queries)
-    case: Case = {
-        "queries": queries,
-        "head_size": draw(strategies.head_sizes()),
-        "heads": draw(st.sampled_from([(2, 2), (1, 1), (3, 3), (2, 1), (4, 2), (3, 1)])),
-        "causal": draw(st.booleans()),
-        "window": draw(st.none() | strategies.sizes(1, 70)),
-        "margin": draw(st.sampled_from([0, 0, 8, 3])),
-        "magnitude": draw(st.sampled_from([1.0, 1.0, 1e-3, 5.0, 60.0])),
-        "cache": cache,
-    }
-    if cache or draw(st.booleans()):
-        case["keys"] = [draw(strategies.sizes(0, 150)) for _ in queries]
-        case["layout"] = draw(st.sampled_from(["paired", "separate"]))
-    if biased:
-        case["bias"] = draw(st.sampled_from(["shqk", "qk", "sk", "hqk", "k", "q", "kqh", "sh"]))
-    if dropped:
-        case["dropout"] = draw(st.sampled_from([0.1, 0.5, 0.9]))
-    return case
-
-
 PROPERTIES = {
     "attention": Property(
         attention,
@@ -229,7 +202,6 @@ PROPERTIES = {
             {"queries": [5], "keys": [0], "head_size": 1},
             {"queries": [520, 257], "head_size": 80, "causal": True},
         ],
-        _cases(),
     ),
     "attention_rules": Property(
         attention,
@@ -241,7 +213,6 @@ PROPERTIES = {
             {"queries": [12, 30], "head_size": 48, "window": 1},
             {"queries": [300], "head_size": 32, "window": 64, "magnitude": 60.0},
         ],
-        _cases().map(lambda case: {**case, "causal": case["causal"] or case["window"] is None}),
     ),
     "attention_bias": Property(
         attention,
@@ -252,7 +223,6 @@ PROPERTIES = {
             {"queries": [5, 3], "head_size": 64, "heads": (4, 2), "bias": "q"},
             {"queries": [130, 65], "head_size": 64, "bias": "qk", "window": 40, "dropout": 0.1},
         ],
-        _cases(biased=True),
     ),
     "attention_distances": Property(
         attention,
@@ -262,9 +232,6 @@ PROPERTIES = {
             {"queries": [70, 5], "keys": [75, 6], "head_size": 7, "heads": (4, 2), "window": 9, "reach": 20},
             {"queries": [600], "head_size": 8, "heads": (1, 1), "causal": True, "dropout": 0.1, "reach": 128},
         ],
-        st.builds(
-            lambda case, reach: {**case, "keys": None, "reach": reach}, _cases(), strategies.sizes(0, 70)
-        ),
     ),
     "attention_dropout": Property(
         attention,
@@ -274,7 +241,6 @@ PROPERTIES = {
             {"queries": [67, 5], "head_size": 11, "causal": True, "dropout": 0.5},
             {"queries": [3, 8], "keys": [21, 1], "head_size": 16, "dropout": 0.9, "bias": "hqk"},
         ],
-        _cases(dropped=True) | _cases(dropped=True, biased=True),
     ),
     "attention_cache": Property(
         attention,
@@ -292,6 +258,5 @@ PROPERTIES = {
             },
             {"queries": [66, 5, 5], "keys": [67, 20, 20], "head_size": 24, "margin": 3, "cache": True},
         ],
-        _cases(cache=True),
     ),
 }

@@ -1,11 +1,7 @@
 """Run the kernel properties on a back end."""
 
 from collections.abc import Iterator
-from tempfile import TemporaryDirectory
 from typing import NamedTuple
-
-from hypothesis import HealthCheck, Phase, given, seed, settings
-from hypothesis.configuration import set_hypothesis_home_dir
 
 from numbaformer.errors import InputError
 from numbaformer.kernels.protocol import Backend
@@ -60,7 +56,7 @@ def _worst_finding(name: str, backend: Backend, examples: int) -> Finding:
     if examples < 1:
         raise InputError(f"examples must be at least 1, not {examples}")
     claim, worst = KERNEL_PROPERTIES[name], Finding()
-    for number, case in enumerate(_cases(claim, examples)):
+    for number, case in enumerate(_cases(name, examples)):
         trial, label = Trial(backend, seed=number), f"{name}, example {number}, {case}"
         try:
             claim.run(trial, **case)
@@ -75,27 +71,10 @@ def _worst_finding(name: str, backend: Backend, examples: int) -> Finding:
     return worst
 
 
-def _cases(claim: Property, examples: int) -> list[Case]:
-    """The fixed cases, then Hypothesis's. Kernels run outside it: a race would be reported as flakiness."""
-    cases = list(claim.fixed)
-    if examples > len(cases):
+def _cases(name: str, examples: int) -> list[Case]:
+    fixed = list(KERNEL_PROPERTIES[name].fixed)
+    if examples <= len(fixed):
+        return fixed[:examples]
+    from numbaformer.testing.random_cases import draw_cases  # so the fixed ones need no Hypothesis
 
-        @seed(0)
-        @settings(
-            max_examples=examples - len(cases),
-            database=None,
-            deadline=None,
-            phases=[Phase.generate],
-            suppress_health_check=list(HealthCheck),
-        )
-        @given(claim.cases)
-        def collect(case: Case) -> None:
-            cases.append(case)
-
-        with TemporaryDirectory() as scratch:  # or Hypothesis would leave its caches in the working folder
-            set_hypothesis_home_dir(scratch)
-            try:
-                collect()
-            finally:
-                set_hypothesis_home_dir(None)
-    return cases[:examples]
+    return [*fixed, *draw_cases(name, examples - len(fixed))][:examples]

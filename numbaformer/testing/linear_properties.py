@@ -6,7 +6,6 @@ from dataclasses import replace
 from typing import Any
 
 import numpy as np
-from hypothesis import strategies as st
 
 from numbaformer import reference
 from numbaformer.kernels import QUANTISED
@@ -19,7 +18,6 @@ from numbaformer.kernels.protocol import (
     Buffer,
     Epilogue,
 )
-from numbaformer.testing import strategies
 from numbaformer.testing.trial import FLOAT32_BOUND, Array, HeldWeight, Property, Trial
 
 _STEEPEST = 1.13  # no activation's slope is greater
@@ -245,20 +243,6 @@ def cross_entropy(
         trial.expect_added(name, held, gradients[i], terms[i], operands=operands[i], stored=stored[i])
 
 
-_SHAPES = st.tuples(strategies.sizes(0), strategies.sizes(), strategies.sizes())
-_ENCODER_SHAPES = st.tuples(
-    st.integers(140, 320), st.sampled_from([256, 384, 512]), st.sampled_from([128, 256])
-)
-_FROZEN = st.sampled_from(["", "", "weight", "bias", "weight and bias"])
-_EPILOGUES: dict[str, st.SearchStrategy[Any]] = {
-    "activation": st.sampled_from(list(ACTIVATIONS)),
-    "saved": st.booleans(),
-    "slope": st.booleans(),
-    "dropout": strategies.dropout_rates(),
-    "residual": st.booleans(),
-    "magnitude": strategies.magnitudes(),
-}
-
 # A shape is (rows, inputs, outputs).
 PROPERTIES = {
     "linear": Property(
@@ -274,9 +258,6 @@ PROPERTIES = {
             {"shape": (1, 256, 1000)},
             {"shape": (600, 264, 520), "activation": "relu", "dropout": 0.1},
         ],
-        st.fixed_dictionaries(
-            {"shape": _SHAPES, "bias": st.booleans(), "updated": st.booleans(), **_EPILOGUES}
-        ),
     ),
     "linear_for_encoders": Property(
         linear_for_encoders,
@@ -288,9 +269,6 @@ PROPERTIES = {
             {"shape": (150, 384, 130)},
             {"shape": (17, 128, 3), "activation": "gelu_tanh", "residual": True},
         ],
-        st.fixed_dictionaries(
-            {"shape": _ENCODER_SHAPES, "bias": st.booleans(), "updated": st.booleans(), **_EPILOGUES}
-        ),
     ),
     "linear_on_a_grid": Property(
         linear_on_a_grid,
@@ -302,7 +280,6 @@ PROPERTIES = {
             {"shape": (2, 1700, 20), "extreme": True},
             {"shape": (1, 1, 1)},
         ],
-        st.fixed_dictionaries({"shape": st.tuples(*[strategies.sizes()] * 3), "extreme": st.booleans()}),
     ),
     "linear_input_gradient": Property(
         linear_input_gradient,
@@ -316,7 +293,6 @@ PROPERTIES = {
             {"shape": (3, 70, 1100)},
             {"shape": (600, 520, 264), "activation": "relu", "slope": True},
         ],
-        st.fixed_dictionaries({"shape": _SHAPES, "updated": st.booleans(), **_EPILOGUES}),
     ),
     "linear_weight_gradient": Property(
         linear_weight_gradient,
@@ -330,9 +306,6 @@ PROPERTIES = {
             {"shape": (1, 1, 1)},
             {"shape": (2500, 264, 136)},
         ],
-        st.fixed_dictionaries(
-            {"shape": _SHAPES, "bias": st.booleans(), "frozen": _FROZEN, "magnitude": strategies.magnitudes()}
-        ),
     ),
     "elementwise": Property(
         elementwise,
@@ -348,7 +321,6 @@ PROPERTIES = {
             {"shape": (9, 17), "activation": "gelu_tanh", "magnitude": 1e3},
             {"shape": (600, 520), "dropout": 0.9},
         ],
-        st.fixed_dictionaries({"shape": st.tuples(strategies.sizes(0), strategies.sizes()), **_EPILOGUES}),
     ),
     "cross_entropy": Property(
         cross_entropy,
@@ -362,16 +334,5 @@ PROPERTIES = {
             {"shape": (9, 40, 1003), "frozen": "bias", "magnitude": 40.0},
             {"shape": (700, 64, 5001), "smoothing": 0.1},
         ],
-        st.fixed_dictionaries(
-            {
-                "shape": st.tuples(strategies.sizes(0), strategies.sizes(), strategies.sizes(1, 700)),
-                "bias": st.booleans(),
-                "smoothing": st.sampled_from([0.0, 0.1, 0.9]),
-                "backward": st.sampled_from([True, True, False]),
-                "frozen": _FROZEN,
-                "magnitude": st.sampled_from([1.0, 1e-3, 5.0, 40.0]),
-                "updated": st.booleans(),
-            }
-        ),
     ),
 }

@@ -1,11 +1,9 @@
 """Properties of the kernels that Llama brings: RMSNorm, SwiGLU and rotary positions."""
 
 import numpy as np
-from hypothesis import strategies as st
 
 from numbaformer import reference
 from numbaformer.kernels.protocol import Norm
-from numbaformer.testing import strategies
 from numbaformer.testing.trial import Property, Trial
 
 
@@ -64,8 +62,6 @@ def rotate(trial: Trial, rows: int, head_size: int, heads: int, spare: int = 0, 
         trial.expect(f"out in direction {direction:g}", out, expected, terms=terms, stored=abs(expected))
 
 
-_SHAPES = st.tuples(strategies.sizes(0), strategies.sizes(1, 1100))
-
 PROPERTIES = {
     "rms_norm": Property(
         rms_norm,
@@ -76,14 +72,10 @@ PROPERTIES = {
             {"shape": (0, 8)},
             {"shape": (3, 1), "magnitude": 1e3},
         ],
-        st.fixed_dictionaries(
-            {"shape": _SHAPES, "residual": st.booleans(), "magnitude": strategies.magnitudes()}
-        ),
     ),
     "swiglu": Property(
         swiglu,
         [{"shape": (70, 64)}, {"shape": (9, 131), "magnitude": 30.0}, {"shape": (0, 8)}, {"shape": (3, 1)}],
-        st.fixed_dictionaries({"shape": _SHAPES, "magnitude": strategies.magnitudes()}),
     ),
     "rotate": Property(
         rotate,
@@ -93,13 +85,5 @@ PROPERTIES = {
             {"rows": 70, "head_size": 8, "heads": 4},
             {"rows": 0, "head_size": 2, "heads": 1},
         ],
-        st.fixed_dictionaries(
-            {
-                "rows": strategies.sizes(0),
-                "head_size": strategies.sizes(1, 64).map(lambda half: 2 * half),
-                "heads": st.integers(1, 5),
-                "spare": strategies.sizes(0, 70),
-            }
-        ),
     ),
 }

@@ -4,11 +4,9 @@ from collections.abc import Sequence
 from functools import partial
 
 import numpy as np
-from hypothesis import strategies as st
 
 from numbaformer import reference
 from numbaformer.kernels.protocol import Direction, Recurrence
-from numbaformer.testing import strategies
 from numbaformer.testing.trial import Array, HeldWeight, Property, Trial
 
 _GAIN = 0.5  # the weights' spectral radius. Below 1, rounding fades from step to step, and so has a bound
@@ -82,21 +80,10 @@ _FIXED = [
     {"lengths": [2, 0, 3, 1] * 14, "units": 67, "directions": 2},
     {"lengths": [40], "units": 128, "magnitude": 1e-3},
 ]
-_LENGTHS, _UNITS = strategies.lengths(20, 15), strategies.sizes(4, 140)
-_CASES = st.fixed_dictionaries(
-    {
-        "lengths": _LENGTHS,
-        "units": _UNITS,
-        "directions": st.integers(1, 2),
-        "magnitude": strategies.magnitudes(),
-    }
-)
 
 PROPERTIES = {
-    "lstm": Property(
-        partial(through_time, 4), [{"lengths": [4, 2], "units": 16, "directions": 2}, *_FIXED], _CASES
-    ),
-    "rnn": Property(partial(through_time, 1), _FIXED, _CASES),
+    "lstm": Property(partial(through_time, 4), [{"lengths": [4, 2], "units": 16, "directions": 2}, *_FIXED]),
+    "rnn": Property(partial(through_time, 1), _FIXED),
     "recur_resumed": Property(
         resumed,
         [
@@ -105,6 +92,5 @@ PROPERTIES = {
             {"gates": 4, "lengths": [1, 1], "units": 8},
             {"gates": 1, "lengths": [1], "units": 259},
         ],
-        st.fixed_dictionaries({"gates": st.sampled_from([1, 4]), "lengths": _LENGTHS, "units": _UNITS}),
     ),
 }

@@ -3,11 +3,9 @@
 import math
 
 import numpy as np
-from hypothesis import strategies as st
 
 from numbaformer import reference
 from numbaformer.kernels.protocol import AdamWStep, Columns, Indices, Norm
-from numbaformer.testing import strategies
 from numbaformer.testing.trial import Property, Trial
 
 
@@ -199,9 +197,6 @@ def adamw(
         trial.compare("whether the norm is finite", np.isfinite(trial.backend.download(norm)), [False])
 
 
-_SHAPES = st.tuples(strategies.sizes(0), strategies.sizes())
-_MARGINS = st.sampled_from([0, 8, 3])
-
 PROPERTIES = {
     "memory": Property(
         memory,
@@ -212,7 +207,6 @@ PROPERTIES = {
             {"shape": (1, 1)},
             {"shape": (700, 520)},
         ],
-        st.fixed_dictionaries({"shape": _SHAPES}),
     ),
     "layer_norm": Property(
         layer_norm,
@@ -228,16 +222,6 @@ PROPERTIES = {
             {"shape": (6, 4096), "frozen": "weight and bias"},
             {"shape": (2100, 72)},
         ],
-        st.fixed_dictionaries(
-            {
-                "shape": st.tuples(strategies.sizes(0), strategies.sizes(1, 1100)),
-                "residual": st.booleans(),
-                "frozen": st.sampled_from(["", "", "weight", "bias", "weight and bias"]),
-                "magnitude": strategies.magnitudes(),
-                "centre": st.sampled_from([0.0, 0.0, -3.0, 100.0]),
-                "eps": st.sampled_from([1e-5, 1e-2]),
-            }
-        ),
     ),
     "embed": Property(
         embed,
@@ -248,14 +232,6 @@ PROPERTIES = {
             {"shape": (0, 8), "vocabulary": 4},
             {"shape": (2100, 520), "vocabulary": 50},
         ],
-        st.fixed_dictionaries(
-            {
-                "shape": _SHAPES,
-                "vocabulary": strategies.sizes(),
-                "positioned": st.booleans(),
-                "dropout": strategies.dropout_rates(),
-            }
-        ),
     ),
     "best_candidates": Property(
         best_candidates,
@@ -269,14 +245,6 @@ PROPERTIES = {
             {"shape": (3, 700), "count": 5, "kind": "nan"},
             {"shape": (2, 10001), "count": 300},
         ],
-        st.fixed_dictionaries(
-            {
-                "shape": st.tuples(strategies.sizes(0, 40), strategies.sizes(1, 1500)),
-                "count": st.integers(1, 12) | strategies.sizes(),
-                "kind": st.sampled_from(["plain", "ties", "infinite", "nan"]),
-                "magnitude": st.sampled_from([1.0, 30.0]),
-            }
-        ),
     ),
     "mean_rows": Property(
         mean_rows,
@@ -287,7 +255,6 @@ PROPERTIES = {
             {"lengths": [], "width": 8},
             {"lengths": [600, 2], "width": 520},
         ],
-        st.fixed_dictionaries({"lengths": strategies.lengths(), "width": strategies.sizes()}),
     ),
     "copy_rows": Property(
         copy_rows,
@@ -299,14 +266,6 @@ PROPERTIES = {
             {"shape": (5, 1), "gather": False, "scatter": False, "margins": (1, 2)},
             {"shape": (600, 520), "gather": False, "scatter": False},
         ],
-        st.fixed_dictionaries(
-            {
-                "shape": _SHAPES,
-                "gather": st.booleans(),
-                "scatter": st.booleans(),
-                "margins": st.tuples(_MARGINS, _MARGINS),
-            }
-        ),
     ),
     "adamw": Property(
         adamw,
@@ -318,15 +277,5 @@ PROPERTIES = {
             {"blocks": 9, "clip_norm": 1e3, "decayed_share": 0.0, "step": 5000},
             {"blocks": 5001, "clip_norm": 0.5, "magnitude": 1e3},
         ],
-        st.fixed_dictionaries(
-            {
-                "blocks": strategies.sizes(1, 600),
-                "decayed_share": st.floats(0, 1),
-                "step": st.integers(1, 10000),
-                "clip_norm": st.sampled_from([math.inf, 1.0, 100.0]),
-                "magnitude": strategies.magnitudes(),
-                "fault": st.sampled_from([None, None, None, math.nan, math.inf]),
-            }
-        ),
     ),
 }

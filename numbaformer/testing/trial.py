@@ -6,7 +6,6 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
-from hypothesis.strategies import SearchStrategy
 from numpy.typing import ArrayLike, NDArray
 
 from numbaformer import reference
@@ -44,7 +43,6 @@ class Property(NamedTuple):
 
     run: Callable[..., None]
     fixed: Sequence[Case]  # the widest coverage comes first, since slow devices run only a few
-    cases: SearchStrategy[Case]
 
 
 class Finding(NamedTuple):

@@ -13,7 +13,13 @@ from .program import Program
 
 LANES_AT_ONCE = 8192  # a hundred live registers then fit a core's caches
 SHARED_BYTES_AT_ONCE = 4 << 20
-MOST_SHARED_KILOBYTES = {(8, 0): 163, (8, 7): 163, (9, 0): 227, (10, 0): 227}  # for a block; 99 on the others
+MOST_SHARED_KILOBYTES = {
+    (7, 5): 64,
+    (8, 0): 163,
+    (8, 7): 163,
+    (9, 0): 227,
+    (10, 0): 227,
+}  # for a block; 99 on the others
 
 _decoded = lru_cache(maxsize=64)(Program)  # decoding a kernel takes as long as ten small launches
 
@@ -93,6 +99,16 @@ class EmulatedDriver:
                 numbers = np.arange(first, min(first + at_once, blocks))
                 machine = Machine(program, self._memory, grid, numbers, threads, shared_bytes, arguments)
                 machine.run(self.instruction_limit)
+
+    def load_graph(self, launches):
+        return list(launches)
+
+    def launch_graph(self, graph):
+        for launch in graph:
+            self.launch(*launch)
+
+    def free_graph(self, graph):
+        graph.clear()
 
     def synchronize(self):
         """Nothing is ever in flight."""

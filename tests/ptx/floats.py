@@ -151,6 +151,7 @@ NARROW_FLOATS = {
     "rn.bf16.f32": (lambda a: _to_bfloat(a).astype(U16), [U16, F32]),
     "rn.bf16x2.f32": (lambda high, low: _to_bfloat(high) << 16 | _to_bfloat(low), [U32, F32, F32]),
     "f32.bf16": (lambda a: a.astype(U32) << 16, [U32, U16]),
+    "rn.f16.f32": (lambda a: a.astype(np.float16).view(U16), [U16, F32]),
     "rna.tf32.f32": (_to_tf32, [U32, F32]),
 }
 

@@ -125,6 +125,13 @@ def widen_bfloat(halves):
     return (halves.astype(U32) << 16).view(F32)
 
 
+WIDEN = {
+    "bf16": lambda words: widen_bfloat(words.view(U16)),
+    "f16": lambda words: words.view(np.float16).astype(F32),
+    "tf32": lambda words: (words & 0xFFFFE000).view(F32),
+}
+
+
 def _fragment(registers, operands, kind, is_a):
     """A reader of A as [warps, 16, k] or of B as [warps, k, 8]."""
     slots = [operands.slot(register) for register in registers if register in operands.dtypes]
@@ -132,11 +139,10 @@ def _fragment(registers, operands, kind, is_a):
 
     def unpack(r, machine):
         words = read(r, machine.size)
-        values = widen_bfloat(words.view(U16)) if kind == "bf16" else (words & 0xFFFFE000).view(F32)
-        warps = machine.size // 32
+        values, warps, halves = WIDEN[kind](words), machine.size // 32, len(registers) // (1 + is_a)
         if is_a:  # registers: the half of k, then the half of the rows
-            return values.reshape(2, 2, warps, 8, -1).transpose(2, 1, 3, 0, 4).reshape(warps, 16, -1)
-        return values.reshape(2, warps, 8, -1).transpose(1, 0, 3, 2).reshape(warps, -1, 8)
+            return values.reshape(halves, 2, warps, 8, -1).transpose(2, 1, 3, 0, 4).reshape(warps, 16, -1)
+        return values.reshape(halves, warps, 8, -1).transpose(1, 0, 3, 2).reshape(warps, -1, 8)
 
     def remembered(r, machine):
         values = [r[slot] for slot in slots]
@@ -154,9 +160,10 @@ def multiply_matrices(instruction, operands):
     kind = {
         "sync.aligned.m16n8k16.row.col.f32.bf16.bf16.f32": "bf16",
         "sync.aligned.m16n8k8.row.col.f32.tf32.tf32.f32": "tf32",
+        "sync.aligned.m16n8k8.row.col.f32.f16.f16.f32": "f16",
     }[".".join(instruction.modifiers)]
     d, a, b, c = map(elements, instruction.operands)
-    if (len(d), len(a), len(b), len(c)) != (4, 4, 2, 4):
+    if (len(d), len(a), len(b), len(c)) != ((4, 2, 1, 4) if kind == "f16" else (4, 4, 2, 4)):
         raise UnsupportedError("the wrong count of registers")
     read_a, read_b = _fragment(a, operands, kind, True), _fragment(b, operands, kind, False)
     read_c, write = operands.gather(c, F32), operands.scatter(d, F32)

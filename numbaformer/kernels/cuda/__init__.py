@@ -1,4 +1,4 @@
-"""The back end for NVIDIA GPUs of compute capability 8.0 and up."""
+"""The back end for NVIDIA GPUs of compute capability 7.5 and up."""
 
 from functools import cache
 from importlib.util import find_spec

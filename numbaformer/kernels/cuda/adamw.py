@@ -129,6 +129,7 @@ def operand(gpu: Gpu, weight: Weight) -> Argument:
         return data.matrix
     base: Weights = data.base
     if base.stale:
+        gpu.memory.cancel_capture()  # or every replay would round it again
         base.twin = base.twin or Weights(gpu.memory, base.size, item_size=2)
         shape = base.size // RUN, RUN, RUN
         gpu.launch(

@@ -1,7 +1,7 @@
 """The back-end protocol, put together from the kernels' files."""
 
 from collections.abc import Callable, Sequence
-from contextlib import nullcontext
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import numpy as np
@@ -23,6 +23,7 @@ from numbaformer.kernels.cuda import (
 from numbaformer.kernels.cuda.attention.backward import attention_backward
 from numbaformer.kernels.cuda.attention.forward import attention
 from numbaformer.kernels.cuda.gemm import linear
+from numbaformer.kernels.cuda.runtime import graph
 from numbaformer.kernels.cuda.runtime.launch import Gpu
 from numbaformer.kernels.cuda.runtime.memory import DeviceArray, Weights
 from numbaformer.kernels.protocol import INT8_GROUP, Attention, Weight, with_keys_gathered
@@ -33,12 +34,14 @@ class CudaBackend(Gpu):
     has_quick_int8 = False
     widest_group = INT8_GROUP
     profiler = None
-    capture = staticmethod(nullcontext)
     asynchronous = staticmethod(nullcontext)  # as every launch is
 
     @property
     def for_encoders(self) -> "CudaBackend":
         return self
+
+    def capture(self) -> AbstractContextManager[graph.Graph]:
+        return graph.capture(self.memory)
 
     def for_each_batch(self, work: Callable[[Any], None], batches: Sequence[Any]) -> None:
         for batch in batches:

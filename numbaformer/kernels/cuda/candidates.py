@@ -9,7 +9,7 @@ from numbaformer.kernels.cuda.runtime.launch import Activations, Floats, Gpu, In
 from numbaformer.kernels.cuda.runtime.memory import DeviceArray
 from numbaformer.kernels.cuda.simd.pointer import read, write_if
 from numbaformer.kernels.cuda.simd.threads import SCRATCH_BYTES, block, block_maximum, block_minimum, thread
-from numbaformer.kernels.cuda.simd.tile import across, fold, full, maximum, minimum, row_maxima, where
+from numbaformer.kernels.cuda.simd.tile import across, fold, full, maximum, minimum, row_maxima, scalar, where
 
 
 def lowest_where(condition: Any, columns: Any, otherwise: Any) -> Any:
@@ -18,13 +18,15 @@ def lowest_where(condition: Any, columns: Any, otherwise: Any) -> Any:
 
 def best_candidates_kernel(variant: Variant) -> Kernel:
     def kernel(logits: Activations, ids: Integers, log_probs: Floats) -> None:
-        """Each round finds the best of the logits that rank below the last round's."""
+        """Each round takes the best that any thread holds, and that thread then finds its next best."""
         row, classes = block()[0], logits.columns
         top, log_total, _ = softmax_terms(logits, row, classes)
         last, last_id = full(math.inf, 1, 1), full(-1, 1, 1)
+        best, best_id = last, last_id
         for rank in range(ids.columns):
-            best, best_id = full(-math.inf, 1, 1), full(classes, 1, 1)
-            for first in range(thread() * RUN, classes, STEP):
+            taken = best_id == last_id
+            best, best_id = where(taken, -math.inf, best), where(taken, classes, best_id)
+            for first in range(thread() * RUN, scalar(where(taken, classes, 0)), STEP):
                 columns = across(first, RUN)
                 values = maximum(read(logits, row, columns, RUN), -math.inf)  # NaN ranks last
                 left = (columns < classes) & ((values < last) | ((values == last) & (columns > last_id)))

@@ -20,15 +20,16 @@ def name(value):
 
 
 def architecture(capability):
-    return "sm_90a" if capability == (9, 0) else "sm_80"
+    return {(7, 5): "sm_75", (8, 0): "sm_80", (9, 0): "sm_90a"}[capability]
 
 
 @pytest.mark.parametrize(("precision", "aligned"), [("bfloat16", True), ("float32", False)])
 @pytest.mark.parametrize("definition", DEFINITIONS, ids=name)
-def test_every_kernel_assembles_for_ampere_and_hopper(definition, precision, aligned):
-    for capability in CAPABILITIES:
+def test_every_kernel_assembles_for_turing_ampere_and_hopper(definition, precision, aligned):
+    for capability in [(7, 5), *CAPABILITIES]:
         ptx = ptx_of(definition, Variant(precision, capability, aligned), *CHOICES.get(definition, [()])[0])
         assert assemble(ptx, architecture(capability))[0].startswith(b"\x7fELF")
+        assert ".version 8.0" in ptx  # so the assembler has refused anything newer than CUDA 12.0's
         assert ".f64" not in ptx  # consumer GPUs are 64 times slower at it
 
 

@@ -1,12 +1,16 @@
 """The CPU's kernel properties, on the compiled PTX."""
 
+from itertools import product
+
+import numpy as np
 import pytest
 
-from numbaformer import InputError, functional
+from numbaformer import DeviceError, InputError, functional
 from numbaformer.kernels import PRECISIONS, get_backend
 from numbaformer.kernels.cuda import adamw, cross_entropy, layer_norm
 from numbaformer.kernels.cuda.gemm import linear
 from numbaformer.kernels.pool import Pool
+from numbaformer.kernels.protocol import Epilogue
 from numbaformer.testing import KERNEL_PROPERTIES, check_kernel
 from numbaformer.testing.trial import Trial
 
@@ -40,6 +44,26 @@ def test_tf32_matches_the_reference(gpu, name, cases):
 def test_products_without_hoppers_instructions_match_the_reference(gpu, name, cases, monkeypatch):
     monkeypatch.setattr(gpu, "capability", (8, 0))
     check_kernel(name, get_backend("cuda", "bfloat16"), cases)
+
+
+@pytest.mark.parametrize(
+    ("name", "precision"),
+    [*product(KERNEL_PROPERTIES, ["bfloat16"]), *product([*PRODUCTS, "attention"], ["float32", "tf32"])],
+)
+def test_turings_kernels_match_the_reference(gpu, name, precision, cases, monkeypatch):
+    monkeypatch.setattr(gpu, "capability", (7, 5))
+    check_kernel(name, get_backend("cuda", precision), cases)
+
+
+@pytest.mark.parametrize("precision", ["bfloat16", "tf32"])
+def test_turings_float16_products_keep_float32s_range(gpu, precision, monkeypatch):
+    monkeypatch.setattr(gpu, "capability", (7, 5))
+    trial = Trial(get_backend("cuda", precision), seed=0)
+    x = trial.normal(24, 40) * np.exp2(np.arange(-60, 60, 5.0))[:, None]
+    weight, out = trial.weight(16, 40, deviation=1e-6), trial.output(24, 16)
+    trial.backend.linear(trial.input(x), weight, None, out, Epilogue())
+    expected, sizes = x @ weight.values.T, abs(x) @ abs(weight.values.T)
+    assert (abs(trial.backend.download(out) - expected) <= sizes * trial.format.operand_bound).all()
 
 
 @pytest.mark.parametrize(
@@ -78,3 +102,16 @@ def test_the_widest_head_works_and_a_wider_one_is_refused(gpu):
     q = trial.normal(1, 1, 2, 257)
     with pytest.raises(InputError, match="at most 256 features, not 257"):
         functional.attention(q, q, q, device="cuda")
+
+
+def test_turing_takes_heads_of_128_in_float32_and_of_256_in_bfloat16(gpu, monkeypatch):
+    def attend(precision, head_size):
+        trial = Trial(get_backend("cuda", precision), seed=0)
+        KERNEL_PROPERTIES["attention"].run(trial, queries=[35], head_size=head_size, heads=(1, 1))
+        assert trial.finish().severity <= 1, trial.worst
+
+    monkeypatch.setattr(gpu, "capability", (7, 5))
+    attend("float32", 128)
+    attend("bfloat16", 256)
+    with pytest.raises(DeviceError, match="over 128 features in float32: use --precision bfloat16"):
+        attend("float32", 136)

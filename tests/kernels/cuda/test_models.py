@@ -1,6 +1,5 @@
 """Whole models through the back end's host code, beside the CPU."""
 
-from ctypes import byref, c_ulonglong, c_void_p
 from dataclasses import replace
 
 import numpy as np
@@ -171,17 +170,30 @@ def test_a_warm_step_uploads_once_and_never_waits_or_allocates(gpu, kind, monkey
     assert [name for name, _ in calls] == ["upload"]
 
 
-def replay_as_a_graph(driver, launches):
-    graph, executable = c_void_p(), c_void_p()
-    driver.call("cuStreamBeginCapture_v2", driver.stream, 2)
-    for launch in launches:
-        driver.launch(*launch)
-    driver.call("cuStreamEndCapture", driver.stream, byref(graph))
-    driver.call("cuGraphInstantiateWithFlags", byref(executable), graph, c_ulonglong(0))
-    driver.call("cuGraphLaunch", executable, driver.stream)
+@pytest.mark.parametrize(("kind", "beams"), [("LanguageModel", 1), ("Seq2Seq", 2)])
+def test_generation_is_replayed_as_graphs_and_follows_the_cpu(gpu, kind, beams, monkeypatch):
+    def generate(device):
+        sources = [[7, 8], [9, 1, 2]] if kind == "Seq2Seq" else None
+        return nf.generate(build(kind).to(device), [[3, 4, 5], [6]], sources, max_new_tokens=6, beams=beams)
+
+    replays = watch(gpu, monkeypatch, "launch_graph")
+    assert generate("cuda") == generate("cpu")
+    assert len(replays) >= 4
 
 
-def test_one_steps_launches_replay_on_another_batch_of_its_shape(gpu, device, monkeypatch):
+def test_a_graph_keeps_the_buffers_that_it_writes(gpu):
+    backend, run = get_backend("cuda"), nf.Run("cuda")
+    x = run.tensor([[[-1.0, 2.0]]])
+    with backend.capture() as graph:
+        out = nf.ops.add(nf.ops.activate(x, "relu"), x)
+    others = [run.tensor([[[7.0, 7.0]]]) for _ in range(3)]
+    graph.update(x.data, np.array([[3.0, -4.0]]))
+    graph.replay()
+    assert out.numpy().tolist() == [[6, -4]]
+    assert all((other.numpy() == 7).all() for other in others)
+
+
+def test_one_steps_launches_replay_on_another_batch_of_its_shape(gpu, monkeypatch):
     """So everything else that changes, dropout included, reaches the kernels through the one upload."""
     model = trainer("Seq2Seq", "cuda", "bfloat16").model
     calls = watch(gpu, monkeypatch, "upload", "launch")
@@ -204,11 +216,7 @@ def test_one_steps_launches_replay_on_another_batch_of_its_shape(gpu, device, mo
     (address, _), launches, captured = record(1)
     (_, contents), _, expected = record(2)
     gpu.upload(address, contents)
-    if device == "cuda":
-        replay_as_a_graph(gpu, launches)
-    else:
-        for launch in launches:
-            gpu.launch(*launch)
+    gpu.launch_graph(gpu.load_graph(launches))
     assert not np.array_equal(captured, expected)
     np.testing.assert_array_equal(take_gradients(), expected)
 

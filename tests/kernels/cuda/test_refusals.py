@@ -38,8 +38,8 @@ def missing_library():
     [
         (missing_library, "no NVIDIA driver was found: install one"),
         (lambda: Library(status=100), "no usable GPU .* check nvidia-smi"),
-        (lambda: Library(capability=(7, 5)), "Some GPU has compute capability 7.5, and the kernels need 8.0"),
-        (lambda: Library(version=12040), "supports CUDA 12.4, .* update it"),
+        (lambda: Library(capability=(6, 0)), "Some GPU has compute capability 6.0, and the kernels need 7.5"),
+        (lambda: Library(version=11080), "supports CUDA 11.8, .* update it"),
     ],
 )
 def test_an_unsuitable_machine_is_told_what_to_do(library, message, monkeypatch):

@@ -1,5 +1,6 @@
 """Attention's backward pass: one kernel that keeps queries, and one that keeps keys."""
 
+import math
 from typing import Any
 
 from numbaformer.kernels import protocol
@@ -34,7 +35,7 @@ from numbaformer.kernels.cuda.runtime.launch import Activations, Floats, Gpu, Ke
 from numbaformer.kernels.cuda.runtime.memory import DeviceArray, matrix
 from numbaformer.kernels.cuda.simd.pointer import await_copies, read, window, write, write_if
 from numbaformer.kernels.cuda.simd.threads import BLOCK, SCRATCH_BYTES, block, block_sum, lane, thread, warp
-from numbaformer.kernels.cuda.simd.tile import exp, minimum, scalar, zeros
+from numbaformer.kernels.cuda.simd.tile import exp, minimum, scalar, where, zeros
 from numbaformer.kernels.protocol import Columns
 
 
@@ -142,7 +143,8 @@ def key_gradient_kernel(variant: Variant, size: int, short: bool) -> Kernel:
                 queries = own_columns(start, step)
                 corners = (start, start + step - 1, first, first + kept - 1)
                 scores = masked(against(plan, k, q), p, s, head, queries, keys, corners)
-                weights = exp(scores - read(per_query(p.log_sum_exp, s, head), 0, queries))
+                log_sum_exp = read(per_query(p.log_sum_exp, s, head), 0, queries)
+                weights = exp(scores - where(queries < s.queries, log_sum_exp, math.inf))  # padding has none
                 survivors = weights
                 if p.dropout.keys.present:
                     survivors = weights * dropout_factors(p.dropout, queries + s.first_query, head, keys)
@@ -166,7 +168,7 @@ def attention_backward(
     dout: DeviceArray,
     gradients: tuple[Columns, Columns, Columns],
 ) -> None:
-    choices, arguments = prepare(problem, log_sum_exp)
+    choices, arguments = prepare(gpu, problem, log_sum_exp)
     tokens, heads = log_sum_exp.shape
     deltas, (dq, dk, dv) = gpu.memory.empty((heads, tokens), "float32"), map(columns_of, gradients)
     grid, tiles = block_grid(problem.query_spans, heads, choices)

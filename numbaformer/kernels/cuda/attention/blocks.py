@@ -15,7 +15,15 @@ from numbaformer.kernels.cuda.epilogue import RUN, Dropout, dropout_arguments
 from numbaformer.kernels.cuda.gemm.microkernel import multiply
 from numbaformer.kernels.cuda.rows import span
 from numbaformer.kernels.cuda.runtime.jit import Fixed, branching, for_tiles
-from numbaformer.kernels.cuda.runtime.launch import Activations, Floats, Integers, Kernel, Variant, ceil_div
+from numbaformer.kernels.cuda.runtime.launch import (
+    Activations,
+    Floats,
+    Gpu,
+    Integers,
+    Kernel,
+    Variant,
+    ceil_div,
+)
 from numbaformer.kernels.cuda.runtime.memory import DeviceArray, matrix
 from numbaformer.kernels.cuda.simd.pointer import (
     Matrix,
@@ -203,7 +211,7 @@ def columns_of(part: Columns) -> Any:
 
 
 def prepare(
-    problem: protocol.Attention, log_sum_exp: DeviceArray
+    gpu: Gpu, problem: protocol.Attention, log_sum_exp: DeviceArray
 ) -> tuple[tuple[bool, int, bool], tuple[Any, ...]]:
     """The kernels' choices, and a `Problem`'s arguments."""
     queries, keys, values, query_spans, key_spans, head_size = problem[:6]
@@ -216,6 +224,7 @@ def prepare(
         edges |= part.start | part.buffer.shape[1]
     size = max(HEAD_SIZES[0], 1 << (head_size - 1).bit_length())
     short = max(query_spans.longest, key_spans.longest) <= _SHORT
+    short |= gpu.is_turing and size > 64  # whose shared memory has no room for more
     tokens, heads = log_sum_exp.shape
     bias, strides, buckets = problem.bias, problem.bias_strides, None
     if problem.distance_bias:

@@ -70,6 +70,6 @@ def attention_kernel(variant: Variant, size: int, short: bool) -> Kernel:
 
 
 def attention(gpu: Gpu, problem: protocol.Attention, out: DeviceArray, log_sum_exp: DeviceArray) -> None:
-    choices, arguments = prepare(problem, log_sum_exp)
+    choices, arguments = prepare(gpu, problem, log_sum_exp)
     grid, tiles = block_grid(problem.query_spans, log_sum_exp.shape[1], choices)
     gpu.launch((attention_kernel, *choices), grid, *arguments, tiles, *out.matrix)

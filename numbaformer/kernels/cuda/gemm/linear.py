@@ -39,7 +39,10 @@ from numbaformer.kernels.cuda.simd.threads import barrier, block, block_in_rows,
 from numbaformer.kernels.cuda.simd.tile import across, down, row_sums, zeros
 from numbaformer.kernels.protocol import Weight
 
-SMALL, LARGE = 64, 128  # the side of a block's square; it has twice as many threads
+SMALL, LARGE = (
+    64,
+    128,
+)  # the side of a block's square; it has twice as many threads. Turing has no room for LARGE
 _STAGES = 3  # 96 KB for the large square in bfloat16, so that two blocks share a multiprocessor of Hopper
 _ENOUGH_BLOCKS = 128  # about one for each multiprocessor of a large GPU
 _SHORTEST_PART = 256  # tokens in a part of the weight gradient's sum
@@ -224,7 +227,7 @@ def _launch(
 ) -> None:
     rows, columns = out.shape
     side, squares = LARGE, ceil_div(rows, LARGE) * ceil_div(columns, LARGE)
-    if squares < _ENOUGH_BLOCKS:
+    if squares < _ENOUGH_BLOCKS or gpu.is_turing:
         side, squares = SMALL, ceil_div(rows, SMALL) * ceil_div(columns, SMALL)
     kernel = linear_kernel, (x.shape[1] | columns) % RUN == 0, side, transposed
     arguments = *x.matrix, *operand(gpu, weight), *bias, *out.matrix, *epilogue_arguments(epilogue)
@@ -257,7 +260,7 @@ def linear_weight_gradient(
         return
     # A small matrix has too few squares to fill the GPU, so it gets split-K over the tokens.
     side, squares = LARGE, ceil_div(outputs, LARGE) * ceil_div(inputs, LARGE)
-    if squares * (tokens // (4 * _SHORTEST_PART)) < _ENOUGH_BLOCKS:
+    if squares * (tokens // (4 * _SHORTEST_PART)) < _ENOUGH_BLOCKS or gpu.is_turing:
         side, squares = SMALL, ceil_div(outputs, SMALL) * ceil_div(inputs, SMALL)
     parts = max(1, min(2 * _ENOUGH_BLOCKS // squares, tokens // _SHORTEST_PART))
     part_size = ceil_div(tokens, 64 * parts) * 64

@@ -14,6 +14,7 @@ from numbaformer.kernels.cuda.simd.threads import barrier, lane, over_lanes, plu
 from numbaformer.kernels.cuda.simd.tile import (
     ADDRESS,
     FLOAT,
+    HALF_WORD,
     INT,
     Tile,
     across,
@@ -22,10 +23,14 @@ from numbaformer.kernels.cuda.simd.tile import (
     builder,
     down,
     fma,
+    for_turing,
     maximum,
+    minimum,
     registers,
+    reinterpret,
     row_maxima,
     row_sums,
+    zeros,
 )
 
 
@@ -56,17 +61,26 @@ def multiply(total: Tile, a: Shared | Tile, row: Any, b: Shared, column: Any, pr
     rows, columns = 8 * total.shape[0], 4 * total.shape[1]
     if precision == "float32":
         return _exact(total, a, own_rows(row, rows), b, own_columns(column, columns))
+    if for_turing.get():
+        left = own_part(a, row, rows) if isinstance(a, Shared) else a
+        return _through_float16(total, left, own_part(b, column, columns))
     halves = precision == "bfloat16"
     shape = "m16n8k16.row.col.f32.bf16.bf16.f32" if halves else "m16n8k8.row.col.f32.tf32.tf32.f32"
-    text = f"mma.sync.aligned.{shape} {', '.join(map(registers, (0, 4, 8, 10), (4, 4, 2, 4)))};"
     operand, step = (_bfloat16_operand, 16) if halves else (_tf32_operand, 8)
-    values = total.values.copy()
     for k in range(0, _depth(b), step):
-        left, right = operand(a, row, rows, k), operand(b, column, columns, k)
-        for j, b_words in enumerate(right):
-            for i in range(0, len(left), 2):
-                corner = values[i : i + 2, 2 * j : 2 * j + 2]
-                corner.flat[:] = asm(text, [FLOAT] * 4, *left[i : i + 2].T.flat, *b_words, *corner.flat)
+        total = _mma(shape, total, operand(a, row, rows, k), operand(b, column, columns, k))
+    return total
+
+
+def _mma(shape: str, total: Tile, left: Any, right: Any) -> Tile:
+    """One step of depth on the tensor cores, 16 rows by 8 columns at a time. Operands are arrays of words."""
+    words, values = left.shape[1], total.values.copy()
+    operands = map(registers, (0, 4, 4 + 2 * words, 4 + 3 * words), (4, 2 * words, words, 4))
+    text = f"mma.sync.aligned.{shape} {', '.join(operands)};"
+    for j, b_words in enumerate(right):
+        for i in range(0, len(left), 2):
+            corner = values[i : i + 2, 2 * j : 2 * j + 2]
+            corner.flat[:] = asm(text, [FLOAT] * 4, *left[i : i + 2].T.flat, *b_words, *corner.flat)
     return Tile(values)
 
 
@@ -77,11 +91,11 @@ def await_operands(swizzled: bool) -> None:
     barrier()
 
 
-def own_part(a: Shared, row: Any) -> Any:
-    """This thread's elements of 16 whole rows of an operand."""
+def own_part(a: Shared, row: Any, count: int = 16) -> Any:
+    """This thread's elements of whole rows of an operand."""
     if a.dtype != "bfloat16":
-        return _elements(a, own_rows(row, 16), own_columns(0, _depth(a)), 2)
-    words = np.hstack([_bfloat16_operand(a, row, 16, k) for k in range(0, _depth(a), 16)])
+        return _elements(a, own_rows(row, count), own_columns(0, _depth(a)), 2)
+    words = np.hstack([_bfloat16_operand(a, row, count, k) for k in range(0, _depth(a), 16)])
     return Tile([[half for word in line for half in unpack_pair(word)] for line in words])
 
 
@@ -130,6 +144,31 @@ def _tf32_operand(x: Shared | Tile, first: Any, count: int, k: int) -> Any:
     else:
         part = _elements(x, own_rows(first, count), own_columns(k, 8), 2)
     return np.frompyfunc(lambda v: asm("cvt.rna.tf32.f32 $0, $1;", [INT], v, pure=True)[0], 1, 1)(part.values)
+
+
+def _through_float16(total: Tile, a: Tile, b: Tile) -> Tile:
+    """Turing's tensor cores take only float16, which has tf32's precision but too little range for gradients.
+
+    So each row of an operand is scaled by a power of two, which the sum undoes.
+    """
+    (left, row_scales), (right, scales) = _scaled_to_float16(a), _scaled_to_float16(b)
+    part = zeros(*total.shape)
+    for k in range(left.shape[1]):
+        part = _mma("m16n8k8.row.col.f32.f16.f16.f32", part, left[:, k : k + 1], right[:, k : k + 1])
+    owners = [shuffle(scales, "idx", (lane() & 3) * 8 + 4 * odd).values for odd in (0, 1)]
+    return fma(part * row_scales, Tile(np.hstack(owners).reshape(1, -1)), total)
+
+
+def _scaled_to_float16(x: Tile) -> tuple[Any, Tile]:
+    """Words in which each row's largest element lies between 2^14 and 2^15, and what to multiply them by."""
+
+    def pack(*pair: Any) -> Any:
+        halves = [asm("cvt.rn.f16.f32 $0, $1;", [HALF_WORD], value, pure=True)[0] for value in pair]
+        return asm("mov.b32 $0, {$1, $2};", [INT], *halves, pure=True)[0]
+
+    exponents = minimum(maximum(reinterpret(quad_maxima(abs(x)), INT) >> 23, 15), 254) - 14  # biased by 127
+    scaled = (x * reinterpret(254 - exponents << 23, FLOAT)).values
+    return np.frompyfunc(pack, 2, 1)(scaled[:, ::2], scaled[:, 1::2]), reinterpret(exponents << 23, FLOAT)
 
 
 def _warp_group(total: Tile, a: Shared, row: Any, b: Shared) -> Tile:

@@ -4,18 +4,22 @@ import ctypes
 import sys
 import threading
 from ctypes import byref, c_char_p, c_int, c_size_t, c_uint, c_uint64, c_void_p
-from typing import Any, Protocol
+from typing import Any, Protocol, TypeAlias
 
 from numpy.typing import NDArray
 
 from numbaformer.errors import DeviceError
 
-_OLDEST_DRIVER = 13000  # CUDA 13.0, whose PTX the compiler emits
-_OLDEST_GPU = (8, 0)
+_OLDEST_DRIVER = 12000  # CUDA 12.0
+_OLDEST_GPU = (7, 5)
 _OUT_OF_MEMORY, _NO_CONTEXT = 2, 201
 _CAPABILITY_MAJOR, _CAPABILITY_MINOR, _MAX_DYNAMIC_SHARED = 75, 76, 8
 _ARGUMENT_BYTES = 4096
 _PINNED_BYTES, _PINNED_SLOTS = 4 << 20, 4  # so the host runs at most four batches ahead
+_RELAXED_CAPTURE = 2  # which lets other threads go on calling the driver
+
+Launch: TypeAlias = tuple[Any, tuple[int, int, int], int, int, bytes]
+"""A function, its grid, its threads, its bytes of shared memory, and its arguments."""
 
 
 class Driver(Protocol):
@@ -41,6 +45,13 @@ class Driver(Protocol):
         self, function: Any, grid: tuple[int, int, int], threads: int, shared_bytes: int, arguments: bytes
     ) -> None: ...
 
+    def load_graph(self, launches: list[Launch]) -> Any:
+        """Something that makes all these launches, in order."""
+
+    def launch_graph(self, graph: Any) -> None: ...
+
+    def free_graph(self, graph: Any) -> None: ...
+
     def synchronize(self) -> None: ...
 
 
@@ -60,7 +71,7 @@ class NvidiaDriver:
             self._cuda = _library()
         except OSError:
             raise DeviceError(
-                "no NVIDIA driver was found: install one (version 580 or later), or use --device cpu"
+                "no NVIDIA driver was found: install one (version 525 or later), or use --device cpu"
             ) from None
         if status := self._cuda.cuInit(0):
             raise DeviceError(
@@ -68,7 +79,7 @@ class NvidiaDriver:
                 "check nvidia-smi and CUDA_VISIBLE_DEVICES, or use --device cpu"
             )
         self._open_gpu(ordinal)
-        self.stream = self._create("cuStreamCreate", 0)
+        self.stream, self._capturing = (self._create("cuStreamCreate", 1) for _ in range(2))
         self._pinned = [
             (self._create("cuMemHostAlloc", c_size_t(_PINNED_BYTES), 0), self._create("cuEventCreate", 2))
             for _ in range(_PINNED_SLOTS)
@@ -91,13 +102,13 @@ class NvidiaDriver:
         self.name, self.capability = name.value.decode(), (major.value, minor.value)
         if self.capability < _OLDEST_GPU:
             raise DeviceError(
-                f"{self.name} has compute capability {major.value}.{minor.value}, and the kernels need 8.0 "
-                "or later (an RTX 30 series or A100, or newer): use --device cpu"
+                f"{self.name} has compute capability {major.value}.{minor.value}, and the kernels need 7.5 "
+                "or later (a T4 or an RTX 20 series, or newer): use --device cpu"
             )
         if version.value < _OLDEST_DRIVER:
             raise DeviceError(
                 f"the NVIDIA driver supports CUDA {version.value // 1000}.{version.value % 1000 // 10}, and "
-                "the kernels need 13.0: update it to version 580 or later, or use --device cpu"
+                "the kernels need 12.0: update it to version 525 or later, or use --device cpu"
             )
         self._context = self._create("cuDevicePrimaryCtxRetain", gpu)
         self.call("cuCtxSetCurrent", self._context)
@@ -156,6 +167,27 @@ class NvidiaDriver:
             self._arguments.raw, self._size.value = arguments, len(arguments)
             if self._launch(*call):
                 self.call("cuLaunchKernel", *call)  # once more, to mend the context or name the error
+
+    def load_graph(self, launches: list[Launch]) -> c_void_p:
+        graph, stream = c_void_p(), self._capturing
+        with self._lock:
+            self.call("cuStreamBeginCapture_v2", stream, _RELAXED_CAPTURE)
+            try:
+                for function, grid, threads, shared_bytes, arguments in launches:
+                    self._arguments.raw, self._size.value = arguments, len(arguments)
+                    shape = *grid, threads, 1, 1, shared_bytes
+                    self.call("cuLaunchKernel", function, *shape, stream, None, self._extra)
+            finally:
+                self.call("cuStreamEndCapture", stream, byref(graph))
+        executable = self._create("cuGraphInstantiateWithFlags", graph, c_uint64(0))
+        self.call("cuGraphDestroy", graph)
+        return executable
+
+    def launch_graph(self, graph: c_void_p) -> None:
+        self.call("cuGraphLaunch", graph, self.stream)
+
+    def free_graph(self, graph: c_void_p) -> None:
+        self.call("cuGraphExecDestroy", graph)
 
     def synchronize(self) -> None:
         self.call("cuStreamSynchronize", self.stream)

@@ -7,6 +7,7 @@ simply run: once on a scratch builder to learn its result's type, and once to em
 
 import dataclasses
 import operator
+import re
 from collections.abc import Callable, Iterator
 from functools import cache
 from importlib.metadata import distributions
@@ -204,12 +205,16 @@ def compile_ptx(
     """PTX for arguments like `examples`, and for `bounds`: threads a block, and blocks a multiprocessor."""
     for function in _callees(kernel):
         _teach_function(function)
-    ptx, _ = cuda.compile_ptx(kernel, tuple(map(type_of, examples)), cc=target, launch_bounds=bounds)
-    return str(ptx)
+    token = tile.for_turing.set(target < (8, 0))
+    try:
+        ptx, _ = cuda.compile_ptx(kernel, tuple(map(type_of, examples)), cc=target, launch_bounds=bounds)
+    finally:
+        tile.for_turing.reset(token)
+    # The compiler names its own version, which an older driver refuses. The kernels need only CUDA 12.0's.
+    return re.sub(r"\.version \S+", ".version 8.0", ptx, count=1)
 
 
 def nvvm_version() -> str:
-    """The compiler's, which decides the version of the PTX, and so the drivers that accept it."""
     from numba.cuda.cudadrv.nvvm import NVVM
 
     packages = [f"{each.name} {each.version}" for each in distributions(name="nvidia-nvvm")]

@@ -28,7 +28,8 @@ Floats: TypeAlias = Annotated[Matrix, "float32"]
 Halves: TypeAlias = Annotated[Matrix, "bfloat16"]
 Integers: TypeAlias = Annotated[Matrix, "int32"]
 
-_HOPPER = (9, 0)
+_AMPERE, _HOPPER = (8, 0), (9, 0)
+TURING_SHARED_BYTES = 64 << 10  # for a block; later GPUs have 99 KB or more
 
 
 class Variant(NamedTuple):
@@ -93,7 +94,8 @@ def _announce() -> None:
 def ptx_of(definition: Definition, variant: Variant, *choices: Any) -> str:
     root = os.environ.get("NUMBA_CACHE_DIR") or AppDirs("numbaformer", appauthor=False).user_cache_dir
     kernel = definition(variant, *choices)
-    target = (*_HOPPER, "a") if kernel.warp_groups else (8, 0)  # sm_80's PTX runs on every later GPU
+    # Ampere's PTX runs on every later GPU.
+    target = (*_HOPPER, "a") if kernel.warp_groups else min(variant.capability, _AMPERE)
     key = hashlib.sha256(repr((variant.precision, variant.aligned, target, choices)).encode()).hexdigest()[
         :20
     ]
@@ -118,6 +120,10 @@ class Gpu:
         self.dtype = Variant(precision, self.driver.capability, True).dtype
         self._loaded: dict[tuple[Any, ...], tuple[Any, int, int, Callable[..., bytes]]] = {}
 
+    @property
+    def is_turing(self) -> bool:
+        return self.driver.capability < _AMPERE
+
     def launch(self, kernel: tuple[Any, ...], grid: tuple[int, int, int], *arguments: float) -> None:
         """`kernel` is a definition, whether its matrices are aligned, and the definition's own choices."""
         if 0 in grid:
@@ -130,11 +136,18 @@ class Gpu:
         except (struct.error, OverflowError) as error:
             raise DeviceError(f"a size or a setting does not fit the GPU's 32-bit numbers: {error}") from None
         self.driver.launch(function, grid, threads, shared_bytes, packed)
+        if (captured := self.memory.caller.captured) is not None:
+            captured.append((function, grid, threads, shared_bytes, packed))
 
     def _load(self, key: tuple[Any, ...]) -> tuple[Any, int, int, Callable[..., bytes]]:
         definition, aligned, *choices = key
         variant = Variant(self.precision, self.driver.capability, aligned)
         kernel = definition(variant, *choices)
+        if self.is_turing and kernel.shared_bytes > TURING_SHARED_BYTES:  # only attention asks for so much
+            raise DeviceError(
+                f"{self.driver.name} has too little shared memory for heads of over 128 features in "
+                f"{self.precision}: use --precision bfloat16"
+            )
         function = self.driver.load(ptx_of(definition, variant, *choices), kernel.shared_bytes)
         pack = struct.Struct(_format(_examples(kernel.function, variant))).pack
         self._loaded[key] = function, kernel.threads, kernel.shared_bytes, pack

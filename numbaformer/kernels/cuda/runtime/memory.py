@@ -1,6 +1,7 @@
 """Device memory: pooled activations, the staged batch, and weights with their bfloat16 twins."""
 
 import math
+import threading
 import weakref
 from typing import Any, TypeAlias
 
@@ -8,7 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from numbaformer.errors import DeviceError
-from numbaformer.kernels.cuda.runtime.driver import Driver
+from numbaformer.kernels.cuda.runtime.driver import Driver, Launch
 from numbaformer.kernels.cuda.simd.pointer import ITEM_SIZES
 from numbaformer.kernels.pool import Pool
 
@@ -40,12 +41,13 @@ class DeviceArray:
 
 
 class _Pooled(DeviceArray):
-    """Its base is a shelf of the pool. With one stream, the next borrower's kernels run after its own."""
+    """Its base is a block of a pool. With one stream, the next borrower's kernels run after its own."""
 
-    __slots__ = ()
+    __slots__ = ("shelf",)
+    shelf: list[DeviceArray]
 
     def __del__(self) -> None:
-        self.base.append(self.address)
+        self.shelf.append(self.base)
 
 
 class Weights:
@@ -71,12 +73,23 @@ def to_bfloat16(array: NDArray[Any]) -> NDArray[np.uint16]:
     return np.where(np.isnan(array), 0x7FC0, rounded).astype(np.uint16)
 
 
+class _Caller(threading.local):
+    """A Python thread's graph capture, if it is making one."""
+
+    captured: list[Launch] | None = None
+    pool: Pool[DeviceArray] | None = None
+
+
 class Memory:
     """One GPU's memory, which its back ends share."""
 
     def __init__(self, driver: Driver) -> None:
         self.driver = driver
-        self.pool: Pool[int] = Pool(self.allocate, self.free)
+        self.pool: Pool[DeviceArray] = Pool(
+            lambda size: DeviceArray(self.allocate(size), (size // 4,), "int32", None),
+            lambda block: self.free(block.address),
+        )
+        self.caller = _Caller()
         self._sizes: dict[int, int] = {}
         self.staged = 0  # bytes that wait in `_host` for the next launch
         self._host = np.empty(1 << 16, np.uint8)
@@ -106,11 +119,21 @@ class Memory:
         return sum(self._sizes.values())
 
     def empty(self, shape: tuple[int, ...], dtype: str) -> DeviceArray:
-        address, shelf = self.pool.take(math.prod(shape) * ITEM_SIZES[dtype])
-        return _Pooled(address, shape, dtype, shelf)
+        return self.borrow(self.caller.pool or self.pool, shape, dtype)
+
+    def borrow(self, pool: Pool[DeviceArray], shape: tuple[int, ...], dtype: str) -> DeviceArray:
+        block, shelf = pool.take(math.prod(shape) * ITEM_SIZES[dtype])
+        array = _Pooled(block.address, shape, dtype, block)
+        array.shelf = shelf
+        return array
+
+    def cancel_capture(self) -> None:
+        """For whatever a replay would skip."""
+        self.caller.captured = self.caller.pool = None
 
     def stage(self, array: NDArray[Any]) -> DeviceArray:
         """Give an array its place on the device now, and send it along with the others in `flush`."""
+        self.cancel_capture()
         needed = self.staged + array.nbytes
         if needed > len(self._host):
             self.flush()
@@ -129,6 +152,7 @@ class Memory:
         self._slab, self.staged = None, 0
 
     def write(self, target: DeviceArray, array: NDArray[Any]) -> None:
+        self.cancel_capture()
         if array.size:
             bits = (
                 to_bfloat16(array)
@@ -140,6 +164,7 @@ class Memory:
             target.base.stale = True
 
     def download(self, source: DeviceArray) -> NDArray[Any]:
+        self.cancel_capture()
         self.flush()
         halves = source.dtype == "bfloat16"
         array = np.empty(source.shape, np.uint16 if halves else source.dtype)

@@ -22,7 +22,9 @@ from numbaformer.kernels.cuda.simd.tile import (
     as_tile,
     asm,
     builder,
+    for_turing,
     registers,
+    reinterpret,
     special_register,
     where,
 )
@@ -113,12 +115,20 @@ shared = Shared.at
 
 
 def pack_pair(low: Any, high: Any) -> Any:
+    if for_turing.get():
+        return (_round_to_bfloat16(Tile(low)) | _round_to_bfloat16(Tile(high)) << 16).item()
     return asm("cvt.rn.bf16x2.f32 $0, $1, $2;", [INT], high, low, pure=True)[0]
+
+
+def _round_to_bfloat16(x: Tile) -> Tile:
+    """Ties go to even. A NaN's bits could carry into the sign, so it is replaced."""
+    bits = reinterpret(x, INT)
+    return where(x == x, (bits + 0x7FFF + (bits >> 16 & 1)) >> 16, 0x7FFF)
 
 
 def unpack_pair(word: Any) -> list[Any]:
     bits = Tile(word)
-    return [builder().bitcast(half.item(), FLOAT) for half in (bits << 16, bits & 0xFFFF0000)]
+    return [reinterpret(half, FLOAT).item() for half in (bits << 16, bits & 0xFFFF0000)]
 
 
 def _vector(kind: Any, count: int, first: int) -> tuple[str, str]:
@@ -210,6 +220,7 @@ def start_copy(target: Shared, source: Matrix, row: Any, column: Any, threads: i
     thread = special_register("tid.x")
     own_row, own_column = thread // per_row, thread % per_row * run
     first, place = source.locate(own_row + row, own_column + column), target.locate(own_row, own_column)
+    loaded = []
     for down in range(0, target.rows, rows_at_once):
         for right in range(0, target.columns, per_row * run):
             rows, columns = own_row + row + down, own_column + column + right
@@ -225,15 +236,23 @@ def start_copy(target: Shared, source: Matrix, row: Any, column: Any, threads: i
             # Steps of 8 rows keep the swizzle, so every address is the first one plus a constant.
             to = place + (target.locate(down, right) - target.address)
             origin = first + (source.locate(down, right) - source.address)
-            size = where(source.holds(rows, columns), _CHUNK, 0)  # the rest of the chunk becomes zeros
+            inside = source.holds(rows, columns)
+            if for_turing.get():  # through registers, with every load under way before the first store
+                loaded.append((to.item(), _get("global", origin.item(), inside.item(), INT, _CHUNK // 4)))
+                continue
+            size = where(inside, _CHUNK, 0)  # the rest of the chunk becomes zeros
             asm("cp.async.cg.shared.global [$0], [$1], 16, $2;", (), to.item(), origin.item(), size.item())
+    for address, words in loaded:
+        _put("shared", address, None, words)
 
 
 def commit_copies() -> None:
     """Close a group of copies."""
-    asm("cp.async.commit_group;")
+    if not for_turing.get():
+        asm("cp.async.commit_group;")
 
 
 def await_copies(pending: int) -> None:
     """Wait for all but this thread's latest `pending` groups. A barrier then covers the other threads'."""
-    asm(f"cp.async.wait_group {pending};")
+    if not for_turing.get():
+        asm(f"cp.async.wait_group {pending};")

@@ -19,6 +19,7 @@ _CONSTRAINTS = {FLOAT: "f", INT: "r", HALF_WORD: "h", ADDRESS: "l"}
 LOWEST = -3.4e38  # where a running maximum starts: finite, so that subtracting it cannot give NaN
 
 emitting: ContextVar[Any] = ContextVar("emitting")  # the IRBuilder of the function being compiled
+for_turing = ContextVar("for_turing", default=False)  # whose GPUs have no cp.async, bfloat16 or tf32
 
 
 def builder() -> Any:
@@ -135,6 +136,11 @@ def _alike(*operands: Any) -> list[Tile]:
 def apply(emit: Callable[..., Any], *operands: Any) -> Tile:
     """`emit` on each element. If any operand is a float, they all become floats."""
     return Tile(np.frompyfunc(emit, len(operands), 1)(*(x.values for x in _alike(*operands))))
+
+
+def reinterpret(x: Tile, kind: Any) -> Tile:
+    """The same bits, as float32 or int32."""
+    return apply(lambda value: builder().bitcast(value, kind), x)
 
 
 def where(condition: Tile, yes: Any, no: Any) -> Tile:
