@@ -2,6 +2,7 @@
 
 import io
 import logging
+from collections.abc import Callable
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
@@ -92,44 +93,27 @@ def history(
     _save(plots.history(folders, against=against), out)
 
 
-def confusion(
-    model: ModelFolder,
-    file: Labelled,
-    out: Picture,
-    columns: Columns = None,
-    header: Header = None,
-    encoding: Encoding = None,
-) -> None:
-    """Draw a classifier's confusion matrix."""
-    _check_destination(out)
-    from numbaformer import pipeline, plots
+def _from_evaluation(picture: str, summary: str) -> Callable[..., None]:
+    def command(
+        model: ModelFolder,
+        file: Labelled,
+        out: Picture,
+        columns: Columns = None,
+        header: Header = None,
+        encoding: Encoding = None,
+    ) -> None:
+        _check_destination(out)
+        from numbaformer import pipeline, plots
 
-    _save(
-        plots.confusion(
-            pipeline.load(model).evaluate(file, columns=columns, header=header, encoding=encoding)
-        ),
-        out,
-    )
+        scores = pipeline.load(model).evaluate(file, columns=columns, header=header, encoding=encoding)
+        _save(getattr(plots, picture)(scores), out)
+
+    command.__name__, command.__doc__ = picture, summary
+    return command
 
 
-def reliability(
-    model: ModelFolder,
-    file: Labelled,
-    out: Picture,
-    columns: Columns = None,
-    header: Header = None,
-    encoding: Encoding = None,
-) -> None:
-    """Draw a classifier's accuracy against its confidence."""
-    _check_destination(out)
-    from numbaformer import pipeline, plots
-
-    _save(
-        plots.reliability(
-            pipeline.load(model).evaluate(file, columns=columns, header=header, encoding=encoding)
-        ),
-        out,
-    )
+confusion = _from_evaluation("confusion", "Draw a classifier's confusion matrix.")
+reliability = _from_evaluation("reliability", "Draw a classifier's accuracy against its confidence.")
 
 
 def _check_destination(out: Path) -> None:

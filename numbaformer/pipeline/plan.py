@@ -28,7 +28,6 @@ log = logging.getLogger(__name__)
 
 _TASK_OPTIONS = "balance", "label_separator", "probe", "folds", "keep_start", "prefix"
 _FOLDS = 5
-_FEW = 1000  # rows, on which a probed model learns at half the rate
 _SHAPE = "width", "heads", "ffn_width", "norm", "activation", "positions", "rms_norm", "max_length"
 
 
@@ -64,7 +63,7 @@ def plan(
     family = Blueprint(base.model.config, base.origin).family if base else None
     if base:
         lr = task.tuning_lr * (family.lr_factor if family else 1)
-        lr /= 2 if settings.probe and len(train) < _FEW else 1
+        lr /= 2 if settings.probe and len(train) < recipe.FEW_ROWS else 1
         if (settings.lora or kind.has_long_rows) and not dataset.has_in_batch_negatives:
             settings = recipe.in_small_batches(settings, train, token_bytes(base.model.config))
         settings = recipe.fine_tuning(
@@ -142,7 +141,9 @@ def _schedule(task: Task, dataset: Dataset, job: Job) -> Settings:
     settings, base = job.settings, job.base
     if dataset.objective and not job.is_own_model:
         is_new = base is not None and not _has_same_head(task, base) and not settings.lora  # as peft has it
-        settings = settings.with_defaults(probe=is_new, folds=1 if len(dataset.valid) else _FOLDS)
+        # A frozen encoder has not learned to compare two texts, so a probe of pairs would only memorise them.
+        probes = is_new and 2 not in task.texts_at_once
+        settings = settings.with_defaults(probe=probes, folds=1 if len(dataset.valid) else _FOLDS)
     elif settings.probe or (settings.folds or 0) > 1:
         raise InputError("probe and folds are for numbaformer's own heads, not for a model= of yours")
     elif dataset.objective:
@@ -221,5 +222,5 @@ def _freeze(model: Model, settings: Settings) -> None:
         if layers and (stack.endswith("embedding") or (block.isdecimal() and int(block) < layers)):
             parameter.trainable = False
         # Most rows of this table are in no training text, and would fall out of step with those that are.
-        if settings.probe and name == "embedding.table":
+        if (settings.probe or (settings.from_ and (settings.folds or 0) > 1)) and name == "embedding.table":
             parameter.trainable = False

@@ -25,8 +25,7 @@ from numbaformer.training import recipe
 from numbaformer.training.examples import Examples
 from numbaformer.training.objectives import Objective, Verdict
 
-FEW_ROWS = 3000  # below this, 5% of the rows are too few to validate on
-
+_ENOUGH_TO_SPLIT = 3000  # rows; 5% of fewer are too few to validate on
 _LOGITS_AT_ONCE, _ROWS_AT_ONCE = 1 << 22, 8192
 
 
@@ -43,7 +42,8 @@ class SequenceTask(Task):
 
     @classmethod
     def tokenise(cls, job: Job, corpus: Corpus, tokenizer: Tokenizer, writer: cache.Writer) -> Self:
-        task, packer = cls.build(tokenizer, max_length=job.max_length, **corpus.fields), Packer(tokenizer)
+        task = cls.build(tokenizer, max_length=_max_length(job, corpus), **corpus.fields)
+        packer = Packer(tokenizer)
         for role, rows in corpus.parts.items():
             cut_lines = []
             for block in rows.blocks():
@@ -155,7 +155,7 @@ def split_rows(
     settings = job.settings
 
     def eligible(rows: Spool[Any]) -> list[int] | None:
-        is_few = len(rows) < FEW_ROWS and bool(job.base) and not (settings.steps or settings.minutes)
+        is_few = len(rows) < _ENOUGH_TO_SPLIT and bool(job.base) and not (settings.steps or settings.minutes)
         if settings.folds == 0:
             return None
         if (settings.folds or 1 + is_few) > 1 and not job.is_own_model:
@@ -165,6 +165,15 @@ def split_rows(
     parts = job.loader.split(read, "rows", eligible)
     fields["pairs"] = len(next(iter(parts["training"]))[0]) == 2
     return Corpus(parts, lambda: (text for row in parts["training"] for text in row[0]), fields, "rows")
+
+
+def _max_length(job: Job, corpus: Corpus) -> int:
+    """An embedder's vectors drift on longer texts than it was trained on, which few rows cannot mend."""
+    settings, base = job.settings, job.base
+    if job.resumed:
+        return int(job.resumed.max_length)
+    is_few = len(corpus.parts["training"]) < recipe.FEW_ROWS and not corpus.fields["pairs"]
+    return base.task.max_length if base and is_few and not settings.max_length else job.max_length
 
 
 def logits_of(engine: Engine, sequences: Sequence[Any]) -> NDArray[np.float32]:

@@ -22,6 +22,7 @@ log = logging.getLogger(__name__)
 
 _PROBED_ROWS = 4096  # fine-tuning soon overtakes a probe of more
 _ENOUGH_HELD_OUT = 200  # rows, after which further folds would tell little more
+_ENOUGH_TO_REPORT = 50  # where they choose nothing and calibrate nothing
 _HANDFUL = 100  # held-out rows
 
 
@@ -101,10 +102,10 @@ class HeadFitting:
         # On a handful of rows fine-tuning is a gamble, so it must win by more than chance would.
         margin = 2 * before.error if len(wanted) < _HANDFUL else 0.0
         tunes = not self.settings.keep_start or after.score >= before.score + margin
+        rival = f"{before.score:.1f} with the encoder frozen and " if self.settings.probe else ""
         log.info(
-            f"On {len(wanted):,} held-out rows, {after.name} is {before.score:.1f} with the encoder frozen "
-            f"and {after.score:.1f} ± {after.error:.1f} fine-tuned. "
-            + ("Fine-tuning on all the rows." if tunes else "Keeping it frozen.")
+            f"On {len(wanted):,} held-out rows, {after.name} is {rival}{after.score:.1f} ± {after.error:.1f} "
+            "fine-tuned. " + ("Fine-tuning on all the rows." if tunes else "Keeping it frozen.")
         )
         return after if tunes else before, tunes
 
@@ -120,7 +121,8 @@ class HeadFitting:
             if (recurs := np.bincount(labels)[labels] > 1).any():
                 order = order[recurs][np.argsort(labels[recurs], kind="stable")]
         folds = [order[first::count] for first in range(min(count, len(order)))]
-        return folds[: -(-_ENOUGH_HELD_OUT // len(folds[0]))]
+        only_reports = isinstance(self.objective, Number) and not self.settings.keep_start
+        return folds[: -(-(_ENOUGH_TO_REPORT if only_reports else _ENOUGH_HELD_OUT) // len(folds[0]))]
 
     def _fine_tune(self, examples: Examples) -> None:
         """As the run itself will, but for as many steps as these rows take."""

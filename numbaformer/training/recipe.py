@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 from numbaformer.training.examples import Examples
 from numbaformer.training.settings import Settings
 
+FEW_ROWS = 1000  # on which fine-tuning should stay close to the base model
 _TUNING_ROWS, _TUNING_TOKENS = 32, 2048  # a fine-tuning batch; more tokens take gradient accumulation
 _CONTRASTED_TOKENS = 8192
 _LEAN_ROWS = 8

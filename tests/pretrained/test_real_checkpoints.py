@@ -24,8 +24,7 @@ CHECKPOINTS = {
     "sentence-transformers/paraphrase-multilingual-MiniLM-L12-v2": ("", ENGLISH[:1] + CHINESE),
     "cross-encoder/ms-marco-MiniLM-L6-v2": ("ForSequenceClassification", ENGLISH),
     "sentence-transformers/all-mpnet-base-v2": ("", ENGLISH),
-    # On one sentence said thirty times, PyTorch's own float32 is 1e-4 from its float64.
-    "answerdotai/ModernBERT-base": ("ForMaskedLM", [*ENGLISH[::2], ARTICLE * 3]),
+    "answerdotai/ModernBERT-base": ("ForMaskedLM", [*ENGLISH[::2], ARTICLE * 3]),  # the other text is below
     "dslim/bert-base-NER": ("ForTokenClassification", ENGLISH),
     "google-bert/bert-base-multilingual-cased": ("ForMaskedLM", CHINESE),
     "FacebookAI/roberta-base": ("ForMaskedLM", ENGLISH),
@@ -63,6 +62,20 @@ def test_ids_and_outputs_match_natively_through_onnx_and_written_back(name, requ
     assert max(errors) <= 1e-4
     if not head:
         assert_close(pipe.embed(texts), SentenceTransformer(name).encode(texts), 1e-5)
+
+
+def test_modernbert_on_a_repeated_sentence_rounds_about_as_transformers_does(request):
+    """It magnifies rounding so much that transformers' two attentions differ by more than 1e-4."""
+    if not request.config.getoption("--downloads"):
+        pytest.skip("it downloads a model; ask for that with --downloads")
+    pipe = nf.load(name := "answerdotai/ModernBERT-base")
+    batch = pipe.tokenizer.encode_batch([text.strip() for text in ENGLISH])
+    model = transformers.AutoModelForMaskedLM.from_pretrained(
+        name, dtype=torch.float32, attn_implementation="eager"
+    )
+    with torch.no_grad():
+        theirs, exact = outputs(model, batch).numpy(), outputs(model.double(), batch).numpy()
+    assert abs(pipe.engine.logits(batch) - exact).max() <= 2 * abs(theirs - exact).max()
 
 
 @pytest.mark.parametrize("name", ["google-t5/t5-small", "google/flan-t5-small", "facebook/bart-large-cnn"])

@@ -133,3 +133,23 @@ def test_a_run_that_diverges_leaves_no_model_in_the_way(encoder, tmp_path):
     with pytest.raises(nf.InputError, match="try an --lr below"):
         nf.train("classify", labelled(60), lr=1e30, **options)
     nf.train("classify", labelled(60), **options)
+
+
+def test_pairs_get_no_probe(encoder, tmp_path):
+    rows = [(text, text[::-1], label) for text, label in labelled(15)]
+    nf.train("classify", rows, out=tmp_path, from_=encoder, progress=False)
+    used = tomllib.loads((tmp_path / "run.toml").read_text())
+    assert (used["probe"], used["folds"]) == (False, 5)
+
+
+@pytest.mark.parametrize(
+    ("rows", "options", "expected"), [(15, {}, 9), (15, {"max_length": 20}, 20), (1000, {}, None)]
+)
+def test_few_rows_are_read_at_the_length_that_the_base_was_trained_on(rows, options, expected, tmp_path):
+    make(tmp_path / "in", "Bert", "Model")
+    (tmp_path / "in/tokenizer_config.json").write_text('{"model_max_length": 9}')
+    texts = [(f"{text} {i}", label) for i, (text, label) in enumerate(labelled(rows))]
+    pipe = nf.train(
+        "classify", texts, out=tmp_path / "run", from_=tmp_path / "in", steps=1, progress=False, **options
+    )
+    assert pipe.task.max_length == (expected or pipe.model.config.max_length)
