@@ -2,7 +2,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test lint bench gpu
+.PHONY: demo test test-arm test-windows lint bench gpu
 
 demo: .venv/base
 	$(BIN)/numbaformer demo
@@ -10,6 +10,13 @@ demo: .venv/base
 # The slowest files have few tests, so xdist's own order would leave them until last.
 test: .venv/dev
 	$(BIN)/python -m pytest -q -n 2 --dist loadfile --no-loadscope-reorder
+
+# These two install an emulator and a Python for it. docs/platforms.md says what they need.
+test-arm:
+	PYTHON=$(PYTHON) tests/platforms/arm.sh
+
+test-windows:
+	PYTHON=$(PYTHON) tests/platforms/windows.sh
 
 lint: .venv/dev
 	$(BIN)/ruff check .

@@ -77,7 +77,9 @@ def serve(name: str, precision: str) -> None:
 def job(ranks: int, options: argparse.Namespace) -> Iterator[Callable[..., Any]]:
     command = [sys.executable, "-m", "bench.cluster", "--serve"]
     command += ["--workload", options.workload, "--precision", options.precision]
-    if ranks > 1:
+    if ranks > 1 and options.launcher:
+        command = [*options.launcher, *command]
+    elif ranks > 1:
         if not (
             mpiexec := shutil.which("mpiexec", path=Path(sys.executable).parent) or shutil.which("mpiexec")
         ):
@@ -149,7 +151,7 @@ def main() -> None:
     parser.add_argument("--steps", type=int, default=5, help="a round")
     parser.add_argument("--out", type=Path, help="where to write the results as JSON")
     parser.add_argument("--serve", action="store_true", help=argparse.SUPPRESS)
-    parser.set_defaults(device="cpu", threads=1, avx2=False)
+    parser.set_defaults(device="cpu", threads=1, avx2=False, launcher=None)
     options = parser.parse_args()
     if options.serve:
         return serve(options.workload, options.precision)

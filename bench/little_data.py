@@ -116,9 +116,10 @@ def race(name: str, options: Any) -> dict[str, Any]:
         for role, rows in (("train", sample(train, count, 0) if count else train), ("test", test))
     ]
     shutil.rmtree(out, ignore_errors=True)
-    _, seconds = command("train", task, files[0], "--from", base, "--out", out, "--threads", options.threads)
+    words = "train", task, files[0], "--from", base, "--out", out, "--threads", options.threads
+    cost = sides.measured("numbaformer", *words)
     scores = json.loads(command("evaluate", out, files[1], "--json")[0])
-    result = {"seconds": seconds, **{k: round(v, 2) for k, v in scores.items() if isinstance(v, float)}}
+    result = cost | {k: round(v, 2) for k, v in scores.items() if isinstance(v, float)}
     if options.peer:
         peer, start = Path(__file__).with_name("little_data_peer.py"), time.time()
         words = [options.peer, "-P", peer, task, base, *files, out, str(options.threads)]

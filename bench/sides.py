@@ -8,6 +8,7 @@ import shutil
 import statistics
 import subprocess
 import sys
+import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 from importlib.metadata import version
@@ -25,6 +26,11 @@ AVX2 = {
     "ONEDNN_MAX_CPU_ISA": "AVX2",
     "MKL_ENABLE_INSTRUCTIONS": "AVX2",
 }
+_LAUNCHER = """
+import resource, subprocess, sys
+subprocess.run(sys.argv[1:], check=True)
+print(resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss)
+"""
 
 
 def parser(description: str | None) -> argparse.ArgumentParser:
@@ -61,6 +67,19 @@ def worker(
             return json.loads(answer)
 
         yield ask
+
+
+def measured(*words: object, **environment: str) -> dict[str, float]:
+    """A small process starts it, since a child's peak counts its parent's."""
+    start, command = (
+        time.perf_counter(),
+        [sys.executable, "-c", _LAUNCHER, sys.executable, "-m", *map(str, words)],
+    )
+    done = subprocess.run(command, env=os.environ | environment, stdout=subprocess.PIPE, check=True)
+    return {
+        "seconds": round(time.perf_counter() - start, 1),
+        "mb": round(int(done.stdout.split()[-1]) * 1024 / 1e6),
+    }
 
 
 def machine(options: argparse.Namespace) -> dict[str, Any]:

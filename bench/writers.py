@@ -8,11 +8,8 @@ those in `--out`.
 
 import csv
 import gzip
-import os
 import shutil
 import statistics
-import subprocess
-import sys
 import time
 from functools import partial
 from pathlib import Path
@@ -22,35 +19,18 @@ from sacrebleu import corpus_bleu
 
 import numbaformer as nf
 from bench import sides
+from bench.sides import measured
 
 T5, SMOL, PREFIX = (
     "google-t5/t5-small",
     "HuggingFaceTB/SmolLM2-135M-Instruct",
     "translate English to German: ",
 )
-_LAUNCHER = """
-import resource, subprocess, sys
-subprocess.run(sys.argv[1:], check=True)
-print(resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss)
-"""
 JOBS = {
     "t5": ("translate", "--from", T5, "--epochs", 2, "--prefix", PREFIX),
     "lora": ("chat", "--from", SMOL, "--lora", 8, "--epochs", 1),
     "full": ("chat", "--from", SMOL, "--steps", 5),  # for its memory
 }
-
-
-def measured(*words: object, **environment: str) -> dict[str, float]:
-    """A small process starts it, since a child's peak counts its parent's."""
-    start, command = (
-        time.perf_counter(),
-        [sys.executable, "-c", _LAUNCHER, sys.executable, "-m", *map(str, words)],
-    )
-    done = subprocess.run(command, env=os.environ | environment, stdout=subprocess.PIPE, check=True)
-    return {
-        "seconds": round(time.perf_counter() - start, 1),
-        "mb": round(int(done.stdout.split()[-1]) * 1024 / 1e6),
-    }
 
 
 def multi30k(data: Path, part: str, count: int) -> list[tuple[str, str]]:

@@ -5,6 +5,7 @@ import os
 import re
 import secrets
 import shutil
+import sys
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -31,7 +32,7 @@ def whole_file(path: Path) -> Iterator[IO[bytes]]:
             yield file
             file.flush()
             os.fsync(file.fileno())
-        draft.replace(path)
+        _replace(draft, path)
     except OSError as error:
         raise InputError(f"cannot write {path}: {error.strerror or error}") from None
     finally:
@@ -43,6 +44,27 @@ def whole_file(path: Path) -> Iterator[IO[bytes]]:
             os.fsync(folder)
         finally:
             os.close(folder)
+
+
+def open_shared(path: FilePath) -> IO[bytes]:
+    """For a file that stays open or mapped. Windows would otherwise let nothing rename or remove it."""
+    if sys.platform != "win32":
+        return Path(path).open("rb")
+    import _winapi
+    import msvcrt
+
+    share_everything = 7
+    arguments = _winapi.GENERIC_READ, share_everything, 0, _winapi.OPEN_EXISTING, 0, 0
+    return open(msvcrt.open_osfhandle(_winapi.CreateFile(os.fspath(path), *arguments), os.O_RDONLY), "rb")
+
+
+def remove_shared(path: Path) -> None:
+    """Remove a file, if there is one. Windows does so when the last that has it mapped lets go."""
+    if sys.platform == "win32" and path.is_file():
+        path.rename(draft := _draft_in(path.parent))  # which frees the name at once
+        _remove_on_close(draft)
+    else:
+        path.unlink(missing_ok=True)
 
 
 def write_whole(path: Path, data: bytes) -> None:
@@ -109,6 +131,27 @@ def _too_deep(place: str) -> InputError:
 
 def _draft_in(folder: Path) -> Path:
     return folder / f".numbaformer-{os.getpid()}-{secrets.token_hex(4)}.partial"
+
+
+def _replace(draft: Path, path: Path) -> None:
+    """Windows cannot replace a file that is mapped, but can rename it. No clean-up knows that other name."""
+    try:
+        draft.replace(path)
+    except PermissionError:
+        if sys.platform != "win32" or not path.is_file():
+            raise
+        path.rename(earlier := path.with_name(f"{path.name}.{secrets.token_hex(4)}.old"))
+        try:
+            draft.rename(path)
+        except OSError:
+            earlier.rename(path)
+            raise
+        _remove_on_close(earlier)
+
+
+def _remove_on_close(path: Path) -> None:
+    if sys.platform == "win32":
+        os.close(os.open(path, os.O_RDONLY | os.O_TEMPORARY))
 
 
 def _remove_abandoned(folder: Path) -> None:

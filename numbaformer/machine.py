@@ -1,5 +1,6 @@
 """The memory and processors that this process may use: the machine's, or a container's or a job's share."""
 
+import ctypes
 import math
 import os
 import sys
@@ -35,6 +36,16 @@ def processor_quota() -> int | None:
                 allowed, period = (int(word) for name in names for word in (group / name).read_text().split())
                 quotas += [math.ceil(allowed / period)] * (allowed > 0)
     return min(quotas, default=None)
+
+
+def performance_cores() -> int | None:
+    """How many a Mac has. A GEMM gives each thread an equal share, so an efficiency core would hold it up."""
+    if sys.platform != "darwin":
+        return None
+    count, size = ctypes.c_int(), ctypes.c_size_t(ctypes.sizeof(ctypes.c_int))
+    name = b"hw.perflevel0.logicalcpu"
+    ctypes.CDLL(None).sysctlbyname(name, ctypes.byref(count), ctypes.byref(size), None, ctypes.c_size_t(0))
+    return count.value or None
 
 
 def check_fits(what: str, size: int, advice: str) -> None:

@@ -1,8 +1,10 @@
+import json
 import re
 import runpy
 import sys
 from pathlib import Path
 
+import numbaformer as nf
 from numbaformer.export.runner import open_engine
 
 EXAMPLES = Path(__file__).parents[1] / "examples"
@@ -42,3 +44,16 @@ def test_a_mixture_of_experts_trains_by_its_own_function_and_decodes_as_full_pas
     printed = run("mixture_of_experts.py", monkeypatch, capsys)
     assert "it writes:  three four five six" in printed
     assert "full passes give: True" in printed
+
+
+def test_the_notebook_trains_and_its_export_agrees(device, monkeypatch, tmp_path):
+    """Without a GPU, it runs on the CPU for one epoch."""
+    cells = json.loads((EXAMPLES / "gpu.ipynb").read_text("utf-8"))["cells"]
+    sources = ["".join(cell["source"]) for cell in cells if cell["cell_type"] == "code"]
+    code, names = "\n".join(source for source in sources if not source.startswith("%")), {}
+    if device != "cuda":
+        code = code.replace('"cuda"', '"cpu"').replace("bfloat16", "float32").replace("epochs=10", "epochs=1")
+    monkeypatch.chdir(tmp_path)
+    exec(code, names)
+    texts = [source for source, _ in names["pairs"][:5]]
+    assert nf.load("translator-onnx").predict(texts) == nf.load("translator").predict(texts)

@@ -32,7 +32,7 @@ for _command in (demo, train, predict, chat, serve, embed, evaluate, quantize, e
     _kind = ValidCommand if _command in (train, quantize, export) else None
     _app.command(cls=_kind, epilog=epilog(_command.__name__))(_command)
 _plot = typer.Typer(
-    help="Draw a model's attention, its position encoding, its training or its mistakes.",
+    help="Draw a model's attention, its positional encoding, its training or its mistakes.",
     epilog=epilog("plot"),
     no_args_is_help=True,
 )
@@ -51,8 +51,9 @@ class _Notes(logging.Handler):
 
 def main(arguments: Sequence[str] | None = None) -> None:
     """Run one command, and exit. A user's mistake is one message on standard error."""
-    if isinstance(sys.stdout, io.TextIOWrapper):
-        sys.stdout.reconfigure(encoding="utf-8")  # a pipe on Windows would get a code page with no Chinese
+    for stream in (sys.stdout, sys.stderr):
+        if isinstance(stream, io.TextIOWrapper):  # a pipe on Windows would get a code page with no Chinese
+            stream.reconfigure(encoding="utf-8", errors=stream.errors)
     logger, notes = logging.getLogger("numbaformer"), _Notes()
     level = logger.level
     logger.setLevel(logging.INFO)

@@ -73,7 +73,7 @@ def positions(
         str | None, option("N[,N]", "Those to draw as curves, counted from 0. [default: four that differ]")
     ] = None,
 ) -> None:
-    """Draw the position encoding as a heat map and as curves."""
+    """Draw the positional encoding as a heat map and as curves."""
     _check_destination(out)
     from numbaformer import pipeline, plots
 

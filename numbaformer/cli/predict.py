@@ -128,7 +128,7 @@ def predict(
 def embed(
     model: ModelFolder,
     file: InputFile = None,
-    per_token: Annotated[bool, typer.Option("--per-token", help="Give a vector for each token.")] = False,
+    per_token: Annotated[bool, typer.Option("--per-token", help="Give an embedding for each token.")] = False,
     prompt: Annotated[
         str | None, option("NAME", "One of the model's prompts, such as query. [default: the model's]")
     ] = None,
@@ -143,7 +143,7 @@ def embed(
     header: Header = None,
     encoding: Encoding = None,
 ) -> None:
-    """Print an encoder's vector for each line, as a JSON array."""
+    """Print each line's sentence embedding, as a JSON array."""
     import numpy as np
 
     from numbaformer import pipeline
@@ -166,7 +166,7 @@ def embed(
     array = np.concatenate([np.stack(block) for block in blocks] or [pipe.embed([])])
     with whole_file(out) as destination:
         np.save(destination, array)
-    log.info(f"Wrote {len(array):,} vectors to {out}.")
+    log.info(f"Wrote {len(array):,} embeddings to {out}.")
 
 
 def _check_destination(out: Path, suffixes: Sequence[str], rival: str | None) -> None:

@@ -16,7 +16,7 @@ from numpy.typing import NDArray
 
 from numbaformer.core.module import Module
 from numbaformer.errors import InputError
-from numbaformer.files import FilePath, whole_file
+from numbaformer.files import FilePath, open_shared, whole_file
 
 _FLOATS = {"F64": "<f8", "F32": "<f4", "F16": "<f2", "BF16": "bfloat16"}
 _TYPES: dict[str, Any] = {**_FLOATS, "I64": "<i8", "I32": "<i4"}
@@ -41,7 +41,7 @@ class TensorFile(Mapping[str, NDArray[Any]]):
         try:
             with safe_open(path, "numpy") as checked:  # which makes sure that the header fits the file
                 self.metadata: dict[str, str] = checked.metadata() or {}
-            self._file = Path(path).open("rb")  # noqa: SIM115
+            self._file = open_shared(path)
         except (OSError, SafetensorError) as error:
             raise InputError(f"cannot read {self.name}: {error}") from None
         weakref.finalize(self, self._file.close)

@@ -20,7 +20,7 @@ from numbaformer.data import spool
 from numbaformer.data.lines import BLOCK, open_file
 from numbaformer.data.packed import Packed
 from numbaformer.data.readers.folders import text_files
-from numbaformer.files import whole_file
+from numbaformer.files import open_shared, whole_file
 
 CACHE = "corpus.cache"
 _VERSION = 3  # of the file, and of the way from text to ids
@@ -109,7 +109,7 @@ def is_cache(path: Path) -> bool:
 
 
 def _open(path: Path) -> tuple[mmap.mmap, Any, int]:
-    with path.open("rb") as file:
+    with open_shared(path) as file:
         data = _mapped(file)
     length, check = _TRAILER.unpack(data[-_TRAILER.size :])
     return data, json.loads(data[-_TRAILER.size - length : -_TRAILER.size]), check

@@ -13,7 +13,7 @@ from numbaformer.core.run import trainable_precision
 from numbaformer.data.cache import CACHE
 from numbaformer.data.sources import Data, paths_of
 from numbaformer.errors import InputError
-from numbaformer.files import FilePath
+from numbaformer.files import FilePath, remove_shared
 from numbaformer.inference.engine import NativeEngine
 from numbaformer.models.encoder import SequencePredictor
 from numbaformer.pipeline.blueprint import Builder
@@ -67,7 +67,7 @@ def train(
             if ranks.rank == 0 and (is_resumable(folder) or is_untrained(folder)):
                 with sole_run(folder):  # a folder that is in use is refused before the slow work
                     if not is_resumable(folder):  # a start was killed between its first two files
-                        (folder / CHECKPOINT).unlink(missing_ok=True)
+                        remove_shared(folder / CHECKPOINT)
             resuming = resume and is_resumable(folder)
             if not resuming:
                 check_vacant_for_run(folder)
@@ -176,7 +176,7 @@ def _head_start(planned: Plan, ranks: Ranks) -> HeadStart | None:
 def _forget_text(folder: Path) -> None:
     """The training text can be read back from its ids, and a finished model's folder gets shared."""
     try:
-        (folder / CACHE).unlink(missing_ok=True)
+        remove_shared(folder / CACHE)
     except OSError as error:
         log.warning(f"Could not remove {folder / CACHE}, which holds the training text: {error.strerror}.")
 
@@ -244,5 +244,5 @@ def _own_folder(
                     CHECKPOINT,
                     fit.store.path.name,
                 ):
-                    (folder / name).unlink(missing_ok=True)
+                    remove_shared(folder / name)
             raise

@@ -70,7 +70,9 @@ class ModelOptions(Options):
 class RecipeOptions(Options):
     lr: float | None = option(POSITIVE, None, f"The peak learning rate. {_DATA}")
     warmup: int | None = option(whole(0), None, f"Steps until the learning rate reaches its peak. {_DATA}")
-    hold: float | None = option(FRACTION, None, f"The share of a budget before the rate falls. {_PRESET}")
+    hold: float | None = option(
+        FRACTION, None, f"The fraction of the run before the learning rate falls. {_PRESET}"
+    )
     batch_tokens: int | None = option(whole(1), None, f"Tokens a batch; of a pair, the target's. {_DATA}")
     batch_size: int | None = option(whole(1), None, "Examples a batch, instead of --batch-tokens.")
     accumulate: int | None = option(whole(1), None, "Gradient accumulation: batches an update. [default: 1]")
@@ -83,7 +85,7 @@ class RecipeOptions(Options):
     )
     balance: bool | None = option(FLAG, None, "In classify, weight rare labels up. [default: off]")
     probe: bool | None = option(
-        FLAG, None, "Fit a new head to the frozen encoder before fine-tuning. [default: on, with --from]"
+        FLAG, None, "Fit a new head to the frozen encoder before fine-tuning. [default: for single texts]"
     )
     folds: int | None = option(
         whole(0, 100), None, f"Cross-validate in N folds, then train on all the rows; 1 holds out 5%. {_DATA}"

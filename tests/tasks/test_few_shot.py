@@ -143,7 +143,7 @@ def test_pairs_get_no_probe(encoder, tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("rows", "options", "expected"), [(15, {}, 9), (15, {"max_length": 20}, 20), (1000, {}, None)]
+    ("rows", "options", "expected"), [(15, {}, 9), (15, {"max_length": 20}, 20), (1100, {}, None)]
 )
 def test_few_rows_are_read_at_the_length_that_the_base_was_trained_on(rows, options, expected, tmp_path):
     make(tmp_path / "in", "Bert", "Model")

@@ -1,7 +1,6 @@
 """The tile shapes of other processors, and the bounds-checked build."""
 
-import platform
-
+import llvmlite.binding as llvm
 import pytest
 
 from numbaformer.kernels.cpu.simd import target
@@ -27,13 +26,29 @@ CHECKED = {"NUMBA_BOUNDSCHECK": 1, "NUMBA_NUM_THREADS": 2}
     [
         ("+avx,+avx2,+avx512f", target.AVX512),
         ("+avx,+avx2,-avx512f", target.AVX2),
-        ("+neon,+fp-armv8", target.NEON),
-        ("+sse2,-avx,-avx2", target.NEON),
-        ("", target.NEON),
+        ("+sse2,-avx,-avx2", target.PORTABLE),
+        ("", target.PORTABLE),
     ],
 )
 def test_tile_shapes_follow_the_features(features, expected):
-    assert target.tuning_for(features) is expected
+    assert target.tuning_for("x86_64-pc-windows-msvc", features) is expected
+
+
+@pytest.mark.parametrize(
+    ("triple", "name", "instruction"),
+    [
+        ("aarch64-unknown-linux-gnu", "cortex-a72", None),
+        ("aarch64-unknown-linux-gnu", "neoverse-n1", "sdot"),
+        ("aarch64-unknown-linux-gnu", "neoverse-v1", "usdot"),
+        ("arm64-apple-darwin", "apple-m1", "sdot"),
+        ("arm64-apple-darwin", "apple-m2", "usdot"),
+    ],
+)
+def test_arms_dot_product_follows_the_processors_name(triple, name, instruction):
+    llvm.initialize_all_targets()
+    llvm.initialize_all_asmprinters()
+    assert target.tuning_for(triple, "") is target.NEON
+    assert target.arm_dot_product(triple, name, "") == instruction
 
 
 @pytest.mark.skipif("+avx2" not in target.PROCESSOR[2], reason="this processor cannot run AVX2")
@@ -64,36 +79,6 @@ def test_the_checked_build_catches_a_tile_that_leaves_its_buffer(python):
         assert memory[149] == 0
     """
     python(code, **CHECKED)
-
-
-@pytest.mark.skipif(platform.machine().lower() in ("arm64", "aarch64"), reason="every other test shows it")
-def test_every_kernel_compiles_for_arm64_and_tiles_fit_its_registers(python):
-    code = r"""
-        import gc, re
-        import llvmlite.binding as llvm
-        from numbaformer.kernels.cpu.runtime.jit import compile_function
-        from numbaformer.kernels.cpu.runtime.launch import Kernel
-
-        llvm.initialize_all_targets()
-        llvm.initialize_all_asmprinters()
-        machine = llvm.Target.from_triple("arm64-apple-darwin").create_target_machine(cpu="apple-m1")
-        for kernel in [found for found in gc.get_objects() if type(found) is Kernel]:
-            if re.search("_pairs|bfloat16|amx", kernel.function.__name__):  # they do not run there
-                continue
-            text = compile_function(kernel.function, kernel.arguments, False)[1].get_llvm_str()
-            assert "llvm.x86" not in text
-            module = llvm.parse_assembly(re.sub(r'"target-(cpu|features)"="[^"]*"', "", text))
-            module.triple, module.data_layout = machine.triple, str(machine.target_data)
-            blocks = machine.emit_assembly(module).split("\nLBB")
-            loops = [block.split("\tb.")[0] for block in blocks]
-            products = [loop for loop in loops if "fmul" not in loop]  # the others are polynomials
-            busiest = max(products, key=lambda loop: loop.count("fmla.4s"))
-            print(kernel.function.__name__, busiest.count("fmla.4s"), len(re.findall(r"q\d+, \[sp", busiest)))
-    """
-    lines = python(code, NUMBA_CPU_NAME="generic").stdout.splitlines()
-    loops = {name: (int(multiply_adds), int(spills)) for name, multiply_adds, spills in map(str.split, lines)}
-    assert loops["gemm_float32"] == (target.NEON.mr * target.NEON.nr, 0)  # four steps of four lanes
-    assert loops["_attend"] == loops["_attend_backward"] == (2 * target.NEON.attention_rows, 0)
 
 
 def test_no_misuse_of_the_public_calls_reaches_outside_a_buffer(python):

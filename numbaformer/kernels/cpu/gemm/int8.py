@@ -3,7 +3,7 @@
 Each output's weights share one scale. Activations get a scale for every `GROUP` values, so that an outlier
 coarsens only its neighbours. A group's products are summed as integers, and the groups as float32.
 
-Without VNNI, it is quickest to sum a group in 16 bits, as two strands: its even pairs and its odd pairs. The
+With no dot product, it is quickest to sum a group in 16 bits, as two strands: its even and its odd pairs. The
 scales therefore keep the length of every strand within 179, or 181 after rounding. By the Cauchy-Schwarz
 inequality, a strand's dot product is then at most 181² = 32,761, and fits.
 """

@@ -25,7 +25,7 @@ from numbaformer.kernels.cpu.runtime.stream import Stream
 from numbaformer.kernels.cpu.runtime.workers import COUNTERS, FAILED, FINISHED, JOB, PITCH, Workers
 from numbaformer.kernels.cpu.simd.pointer import CHECKED, LINE, PointerType
 from numbaformer.kernels.protocol import LaunchListener
-from numbaformer.machine import processor_quota
+from numbaformer.machine import performance_cores, processor_quota
 
 Job = TypeVar("Job", bound=tuple[Any, ...])
 Launches: TypeAlias = list[tuple[NDArray[np.int64], Any]]  # plans, and jobs that keep their buffers alive
@@ -68,7 +68,7 @@ class ThreadPool:
         self.caller, self.start = _Caller(self.shared), Workers(self.shared.most).launch
         self.stream = Stream(len(self.shared.plan), self.start)
         if "NUMBA_NUM_THREADS" not in os.environ:
-            self.resize(processor_quota() or self.size)
+            self.resize(processor_quota() or performance_cores() or self.size)
         self.listeners: list[LaunchListener] = []
 
     @property

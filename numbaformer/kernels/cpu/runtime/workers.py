@@ -15,8 +15,8 @@ from numba import types
 from numbaformer.kernels.cpu.runtime.jit import machine_code
 from numbaformer.kernels.cpu.runtime.job import run_task
 from numbaformer.kernels.cpu.simd.functions import inline, subroutine
-from numbaformer.kernels.cpu.simd.primitive import INT64, Emitter, Value, nothing, primitive
-from numbaformer.kernels.cpu.simd.target import NEON, TUNING
+from numbaformer.kernels.cpu.simd.primitive import INT32, INT64, Emitter, Value, nothing, primitive
+from numbaformer.kernels.cpu.simd.target import NEON, PORTABLE, TUNING
 
 # The words of a launch's plan. The job follows them, then a count of finished tasks, and one for each worker.
 WORKERS, FAILED, KERNEL, TASKS, SCRATCH, SCRATCH_BYTES, NEXT, JOB = range(8)
@@ -64,7 +64,9 @@ def _call(emitter: Emitter, function: Value, argument: Value) -> None:
 
 @primitive(nothing)
 def _pause(emitter: Emitter) -> None:
-    if TUNING is not NEON:
+    if TUNING is NEON:  # its `yield` takes no time, but an instruction barrier does
+        emitter.call("llvm.aarch64.isb", ir.VoidType(), INT32(15))
+    elif TUNING is not PORTABLE:
         emitter.call("llvm.x86.sse2.pause", ir.VoidType())
 
 

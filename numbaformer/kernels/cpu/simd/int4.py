@@ -7,7 +7,7 @@ from numba import types
 
 from numbaformer.kernels.cpu.simd.int8 import BYTES, OFFSET, WORDS, x86
 from numbaformer.kernels.cpu.simd.primitive import INT32, Emitter, Value, primitive
-from numbaformer.kernels.cpu.simd.target import HAS_INT8_PAIRS, LANES
+from numbaformer.kernels.cpu.simd.target import HAS_INT8_PAIRS, LANES, NEON, TUNING
 from numbaformer.kernels.cpu.simd.tile import rows_of
 from numbaformer.kernels.protocol import INT4_LEVELS
 
@@ -19,6 +19,8 @@ def _look_up(emitter: Emitter, words: Any) -> Any:
     indices = builder.and_(builder.bitcast(words, BYTES), BYTES([15] * 4 * LANES))
     if HAS_INT8_PAIRS:
         return builder.bitcast(emitter.call(x86("pshuf.b", "pshuf.b"), BYTES, table, indices), WORDS)
+    if TUNING is NEON:
+        return builder.bitcast(emitter.call("llvm.aarch64.neon.tbl1.v16i8", BYTES, table, indices), WORDS)
     found = BYTES(None)
     for lane in map(INT32, range(4 * LANES)):  # LLVM knows this as a table look-up
         index = builder.zext(builder.extract_element(indices, lane), INT32)

@@ -1,7 +1,7 @@
 """int8 operands: four neighbours in k to a 32-bit lane, and their dot product.
 
-With VNNI a lane has one 32-bit sum. Elsewhere it has two of 16 bits, for its first pair of bytes and for its
-second, which may wrap on the way so long as they end within range.
+With VNNI or Arm's dot product, a lane has one 32-bit sum. Elsewhere it has two of 16 bits, for its first pair
+of bytes and for its second, which may wrap on the way so long as they end within range.
 """
 
 from functools import partial
@@ -12,7 +12,7 @@ from numba import types
 
 from numbaformer.kernels.cpu.simd.functions import inline
 from numbaformer.kernels.cpu.simd.primitive import INT32, Emitter, Value, primitive
-from numbaformer.kernels.cpu.simd.target import HAS_INT8_DOT, HAS_INT8_PAIRS, LANES
+from numbaformer.kernels.cpu.simd.target import ARM_DOT, HAS_INT8_DOT, HAS_INT8_PAIRS, LANES
 from numbaformer.kernels.cpu.simd.tile import TileType, fold_lanes, larger, rows_of
 from numbaformer.kernels.protocol import INT8_GROUP
 
@@ -67,6 +67,8 @@ def strand_sums(emitter: Emitter, row: Value) -> Any:
 @inline
 def starting_at(first: int, second: int) -> int:
     """A lane whose sums over its first pair and its second start at these."""
+    if ARM_DOT == "sdot":  # which is given the weights without their offset
+        return 0
     return first + second if HAS_INT8_DOT else (first & 0xFFFF) + (second << 16)
 
 
@@ -76,6 +78,11 @@ def x86(avx2: str, avx512: str) -> str:
 
 def _dot(emitter: Emitter, signed: Any, unsigned: Any, sums: Any) -> Any:
     builder = emitter.builder
+    if ARM_DOT:
+        weights, values = (builder.bitcast(each, BYTES) for each in (unsigned, signed))
+        if ARM_DOT == "sdot":
+            weights = builder.xor(weights, BYTES([-OFFSET] * 4 * LANES))
+        return emitter.call(f"llvm.aarch64.neon.{ARM_DOT}.v4i32.v16i8", WORDS, sums, weights, values)
     if HAS_INT8_DOT:
         return emitter.call(f"llvm.x86.avx512.vpdpbusd.{32 * LANES}", WORDS, sums, unsigned, signed)
     if HAS_INT8_PAIRS:
