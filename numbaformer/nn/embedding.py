@@ -53,10 +53,12 @@ def sinusoids(length: int, width: int) -> NDArray[np.float64]:
 def rotations(length: int, head_size: int, base: float = 10000.0, slowing: ArrayLike = 1.0) -> Constant:
     """The table of `ops.rotate`. Pair i of a head turns by position / (slowing · base^(2i / head_size))."""
     # The angles are rounded to float32 at each step, as they were when the checkpoints were trained.
-    periods = (base ** (np.arange(0, head_size, 2, np.float32) / head_size).astype(float)).astype(np.float32)
-    angles = (np.arange(length, dtype=np.float32)[:, None] * (1 / periods / np.float32(slowing))).astype(
-        float
+    periods = (base ** (np.arange(0, head_size, 2, dtype=np.float32) / head_size).astype(float)).astype(
+        np.float32
     )
+    angles = (
+        np.arange(length, dtype=np.float32)[:, None] * (1 / periods / np.asarray(slowing, np.float32))
+    ).astype(float)
     return Constant(np.hstack([np.cos(angles), np.sin(angles)]))
 
 

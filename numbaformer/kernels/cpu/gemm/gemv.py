@@ -1,7 +1,7 @@
 """GEMV, or a GEMM with fewer than MR rows, as in decoding. Its cost is that of reading the weights.
 
-A core reads memory faster from four places in turn than from one, so a row meets four panels of B at once,
-from four sequential streams. Every sum has the same terms and order as in `blocked`.
+A core reads memory faster from several places in turn than from one, so a row meets several panels of B at
+once, from sequential streams. Every sum has the same terms and order as in `blocked`.
 """
 
 from numbaformer.kernels.cpu.epilogue import hash_rows
@@ -15,7 +15,7 @@ from numbaformer.kernels.cpu.simd.pointer import Floats, as_bits, load, load_col
 from numbaformer.kernels.cpu.simd.target import NR, TUNING
 from numbaformer.kernels.cpu.simd.tile import ROW, TileType
 
-STREAMS = 4
+STREAMS = TUNING.gemv_streams
 STREAMED = TileType(STREAMS, NR)  # one row's sums, for a panel of each stream
 SUMS = STREAMS * NR
 # Steps that one row takes before the next, so that the reading never rests for long.

@@ -82,7 +82,8 @@ def _dot(emitter: Emitter, signed: Any, unsigned: Any, sums: Any) -> Any:
         weights, values = (builder.bitcast(each, BYTES) for each in (unsigned, signed))
         if ARM_DOT == "sdot":
             weights = builder.xor(weights, BYTES([-OFFSET] * 4 * LANES))
-        return emitter.call(f"llvm.aarch64.neon.{ARM_DOT}.v4i32.v16i8", WORDS, sums, weights, values)
+        sums = emitter.call(f"llvm.aarch64.neon.{ARM_DOT}.v4i32.v16i8", WORDS, sums, weights, values)
+        return emitter.in_vector_register(sums, ordered=True)  # or LLVM would load far ahead, and spill
     if HAS_INT8_DOT:
         return emitter.call(f"llvm.x86.avx512.vpdpbusd.{32 * LANES}", WORDS, sums, unsigned, signed)
     if HAS_INT8_PAIRS:
@@ -97,7 +98,7 @@ def _dot(emitter: Emitter, signed: Any, unsigned: Any, sums: Any) -> Any:
         )
     sums = builder.bitcast(builder.add(builder.bitcast(sums, _HALVES), pairs), WORDS)
     if HAS_INT8_PAIRS:  # empty assembly pins the sum here, or LLVM would reorder the terms and spill
-        return builder.asm(ir.FunctionType(WORDS, [WORDS]), "", "=v,0", [sums], side_effect=True)
+        return emitter.in_vector_register(sums, ordered=True)
     return sums
 
 

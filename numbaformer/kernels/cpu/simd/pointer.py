@@ -23,6 +23,7 @@ from numbaformer.kernels.cpu.simd.primitive import (
     nothing,
     primitive,
 )
+from numbaformer.kernels.cpu.simd.target import LANES, MR, NEON, TUNING
 from numbaformer.kernels.cpu.simd.tile import TileType, rows_of
 
 CHECKED = bool(numba.config.BOUNDSCHECK)
@@ -146,7 +147,19 @@ def load_column(emitter: Emitter, pointer: Value, shape: Value, stride: Value) -
         reach(emitter, pointer, offset, INT64(1), tile.vector.element)
         for offset in _offsets(emitter, tile, stride)
     )
-    return emitter.pack([emitter.splat(emitter.builder.load(place), tile.columns) for place in places])
+    return emitter.pack([_broadcast(emitter, emitter.builder.load(place), tile) for place in places])
+
+
+def _broadcast(emitter: Emitter, element: Any, tile: TileType) -> Any:
+    """NEON multiplies by one lane of a register. Left alone, LLVM would copy the lane to all four first.
+
+    It gets GEMM's own tile right, which has no spare registers for lanes that are loaded early.
+    """
+    if TUNING is not NEON or tile.rows == MR:
+        return emitter.splat(element, tile.columns)
+    lane = emitter.builder.insert_element(ir.VectorType(element.type, LANES)(ir.Undefined), element, INT32(0))
+    pinned = emitter.in_vector_register(lane, ordered=False)
+    return emitter.shuffle(pinned, pinned, [0] * tile.columns)
 
 
 def _masked(emitter: Emitter, name: str, pointer: Value, tile: TileType, count: Any) -> tuple[str, Any, Any]:

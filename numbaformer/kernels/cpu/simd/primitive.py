@@ -13,6 +13,8 @@ from numba.core import cgutils
 from numba.core.typing.templates import AbstractTemplate, infer, infer_global
 from numba.extending import lower_builtin
 
+from numbaformer.kernels.cpu.simd.target import NEON, TUNING
+
 INT32, INT64, FLOAT = ir.IntType(32), ir.IntType(64), ir.FloatType()
 
 
@@ -39,6 +41,14 @@ class Emitter(NamedTuple):
         return self.builder.call(
             cgutils.get_or_insert_function(self.builder.module, signature, name), arguments
         )
+
+    def in_vector_register(self, vector: Any, ordered: bool) -> Any:
+        """Empty assembly, which LLVM cannot see through. If `ordered`, it moves no other such across it."""
+        signature, constraints = (
+            ir.FunctionType(vector.type, [vector.type]),
+            "=w,0" if TUNING is NEON else "=v,0",
+        )
+        return self.builder.asm(signature, "", constraints, [vector], ordered)
 
     def splat(self, scalar: Any, count: int) -> Any:
         first = self.builder.insert_element(ir.VectorType(scalar.type, count)(None), scalar, INT32(0))

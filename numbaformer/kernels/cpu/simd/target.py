@@ -16,12 +16,13 @@ class Tuning(NamedTuple):
     mc: int  # an mc x kc block of A stays in L2, beside two panels of B
     kc: int
     packs_a: bool = False  # whether a wide float32 GEMM packs A too, into panels of `mr` rows
+    gemv_streams: int = 4  # panels that GEMV reads at once, each with a row of sums in registers
     gemv_prefetch: int = 0  # how far ahead GEMV prefetches its weights, if it does
 
 
 AVX512 = Tuning(lanes=16, mr=6, nr=64, attention_rows=8, mc=264, kc=384, gemv_prefetch=512)
 AVX2 = Tuning(lanes=8, mr=6, nr=16, attention_rows=4, mc=192, kc=384, packs_a=True)
-NEON = Tuning(lanes=4, mr=6, nr=16, attention_rows=8, mc=192, kc=256)  # 24 of its 32 registers hold sums
+NEON = Tuning(lanes=4, mr=6, nr=16, attention_rows=8, mc=192, kc=256, gemv_streams=2)
 PORTABLE = NEON._replace(mr=4)
 
 

@@ -197,7 +197,7 @@ def down(first: Any, count: int, step: int = 1) -> Any:
     return as_tile(step * np.arange(count)[:, None]) + first
 
 
-def scalar(x: Tile) -> Tile:
+def scalar(x: Tile) -> Any:
     """The only element, as a number that a kernel can branch or loop on."""
     return Tile(x.item())
 
