@@ -2,24 +2,30 @@ import csv
 import io
 import json
 import re
+import runpy
 import shlex
 import sys
 from pathlib import Path
 
 import huggingface_hub
+import numpy as np
 import pytest
+from typer.main import get_command
 
 import numbaformer as nf
-from numbaformer.cli import main
+from numbaformer.cli import _app, main
 from numbaformer.text.grammar import HELD_OUT, sentence_pairs
 from tests.compatibility.make_programs import TASK_PAGES, programs
 from tests.pretrained.checkpoints import edit, make
 
 ROOT = Path(__file__).parent.parent
 RELEASED = json.loads((ROOT / "tests/compatibility/format1/programs.json").read_bytes())
+PAGES = *TASK_PAGES, "../README.zh", "score", "chat", "training", "commands", "export", "testing"
+EVERY_PAGE = [*sorted(ROOT.glob("README*.md")), ROOT / "CHANGELOG.md", *sorted(ROOT.glob("docs/*.md"))]
 ONE_OUTPUT = {"id2label": {0: "LABEL_0"}}
 STAND_INS = {
     "sentence-transformers/all-MiniLM-L6-v2": ("Bert", "Model"),
+    "sentence-transformers/paraphrase-multilingual-MiniLM-L12-v2": ("Bert", "Model"),
     "cross-encoder/ms-marco-MiniLM-L6-v2": ("Bert", "ForSequenceClassification"),
     "google-bert/bert-base-uncased": ("Bert", "ForMaskedLM"),
     "dslim/bert-base-NER": ("Bert", "ForTokenClassification"),
@@ -83,7 +89,7 @@ def follow(hub, tmp_path, monkeypatch, capsys):
             "",
         )
         for line in commands:
-            words = shlex.split(line)
+            words = shlex.split(line, comments=True)
             typed = f"{words[1]}\n" if words[0] == "echo" else ""
             monkeypatch.setattr(sys, "stdin", io.TextIOWrapper(io.BufferedReader(io.BytesIO(typed.encode()))))
             capsys.readouterr()
@@ -93,13 +99,13 @@ def follow(hub, tmp_path, monkeypatch, capsys):
             assert stopped.value.code == 0, (line, printed.err)
             assert not typed or printed.out.count("\n") == 1, line
             output += printed.out
-        exec(python, {"nf": nf})
+        exec(python, {"nf": nf, "np": np})
         return output
 
     return follow
 
 
-@pytest.mark.parametrize("page", [*TASK_PAGES, "score", "chat"])
+@pytest.mark.parametrize("page", PAGES)
 def test_a_tasks_commands_and_snippets_work_as_typed(page, follow):
     follow(page)
 
@@ -121,11 +127,44 @@ def test_the_demo_translates_its_held_out_sentence_and_the_pages_about_it_work_a
     assert "synthetic" in output
     assert "numbaformer train translate" in output
     assert not any(text in Path("demo/pairs.tsv").read_text(encoding="utf-8") for text in HELD_OUT)
+    commands, python = programs(ROOT / "docs/walkthrough.zh.md")
+    assert commands == programs(ROOT / "docs/walkthrough.md")[0]
+    exec(python, {})
     follow("plots")
     assert RELEASED["walkthrough"][0] == programs(ROOT / "docs" / "walkthrough.md")[0]
     exec(RELEASED["walkthrough"][1], {"nf": nf})
     follow("plots", released=True)
     assert {path.name for path in Path().glob("*.png")} >= {"cross.png", "positions.png", "history.png"}
+
+
+def test_the_kernels_pages_quote_the_source_and_their_example_runs(tmp_path):
+    def blocks(page):
+        return re.findall(r"```python\n(.*?)```", (ROOT / "docs" / page).read_text("utf-8"), re.DOTALL)
+
+    (microkernel, example), (softmax,) = blocks("cpu.md"), blocks("gpu.md")
+    for excerpt, file in ((microkernel, "cpu/gemm/microkernel.py"), (softmax, "cuda/attention/forward.py")):
+        source = (ROOT / "numbaformer/kernels" / file).read_text("utf-8")
+        assert all(line in source for line in excerpt.splitlines())
+    (script := tmp_path / "double.py").write_text(example)
+    runpy.run_path(str(script))
+
+
+@pytest.mark.parametrize("page", EVERY_PAGE, ids=lambda p: p.name)
+def test_every_command_parses(page):
+    """Those that need a GPU, a cluster or a port are run by the tests of these."""
+    text = page.read_text("utf-8").replace("\\\n", "")
+    lines = "\n".join(re.findall(r"```(?:sh|console)\n(.*?)```", text, re.DOTALL))
+    in_tables = [f"{each} --out run" for each in re.findall(r"`(train \w+ \S+ --from [^`]*)`", text)]
+    for line in re.findall(r"numbaformer (.*)", lines) + in_tables:
+        command, words = get_command(_app), shlex.split(line, comments=True)
+        while hasattr(command, "commands"):
+            command = command.commands[words.pop(0)]
+        assert command.make_context("numbaformer", words).params
+
+
+def test_the_options_and_the_links_to_lines_are_up_to_date():
+    for page, text in runpy.run_path(str(ROOT / "docs/refresh.py"))["pages"]().items():
+        assert page.read_text("utf-8") == text, "run python docs/refresh.py"
 
 
 def test_the_python_references_snippets_run_in_order():
@@ -136,11 +175,11 @@ def test_the_python_references_snippets_run_in_order():
     assert names["dq"].shape == (2, 4, 10, 16)
 
 
-@pytest.mark.parametrize("page", [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))], ids=lambda p: p.name)
+@pytest.mark.parametrize("page", EVERY_PAGE, ids=lambda p: p.name)
 def test_links_lead_to_files_and_headings(page):
     for name, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text("utf-8")):
         target = page.parent / name if name else page
         assert target.exists()
-        if anchor:
+        if anchor and target.suffix == ".md":
             headings = re.findall(r"^#+ (.*)", target.read_text("utf-8").lower(), re.MULTILINE)
             assert anchor in [re.sub(r"[^\w -]", "", each).replace(" ", "-") for each in headings], name

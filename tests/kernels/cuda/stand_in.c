@@ -5,14 +5,15 @@
 #include <string.h>
 
 #define HANDLE(type) ((type)0x7000000012345678) /* wide, so that a handle cut to 32 bits shows */
+#define CAPTURING ((CUstream)0x7000000087654321)
 #define NEED(condition) if (!(condition)) return CUDA_ERROR_INVALID_VALUE
 #define IN_CONTEXT if (current != HANDLE(CUcontext)) return CUDA_ERROR_INVALID_CONTEXT
 #define IN_STREAM IN_CONTEXT; NEED(stream == HANDLE(CUstream))
 
 static __thread CUcontext current;
 static struct { void *to; const void *from; size_t size; } copies[64];
-static long queued, landed;
-unsigned launch_shape[7], launch_size, shared_limit, opened;
+static long queued, landed, streams, is_capturing;
+unsigned launch_shape[7], launch_size, shared_limit, opened, captured, replays, graphs;
 char launch_arguments[4096];
 
 static CUresult land(long count) {
@@ -38,7 +39,10 @@ CUresult cuDevicePrimaryCtxRetain(CUcontext *context, CUdevice device) {
     NEED(device == 5); *context = HANDLE(CUcontext); return CUDA_SUCCESS;
 }
 CUresult cuCtxSetCurrent(CUcontext context) { current = context; return CUDA_SUCCESS; }
-CUresult cuStreamCreate(CUstream *stream, unsigned flags) { IN_CONTEXT; *stream = HANDLE(CUstream); return CUDA_SUCCESS; }
+CUresult cuStreamCreate(CUstream *stream, unsigned flags) { /* the second is for capturing */
+    IN_CONTEXT; NEED(flags == CU_STREAM_NON_BLOCKING);
+    *stream = streams++ % 2 ? CAPTURING : HANDLE(CUstream); return CUDA_SUCCESS;
+}
 CUresult cuStreamSynchronize(CUstream stream) { IN_STREAM; return land(queued); }
 
 CUresult cuEventCreate(CUevent *event, unsigned flags) {
@@ -79,10 +83,30 @@ CUresult cuFuncSetAttribute(CUfunction function, CUfunction_attribute attribute,
 }
 CUresult cuLaunchKernel(CUfunction function, unsigned gx, unsigned gy, unsigned gz, unsigned bx, unsigned by,
                         unsigned bz, unsigned shared, CUstream stream, void **parameters, void **extra) {
-    IN_STREAM; NEED(function == HANDLE(CUfunction) && shared <= shared_limit && !parameters);
+    IN_CONTEXT; NEED(stream == (is_capturing ? CAPTURING : HANDLE(CUstream)));
+    captured += is_capturing;
+    NEED(function == HANDLE(CUfunction) && shared <= shared_limit && !parameters);
     NEED(extra[0] == CU_LAUNCH_PARAM_BUFFER_POINTER && extra[2] == CU_LAUNCH_PARAM_BUFFER_SIZE);
     NEED(extra[4] == CU_LAUNCH_PARAM_END);
     memcpy(launch_shape, (unsigned[]){gx, gy, gz, bx, by, bz, shared}, sizeof launch_shape);
     memcpy(launch_arguments, extra[1], launch_size = *(size_t *)extra[3]);
     return CUDA_SUCCESS;
+}
+
+CUresult cuStreamBeginCapture(CUstream stream, CUstreamCaptureMode mode) {
+    IN_CONTEXT; NEED(stream == CAPTURING && mode == CU_STREAM_CAPTURE_MODE_RELAXED && !is_capturing);
+    is_capturing = 1; return CUDA_SUCCESS;
+}
+CUresult cuStreamEndCapture(CUstream stream, CUgraph *graph) {
+    NEED(stream == CAPTURING && is_capturing); is_capturing = 0, graphs++, *graph = HANDLE(CUgraph); return CUDA_SUCCESS;
+}
+CUresult cuGraphInstantiateWithFlags(CUgraphExec *executable, CUgraph graph, unsigned long long flags) {
+    NEED(graph == HANDLE(CUgraph) && !flags); graphs++, *executable = HANDLE(CUgraphExec); return CUDA_SUCCESS;
+}
+CUresult cuGraphLaunch(CUgraphExec executable, CUstream stream) {
+    IN_STREAM; NEED(executable == HANDLE(CUgraphExec)); replays++; return CUDA_SUCCESS;
+}
+CUresult cuGraphDestroy(CUgraph graph) { NEED(graph == HANDLE(CUgraph)); graphs--; return CUDA_SUCCESS; }
+CUresult cuGraphExecDestroy(CUgraphExec executable) {
+    NEED(executable == HANDLE(CUgraphExec)); graphs--; return CUDA_SUCCESS;
 }

@@ -52,6 +52,22 @@ def test_a_launch_from_a_new_thread_carries_its_shape_and_arguments(library):
     assert (ctypes.c_char * size).in_dll(library, "launch_arguments").raw == arguments
 
 
+def test_a_graph_is_captured_on_a_stream_of_its_own_then_replayed_and_freed(library):
+    def count(name):
+        return ctypes.c_uint.in_dll(library, name).value
+
+    gpu = driver.NvidiaDriver()
+    function = gpu.load(ptx_of(elementwise_kernel, Variant("float32", (8, 6), True)), 0)
+    launch = function, (2, 1, 1), 256, 0, b"abcd"
+    graph = gpu.load_graph([launch] * 3)
+    gpu.launch(*launch)
+    with ThreadPoolExecutor(1) as pool:
+        pool.submit(gpu.launch_graph, graph).result()
+    assert (count("captured"), count("replays"), count("graphs")) == (3, 1, 1)
+    gpu.free_graph(graph)
+    assert count("graphs") == 0
+
+
 def test_failures_become_errors_that_name_the_call(library):
     gpu = driver.NvidiaDriver()
     with pytest.raises(MemoryError):
