@@ -46,6 +46,9 @@ def two_hosts() -> Iterator[None]:
             run(f"ip -n {host} link set lo up")
             run(f"ip -n {host} link set {LINK} up")
             run(f"tc -n {host} qdisc add dev {LINK} root tbf rate 1gbit burst 256kb latency 20ms")
+        for host in HOSTS:  # UCX passes over a link that has yet to come up
+            while b"state UP" not in subprocess.check_output(["ip", "-n", host, "link", "show", LINK]):
+                time.sleep(0.1)
         yield
     finally:
         for host in made:
@@ -88,7 +91,7 @@ def resumes_exactly(launch: list[str], folder: Path) -> bool:
     whole, broken = (
         [*launch, sys.executable, *words.split(), "--out", folder / n] for n in ("whole", "broken")
     )
-    subprocess.run(whole, check=True, stdin=subprocess.DEVNULL)
+    subprocess.run(whole, check=True, stdin=subprocess.DEVNULL, timeout=600)
     with subprocess.Popen(broken, stdin=subprocess.DEVNULL) as job:
         history = folder / "broken/history.jsonl"
         while job.poll() is None and not (history.exists() and history.read_text().count("\n") > 50):
@@ -99,7 +102,7 @@ def resumes_exactly(launch: list[str], folder: Path) -> bool:
                     os.kill(int(pid), signal.SIGKILL)
     if not job.returncode:
         raise SystemExit("the job ended well, so no rank was killed")
-    subprocess.run(broken, check=True, stdin=subprocess.DEVNULL)
+    subprocess.run(broken, check=True, stdin=subprocess.DEVNULL, timeout=600)
     return len({(folder / name / "model.safetensors").read_bytes() for name in ("whole", "broken")}) == 1
 
 
