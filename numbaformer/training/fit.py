@@ -155,7 +155,8 @@ class Fit:
         self.ranks.gathered(None)  # the best weights are on the disk
         self.store.restore()
         whose = f", whose validation loss is {state.best_loss:.3f}," if len(self.valid) else ""
-        display.note(f"Kept the model of step {state.best_step} of {state.step}{whose} in {self.folder}.")
+        which = f"of step {state.best_step} of {state.step}" if state.best_step else "from before fine-tuning"
+        display.note(f"Kept the model {which}{whose} in {self.folder}.")
 
     def save(self) -> None:
         """Write the checkpoint."""
