@@ -44,10 +44,8 @@ class Emitter(NamedTuple):
 
     def in_vector_register(self, vector: Any, ordered: bool) -> Any:
         """Empty assembly, which LLVM cannot see through. If `ordered`, it moves no other such across it."""
-        signature, constraints = (
-            ir.FunctionType(vector.type, [vector.type]),
-            "=w,0" if TUNING is NEON else "=v,0",
-        )
+        signature = ir.FunctionType(vector.type, [vector.type])
+        constraints = "=w,0" if TUNING is NEON else "=v,0"
         return self.builder.asm(signature, "", constraints, [vector], ordered)
 
     def splat(self, scalar: Any, count: int) -> Any:

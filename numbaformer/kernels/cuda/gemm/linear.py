@@ -39,10 +39,7 @@ from numbaformer.kernels.cuda.simd.threads import barrier, block, block_in_rows,
 from numbaformer.kernels.cuda.simd.tile import across, down, row_sums, zeros
 from numbaformer.kernels.protocol import Weight
 
-SMALL, LARGE = (
-    64,
-    128,
-)  # the side of a block's square; it has twice as many threads. Turing has no room for LARGE
+SMALL, LARGE = 64, 128  # the side of a block's square, which has twice as many threads. Turing fits SMALL
 _STAGES = 3  # 96 KB for the large square in bfloat16, so that two blocks share a multiprocessor of Hopper
 _ENOUGH_BLOCKS = 128  # about one for each multiprocessor of a large GPU
 _SHORTEST_PART = 256  # tokens in a part of the weight gradient's sum
