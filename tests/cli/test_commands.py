@@ -59,7 +59,7 @@ def test_help_imports_no_numba():
 
 
 def test_every_setting_is_an_option_and_is_documented():
-    reference = (Path(__file__).parents[2] / "docs" / "commands.md").read_text(encoding="utf-8")
+    reference = (Path(__file__).parents[2] / "docs" / "options.md").read_text(encoding="utf-8")
     for setting in fields(Settings):
         assert setting.name in inspect.signature(train).parameters
         assert f"`--{setting.name.rstrip('_').replace('_', '-')}" in reference
