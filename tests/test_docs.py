@@ -1,14 +1,18 @@
 import csv
 import io
 import json
+import os
 import re
 import runpy
 import shlex
+import subprocess
 import sys
 from pathlib import Path
+from urllib.request import urlopen
 
 import huggingface_hub
 import numpy as np
+import pandas
 import pytest
 from typer.main import get_command
 
@@ -90,14 +94,14 @@ def follow(hub, tmp_path, monkeypatch, capsys):
         )
         for line in commands:
             words = shlex.split(line, comments=True)
-            typed = f"{words[1]}\n" if words[0] == "echo" else ""
-            monkeypatch.setattr(sys, "stdin", io.TextIOWrapper(io.BufferedReader(io.BytesIO(typed.encode()))))
+            stdin = f"{words[1]}\n" if words[0] == "echo" else ""
+            monkeypatch.setattr(sys, "stdin", io.TextIOWrapper(io.BufferedReader(io.BytesIO(stdin.encode()))))
             capsys.readouterr()
             with pytest.raises(SystemExit) as stopped:
                 main(words[words.index("numbaformer") + 1 :])
             printed = capsys.readouterr()
             assert stopped.value.code == 0, (line, printed.err)
-            assert not typed or printed.out.count("\n") == 1, line
+            assert not stdin or printed.out.count("\n") == 1, line
             output += printed.out
         exec(python, {"nf": nf, "np": np})
         return output
@@ -151,7 +155,7 @@ def test_the_kernels_pages_quote_the_source_and_their_example_runs(tmp_path):
 
 @pytest.mark.parametrize("page", EVERY_PAGE, ids=lambda p: p.name)
 def test_every_command_parses(page):
-    """Those that need a GPU, a cluster or a port are run by the tests of these."""
+    """This is all that is checked of those that need a GPU or Slurm."""
     text = page.read_text("utf-8").replace("\\\n", "")
     lines = "\n".join(re.findall(r"```(?:sh|console)\n(.*?)```", text, re.DOTALL))
     in_tables = [f"{each} --out run" for each in re.findall(r"`(train \w+ \S+ --from [^`]*)`", text)]
@@ -160,6 +164,45 @@ def test_every_command_parses(page):
         while hasattr(command, "commands"):
             command = command.commands[words.pop(0)]
         assert command.make_context("numbaformer", words).params
+
+
+def test_the_readmes_table_of_commands_works(follow, command):
+    reviews = pandas.read_csv("reviews.csv")
+    reviews.to_csv("rows.csv", index=False)
+    reviews.to_excel("rows.xlsx", index=False)
+    pandas.read_csv("faq.csv").to_csv("pairs.tsv", sep="\t", index=False, header=["source", "target"])
+    english, chinese = (
+        re.findall(r"`(train \w+ \S+ --from [^`]*)`", (ROOT / name).read_text("utf-8"))
+        for name in ("README.md", "README.zh.md")
+    )
+    assert english == chinese != []
+    for number, line in enumerate(english):
+        done = command("", *shlex.split(line), "--out", f"run{number}")
+        assert done.status == 0, done.errors
+
+
+def typed(page, start):
+    """The words of a page's line that starts so, with the program found beside this Python."""
+    line = re.search(rf"^(?:\$ )?({start} .*)", (ROOT / "docs" / page).read_text("utf-8"), re.MULTILINE)[1]
+    folder = Path(sys.executable).parent
+    return [str(folder / word) if word in ("mpiexec", "numbaformer") else word for word in shlex.split(line)]
+
+
+def test_the_clusters_command_works_as_typed(follow):
+    subprocess.run(typed("clusters.md", "mpiexec"), check=True, stdin=subprocess.DEVNULL, timeout=300)
+    assert len(nf.load("translator").predict(["Why do we work?"])) == 1
+
+
+def test_the_serving_pages_commands_work_on_a_free_port(hub):
+    words, (_, address, _, body) = typed("serve.md", "numbaformer"), typed("serve.md", "curl")
+    options = {"env": os.environ | {"HF_HUB_CACHE": str(hub)}, "stderr": subprocess.PIPE, "text": True}
+    with subprocess.Popen([*words, "--port", "0"], **options) as server:
+        try:
+            port = next(line for line in server.stderr if line.startswith("Serving")).rpartition(":")[2]
+            with urlopen(f"http://{address.replace('8000', port.strip())}", body.encode()) as reply:
+                assert json.load(reply)["choices"][0]["message"]["role"] == "assistant"
+        finally:
+            server.terminate()
 
 
 def test_the_options_and_the_links_to_lines_are_up_to_date():
