@@ -9,7 +9,7 @@ import math
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-from numbaformer.errors import InputError
+from numbaformer.errors import DeviceError, InputError
 from numbaformer.kernels import maths, protocol
 from numbaformer.kernels.cuda.epilogue import RUN, Dropout, dropout_arguments
 from numbaformer.kernels.cuda.gemm.microkernel import multiply
@@ -218,6 +218,11 @@ def prepare(
     if head_size > HEAD_SIZES[-1]:
         raise InputError(
             f"on cuda a head has at most {HEAD_SIZES[-1]} features, not {head_size}: use more heads"
+        )
+    if gpu.is_turing and head_size > 128 and gpu.dtype != "bfloat16":
+        raise DeviceError(
+            f"{gpu.driver.name} has too little shared memory for heads of over 128 features in "
+            f"{gpu.precision}: use --precision bfloat16"
         )
     edges = head_size
     for part in (queries, keys, values):

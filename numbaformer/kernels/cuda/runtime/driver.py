@@ -162,21 +162,24 @@ class NvidiaDriver:
     def launch(
         self, function: Any, grid: tuple[int, int, int], threads: int, shared_bytes: int, arguments: bytes
     ) -> None:
-        call = (function, *grid, threads, 1, 1, shared_bytes, self.stream, None, self._extra)
         with self._lock:
-            self._arguments.raw, self._size.value = arguments, len(arguments)
-            if self._launch(*call):
-                self.call("cuLaunchKernel", *call)  # once more, to mend the context or name the error
+            self._enqueue(self.stream, (function, grid, threads, shared_bytes, arguments))
+
+    def _enqueue(self, stream: c_void_p, launch: Launch) -> None:
+        """The caller holds the lock, since every launch shares one buffer of arguments."""
+        function, grid, threads, shared_bytes, arguments = launch
+        call = (function, *grid, threads, 1, 1, shared_bytes, stream, None, self._extra)
+        self._arguments.raw, self._size.value = arguments, len(arguments)
+        if self._launch(*call):
+            self.call("cuLaunchKernel", *call)  # once more, to mend the context or name the error
 
     def load_graph(self, launches: list[Launch]) -> c_void_p:
         graph, stream = c_void_p(), self._capturing
         with self._lock:
             self.call("cuStreamBeginCapture_v2", stream, _RELAXED_CAPTURE)
             try:
-                for function, grid, threads, shared_bytes, arguments in launches:
-                    self._arguments.raw, self._size.value = arguments, len(arguments)
-                    shape = *grid, threads, 1, 1, shared_bytes
-                    self.call("cuLaunchKernel", function, *shape, stream, None, self._extra)
+                for launch in launches:
+                    self._enqueue(stream, launch)
             finally:
                 self.call("cuStreamEndCapture", stream, byref(graph))
         executable = self._create("cuGraphInstantiateWithFlags", graph, c_uint64(0))

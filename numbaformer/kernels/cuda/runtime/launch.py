@@ -29,7 +29,6 @@ Halves: TypeAlias = Annotated[Matrix, "bfloat16"]
 Integers: TypeAlias = Annotated[Matrix, "int32"]
 
 _AMPERE, _HOPPER = (8, 0), (9, 0)
-TURING_SHARED_BYTES = 64 << 10  # for a block; later GPUs have 99 KB or more
 
 
 class Variant(NamedTuple):
@@ -143,11 +142,6 @@ class Gpu:
         definition, aligned, *choices = key
         variant = Variant(self.precision, self.driver.capability, aligned)
         kernel = definition(variant, *choices)
-        if self.is_turing and kernel.shared_bytes > TURING_SHARED_BYTES:  # only attention asks for so much
-            raise DeviceError(
-                f"{self.driver.name} has too little shared memory for heads of over 128 features in "
-                f"{self.precision}: use --precision bfloat16"
-            )
         function = self.driver.load(ptx_of(definition, variant, *choices), kernel.shared_bytes)
         pack = struct.Struct(_format(_examples(kernel.function, variant))).pack
         self._loaded[key] = function, kernel.threads, kernel.shared_bytes, pack
