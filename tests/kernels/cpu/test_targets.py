@@ -1,5 +1,7 @@
 """The tile shapes of other processors, and the bounds-checked build."""
 
+import platform
+
 import llvmlite.binding as llvm
 import pytest
 
@@ -79,6 +81,36 @@ def test_the_checked_build_catches_a_tile_that_leaves_its_buffer(python):
         assert memory[149] == 0
     """
     python(code, **CHECKED)
+
+
+@pytest.mark.skipif(platform.machine().lower() in ("arm64", "aarch64"), reason="every other test shows it")
+def test_every_portable_kernel_compiles_for_arm64_and_tiles_fit_its_registers(python):
+    code = r"""
+        import gc, re
+        import llvmlite.binding as llvm
+        from numbaformer.kernels.cpu.runtime.jit import compile_function
+        from numbaformer.kernels.cpu.runtime.launch import Kernel
+
+        llvm.initialize_all_targets()
+        llvm.initialize_all_asmprinters()
+        machine = llvm.Target.from_triple("arm64-apple-darwin").create_target_machine(cpu="apple-m1")
+        for kernel in [found for found in gc.get_objects() if type(found) is Kernel]:
+            if re.search("_pairs|bfloat16|amx", kernel.function.__name__):  # they do not run there
+                continue
+            text = compile_function(kernel.function, kernel.arguments, False)[1].get_llvm_str()
+            assert "llvm.x86" not in text
+            module = llvm.parse_assembly(re.sub(r'"target-(cpu|features)"="[^"]*"', "", text))
+            module.triple, module.data_layout = machine.triple, str(machine.target_data)
+            blocks = machine.emit_assembly(module).split("\nLBB")
+            loops = [block.split("\tb.")[0] for block in blocks]
+            products = [loop for loop in loops if "fmul" not in loop]  # the others are polynomials
+            busiest = max(products, key=lambda loop: loop.count("fmla.4s"))
+            print(kernel.function.__name__, busiest.count("fmla.4s"), len(re.findall(r"q\d+, \[sp", busiest)))
+    """
+    lines = python(code, NUMBA_CPU_NAME="generic").stdout.splitlines()
+    loops = {name: (int(multiply_adds), int(spills)) for name, multiply_adds, spills in map(str.split, lines)}
+    assert loops["gemm_float32"] == (target.PORTABLE.mr * target.PORTABLE.nr, 0)  # four steps of four lanes
+    assert loops["_attend"] == loops["_attend_backward"] == (2 * target.PORTABLE.attention_rows, 0)
 
 
 def test_no_misuse_of_the_public_calls_reaches_outside_a_buffer(python):
