@@ -15,8 +15,8 @@ DOCS = Path(__file__).parent
 LINK = re.compile(r"\[`([\w.]+)`\]\(([^)#]+\.py)#L[-L\d]*\)")
 HEAD = """# Options
 
-This page is each command's `--help`, written by [refresh.py](refresh.py). An option is also a Python keyword,
-and one of `train` is a TOML key too, with `_` for `-` (and in Python, `from_`). [Commands](commands.md) and
+This page is each command's `--help`, written by [refresh.py](refresh.py). An option of `train` is also a
+Python keyword and a TOML key, with `_` for `-` (and in Python, `from_`). [Commands](commands.md) and
 [Training](training.md) explain them.
 """
 
