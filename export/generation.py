@@ -8,6 +8,7 @@ import numpy as np
 from numbaformer.core.module import Module
 from numbaformer.core.roles import Decodes, Translates
 from numbaformer.core.tensor import Tensor
+from numbaformer.export.constraints import choose, opening_text
 from numbaformer.export.graph import Graph, Loop
 from numbaformer.export.padding import Cache, Padded, Padding
 from numbaformer.export.rules import pool
@@ -61,14 +62,15 @@ def trace_generation(model: Module, path: Path, opset: int, rules: Generation) -
     counts, ids, mask = node("ReduceSum", "attention_mask", [1]), "input_ids", "attention_mask"
     zeros, asked = node("Mul", counts, 0), graph.option("max_new_tokens", 0)
     usual = node("Add", node("Mul", counts, rules.length_ratio), rules.spare_tokens)
+    usual = node("Max", usual, rules.strategy.min_new_tokens)
     limits = node("Where", node("Greater", asked, 0), asked, usual)  # [batch, 1]
     if isinstance(model, Translates):
         memory, ids, mask = [model.encode(given)], node("Add", zeros, rules.start), node("Add", zeros, 1)
         limits = node("Min", limits, rules.max_length)
-    unfinished = graph.cast(zeros, np.bool_)
+    unfinished, opening = graph.cast(zeros, np.bool_), opening_text(graph, ids, mask, rules)
 
     with graph.loop(node("ReduceMax", limits, keepdims=0)) as loop:
-        sequences, window, seen = (loop.carry(each, np.int64, 2) for each in (ids, ids, mask))
+        sequences, text, window, seen = (loop.carry(each, np.int64, 2) for each in (ids, opening, ids, mask))
         ended = loop.carry(unfinished, np.bool_, 2)
         kept = loop.carry([0], np.int64, 1)  # how many of the window's places the cache holds
         new = node("Slice", window, kept, _END, [1])
@@ -78,13 +80,14 @@ def trace_generation(model: Module, path: Path, opset: int, rules: Generation) -
             run.given_features(_last(run, hidden, padding), Padding(graph, seen).pooled, hidden.width)
         )
         is_last = node("GreaterOrEqual", node("Add", loop.turn, 1), limits)
-        tokens = _choose(graph, run.symbol(logits).value, logits.width, rules, loop.turn, seen, is_last)
+        tokens = choose(graph, run.symbol(logits).value, logits.width, rules, text, loop.turn, is_last)
         if rules.ends:
             tokens = node("Where", ended, rules.ends[0], tokens)
         done = node("Or", ended, is_last)
         for end in rules.ends:
             done = node("Or", done, node("Equal", tokens, end))
-        loop.passed |= {sequences: node("Concat", sequences, tokens, axis=1), ended: done}
+        loop.passed |= {each: node("Concat", each, tokens, axis=1) for each in (sequences, text)}
+        loop.passed[ended] = done
         grown = node("Concat", window, tokens, axis=1), node("Concat", seen, node("Add", zeros, 1), axis=1)
         loop.passed |= zip((window, seen, kept), _slide(graph, *grown, rules.max_length), strict=True)
         loop.go_on = node("Equal", node("ReduceMin", graph.cast(done, np.int64), keepdims=0), 0)
@@ -92,22 +95,6 @@ def trace_generation(model: Module, path: Path, opset: int, rules: Generation) -
         "sequences", loop.results[sequences], ("batch_size", "total_sequence_length"), dtype=np.int64
     )
     graph.save(path, run.limits._asdict())
-
-
-def _choose(
-    graph: Graph, logits: str, size: int, rules: Generation, turn: str, seen: str, is_last: str
-) -> str:
-    """The likeliest token that is not banned by itself, unless one is forced."""
-    node, constraints = graph.node, rules.constraints
-    if banned := constraints.always_banned:
-        logits = node("Add", logits, np.isin(np.arange(size), banned) * np.float32(-1e30))
-    tokens = node("ArgMax", logits, axis=2, keepdims=0)
-    if constraints.forced_first is not None:
-        is_first = node("And", node("Equal", turn, 0), node("Equal", node("ReduceSum", seen, [1]), 1))
-        tokens = node("Where", is_first, constraints.forced_first, tokens)
-    return (
-        tokens if constraints.forced_last is None else node("Where", is_last, constraints.forced_last, tokens)
-    )
 
 
 def _last(run: Tracing, hidden: Tensor, padding: Padding) -> str:

@@ -1,6 +1,7 @@
 """Runs saved graphs in ONNX Runtime and compares them with the model, at shapes that were not traced."""
 
 from collections.abc import Callable, Iterator
+from dataclasses import dataclass
 from itertools import pairwise
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -14,7 +15,7 @@ from numbaformer.errors import Error
 from numbaformer.export.graph import ExportError
 from numbaformer.export.runner import Array, OnnxRows, Session
 from numbaformer.export.tracing import Limits, call
-from numbaformer.inference.search import Generation
+from numbaformer.inference.search import Candidates, Generation, best_candidates, with_rules
 
 # (batch, length, a source's length). The last is longer than most attention windows.
 _SHAPES = ((1, 1, 2), (4, 7, 5), (2, 70, 83))
@@ -89,7 +90,7 @@ def compare_translator(
 
 
 def compare_generation(model: Module, path: Path, rules: Generation) -> Iterator[Comparison]:
-    """Each token that the graph writes must have the model's highest logit, ties and rounding aside."""
+    """Each token that the graph writes must be the best that the rules leave, ties and rounding aside."""
     session, run, steps = _in_runtime(Session, path), Run(model.device), min(4, rules.max_length // 2)
     ids, mask = _batch(np.random.default_rng(0), 3, 7, Limits(session.vocab_size, rules.max_length - steps))
     mask[:, 0] |= ~mask.any(1)
@@ -102,14 +103,33 @@ def compare_generation(model: Module, path: Path, rules: Generation) -> Iterator
         before = [*given] if rules.start is None else [rules.start]
         texts = [[*before, *written[:-1]]] if rules.start is None else [[*given], [*before, *written[:-1]]]
         logits = call(model, *(run.tokens([text]) for text in texts)).numpy()[-len(written) :]
-        chosen, constraints = logits[np.arange(len(written)), written], rules.constraints
-        logits[:, constraints.always_banned] = -np.inf
-        forced = [(0, constraints.forced_first)] * (len(before) == 1) + [(steps - 1, constraints.forced_last)]
-        best = logits.max(1)
-        for place, token in forced:
-            if token is not None and place < len(written):
-                best[place] = logits[place, token]
+        rows = with_rules(
+            _Known(logits), [before], np.array([steps]), logits.shape[1], rules.strategy, rules.constraints
+        )
+        (chosen, best), is_end = np.zeros((2, len(written))), np.isin(range(logits.shape[1]), rules.ends)
+        for place, token in enumerate(written):
+            (scores,) = rows.logits()
+            if place < rules.strategy.min_new_tokens and scores[~is_end].max() > -np.inf:
+                scores[is_end] = -np.inf
+            chosen[place], best[place] = scores[token], scores.max()
+            rows.advance(np.array([0]), np.array([token]))
         yield Comparison(mask.shape, chosen, best)
+
+
+@dataclass
+class _Known:
+    """One row, whose logits at every step have been computed already."""
+
+    remaining: Array
+
+    def logits(self) -> Array:
+        return self.remaining[:1].copy()
+
+    def candidates(self, count: int) -> Candidates:
+        return best_candidates(self.logits(), count)
+
+    def advance(self, parents: Array, tokens: Array) -> None:
+        self.remaining = self.remaining[1:]
 
 
 def _in_runtime(function: Callable[..., Any], *arguments: Any) -> Any:

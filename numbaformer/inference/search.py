@@ -82,6 +82,7 @@ class Generation(NamedTuple):
     spare_tokens: int
     max_length: int
     constraints: Constraints = NONE
+    strategy: Strategy = GREEDY  # with its least length, n-gram blocking and repetition penalty
 
 
 class Hypothesis(NamedTuple):
@@ -173,19 +174,30 @@ def _begin(
     rows = engine.start(prefixes, sources, int(each_limit.max()), strategy)
     if sources is None and max(map(len, prefixes)) + each_limit.max() > engine.max_length:
         rows = _Sliding(engine, strategy, rows, [list(prefix) for prefix in prefixes])
+    rows = with_rules(rows, prefixes, each_limit, engine.vocab_size, strategy, constraints)
+    ends = np.array([] if end is None else end, np.int64).reshape(-1)
+    return Search(rows, engine.vocab_size, each_limit, ends, strategy)
+
+
+def with_rules(
+    rows: Rows,
+    prefixes: Sequence[Tokens],
+    limits: Integers,
+    vocab_size: int,
+    strategy: Strategy,
+    constraints: Constraints,
+) -> Rows:
+    """The same rows, with repeated tokens penalised, and banned and forced ones obeyed."""
     if strategy.repetition_penalty != 1:
-        seen = np.zeros((len(prefixes), engine.vocab_size), bool)
+        seen = np.zeros((len(prefixes), vocab_size), bool)
         for own, prefix in zip(seen, prefixes, strict=True):
             own[prefix] = True
         rows = _Penalised(rows, seen, strategy)
     if constraints[:-1] != NONE[:-1] or strategy.no_repeat_ngram_size:
-        constraints.check(engine.vocab_size)
+        constraints.check(vocab_size)
         texts = [list(map(int, prefix)) for prefix in prefixes]
-        rows = ConstrainedRows(
-            rows, constraints, strategy.no_repeat_ngram_size, texts, each_limit, engine.vocab_size
-        )
-    ends = np.array([] if end is None else end, np.int64).reshape(-1)
-    return Search(rows, engine.vocab_size, each_limit, ends, strategy)
+        rows = ConstrainedRows(rows, constraints, strategy.no_repeat_ngram_size, texts, limits, vocab_size)
+    return rows
 
 
 @dataclass

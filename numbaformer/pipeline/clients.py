@@ -214,9 +214,6 @@ def _sample(task: Task, engine: Engine, text: str) -> dict[str, Any] | None:
         greedy = {
             "temperature": 0,
             "beams": 1,
-            "repetition_penalty": 1,
-            "min_new_tokens": 0,
-            "no_repeat_ngram_size": 0,
             **({"chat": False} if isinstance(task, Continue) else {"prefix": ""}),
         }  # as generate.onnx
         return {

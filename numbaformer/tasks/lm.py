@@ -26,7 +26,7 @@ from numbaformer.inference.strategy import Strategy
 from numbaformer.models import LanguageModel
 from numbaformer.tasks.base import Corpus, Dataset, Engine, Job, Prediction, Task, in_batches, log_softmax
 from numbaformer.tasks.truncation import most_characters
-from numbaformer.tasks.writing import with_defaults
+from numbaformer.tasks.writing import greedy, with_defaults
 from numbaformer.text.chat import ChatLayout
 from numbaformer.text.packing import Packer
 from numbaformer.text.pieces import shown
@@ -169,7 +169,7 @@ class Continue(Task):
     @property
     def generation(self) -> Generation:
         limit = self.search.get("max_new_tokens", NEW_TOKENS)
-        return Generation(None, self.ends, 0, limit, self.max_length, self.rules)
+        return Generation(None, self.ends, 0, limit, self.max_length, self.rules, greedy(self.search))
 
     def describe(self) -> dict[str, Any]:
         return {**super().describe(), "eos_token_id": self.end_id}

@@ -26,7 +26,7 @@ from numbaformer.inference.strategy import Strategy
 from numbaformer.models import Seq2Seq
 from numbaformer.tasks.base import Corpus, Dataset, Engine, Job, Prediction, Task
 from numbaformer.tasks.truncation import most_characters, report_unknown
-from numbaformer.tasks.writing import with_defaults
+from numbaformer.tasks.writing import greedy, with_defaults
 from numbaformer.text.packing import Packer
 from numbaformer.text.pieces import shown
 from numbaformer.text.sentences import join_sentences, sentence_language, split_sentences
@@ -109,7 +109,8 @@ class Translate(Task):
         start, end = (self.tokenizer.start_id, self.tokenizer.end_id) if own else (self.start_id, self.end_id)
         limit = (self.length_ratio, _SPARE_TOKENS) if self.length_ratio else (_UNTUNED_RATIO, _UNTUNED_SPARE)
         limit = (0, self.search["max_new_tokens"]) if "max_new_tokens" in self.search else limit
-        return Generation(start, (end or 0,), *limit, self.max_length, Constraints(**self.constraints))
+        rules = Constraints(**self.constraints), greedy(self.search)
+        return Generation(start, (end or 0,), *limit, self.max_length, *rules)
 
     @property
     def opening(self) -> list[int]:

@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from numbaformer.inference.constraints import Constraints
+from numbaformer.inference.strategy import Strategy
 
 
 def with_defaults(
@@ -22,3 +23,9 @@ def with_defaults(
     if isinstance(limit, int) and usual.get("min_new_tokens", 0) >= limit > 0:
         usual["min_new_tokens"] = limit - (rules.forced_last is not None)
     return {**usual, **options}
+
+
+def greedy(search: Mapping[str, Any]) -> Strategy:
+    """A checkpoint's defaults, without its sampling and its beams."""
+    kept = "min_new_tokens", "no_repeat_ngram_size", "repetition_penalty"
+    return Strategy(**{name: search[name] for name in kept if name in search})

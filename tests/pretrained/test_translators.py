@@ -26,6 +26,17 @@ def generated(folder, texts, **options):
     return [tokenizer.decode(ids, skip_special_tokens=True) for ids in found]
 
 
+def in_the_search_graph(pipe, folder, rows, **options):
+    """The rows are padded at the right."""
+    nf.export.to_onnx(pipe, folder)
+    mask = np.arange(max(map(len, rows))) < np.array([[len(row)] for row in rows])
+    ids = np.zeros(mask.shape, np.int64)
+    ids[mask] = np.concatenate(rows)
+    feeds = {"input_ids": ids, "attention_mask": mask.astype(np.int64)}
+    feeds |= {name: np.array(value) for name, value in options.items()}
+    return onnxruntime.InferenceSession(folder / "generate.onnx").run(None, feeds)[0].tolist()
+
+
 @pytest.mark.parametrize(("family", "head", "changes"), VARIANTS, ids=str)
 def test_logits_and_gradients_match_transformers(family, head, changes, tmp_path, caplog):
     theirs = make(tmp_path, family, head, **changes)
@@ -49,15 +60,13 @@ def test_it_writes_transformers_text_in_every_form(family, head, changes, tmp_pa
     make(tmp_path / "in", family, head, **changes)
     pipe, expected = nf.load(tmp_path / "in"), generated(tmp_path / "in", TEXTS, max_new_tokens=12)
     pipe.save(tmp_path / "saved")
-    nf.export.to_onnx(nf.load(tmp_path / "saved"), tmp_path / "onnx")
+    sources = pipe.tokenizer.encode_batch(TEXTS)
+    written = in_the_search_graph(nf.load(tmp_path / "saved"), tmp_path / "onnx", sources, max_new_tokens=12)
+    assert list(map(pipe.task.decode, written)) == expected
     nf.load(tmp_path / "saved").to_transformers(tmp_path / "out")
     for folder in ("in", "saved", "onnx", "out"):
         assert nf.load(tmp_path / folder).predict(TEXTS, max_new_tokens=12) == expected
     assert generated(tmp_path / "out", TEXTS, max_new_tokens=12) == expected
-    ids = np.array([pipe.tokenizer.encode(TEXTS[0])])
-    feeds = {"input_ids": ids, "attention_mask": np.ones_like(ids), "max_new_tokens": np.array(12)}
-    [[written]] = onnxruntime.InferenceSession(tmp_path / "onnx/generate.onnx").run(None, feeds)
-    assert pipe.task.decode(written.tolist()) == expected[0]
     small = nf.quantize(tmp_path / "in", tmp_path / "int8")
     assert small.predict(TEXTS) == nf.load(tmp_path / "in", precision="int8").predict(TEXTS)
     assert len(pipe.inspect(TEXTS[0], "the").cross) == pipe.model.config.decoder_layers
@@ -89,6 +98,31 @@ def test_a_checkpoints_generation_settings_are_obeyed(settings, tmp_path):
     nf.load(tmp_path / "in").to_transformers(tmp_path / "out")
     expected = generated(tmp_path / "in", TEXTS)
     assert nf.load(tmp_path / "in").predict(TEXTS) == expected == nf.load(tmp_path / "out").predict(TEXTS)
+    pipe = nf.load(tmp_path / "in")
+    written = in_the_search_graph(pipe, tmp_path / "onnx", pipe.tokenizer.encode_batch(TEXTS))
+    assert [pipe.task.decode(ids) for ids in written] == generated(tmp_path / "in", TEXTS, num_beams=1)
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [{"no_repeat_ngram_size": 2}, {"no_repeat_ngram_size": 4}, {"repetition_penalty": 1.5}, {}],
+    ids=str,
+)
+def test_the_search_graph_obeys_a_language_models_settings_wherever_its_prompts_are_padded(
+    settings, tmp_path
+):
+    model = make(tmp_path / "in", "GPT2", "LMHeadModel")
+
+    def continued(prompt):
+        return model.generate(torch.tensor([prompt]), max_new_tokens=9)[0, len(prompt) :].tolist()
+
+    prompts = [[7], [30, 31, *continued([30, 31])], [40, 41, 42]]
+    free = list(map(continued, prompts))
+    settings = settings or {"bad_words_ids": [[7, free[0][0]], [40, 41, 42, *free[2][:2]]]}
+    edit(tmp_path / "in", "generation_config.json", _from_model_config=False, **settings)
+    model = type(model).from_pretrained(tmp_path / "in")
+    written = in_the_search_graph(nf.load(tmp_path / "in"), tmp_path / "onnx", prompts, max_new_tokens=9)
+    assert [ids[-9:] for ids in written] == list(map(continued, prompts)) != free
 
 
 def test_a_language_models_banned_words_are_obeyed(tmp_path):
