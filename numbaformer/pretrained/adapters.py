@@ -71,6 +71,7 @@ def add_lora(model: Model, layout: Layout, rank: int, seed: int, frozen_layers: 
     """Wrap every linear layer of the blocks, and freeze all else but a head."""
     for name, parameter in model.parameters().items():
         parameter.trainable = bool(_HEAD.fullmatch(name))
+        parameter.keeps_packed = not parameter.is_table
     rng = np.random.default_rng([seed, 4])
     for name, holder, key in _layers(model):
         base = getattr(holder, key)

@@ -94,6 +94,15 @@ def test_the_wrapper_has_right_gradients_and_none_for_its_base():
     assert layer.base.weight.grad is None
 
 
+def test_a_frozen_table_gives_its_logits_with_no_packed_copy():
+    random = np.random.default_rng(0)
+    layer, x = nf.nn.Linear(70, 40_001, random), random.normal(size=(9, 70))
+    layer.weight.is_table, layer.weight.keeps_packed = True, False
+    layer.bias.assign(random.normal(size=40_001))
+    assert_close(layer(nf.Run().tensor([x])).numpy(), x @ layer.weight.numpy().T + layer.bias.numpy(), 1e-6)
+    assert not layer.weight.packed
+
+
 def test_an_adapter_lies_on_any_model_and_notices_another(tmp_path):
     nf.train("classify", labelled(30), out=tmp_path / "base", steps=1, **SMALL)
     for name, base in (("one", "base"), ("two", "one")):

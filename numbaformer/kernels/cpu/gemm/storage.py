@@ -17,17 +17,19 @@ from numbaformer.kernels.cpu.gemm.int4_panels import LEVELS, count_words, int4_w
 from numbaformer.kernels.cpu.gemm.int8_panels import pack_int8
 from numbaformer.kernels.cpu.gemm.linear import Gemm
 from numbaformer.kernels.cpu.gemm.panels import Packed, pack_panels
+from numbaformer.kernels.cpu.rows import copy_rows
 from numbaformer.kernels.cpu.runtime.graph import outside_capture
 from numbaformer.kernels.cpu.runtime.launch import THREADS, Kernel, ceil_div, rows_per_task
-from numbaformer.kernels.cpu.runtime.memory import aligned_zeros
+from numbaformer.kernels.cpu.runtime.memory import aligned_zeros, empty
 from numbaformer.kernels.cpu.simd.blocks import ONE
 from numbaformer.kernels.cpu.simd.int8 import OFFSET, QUADS
 from numbaformer.kernels.cpu.simd.pointer import Floats, Integers, as_bits
 from numbaformer.kernels.cpu.simd.target import NR
-from numbaformer.kernels.protocol import INT8_GROUP, Buffer, Epilogue, Weight
+from numbaformer.kernels.protocol import INT8_GROUP, Buffer, Columns, Epilogue, Weight
 
 _PACKING = threading.Lock()  # two threads must not pack different versions into the same panels
 _PART = 1 << 18  # weights, which stay in the cache from their conversion to their packing
+_FLEETING_PART = 1 << 20  # of a table that keeps no packed form, which would be its size again
 
 
 class Storage(NamedTuple):
@@ -61,13 +63,18 @@ class Storage(NamedTuple):
 
     def linear(self, x: Buffer, weight: Weight, bias: Weight | None, out: Buffer, epilogue: Epilogue) -> None:
         own = STORAGES["int8"] if self.bits == 4 and weight.is_table else self
-        is_fleeting = not weight.keeps_packed and own.bits > 8 and weight.data is not None
-        packed = (
-            pack_panels(own.bits == 16, weight.data, None, fleeting=True)
-            if is_fleeting
-            else own.packed(weight)
-        )
-        own.gemm(x, packed, None if bias is None else bias.data, out, epilogue)
+        added = None if bias is None else bias.data
+        if weight.keeps_packed or own.bits <= 8 or weight.data is None:
+            own.gemm(x, own.packed(weight), added, out, epilogue)
+        elif weight.is_table and epilogue.is_plain and epilogue.residual is None:
+            step = ceil_div(_FLEETING_PART, weight.shape[1] * NR) * NR
+            for first in range(0, weight.shape[0], step):
+                rows = weight.data[first : first + step]
+                part, own_bias = empty((len(x), len(rows))), None if added is None else added[first:]
+                own.gemm(x, pack_panels(own.bits == 16, rows, None, fleeting=True), own_bias, part, epilogue)
+                copy_rows(Columns.of(part), None, Columns(out, first, len(rows)), None)
+        else:
+            own.gemm(x, pack_panels(own.bits == 16, weight.data, None, fleeting=True), added, out, epilogue)
 
     def of(self, weight: Weight) -> "Storage":
         """The vocabulary's rows lose too much in int4. Those that no GEMM reads are looked up as rows."""
