@@ -1,6 +1,7 @@
 """OpenAI's `/v1/chat/completions` and `/v1/completions`."""
 
 import asyncio
+import json
 import secrets
 import time
 from collections.abc import AsyncIterator
@@ -12,7 +13,7 @@ from starlette.responses import Response, StreamingResponse
 from numbaformer.errors import InputError
 from numbaformer.server import limits
 from numbaformer.server.body import Body
-from numbaformer.server.guard import JsonResponse, as_request_error, to_json
+from numbaformer.server.guard import JsonResponse, as_request_error
 from numbaformer.server.limits import RequestError
 from numbaformer.server.service import Answer, Prompt, Service
 from numbaformer.tasks.lm import Continue, TooLongError
@@ -120,7 +121,8 @@ async def _events(
 
 
 def _data(content: Any) -> bytes:
-    return b"data: " + to_json(content) + b"\n\n"
+    """In ASCII, since clients cut a stream at any of Unicode's line breaks."""
+    return f"data: {json.dumps(content, separators=(',', ':'), allow_nan=False)}\n\n".encode()
 
 
 def _usage(answers: list[Answer]) -> dict[str, Any]:

@@ -36,11 +36,8 @@ class JsonResponse(Response):
     media_type = "application/json"
 
     def render(self, content: Any) -> bytes:
-        return to_json(content)
-
-
-def to_json(content: Any) -> bytes:
-    return json.dumps(content, separators=(",", ":"), allow_nan=False).encode()
+        text = json.dumps(content, separators=(",", ":"), allow_nan=False, ensure_ascii=False)
+        return text.encode(errors="backslashreplace")  # half of a surrogate pair can only be an escape
 
 
 def refusal(error: RequestError) -> Response:

@@ -50,6 +50,14 @@ def test_chat_gives_the_pipelines_answer_whole_or_streamed(served):
     assert [each.id for each in server.client.models.list()] == [server.client.models.retrieve("chat").id]
 
 
+def test_an_answer_is_utf8_that_a_terminal_can_show(served):
+    connection = connect(served("chat"))
+    connection.request("POST", "/predict", '{"texts": ["a"], "\\u4f60\\u597d": 1}')
+    assert "你好" in connection.getresponse().read().decode()
+    connection.close()
+    assert call(served("chat"), "/predict", {"texts": ["a"], "\ud800": 1})[0] == 400
+
+
 def test_seeds_and_stops_are_obeyed(served):
     server, options = served("chat"), {"temperature": 1.5, "top_p": 0.9}
     text = server.pipe.chat(user("hi"), max_new_tokens=40, seed=7, **options)
