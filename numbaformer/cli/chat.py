@@ -47,6 +47,8 @@ def chat(
     if is_typed:
         with contextlib.suppress(ImportError):
             import readline  # noqa: F401  It gives `input` its line editing.
+        # Any kernels are compiled now, so that the notice of it does not land inside the first answer.
+        pipe.chat([{"role": "user", "content": "Hi"}], max_new_tokens=3)
         log.info(
             "Type a message and press Enter. /clear starts afresh, Ctrl-C stops an answer, and /exit ends."
         )
