@@ -3,6 +3,7 @@
 import contextlib
 import logging
 import sys
+from itertools import islice
 from typing import Annotated, Any
 
 from numbaformer.cli.options import (
@@ -48,7 +49,7 @@ def chat(
         with contextlib.suppress(ImportError):
             import readline  # noqa: F401  It gives `input` its line editing.
         # Any kernels are compiled now, so that the notice of it does not land inside the first answer.
-        pipe.chat([{"role": "user", "content": "Hi"}], max_new_tokens=3)
+        list(islice(pipe.chat([{"role": "user", "content": "Hi"}], stream=True, max_new_tokens=99), 3))
         log.info(
             "Type a message and press Enter. /clear starts afresh, Ctrl-C stops an answer, and /exit ends."
         )
