@@ -8,6 +8,7 @@ its peer, from the start of a process to a saved model. The peers need `pip inst
 import csv
 import gzip
 import json
+import logging
 import os
 import shutil
 import subprocess
@@ -137,6 +138,7 @@ def main() -> None:
     parser.add_argument("--samples", action="store_true")
     parser.add_argument("--peer", metavar="PYTHON")
     options = parser.parse_args()
+    logging.getLogger("numbaformer").setLevel(logging.ERROR)
     options.runs.mkdir(parents=True, exist_ok=True)
     results = sides.saved(options)
     for name in options.only or (["sst2", "sick", "hotels", "banking77"] if options.samples else RACES):

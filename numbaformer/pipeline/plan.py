@@ -28,6 +28,7 @@ log = logging.getLogger(__name__)
 
 _TASK_OPTIONS = "balance", "label_separator", "probe", "folds", "keep_start", "prefix"
 _FOLDS = 5
+_FEW_PAIRS, _EPOCHS_AFTER_COMPARING = 700, 3
 _SHAPE = "width", "heads", "ffn_width", "norm", "activation", "positions", "rms_norm", "max_length"
 
 
@@ -73,7 +74,7 @@ def plan(
         settings = recipe.from_scratch(settings, train, kind.preset(settings.preset), kind.dropout)
 
     config = _config(kind, settings, task.tokenizer.vocab_size, base)
-    if settings.probe and base and _averages(base, family):  # the mean is what an embedder makes useful
+    if settings.probe and base and _averages(task, base, family):  # an embedder makes the mean useful
         config = replace(config, pooling="mean", pooled_norm=True, pooler=None, head_transform=False)
     check_memory(config, settings, train)
     blueprint = Blueprint(config, base.origin if base else None, builder)
@@ -141,8 +142,7 @@ def _schedule(task: Task, dataset: Dataset, job: Job) -> Settings:
     settings, base = job.settings, job.base
     if dataset.objective and not job.is_own_model:
         is_new = base is not None and not _has_same_head(task, base) and not settings.lora  # as peft has it
-        # A frozen encoder has not learned to compare two texts, so a probe of pairs would only memorise them.
-        probes = is_new and 2 not in task.texts_at_once
+        probes = is_new and (2 not in task.texts_at_once or _can_learn_to_compare(dataset, job))
         settings = settings.with_defaults(probe=probes, folds=1 if len(dataset.valid) else _FOLDS)
     elif settings.probe or (settings.folds or 0) > 1:
         raise InputError("probe and folds are for numbaformer's own heads, not for a model= of yours")
@@ -151,10 +151,22 @@ def _schedule(task: Task, dataset: Dataset, job: Job) -> Settings:
     if (base or not len(dataset.valid)) and (epochs := task.tuning_epochs(len(dataset.train))):
         is_free = not settings.has_budget and not (settings.patience and len(dataset.valid))
         is_trained = bool(base) and (bool(settings.probe) or not dataset.objective)
+        if settings.probe and 2 in task.texts_at_once:  # a short tuning always gains on a probe of pairs
+            is_trained, epochs = False, min(epochs, _EPOCHS_AFTER_COMPARING)
         settings = settings.with_defaults(
             keep_start=is_free and is_trained, epochs=epochs if is_free else None
         )
     return settings
+
+
+def _can_learn_to_compare(dataset: Dataset, job: Job) -> bool:
+    """As it must before a probe of pairs. On many rows, their own labels teach it sooner."""
+    is_hurried = job.settings.steps or job.settings.minutes
+    return _is_embedder(job.base) and len(dataset.train) < _FEW_PAIRS and not is_hurried
+
+
+def _is_embedder(base: BaseModel | None) -> bool:
+    return base is not None and "modules.json" in (base.origin or {})
 
 
 def _has_same_head(task: Task, base: BaseModel) -> bool:
@@ -162,9 +174,9 @@ def _has_same_head(task: Task, base: BaseModel) -> bool:
     return is_same_kind and task.label_names == base.task.label_names
 
 
-def _averages(base: BaseModel, family: Family | None) -> bool:
-    """Where transformers could not read the result, only a sentence embedder gains enough by it."""
-    return family is None or family.can_average or "modules.json" in (base.origin or {})
+def _averages(task: Task, base: BaseModel, family: Family | None) -> bool:
+    """Where transformers could not read the result, only an embedder of single texts gains enough by it."""
+    return family is None or family.can_average or (_is_embedder(base) and 2 not in task.texts_at_once)
 
 
 def _check_base(kind: type[Task], settings: Settings, base: BaseModel) -> int:

@@ -23,6 +23,7 @@ from numbaformer.pipeline.pipeline import Pipeline
 from numbaformer.pipeline.plan import Plan, applies, plan
 from numbaformer.pretrained.adapters import ADAPTER_CONFIG, AdapterFile, Layout, write_settings
 from numbaformer.tasks import get_task
+from numbaformer.training.comparison import learn_to_compare
 from numbaformer.training.display import Display
 from numbaformer.training.distributed.data_parallel import ParallelEngine
 from numbaformer.training.distributed.ranks import Ranks, join
@@ -160,13 +161,16 @@ def _settle(
 
 
 def _head_start(planned: Plan, ranks: Ranks) -> HeadStart | None:
-    """Rank 0 fits the head and cross-validates. A run that resumes finds the same again."""
+    """Rank 0 prepares the model and cross-validates. A run that resumes finds the same again."""
     model, dataset, settings = planned.model, planned.dataset, planned.settings
     if dataset.objective is None or planned.blueprint.builder or not isinstance(model, SequencePredictor):
         return None
-    fitting = HeadFitting(
-        model.to(settings.device), dataset.train, dataset.objective, dataset.hints, settings
-    )
+    model.to(settings.device)
+    if settings.probe and 2 in planned.task.texts_at_once:
+        if ranks.rank == 0:
+            learn_to_compare(model, dataset.train.inputs, planned.task.tokenizer, settings)
+        model.load_weights(ranks.gathered(model.weights() if ranks.rank == 0 else {})[0])
+    fitting = HeadFitting(model, dataset.train, dataset.objective, dataset.hints, settings)
     start = ranks.gathered(fitting.run() if ranks.rank == 0 else None)[0]
     assert start is not None
     model.head.load_weights({"weight": start.weight, "bias": start.bias})

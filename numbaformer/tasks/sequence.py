@@ -2,7 +2,7 @@
 
 from abc import abstractmethod
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from heapq import nlargest
 from operator import itemgetter
 from typing import Any, ClassVar, Self
@@ -90,6 +90,7 @@ class SequenceTask(Task):
             return verdict if job.loader.valid is None else verdict._replace(error=0.0)
 
         example = f"{shown(self.tokenizer, train.inputs[0])} → {first_target}"
+        objective = replace(objective, pairs=bool(self.pairs))
         return Dataset(train, valid, amount, example, selection_metric, objective=objective)
 
     @property

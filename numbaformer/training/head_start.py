@@ -24,6 +24,7 @@ _PROBED_ROWS = 4096  # fine-tuning soon overtakes a probe of more
 _ENOUGH_HELD_OUT = 200  # rows, after which further folds would tell little more
 _ENOUGH_TO_REPORT = 50  # where they choose nothing and calibrate nothing
 _HANDFUL = 100  # held-out rows
+_GOOD = 80  # a probe's score
 
 
 class HeadStart(NamedTuple):
@@ -82,36 +83,51 @@ class HeadFitting:
         return np.asarray(rows[np.union1d(firsts, np.arange(_PROBED_ROWS))])
 
     def _cross_validate(self) -> tuple[Verdict, bool]:
-        model, objective, folds = self.model, self.objective, self._folds()
-        start = {each: each.numpy() for each in model.parameters().values() if each.trainable}
-        frozen, tuned = [], []
-        for number, held in enumerate(folds, 1):
-            log.info(f"Cross-validating: fold {number} of {len(folds)}.")
-            kept = self.order[~np.isin(self.order, held)]
-            weight, bias = self._head(kept)
-            frozen.append(self._features_of(held) @ weight.T + bias)
-            model.head.load_weights({"weight": weight, "bias": bias})
-            self._fine_tune(self.train.among(kept))
-            tuned.append(self._logits(held))
-            for parameter, values in start.items():
-                parameter.assign(values)
+        objective, folds, may_keep = self.objective, self._folds(), self.settings.keep_start
         wanted = self._wanted(np.concatenate(folds))
-        usual = objective.usual_scale if self.settings.probe else 1.0
-        before = self._judged(np.vstack(frozen), wanted, usual / objective.softening)
-        after = self._judged(np.vstack(tuned), wanted, usual)
-        # On a handful of rows fine-tuning is a gamble, so it must win by more than chance would.
-        margin = 2 * before.error if len(wanted) < _HANDFUL else 0.0
-        tunes = not self.settings.keep_start or after.score >= before.score + margin
-        rival = f"{before.score:.1f} with the encoder frozen and " if self.settings.probe else ""
+        heads = [self._head(self._without(held)) for held in folds]
+        frozen = [
+            self._features_of(held) @ weight.T + bias
+            for held, (weight, bias) in zip(folds, heads, strict=True)
+        ]
+        before = self._judged(np.vstack(frozen), wanted, is_tuned=False)
+        rival = f"{before.score:.1f} with the encoder frozen"
+        found = f"On {len(wanted):,} held-out rows, {before.name} is"
+        # Fine-tuning gains much on a poor probe, and can only spoil a good one that has a handful of rows.
+        is_good = before.score >= _GOOD
+        if may_keep and is_good and len(wanted) < _HANDFUL:
+            log.info(f"{found} {rival}. Keeping it frozen.")
+            return before, False
+        after = self._judged(self._tuned_logits(folds, heads), wanted, is_tuned=True)
+        tunes = not may_keep or after.score >= before.score - (0.0 if is_good else 2 * before.error)
         log.info(
-            f"On {len(wanted):,} held-out rows, {after.name} is {rival}{after.score:.1f} ± {after.error:.1f} "
+            f"{found} {f'{rival} and ' if self.settings.probe else ''}{after.score:.1f} ± {after.error:.1f} "
             "fine-tuned. " + ("Fine-tuning on all the rows." if tunes else "Keeping it frozen.")
         )
-        return after if tunes else before, tunes
+        # A fold takes fewer steps than the run will, so its logits are smaller.
+        shorter = (1 - len(folds[0]) / len(self.train)) ** objective.growth
+        return (after._replace(scale=shorter * after.scale), True) if tunes else (before, False)
 
-    def _judged(self, logits: Array, wanted: Array, usual_scale: float) -> Verdict:
-        verdict = self.objective.judge(usual_scale * logits, wanted)
-        return verdict._replace(scale=usual_scale * verdict.scale)
+    def _tuned_logits(self, folds: list[Array], heads: list[tuple[Array, Array]]) -> Array:
+        """Each fold's, from the model tuned on the other rows. The model ends as it began."""
+        start = {each: each.numpy() for each in self.model.parameters().values() if each.trainable}
+        found = []
+        for number, (held, (weight, bias)) in enumerate(zip(folds, heads, strict=True), 1):
+            log.info(f"Cross-validating: fold {number} of {len(folds)}.")
+            self.model.head.load_weights({"weight": weight, "bias": bias})
+            self._fine_tune(self.train.among(self._without(held)))
+            found.append(self._logits(held))
+            for parameter, values in start.items():
+                parameter.assign(values)
+        return np.vstack(found)
+
+    def _without(self, held: Array) -> Array:
+        return np.asarray(self.order[~np.isin(self.order, held)])
+
+    def _judged(self, logits: Array, wanted: Array, is_tuned: bool) -> Verdict:
+        usual = self.objective.usual_scale(len(self.train), is_tuned) if self.settings.probe else 1.0
+        verdict = self.objective.judge(usual * logits, wanted)
+        return verdict._replace(scale=usual * verdict.scale)
 
     def _folds(self) -> list[Array]:
         """Stratified, and only as many as give enough held-out rows. A label's only row is never held out."""

@@ -5,7 +5,7 @@ Calibration is a scale and a shift of the logits. Both are folded into the head'
 
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
@@ -36,13 +36,25 @@ class Verdict(NamedTuple):
 @dataclass(frozen=True)
 class Objective(ABC):
     outputs: int
+    pairs: bool = field(default=False, kw_only=True)  # whether a row is two texts
 
-    penalty = 0.01  # on the squared weights of a linear probe, for features of length 1
-    softening = 1.0  # of a probe's logits before fine-tuning
+    growth = 0.0  # fine-tuned logits grow as this power of the steps
 
     @property
-    def usual_scale(self) -> float:
-        """The calibration that a model tends to need when it is fine-tuned from a probe on few rows."""
+    def penalty(self) -> float:
+        """On the squared weights of a linear probe, for features of length 1.
+
+        A pair's likeness lies in a few strong features. The weak ones tell its topic, which misleads.
+        """
+        return 0.3 if self.pairs else 0.01
+
+    @property
+    def softening(self) -> float:
+        """Of a probe's logits before fine-tuning."""
+        return 1.0
+
+    def usual_scale(self, rows: int, is_tuned: bool) -> float:
+        """The calibration that a probe of few rows tends to need, as it is or after fine-tuning."""
         return 1.0
 
     @abstractmethod
@@ -77,12 +89,20 @@ class Objective(ABC):
 @dataclass(frozen=True)
 class OneLabel(Objective):
     class_weights: Sequence[float] | None = None
-
-    softening = 0.4  # a probe is sure of the rows that it has learned, which would leave no gradient
+    growth = 0.5
 
     @property
-    def usual_scale(self) -> float:
-        return float(0.4 * self.outputs ** (1 / 3))
+    def penalty(self) -> float:
+        return super().penalty if self.pairs else 0.02
+
+    @property
+    def softening(self) -> float:
+        """A probe of single texts is sure of the rows that it has learned, which would leave no gradient."""
+        return 1.0 if self.pairs else 0.45
+
+    def usual_scale(self, rows: int, is_tuned: bool) -> float:
+        steps = min(rows, 150) / 60 if self.pairs else 1  # beside those of a usual run
+        return float(self.outputs ** (1 / 3) * (0.4 / steps**self.growth if is_tuned else 1))
 
     def dense(self, targets: Sequence[Any]) -> Array:
         return np.asarray(np.asarray(targets)[:, None] == np.arange(self.outputs))
@@ -137,7 +157,9 @@ class Number(Objective):
     mean: float = 0.0
     deviation: float = 1.0
 
-    penalty = 1.0
+    @property
+    def penalty(self) -> float:
+        return 3.0 if self.pairs else 1.0
 
     def dense(self, targets: Sequence[Any]) -> Array:
         return np.array(targets, np.float32).reshape(-1, 1)

@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 
 from numbaformer.core.run import Run
+from numbaformer.core.tensor import Tensor
 from numbaformer.data.batching import batch_by_length
 from numbaformer.models.encoder import SequencePredictor
 from numbaformer.training.objectives import Array, Objective
@@ -19,12 +20,14 @@ _MOST_ITERATIONS, _MOST_MULTIPLY_ADDS = 200, 2e11  # for all of them, which boun
 _REMEMBERED = 8  # steps, from which L-BFGS estimates the curvature
 
 
-def features_of(model: SequencePredictor, inputs: Sequence[Any]) -> Array:
-    """What the head reads: `[rows, width]`."""
+def features_of(
+    model: SequencePredictor, inputs: Sequence[Any], pool: Callable[[Tensor], Tensor] | None = None
+) -> Array:
+    """`[rows, width]`: what the head reads, or what `pool` makes of the encoder's output."""
     found = np.zeros((len(inputs), model.head.weight.shape[1]), np.float32)
     for rows in batch_by_length(list(map(len, inputs)), tokens=_TOKENS_AT_ONCE):
         tokens = Run(model.device).tokens([inputs[i] for i in rows.tolist()])
-        found[rows] = model.features(model.encode(tokens)).numpy()
+        found[rows] = (pool or model.features)(model.encode(tokens)).numpy()
     return found
 
 

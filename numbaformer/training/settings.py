@@ -85,7 +85,7 @@ class RecipeOptions(Options):
     )
     balance: bool | None = option(FLAG, None, "In classify, weight rare labels up. [default: off]")
     probe: bool | None = option(
-        FLAG, None, "Fit a new head to the frozen encoder before fine-tuning. [default: for single texts]"
+        FLAG, None, "Fit a new head to the frozen encoder first. [default: for single texts, and a few pairs]"
     )
     folds: int | None = option(
         whole(0, 100), None, f"Cross-validate in N folds, then train on all the rows; 1 holds out 5%. {_DATA}"

@@ -1,5 +1,7 @@
 """Published checkpoints beside transformers: `pytest -s --downloads tests/pretrained`. They take 8 GB."""
 
+import random
+
 import pytest
 import torch
 import transformers
@@ -7,6 +9,7 @@ from sentence_transformers import SentenceTransformer
 
 import numbaformer as nf
 from numbaformer.tasks.truncation import encode_rows
+from numbaformer.text.grammar import sentence_pairs
 from tests.pretrained.checkpoints import assert_close, outputs
 
 ENGLISH = ["Ada Lovelace wrote to Charles Babbage from London.", "It's a dull, plodding film! " * 30, "Café?"]
@@ -62,6 +65,19 @@ def test_ids_and_outputs_match_natively_through_onnx_and_written_back(name, requ
     assert max(errors) <= 1e-4
     if not head:
         assert_close(pipe.embed(texts), SentenceTransformer(name).encode(texts), 1e-5)
+
+
+def test_five_pairs_a_label_teach_an_embedder_to_find_duplicates(request, tmp_path):
+    if not request.config.getoption("--downloads"):
+        pytest.skip("it downloads a model; ask for that with --downloads")
+    texts = list(dict.fromkeys(source for source, _ in sentence_pairs()))
+    random.Random(0).shuffle(texts)
+    rows = [
+        (text, f"So {(text if i % 2 else texts[-1 - i]).lower()}", "01"[i % 2])
+        for i, text in enumerate(texts[:210])
+    ]
+    pipe = nf.train("classify", rows[:10], out=tmp_path, from_=next(iter(CHECKPOINTS)), progress=False)
+    assert pipe.evaluate(rows[10:])["accuracy"] > 90
 
 
 def test_modernbert_on_a_repeated_sentence_rounds_about_as_transformers_does(request):

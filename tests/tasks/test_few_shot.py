@@ -45,10 +45,21 @@ def test_labels_that_the_text_does_not_tell_get_no_confidence(encoder, tmp_path)
     assert pipe.evaluate(rows[200:])["ece"] < 8
 
 
-@pytest.mark.parametrize("valid", [None, labelled(60, seed=1)], ids=["folds", "valid"])
-def test_fine_tuning_that_does_harm_is_not_kept(encoder, valid, tmp_path):
+def test_a_poor_probe_is_fine_tuned_though_a_handful_of_rows_cannot_show_the_gain(encoder, tmp_path, caplog):
+    caplog.set_level(logging.INFO)
+    rows = [(text, str(i % 2)) for i, (text, _) in enumerate(labelled(30))]
+    nf.train("classify", rows, out=tmp_path, from_=encoder, progress=False)
+    assert "Fine-tuning on all the rows" in caplog.text
+
+
+@pytest.mark.parametrize(
+    ("rows", "valid"),
+    [(60, None), (150, None), (60, labelled(60, seed=1))],
+    ids=["handful", "folds", "valid"],
+)
+def test_fine_tuning_that_does_harm_is_not_kept(encoder, rows, valid, tmp_path):
     pipe = nf.train(
-        "classify", labelled(60), valid=valid, out=tmp_path, from_=encoder, lr=3.0, progress=False
+        "classify", labelled(rows), valid=valid, out=tmp_path, from_=encoder, lr=3.0, progress=False
     )
     after = pipe.model.weights()
     for name, values in nf.load(encoder).model.weights().items():
@@ -135,7 +146,57 @@ def test_a_run_that_diverges_leaves_no_model_in_the_way(encoder, tmp_path):
     nf.train("classify", labelled(60), **options)
 
 
-def test_pairs_get_no_probe(encoder, tmp_path):
+def make_embedder(folder, family="Bert"):
+    make(folder, family, "Model")
+    modules = [("Transformer", ""), ("Pooling", "1_Pooling")]
+    (folder / "modules.json").write_text(
+        json.dumps([{"type": f"sentence_transformers.models.{kind}", "path": path} for kind, path in modules])
+    )
+    (folder / "1_Pooling").mkdir()
+    (folder / "1_Pooling/config.json").write_text('{"pooling_mode_mean_tokens": true}')
+    return folder
+
+
+def test_an_embedder_learns_to_compare_a_few_pairs_and_resumes_exactly(tmp_path, monkeypatch, caplog):
+    """Some texts are longer than the model reads."""
+    caplog.set_level(logging.INFO, "numbaformer")
+    rows = [(text, text[::-1] * (1 + 9 * (i % 4)), label) for i, (text, label) in enumerate(labelled(30))]
+    assert_resumes_exactly(
+        "classify", rows, tmp_path, monkeypatch, from_=make_embedder(tmp_path / "in"), epochs=3
+    )
+    assert "Learning to compare" in caplog.text
+
+
+@pytest.mark.parametrize("family", ["Bert", "Roberta", "MPNet"])
+def test_transformers_computes_the_classifier_of_a_few_pairs(family, tmp_path):
+    rows, base = (
+        [(text, text[::-1], label) for text, label in labelled(15)],
+        make_embedder(tmp_path / "in", family),
+    )
+    pipe = nf.train("classify", rows, out=tmp_path / "run", from_=base, progress=False)
+    assert tomllib.loads((tmp_path / "run/run.toml").read_text())["probe"]
+    pipe.to_transformers(tmp_path / "out")
+    classifier = transformers.pipeline("text-classification", tmp_path / "out", top_k=None)
+    theirs = {each["label"]: each["score"] for each in classifier({"text": "u c", "text_pair": "f f x"})}
+    assert pipe.predict_details([("u c", "f f x")])[0]["probabilities"] == pytest.approx(theirs, abs=2e-4)
+
+
+@pytest.mark.parametrize("options", [{"steps": 2}, {"probe": False}])
+def test_a_budget_or_no_probe_leaves_out_the_comparing(options, tmp_path, caplog):
+    caplog.set_level(logging.INFO, "numbaformer")
+    rows = [(text, text[::-1], label) for text, label in labelled(15)]
+    nf.train(
+        "classify",
+        rows,
+        out=tmp_path / "run",
+        from_=make_embedder(tmp_path / "in"),
+        progress=False,
+        **options,
+    )
+    assert "Learning to compare" not in caplog.text
+
+
+def test_pairs_get_no_probe_on_a_base_that_is_no_embedder(encoder, tmp_path):
     rows = [(text, text[::-1], label) for text, label in labelled(15)]
     nf.train("classify", rows, out=tmp_path, from_=encoder, progress=False)
     used = tomllib.loads((tmp_path / "run.toml").read_text())

@@ -27,6 +27,12 @@ def classify(out):
     return nf.train("classify", LABELLED, valid=LABELLED[:9], out=out, **options)
 
 
+def compare(out):
+    """Rank 0 alone prepares the encoder for the probe."""
+    rows = [(*pair, str(i % 2)) for i, pair in enumerate(PAIRS[:8])]
+    return nf.train("classify", rows, out=out, from_="out-classify", probe=True, steps=2, progress=False)
+
+
 def fail(trainer, step):
     if step == 6:
         raise OSError("the disk has gone")
@@ -54,6 +60,7 @@ def play():
         patch.setattr(type(get_backend()), "set_threads", lambda _, count: found.update(threads=count))
         attempt("out-whole", **OPTIONS)
     attempt("out-classify", classify)
+    attempt("out-compare", compare)
     attempt("out-resumed", second_rank_does=fail, **OPTIONS)
     attempt("out-resumed", **OPTIONS)
     attempt("out-failed", second_rank_does=fail, **OPTIONS)

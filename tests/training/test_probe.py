@@ -3,6 +3,7 @@
 import numpy as np
 import pytest
 from scipy import stats
+from sklearn.base import clone
 from sklearn.linear_model import LogisticRegression, Ridge
 
 from numbaformer.training import statistics
@@ -27,9 +28,8 @@ def test_the_probe_is_logistic_or_ridge_regression():
         LogisticRegression(C=100, tol=1e-8, max_iter=999),
     )
     found = probed(OneLabel(4).dense(labels), OneLabel(4))
-    np.testing.assert_allclose(
-        found - found.mean(1, keepdims=True), logistic.fit(X, labels).decision_function(X), atol=0.1
-    )
+    expected = clone(logistic).set_params(C=50).fit(X, labels).decision_function(X)
+    np.testing.assert_allclose(found - found.mean(1, keepdims=True), expected, atol=0.1)
     np.testing.assert_allclose(
         probed(flags, SeveralLabels(4))[:, 1], logistic.fit(X, flags[:, 1]).decision_function(X), atol=0.1
     )

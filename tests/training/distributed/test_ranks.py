@@ -70,7 +70,9 @@ class TestTwoRanks:
     def test_they_train_and_validate_as_one_process_does_dropout_included(self, run, job, alone):
         assert_close_runs(job.folder / run, alone / run)
 
-    @pytest.mark.parametrize("run", ["out-whole", "out-classify", "out-skipped", "out-patient", "out-timed"])
+    @pytest.mark.parametrize(
+        "run", ["out-whole", "out-classify", "out-compare", "out-skipped", "out-patient", "out-timed"]
+    )
     def test_they_stop_together_and_return_one_model(self, run, job):
         assert isinstance(job.first[run], float)
         assert job.first[run] == job.second[run]
