@@ -2,7 +2,8 @@
 
 SetFit has its paper's 20 iterations of pairs, or 5 on over 20,000 characters of text. Its default, every
 pair, would be 585,000 for Banking77's ten rows a label.
-sentence-transformers has our epochs, batch and learning rate, with its own trainer and loss.
+sentence-transformers has our epochs, batch and learning rate, with its own trainer and loss. Its head is
+random, so where ours starts from a probe it has twice the epochs and the rate, as `--no-probe` would.
 """
 
 import json
@@ -55,12 +56,13 @@ def sentence_transformers(
     model = st.CrossEncoder(base, num_labels=1) if task == "score" else st.SentenceTransformer(base)
     losses = (st.cross_encoder if task == "score" else st.sentence_transformer).losses
     loss = (losses.BinaryCrossEntropyLoss if task == "score" else losses.CosineSimilarityLoss)(model)
+    factor = 2 if used.get("probe") else 1
     arguments = getattr(st, f"{kind}TrainingArguments")(
         out,
-        num_train_epochs=used["epochs"],
+        num_train_epochs=factor * used["epochs"],
         per_device_train_batch_size=used["batch_size"],
-        learning_rate=used["lr"],
-        warmup_steps=used["warmup"],
+        learning_rate=factor * used["lr"],
+        warmup_steps=factor * used["warmup"],
         save_strategy="no",
         report_to="none",
         disable_tqdm=True,
