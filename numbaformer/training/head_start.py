@@ -55,9 +55,11 @@ class HeadFitting:
 
     def run(self) -> HeadStart:
         head = self._head(self.order)
-        return (
-            HeadStart(*head, *self._cross_validate()) if (self.settings.folds or 0) > 1 else HeadStart(*head)
-        )
+        if (self.settings.folds or 0) <= 1:
+            return HeadStart(*head)
+        verdict, tunes = self._cross_validate()
+        log.info("Fine-tuning on all the rows." if tunes else "Keeping the encoder frozen.")
+        return HeadStart(*head, verdict, tunes)
 
     def _head(self, rows: Array) -> tuple[Array, Array]:
         weight, bias = (each.numpy() for each in self.model.head.parameters().values())
@@ -83,50 +85,61 @@ class HeadFitting:
         return np.asarray(rows[np.union1d(firsts, np.arange(_PROBED_ROWS))])
 
     def _cross_validate(self) -> tuple[Verdict, bool]:
-        objective, folds, may_keep = self.objective, self._folds(), self.settings.keep_start
-        wanted = self._wanted(np.concatenate(folds))
+        folds, may_keep = self._folds(), self.settings.keep_start
         heads = [self._head(self._without(held)) for held in folds]
         frozen = [
             self._features_of(held) @ weight.T + bias
             for held, (weight, bias) in zip(folds, heads, strict=True)
         ]
-        before = self._judged(np.vstack(frozen), wanted, is_tuned=False)
-        rival = f"{before.score:.1f} with the encoder frozen"
-        found = f"On {len(wanted):,} held-out rows, {before.name} is"
+        before, rows = self._judged(frozen, folds, is_tuned=False), sum(map(len, folds))
         # Fine-tuning gains much on a poor probe, and can only spoil a good one that has a handful of rows.
         is_good = before.score >= _GOOD
-        if may_keep and is_good and len(wanted) < _HANDFUL:
-            log.info(f"{found} {rival}. Keeping it frozen.")
+        if may_keep and is_good and rows < _HANDFUL:
+            log.info(f"On {rows} held-out rows, {before.name} is {before.score:.1f} with the encoder frozen.")
             return before, False
-        after = self._judged(self._tuned_logits(folds, heads), wanted, is_tuned=True)
-        tunes = not may_keep or after.score >= before.score - (0.0 if is_good else 2 * before.error)
-        log.info(
-            f"{found} {f'{rival} and ' if self.settings.probe else ''}{after.score:.1f} ± {after.error:.1f} "
-            "fine-tuned. " + ("Fine-tuning on all the rows." if tunes else "Keeping it frozen.")
-        )
-        # A fold takes fewer steps than the run will, so its logits are smaller.
-        shorter = (1 - len(folds[0]) / len(self.train)) ** objective.growth
-        return (after._replace(scale=shorter * after.scale), True) if tunes else (before, False)
 
-    def _tuned_logits(self, folds: list[Array], heads: list[tuple[Array, Array]]) -> Array:
-        """Each fold's, from the model tuned on the other rows. The model ends as it began."""
+        tuned: list[Array] = []
+        for held, head in zip(folds, heads, strict=True):
+            log.info(f"Cross-validating: fold {len(tuned) + 1} of {len(folds)} at most.")
+            tuned.append(self._tuned_logits(held, *head))
+            rows = sum(map(len, tuned))
+            if len(tuned) == len(folds) or (self.settings.probe and rows >= _HANDFUL):
+                before = self._judged(frozen[: len(tuned)], folds, is_tuned=False)
+                after = self._judged(tuned, folds, is_tuned=True)
+                if after.score > before.score + after.error:  # more folds would only confirm it
+                    break
+
+        rival = f"{before.score:.1f} with the encoder frozen and " if self.settings.probe else ""
+        log.info(
+            f"On {rows:,} held-out rows, {after.name} is {rival}{after.score:.1f} ± {after.error:.1f} "
+            "fine-tuned."
+        )
+        if may_keep and after.score < before.score:
+            if is_good or after.score < before.score - 2 * before.error:
+                return before, False
+            log.info("That gap is within chance, and fine-tuning usually gains on such a probe.")
+        # A fold takes fewer steps than the run will, so its logits are smaller.
+        shorter = (1 - len(folds[0]) / len(self.train)) ** self.objective.growth
+        return after._replace(scale=shorter * after.scale), True
+
+    def _tuned_logits(self, held: Array, weight: Array, bias: Array) -> Array:
+        """From the model tuned on the other rows. The model ends as it began."""
         start = {each: each.numpy() for each in self.model.parameters().values() if each.trainable}
-        found = []
-        for number, (held, (weight, bias)) in enumerate(zip(folds, heads, strict=True), 1):
-            log.info(f"Cross-validating: fold {number} of {len(folds)}.")
-            self.model.head.load_weights({"weight": weight, "bias": bias})
-            self._fine_tune(self.train.among(self._without(held)))
-            found.append(self._logits(held))
-            for parameter, values in start.items():
-                parameter.assign(values)
-        return np.vstack(found)
+        self.model.head.load_weights({"weight": weight, "bias": bias})
+        self._fine_tune(self.train.among(self._without(held)))
+        logits = self._logits(held)
+        for parameter, values in start.items():
+            parameter.assign(values)
+        return logits
 
     def _without(self, held: Array) -> Array:
         return np.asarray(self.order[~np.isin(self.order, held)])
 
-    def _judged(self, logits: Array, wanted: Array, is_tuned: bool) -> Verdict:
+    def _judged(self, logits: list[Array], folds: list[Array], is_tuned: bool) -> Verdict:
+        """`logits` are those of the first few folds."""
+        wanted = self._wanted(np.concatenate(folds[: len(logits)]))
         usual = self.objective.usual_scale(len(self.train), is_tuned) if self.settings.probe else 1.0
-        verdict = self.objective.judge(usual * logits, wanted)
+        verdict = self.objective.judge(usual * np.vstack(logits), wanted)
         return verdict._replace(scale=usual * verdict.scale)
 
     def _folds(self) -> list[Array]:

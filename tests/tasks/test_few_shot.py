@@ -67,6 +67,19 @@ def test_fine_tuning_that_does_harm_is_not_kept(encoder, rows, valid, tmp_path):
     assert pipe.evaluate(labelled(60, seed=2))["accuracy"] > 90
 
 
+@pytest.mark.parametrize(("lr", "held_out"), [(3e-3, 100), (1e-9, 200)])
+def test_cross_validation_ends_once_fine_tuning_has_clearly_won(encoder, lr, held_out, tmp_path, caplog):
+    """One word in thirteen tells the label, so a mean of them all blurs it."""
+    caplog.set_level(logging.INFO)
+    random, noise = np.random.default_rng(0), list("cdefghijklmnopqrstuvwxyz")
+    rows = [
+        (" ".join(random.permutation([*random.choice(noise, 12), "ab"[i % 2]])), str(i % 2))
+        for i in range(250)
+    ]
+    nf.train("classify", rows, out=tmp_path, from_=encoder, lr=lr, progress=False)
+    assert f"On {held_out} held-out rows" in caplog.text
+
+
 def test_a_rare_labels_rows_are_never_held_out(encoder, tmp_path):
     rows = [*labelled(6)[:2] * 10, *((f"q {i}", f"rare {i // 2}") for i in range(180))]
     nf.train("classify", rows, out=tmp_path, from_=encoder, steps=1, progress=False)
