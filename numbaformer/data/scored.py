@@ -25,7 +25,8 @@ from numbaformer.text.unicode import composed
 
 log = logging.getLogger(__name__)
 
-_NUMBER = re.compile(r"[-+]?(\d+([.,]\d*)?|\.\d+)(e[-+]?\d+)?", re.IGNORECASE)
+_NUMBER = re.compile(r"[-+－−]?(\d+([.,．]\d*)?|\.\d+)(e[-+]?\d+)?", re.IGNORECASE)
+_AS_PYTHON = str.maketrans("－−,．", "--..")  # it reads full-width digits itself
 _THOUSANDS = re.compile(r"[-+]?[1-9]\d{0,2},\d{3}")
 _PAIRED = PROMPTS | ANSWERS | {"passage", "document"}
 _TOTALS = {"total", "grand total", "sum", "average", "mean", "合计", "总计", "平均"}
@@ -92,7 +93,7 @@ def _is_decimal_comma(cell: str) -> bool:
 def _number(cell: str, place: str, has_decimal_commas: bool) -> float:
     if _THOUSANDS.fullmatch(cell) and not has_decimal_commas:
         raise InputError(f"{place} has the score {cell}, whose comma may mark thousands or decimals")
-    if not _NUMBER.fullmatch(cell) or abs(number := float(cell.replace(",", "."))) > _LARGEST:
+    if not _NUMBER.fullmatch(cell) or abs(number := float(cell.translate(_AS_PYTHON))) > _LARGEST:
         raise InputError(f"{place} has the score {cell!r:.60}, which is not a number within ±{_LARGEST:g}")
     return number
 

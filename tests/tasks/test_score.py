@@ -88,10 +88,15 @@ def test_a_reranker_gives_its_logits_and_ranks_and_can_be_tuned(tmp_path):
         ("Ratings, 2024\n\n Text ; SCORE \r\n", "{t};{comma}\r\n\r\n"),
         ("id,stars,review,year,lang\n", "{i},{s},{t},2024,en\n"),
         ("Kritik;Note\n", "{t};{comma}\n"),
+        ("评论,评分\n", "{t},{wide}\n"),
     ],
 )
 def test_a_table_as_users_save_it_trains_the_same_model(top, line, tmp_path):
-    lines = [line.format(i=i, t=t, s=s, comma=str(s).replace(".", ",")) for i, (t, s) in enumerate(ROWS)]
+    wide = {code: code + 0xFEE0 for code in b"-.0123456789"}
+    lines = [
+        line.format(i=i, t=t, s=s, comma=str(s).replace(".", ","), wide=str(s).translate(wide))
+        for i, (t, s) in enumerate(ROWS)
+    ]
     (path := tmp_path / "data.csv").write_text(top + "".join(lines))
     found, expected = (
         nf.train("score", data, out=tmp_path / str(i), steps=2, **SMALL)
