@@ -1,7 +1,7 @@
 """The other side of `bench.little_data`: TASK MODEL TRAIN TEST OUT THREADS. It imports nothing of ours.
 
-SetFit has its paper's 20 iterations of pairs, or 5 on over 20,000 characters of text. Its default, every
-pair, would be 585,000 for Banking77's ten rows a label.
+SetFit has its paper's 20 iterations of pairs, or 5 on over 500 rows. Its default, every pair, would be
+585,000 for Banking77's ten rows a label.
 sentence-transformers has our epochs, batch and learning rate, with its own trainer and loss. Its head is
 random, so where ours starts from a probe it has twice the epochs and the rate, as `--no-probe` would.
 """
@@ -33,7 +33,7 @@ def setfit(base: str, train: Any, test: Any, out: str) -> dict[str, float]:
     model = SetFitModel.from_pretrained(base, multi_target_strategy="one-vs-rest" if is_multi else None)
     arguments = TrainingArguments(
         out,
-        num_iterations=20 if sum(map(len, train["text"])) <= 20_000 else 5,
+        num_iterations=20 if len(train) <= 500 else 5,
         save_strategy="no",
         report_to="none",
         show_progress_bar=False,
