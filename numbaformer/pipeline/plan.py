@@ -41,6 +41,11 @@ class Plan(NamedTuple):
     notes: list[str]  # what the user should be told
 
 
+def learns_to_compare(task: Task, settings: Settings) -> bool:
+    """As an encoder must, before a probe can find anything in its features of a pair."""
+    return bool(settings.probe) and 2 in task.texts_at_once
+
+
 def plan(
     kind: type[Task],
     data: Data,
@@ -151,7 +156,7 @@ def _schedule(task: Task, dataset: Dataset, job: Job) -> Settings:
     if (base or not len(dataset.valid)) and (epochs := task.tuning_epochs(len(dataset.train))):
         is_free = not settings.has_budget and not (settings.patience and len(dataset.valid))
         is_trained = bool(base) and (bool(settings.probe) or not dataset.objective)
-        if settings.probe and 2 in task.texts_at_once:  # a short tuning always gains on a probe of pairs
+        if learns_to_compare(task, settings):  # a short tuning always gains on a probe of pairs
             is_trained, epochs = False, min(epochs, _EPOCHS_AFTER_COMPARING)
         settings = settings.with_defaults(
             keep_start=is_free and is_trained, epochs=epochs if is_free else None
@@ -160,7 +165,7 @@ def _schedule(task: Task, dataset: Dataset, job: Job) -> Settings:
 
 
 def _can_learn_to_compare(dataset: Dataset, job: Job) -> bool:
-    """As it must before a probe of pairs. On many rows, their own labels teach it sooner."""
+    """On many rows, their own labels teach it sooner."""
     is_hurried = job.settings.steps or job.settings.minutes
     return _is_embedder(job.base) and len(dataset.train) < _FEW_PAIRS and not is_hurried
 

@@ -20,7 +20,7 @@ from numbaformer.pipeline.blueprint import Builder
 from numbaformer.pipeline.folders import CONFIG, RUN, TOKENIZER, check_vacant_for_run, is_resumable
 from numbaformer.pipeline.loading import BaseRecord, load_base_model, open_device, read_blueprint
 from numbaformer.pipeline.pipeline import Pipeline
-from numbaformer.pipeline.plan import Plan, applies, plan
+from numbaformer.pipeline.plan import Plan, applies, learns_to_compare, plan
 from numbaformer.pretrained.adapters import ADAPTER_CONFIG, AdapterFile, Layout, write_settings
 from numbaformer.tasks import get_task
 from numbaformer.training.comparison import learn_to_compare
@@ -166,10 +166,11 @@ def _head_start(planned: Plan, ranks: Ranks) -> HeadStart | None:
     if dataset.objective is None or planned.blueprint.builder or not isinstance(model, SequencePredictor):
         return None
     model.to(settings.device)
-    if settings.probe and 2 in planned.task.texts_at_once:
+    if learns_to_compare(planned.task, settings):
         if ranks.rank == 0:
             learn_to_compare(model, dataset.train.inputs, planned.task.tokenizer, settings)
-        model.load_weights(ranks.gathered(model.weights() if ranks.rank == 0 else {})[0])
+        if ranks.size > 1:
+            model.load_weights(ranks.gathered(model.weights() if ranks.rank == 0 else {})[0])
     fitting = HeadFitting(model, dataset.train, dataset.objective, dataset.hints, settings)
     start = ranks.gathered(fitting.run() if ranks.rank == 0 else None)[0]
     assert start is not None
