@@ -23,7 +23,7 @@ log = logging.getLogger(__name__)
 _PROBED_ROWS = 4096  # fine-tuning soon overtakes a probe of more
 _ENOUGH_HELD_OUT = 200  # rows, after which further folds would tell little more
 _ENOUGH_TO_REPORT = 50  # where they choose nothing and calibrate nothing
-_HANDFUL = 100  # held-out rows
+_ENOUGH_TO_WIN = 100  # on which a clear lead ends cross-validation
 _GOOD = 80  # a probe's score
 
 
@@ -85,27 +85,22 @@ class HeadFitting:
         return np.asarray(rows[np.union1d(firsts, np.arange(_PROBED_ROWS))])
 
     def _cross_validate(self) -> tuple[Verdict, bool]:
-        folds, may_keep = self._folds(), self.settings.keep_start
+        folds = self._folds()
         heads = [self._head(self._without(held)) for held in folds]
         frozen = [
             self._features_of(held) @ weight.T + bias
             for held, (weight, bias) in zip(folds, heads, strict=True)
         ]
-        before, rows = self._judged(frozen, folds, is_tuned=False), sum(map(len, folds))
-        # Fine-tuning gains much on a poor probe, and can only spoil a good one that has a handful of rows.
-        is_good = before.score >= _GOOD
-        if may_keep and is_good and rows < _HANDFUL:
-            log.info(f"On {rows} held-out rows, {before.name} is {before.score:.1f} with the encoder frozen.")
-            return before, False
+        is_good = self._judged(frozen, frozen, folds).score >= _GOOD
 
         tuned: list[Array] = []
         for held, head in zip(folds, heads, strict=True):
             log.info(f"Cross-validating: fold {len(tuned) + 1} of {len(folds)} at most.")
             tuned.append(self._tuned_logits(held, *head))
             rows = sum(map(len, tuned))
-            if len(tuned) == len(folds) or (self.settings.probe and rows >= _HANDFUL):
-                before = self._judged(frozen[: len(tuned)], folds, is_tuned=False)
-                after = self._judged(tuned, folds, is_tuned=True)
+            if len(tuned) == len(folds) or (self.settings.probe and rows >= _ENOUGH_TO_WIN):
+                before = self._judged(frozen[: len(tuned)], frozen, folds)
+                after = self._judged(tuned, frozen, folds)
                 if after.score > before.score + after.error:  # more folds would only confirm it
                     break
 
@@ -114,7 +109,8 @@ class HeadFitting:
             f"On {rows:,} held-out rows, {after.name} is {rival}{after.score:.1f} ± {after.error:.1f} "
             "fine-tuned."
         )
-        if may_keep and after.score < before.score:
+        # Fine-tuning usually gains much on a poor probe, which is therefore kept only if it clearly wins.
+        if self.settings.keep_start and after.score < before.score:
             if is_good or after.score < before.score - 2 * before.error:
                 return before, False
             log.info("That gap is within chance, and fine-tuning usually gains on such a probe.")
@@ -135,11 +131,11 @@ class HeadFitting:
     def _without(self, held: Array) -> Array:
         return np.asarray(self.order[~np.isin(self.order, held)])
 
-    def _judged(self, logits: list[Array], folds: list[Array], is_tuned: bool) -> Verdict:
+    def _judged(self, logits: list[Array], frozen: list[Array], folds: list[Array]) -> Verdict:
         """`logits` are those of the first few folds."""
-        wanted = self._wanted(np.concatenate(folds[: len(logits)]))
-        usual = self.objective.usual_scale(len(self.train), is_tuned) if self.settings.probe else 1.0
-        verdict = self.objective.judge(usual * np.vstack(logits), wanted)
+        found, probed = np.vstack(logits), np.vstack(frozen[: len(logits)])
+        usual = self.objective.usual_scale(found, probed) if self.settings.probe else 1.0
+        verdict = self.objective.judge(usual * found, self._wanted(np.concatenate(folds[: len(logits)])))
         return verdict._replace(scale=usual * verdict.scale)
 
     def _folds(self) -> list[Array]:

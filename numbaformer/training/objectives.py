@@ -53,8 +53,8 @@ class Objective(ABC):
         """Of a probe's logits before fine-tuning."""
         return 1.0
 
-    def usual_scale(self, rows: int, is_tuned: bool) -> float:
-        """The calibration that a probe of few rows tends to need, as it is or after fine-tuning."""
+    def usual_scale(self, logits: Array, probed: Array) -> float:
+        """The calibration that `logits` tend to need, where a probe gave `probed` for the same rows."""
         return 1.0
 
     @abstractmethod
@@ -100,9 +100,10 @@ class OneLabel(Objective):
         """A probe of single texts is sure of the rows that it has learned, which would leave no gradient."""
         return 1.0 if self.pairs else 0.45
 
-    def usual_scale(self, rows: int, is_tuned: bool) -> float:
-        steps = min(rows, 150) / 60 if self.pairs else 1  # beside those of a usual run
-        return float(self.outputs ** (1 / 3) * (0.4 / steps**self.growth if is_tuned else 1))
+    def usual_scale(self, logits: Array, probed: Array) -> float:
+        """Fine-tuning inflates the logits, by a factor that depends on the model and the steps. Undo that."""
+        before, after = (np.sqrt(each.var(1).mean()) for each in (probed, logits))
+        return float(1.2 * self.outputs ** (1 / 3) * (before / after if before > 0 and after > 0 else 1))
 
     def dense(self, targets: Sequence[Any]) -> Array:
         return np.asarray(np.asarray(targets)[:, None] == np.arange(self.outputs))

@@ -52,6 +52,18 @@ def test_a_poor_probe_is_fine_tuned_though_a_handful_of_rows_cannot_show_the_gai
     assert "Fine-tuning on all the rows" in caplog.text
 
 
+def test_a_good_probe_is_fine_tuned_where_that_does_no_harm(encoder, tmp_path, caplog):
+    caplog.set_level(logging.INFO)
+    nf.train("classify", labelled(30), out=tmp_path, from_=encoder, progress=False)
+    assert "100.0 with the encoder frozen" in caplog.text
+    assert "Fine-tuning on all the rows" in caplog.text
+
+
+def test_texts_that_are_all_alike_get_even_odds(encoder, tmp_path):
+    pipe = nf.train("classify", [("u", "0"), ("u", "1")] * 5, out=tmp_path, from_=encoder, progress=False)
+    assert pipe.predict_details(["u"])[0]["confidence"] == pytest.approx(0.5, abs=0.05)
+
+
 @pytest.mark.parametrize(
     ("rows", "valid"),
     [(60, None), (150, None), (60, labelled(60, seed=1))],
