@@ -50,9 +50,7 @@ def race(name: str, options: Any) -> dict[str, Any]:
 
 
 def main() -> None:
-    parser = sides.parser(__doc__)
-    parser.add_argument("data", type=Path, help="the folder that holds the data sets")
-    parser.add_argument("--runs", type=Path, default=Path("runs"), help="where to keep the models")
+    parser = sides.data_parser(__doc__)
     parser.add_argument("--only", nargs="+", choices=RACES, default=RACES)
     parser.add_argument("--peer", metavar="PYTHON")
     options = parser.parse_args()

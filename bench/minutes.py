@@ -73,10 +73,8 @@ def draw(results: dict[str, Any], path: Path) -> None:
 
 
 def main() -> None:
-    parser = sides.parser(__doc__)
-    parser.add_argument("data", type=Path, help="the folder that holds the data sets")
+    parser = sides.data_parser(__doc__)
     parser.add_argument("checkout", type=Path)
-    parser.add_argument("--runs", type=Path, default=Path("runs"), help="where to keep the models")
     parser.add_argument("--only", nargs="*", choices=list(TASKS), default=list(TASKS), help="none only draws")
     parser.add_argument("--sides", nargs="*", choices=list(SIDES), default=list(SIDES))
     parser.add_argument("--shares", nargs="+", type=float, default=[0.125, 0.25, 0.5])

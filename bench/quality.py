@@ -10,7 +10,6 @@ import subprocess
 import sys
 import time
 import tomllib
-from pathlib import Path
 from typing import Any
 
 from bench import datasets, sides
@@ -76,9 +75,7 @@ def measure(name: str, options: Any) -> dict[str, Any]:
 
 
 def main() -> None:
-    parser = sides.parser(__doc__)
-    parser.add_argument("data", type=Path, help="the folder that holds the data sets")
-    parser.add_argument("--runs", type=Path, default=Path("runs"), help="where to keep the models")
+    parser = sides.data_parser(__doc__)
     parser.add_argument("--only", nargs="+", choices=list(RUNS), default=list(RUNS))
     parser.add_argument("--peer", action="store_true")
     options = parser.parse_args()

@@ -6,7 +6,6 @@ counts the seeded samples of 5 and of 10. Results are added to those in `--out`.
 
 import logging
 import shutil
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -18,24 +17,19 @@ from bench.labelled import NLTK, base_for, rows_of, sample, written
 SETS = "sst2", "sick", "hotels", "banking77", *NLTK
 
 
-def frozen_accuracy(encoder: Any, train: list[Any], test: list[Any], known: dict[str, Any]) -> float:
-    """A pair's features are Sentence-BERT's: u, v, |u - v| and u · v. `known` keeps the test rows'."""
-    from sklearn.linear_model import LogisticRegression
-
-    def embedded(rows: list[Any]) -> Any:
-        raw = (encoder.embed(column) for column in list(zip(*rows, strict=True))[:-1])
-        u, *others = (each / np.linalg.norm(each, axis=1, keepdims=True) for each in raw)
-        return np.hstack([u, *(part for v in others for part in (v, abs(u - v), u * v))])
-
-    if not known:
-        known["test"] = embedded(test)
-    fitted = LogisticRegression(C=100, max_iter=2000).fit(embedded(train), [row[-1] for row in train])
-    return 100 * float(fitted.score(known["test"], [row[-1] for row in test]))
+def embedded(encoder: Any, rows: list[Any]) -> tuple[Any, list[Any]]:
+    """Features and labels. A pair's features are Sentence-BERT's: u, v, |u - v| and u · v."""
+    *columns, labels = zip(*rows, strict=True)
+    u, *others = (each / np.linalg.norm(each, axis=1, keepdims=True) for each in map(encoder.embed, columns))
+    return np.hstack([u, *(part for v in others for part in (v, abs(u - v), u * v))]), list(labels)
 
 
 def samples(name: str, options: Any) -> dict[str, Any]:
+    from sklearn.linear_model import LogisticRegression
+
     (train, test), base = rows_of(name, options.data), base_for(name)
-    encoder, known, found = nf.load(base), dict[str, Any](), {}
+    encoder, found = nf.load(base), {}
+    test_file, frozen_test = written(test, options.runs / "test.jsonl"), embedded(encoder, test)
     for count in (5, 10, 50):
         for seed in range(1 if name == "banking77" or count == 50 else options.rounds):
             shutil.rmtree(out := options.runs / "sample", ignore_errors=True)
@@ -43,9 +37,10 @@ def samples(name: str, options: Any) -> dict[str, Any]:
             pipe = nf.train(
                 "classify", written(rows, options.runs / "train.jsonl"), out=out, from_=base, progress=False
             )
-            scores = pipe.evaluate(written(test, options.runs / "test.jsonl"))
+            scores = pipe.evaluate(test_file)
+            regression = LogisticRegression(C=100, max_iter=2000).fit(*embedded(encoder, rows))
             result = {
-                "frozen": frozen_accuracy(encoder, rows, test, known),
+                "frozen": 100 * float(regression.score(*frozen_test)),
                 **{k: scores[k] for k in ("accuracy", "ece")},
             }
             found[f"{count} a label, seed {seed}"] = result = {k: round(v, 1) for k, v in result.items()}
@@ -54,9 +49,7 @@ def samples(name: str, options: Any) -> dict[str, Any]:
 
 
 def main() -> None:
-    parser = sides.parser(__doc__)
-    parser.add_argument("data", type=Path, help="the folder that holds the data sets")
-    parser.add_argument("--runs", type=Path, default=Path("runs"), help="where to keep the models")
+    parser = sides.data_parser(__doc__)
     parser.add_argument("--only", nargs="+", choices=SETS, default=SETS)
     parser.set_defaults(rounds=3)
     options = parser.parse_args()

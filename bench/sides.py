@@ -44,6 +44,14 @@ def parser(description: str | None) -> argparse.ArgumentParser:
     return found
 
 
+def data_parser(description: str | None) -> argparse.ArgumentParser:
+    """For a benchmark that trains on the real data sets."""
+    found = parser(description)
+    found.add_argument("data", type=Path, help="the folder that holds the data sets")
+    found.add_argument("--runs", type=Path, default=Path("runs"), help="where to keep the models")
+    return found
+
+
 @contextmanager
 def worker(
     library: str,

@@ -134,9 +134,7 @@ def decode(options: Any) -> dict[str, Any]:
 
 
 def main() -> None:
-    parser = sides.parser(__doc__)
-    parser.add_argument("data", type=Path, help="the folder that holds the data sets")
-    parser.add_argument("--runs", type=Path, default=Path("runs"), help="where to keep the models")
+    parser = sides.data_parser(__doc__)
     parser.add_argument("--only", nargs="+", choices=[*JOBS, "decode"], default=[*JOBS, "decode"])
     parser.add_argument("--peer", action="store_true")
     options = parser.parse_args()
