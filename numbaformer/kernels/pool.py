@@ -9,6 +9,8 @@ Block = TypeVar("Block")
 _SMALLEST = 512
 _CLASSES_PER_DOUBLING = 8
 _SHARED_FROM = 1 << 14  # bytes. Smaller classes keep blocks of their own, since sharing them saves nothing
+_NEAR = 1.3  # times a request, up to which any idle block serves it
+_PLENTY = 0.2  # of the pool. With so much idle, a larger batch than this one has been through it
 
 
 @lru_cache(maxsize=256)
@@ -30,14 +32,15 @@ class Pool(Generic[Block]):
     ) -> None:
         self._allocate, self._free = allocate, free
         self._shelves: dict[int, list[Block]] = {}
-        self._choices: dict[int, list[list[Block]]] = {}  # for each class, the shelves that can serve it
+        self._choices: dict[int, list[tuple[list[Block], bool]]] = {}  # the shelves that can serve each class
         self.reserved = 0  # bytes, lent or not
 
     def take(self, size: int) -> tuple[Block, list[Block]]:
         """A block of at least `size` bytes, and its shelf."""
         size = size_class(size)
-        for shelf in self._choices.get(size) or self._shelves_for(size):
-            if shelf:
+        for shelf, is_near in self._choices.get(size) or self._shelves_for(size):
+            # Each layer's short-lived buffer would come back for a last block, and have to get a new one.
+            if shelf and (is_near or len(shelf) > 1 or self._has_plenty()):
                 return shelf.pop(), shelf
         least = max(size // 2, _SHARED_FROM)
         if outgrown := [other for other, shelf in self._shelves.items() if shelf and least < other < size]:
@@ -57,10 +60,15 @@ class Pool(Generic[Block]):
                 self._discard(size)
         return self.reserved < before
 
-    def _shelves_for(self, size: int) -> list[list[Block]]:
+    def _has_plenty(self) -> bool:
+        return sum(size * len(shelf) for size, shelf in self._shelves.items()) > _PLENTY * self.reserved
+
+    def _shelves_for(self, size: int) -> list[tuple[list[Block], bool]]:
         most = 3 * size if size > _SHARED_FROM else size
         self._choices[size] = [
-            self._shelves[other] for other in sorted(self._shelves) if size <= other <= most
+            (self._shelves[other], other <= _NEAR * size)
+            for other in sorted(self._shelves)
+            if size <= other <= most
         ]
         return self._choices[size]
 
