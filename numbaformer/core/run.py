@@ -31,6 +31,7 @@ class Run:
 
     training = False
     candidates: Candidates | None = None  # to which the loss of the next token is limited
+    shares_prefix = False  # whether a language model's loss may lay its batch out as a `SharedPrefix`
     _op = ""  # that is being applied
     _all_frozen = True  # so far, nothing that wants a gradient has entered the run
 

@@ -2,11 +2,13 @@
 
 import numpy as np
 from numpy.random import Generator
+from numpy.typing import NDArray
 
 from numbaformer import nn, ops
 from numbaformer.core.layout import Sequences
 from numbaformer.core.loss import Loss
 from numbaformer.core.run import Run
+from numbaformer.core.shared_prefix import SharedPrefix, count_shared
 from numbaformer.core.tensor import Tensor, Tokens
 from numbaformer.errors import InputError
 from numbaformer.models.base import (
@@ -49,8 +51,9 @@ class LanguageModel(CausalLanguageModel):
     ) -> Loss:
         """Any `targets` are the inputs again, with `IGNORE_INDEX` for each token that is not learned."""
         given, following = shift(run, inputs, "inputs")
-        hidden = self.decode(given)
-        if targets is not None:
+        if targets is None:
+            hidden = self.decode(given)
+        else:
             check_paired(inputs, targets)
             wanted = shift(run, targets, "targets")[1]
             is_learned = wanted.ids != IGNORE_INDEX
@@ -58,7 +61,7 @@ class LanguageModel(CausalLanguageModel):
                 raise InputError(
                     "a LanguageModel predicts its own inputs: targets must be None, or them with -1s"
                 )
-            hidden = ops.select(hidden, is_learned)
+            hidden = self._decode_chosen(given, is_learned)
             following = Tokens(run, hidden.layout, wanted.ids[is_learned])
         return self.cross_entropy(hidden, following, label_smoothing=label_smoothing, total=total)
 
@@ -66,3 +69,14 @@ class LanguageModel(CausalLanguageModel):
         if targets is None:
             return count_shifted(inputs, "inputs")
         return sum(int(np.count_nonzero(np.asarray(each[1:]) != IGNORE_INDEX)) for each in targets)
+
+    def _decode_chosen(self, tokens: Tokens, chosen: NDArray[np.bool_]) -> Tensor:
+        """If the run allows, what all the sequences begin with is read once, up to the first chosen token."""
+        run, whole = tokens.run, tokens.layout
+        if run.shares_prefix and len(whole) > 1:
+            common = count_shared(np.split(tokens.ids, whole.starts[1:]))
+            if count := int(whole.host_positions[chosen].min(initial=common)):
+                layout = SharedPrefix(run.backend, whole, count)
+                tokens = Tokens(run, layout, tokens.ids[layout.has_row], run.training)
+                chosen = chosen[layout.has_row]
+        return ops.select(self.decode(tokens), chosen)

@@ -12,9 +12,20 @@ from numbaformer.core.decoding import Decoding
 from numbaformer.core.module import Module, Parameter
 from numbaformer.core.op import op
 from numbaformer.core.run import Run
+from numbaformer.core.shared_prefix import SharedPrefix
 from numbaformer.core.tensor import Tensor
 from numbaformer.errors import InputError
-from numbaformer.kernels.protocol import UNLIMITED, Attention, Backend, Buffer, Columns, DistanceBias
+from numbaformer.kernels.protocol import (
+    MULTIPLY,
+    UNLIMITED,
+    Attention,
+    Backend,
+    Buffer,
+    Columns,
+    DistanceBias,
+    with_keys_gathered,
+)
+from numbaformer.ops.common import compute
 from numbaformer.ops.linear import linear
 
 
@@ -72,6 +83,8 @@ def self_attention(
         if not causal:
             raise InputError("only causal self-attention can be decoded; run an encoder in a plain Run")
         pairs, key_spans, key_rows = run.extend(pairs, layout)
+    elif isinstance(layout, SharedPrefix):
+        key_spans, key_rows = layout.whole.spans, layout.rows
     problem = Attention(
         Columns(fused, 0, width),
         *_halves(pairs),
@@ -88,8 +101,13 @@ def self_attention(
 
     def backward(dout: Buffer) -> None:
         dqkv = backend.empty(fused.shape)
-        gradients = Columns(dqkv, 0, width), *_halves(Columns(dqkv, width, 2 * key_width))
-        backend.attention_backward(problem, out, log_sum_exp, dout, gradients)
+        dpairs = own = Columns(dqkv, width, 2 * key_width)
+        if isinstance(layout, SharedPrefix):
+            dpairs = Columns.of(backend.empty((layout.whole.tokens, own.width)))
+        gradients = Columns(dqkv, 0, width), *_halves(dpairs)
+        backend.attention_backward(with_keys_gathered(backend, problem), out, log_sum_exp, dout, gradients)
+        if isinstance(layout, SharedPrefix):
+            _sum_copies(backend, layout, dpairs, own)
         qkv_gradient.add(backend, dqkv)
 
     return run.record(Tensor(run, layout, out), backward, bias.table if bias else None)
@@ -177,6 +195,16 @@ def attend(backend: Backend, problem: Attention, training: bool = True) -> tuple
     log_sum_exp = backend.empty((tokens, width // problem.head_size), "float32") if training else None
     backend.attention(problem, out, log_sum_exp)
     return out, log_sum_exp
+
+
+def _sum_copies(backend: Backend, layout: SharedPrefix, whole: Columns, target: Columns) -> None:
+    """From a gradient for each token to one for each row. The prefix gets that of every sequence."""
+    copies = backend.empty((len(layout) * layout.count, whole.width))
+    means = backend.empty((layout.count, whole.width))
+    backend.copy_rows(whole, layout.copies, Columns.of(copies), None)
+    backend.mean_rows(copies, layout.copy_spans, means)
+    backend.copy_rows(whole, layout.owners, target, None)
+    backend.copy_rows(Columns.of(compute(backend, MULTIPLY, means, float(len(layout)))), None, target, None)
 
 
 def _scale(scale: float | None, head_size: int) -> float:

@@ -64,9 +64,11 @@ def plan(
         log.warning(warning)
     dataset = task.dataset(job, arrays)
 
+    family = Blueprint(base.model.config, base.origin).family if base else None
+    if dataset.train.shared and not _can_share_prefix(kind, job, family):
+        dataset = dataset._replace(train=replace(dataset.train, shared=0))
     settings, train = job.settings.with_defaults(vocab_size=vocab_size, **kind.defaults), dataset.train
     settings = _schedule(task, dataset, job._replace(settings=settings))
-    family = Blueprint(base.model.config, base.origin).family if base else None
     if base:
         lr = task.tuning_lr * (family.lr_factor if family else 1)
         lr /= 2 if settings.probe and len(train) < recipe.FEW_ROWS else 1
@@ -168,6 +170,14 @@ def _can_learn_to_compare(dataset: Dataset, job: Job) -> bool:
     """On many rows, their own labels teach it sooner."""
     is_hurried = job.settings.steps or job.settings.minutes
     return _is_embedder(job.base) and len(dataset.train) < _FEW_PAIRS and not is_hurried
+
+
+def _can_share_prefix(kind: type[Task], job: Job, family: Family | None) -> bool:
+    """Only if its tokens mix in self-attention alone, which a user's own layers do not promise."""
+    config = _config(kind, job.settings, 1, job.base)
+    is_own = job.is_own_model or (family and not type(family).__module__.startswith("numbaformer."))
+    has_dropout = any(rate for name, rate in vars(config).items() if name.endswith("dropout"))
+    return not (is_own or has_dropout or config.recurrence)
 
 
 def _is_embedder(base: BaseModel | None) -> bool:

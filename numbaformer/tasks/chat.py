@@ -9,6 +9,7 @@ from typing import Any, Self
 import numpy as np
 
 from numbaformer.core.layout import pack
+from numbaformer.core.shared_prefix import count_shared
 from numbaformer.data import cache
 from numbaformer.data.conversations import read_conversations
 from numbaformer.data.packed import Packed
@@ -162,4 +163,5 @@ def _examples(arrays: cache.Arrays, role: str) -> Examples:
     inputs, answers = cache.sequences(arrays, role), arrays[f"{role} answers"]
     flags = Packed(answers, inputs.ends, lambda i, own: np.where(own, inputs[i], IGNORE_INDEX))
     counts = np.add.reduceat(answers, inputs.ends - inputs.lengths(), dtype=np.int64)
-    return Examples(inputs, flags, counts, inputs.lengths())
+    shared = min(count_shared(inputs), int(answers.argmax()) - 1) if len(inputs) else 0
+    return Examples(inputs, flags, counts, inputs.lengths(), shared=max(0, shared))

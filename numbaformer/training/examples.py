@@ -2,7 +2,7 @@
 
 import hashlib
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from itertools import count, islice
 from typing import Any, NamedTuple
 
@@ -29,6 +29,7 @@ class Examples:
     targets: Sequence[Any] | None
     predictions: NDArray[np.int64]  # how many each example's loss sums over
     tokens: NDArray[np.int64]  # how many it counts as in a batch: those written, or those an encoder reads
+    shared: int = field(kw_only=True, default=0)  # how many begin every example, and are read once a batch
 
     def __len__(self) -> int:
         return len(self.inputs)

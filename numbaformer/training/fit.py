@@ -89,7 +89,7 @@ class Fit:
         self.writes = self.ranks.rank == 0
         self.trainer = make_trainer(model, settings, self.ranks)
         self.store = store or records.WeightsFile(folder, model)
-        self.trainer.stored = self.store.stored
+        self.trainer.stored, self.trainer.shares_prefix = self.store.stored, bool(train.shared)
         count, vocab_size = settings.sampled_softmax, model.config.vocab_size
         self.sampler = Sampler(train, vocab_size, count, settings.seed) if count else None
         self.state = records.load_checkpoint(

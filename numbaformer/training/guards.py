@@ -68,8 +68,9 @@ def check_memory(config: Config, settings: Settings, train: Examples) -> None:
             else 1 - (settings.freeze or 0) / max(config.encoder_layers, config.decoder_layers)
         )
         model += int(3 * weights * trained**2)  # a gradient and two moments for each
-        usual = settings.batch_tokens or int((settings.batch_size or 1) * train.tokens.mean())
-        tokens = max(longest, min(int(train.tokens.sum()), usual) * ranks.host_size // ranks.size)
+        usual = settings.batch_tokens or (settings.batch_size or 1) * train.tokens.mean()
+        unshared = min(train.tokens.sum(), usual) * (1 - train.shared / train.tokens.mean())
+        tokens = max(longest, int(unshared) * ranks.host_size // ranks.size)
         batch = 0 if settings.freeze else tokens * each_token
 
     def smaller_batch(room: int) -> str:

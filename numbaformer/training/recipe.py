@@ -10,7 +10,8 @@ FEW_ROWS = 1000  # on which fine-tuning should stay close to the base model
 _TUNING_ROWS, _TUNING_TOKENS = 32, 2048  # a fine-tuning batch; more tokens take gradient accumulation
 _CONTRASTED_TOKENS = 8192
 _LEAN_ROWS = 8
-_LORA_BATCH_BYTES, _FEWEST_TOKENS = 200_000_000, 192  # fewer would not repay reading the weights
+_BATCH_BYTES, _LORA_BATCH_BYTES = 800_000_000, 250_000_000  # of activations
+_FEWEST_TOKENS, _FEWEST_LORA_TOKENS = 768, 192  # fewer would not repay reading the weights
 _LORA_LR = 1e-3  # up to a width of 768
 _WEIGHT_DECAY = 0.01
 _SAMPLED_SHARE = 3  # times the sample, which a vocabulary must be
@@ -91,8 +92,11 @@ def in_small_batches(settings: Settings, train: Examples, token_bytes: int) -> S
     if settings.batch_size or settings.batch_tokens:
         return settings
     rows = min(_LEAN_ROWS * max(1, len(train) // 2000), _TUNING_ROWS, max(2, len(train) // 20))
-    tokens = max(_FEWEST_TOKENS, _LORA_BATCH_BYTES // token_bytes) * (1 if settings.lora else 4)
-    size = min(rows, max(1, round(tokens / train.tokens.mean())))
+    memory, fewest = (
+        (_LORA_BATCH_BYTES, _FEWEST_LORA_TOKENS) if settings.lora else (_BATCH_BYTES, _FEWEST_TOKENS)
+    )
+    tokens = max(fewest, memory // token_bytes)  # beside any that its rows share
+    size = min(rows, max(1, round(tokens / (train.tokens.mean() - train.shared))))
     return settings.with_defaults(batch_size=size, accumulate=round(rows / size))
 
 

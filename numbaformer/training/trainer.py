@@ -13,6 +13,7 @@ from numbaformer.core.loss import Loss
 from numbaformer.core.module import Module
 from numbaformer.core.roles import Translates
 from numbaformer.core.run import Run, Training, trainable_precision
+from numbaformer.core.shared_prefix import count_shared
 from numbaformer.core.tensor_files import Pending, Renamed, pending_weights
 from numbaformer.errors import InputError
 from numbaformer.kernels import get_backend
@@ -26,6 +27,8 @@ Batches: TypeAlias = Sequence[tuple[Sequences, Any]]
 
 class Trainer:
     """Trains a model on `device`, moving it there; by default, where it already is. `seed` fixes dropout."""
+
+    shares_prefix = False  # as its runs do
 
     def __init__(
         self,
@@ -74,7 +77,9 @@ class Trainer:
 
     def evaluate(self, inputs: Sequences, targets: Any = None) -> Loss:
         """The mean loss with no dropout, no label smoothing and no update."""
-        return self.model.loss(Run(self.backend.device, self.backend.precision), inputs, targets)
+        run = Run(self.backend.device, self.backend.precision)
+        run.shares_prefix = self.shares_prefix
+        return self.model.loss(run, inputs, targets)
 
     def state(self) -> dict[str, NDArray[Any]]:
         """The weights, the moments and the step: all that a trainer on any device needs to go on."""
@@ -115,6 +120,7 @@ class Trainer:
                 first_row=row,
                 candidates=candidates,
             )
+            run.shares_prefix = self.shares_prefix
             with backend.asynchronous():
                 loss = self.model.loss(run, inputs, targets, self.label_smoothing, total)
                 loss.backward()
@@ -126,6 +132,7 @@ class Trainer:
         with suppress(TypeError):  # the model names what is wrong with a malformed batch
             sides = (inputs, targets) if self._translates else (inputs,)
             tokens = min(sum(map(len, side)) for side in sides)
+            tokens -= (len(inputs) - 1) * count_shared(inputs) if self.shares_prefix else 0
             advice = "give its rows to accumulate in smaller batches"
             check_fits(f"a batch of {tokens:,} tokens", tokens * self._tape_bytes, advice)
             if self.stored is not self.model and tokens > self._most_tokens:

@@ -1,5 +1,7 @@
 """What must hold for any configuration."""
 
+from dataclasses import replace
+
 import numpy as np
 import pytest
 from hypothesis import HealthCheck, given, settings
@@ -70,6 +72,26 @@ def test_cached_decoding_in_pieces_and_reordered_equals_a_full_pass(config, sour
         rows = data.draw(st.lists(st.integers(0, len(sources) - 1), min_size=1, max_size=4))
         run.reorder(rows)
         sources, written = [sources[row] for row in rows], [written[row] for row in rows]
+
+
+@settings(seeded, max_examples=60)
+@given(
+    configs(), st.booleans(), sequence, st.lists(sequence | st.just([]), min_size=2, max_size=5), st.data()
+)
+def test_reading_a_shared_prefix_once_changes_no_loss_and_no_gradient(config, rotary, prefix, endings, data):
+    config = replace(config, dropout=0.0)
+    config = replace(config, positions="rotary", head_width=6) if rotary else config
+    inputs = [prefix + ending for ending in endings]
+    firsts = [data.draw(st.integers(len(prefix) // 2, len(ids))) for ids in inputs]  # that are learned
+    targets = [[-1] * first + ids[first:] for ids, first in zip(inputs, firsts, strict=True)]
+
+    def backward(shares_prefix):
+        model, run = nf.LanguageModel(config), nf.Training()
+        run.shares_prefix = shares_prefix
+        (loss := model.loss(run, inputs, targets)).backward()
+        return np.concatenate([[float(loss)], *(p.gradient().ravel() for p in model.parameters().values())])
+
+    np.testing.assert_allclose(backward(True), backward(False), atol=2e-5, rtol=1e-4)
 
 
 def test_reordering_beams_copies_no_key(monkeypatch):

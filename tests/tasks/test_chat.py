@@ -12,7 +12,7 @@ from numbaformer.data.conversations import read_conversations
 from numbaformer.data.report import LoadReport
 from numbaformer.data.sources import Reading
 from numbaformer.training import guards
-from tests.pretrained.checkpoints import edit, make
+from tests.pretrained.checkpoints import assert_same_gradients, edit, make
 
 TEMPLATE = (
     "{% for m in messages %}<s>{{ m.role[0] }}:{{ m.content }}</s>\n{% endfor %}"
@@ -76,6 +76,65 @@ def test_the_loss_is_transformers_over_the_answers_and_their_end_tokens(template
         assert each.evaluate(rows) == pytest.approx(
             {"loss": np.mean(losses), "perplexity": math.exp(np.mean(losses))}, 1e-4
         )
+
+
+SYSTEM = "be brief and be kind"
+BRIEFED = [
+    {"messages": turns(*pair, system=SYSTEM)} for pair in [("hi", "hello"), ("2+2", "4"), ("no", "so")]
+]
+
+
+def tokens_read(monkeypatch, folder, **options):
+    """In the one step of a run on `BRIEFED`, and in all its sequences."""
+    read, decode = [], nf.LanguageModel.decode
+    monkeypatch.setattr(nf.LanguageModel, "decode", lambda m, given: read.append(given) or decode(m, given))
+    options |= {"steps": 1, "batch_size": 3, "progress": False}
+    nf.train("chat", BRIEFED, valid=BRIEFED, out=folder / "run", from_=folder / "in", **options)
+    [layout] = [each.layout for each in read if each.run.training]
+    return layout.tokens, json.loads((folder / "run/history.jsonl").read_text())["tokens"] - 3
+
+
+@pytest.mark.parametrize("family", ["Llama", "Qwen2", "Qwen3", "GPT2"])
+def test_a_system_prompt_is_read_once_a_batch_for_transformers_gradients(family, tmp_path, monkeypatch):
+    theirs = make(
+        tmp_path / "in",
+        family,
+        "LMHeadModel" if family == "GPT2" else "ForCausalLM",
+        max_position_embeddings=96,
+    )
+    own = {"tokenizer_class": "GPT2Tokenizer", "additional_special_tokens": ["<s>", "</s>"]}
+    edit(tmp_path / "in", "tokenizer_config.json", chat_template=TEMPLATE, **own)
+    tokenizer, losses, compared = transformers.AutoTokenizer.from_pretrained(tmp_path / "in"), [], []
+    for chat in (row["messages"] for row in BRIEFED):
+        prompt = tokenizer.apply_chat_template(chat[:-1], add_generation_prompt=True)["input_ids"]
+        ids = torch.tensor(tokenizer.apply_chat_template(chat)["input_ids"][:-1])
+        each = torch.nn.functional.cross_entropy(theirs(ids[None]).logits[0, :-1], ids[1:], reduction="none")
+        losses.append(each[len(prompt) - 1 :])
+    torch.cat(losses).mean().backward()
+    step = nf.AdamW.step
+    monkeypatch.setattr(
+        nf.AdamW,
+        "step",
+        lambda own, ours, clip: (compared.append(assert_same_gradients(ours, theirs)), step(own, ours, clip)),
+    )
+    read, whole = tokens_read(monkeypatch, tmp_path, dropout=0.0)
+    assert compared
+    assert whole - read == 2 * len(
+        tokenizer(f"<s>s:{SYSTEM}</s>\n<s>u:", add_special_tokens=False)["input_ids"]
+    )
+
+
+@pytest.mark.parametrize(
+    "options", [{"dropout": 0.1}, {"model": nf.LanguageModel}], ids=["dropout", "own model"]
+)
+def test_it_is_read_in_each_conversation_where_the_result_could_differ(options, tmp_path, monkeypatch):
+    if "model" in options:
+        shape = {"width": 16, "heads": 2, "ffn_width": 16, "layers": 1, "dropout": 0.0, "max_length": 200}
+        nf.train("lm", [(SYSTEM,)] * 400, out=tmp_path / "in", steps=1, progress=False, **shape, **options)
+    else:
+        base(tmp_path / "in")
+    read, whole = tokens_read(monkeypatch, tmp_path, **options)
+    assert read == whole
 
 
 def test_it_learns_to_answer_and_to_stop_in_every_form(run, tmp_path):

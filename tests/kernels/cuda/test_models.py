@@ -71,6 +71,19 @@ def test_training_with_dropout_follows_the_cpu(gpu, kind):
         np.testing.assert_allclose(cuda.model.weights()[name], values, atol=5e-5, err_msg=name)
 
 
+@pytest.mark.parametrize(("precision", "tolerance"), [("float32", 2e-5), ("bfloat16", 2e-2)])
+def test_training_with_a_shared_prefix_follows_the_cpu_without(gpu, precision, tolerance):
+    inputs = [[1, 2, 3, 4, *ending] for ending in ([5, 6, 7], [8], [9, 9, 2, 1])]
+    targets, config = [[-1] * 4 + ids[4:] for ids in inputs], replace(CONFIG, dropout=0, attention_dropout=0)
+    cpu, cuda = (
+        nf.Trainer(nf.LanguageModel(config), nf.AdamW(lr=0.01, eps=1e-4), device=device, precision=own)
+        for device, own in (("cpu", "float32"), ("cuda", precision))
+    )
+    cuda.shares_prefix = True
+    for _ in range(3):
+        assert float(cuda.step(inputs, targets)) == pytest.approx(float(cpu.step(inputs, targets)), tolerance)
+
+
 @pytest.mark.parametrize(("precision", "tolerance"), [("bfloat16", 2e-2), ("tf32", 2e-3)])
 def test_training_on_the_tensor_cores_follows_the_cpu(gpu, precision, tolerance):
     expected = train(trainer("Seq2Seq", "cpu"), "Seq2Seq", [0] * 4)
