@@ -152,13 +152,13 @@ def is_usual_header(cells: list[str]) -> bool:
 
 
 def is_text_name(name: str) -> bool:
-    """Such as `review`, `text_a` or `sentence 2`."""
-    return bool(words := _words(name) - {"a", "b"}) and words <= _TEXTS
+    """Such as `review`, `text_a`, `text_pair` or `sentence 2`."""
+    return bool(words := _words(name) - {"a", "b", "pair"}) and words <= _TEXTS
 
 
 def in_reading_order(texts: list[int], names: list[str]) -> list[int]:
-    """A pair's columns, with one called a hypothesis, 2 or B second wherever it stands."""
-    return sorted(texts, key=lambda i: bool(re.search(r"hypothesis|2$|[\s_-]b$", names[i].casefold())))
+    """A pair's columns, with one called a hypothesis, pair, 2 or B second wherever it stands."""
+    return sorted(texts, key=lambda i: bool(re.search(r"hypothesis|pair$|2$|[\s_-]b$", names[i].casefold())))
 
 
 def is_serial(name: str) -> bool:

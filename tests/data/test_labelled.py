@@ -49,8 +49,9 @@ def test_two_texts_are_found_beside_an_id_and_a_score(tmp_path):
     assert joined == [(f"{a} {b}", label) for a, b, label in expected]
 
 
-def test_a_pair_is_in_the_order_of_its_names(tmp_path):
-    assert read(tmp_path, "hypothesis,label,premise\nb,1,a\nd,0,c\n") == [
+@pytest.mark.parametrize("top", ["hypothesis,label,premise", "text_pair,label,text"])
+def test_a_pair_is_in_the_order_of_its_names(top, tmp_path):
+    assert read(tmp_path, f"{top}\nb,1,a\nd,0,c\n") == [
         ("a", "b", "1"),
         ("c", "d", "0"),
     ]
