@@ -73,9 +73,9 @@ def plan(
         lr = task.tuning_lr * (family.lr_factor if family else 1)
         lr /= 2 if settings.probe and len(train) < recipe.FEW_ROWS else 1
         if (settings.lora or kind.has_long_rows) and not dataset.has_in_batch_negatives:
-            settings = recipe.in_small_batches(settings, train, token_bytes(base.model.config))
+            settings = recipe.in_small_batches(settings, train, token_bytes(base.model.config), kind.answers)
         settings = recipe.fine_tuning(
-            settings, train, base.model.config.width, lr, dataset.has_in_batch_negatives
+            settings, train, base.model.config.width, lr, dataset.has_in_batch_negatives, kind.answers
         )
     else:
         settings = recipe.from_scratch(settings, train, kind.preset(settings.preset), kind.dropout)

@@ -108,6 +108,7 @@ class Task(ABC):
     dropout: ClassVar[float] = 0.1  # for a short run from scratch
     needs_base: ClassVar[bool] = False
     has_long_rows: ClassVar[bool] = False  # whether a batch must be cut up by its tokens to save memory
+    answers: ClassVar[bool] = False  # whether it learns to write one text in answer to another
     own_options: ClassVar[Sequence[str]] = ()  # the settings that only some tasks have
 
     tokenizer: Tokenizer

@@ -39,7 +39,7 @@ _SCORED_AT_ONCE = 512  # tokens, whose logits are held together
 @dataclass(frozen=True)
 class Chat(Continue):
     name = "chat"
-    needs_base, has_long_rows = True, True
+    needs_base, has_long_rows, answers = True, True, True
 
     @classmethod
     def tuning_epochs(cls, rows: int) -> int:

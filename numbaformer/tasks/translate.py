@@ -58,7 +58,7 @@ class Translate(Task):
     name, model_class, needs, template = "translate", Seq2Seq, "a translator, such as T5", "sentences"
     presets = _PRESETS | _TINY.recurrent(4, lstm=(224, 6e-3), rnn=(448, 3e-3))
     config, defaults = {}, {"label_smoothing": 0.1}
-    tuning_lr, own_options = 1e-4, ("prefix",)
+    tuning_lr, own_options, answers = 1e-4, ("prefix",), True
 
     length_ratio: int | None = None  # the most tokens that a translation gets for each token of its source
     sentence_language: str | None = None  # whose rules cut a line into sentences, if it learned single ones

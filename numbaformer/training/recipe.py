@@ -1,5 +1,6 @@
 """The recipe: a batch size, a learning rate, a warm-up and a dropout rate that suit the data."""
 
+import math
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
@@ -13,6 +14,7 @@ _LEAN_ROWS = 8
 _BATCH_BYTES, _LORA_BATCH_BYTES = 800_000_000, 250_000_000  # of activations
 _FEWEST_TOKENS, _FEWEST_LORA_TOKENS = 768, 192  # fewer would not repay reading the weights
 _LORA_LR = 1e-3  # up to a width of 768
+_MOST_LORA_BOOST, _SHORT_RUN, _LOW_RANK = 3.0, 500, 8
 _WEIGHT_DECAY = 0.01
 _SAMPLED_SHARE = 3  # times the sample, which a vocabulary must be
 
@@ -87,11 +89,12 @@ def tuning_epochs(rows: int) -> int:
     return min(6, max(2, round(6 * (1000 / rows) ** 0.5)))
 
 
-def in_small_batches(settings: Settings, train: Examples, token_bytes: int) -> Settings:
-    """An update has about 8 rows, or more on much data, in batches whose activations take little memory."""
+def in_small_batches(settings: Settings, train: Examples, token_bytes: int, answers: bool) -> Settings:
+    """An update has 4 or 8 rows, or more on much data, in batches whose activations take little memory."""
     if settings.batch_size or settings.batch_tokens:
         return settings
-    rows = min(_LEAN_ROWS * max(1, len(train) // 2000), _TUNING_ROWS, max(2, len(train) // 20))
+    least = _LEAN_ROWS // 2 if settings.lora and answers and settings.epochs == 1 else _LEAN_ROWS
+    rows = min(max(least, _LEAN_ROWS * (len(train) // 2000)), _TUNING_ROWS, max(2, len(train) // 20))
     memory, fewest = (
         (_LORA_BATCH_BYTES, _FEWEST_LORA_TOKENS) if settings.lora else (_BATCH_BYTES, _FEWEST_TOKENS)
     )
@@ -100,7 +103,18 @@ def in_small_batches(settings: Settings, train: Examples, token_bytes: int) -> S
     return settings.with_defaults(batch_size=size, accumulate=round(rows / size))
 
 
-def fine_tuning(settings: Settings, train: Examples, width: int, lr: float, in_batch: bool) -> Settings:
+def _lora_boost(rank: int, steps: int, steps_per_epoch: int) -> float:
+    """B starts at 0, so one short pass at a low rank leaves much unlearned, unless its rate is higher.
+
+    More passes at that rate would memorise the data.
+    """
+    epochs, length = max(1.0, steps / steps_per_epoch), max(1.0, steps / _SHORT_RUN)
+    return max(1.0, _MOST_LORA_BOOST / epochs / math.sqrt(length * max(1.0, rank / _LOW_RANK)))
+
+
+def fine_tuning(
+    settings: Settings, train: Examples, width: int, lr: float, in_batch: bool, answers: bool
+) -> Settings:
     """`lr` suits a base model of width 384. With `in_batch` negatives, a batch must stay whole and large."""
     if in_batch and settings.batch_tokens is None:
         rows = int(_CONTRASTED_TOKENS // train.tokens.mean())
@@ -115,6 +129,8 @@ def fine_tuning(settings: Settings, train: Examples, width: int, lr: float, in_b
     steps_per_epoch = train.steps_per_epoch(settings)
     steps = settings.planned_steps(steps_per_epoch)
     lr = _LORA_LR * min(1.0, 768 / width) if settings.lora else lr * min(5.0, (384 / width) ** 1.5)
+    if settings.lora and answers and steps:  # on labels or on running text, it would overfit
+        lr *= _lora_boost(settings.lora, steps, steps_per_epoch)
     return settings.with_defaults(
         lr=float(f"{lr:.2g}"),
         sampled_softmax=0,

@@ -2,6 +2,7 @@
 
 import json
 import shutil
+import tomllib
 
 import numpy as np
 import peft
@@ -61,6 +62,25 @@ def test_peft_loads_what_we_train_and_export_merges_it(task, family, head, tuned
     assert not [
         name for name in load_file(run / "checkpoint.safetensors") if ".base." in name or "embedding" in name
     ]
+
+
+@pytest.mark.parametrize(
+    ("job", "rank", "epochs", "lr", "rows"),
+    [
+        (0, 8, 1, 3e-3, 4),
+        (0, 32, 1, 1.5e-3, 4),
+        (0, 8, None, 1e-3, 8),
+        (3, 8, 2, 1.5e-3, 8),
+        (5, 8, 1, 1e-3, 8),
+    ],
+)
+def test_a_short_run_that_learns_answers_has_a_higher_rate(job, rank, epochs, lr, rows, tmp_path):
+    task, family, head, _ = JOBS[job]
+    make(base := tmp_path / "in", family, head)
+    data = [(text, label if task == "classify" else text[::-1]) for text, label in labelled(200)]
+    nf.train(task, data, out=tmp_path / "run", from_=base, lora=rank, epochs=epochs, progress=False)
+    used = tomllib.loads((tmp_path / "run/run.toml").read_text())
+    assert (used["lr"], used["batch_size"] * used["accumulate"]) == (lr, rows)
 
 
 @pytest.mark.parametrize(
