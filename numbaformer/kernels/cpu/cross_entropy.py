@@ -92,9 +92,10 @@ def cross_entropy(
     tokens, classes = len(x), weight.shape[0]
     if not tokens:
         return
-    chunks = ceil_div(tokens, max(_FEWEST_ROWS, _CHUNK_LOGITS // classes))
-    chunk = ceil_div(ceil_div(tokens, chunks), 2 * MR) * 2 * MR
-    storage = empty((min(chunk, tokens), classes))
+    most = max(_FEWEST_ROWS, _CHUNK_LOGITS // classes)
+    chunk = ceil_div(ceil_div(tokens, ceil_div(tokens, most)), 2 * MR) * 2 * MR
+    # One size serves all but small batches, or the pool would keep a large block for each.
+    storage = empty((most + 2 * MR if 4 * tokens > most else tokens, classes))
     for first in range(0, tokens, chunk):
         part, rows = slice(first, first + chunk), min(chunk, tokens - first)
         logits = storage[:rows]

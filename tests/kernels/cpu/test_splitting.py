@@ -61,6 +61,11 @@ def test_a_large_product_keeps_nine_threads_in_ten_busy(shape, threads):
     assert count / (-(-count // threads) * threads) >= 0.9
 
 
+def test_a_vocabulary_is_not_split_into_partial_sums():
+    blocks = plan_blocks(96, 576, 49_152, False, True, 2)
+    assert (blocks.total, blocks.splits) == (2, 1)
+
+
 @pytest.mark.parametrize("precision", PRECISIONS)
 @pytest.mark.parametrize(("inputs", "outputs"), [(1, 1), (33, 65), (768, 300), (1601, 1543)])
 def test_a_few_rows_alone_get_the_bits_that_they_get_in_a_batch(precision, inputs, outputs):

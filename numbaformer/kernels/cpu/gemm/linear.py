@@ -20,6 +20,7 @@ from numbaformer.kernels.protocol import Buffer, Epilogue, Weight
 
 _TASK_WORK = 1 << 19  # multiply-adds that are worth waking a thread for
 _SMALL_BLOCK = 1 << 15  # outputs. A block of fewer spends too much of its time fetching operands
+_MOST_PARTIALS = 1 << 20  # sums for each thread. A vocabulary as k would make tens of megabytes of them
 _BUSY = 0.9  # the least fraction of the threads' time that should be spent on tasks
 _NO_EPILOGUE = epilogue_job(Epilogue())
 
@@ -58,7 +59,8 @@ def plan_blocks(
     threads = max(1, min(threads, max(rows, 16) * columns * k // _TASK_WORK))
     kc = _kc(k, bfloat16)
     small = threads > 1 and rows * columns < threads * _SMALL_BLOCK
-    splits = ceil_div(k, kc) if plain and small else 1
+    fits = ceil_div(k, kc) * rows * columns <= threads * _MOST_PARTIALS
+    splits = ceil_div(k, kc) if plain and small and fits else 1
     down, across = ceil_div(rows, most_rows), 1
     while True:
         height, width = _even(rows, down, tile_rows), _even(columns, across, NR)
