@@ -10,6 +10,7 @@ _SMALLEST = 512
 _CLASSES_PER_DOUBLING = 8
 _SHARED_FROM = 1 << 14  # bytes. Smaller classes keep blocks of their own, since sharing them saves nothing
 _NEAR = 1.3  # times a request, up to which any idle block serves it
+_CHEAP = 1 << 20  # bytes, up to which a block wastes too little to be held back
 _PLENTY = 0.2  # of the pool. With so much idle, a larger batch than this one has been through it
 
 
@@ -66,7 +67,7 @@ class Pool(Generic[Block]):
     def _shelves_for(self, size: int) -> list[tuple[list[Block], bool]]:
         most = 3 * size if size > _SHARED_FROM else size
         self._choices[size] = [
-            (self._shelves[other], other <= _NEAR * size)
+            (self._shelves[other], other <= max(_NEAR * size, _CHEAP))
             for other in sorted(self._shelves)
             if size <= other <= most
         ]

@@ -33,7 +33,7 @@ def test_varying_batches_settle_on_little_more_than_the_largest_one_needs():
 
 
 def test_activations_that_are_kept_do_not_each_take_a_larger_buffers_block():
-    pool, kept, passing, layers = Pool(lambda size: size), 100_000, 280_000, 30
+    pool, kept, passing, layers = Pool(lambda size: size), 1_000_000, 2_800_000, 30
     for _ in range(layers):
         block, shelf = pool.take(passing)
         shelf.append(block)
