@@ -39,9 +39,9 @@ class Pool(Generic[Block]):
     def take(self, size: int) -> tuple[Block, list[Block]]:
         """A block of at least `size` bytes, and its shelf."""
         size = size_class(size)
-        for shelf, is_near in self._choices.get(size) or self._shelves_for(size):
+        for shelf, wastes_little in self._choices.get(size) or self._shelves_for(size):
             # Each layer's short-lived buffer would come back for a last block, and have to get a new one.
-            if shelf and (is_near or len(shelf) > 1 or self._has_plenty()):
+            if shelf and (wastes_little or len(shelf) > 1 or self._has_plenty()):
                 return shelf.pop(), shelf
         least = max(size // 2, _SHARED_FROM)
         if outgrown := [other for other, shelf in self._shelves.items() if shelf and least < other < size]:

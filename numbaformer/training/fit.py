@@ -211,8 +211,7 @@ class Fit:
     def _validate(self) -> dict[str, float]:
         """Keeps the model if it is the best so far. With no validation data, the latest is."""
         state = self.state
-        if self.settings.lora:  # the pool is much of its memory, and the steps' blocks are not needed here
-            self.trainer.backend.trim()
+        self.trainer.trim()
         if not len(self.valid):
             self._keep(self.cross_validated or Verdict("", 0.0))
             return {}

@@ -81,6 +81,12 @@ class Trainer:
         run.shares_prefix = self.shares_prefix
         return self.model.loss(run, inputs, targets)
 
+    def trim(self) -> None:
+        """Beside frozen weights, the pool is much of the memory, so free the blocks of earlier batches."""
+        if self.stored is not self.model:
+            self._most_tokens = 0
+            self.backend.trim()
+
     def state(self) -> dict[str, NDArray[Any]]:
         """The weights, the moments and the step: all that a trainer on any device needs to go on."""
         return {name: pending.read() for name, pending in self.pending_state().items()}
@@ -135,8 +141,6 @@ class Trainer:
             tokens -= (len(inputs) - 1) * count_shared(inputs) if self.shares_prefix else 0
             advice = "give its rows to accumulate in smaller batches"
             check_fits(f"a batch of {tokens:,} tokens", tokens * self._tape_bytes, advice)
-            if self.stored is not self.model and tokens > self._most_tokens:
-                # Beside frozen weights, the pool is much of the memory. Smaller batches can borrow the blocks
-                # of the largest, so only those are kept.
+            if tokens > self._most_tokens:  # smaller batches can borrow the blocks of the largest
+                self.trim()
                 self._most_tokens = tokens
-                self.backend.trim()
