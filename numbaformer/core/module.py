@@ -11,7 +11,7 @@ from numpy.typing import ArrayLike, NDArray
 from numbaformer.core.operators import Operand
 from numbaformer.errors import InputError
 from numbaformer.kernels import get_backend
-from numbaformer.kernels.protocol import Backend, Buffer
+from numbaformer.kernels.protocol import LOSSLESS, Backend, Buffer
 
 UNFILLED = np.random.default_rng(0)  # stands for the seed of a model whose weights are about to be loaded
 
@@ -22,7 +22,6 @@ class Parameter(Operand):
     changes: ClassVar[int] = 0  # counts writes to all parameters; one outdates any captured graph
     is_matrix = False  # whether a GEMM reads it, so that a model which is only run may store it packed
     is_table = False  # whether it has a row for each token of the vocabulary
-    keeps_packed = True  # if not, each GEMM packs it afresh, which halves its memory
 
     def __init__(self, values: ArrayLike, trainable: bool = True) -> None:
         self.data: Buffer = np.array(values, np.float32, order="C")
@@ -76,11 +75,11 @@ class Parameter(Operand):
 
     def load(self, source: Callable[[], NDArray[Any]], backend: Backend | None = None) -> None:
         """Take the values from `source`. For a back end that only runs it, keep only the packed form."""
-        values = source()
+        values, self.packed = source(), {}
         self.mark_changed()
         if backend and values.shape == self.shape and self.size and (storage := backend.pack(self, values)):
             self.data, self.storage = None, storage
-            self._source = None if storage == "float32" else source
+            self._source = None if storage in LOSSLESS else source
         else:
             self.assign(values)
 
@@ -93,10 +92,12 @@ class Parameter(Operand):
 
     def take(self, other: "Parameter") -> None:
         """Have the values of one that is about to be dropped, with no copy if that can be helped."""
-        if other.data is None or (other.device, self.device, other.shape) != ("cpu", "cpu", self.shape):
+        if (other.device, self.device, other.shape) != ("cpu", "cpu", self.shape):
             return self.assign(other.numpy())
-        self.data = other.data
+        self.data, self.storage, self._source = other.data, other.storage, other._source
         self.mark_changed()
+        if other.data is None:
+            self.packed = {other.storage: (self.version, other.packed[other.storage][1])}
 
     def unpack(self) -> None:
         """Have float32 values again, as training needs them."""

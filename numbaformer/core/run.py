@@ -99,11 +99,11 @@ class Run:
     def watch(self, *parameters: Parameter | None) -> None:
         """In training, give those that are trainable somewhere to gather their gradients."""
         for parameter in filter(None, parameters) if self.training else ():
-            parameter.unpack()
             if not parameter.trainable:
                 parameter.grad = None
             else:
                 self._all_frozen = False
+                parameter.unpack()
                 if parameter.grad is None:
                     parameter.grad = parameter.allocate(parameter.device)
 

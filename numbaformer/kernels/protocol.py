@@ -28,6 +28,8 @@ INT8_LENGTH = 179  # in levels, of a group's even pairs as one vector, and of it
 INT4_LEVELS = -44, -36, -29, -23, -17, -12, -8, -4, 0, 4, 8, 13, 18, 24, 31, 39
 INT4_TARGETS = -48, -46, -44, -42, -40, -37, 41, 39, 37  # where a group's largest weight is tried
 INT4_RANGE = 44 * 120  # an output's largest weight over its scale, which leaves the byte room to vary
+WIDENED = "widened"  # the storage of a checkpoint's bfloat16 weight, on which the arithmetic is float32
+LOSSLESS = "float32", WIDENED
 
 
 class Weight(Protocol):
@@ -37,7 +39,6 @@ class Weight(Protocol):
     storage: str  # the type of that packed form
     is_matrix: bool  # whether a GEMM reads it
     is_table: bool  # whether it has a row for each token of the vocabulary
-    keeps_packed: bool  # if not, a back end may pack it for each GEMM, to save memory
     grad: Buffer | None  # float32, or None when no gradient is wanted
     version: int  # changes whenever the values do
     packed: dict[str, tuple[int, Any]]  # by type, the back end's packed forms, and the version of each

@@ -83,7 +83,8 @@ def plan(
     config = _config(kind, settings, task.tokenizer.vocab_size, base)
     if settings.probe and base and _averages(task, base, family):  # an embedder makes the mean useful
         config = replace(config, pooling="mean", pooled_norm=True, pooler=None, head_transform=False)
-    check_memory(config, settings, train)
+    frozen = base.model.parameters().values() if base and settings.lora else ()
+    check_memory(config, settings, train, any(each.storage != "float32" for each in frozen))
     blueprint = Blueprint(config, base.origin if base else None, builder)
     is_same = base and not builder and type(base.model) is kind.model_class and _has_same_head(task, base)
     model = blueprint.build(task, UNFILLED if is_same and not settings.probe else settings.seed)

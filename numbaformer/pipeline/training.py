@@ -15,6 +15,7 @@ from numbaformer.data.sources import Data, paths_of
 from numbaformer.errors import InputError
 from numbaformer.files import FilePath, remove_shared
 from numbaformer.inference.engine import NativeEngine
+from numbaformer.kernels.protocol import Backend
 from numbaformer.models.encoder import SequencePredictor
 from numbaformer.pipeline.blueprint import Builder
 from numbaformer.pipeline.folders import CONFIG, RUN, TOKENIZER, check_vacant_for_run, is_resumable
@@ -80,12 +81,13 @@ def train(
             }
             if ranks.size > 1:
                 _refuse_pipes([*(named["files"] or ()), *(named["valid"] or ())])
-            _open_device(settings, ranks)
+            backend = _open_device(settings, ranks)
             if resuming and (folder / CONFIG).exists() and read_blueprint(folder, model).builder is not model:
                 raise InputError(
                     f"the run in {folder} was started with no model=, so it cannot resume with one"
                 )
-            base = load_base_model(settings.from_, model)[0] if settings.from_ else None
+            packer = backend if settings.lora else None  # a frozen matrix is needed only packed
+            base = load_base_model(settings.from_, model, packer)[0] if settings.from_ else None
             planned = plan(kind, data, valid, settings, folder, base, model)
             recorded = BaseRecord.of(base) if base and settings.lora else None
             del base  # its weights have been taken
@@ -192,14 +194,15 @@ def _refuse_pipes(paths: list[str]) -> None:
             raise InputError(f"{path} can be read only once, but every rank needs it: save it as a file")
 
 
-def _open_device(settings: Settings, ranks: Ranks) -> None:
+def _open_device(settings: Settings, ranks: Ranks) -> Backend:
     if settings.profile:
         Profile(settings.device, settings.precision)  # which refuses a device that it cannot time
     if settings.device == "cuda":
         from numbaformer.kernels.cuda import choose_gpu
 
         choose_gpu(ranks.host_rank)
-    open_device(settings.device, trainable_precision(settings.precision), settings.threads or ranks.threads())
+    threads = settings.threads or ranks.threads()
+    return open_device(settings.device, trainable_precision(settings.precision), threads)
 
 
 def _check_agreement(fit: Fit) -> None:

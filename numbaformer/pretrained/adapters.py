@@ -71,11 +71,9 @@ def add_lora(model: Model, layout: Layout, rank: int, seed: int, frozen_layers: 
     """Wrap every linear layer of the blocks, and freeze all else but a head."""
     for name, parameter in model.parameters().items():
         parameter.trainable = bool(_HEAD.fullmatch(name))
-        parameter.keeps_packed = not parameter.is_table
     rng = np.random.default_rng([seed, 4])
     for name, holder, key in _layers(model):
         base = getattr(holder, key)
-        base.weight.keeps_packed = False
         if not any(int(number) < frozen_layers for number in re.findall(r"\.(\d+)\.", name)[:1]):
             parts = part_sizes(model.config, len(layout.names(f"{name}.weight")), base.weight.shape[0])
             setattr(holder, key, LoRA(base, rank, rng, parts))
@@ -125,7 +123,7 @@ class AdapterFile:
             setattr(holder, key, getattr(layer := getattr(holder, key), "base", layer))
         own = self._model.parameters()
         for parameter in own.values():
-            parameter.trainable = parameter.keeps_packed = True
+            parameter.trainable = True
         Adapter(self.path.parent).fill(
             self._model, self._layout, lambda name, _: own[name].numpy(), None, True
         )

@@ -66,6 +66,7 @@ def linear(
     bias: bool = True,
     magnitude: float = 1.0,
     updated: bool = False,
+    loaded: str = "",
     **epilogue: Any,
 ) -> None:
     rows, inputs, outputs = shape
@@ -79,6 +80,8 @@ def linear(
         kernel(trial.output(rows, outputs), Epilogue())
         trial.rewrite(weight)
         trial.rewrite(offset)
+    # bfloat16's few digits make exact ties, which a quantiser and its reference may settle differently.
+    trial.load(weight, "float32" if loaded and trial.backend.precision in QUANTISED else loaded)
     values = _rounded_to_int4(trial, weight) if trial.backend.precision == "int4" else weight.values
     z = reference.linear(x, values, offset.values * bias)[0]
     terms = reference.linear(abs(x), abs(values), abs(offset.values) * bias)[0]
@@ -158,7 +161,12 @@ def linear_on_a_grid(trial: Trial, shape: tuple[int, int, int], extreme: bool = 
 
 
 def linear_input_gradient(
-    trial: Trial, shape: tuple[int, int, int], magnitude: float = 1.0, updated: bool = False, **epilogue: Any
+    trial: Trial,
+    shape: tuple[int, int, int],
+    magnitude: float = 1.0,
+    updated: bool = False,
+    loaded: str = "",
+    **epilogue: Any,
 ) -> None:
     rows, inputs, outputs = shape
     dy = trial.normal(rows, outputs, deviation=magnitude)
@@ -170,6 +178,7 @@ def linear_input_gradient(
     if updated:
         kernel(trial.output(rows, inputs), Epilogue())
         trial.rewrite(weight)
+    trial.load(weight, loaded)
     z = reference.linear(np.zeros((rows, inputs)), weight.values)[1](dy)[0]
     _check_epilogue(trial, kernel, z, abs(dy) @ abs(weight.values), **epilogue)
 
@@ -256,6 +265,9 @@ PROPERTIES = {
             {"shape": (1, 1, 1), "activation": "gelu", "magnitude": 1e3},
             {"shape": (3, 1100, 70), "activation": "gelu_tanh", "magnitude": 30.0},
             {"shape": (1, 256, 1000)},
+            {"shape": (3, 422, 131), "loaded": "bfloat16", "activation": "gelu", "residual": True},
+            {"shape": (67, 422, 70), "loaded": "bfloat16"},
+            {"shape": (9, 37, 20), "loaded": "bfloat16"},
             {"shape": (600, 264, 520), "activation": "relu", "dropout": 0.1},
         ],
     ),
@@ -291,6 +303,8 @@ PROPERTIES = {
             {"shape": (128, 64, 128), "residual": True, "updated": True},
             {"shape": (1, 1, 1), "magnitude": 1e3},
             {"shape": (3, 70, 1100)},
+            {"shape": (19, 70, 421), "loaded": "bfloat16", "residual": True},
+            {"shape": (67, 131, 37), "loaded": "float32", "activation": "relu", "slope": True},
             {"shape": (600, 520, 264), "activation": "relu", "slope": True},
         ],
     ),

@@ -20,6 +20,7 @@ _PRODUCT_SHAPES = st.tuples(sizes(0), sizes(), sizes())
 _ENCODER_SHAPES = st.tuples(
     st.integers(140, 320), st.sampled_from([256, 384, 512]), st.sampled_from([128, 256])
 )
+_WEIGHTS = {"updated": st.booleans(), "loaded": st.sampled_from(["", "", "float32", "bfloat16"])}
 _FROZEN = st.sampled_from(["", "", "weight", "bias", "weight and bias"])
 _EPILOGUES: dict[str, st.SearchStrategy[Any]] = {
     "activation": st.sampled_from(list(ACTIVATIONS)),
@@ -122,15 +123,13 @@ STRATEGIES: dict[str, st.SearchStrategy[Case]] = {
         {"shape": _WIDE_SHAPES, "smoothing": st.sampled_from([0.0, 0.1]), "magnitude": magnitudes()}
     ),
     "linear": st.fixed_dictionaries(
-        {"shape": _PRODUCT_SHAPES, "bias": st.booleans(), "updated": st.booleans(), **_EPILOGUES}
+        {"shape": _PRODUCT_SHAPES, "bias": st.booleans(), **_WEIGHTS, **_EPILOGUES}
     ),
     "linear_for_encoders": st.fixed_dictionaries(
         {"shape": _ENCODER_SHAPES, "bias": st.booleans(), "updated": st.booleans(), **_EPILOGUES}
     ),
     "linear_on_a_grid": st.fixed_dictionaries({"shape": st.tuples(*[sizes()] * 3), "extreme": st.booleans()}),
-    "linear_input_gradient": st.fixed_dictionaries(
-        {"shape": _PRODUCT_SHAPES, "updated": st.booleans(), **_EPILOGUES}
-    ),
+    "linear_input_gradient": st.fixed_dictionaries({"shape": _PRODUCT_SHAPES, **_WEIGHTS, **_EPILOGUES}),
     "linear_weight_gradient": st.fixed_dictionaries(
         {"shape": _PRODUCT_SHAPES, "bias": st.booleans(), "frozen": _FROZEN, "magnitude": magnitudes()}
     ),

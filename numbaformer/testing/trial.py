@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
+from ml_dtypes import bfloat16
 from numpy.typing import ArrayLike, NDArray
 
 from numbaformer import reference
@@ -70,7 +71,6 @@ class HeldWeight:
     storage: str = "float32"
     is_matrix: bool = True
     is_table: bool = False
-    keeps_packed: bool = True
     packed: dict[str, Any] = field(default_factory=dict)
 
     @property
@@ -138,6 +138,15 @@ class Trial:
         weight.values = -weight.values[::-1]
         self.backend.write(weight.data, np.ascontiguousarray(weight.values, np.float32))
         weight.version += 1
+
+    def load(self, weight: HeldWeight, kind: str) -> None:
+        """As from a file of this type, if one is named: the back end may keep the weight only packed."""
+        if kind:
+            stored = weight.values.astype({"bfloat16": bfloat16, "float32": np.float32}[kind])
+            weight.values, weight.version = stored.astype(np.float64), weight.version + 1
+            self.backend.write(weight.data, stored.astype(np.float32))
+            if storage := self.backend.pack(weight, stored):
+                weight.data, weight.storage = None, storage
 
     def spans(self, lengths: Sequence[int], starts: Sequence[int] | None = None) -> Spans:
         """Without `starts`, the sequences are packed."""

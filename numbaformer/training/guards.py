@@ -56,8 +56,11 @@ def held_signals() -> Iterator[list[int]]:
         raise KeyboardInterrupt  # the program's own handler returned, but the run is unfinished
 
 
-def check_memory(config: Config, settings: Settings, train: Examples) -> None:
-    """Refuse a run that cannot fit, and say what would. The estimate is low, so none that can is refused."""
+def check_memory(config: Config, settings: Settings, train: Examples, is_narrow: bool) -> None:
+    """Refuse a run that cannot fit, and say what would. The estimate is low, so none that can is refused.
+
+    If the model `is_narrow`, its frozen weights take half their room until LoRA's adapters are merged.
+    """
     layers, ranks, memory = config.encoder_layers + config.decoder_layers, join(), memory_size()
     weights, each_token = ranks.host_size * weight_bytes(config, layers), token_bytes(config)
     model, batch, longest = weights, 0, int(train.tokens.max())
@@ -72,6 +75,8 @@ def check_memory(config: Config, settings: Settings, train: Examples) -> None:
         unshared = min(train.tokens.sum(), usual) * (1 - train.shared / train.tokens.mean())
         tokens = max(longest, int(unshared) * ranks.host_size // ranks.size)
         batch = 0 if settings.freeze else tokens * each_token
+        if is_narrow and weights < memory:
+            model //= 2
 
     def smaller_batch(room: int) -> str:
         """Half of what is left over allows for the estimate being low."""

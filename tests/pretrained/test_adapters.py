@@ -9,9 +9,11 @@ import peft
 import pytest
 import torch
 import transformers
-from safetensors.numpy import load_file
+from ml_dtypes import bfloat16
+from safetensors.numpy import load_file, save_file
 
 import numbaformer as nf
+from numbaformer.pretrained.adapters import AdapterFile
 from numbaformer.testing import check_export, check_gradients
 from tests.pretrained.checkpoints import assert_close, edit, make
 from tests.tasks.little_data import SMALL, assert_resumes_exactly, labelled
@@ -106,7 +108,7 @@ def test_we_load_what_peft_writes(family, head, options, tmp_path):
 def test_the_wrapper_has_right_gradients_and_none_for_its_base():
     random = np.random.default_rng(0)
     layer = nf.nn.LoRA(nf.nn.Linear(6, 9, random), 2, random, [5, 2, 2])
-    layer.base.weight.trainable = layer.base.bias.trainable = layer.base.weight.keeps_packed = False
+    layer.base.weight.trainable = layer.base.bias.trainable = False
     for up in layer.up:
         up.assign(random.normal(size=up.shape))
     check_gradients(layer, [random.normal(size=(4, 6))])
@@ -114,13 +116,29 @@ def test_the_wrapper_has_right_gradients_and_none_for_its_base():
     assert layer.base.weight.grad is None
 
 
-def test_a_frozen_table_gives_its_logits_with_no_packed_copy():
-    random = np.random.default_rng(0)
-    layer, x = nf.nn.Linear(70, 40_001, random), random.normal(size=(9, 70))
-    layer.weight.is_table, layer.weight.keeps_packed = True, False
-    layer.bias.assign(random.normal(size=40_001))
-    assert_close(layer(nf.Run().tensor([x])).numpy(), x @ layer.weight.numpy().T + layer.bias.numpy(), 1e-6)
-    assert not layer.weight.packed
+@pytest.mark.parametrize(("task", "family", "head"), [job[:3] for job in JOBS])
+def test_a_bfloat16_base_stays_that_size_and_trains_the_same_adapter(
+    task, family, head, tmp_path, monkeypatch
+):
+    make(tmp_path / "narrow", family, head)
+    shutil.copytree(tmp_path / "narrow", tmp_path / "wide")
+    tensors, held, restore = load_file(tmp_path / "narrow/model.safetensors"), [], AdapterFile.restore
+
+    def count_and_restore(self):
+        frozen = [each for each in self._model.parameters().values() if each.is_matrix and not each.trainable]
+        assert all(each.data is None for each in frozen)
+        held.append(sum(form.panels.nbytes for each in frozen for _, form in each.packed.values()))
+        restore(self)
+
+    monkeypatch.setattr(AdapterFile, "restore", count_and_restore)
+    rows, found = labelled(24) if task == "classify" else PAIRS, []
+    for name, kind in (("narrow", bfloat16), ("wide", np.float32)):
+        rounded = {key: values.astype(bfloat16).astype(kind) for key, values in tensors.items()}
+        save_file(rounded, tmp_path / name / "model.safetensors")
+        pipe = nf.train(task, rows, out=tmp_path / f"{name} run", from_=tmp_path / name, lora=2, steps=4)
+        found.append((pipe.model.weights(), our_outputs(pipe), our_outputs(nf.load(tmp_path / name))))
+    np.testing.assert_equal(*found)
+    assert 2 * held[0] == held[1] > 0
 
 
 def test_an_adapter_lies_on_any_model_and_notices_another(tmp_path):

@@ -55,9 +55,10 @@ class CpuBackend:
         self.precision, self._gemm = precision, linear.Gemm(bfloat16=precision == "bfloat16")
         self._storage = storage.STORAGES[precision]
         self.linear, self.embed = self._storage.linear, partial(embedding.embed, self._storage)
-        self.linear_input_gradient = self._gemm.linear_input_gradient
+        trained = storage.STORAGES["bfloat16" if self._gemm.bfloat16 else "float32"]
+        self.linear_input_gradient = trained.linear_input_gradient
         self.linear_weight_gradient = self._gemm.linear_weight_gradient
-        self.cross_entropy = partial(cross_entropy.cross_entropy, self._gemm)
+        self.cross_entropy = partial(cross_entropy.cross_entropy, self._gemm, trained)
 
     @cached_property
     def for_encoders(self) -> "CpuBackend":
@@ -104,7 +105,7 @@ class CpuBackend:
         return buffer.reshape(shape)
 
     def pack(self, weight: Weight, values: NDArray[Any]) -> str | None:
-        own = self._storage.of(weight)
+        own = self._storage.for_values(weight, values)
         if not weight.is_matrix and own is self._storage:
             return None
         weight.packed[own.name] = weight.version, own.pack_in_parts(values)

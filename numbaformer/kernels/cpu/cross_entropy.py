@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from numbaformer.kernels import maths
 from numbaformer.kernels.cpu.gemm.linear import Gemm
-from numbaformer.kernels.cpu.gemm.storage import STORAGES
+from numbaformer.kernels.cpu.gemm.storage import Storage
 from numbaformer.kernels.cpu.runtime.launch import Kernel, ceil_div, rows_per_task
 from numbaformer.kernels.cpu.runtime.memory import empty
 from numbaformer.kernels.cpu.simd.functions import inline
@@ -80,6 +80,7 @@ def softmax_loss(
 
 def cross_entropy(
     gemm: Gemm,
+    storage: Storage,
     x: Buffer,
     weight: Weight,
     bias: Weight | None,
@@ -95,12 +96,12 @@ def cross_entropy(
     most = max(_FEWEST_ROWS, _CHUNK_LOGITS // classes)
     chunk = ceil_div(ceil_div(tokens, ceil_div(tokens, most)), 2 * MR) * 2 * MR
     # One size serves all but small batches, or the pool would keep a large block for each.
-    storage = empty((most + 2 * MR if 4 * tokens > most else tokens, classes))
+    block = empty((most + 2 * MR if 4 * tokens > most else tokens, classes))
     for first in range(0, tokens, chunk):
         part, rows = slice(first, first + chunk), min(chunk, tokens - first)
-        logits = storage[:rows]
-        STORAGES["bfloat16" if gemm.bfloat16 else "float32"].linear(x[part], weight, bias, logits, Epilogue())
+        logits = block[:rows]
+        storage.linear(x[part], weight, bias, logits, Epilogue())
         softmax_loss(logits, targets[part], smoothing, scale, losses[part], dx is not None)
         if dx is not None:
-            gemm.linear_input_gradient(logits, weight, dx[part], Epilogue())
+            storage.linear_input_gradient(logits, weight, dx[part], Epilogue())
             gemm.linear_weight_gradient(logits, x[part], weight, bias)

@@ -9,7 +9,7 @@ from numbaformer.kernels.cpu.runtime.memory import empty
 from numbaformer.kernels.cpu.simd.pointer import Floats, Integers, as_bits, load_part, store_part
 from numbaformer.kernels.cpu.simd.target import NR
 from numbaformer.kernels.cpu.simd.tile import ROW, full
-from numbaformer.kernels.protocol import Buffer, Dropout, Indices, Weight
+from numbaformer.kernels.protocol import LOSSLESS, Buffer, Dropout, Indices, Weight
 
 
 class EmbedJob(NamedTuple):
@@ -54,7 +54,7 @@ def embed(
     rows, width = out.shape
     task_rows, places = rows_per_task(width), None if position_table is None else values_of(position_table)
     if (values := table.data) is None:
-        own = STORAGES["float32"] if table.storage == "float32" else storage.of(table)
+        own = STORAGES[table.storage] if table.storage in LOSSLESS else storage.of(table)
         own.gather(table, ids, values := empty(out.shape))
         ids = None
     job = EmbedJob(values, ids, scale, places, positions, dropout_job(dropout), out, rows, width, task_rows)

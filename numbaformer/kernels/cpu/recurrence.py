@@ -18,7 +18,7 @@ from numbaformer.kernels.cpu.gemm.microkernel import (
     microkernel,
     rank_one_update,
 )
-from numbaformer.kernels.cpu.gemm.storage import STORAGES
+from numbaformer.kernels.cpu.gemm.storage import STORAGES, values_of
 from numbaformer.kernels.cpu.runtime.launch import THREADS, Kernel, ceil_div
 from numbaformer.kernels.cpu.runtime.memory import empty
 from numbaformer.kernels.cpu.simd.blocks import clear
@@ -310,4 +310,5 @@ def recur(problem: Recurrence, out: Buffer) -> None:
 
 
 def recur_backward(problem: Recurrence, dout: Buffer) -> None:
-    _launch(_backward, problem, [_untransposed_panels(each.weight.data) for each in problem.directions], dout)
+    panels = [_untransposed_panels(values_of(each.weight)) for each in problem.directions]
+    _launch(_backward, problem, panels, dout)

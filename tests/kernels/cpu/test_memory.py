@@ -107,11 +107,11 @@ def test_the_pool_stops_growing_once_it_is_warm():
 def test_a_changed_weight_is_packed_again_into_the_same_storage():
     backend = get_backend()
     weight = SimpleNamespace(
-        keeps_packed=True,
         data=backend.upload(np.ones((70, 5))),
         grad=None,
         version=0,
         packed={},
+        storage="float32",
         shape=(70, 5),
     )
     x, out, addresses = backend.upload(np.ones((1, 5))), backend.empty((1, 70)), set()

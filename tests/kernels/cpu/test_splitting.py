@@ -2,6 +2,7 @@
 
 import numpy as np
 import pytest
+from ml_dtypes import bfloat16
 
 import numbaformer as nf
 from numbaformer import functional
@@ -79,5 +80,27 @@ def test_a_few_rows_alone_get_the_bits_that_they_get_in_a_batch(precision, input
             [nf.ops.linear(tensor, weight, bias, **how).numpy() for how in ({}, {"residual": added})]
         )
 
-    for rows in (1, 2, 3, 5):
+    for rows in (1, 2, 3, 5, 7, 10):
         np.testing.assert_array_equal(first(rows), first(25)[:, :rows])
+
+
+@pytest.mark.parametrize("rows", [1, 5, 10, 25, 300])
+@pytest.mark.parametrize(("inputs", "outputs"), [(2, 1), (34, 65), (802, 403)])
+def test_a_weight_kept_in_bfloat16_gives_the_bits_of_float32_in_half_the_room(rows, inputs, outputs):
+    rng, found, sizes = np.random.default_rng(0), [], []
+    values = (rng.normal(size=(outputs, inputs)) * rng.integers(2, size=(outputs, inputs))).astype(bfloat16)
+    x, dy = rng.normal(size=(rows, inputs)), rng.normal(size=(rows, outputs))
+    for stored, backend in (
+        (values, None),
+        (values.astype(np.float32), get_backend()),
+        (values, get_backend()),
+    ):
+        weight, run = nf.Parameter.zeros(outputs, inputs), nf.Training()
+        weight.is_matrix, weight.trainable = True, False
+        weight.load(stored.copy, backend)
+        run.backward(out := nf.ops.linear(tensor := run.tensor([x]), weight), dy)
+        found.append((out.numpy(), tensor.grad(), weight.numpy()))
+        sizes.append(sum(form.panels.nbytes for _, form in weight.packed.values()))
+        assert (weight.data is None) == bool(backend)
+    np.testing.assert_equal(found[1:], [found[0]] * 2)
+    assert sizes[1] == 2 * sizes[2]

@@ -4,8 +4,9 @@ import hashlib
 from types import SimpleNamespace
 
 import numpy as np
+from ml_dtypes import bfloat16
 
-from numbaformer.kernels import get_backend
+from numbaformer.kernels import QUANTISED, get_backend
 from numbaformer.kernels.cpu.simd.target import HAS_BFLOAT16
 from numbaformer.kernels.protocol import (
     DIVIDE,
@@ -55,10 +56,10 @@ def run_every_kernel(
             grad=output(f"{name} gradient", *shape),
             version=0,
             packed={},
+            storage="float32",
             shape=shape,
             is_matrix=True,
             is_table=False,
-            keeps_packed=True,
         )
 
     x, dy, wide = normal(tokens, width), normal(tokens, width), normal(tokens, classes)
@@ -92,6 +93,12 @@ def run_every_kernel(
     backend.pack(matrix, matrix.data)
     packed_only = SimpleNamespace(**{**vars(matrix), "data": None, "storage": precision})
     backend.embed(packed_only, ids, 2.0, matrix, ids, dropout, output("embedded from panels", tokens, width))
+    narrow = SimpleNamespace(**{**vars(matrix), "data": None, "packed": {}})
+    narrow.storage = backend.pack(narrow, matrix.data.astype(bfloat16))
+    backend.linear(x, narrow, bias, output("narrow linear", tokens, classes), Epilogue())
+    backend.linear(x[:5], narrow, bias, output("short narrow linear", len(x[:5]), classes), Epilogue())
+    for frozen in (packed_only, narrow) if precision not in QUANTISED else ():
+        backend.linear_input_gradient(wide, frozen, output(f"dx of {frozen.storage}", *x.shape), Epilogue())
     backend.embed_backward(dy, Indices(ids, hold(np.argsort(ids, kind="stable"), np.int32)), 2.0, matrix)
     backend.cross_entropy(x, matrix, bias, ids, 0.1, 0.5, output("losses", tokens), output("dloss", *x.shape))
     best = output("best", tokens, 3, dtype=np.int32)

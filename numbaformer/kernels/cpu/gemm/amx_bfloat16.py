@@ -5,6 +5,7 @@ them, and dropped.
 """
 
 from numbaformer.kernels.cpu.epilogue import hash_rows
+from numbaformer.kernels.cpu.gemm.b_operand import PANELS, ROWS, SPARE, b_at, pack_b
 from numbaformer.kernels.cpu.gemm.blocked import (
     Block,
     GemmJob,
@@ -17,7 +18,6 @@ from numbaformer.kernels.cpu.gemm.blocked import (
     prefetch_output,
     write_rows,
 )
-from numbaformer.kernels.cpu.gemm.packing import pack_down
 from numbaformer.kernels.cpu.runtime.launch import Kernel
 from numbaformer.kernels.cpu.simd.amx import (
     AREA,
@@ -40,7 +40,7 @@ STEP = 2 * SIDE  # of k, in one register
 BLOCK_ROWS = 8 * GRID
 _ACROSS = TileType(1, STEP)
 # Scratch memory, in order: sums, a row of the bias, a panel, a block of `a`, and its rows' dropout hashes.
-_BIAS = GRID * NR
+_BIAS = max(GRID * NR, SPARE)
 _PANEL = _BIAS + NR
 _A_BLOCK = _PANEL + TUNING.kc * NR
 _HASHES = _A_BLOCK + TUNING.kc * BLOCK_ROWS
@@ -106,7 +106,7 @@ def _multiply_panel(
 
 @Kernel
 def gemm_amx_bfloat16(job: GemmJob, task: int, scratch: Floats) -> None:
-    blocks, columns, words = job.blocks, job.columns, round_up(job.k, STEP) // 2
+    blocks, columns = job.blocks, job.columns
     block = block_of(job, task)
     top, bottom, c = block.top, block.bottom, job.out + block.split * job.rows * columns
     hash_rows(job.epilogue.dropout, top, bottom - top, 0, as_bits(scratch + _HASHES))
@@ -119,14 +119,13 @@ def gemm_amx_bfloat16(job: GemmJob, task: int, scratch: Floats) -> None:
             add_a_sums(job, block, start, kc)
         for column in range(block.left, block.right, NR):
             next_column, next_start = next_panel_at(block, column, start, kc)
-            if job.packed:
-                panel = job.b + (column * words + start // 2 * NR)
-                next_b = job.b + (next_column * words + next_start // 2 * NR), NR, steps * SIDE
+            coming = b_at(job.b, next_column, next_start)
+            if job.b.layout == PANELS:
+                panel, next_b = b_at(job.b, column, start), (coming, NR, steps * SIDE)
             else:
-                panel, source = scratch + _PANEL, job.b + (start * columns + column)
-                real = (kc + 1) // 2
-                pack_down(as_pairs(panel), NR, source, columns, kc, min(NR, columns - column))
+                panel, real = scratch + _PANEL, (kc + 1) // 2
+                pack_b(job.b, as_pairs(panel), column, start, kc, scratch)
                 clear(panel + real * NR, NR, steps * SIDE - real, NR)
-                next_b = job.b + (next_start * columns + next_column), columns, kc
+                next_b = coming, columns, kc * (job.b.layout == ROWS)
             _multiply_panel(job, block, column, steps, panel, next_b, output, scratch)
     release()

@@ -12,8 +12,17 @@ k alone fixes the order of an element's terms, so the blocks may follow the thre
 from typing import NamedTuple
 
 from numbaformer.kernels.cpu.epilogue import EpilogueJob, finish, hash_rows
+from numbaformer.kernels.cpu.gemm.b_operand import (
+    PANELS,
+    SPARE,
+    B,
+    NextPanel,
+    b_at,
+    next_panel,
+    pack_b,
+    prefetch_for,
+)
 from numbaformer.kernels.cpu.gemm.microkernel import (
-    FETCHED,
     PACKED_UNROLL,
     TILE,
     TWO_ROWS,
@@ -53,7 +62,7 @@ from numbaformer.kernels.cpu.simd.tile import ROW, Tile, TileType, full
 # Of a packed, transposed A. An odd count of lines spreads a column of them over all the cache's sets.
 _PITCH = (ceil_div(ceil_div(TUNING.mc, NR) * NR, LINE) | 1) * LINE
 # Scratch memory, in order: a tile of C, a panel of B, a block of A, and a dropout hash for each of its rows.
-_B_PANEL = MR * NR
+_B_PANEL = max(MR * NR, SPARE)  # packing B borrows the tile's
 A_BLOCK = _B_PANEL + TUNING.kc * NR
 HASHES = A_BLOCK + TUNING.kc * _PITCH
 SCRATCH = HASHES + TUNING.mc + LINE
@@ -72,8 +81,7 @@ class Blocks(NamedTuple):
 class GemmJob(NamedTuple):
     a: Floats  # [rows, k], or [k, rows] if transposed
     transposed: bool
-    b: Floats  # [k, columns], or its panels if packed
-    packed: bool
+    b: B
     out: Floats  # [splits, rows, columns]
     bias: Floats
     addend: Floats  # like `out`, and perhaps `out` itself; joins the sums before the epilogue
@@ -108,14 +116,6 @@ class Output(NamedTuple):
     has_bias: bool  # in the first
     addend: Floats  # the sums so far, or in the first the job's
     has_epilogue: bool  # in the last
-
-
-class NextPanel(NamedTuple):
-    """The panel of B that will be wanted next, perhaps not yet packed."""
-
-    start: Floats
-    word_stride: int
-    row_stride: int  # half of that, where two rows of floats make a word of bfloat16
 
 
 @inline
@@ -235,15 +235,6 @@ def _edge_tile(bias: Tile, words: int, a: Strided, rows: int, b: Words) -> Tile:
     return sums
 
 
-@inline
-def _prefetch_for(tile: int, unroll: int, panel: NextPanel, idle: Floats) -> Prefetch:
-    """The first few tiles each fetch a column of cache lines of the next panel."""
-    below, line = divmod(tile * FETCHED, NR)
-    if below * panel.row_stride >= unroll * panel.word_stride:
-        return Prefetch(idle, 0)
-    return Prefetch(panel.start + (below * panel.row_stride + line), panel.word_stride)
-
-
 @subroutine
 def _multiply_panel(
     job: GemmJob,
@@ -264,7 +255,7 @@ def _multiply_panel(
         at, own = row * job.columns + column, Strided(corner, a.row_stride, a.k_stride)
         rows = MR if row + MR <= block.bottom else min(2, block.bottom - row)
         if rows == MR:
-            fetched = _prefetch_for(tile, PACKED_UNROLL if is_packed else UNROLL, next_b, scratch)
+            fetched = prefetch_for(tile, next_b, scratch)
             sums = _whole_tile(job, bias, words, own, b, fetched, output, at)
             if not is_plain:
                 store(scratch, sums, NR)
@@ -305,7 +296,7 @@ def _block_of_a(job: GemmJob, block: Block, start: int, kc: int, scratch: Floats
 def _gemm(job: GemmJob, task: int, scratch: Floats, spare: Words) -> None:
     """`spare` is `scratch` again, as a pointer to the operands' type."""
     block, columns, packing = block_of(job, task), job.columns, per_word(spare)
-    c, panel_words = job.out + block.split * job.rows * columns, (job.k + packing - 1) // packing
+    c, unroll = job.out + block.split * job.rows * columns, PACKED_UNROLL if _packs_a(job, spare) else UNROLL
     hash_rows(job.epilogue.dropout, block.top, block.bottom - block.top, 0, as_bits(scratch + HASHES))
     for start in range(block.begin, block.end, job.blocks.kc):
         kc = min(job.blocks.kc, block.end - start)
@@ -315,13 +306,12 @@ def _gemm(job: GemmJob, task: int, scratch: Floats, spare: Words) -> None:
             add_a_sums(job, block, start, kc)
         for column in range(block.left, block.right, NR):
             next_column, next_start = next_panel_at(block, column, start, kc)
-            if job.packed:
-                b = same_kind(job.b, spare) + (column * panel_words + start // packing * NR)
-                next_b = NextPanel(job.b + (next_column * panel_words + next_start // packing * NR), NR, NR)
+            if (job.b.layout == PANELS) & (job.b.per_word == packing):
+                b = same_kind(b_at(job.b, column, start), spare)
             else:
                 b = spare + _B_PANEL
-                pack_down(b, NR, job.b + (start * columns + column), columns, kc, min(NR, columns - column))
-                next_b = NextPanel(job.b + (next_start * columns + next_column), packing * columns, columns)
+                pack_b(job.b, b, column, start, kc, scratch)
+            next_b = next_panel(job.b, next_column, next_start, kc, packing, unroll)
             _multiply_panel(job, block, column, (kc + packing - 1) // packing, a, b, next_b, output, scratch)
 
 

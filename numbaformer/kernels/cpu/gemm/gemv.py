@@ -1,4 +1,4 @@
-"""GEMV, or a GEMM with fewer than MR rows, as in decoding. Its cost is that of reading the weights.
+"""GEMV, or a GEMM with only a few rows, as in decoding. Its cost is that of reading the weights.
 
 A core reads memory faster from several places in turn than from one, so a row meets several panels of B at
 once, from sequential streams. Every sum has the same terms and order as in `blocked`.
@@ -8,12 +8,12 @@ from numbaformer.kernels.cpu.epilogue import hash_rows
 from numbaformer.kernels.cpu.gemm.blocked import A_BLOCK, HASHES, GemmJob, bias_at, output_of, write_rows
 from numbaformer.kernels.cpu.gemm.packing import Words, pack_across
 from numbaformer.kernels.cpu.runtime.launch import Kernel, ceil_div
-from numbaformer.kernels.cpu.simd.bfloat16 import accumulate, as_pairs, per_word, same_kind
+from numbaformer.kernels.cpu.simd.bfloat16 import accumulate, as_pairs, per_word, same_kind, widened
 from numbaformer.kernels.cpu.simd.blocks import round_up
 from numbaformer.kernels.cpu.simd.functions import inline
 from numbaformer.kernels.cpu.simd.pointer import Floats, as_bits, load, load_column, prefetch_near, store
 from numbaformer.kernels.cpu.simd.target import NR, TUNING
-from numbaformer.kernels.cpu.simd.tile import ROW, TileType
+from numbaformer.kernels.cpu.simd.tile import ROW, Tile, TileType
 
 STREAMS = TUNING.gemv_streams
 STREAMED = TileType(STREAMS, NR)  # one row's sums, for a panel of each stream
@@ -51,8 +51,14 @@ def fetch_ahead(place: Words, offsets: tuple[int, int, int, int]) -> None:
 
 
 @inline
-def _gemv(job: GemmJob, task: int, scratch: Floats, spare: Words) -> None:
-    first, step, hashes = task * job.blocks.columns, per_word(spare), as_bits(scratch + HASHES)
+def _add_widened(x: Floats, pairs: Tile, sums: Tile) -> Tile:
+    sums = accumulate(load_column(x, ROW, 0), widened(pairs, 0), sums)
+    return accumulate(load_column(x + 1, ROW, 0), widened(pairs, 1), sums)
+
+
+@inline
+def _gemv(job: GemmJob, task: int, scratch: Floats, spare: Words, widens: bool) -> None:
+    first, step, hashes = task * job.blocks.columns, per_word(spare) + widens, as_bits(scratch + HASHES)
     end = min(first + job.blocks.columns, job.columns)
     width, pace = stream_width(end - first), NR // job.rows
     hash_rows(job.epilogue.dropout, 0, job.rows, 0, hashes)
@@ -61,16 +67,19 @@ def _gemv(job: GemmJob, task: int, scratch: Floats, spare: Words) -> None:
         for start in range(0, job.k, job.blocks.kc):
             kc = min(job.blocks.kc, job.k - start)
             a, stride = pack_across(spare + A_BLOCK, job.a + start, job.k, job.rows, kc)
-            panels, words = same_kind(job.b, spare) + start // step * NR, (kc + step - 1) // step
+            panels, words = same_kind(job.b.data, spare) + start // step * NR, (kc + step - 1) // step
             for i in range(job.rows * STREAMS):
                 store(scratch + i * NR, bias_at(job, column + i % STREAMS * width, start == 0))
             for begin in range(0, words, _STEPS):
                 coming = panels + begin * NR
                 for row in range(job.rows):
-                    sums = load(scratch + row * SUMS, STREAMED, NR)
+                    x, sums = a + row * stride, load(scratch + row * SUMS, STREAMED, NR)
                     for p in range(begin, min(begin + _STEPS, words)):
-                        x = load_column(a + (row * stride + p), ROW, 0)
-                        sums = accumulate(x, load(panels + p * NR, STREAMED, at), sums)
+                        weights = load(panels + p * NR, STREAMED, at)
+                        if widens:
+                            sums = _add_widened(same_kind(x, scratch) + 2 * p, weights, sums)
+                        else:
+                            sums = accumulate(load_column(x + p, ROW, 0), weights, sums)
                         fetch_ahead(coming, at)
                         coming += pace
                     store(scratch + row * SUMS, sums, NR)
@@ -82,9 +91,15 @@ def _gemv(job: GemmJob, task: int, scratch: Floats, spare: Words) -> None:
 
 @Kernel
 def gemv_float32(job: GemmJob, task: int, scratch: Floats) -> None:
-    _gemv(job, task, scratch, scratch)
+    _gemv(job, task, scratch, scratch, False)
+
+
+@Kernel
+def gemv_widened(job: GemmJob, task: int, scratch: Floats) -> None:
+    """In float32, on panels of bfloat16. k is even."""
+    _gemv(job, task, scratch, scratch, True)
 
 
 @Kernel
 def gemv_bfloat16(job: GemmJob, task: int, scratch: Floats) -> None:
-    _gemv(job, task, scratch, as_pairs(scratch))
+    _gemv(job, task, scratch, as_pairs(scratch), False)

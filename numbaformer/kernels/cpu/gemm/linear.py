@@ -7,8 +7,9 @@ import numpy as np
 
 from numbaformer.kernels.cpu.epilogue import epilogue_job
 from numbaformer.kernels.cpu.gemm import amx_bfloat16
+from numbaformer.kernels.cpu.gemm.b_operand import PANELS, TRANSPOSED_PANELS, B
 from numbaformer.kernels.cpu.gemm.blocked import SCRATCH, Blocks, GemmJob, gemm_bfloat16, gemm_float32
-from numbaformer.kernels.cpu.gemm.gemv import gemv_bfloat16, gemv_float32, task_columns
+from numbaformer.kernels.cpu.gemm.gemv import gemv_bfloat16, gemv_float32, gemv_widened, task_columns
 from numbaformer.kernels.cpu.gemm.panels import Packed
 from numbaformer.kernels.cpu.partials import add_partials
 from numbaformer.kernels.cpu.runtime.launch import THREADS, ceil_div
@@ -22,6 +23,8 @@ _TASK_WORK = 1 << 19  # multiply-adds that are worth waking a thread for
 _SMALL_BLOCK = 1 << 15  # outputs. A block of fewer spends too much of its time fetching operands
 _MOST_PARTIALS = 1 << 20  # sums for each thread. A vocabulary as k would make tens of megabytes of them
 _BUSY = 0.9  # the least fraction of the threads' time that should be spent on tasks
+_GEMV_ROWS = 10  # on a large weight, which streams from memory. On one in the cache, a tile of MR rows wins
+_LARGE_WEIGHT = 1 << 18
 _NO_EPILOGUE = epilogue_job(Epilogue())
 
 
@@ -75,27 +78,34 @@ def plan_blocks(
             across += 1
 
 
-def _job(
-    a: Buffer, b: Buffer, packed: bool, bias: Buffer, out: Buffer, blocks: Blocks, epilogue: Epilogue
-) -> GemmJob:
+def _job(a: Buffer, b: B, bias: Buffer, out: Buffer, blocks: Blocks, epilogue: Epilogue) -> GemmJob:
     (rows, columns), k, plain = out.shape, a.shape[1], epilogue.is_plain
     addend, rest = (epilogue.residual, _NO_EPILOGUE) if plain else (None, epilogue_job(epilogue))
-    return GemmJob(a, False, b, packed, out, bias, addend, None, rows, columns, k, blocks, not plain, rest)
+    return GemmJob(a, False, b, out, bias, addend, None, rows, columns, k, blocks, not plain, rest)
 
 
 class Gemm(NamedTuple):
     bfloat16: bool  # whether the operands are rounded to bfloat16
+    widens: bool = False  # whether, in float32, the weight's panels hold bfloat16
 
     @property
     def in_amx(self) -> bool:
         return self.bfloat16 and amx.is_granted()
 
     def linear(self, x: Buffer, weight: Packed, bias: Buffer | None, out: Buffer, epilogue: Epilogue) -> None:
-        self._gemm(x, weight.panels, True, bias, out, epilogue)
+        self._gemm(x, self._panels(weight, out.shape[1], PANELS), bias, out, epilogue)
 
-    def linear_input_gradient(self, dy: Buffer, weight: Weight, dx: Buffer, epilogue: Epilogue) -> None:
-        # Here the weight's rows already run along the lanes, so panels are cut from it as they are needed.
-        self._gemm(dy, weight.data, False, None, dx, epilogue)
+    def linear_input_gradient(
+        self, dy: Buffer, weight: Buffer | Packed, dx: Buffer, epilogue: Epilogue
+    ) -> None:
+        """Panels are cut from the weight's rows as they are needed, or else from the forward pass's."""
+        columns = dx.shape[1]
+        b = (
+            self._panels(weight, columns, TRANSPOSED_PANELS)
+            if isinstance(weight, Packed)
+            else B(weight, columns)
+        )
+        self._gemm(dy, b, None, dx, epilogue)
 
     def linear_weight_gradient(self, dy: Buffer, x: Buffer, weight: Weight, bias: Weight | None) -> None:
         (k, rows), columns = dy.shape, x.shape[1]
@@ -105,23 +115,27 @@ class Gemm(NamedTuple):
         blocks = self._plan(rows, columns, k, out is not None)
         if out is None:  # with no columns, only the sums of dy are found
             columns, blocks = 0, blocks._replace(across=1, total=blocks.total // blocks.across)
+        b = B(x, columns)
         self._launch(
-            GemmJob(dy, True, x, False, out, None, out, sums, rows, columns, k, blocks, False, _NO_EPILOGUE)
+            GemmJob(dy, True, b, out, None, out, sums, rows, columns, k, blocks, False, _NO_EPILOGUE)
         )
 
-    def _gemm(
-        self, a: Buffer, b: Buffer, packed: bool, bias: Buffer, out: Buffer, epilogue: Epilogue
-    ) -> None:
+    def _panels(self, weight: Packed, columns: int, layout: int) -> B:
+        return B(weight.panels, columns, layout, weight.panels.shape[1], 1 + (self.bfloat16 or self.widens))
+
+    def _gemm(self, a: Buffer, b: B, bias: Buffer, out: Buffer, epilogue: Epilogue) -> None:
         (rows, columns), k = out.shape, a.shape[1]
         if not (rows and columns):
             return
-        if few := packed and rows < MR:
+        streams = rows <= _GEMV_ROWS and columns * k >= _LARGE_WEIGHT and not self.in_amx
+        if few := b.layout == PANELS and (rows < MR or streams):
             blocks = _plan_gemv(rows, columns, k, self.bfloat16, THREADS.size)
         else:
             blocks = self._plan(rows, columns, k, epilogue.is_plain)
-        job = _job(a, b, packed, bias, out, blocks, epilogue)
+        job = _job(a, b, bias, out, blocks, epilogue)
         if few and not self.in_amx:  # AMX adds in an order of its own, which a row keeps in any batch
-            (gemv_bfloat16 if self.bfloat16 else gemv_float32)(job, blocks.total, SCRATCH)
+            kernel = gemv_bfloat16 if self.bfloat16 else gemv_widened if self.widens else gemv_float32
+            kernel(job, blocks.total, SCRATCH)
         else:
             self._launch(job)
 

@@ -2,7 +2,7 @@
 
 from typing import Any, TypeAlias
 
-from numbaformer.kernels.cpu.simd.bfloat16 import by_kind, pair_neighbours, pair_rows
+from numbaformer.kernels.cpu.simd.bfloat16 import by_kind, pair_neighbours, pair_rows, widened
 from numbaformer.kernels.cpu.simd.blocks import ONE, copy_transposed, round_up
 from numbaformer.kernels.cpu.simd.functions import inline
 from numbaformer.kernels.cpu.simd.pointer import LINE, Floats, load, load_part, prefetch, store
@@ -12,6 +12,7 @@ from numbaformer.kernels.cpu.simd.tile import ROW, SQUARE, VECTOR, TileType
 Words: TypeAlias = Any
 """In a kernel's annotations, a pointer to float32 or to pairs."""
 
+_AHEAD = 2048  # words. With few rows of A, the microkernel has had no time to fetch the panel
 _TWO_VECTORS = TileType(1, 2 * LANES)
 
 
@@ -31,6 +32,16 @@ def _pair_down(target: Words, pitch: int, source: Floats, stride: int, k: int, c
 
 pack_down = by_kind(_copy_down, _pair_down)
 """Copy a `[k, columns]` block, with zeros up to a whole number of `NR`."""
+
+
+@inline
+def widen_down(target: Floats, pairs: Floats, k: int, shape: TileType) -> None:
+    """Copy `k` steps of a panel of bfloat16 as float32, in rows of this shape."""
+    for p in range(0, k, 2):
+        words = load(pairs + p * (NR // 2), shape)
+        prefetch(pairs + (p * (NR // 2) + _AHEAD), shape)
+        store(target + p * NR, widened(words, 0))
+        store(target + (p + 1) * NR, widened(words, 1))
 
 
 def _in_place(spare: Words, source: Floats, stride: int, rows: int, k: int) -> tuple[Words, int]:

@@ -1,7 +1,9 @@
 """A weight's transpose, cut into the panels of B that GEMM reads."""
 
-import threading
-from typing import NamedTuple
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
 
 from numbaformer.kernels.cpu.gemm.packing import Words, pack_down
 from numbaformer.kernels.cpu.runtime.launch import Kernel, ceil_div
@@ -16,7 +18,6 @@ from numbaformer.kernels.protocol import Buffer
 
 _CHUNK = 64  # inputs that are transposed at a time, within L1
 _TASK_INPUTS = 4 * _CHUNK
-_OWN = threading.local()
 
 
 class Packed(NamedTuple):
@@ -54,23 +55,24 @@ def _pack_pairs(job: PanelsJob, task: int, scratch: Floats) -> None:
     _pack(job, task, as_pairs(job.panels), scratch)
 
 
-def _spare(size: int) -> Buffer:
-    """Not from the pool, where a long-lived activation would borrow this larger block once it is free."""
-    if len(getattr(_OWN, "spare", ())) < size:
-        _OWN.spare = aligned_zeros(size)
-    return _OWN.spare[:size]
+def _panels(outputs: int, words: int, outdated: Packed | None) -> Buffer:
+    count = ceil_div(outputs, NR)
+    return outdated.panels if outdated else aligned_zeros(count * words * NR).reshape(count, words, NR)
 
 
-def pack_panels(bfloat16: bool, weight: Buffer, outdated: Packed | None, fleeting: bool = False) -> Packed:
-    """For AMX, each is padded with zeros to whole registers in k.
-
-    `fleeting` panels last only until this thread packs the next.
-    """
+def pack_panels(bfloat16: bool, weight: Buffer, outdated: Packed | None) -> Packed:
+    """For AMX, each is padded with zeros to whole registers in k."""
     (outputs, inputs), multiple = weight.shape, amx.SIDE if bfloat16 and amx.is_granted() else 1
-    count, parts = ceil_div(outputs, NR), ceil_div(inputs, _TASK_INPUTS)
-    words = ceil_div(inputs, (1 + bfloat16) * multiple) * multiple
-    allocate = _spare if fleeting and multiple == 1 else aligned_zeros
-    panels = outdated.panels if outdated else allocate(count * words * NR).reshape(count, words, NR)
-    job = PanelsJob(weight, panels, outputs, inputs, words, parts)
-    (_pack_pairs if bfloat16 else _pack_floats)(job, count * parts, _CHUNK * NR + LANES * LANES)
+    words, parts = ceil_div(inputs, (1 + bfloat16) * multiple) * multiple, ceil_div(inputs, _TASK_INPUTS)
+    job = PanelsJob(weight, panels := _panels(outputs, words, outdated), outputs, inputs, words, parts)
+    (_pack_pairs if bfloat16 else _pack_floats)(job, len(panels) * parts, _CHUNK * NR + LANES * LANES)
+    return Packed(panels)
+
+
+def pack_halves(weight: NDArray[Any], outdated: Packed | None) -> Packed:
+    """From an array of bfloat16, in which two neighbours already make a word."""
+    words = weight.view(np.uint32)
+    panels = _panels(len(words), words.shape[1], outdated)
+    for panel, first in zip(panels.view(np.uint32), range(0, len(words), NR), strict=True):
+        panel[:, : len(words) - first] = words[first : first + NR].T
     return Packed(panels)

@@ -1,7 +1,7 @@
 """A weight's storage types: how each is packed, which GEMM reads it, and how its rows are read back.
 
-A model that is only run holds one packed form of each matrix and nothing else. In training the float32 values
-are the weight, and the packed form is made again after each update.
+A matrix that is only run, or is frozen under LoRA, has one packed form and nothing else. In training the
+float32 values are the weight, and the packed form is made again after each update.
 """
 
 import threading
@@ -16,20 +16,18 @@ from numbaformer.kernels.cpu.gemm import int4, int8
 from numbaformer.kernels.cpu.gemm.int4_panels import LEVELS, count_words, int4_weight, pack_int4
 from numbaformer.kernels.cpu.gemm.int8_panels import pack_int8
 from numbaformer.kernels.cpu.gemm.linear import Gemm
-from numbaformer.kernels.cpu.gemm.panels import Packed, pack_panels
-from numbaformer.kernels.cpu.rows import copy_rows
+from numbaformer.kernels.cpu.gemm.panels import Packed, pack_halves, pack_panels
 from numbaformer.kernels.cpu.runtime.graph import outside_capture
 from numbaformer.kernels.cpu.runtime.launch import THREADS, Kernel, ceil_div, rows_per_task
-from numbaformer.kernels.cpu.runtime.memory import aligned_zeros, empty
+from numbaformer.kernels.cpu.runtime.memory import aligned_zeros
 from numbaformer.kernels.cpu.simd.blocks import ONE
 from numbaformer.kernels.cpu.simd.int8 import OFFSET, QUADS
 from numbaformer.kernels.cpu.simd.pointer import Floats, Integers, as_bits
 from numbaformer.kernels.cpu.simd.target import NR
-from numbaformer.kernels.protocol import INT8_GROUP, Buffer, Columns, Epilogue, Weight
+from numbaformer.kernels.protocol import INT8_GROUP, WIDENED, Buffer, Epilogue, Weight
 
 _PACKING = threading.Lock()  # two threads must not pack different versions into the same panels
 _PART = 1 << 18  # weights, which stay in the cache from their conversion to their packing
-_FLEETING_PART = 1 << 20  # of a table that keeps no packed form, which would be its size again
 
 
 class Storage(NamedTuple):
@@ -50,7 +48,8 @@ class Storage(NamedTuple):
 
     def pack_in_parts(self, values: NDArray[Any]) -> Packed:
         """From any type of float, with no float32 copy of the whole."""
-        (outputs, inputs), sample = values.shape, self.pack(np.zeros((1, values.shape[1]), np.float32), None)
+        (outputs, inputs), kind = values.shape, values.dtype if self is _WIDENED else np.float32
+        sample = self.pack(np.zeros((1, inputs), kind), None)
         (_, words, nr), step = sample.panels.shape, ceil_div(_PART, inputs * NR) * NR
         size = ceil_div(outputs, nr) * nr
         panels = aligned_zeros(size * words).reshape(-1, words, nr)
@@ -58,23 +57,27 @@ class Storage(NamedTuple):
         for first in range(0, outputs, step):
             rows = slice(first, first + step)
             part = Packed(panels[first // nr : rows.stop // nr], None if scales is None else scales[rows])
-            self.pack(np.require(values[rows], np.float32, ["C", "A"]), part)
+            self.pack(np.require(values[rows], kind, ["C", "A"]), part)
         return Packed(panels, scales)
 
     def linear(self, x: Buffer, weight: Weight, bias: Weight | None, out: Buffer, epilogue: Epilogue) -> None:
-        own = STORAGES["int8"] if self.bits == 4 and weight.is_table else self
-        added = None if bias is None else bias.data
-        if weight.keeps_packed or own.bits <= 8 or weight.data is None:
-            own.gemm(x, own.packed(weight), added, out, epilogue)
-        elif weight.is_table and epilogue.is_plain and epilogue.residual is None:
-            step = ceil_div(_FLEETING_PART, weight.shape[1] * NR) * NR
-            for first in range(0, weight.shape[0], step):
-                rows = weight.data[first : first + step]
-                part, own_bias = empty((len(x), len(rows))), None if added is None else added[first:]
-                own.gemm(x, pack_panels(own.bits == 16, rows, None, fleeting=True), own_bias, part, epilogue)
-                copy_rows(Columns.of(part), None, Columns(out, first, len(rows)), None)
-        else:
-            own.gemm(x, pack_panels(own.bits == 16, weight.data, None, fleeting=True), added, out, epilogue)
+        own = STORAGES["int8"] if self.bits == 4 and weight.is_table else self.reading(weight)
+        own.gemm(x, own.packed(weight), None if bias is None else bias.data, out, epilogue)
+
+    def linear_input_gradient(self, dy: Buffer, weight: Weight, dx: Buffer, epilogue: Epilogue) -> None:
+        """For float32 and bfloat16."""
+        own = self.reading(weight)
+        values = own.packed(weight) if weight.data is None else weight.data
+        Gemm(self.bits == 16, widens=own is _WIDENED).linear_input_gradient(dy, values, dx, epilogue)
+
+    def reading(self, weight: Weight) -> "Storage":
+        """The form in which this precision's GEMM reads a weight."""
+        return _WIDENED if self.bits == 32 and weight.storage == WIDENED else self
+
+    def for_values(self, weight: Weight, values: NDArray[Any]) -> "Storage":
+        """The form in which to keep a weight that is being loaded."""
+        is_narrow = self.bits == 32 and values.dtype.name == "bfloat16" and values.shape[-1] % 2 == 0
+        return _WIDENED if is_narrow and (weight.is_matrix or weight.is_table) else self.of(weight)
 
     def of(self, weight: Weight) -> "Storage":
         """The vocabulary's rows lose too much in int4. Those that no GEMM reads are looked up as rows."""
@@ -109,12 +112,15 @@ class Storage(NamedTuple):
 
 
 _INT8_ROWS = Storage("int8 rows", 8, partial(pack_int8, 1), int8.linear)
+# A checkpoint's own bfloat16, which the float32 GEMM widens as it reads: the same sums from half the bytes.
+_WIDENED = Storage(WIDENED, 16, pack_halves, Gemm(bfloat16=False, widens=True).linear)
 STORAGES = {
     "float32": Storage("float32", 32, partial(pack_panels, False), Gemm(bfloat16=False).linear),
     "bfloat16": Storage("bfloat16", 16, partial(pack_panels, True), Gemm(bfloat16=True).linear),
     "int8": Storage("int8", 8, partial(pack_int8, NR), int8.linear),
     "int4": Storage("int4", 4, pack_int4, int4.linear),
     _INT8_ROWS.name: _INT8_ROWS,
+    WIDENED: _WIDENED,
 }
 
 

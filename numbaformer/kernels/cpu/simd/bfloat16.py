@@ -59,6 +59,17 @@ def pair_neighbours(emitter: Emitter, row: Value) -> Any:
     return _rounded(emitter, registers[::2], registers[1::2], _ADJACENT)
 
 
+@primitive(lambda pairs, _: pairs.of(types.float32))
+def widened(emitter: Emitter, pairs: Value, which: Value) -> Any:
+    """Element 0 or 1 of each pair. A bfloat16 is the upper half of a float32, so any processor can do it."""
+    builder, columns = emitter.builder, pairs.type.columns
+    distance = builder.sub(INT32(16), builder.shl(emitter.cast(which, types.int32), INT32(4)))
+    shift, mask = (emitter.splat(each, columns) for each in (distance, INT32(-1 << 16)))
+    words = (builder.bitcast(row, mask.type) for row in rows_of(emitter, pairs, pairs.type))
+    upper_halves = (builder.and_(builder.shl(row, shift), mask) for row in words)
+    return emitter.pack([builder.bitcast(row, emitter.result.vector) for row in upper_halves])
+
+
 def _dot_product(emitter: Emitter, *operands: Value) -> Any:
     def dot(left: Any, right: Any, sums: Any) -> Any:
         halves = (emitter.builder.bitcast(pairs, _HALVES) for pairs in (left, right))
