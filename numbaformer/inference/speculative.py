@@ -28,7 +28,7 @@ class Drafter(Protocol):
 
 
 class Int8Drafter:
-    """The same model in int8, which reads a quarter of the bytes, on the same KV cache.
+    """The same model in int8, which reads a byte a weight, on the same KV cache.
 
     Its drafts take time, so it gives up on a text for which too many are wrong.
     """
