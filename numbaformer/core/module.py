@@ -3,7 +3,7 @@
 import copy
 import math
 from collections.abc import Callable, Iterator, Mapping
-from typing import Any, ClassVar, Self
+from typing import Any, ClassVar, Protocol, Self, TypeAlias
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
@@ -11,9 +11,16 @@ from numpy.typing import ArrayLike, NDArray
 from numbaformer.core.operators import Operand
 from numbaformer.errors import InputError
 from numbaformer.kernels import get_backend
-from numbaformer.kernels.protocol import LOSSLESS, Backend, Buffer
+from numbaformer.kernels.protocol import LOSSLESS, Backend, Buffer, Weight
 
 UNFILLED = np.random.default_rng(0)  # stands for the seed of a model whose weights are about to be loaded
+Source: TypeAlias = Callable[[], NDArray[Any]]  # reads a weight's values, in any type of float
+
+
+class Packer(Protocol):
+    """What loading needs of a back end."""
+
+    def pack(self, weight: Weight, values: NDArray[Any]) -> str | None: ...
 
 
 class Parameter(Operand):
@@ -30,7 +37,7 @@ class Parameter(Operand):
         self.grad: Buffer | None = None
         self.device, self.trainable, self.version = "cpu", trainable, 0
         self.storage, self.packed = "float32", dict[str, tuple[int, Any]]()
-        self._source: Callable[[], NDArray[Any]] | None = None  # of the exact values, if packing rounded them
+        self._source: Source | None = None  # of the exact values, if packing rounded them
 
     @classmethod
     def zeros(cls, *shape: int) -> Self:
@@ -73,7 +80,12 @@ class Parameter(Operand):
             return backend.download(self.data)
         return backend.unpack(self) if source is None else np.array(source(), np.float32, order="C")
 
-    def load(self, source: Callable[[], NDArray[Any]], backend: Backend | None = None) -> None:
+    @property
+    def source(self) -> Source:
+        """Reads the exact values again."""
+        return self._source or self.numpy
+
+    def load(self, source: Source, backend: Packer | None = None) -> None:
         """Take the values from `source`. For a back end that only runs it, keep only the packed form."""
         values, self.packed = source(), {}
         self.mark_changed()

@@ -15,7 +15,7 @@ from numbaformer.core.tensor import Tensor, Tokens
 from numbaformer.errors import InputError
 from numbaformer.models.base import IGNORE_INDEX, TRANSFORMER, Backbone, Model, Predictor, check_paired
 from numbaformer.models.matching import matching_loss
-from numbaformer.models.sizes import check_weights
+from numbaformer.models.sizes import check_new_model
 from numbaformer.nn.config import GATED
 from numbaformer.ops.pool import Pooling
 
@@ -34,7 +34,7 @@ class Encoder(Model):
     def __init__(
         self, config: nn.Config, seed: int | Generator = 0, backbone: Backbone = TRANSFORMER
     ) -> None:
-        check_weights(config, config.encoder_layers)
+        check_new_model(config, config.encoder_layers, seed)
         rng = np.random.default_rng(seed)
         self.config = config
         self.embedding = backbone.embedding(config, rng)

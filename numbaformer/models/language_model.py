@@ -20,7 +20,7 @@ from numbaformer.models.base import (
     count_shifted,
     shift,
 )
-from numbaformer.models.sizes import check_weights
+from numbaformer.models.sizes import check_new_model
 
 
 class LanguageModel(CausalLanguageModel):
@@ -29,7 +29,7 @@ class LanguageModel(CausalLanguageModel):
     def __init__(
         self, config: nn.Config, seed: int | Generator = 0, backbone: Backbone = TRANSFORMER
     ) -> None:
-        check_weights(config, config.decoder_layers)
+        check_new_model(config, config.decoder_layers, seed)
         rng = np.random.default_rng(seed)
         super().__init__(config, rng, backbone)
         self.decoder = backbone.decoder(config, rng, cross=False)

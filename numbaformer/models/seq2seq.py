@@ -17,7 +17,7 @@ from numbaformer.models.base import (
     count_shifted,
     shift,
 )
-from numbaformer.models.sizes import check_weights
+from numbaformer.models.sizes import check_new_model
 
 
 class Seq2Seq(CausalLanguageModel):
@@ -26,7 +26,7 @@ class Seq2Seq(CausalLanguageModel):
     def __init__(
         self, config: nn.Config, seed: int | Generator = 0, backbone: Backbone = TRANSFORMER
     ) -> None:
-        check_weights(config, config.encoder_layers + config.decoder_layers)
+        check_new_model(config, config.encoder_layers + config.decoder_layers, seed)
         rng = np.random.default_rng(seed)
         super().__init__(config, rng, backbone)
         self.target_embedding = backbone.target_embedding(config, UNFILLED)

@@ -1,11 +1,16 @@
 """Low estimates of the memory that a model needs, made before any of it is taken."""
 
-from numbaformer.core.module import Module
+from numpy.random import Generator
+
+from numbaformer.core.module import UNFILLED, Module
 from numbaformer.errors import InputError
-from numbaformer.machine import check_fits
+from numbaformer.kernels import QUANTISED
+from numbaformer.machine import check_fits, memory_size
 from numbaformer.nn import Config
 from numbaformer.nn.config import GATED
 from numbaformer.ops.recur import count_gates
+
+BITS = {"float32": 32, "bfloat16": 16, "int8": 8, "int4": 4}  # of a weight
 
 
 def weight_bytes(config: Config, layers: int) -> int:
@@ -18,14 +23,23 @@ def weight_bytes(config: Config, layers: int) -> int:
     return 4 * (config.vocab_size * config.width + layers * block)
 
 
-def check_weights(config: Config, layers: int) -> None:
+def check_weights(config: Config, layers: int, bits: int = 32) -> None:
+    """At so many `bits` a weight."""
     features = {"rotary": config.head_size, "none": 0, "relative": 0}.get(config.positions, config.width)
+    weights, positions = weight_bytes(config, layers) // 4, 4 * config.max_length * features
+    # Half of the memory allows for the estimate being low.
+    fitting = (name for name in QUANTISED if 2 * (weights * BITS[name] // 8 + positions) < memory_size())
     check_fits(
         f"a model of {layers:,} layers of width {config.width:,}, with {config.vocab_size:,} tokens and "
         f"{config.max_length:,} positions,",
-        weight_bytes(config, layers) + 4 * config.max_length * features,
-        "use a smaller one",
+        weights * bits // 8 + positions,
+        "use a smaller one" + next((f", or to predict, --precision {name}" for name in fitting), ""),
     )
+
+
+def check_new_model(config: Config, layers: int, seed: int | Generator) -> None:
+    """Weights that are about to be loaded take no memory yet, and may come quantised."""
+    check_weights(config, layers, BITS["int4"] if seed is UNFILLED else 32)
 
 
 def check_stored_size(config: Config, layers: int, stored: int) -> None:

@@ -4,8 +4,11 @@ import os
 import zlib
 from functools import partial
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeAlias
 
+from numpy.typing import NDArray
+
+from numbaformer.core.module import Source
 from numbaformer.core.quantised import WEIGHTS_PER_WORD, load_quantised
 from numbaformer.core.roles import Decodes, Encodes
 from numbaformer.core.tensor_files import TensorFile
@@ -13,9 +16,10 @@ from numbaformer.errors import InputError
 from numbaformer.files import FORMAT_VERSION, FilePath, read_json
 from numbaformer.inference.engine import NativeEngine
 from numbaformer.kernels import QUANTISED, get_backend
-from numbaformer.kernels.protocol import Backend
+from numbaformer.kernels.protocol import Backend, Weight
 from numbaformer.models import Model
-from numbaformer.models.sizes import check_stored_size, check_weights
+from numbaformer.models.sizes import BITS, check_stored_size, check_weights
+from numbaformer.nn import Config
 from numbaformer.pipeline.blueprint import Blueprint, Builder
 from numbaformer.pipeline.folders import CONFIG, TOKENIZER
 from numbaformer.pipeline.pipeline import Pipeline
@@ -28,6 +32,16 @@ from numbaformer.training.records import CHECKPOINT, WEIGHTS
 from numbaformer.training.settings import Settings
 
 _MOST_ADAPTERS = 8  # on top of each other
+
+
+class _LeftInFile:
+    """Stands for the back end of an adapter's base model, whose weights are read only as they are merged."""
+
+    def pack(self, weight: Weight, values: NDArray[Any]) -> str:
+        return "file"
+
+
+_Holder: TypeAlias = Backend | _LeftInFile | None
 
 
 def load(
@@ -69,7 +83,7 @@ def load(
 
 
 def load_base_model(
-    path: FilePath, builder: Builder | None = None, backend: Backend | None = None, adapted: int = 0
+    path: FilePath, builder: Builder | None = None, backend: _Holder = None, adapted: int = 0
 ) -> tuple[BaseModel, Blueprint]:
     """A native model, filled a tensor at a time. For a `backend`, its matrices are kept only packed.
 
@@ -88,7 +102,8 @@ def load_base_model(
     else:
         try:
             _, _, config = checkpoint.read_shape(folder)  # what cannot be used costs no download
-            check_weights(config, config.encoder_layers + config.decoder_layers)
+            is_narrow = "bfloat16" in map(_describe(folder).get, ("dtype", "torch_dtype"))
+            check_weights(config, config.encoder_layers + config.decoder_layers, _bits(backend, is_narrow))
             found = checkpoint.read(folder := download(name, contents=True) if from_hub else folder)
             task, spare = (
                 get_task(found.task).build(found.tokenizer, **found.task_config),
@@ -100,6 +115,22 @@ def load_base_model(
             raise InputError(f"cannot load {name}: {error}") from None
     _check_together(folder, task, blueprint.config.vocab_size)
     return BaseModel(name, task, model, blueprint.origin, spare, folder), blueprint
+
+
+def _bits(backend: _Holder, is_narrow: bool = False) -> int:
+    """What a weight takes once it is loaded, from a file that is in bfloat16 if `is_narrow`."""
+    if isinstance(backend, _LeftInFile):
+        return 0
+    if backend is None or backend.device != "cpu":
+        return 32
+    return min(BITS[backend.precision], 16 if is_narrow else 32)
+
+
+def _count_layers(config: Config, task: Task) -> int:
+    kind = task.model_class
+    return config.encoder_layers * issubclass(kind, Encodes) + config.decoder_layers * issubclass(
+        kind, Decodes
+    )
 
 
 class BaseRecord(NamedTuple):
@@ -121,7 +152,7 @@ class BaseRecord(NamedTuple):
         return cls(str(base.folder.resolve()), None, f"{check:08x}")
 
 
-def _adapted(name: str, folder: Path, backend: Backend | None, below: int) -> tuple[BaseModel, Blueprint]:
+def _adapted(name: str, folder: Path, backend: _Holder, below: int) -> tuple[BaseModel, Blueprint]:
     """The adapter's base model, with the adapter merged into it."""
     adapter = Adapter(folder)
     if below == _MOST_ADAPTERS:
@@ -129,7 +160,7 @@ def _adapted(name: str, folder: Path, backend: Backend | None, below: int) -> tu
     if not (is_on_hub := is_hub_name(adapter.base)) and not Path(adapter.base).is_dir():
         raise InputError(f"its base model {adapter.base} is gone. If that has moved, edit {ADAPTER_CONFIG}")
     source = f"{adapter.base}@{adapter.revision}" if adapter.revision and is_on_hub else adapter.base
-    base, blueprint = load_base_model(source, adapted=below + 1)
+    base, blueprint = load_base_model(source, backend=_LeftInFile(), adapted=below + 1)
     task, own = base.task, read_json(folder / CONFIG)
     if "format_version" in own:
         if own.get("base_digest") != BaseRecord.of(base).digest:
@@ -142,13 +173,14 @@ def _adapted(name: str, folder: Path, backend: Backend | None, below: int) -> tu
         kind, fields = ("score", {}) if len(labels) == 1 else (kind, {"labels": labels})
         if (task.name, len(task.label_names) or 1) != (kind, len(labels)):
             task = get_task(kind).build(task.tokenizer, max_length=task.max_length, **fields)
+    check_weights(blueprint.config, _count_layers(blueprint.config, task), _bits(backend))
     model, weights = blueprint.build(task), base.model.parameters()
 
-    def from_base(key: str, shape: tuple[int, ...]) -> Any:
+    def from_base(key: str, shape: tuple[int, ...]) -> Source | None:
         if key in weights and weights[key].shape == shape:
-            values, weights[key].data = weights[key].numpy(), None  # so that both are never whole at once
-            return values
-        return base.spare and base.spare(key, shape)
+            return weights[key].source
+        values = base.spare(key, shape) if base.spare else None
+        return None if values is None else values.view
 
     adapter.fill(model, Layout(blueprint.family, task.name), from_base, backend)
     return BaseModel(name, task, model, blueprint.origin, None, folder), blueprint
@@ -177,9 +209,7 @@ def read_blueprint(folder: Path, builder: Builder | None) -> Blueprint:
         raise InputError(f"cannot load {folder / CONFIG}: {error}") from None
 
 
-def _stored_model(
-    folder: Path, name: str, task: Task, blueprint: Blueprint, backend: Backend | None
-) -> Model:
+def _stored_model(folder: Path, name: str, task: Task, blueprint: Blueprint, backend: _Holder) -> Model:
     if not (folder / WEIGHTS).exists():
         if any(folder.glob("*.onnx")):
             raise InputError(
@@ -192,10 +222,8 @@ def _stored_model(
         if blueprint.builder is None:
             if (stored := _describe(folder).get("model_class")) != kind.__name__:
                 raise InputError(f"model_class must be {kind.__name__} for {task.name}, not {stored!r}")
-            layers = config.encoder_layers * issubclass(kind, Encodes) + config.decoder_layers * issubclass(
-                kind, Decodes
-            )
-            check_weights(config, layers)
+            layers = _count_layers(config, task)
+            check_weights(config, layers, BITS[precision] if precision else _bits(backend))
             check_stored_size(config, layers, weights.size * (WEIGHTS_PER_WORD if precision else 1))
         model = blueprint.build(task)
         if precision:

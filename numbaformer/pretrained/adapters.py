@@ -10,11 +10,10 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from numbaformer.core.module import Module, Parameter
+from numbaformer.core.module import Module, Packer, Parameter, Source
 from numbaformer.core.tensor_files import Pending, TensorFile, write_tensors
 from numbaformer.errors import InputError
 from numbaformer.files import read_json, write_json
-from numbaformer.kernels.protocol import Backend
 from numbaformer.models import Model
 from numbaformer.nn.lora import ALPHA_PER_RANK, LoRA, linear_layers
 from numbaformer.pretrained.family import Family
@@ -124,9 +123,7 @@ class AdapterFile:
         own = self._model.parameters()
         for parameter in own.values():
             parameter.trainable = True
-        Adapter(self.path.parent).fill(
-            self._model, self._layout, lambda name, _: own[name].numpy(), None, True
-        )
+        Adapter(self.path.parent).fill(self._model, self._layout, lambda name, _: own[name].numpy, None, True)
 
 
 class Adapter:
@@ -162,36 +159,44 @@ class Adapter:
         self,
         model: Model,
         layout: Layout,
-        base: Callable[[str, tuple[int, ...]], NDArray[Any] | None],
-        backend: Backend | None,
+        base: Callable[[str, tuple[int, ...]], Source | None],
+        backend: Packer | None,
         is_filled: bool = False,
     ) -> None:
-        """`base` gives the base model's weight of this name and shape, which the model may have already."""
+        """`base` reads the base model's weight of this name and shape, which the model may have already."""
         file, keys = self._open(layout)
 
         def take(name: str, shape: tuple[int, ...]) -> NDArray[Any]:
             if name not in keys or (values := file[keys.pop(name)]).shape != shape:
                 raise InputError(f"{ADAPTER} has no {name} of shape {shape}: it is for another base model")
-            return np.asarray(values, np.float32)
+            return np.array(values, np.float32)
 
         for ours, parameter in model.parameters().items():
             names, shape = list(map(layout.plain, layout.names(ours))), parameter.shape
             if is_filled and not any({name, f"{_layer(name)}.lora_A.weight"} & keys.keys() for name in names):
                 continue
-            values = base(ours, shape) if names[0] not in keys else None
-            values, first = take(names[0], shape) if values is None else values, 0
+            source = base(ours, shape) if names[0] not in keys else None
+            source, updates, first = source or take(names[0], shape).view, [], 0
             for name, rows in zip(names, part_sizes(model.config, len(names), shape[0]), strict=True):
                 if name.endswith(".weight") and (down := f"{_layer(name)}.lora_A.weight") in keys:
                     up = take(f"{_layer(name)}.lora_B.weight", (rows, self.rank))
-                    values[first : first + rows] += self.scale * up @ take(down, (self.rank, shape[-1]))
+                    updates.append((first, self.scale * up, take(down, (self.rank, shape[-1]))))
                 first += rows
-            parameter.load(partial(np.asarray, values), backend)
+            parameter.load(partial(_merged, source, updates) if updates else source, backend)
         if keys:
             raise InputError(f"{ADAPTER} has {min(keys)}, which is not supported or not in the base model")
 
     def _open(self, layout: Layout) -> tuple[TensorFile, dict[str, str]]:
         file = TensorFile(self._folder / ADAPTER)
         return file, {layout.plain(key): key for key in file}
+
+
+def _merged(base: Source, updates: list[tuple[int, NDArray[Any], NDArray[Any]]]) -> NDArray[np.float32]:
+    """Each update is its first row, its B and its A."""
+    values = np.array(base(), np.float32, order="C")
+    for first, up, down in updates:
+        values[first : first + len(up)] += up @ down
+    return values
 
 
 def _layers(model: Model) -> Iterator[tuple[str, Module, str]]:

@@ -10,11 +10,10 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from numbaformer.core.module import Parameter
+from numbaformer.core.module import Packer, Parameter
 from numbaformer.core.tensor_files import Pending, TensorFile
 from numbaformer.errors import InputError
 from numbaformer.files import read_json
-from numbaformer.kernels.protocol import Backend
 from numbaformer.models import Model
 from numbaformer.models.sizes import check_stored_size
 from numbaformer.nn import Config
@@ -55,7 +54,7 @@ class Tensors:
             if any(int(number) >= layers for number in re.findall(r"\.(\d+)\.", name)[:1]):
                 raise InputError(f"there is a tensor {name}, but config.json says {layers} layers")
 
-    def fill(self, model: Model, backend: Backend | None) -> None:
+    def fill(self, model: Model, backend: Packer | None) -> None:
         for name, parameter in model.parameters().items():
             parameter.load(partial(self.read, name, parameter.shape), backend)
 

@@ -1,8 +1,10 @@
 """LoRA, and its folders on their way to peft and back."""
 
+import gc
 import json
 import shutil
 import tomllib
+import tracemalloc
 
 import numpy as np
 import peft
@@ -13,6 +15,8 @@ from ml_dtypes import bfloat16
 from safetensors.numpy import load_file, save_file
 
 import numbaformer as nf
+from numbaformer import machine
+from numbaformer.models import sizes as model_sizes
 from numbaformer.pretrained.adapters import AdapterFile
 from numbaformer.testing import check_export, check_gradients
 from tests.pretrained.checkpoints import assert_close, edit, make
@@ -161,3 +165,23 @@ def test_an_adapter_lies_on_any_model_and_notices_another(tmp_path):
 def test_it_resumes_exactly(tmp_path, monkeypatch):
     make(tmp_path / "in", "Llama", "ForCausalLM")
     assert_resumes_exactly("chat", PAIRS, tmp_path, monkeypatch, from_=tmp_path / "in", lora=2, steps=10)
+
+
+def test_in_int8_a_model_or_its_adapter_needs_room_only_for_int8(tmp_path, monkeypatch):
+    sizes = {"hidden_size": 256, "intermediate_size": 2048, "num_hidden_layers": 12}
+    make(base := tmp_path / "in", "Llama", "ForCausalLM", **sizes)
+    exact = nf.train("chat", PAIRS, out=tmp_path / "run", from_=base, lora=2, steps=2).model.weights()
+    whole = sum(values.nbytes for values in exact.values())
+    for module in (machine, model_sizes):
+        monkeypatch.setattr(module, "memory_size", lambda: whole * 3 // 4)
+    for folder in (base, tmp_path / "run"):
+        with pytest.raises(nf.InputError, match="or to predict, --precision int8"):
+            nf.load(folder)
+        nf.quantize(folder, tmp_path / f"small {folder.name}").predict(["hi"], max_new_tokens=2)
+        tracemalloc.start()
+        pipe = nf.load(folder, precision="int8")
+        gc.collect()
+        held = tracemalloc.get_traced_memory()[0]
+        tracemalloc.stop()
+        assert held < whole / 2
+    np.testing.assert_equal(pipe.model.weights(), exact)
