@@ -3,10 +3,10 @@
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
+from importlib import import_module
 from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
-from ml_dtypes import bfloat16
 from numpy.typing import ArrayLike, NDArray
 
 from numbaformer import reference
@@ -140,9 +140,10 @@ class Trial:
         weight.version += 1
 
     def load(self, weight: HeldWeight, kind: str) -> None:
-        """As from a file of this type, if one is named: the back end may keep the weight only packed."""
-        if kind:
-            stored = weight.values.astype({"bfloat16": bfloat16, "float32": np.float32}[kind])
+        """As from a file of this type, if one is named: the CPU may keep the weight only packed."""
+        if kind and self.backend.device == "cpu":
+            import_module("ml_dtypes")  # which gives NumPy bfloat16
+            stored = weight.values.astype(kind)
             weight.values, weight.version = stored.astype(np.float64), weight.version + 1
             self.backend.write(weight.data, stored.astype(np.float32))
             if storage := self.backend.pack(weight, stored):
