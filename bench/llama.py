@@ -110,13 +110,16 @@ def entrants(name: str, scratch: Path, threads: int) -> list[Side]:
     def ours(precision: str) -> list[Side]:
         return [Side(f"numbaformer{end}", precision, folder, threads) for end in ("", ", no speculation")]
 
+    def theirs(precision: str, path: Path) -> list[Side]:
+        return [Side(f"llama.cpp{end}", precision, path, threads) for end in ("", ", flash attention")]
+
     if name == "smollm2":
         found += ours("float32")
-        found.append(Side("llama.cpp", "float16", exact, threads))
+        nf.load(folder).save(wide := scratch / "float32")
+        found.append(Side("numbaformer, no speculation, from a float32 file", "float32", wide, threads))
+        found += theirs("float16", exact)
     for precision, kind in THEIRS.items():
-        path = llama_files.quantised(exact, kind)
-        found += ours(precision)
-        found += [Side(f"llama.cpp{end}", precision, path, threads) for end in ("", ", flash attention")]
+        found += ours(precision) + theirs(precision, llama_files.quantised(exact, kind))
     return found
 
 
