@@ -5,6 +5,9 @@ import json
 import shutil
 import tomllib
 import tracemalloc
+from contextlib import nullcontext
+from functools import partial
+from types import SimpleNamespace
 
 import numpy as np
 import peft
@@ -19,6 +22,8 @@ from numbaformer import machine
 from numbaformer.models import sizes as model_sizes
 from numbaformer.pretrained.adapters import AdapterFile
 from numbaformer.testing import check_export, check_gradients
+from numbaformer.training import guards
+from numbaformer.training.settings import Settings
 from tests.pretrained.checkpoints import assert_close, edit, make
 from tests.tasks.little_data import SMALL, assert_resumes_exactly, labelled
 
@@ -185,3 +190,15 @@ def test_in_int8_a_model_or_its_adapter_needs_room_only_for_int8(tmp_path, monke
         tracemalloc.stop()
         assert held < whole / 2
     np.testing.assert_equal(pipe.model.weights(), exact)
+
+
+def test_a_narrow_base_leaves_room_for_the_batch_but_must_fit_once_merged(monkeypatch):
+    config = nf.Config(vocab_size=50_000, width=512, heads=8, ffn_width=2048, encoder_layers=0)
+    weights = model_sizes.weight_bytes(config, config.decoder_layers)
+    tokens = weights // 4 // model_sizes.token_bytes(config)
+    run = config, Settings(lora=8, batch_tokens=tokens), SimpleNamespace(tokens=np.full(tokens, 9), shared=0)
+    for memory, is_narrow, fits in ((1.1, True, True), (1.1, False, False), (0.9, True, False)):
+        for module in (machine, guards):
+            monkeypatch.setattr(module, "memory_size", partial(int, memory * weights))
+        with nullcontext() if fits else pytest.raises(nf.InputError, match="needs at least"):
+            guards.check_memory(*run, is_narrow)
