@@ -1,4 +1,4 @@
-"""Draws docs/speed.svg from the files in bench/results/zen5: `python -m bench.chart`."""
+"""Draws docs/speed.svg from the files in bench/results: `python -m bench.chart`."""
 
 import json
 from pathlib import Path
@@ -6,11 +6,11 @@ from pathlib import Path
 import matplotlib.pyplot as plt
 import numpy as np
 
-RESULTS = Path(__file__).parent / "results" / "zen5"
+RESULTS = Path(__file__).parent / "results"
 SERIES = {  # each file's label and colour
-    "avx2": ("float32, AVX2", "#718096"),
-    "float32": ("float32, AVX-512", "#2b6cb0"),
-    "bfloat16": ("bfloat16, beside PyTorch's faster precision", "#dd6b20"),
+    "zen3/float32": ("Zen 3 (AVX2), float32", "#718096"),
+    "zen5/float32": ("Zen 5 (AVX-512), float32", "#2b6cb0"),
+    "zen5/bfloat16": ("Zen 5, bfloat16, beside PyTorch's faster precision", "#dd6b20"),
 }
 
 
@@ -28,14 +28,12 @@ def main() -> None:
     axes.axhline(1, color="black", linewidth=0.8, linestyle="--", label="PyTorch")
     axes.set_xticks(range(len(speeds)), speeds)
     machine = report["machine"]
-    axes.set_title(
-        f"Training speed over PyTorch {machine['torch']}: {machine['cpu']}, {machine['threads']} threads",
-        fontsize=10,
-    )
+    title = f"Training speed over PyTorch {machine['torch']}, on {machine['threads']} threads"
+    axes.set_title(title, fontsize=10)
     axes.margins(y=0.3)
-    axes.legend(frameon=False, ncols=4, loc="upper center", fontsize=8)
+    axes.legend(frameon=False, ncols=2, loc="upper right", fontsize=8)
     axes.spines[["top", "right"]].set_visible(False)
-    figure.savefig(RESULTS.parents[2] / "docs" / "speed.svg", metadata={"Date": None, "Creator": None})
+    figure.savefig(RESULTS.parents[1] / "docs" / "speed.svg", metadata={"Date": None, "Creator": None})
 
 
 if __name__ == "__main__":
