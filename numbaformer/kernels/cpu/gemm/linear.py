@@ -23,7 +23,7 @@ _TASK_WORK = 1 << 19  # multiply-adds that are worth waking a thread for
 _SMALL_BLOCK = 1 << 15  # outputs. A block of fewer spends too much of its time fetching operands
 _MOST_PARTIALS = 1 << 20  # sums for each thread. A vocabulary as k would make tens of megabytes of them
 _BUSY = 0.9  # the least fraction of the threads' time that should be spent on tasks
-_GEMV_ROWS = 10  # on a large float32 weight, which streams from memory. Otherwise a tile of MR rows wins
+_GEMV_ROWS = 10  # on a large float32 weight, which streams from memory. In the cache, a tile of MR rows wins
 _LARGE_WEIGHT = 1 << 18
 _NO_EPILOGUE = epilogue_job(Epilogue())
 
