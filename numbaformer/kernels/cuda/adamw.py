@@ -1,16 +1,16 @@
-"""Clipping and AdamW in two passes over the flat buffers, and the weights' bfloat16 twins."""
+"""Clipping and AdamW, in two passes over the flat buffers."""
 
 from typing import Any, NamedTuple
 
 from numpy import float32
 
-from numbaformer.kernels.cuda.epilogue import RUN, grid_of_runs, own_run
 from numbaformer.kernels.cuda.runtime.launch import Floats, Gpu, Halves, Kernel, Variant, ceil_div
-from numbaformer.kernels.cuda.runtime.memory import ABSENT, Argument, DeviceArray, Weights
+from numbaformer.kernels.cuda.runtime.memory import ABSENT, DeviceArray
 from numbaformer.kernels.cuda.simd.pointer import read, write, write_if
 from numbaformer.kernels.cuda.simd.threads import BLOCK, SCRATCH_BYTES, block, block_sum, blocks, thread
 from numbaformer.kernels.cuda.simd.tile import across, minimum, scalar, sqrt, where, zeros
-from numbaformer.kernels.protocol import AdamWStep, Weight
+from numbaformer.kernels.cuda.twins import twin_address
+from numbaformer.kernels.protocol import AdamWStep
 
 _LINE = 4  # the flat buffers are seen as rows of this many floats, one to a thread at a time
 _MOST_BLOCKS = 4 * BLOCK  # so that one read by each thread gathers every block's share of the norm
@@ -97,7 +97,7 @@ def adamw(
     grid = max(1, min(_MOST_BLOCKS, ceil_div(lines, BLOCK))), 1, 1
     shares = gpu.memory.empty(grid[:1], "float32")
     flats = [part for flat in (values, gradients, *moments) for part in (flat.address, lines, _LINE, _LINE)]
-    twin = ABSENT if values.base.twin is None else (_twin_address(values), lines, _LINE, _LINE)
+    twin = ABSENT if values.base.twin is None else (twin_address(values), lines, _LINE, _LINE)
     settings = Settings(
         *(
             step.lr,
@@ -112,32 +112,3 @@ def adamw(
     )
     gpu.launch((squares_kernel, True), grid, *flats[4:8], *shares.matrix)
     gpu.launch((adamw_kernel, True), grid, *flats, *twin, *shares.matrix, *norm.matrix, *settings)
-
-
-def round_kernel(variant: Variant) -> Kernel:
-    def kernel(values: Floats, twin: Halves) -> None:
-        row, columns = own_run(RUN)
-        write(twin, row, columns, read(values, row, columns, RUN), RUN)
-
-    return Kernel(kernel)
-
-
-def operand(gpu: Gpu, weight: Weight) -> Argument:
-    """A weight as GEMM reads it. AdamW keeps a twin up to date; any other write makes it stale."""
-    data: DeviceArray = weight.data
-    if gpu.dtype != "bfloat16":
-        return data.matrix
-    base: Weights = data.base
-    if base.stale:
-        gpu.memory.cancel_capture()  # or every replay would round it again
-        base.twin = base.twin or Weights(gpu.memory, base.size, item_size=2)
-        shape = base.size // RUN, RUN, RUN
-        gpu.launch(
-            (round_kernel, True), grid_of_runs(*shape[:2]), base.address, *shape, base.twin.address, *shape
-        )
-        base.stale = False
-    return _twin_address(data), *data.matrix[1:]
-
-
-def _twin_address(data: DeviceArray) -> int:
-    return int(data.base.twin.address + (data.address - data.base.address) // 2)

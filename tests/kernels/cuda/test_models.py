@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 
 import numbaformer as nf
+from numbaformer.core.candidates import Candidates
 from numbaformer.kernels import get_backend
 from tests.ops.test_arithmetic import FORMULAS, compare_with_pytorch
 from tests.ops.test_sequence_losses import check_contrastive, check_pointwise
@@ -91,6 +92,18 @@ def test_training_on_the_tensor_cores_follows_the_cpu(gpu, precision, tolerance)
     np.testing.assert_allclose(
         train(trainer("Seq2Seq", "cuda", precision), "Seq2Seq", [0] * 4), expected, rtol=tolerance
     )
+
+
+@pytest.mark.parametrize(("precision", "tolerance"), [("float32", 2e-5), ("bfloat16", 1e-2)])
+def test_training_on_a_sample_of_the_vocabulary_follows_the_cpu(gpu, precision, tolerance):
+    def losses(trainer):
+        for seed in (0, 0, 1, 0):
+            inputs, targets = batch("Seq2Seq", seed)
+            drawn = Candidates.draw(np.ones(29), 18, np.concatenate(targets), np.random.default_rng(seed))
+            yield float(trainer.accumulate([(inputs, targets)], drawn))
+
+    expected = [*losses(trainer("Seq2Seq", "cpu"))]
+    np.testing.assert_allclose([*losses(trainer("Seq2Seq", "cuda", precision))], expected, rtol=tolerance)
 
 
 @pytest.mark.parametrize(("first", "second"), [("cpu", "cuda"), ("cuda", "cpu")])

@@ -8,7 +8,6 @@ from dataclasses import dataclass
 from typing import Any
 
 from numbaformer.kernels import protocol
-from numbaformer.kernels.cuda.adamw import operand
 from numbaformer.kernels.cuda.epilogue import RUN, Epilogue, epilogue_arguments, finish
 from numbaformer.kernels.cuda.gemm.microkernel import (
     await_operands,
@@ -37,6 +36,7 @@ from numbaformer.kernels.cuda.simd.pointer import (
 )
 from numbaformer.kernels.cuda.simd.threads import barrier, block, block_in_rows, lane, thread, warp
 from numbaformer.kernels.cuda.simd.tile import across, down, row_sums, zeros
+from numbaformer.kernels.cuda.twins import operand
 from numbaformer.kernels.protocol import Weight
 
 SMALL, LARGE = 64, 128  # the side of a block's square, which has twice as many threads. Turing fits SMALL
