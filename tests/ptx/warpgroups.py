@@ -15,7 +15,7 @@ import re
 import numpy as np
 
 from .errors import LaneError, UnsupportedError
-from .operands import F32, PRED, U64, elements, only
+from .operands import F32, PRED, U32, U64, elements, only
 from .warps import widen_bfloat
 
 WARPGROUP = 128
@@ -88,8 +88,6 @@ def watch(step, instruction, watched):
 
 def _operand(operand, operands, extent, mn_major):
     """A reader of [warpgroups, extent, 16], which also gives the rows of shared memory that it holds."""
-    if operand.startswith("{"):
-        raise UnsupportedError("A from registers")
     read = operands.reader(operand, U64)
     if mn_major:  # the first element of each run of 16 bytes
         k, i = (axis.ravel() for axis in np.mgrid[:16, :extent:8])
@@ -115,6 +113,19 @@ def _operand(operand, operands, extent, mn_major):
     return load
 
 
+def _from_registers(operand, operands):
+    """The same for A in four registers, which are laid out as those of mma are."""
+    read = operands.gather(elements(operand), U32)
+
+    def load(r, machine, leaders):
+        halves = read(r, machine.size).T.take(machine.active.lanes, axis=0).view(np.uint16)
+        # [warpgroup, warp, g, t, half of the depth, half of the rows, column of the pair]
+        values = widen_bfloat(halves).reshape(-1, 4, 8, 4, 2, 2, 2).transpose(0, 1, 5, 2, 4, 3, 6)
+        return values.reshape(-1, 64, 16), np.empty((len(leaders), 0), np.intp)
+
+    return load
+
+
 def _multiply(instruction, operands):
     shape = re.fullmatch(
         r"mma_async.sync.aligned.m64n(\d+)k16.f32.bf16.bf16", ".".join(instruction.modifiers)
@@ -122,11 +133,11 @@ def _multiply(instruction, operands):
     registers, n = elements(instruction.operands[0]), int(shape[1]) if shape else 0
     if n not in range(8, 257, 8) or len(registers) != n // 2:
         raise UnsupportedError("this shape, type or count of registers")
-    _, a, b, keep, sign_a, sign_b, transpose_a, transpose_b = instruction.operands
+    _, a, b, keep, sign_a, sign_b, *transposes = instruction.operands
     only([sign_a, sign_b], "1", "-1")
-    only([transpose_a, transpose_b], "0", "1")
-    load_a = _operand(a, operands, 64, transpose_a == "1")
-    load_b = _operand(b, operands, n, transpose_b == "1")
+    only(transposes, "0", "1")
+    load_a = _from_registers(a, operands) if a[0] == "{" else _operand(a, operands, 64, transposes[0] == "1")
+    load_b = _operand(b, operands, n, transposes[-1] == "1")
     read_keep = operands.reader(keep, PRED)
     read, write = operands.gather(registers, F32), operands.scatter(registers, F32)
 

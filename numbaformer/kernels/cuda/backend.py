@@ -21,6 +21,7 @@ from numbaformer.kernels.cuda import (
     swiglu,
 )
 from numbaformer.kernels.cuda.attention.backward import attention_backward
+from numbaformer.kernels.cuda.attention.decode import attend_once
 from numbaformer.kernels.cuda.attention.forward import attention
 from numbaformer.kernels.cuda.gemm import linear
 from numbaformer.kernels.cuda.runtime import graph
@@ -119,4 +120,7 @@ class CudaBackend(Gpu):
     def attention(self, problem: Attention, out: DeviceArray, log_sum_exp: DeviceArray | None) -> None:
         if log_sum_exp is None:  # the kernel always writes it
             log_sum_exp = self.empty((out.shape[0], out.shape[1] // problem.head_size), "float32")
-        attention(self, with_keys_gathered(self, problem), out, log_sum_exp)
+        if problem.query_spans.longest == 1 and problem.dropout is None:
+            attend_once(self, problem, out, log_sum_exp)
+        else:
+            attention(self, with_keys_gathered(self, problem), out, log_sum_exp)

@@ -26,7 +26,8 @@ from numbaformer.kernels.cuda.simd.tile import Tile, across, down, fma, scalar, 
 
 tanh, lstm, lstm_backward = for_tiles(maths.tanh), for_tiles(maths.lstm), for_tiles(maths.lstm_backward)
 
-SEQUENCES = 4  # of a block. They share each weight that it loads; more would leave multiprocessors idle
+SEQUENCES = 2  # of a block. They share each weight that it loads; more would leave multiprocessors idle
+_DEPTH = 32  # rows of the weight that a thread has in flight in the backward pass
 
 
 class Direction(NamedTuple):
@@ -56,7 +57,7 @@ def gate_columns(own: Direction, unit: Any, gates: int) -> Any:
 
 
 def add_product(sums: Tile, left: Tile, right: Tile) -> Any:
-    for k in range(RUN):
+    for k in range(left.shape[1]):
         sums = fma(left[:, k : k + 1], right[k : k + 1], sums)
     return sums
 
@@ -136,9 +137,9 @@ def recur_backward_kernel(variant: Variant, gates: int) -> Kernel:
             rows, later = rows_at(step, firsts, lengths), rows_at(step + 1, firsts, lengths)
             for unit in range(thread(), own.weight.columns, BLOCK):
                 dstate = read(own.outputs, rows, unit)
-                for k in range(0, own.weight.rows, RUN):
-                    dz = read(own.gates, later, across(k, RUN), RUN)
-                    dstate = add_product(dstate, dz, read(own.weight, down(k, RUN), unit))
+                for k in range(0, own.weight.rows, _DEPTH):
+                    dz = read(own.gates, later, across(k, _DEPTH), RUN)
+                    dstate = add_product(dstate, dz, read(own.weight, down(k, _DEPTH), unit))
                 undo_step(
                     own, dstate, (rows_at(step - 1, firsts, lengths), rows, later), unit, sequences, gates
                 )

@@ -8,24 +8,29 @@ from itertools import product
 from cuda.bindings import nvjitlink
 
 from numbaformer.kernels import cuda
-from numbaformer.kernels.cuda import recurrence
-from numbaformer.kernels.cuda.attention import backward, forward
+from numbaformer.kernels.cuda import partials, recurrence
+from numbaformer.kernels.cuda.attention import backward, decode, forward
 from numbaformer.kernels.cuda.attention.blocks import HEAD_SIZES
-from numbaformer.kernels.cuda.gemm import linear
+from numbaformer.kernels.cuda.gemm import gemv, linear
 
 SIDES = (linear.SMALL, linear.LARGE)
 ATTENTION = (forward.attention_kernel, backward.query_gradient_kernel, backward.key_gradient_kernel)
 PRODUCTS = {
     linear.linear_kernel: list(product(SIDES, (False, True))),
     linear.weight_gradient_kernel: list(product(SIDES)),
-    **{definition: list(product(HEAD_SIZES, (True, False))) for definition in ATTENTION},
+    **{definition: list(product(HEAD_SIZES, (True, False), (True, False))) for definition in ATTENTION},
 }
 CHOICES = PRODUCTS | dict.fromkeys([recurrence.recur_kernel, recurrence.recur_backward_kernel], ((4,), (1,)))
+CHOICES |= {
+    decode.decode_kernel: list(product(HEAD_SIZES)),
+    gemv.gemv_kernel: [(gemv.ROWS,), (1,)],
+    partials.add_partials_kernel: [(True,), (False,)],
+}
 DEFINITIONS = [
     definition
     for module in pkgutil.walk_packages(cuda.__path__, f"{cuda.__name__}.")
     for name, definition in vars(import_module(module.name)).items()
-    if name.endswith("_kernel") and not name.startswith("_")
+    if name.endswith("_kernel") and not name.startswith("_") and definition.__module__ == module.name
 ]
 
 

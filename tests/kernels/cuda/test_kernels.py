@@ -7,7 +7,7 @@ import pytest
 
 from numbaformer import DeviceError, InputError, functional
 from numbaformer.kernels import PRECISIONS, get_backend
-from numbaformer.kernels.cuda import adamw, cross_entropy, layer_norm
+from numbaformer.kernels.cuda import adamw, cross_entropy, layer_norm, partials
 from numbaformer.kernels.cuda.gemm import linear
 from numbaformer.kernels.pool import Pool
 from numbaformer.kernels.protocol import Epilogue
@@ -40,7 +40,7 @@ def test_tf32_matches_the_reference(gpu, name, cases):
     check_kernel(name, get_backend("cuda", "tf32"), cases)
 
 
-@pytest.mark.parametrize("name", PRODUCTS)
+@pytest.mark.parametrize("name", [*PRODUCTS, "attention"])
 def test_products_without_hoppers_instructions_match_the_reference(gpu, name, cases, monkeypatch):
     monkeypatch.setattr(gpu, "capability", (8, 0))
     check_kernel(name, get_backend("cuda", "bfloat16"), cases)
@@ -77,11 +77,19 @@ def test_large_squares_match_the_reference(gpu, name, precision, hopper, cases, 
     check_kernel(name, get_backend("cuda", precision), cases)
 
 
+@pytest.mark.parametrize("precision", ["float32", "tf32"])
+@pytest.mark.parametrize("name", PRODUCTS[:2])
+def test_middling_squares_match_the_reference(gpu, name, precision, cases, monkeypatch):
+    monkeypatch.setattr(linear, "TINY", linear.SMALL)
+    check_kernel(name, get_backend("cuda", precision), cases)
+
+
 @pytest.mark.parametrize("name", ["linear_weight_gradient", "cross_entropy", "layer_norm", "adamw"])
 def test_work_cut_into_many_parts_matches_the_reference(gpu, name, cases, monkeypatch):
     monkeypatch.setattr(linear, "_SHORTEST_PART", 16)
     monkeypatch.setattr(cross_entropy, "CHUNK_BYTES", 4096)
     monkeypatch.setattr(layer_norm, "_MOST_PARTS", 2)
+    monkeypatch.setattr(partials, "_FEW", 1)
     monkeypatch.setattr(adamw, "_MOST_BLOCKS", 2)
     check_kernel(name, get_backend("cuda", "bfloat16"), cases)
 
@@ -92,6 +100,23 @@ def test_work_cut_into_many_parts_matches_the_reference(gpu, name, cases, monkey
 def test_products_that_fill_the_gpu_match_the_reference(real_gpu, name, shape, precision):
     trial = Trial(get_backend("cuda", precision), seed=0)
     KERNEL_PROPERTIES[name].run(trial, shape)
+    assert trial.finish().severity <= 1, trial.worst
+
+
+@pytest.mark.parametrize("capability", [(8, 0), (9, 0)])
+@pytest.mark.parametrize("head_size", [64, 128])
+def test_long_sequences_with_dropout_match_the_reference(gpu, head_size, capability, monkeypatch):
+    monkeypatch.setattr(gpu, "capability", min(capability, gpu.capability))
+    trial, case = Trial(get_backend("cuda", "bfloat16"), seed=0), {"heads": (2, 1), "dropout": 0.1}
+    KERNEL_PROPERTIES["attention"].run(trial, [150, 3], head_size, causal=True, **case)
+    assert trial.finish().severity <= 1, trial.worst
+
+
+@pytest.mark.parametrize("precision", ["float32", "bfloat16"])
+@pytest.mark.parametrize("case", [{"head_size": 256}, {"head_size": 64, "bias": "shqk", "window": 200}])
+def test_one_query_on_many_keys_matches_the_reference(gpu, precision, case):
+    trial = Trial(get_backend("cuda", precision), seed=0)
+    KERNEL_PROPERTIES["attention"].run(trial, [1, 0, 1], keys=[300, 5, 2], heads=(2, 1), **case)
     assert trial.finish().severity <= 1, trial.worst
 
 

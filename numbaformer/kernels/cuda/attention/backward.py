@@ -67,8 +67,8 @@ def bias_gradient_kernel(variant: Variant) -> Kernel:
     return Kernel(kernel, shared_bytes=SCRATCH_BYTES)
 
 
-def query_gradient_kernel(variant: Variant, size: int, short: bool) -> Kernel:
-    plan = plan_for(variant, size, short)
+def query_gradient_kernel(variant: Variant, size: int, short: bool, drops: bool) -> Kernel:
+    plan = plan_for(variant, size, short, drops)
     kept, step, own_size = plan.kept, plan.step, size // 4
 
     def kernel(
@@ -97,7 +97,7 @@ def query_gradient_kernel(variant: Variant, size: int, short: bool) -> Kernel:
         log_sum_exp, total = read(per_query(p.log_sum_exp, s, head), 0, queries), zeros(2, own_size)
         for iteration in range((high - low + step - 1) // step):
             start = low + iteration * step
-            await_stage()
+            await_stage(plan)
             if start + step < high:
                 fetch(plan, iteration + 1, keys, values, start + step)
             k, v = stage(plan, iteration)
@@ -105,7 +105,7 @@ def query_gradient_kernel(variant: Variant, size: int, short: bool) -> Kernel:
             corners = (first, first + kept - 1, start, start + step - 1)
             weights = exp(masked(against(plan, q, k), p, s, head, queries, columns, corners) - log_sum_exp)
             dweights = against(plan, do, v)
-            if p.dropout.keys.present:
+            if drops:
                 dweights *= dropout_factors(p.dropout, queries + s.first_query, head, columns)
             dscores = weights * (dweights - delta)
             keep_for_bias(dscores, dbias, p, s, head, queries, columns)
@@ -116,8 +116,8 @@ def query_gradient_kernel(variant: Variant, size: int, short: bool) -> Kernel:
     return kernel_of(kernel, plan, 2)
 
 
-def key_gradient_kernel(variant: Variant, size: int, short: bool) -> Kernel:
-    plan = plan_for(variant, size, short, widest=32)  # it has two accumulators
+def key_gradient_kernel(variant: Variant, size: int, short: bool, drops: bool) -> Kernel:
+    plan = plan_for(variant, size, short, drops, widest=32)  # it has two accumulators
     kept, step, own_size = plan.kept, plan.step, size // 4
 
     def kernel(
@@ -136,24 +136,24 @@ def key_gradient_kernel(variant: Variant, size: int, short: bool) -> Kernel:
             fetch(plan, 0, own_q, own_dout, low)
             for iteration in range((high - low + step - 1) // step):
                 start = low + iteration * step
-                await_stage()
+                queries = own_columns(start, step)
+                # Both are read first, so that they arrive during the products.
+                log_sum_exp = read(per_query(p.log_sum_exp, s, head), 0, queries)
+                delta = read(per_query(deltas, s, head), 0, queries)
+                await_stage(plan)
                 if start + step < high:
                     fetch(plan, iteration + 1, own_q, own_dout, start + step)
                 q, do = stage(plan, iteration)
-                queries = own_columns(start, step)
                 corners = (start, start + step - 1, first, first + kept - 1)
                 scores = masked(against(plan, k, q), p, s, head, queries, keys, corners)
-                log_sum_exp = read(per_query(p.log_sum_exp, s, head), 0, queries)
                 weights = exp(scores - where(queries < s.queries, log_sum_exp, math.inf))  # padding has none
                 survivors = weights
-                if p.dropout.keys.present:
+                if drops:
                     survivors = weights * dropout_factors(p.dropout, queries + s.first_query, head, keys)
                 value_total = gather(plan, value_total, survivors, do)
-                dscores = survivors * against(plan, v, do) - weights * read(
-                    per_query(deltas, s, head), 0, queries
-                )
+                dscores = survivors * against(plan, v, do) - weights * delta
                 key_total = gather(plan, key_total, dscores, q)
-            await_stage()
+            await_stage(plan)
         write(by_key(dk, p, s, key_head), keys, own_columns(0, size), key_total * p.scale, 2)
         write(by_key(dv, p, s, key_head), keys, own_columns(0, size), value_total, 2)
 

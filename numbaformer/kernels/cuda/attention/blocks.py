@@ -7,12 +7,12 @@ the keys and values keeps keys. Each output so has one writer, and the same bits
 
 import math
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeAlias
 
 from numbaformer.errors import DeviceError, InputError
 from numbaformer.kernels import maths, protocol
 from numbaformer.kernels.cuda.epilogue import RUN, Dropout, dropout_arguments
-from numbaformer.kernels.cuda.gemm.microkernel import multiply
+from numbaformer.kernels.cuda.gemm.microkernel import await_operands, multiply
 from numbaformer.kernels.cuda.rows import span
 from numbaformer.kernels.cuda.runtime.jit import Fixed, branching, for_tiles
 from numbaformer.kernels.cuda.runtime.launch import (
@@ -26,6 +26,7 @@ from numbaformer.kernels.cuda.runtime.launch import (
 )
 from numbaformer.kernels.cuda.runtime.memory import DeviceArray, matrix
 from numbaformer.kernels.cuda.simd.pointer import (
+    PANEL,
     Matrix,
     Shared,
     await_copies,
@@ -36,7 +37,7 @@ from numbaformer.kernels.cuda.simd.pointer import (
     start_copy,
     window,
 )
-from numbaformer.kernels.cuda.simd.threads import barrier, block_in_rows, warp
+from numbaformer.kernels.cuda.simd.threads import block_in_rows, warp
 from numbaformer.kernels.cuda.simd.tile import maximum, minimum, where, zeros
 from numbaformer.kernels.protocol import Columns
 
@@ -44,6 +45,9 @@ visible = for_tiles(maths.visible)
 
 HEAD_SIZES = (32, 64, 128, 256)  # a head is padded with zeros to the next of these
 _SHORT = 32  # sequences up to this long get blocks of one warp
+
+Choices: TypeAlias = tuple[bool, int, bool, bool]
+"""Whether rows are aligned; the padded head's size; whether sequences are short; whether weights drop out."""
 
 
 class Problem(NamedTuple):
@@ -76,6 +80,8 @@ class Plan(Fixed):
     size: int  # of a padded head
     kept: int  # rows that a block keeps
     step: int  # rows of the other side in a stage
+    swizzled: bool  # for Hopper's warp groups
+    resident: int  # blocks on a multiprocessor
 
 
 class Sequence(NamedTuple):
@@ -90,27 +96,36 @@ def _kept_rows(size: int, short: bool) -> int:
     return 16 if short or size > 128 else 64
 
 
-def plan_for(variant: Variant, size: int, short: bool, widest: int = 64) -> Plan:
-    # The step is what the registers hold beside the accumulators.
-    wide = variant.precision == "bfloat16" and variant.aligned and size <= 64 and not short
-    return Plan(variant.precision, variant.dtype, size, _kept_rows(size, short), widest if wide else 16)
+def plan_for(variant: Variant, size: int, short: bool, drops: bool, widest: int = 64) -> Plan:
+    kept = _kept_rows(size, short)
+    wide = variant.precision == "bfloat16" and variant.aligned and kept == 64
+    swizzled = wide and variant.has_warp_groups and size >= PANEL
+    # The step is what the registers and shared memory hold beside the accumulators and the kept rows.
+    step = 16 if not wide else widest if size <= 64 or swizzled else widest // 2
+    resident = 1
+    if wide and size <= 64:  # more blocks hide more waiting, until their registers spill
+        resident = 4 if (swizzled or size == 32) and not drops else 3
+    return Plan(variant.precision, variant.dtype, size, kept, step, swizzled, resident)
 
 
 def kernel_of(function: Any, plan: Plan, kept_tiles: int) -> Kernel:
-    return Kernel(
-        function, 2 * plan.kept, shared_bytes(plan.dtype, 4 * plan.step + kept_tiles * plan.kept, plan.size)
-    )
+    size = _bytes(plan, 4 * plan.step + kept_tiles * plan.kept)
+    return Kernel(function, 2 * plan.kept, size, plan.resident, warp_groups=plan.swizzled)
+
+
+def _bytes(plan: Plan, rows: int) -> int:
+    return shared_bytes(plan.dtype, rows, plan.size, plan.swizzled)
 
 
 def stage(plan: Plan, iteration: Any) -> tuple[Shared, Shared]:
-    size = shared_bytes(plan.dtype, plan.step, plan.size)
-    first, second = (shared((iteration % 2 * 2 + i) * size, plan.dtype, plan.step, plan.size) for i in (0, 1))
+    offsets = ((iteration % 2 * 2 + i) * _bytes(plan, plan.step) for i in (0, 1))
+    first, second = (shared(offset, plan.dtype, plan.step, plan.size, plan.swizzled) for offset in offsets)
     return first, second
 
 
 def keep(plan: Plan, slot: int, source: Matrix, first: Any) -> Shared:
-    offset = shared_bytes(plan.dtype, 4 * plan.step + slot * plan.kept, plan.size)
-    target = shared(offset, plan.dtype, plan.kept, plan.size)
+    offset = _bytes(plan, 4 * plan.step + slot * plan.kept)
+    target = shared(offset, plan.dtype, plan.kept, plan.size, plan.swizzled)
     start_copy(target, source, first, 0, 2 * plan.kept)
     return target
 
@@ -121,9 +136,9 @@ def fetch(plan: Plan, iteration: Any, one: Matrix, other: Matrix, first: Any) ->
     commit_copies()
 
 
-def await_stage() -> None:
+def await_stage(plan: Plan) -> None:
     await_copies(0)
-    barrier()
+    await_operands(plan.swizzled)
 
 
 def sequence_of(p: Problem, index: Any) -> Sequence:
@@ -146,7 +161,8 @@ def per_query(x: Matrix, s: Sequence, head: Any) -> Matrix:
 
 def against(plan: Plan, kept: Shared, streamed: Shared) -> Any:
     """The warp's kept rows times each row of a stage."""
-    return multiply(zeros(2, plan.step // 4), kept, warp() * 16, streamed, 0, plan.precision)
+    row = 0 if plan.swizzled else warp() * 16  # the warp group takes all of them
+    return multiply(zeros(2, plan.step // 4), kept, row, streamed, 0, plan.precision)
 
 
 def gather(plan: Plan, total: Any, weights: Any, streamed: Shared) -> Any:
@@ -212,7 +228,7 @@ def columns_of(part: Columns) -> Any:
 
 def prepare(
     gpu: Gpu, problem: protocol.Attention, log_sum_exp: DeviceArray
-) -> tuple[tuple[bool, int, bool], tuple[Any, ...]]:
+) -> tuple[Choices, tuple[Any, ...]]:
     """The kernels' choices, and a `Problem`'s arguments."""
     queries, keys, values, query_spans, key_spans, head_size = problem[:6]
     if head_size > HEAD_SIZES[-1]:
@@ -234,7 +250,7 @@ def prepare(
     bias, strides, buckets = problem.bias, problem.bias_strides, None
     if problem.distance_bias:
         bias, strides, buckets = problem.distance_bias.table.data, (0, 1, 0, 0), problem.distance_bias.buckets
-    return (edges % RUN == 0 and bias is None, size, short), (
+    return (edges % RUN == 0 and bias is None, size, short, problem.dropout is not None), (
         *(*columns_of(queries), *columns_of(keys), *columns_of(values)),
         *(*query_spans.bounds.matrix, *key_spans.bounds.matrix, log_sum_exp.address, heads, tokens, tokens),
         *(head_size, queries.width // keys.width, problem.scale, problem.behind, problem.ahead),
@@ -242,8 +258,6 @@ def prepare(
     )
 
 
-def block_grid(
-    spans: protocol.Spans, heads: int, choices: tuple[bool, int, bool]
-) -> tuple[tuple[int, int, int], int]:
-    tiles = ceil_div(spans.longest, _kept_rows(*choices[1:]))
+def block_grid(spans: protocol.Spans, heads: int, choices: Choices) -> tuple[tuple[int, int, int], int]:
+    tiles = ceil_div(spans.longest, _kept_rows(*choices[1:3]))
     return (spans.bounds.shape[0] * tiles, heads, 1), tiles

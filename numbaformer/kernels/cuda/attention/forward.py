@@ -29,8 +29,8 @@ from numbaformer.kernels.cuda.simd.threads import block, lane, warp
 from numbaformer.kernels.cuda.simd.tile import LOWEST, exp, full, log, maximum, row_sums, where, zeros
 
 
-def attention_kernel(variant: Variant, size: int, short: bool) -> Kernel:
-    plan = plan_for(variant, size, short)
+def attention_kernel(variant: Variant, size: int, short: bool, drops: bool) -> Kernel:
+    plan = plan_for(variant, size, short, drops)
     kept, step, own_size = plan.kept, plan.step, size // 4
 
     def kernel(p: Problem, tiles: int, out: Activations) -> None:
@@ -45,7 +45,7 @@ def attention_kernel(variant: Variant, size: int, short: bool) -> Kernel:
         running_max, running_sum, gathered = full(LOWEST, 2, 1), zeros(2, 1), zeros(2, own_size)
         for iteration in range((high - low + step - 1) // step):
             start = low + iteration * step
-            await_stage()
+            await_stage(plan)
             if start + step < high:
                 fetch(plan, iteration + 1, keys, values, start + step)
             k, v = stage(plan, iteration)
@@ -55,7 +55,7 @@ def attention_kernel(variant: Variant, size: int, short: bool) -> Kernel:
             higher = maximum(running_max, quad_maxima(scores))
             weights, rescale = exp(scores - higher), exp(running_max - higher)
             running_max, running_sum = higher, running_sum * rescale + row_sums(weights)
-            if p.dropout.keys.present:
+            if drops:
                 weights *= dropout_factors(p.dropout, queries + s.first_query, head, columns)
             gathered = gather(plan, gathered * rescale, weights, v)
         await_copies(0)

@@ -9,6 +9,7 @@ from typing import Any
 
 from numbaformer.kernels import protocol
 from numbaformer.kernels.cuda.epilogue import RUN, Epilogue, epilogue_arguments, finish
+from numbaformer.kernels.cuda.gemm.gemv import gemv
 from numbaformer.kernels.cuda.gemm.microkernel import (
     await_operands,
     multiply,
@@ -39,9 +40,11 @@ from numbaformer.kernels.cuda.simd.tile import across, down, row_sums, zeros
 from numbaformer.kernels.cuda.twins import operand
 from numbaformer.kernels.protocol import Weight
 
-SMALL, LARGE = 64, 128  # the side of a block's square, which has twice as many threads. Turing fits SMALL
+# The side of a block's square, which has twice as many threads. Turing has no room for the largest.
+TINY, SMALL, LARGE = 32, 64, 128
 _STAGES = 3  # 96 KB for the large square in bfloat16, so that two blocks share a multiprocessor of Hopper
 _ENOUGH_BLOCKS = 128  # about one for each multiprocessor of a large GPU
+_FEW_ROWS = 8  # up to which GEMV is quicker
 _SHORTEST_PART = 256  # tokens in a part of the weight gradient's sum
 
 
@@ -128,22 +131,24 @@ def product(
 ) -> Any:
     """total + this block's square of a · bᵀ; and, if `sum_a`, this thread's share of the sums of a's rows."""
     sums = zeros(2, 1)
-    for step in range(1 - _STAGES, steps):
-        if step >= 0:
-            await_stage(plan)  # after which the stage that the last step read is free
+    for step in range(_STAGES - 1):
+        if step < steps:
+            fetch(plan, a, row, b, column, step)
+        commit_copies()
+    for step in range(steps):
+        await_stage(plan)  # after which the stage that the last step read is free
         if step + _STAGES - 1 < steps:
             fetch(plan, a, row, b, column, step + _STAGES - 1)
         commit_copies()
-        if step >= 0:
-            total = multiply_stage(plan, total, step)
-            if sum_a:
-                sums += row_sums(own_part(stage(plan, step)[0], warp() * 16))
+        total = multiply_stage(plan, total, step)
+        if sum_a:
+            sums += row_sums(own_part(stage(plan, step)[0], warp() * 16))
     return total, sums
 
 
 def _kernel(function: Any, plan: Plan, least_bytes: int = 0) -> Kernel:
     size = max(2 * _STAGES * _operand_bytes(plan), least_bytes)
-    resident = 512 // (2 * plan.side) if plan.swizzled else 1  # 128 registers a thread
+    resident = 512 // (2 * plan.side)  # 128 registers a thread
     return Kernel(function, 2 * plan.side, size, resident, warp_groups=plan.swizzled)
 
 
@@ -165,8 +170,8 @@ def linear_kernel(variant: Variant, side: int, transposed: bool) -> Kernel:
         barrier()
         run = across(thread() % runs * RUN, RUN)
         shift = read(bias, 0, run + column)
-        for first in range(0, side, 64):
-            lines = down(first + thread() // runs, 4, 16)
+        for first in range(0, side, 32):
+            lines = down(first + thread() // runs, 2, 16)
             finish(read(square, lines, run, RUN) + shift, lines + row, run + column, epilogue, out)
 
     return _kernel(kernel, plan, shared_bytes("float32", side, side))
@@ -223,12 +228,16 @@ def _launch(
     transposed: bool,
 ) -> None:
     rows, columns = out.shape
-    side, squares = LARGE, ceil_div(rows, LARGE) * ceil_div(columns, LARGE)
-    if squares < _ENOUGH_BLOCKS or gpu.is_turing:
-        side, squares = SMALL, ceil_div(rows, SMALL) * ceil_div(columns, SMALL)
-    kernel = linear_kernel, (x.shape[1] | columns) % RUN == 0, side, transposed
     arguments = *x.matrix, *operand(gpu, weight), *bias, *out.matrix, *epilogue_arguments(epilogue)
-    gpu.launch(kernel, (squares, 1, 1), *arguments)
+    aligned = (x.shape[1] | columns) % RUN == 0
+    if rows <= _FEW_ROWS and not transposed:
+        return gemv(gpu, aligned, rows, columns, arguments)
+    side, squares = LARGE, ceil_div(rows, LARGE) * ceil_div(columns, LARGE)
+    if squares < _ENOUGH_BLOCKS or rows <= SMALL or gpu.is_turing:
+        side, squares = SMALL, ceil_div(rows, SMALL) * ceil_div(columns, SMALL)
+    if squares < _ENOUGH_BLOCKS // 2 and gpu.precision != "bfloat16":
+        side, squares = TINY, ceil_div(rows, TINY) * ceil_div(columns, TINY)
+    gpu.launch((linear_kernel, aligned, side, transposed), (squares, 1, 1), *arguments)
 
 
 def linear(

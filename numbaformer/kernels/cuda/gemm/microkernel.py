@@ -20,7 +20,6 @@ from numbaformer.kernels.cuda.simd.tile import (
     across,
     as_tile,
     asm,
-    builder,
     down,
     fma,
     for_turing,
@@ -56,7 +55,7 @@ def quad_maxima(x: Tile) -> Any:
 
 def multiply(total: Tile, a: Shared | Tile, row: Any, b: Shared, column: Any, precision: str) -> Any:
     """total + a[row:, :] · b[column:, :]ᵀ. `a` may also be an earlier result, still in registers."""
-    if b.swizzled and isinstance(a, Shared):
+    if b.swizzled:
         return _warp_group(total, a, row, b)
     rows, columns = 8 * total.shape[0], 4 * total.shape[1]
     if precision == "float32":
@@ -66,9 +65,12 @@ def multiply(total: Tile, a: Shared | Tile, row: Any, b: Shared, column: Any, pr
         return _through_float16(total, left, own_part(b, column, columns))
     halves = precision == "bfloat16"
     shape = "m16n8k16.row.col.f32.bf16.bf16.f32" if halves else "m16n8k8.row.col.f32.tf32.tf32.f32"
-    operand, step = (_bfloat16_operand, 16) if halves else (_tf32_operand, 8)
-    for k in range(0, _depth(b), step):
-        total = _mma(shape, total, operand(a, row, rows, k), operand(b, column, columns, k))
+    for k in range(0, _depth(b), 16 if halves else 8):
+        if halves:
+            left, right = _bfloat16_operand(a, row, rows, k), _bfloat16_operand(b, column, columns, k, True)
+        else:
+            left, right = _tf32_operand(a, row, rows, k), _tf32_operand(b, column, columns, k)
+        total = _mma(shape, total, left, right)
     return total
 
 
@@ -121,19 +123,22 @@ def _exact(total: Tile, a: Shared | Tile, rows: Tile, b: Shared, columns: Tile) 
     return total
 
 
-def _bfloat16_operand(x: Shared | Tile, first: Any, count: int, k: int) -> Any:
+def _bfloat16_operand(x: Shared | Tile, first: Any, count: int, k: int, is_right: bool = False) -> Any:
     """For each 8 rows, two words: depths k + 2t and k + 2t + 1, then the two that lie 8 further on."""
     if isinstance(x, Tile):
         part = x.values[:, k // 4 : k // 4 + 4]
         return np.frompyfunc(pack_pair, 2, 1)(part[:, ::2], part[:, 1::2])
     # ldmatrix reads four 8 x 8 squares; each group of 8 lanes names the 8 lines of one square.
-    line, lower, later = lane() & 7, lane() & 8, (lane() >> 4) * 8
+    # mma takes the left operand's squares downwards, and the right one's across, from adjacent registers.
+    line, odd, late = lane() & 7, lane() & 8, (lane() >> 4) * 8
+    lower, later = (late, odd) if is_right else (odd, late)
     text = f"ldmatrix.sync.aligned.m8n8.x4{'.trans' * x.transposed}.shared.b16 {registers(0, 4)}, [$4];"
     words = []
     for offset in range(0, count, 16):
         row, depth = lower + first + offset, later + k
         address = x.locate(depth + line, row) if x.transposed else x.locate(row + line, depth)
-        words.append(np.array(asm(text, [INT] * 4, address.item()), object).reshape(2, 2).T)
+        squares = np.array(asm(text, [INT] * 4, address.item()), object)
+        words.append(squares.reshape(2, 2, order="C" if is_right else "F"))
     return np.vstack(words)
 
 
@@ -143,7 +148,9 @@ def _tf32_operand(x: Shared | Tile, first: Any, count: int, k: int) -> Any:
         part = x[:, k // 4 : k // 4 + 2]
     else:
         part = _elements(x, own_rows(first, count), own_columns(k, 8), 2)
-    return np.frompyfunc(lambda v: asm("cvt.rna.tf32.f32 $0, $1;", [INT], v, pure=True)[0], 1, 1)(part.values)
+    # The tensor cores drop the low bits, so adding half of the last place rounds. It is quicker than `cvt`.
+    power = reinterpret(reinterpret(part, INT) & 0xFF800000, FLOAT)
+    return reinterpret(fma(power, as_tile(2.0**-11, FLOAT), part), INT).values
 
 
 def _through_float16(total: Tile, a: Tile, b: Tile) -> Tile:
@@ -171,18 +178,19 @@ def _scaled_to_float16(x: Tile) -> tuple[Any, Tile]:
     return np.frompyfunc(pack, 2, 1)(scaled[:, ::2], scaled[:, 1::2]), reinterpret(exponents << 23, FLOAT)
 
 
-def _warp_group(total: Tile, a: Shared, row: Any, b: Shared) -> Tile:
-    """Hopper: four warps multiply 64 rows of `a` by all of `b`, straight from shared memory."""
-    count, steps = total.values.size, range(0, _depth(b), 16)
-    group_row = row // 64 * 64
-    operands = [_descriptor(x, first, k) for k in steps for x, first in ((a, group_row), (b, 0))]
+def _warp_group(total: Tile, a: Shared | Tile, row: Any, b: Shared) -> Tile:
+    """Hopper: four warps multiply 64 rows of `a` by all of `b`, which they read straight from shared memory."""
+    count, operands, lines = total.values.size, list[Any](), ["wgmma.fence.sync.aligned;"]
     instruction = f"wgmma.mma_async.sync.aligned.m64n{2 * count}k16.f32.bf16.bf16 {registers(0, count)}"
-    modes = f"1, 1, 1, {a.transposed:d}, {b.transposed:d}"
-    products = [
-        f"{instruction}, ${count + i}, ${count + i + 1}, {modes};" for i in range(0, len(operands), 2)
-    ]
-    wait = ["wgmma.commit_group.sync.aligned;", "wgmma.wait_group.sync.aligned 0;"]
-    text = "\n".join(["wgmma.fence.sync.aligned;", *products, *wait])
+    for k in range(0, _depth(b), 16):
+        first = count + len(operands)
+        if isinstance(a, Shared):
+            operands += [_descriptor(a, row // 64 * 64, k), _descriptor(b, 0, k)]
+            lines += [f"{instruction}, ${first}, ${first + 1}, 1, 1, 1, {a.transposed:d}, {b.transposed:d};"]
+        else:
+            operands += [*_bfloat16_operand(a, 0, 16, k).T.flat, _descriptor(b, 0, k)]
+            lines += [f"{instruction}, {registers(first, 4)}, ${first + 4}, 1, 1, 1, {b.transposed:d};"]
+    text = "\n".join([*lines, "wgmma.commit_group.sync.aligned;", "wgmma.wait_group.sync.aligned 0;"])
     # Its registers go through the 8-column squares, and within each, row by row.
     ordered = total.values.reshape(2, -1, 2).transpose(1, 0, 2)
     results = np.array(asm(text, [FLOAT] * count, *operands, *ordered.flat, tied=True), object)
@@ -191,7 +199,9 @@ def _warp_group(total: Tile, a: Shared, row: Any, b: Shared) -> Tile:
 
 def _descriptor(x: Shared, first: Any, k: int) -> Any:
     """In 16-byte units: the start, the step between panels, and the step between groups of 8 lines."""
-    start = x.locate(k, first) if x.transposed else x.locate(first, k)
+    corner = x.locate(0, first) if x.transposed else x.locate(first, 0)
+    step = (x.locate(k, 0) if x.transposed else x.locate(0, k)) - x.address
     line_bytes = 2 * PANEL
-    layout = (x.rows * line_bytes >> 4) << 16 | (8 * line_bytes >> 4) << 32 | 1 << 62  # 1: 128-byte swizzle
-    return builder().or_(builder().zext(((start & 0x3FFFF) >> 4).item(), ADDRESS), ADDRESS(layout))
+    low = ((corner & 0x3FFFF) >> 4) + (step >> 4) + (x.rows * line_bytes >> 4 << 16)
+    high = as_tile(8 * line_bytes >> 4 | 1 << 30)  # 1: the 128-byte swizzle
+    return asm("mov.b64 $0, {$1, $2};", [ADDRESS], low.item(), high.item(), pure=True)[0]

@@ -53,8 +53,13 @@ class Matrix:
         def wide(x: Any) -> Tile:
             return apply(lambda value: builder().sext(value, ADDRESS), x)
 
-        size = ITEM_SIZES[self.dtype]
-        located: Tile = self.address + wide(rows) * wide(self.stride * size) + wide(columns) * size
+        def offset(rows: Any, columns: Any) -> Any:
+            return wide(rows) * wide(self.stride * size) + wide(columns) * size
+
+        # Distances from the tile's corner are mostly constants, which an access adds for nothing.
+        rows, columns, size = as_tile(rows), as_tile(columns), ITEM_SIZES[self.dtype]
+        row, column = Tile(rows.values.flat[0]), Tile(columns.values.flat[0])
+        located: Tile = self.address + offset(row, column) + offset(rows - row, columns - column)
         return located
 
     def holds(self, rows: Any, columns: Any) -> Tile:
