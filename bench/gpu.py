@@ -28,6 +28,7 @@ from numbaformer.testing import KERNEL_PROPERTIES, check_kernel
 TOLERANCES = {"float32": 1e-3, "tf32": 3e-3, "bfloat16": 1e-2}
 PROCESSES = min(14, os.cpu_count() or 1)  # most of the checks' time goes on compiling
 LIMIT = 1800  # seconds for a stage
+TESTS = "kernels", "models", "refusals", "families", "tasks"
 TEST_PACKAGES = "pytest", "hypothesis", "typer"
 
 
@@ -85,7 +86,7 @@ def stages(results: Path) -> dict[str, list[str]]:
     out, halves = ["--out", str(results)], ["--precision", "bfloat16"]
     found = {name: ["-m", "bench.gpu", "--stage", name, *out] for name in OWN_STAGES}
     if all(map(find_spec, TEST_PACKAGES)):
-        files = [f"tests/kernels/cuda/test_{name}.py" for name in ("kernels", "models", "refusals")]
+        files = [f"tests/kernels/cuda/test_{name}.py" for name in TESTS]
         found["tests"] = ["-m", "pytest", "-q", "--tb=short", "--device", "cuda", *files]
         found["tests"] += [
             "tests/kernels/test_properties.py",

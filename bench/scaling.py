@@ -1,70 +1,50 @@
-"""How finely each op's work is split for more cores than this machine has: `python -m bench.scaling`.
-
-The kernels cut their tasks for 16 and for 64 threads, and this machine's threads run them. A cell gives the
-tasks in a typical launch for each count, and the share of the op's time here that is serial. The last rows
-bound the speed-up over one core by the serial time and by idle turns; they ignore memory's bandwidth.
-"""
+"""Times a training step beside PyTorch on more and more threads: `python -m bench.scaling`."""
 
 import math
-from collections import defaultdict
+from contextlib import ExitStack
+from typing import Any
 
-import numpy as np
-
-import numbaformer as nf
 from bench import sides
-from bench.workloads import WORKLOADS, Workload
-from numbaformer.kernels.cpu.runtime.launch import THREADS
+from bench.workloads import WORKLOADS
 
-CORES = 16, 64
-SECONDS = 3
+LIBRARIES = "numbaformer", "pytorch"
+ROUND_SECONDS = 0.2
 
 
-def profile(workload: Workload, cores: int, precision: str) -> nf.Profile:
-    rng, threads, found = np.random.default_rng(0), THREADS.size, nf.Profile(precision=precision)
-    trainer = nf.Trainer(
-        workload.model(), nf.AdamW(), label_smoothing=workload.label_smoothing, precision=precision
-    )
-    THREADS.shared.size = cores
-    trainer.step(*workload.batch(rng))
-    while sum(op.seconds for op in found.ops.values()) < SECONDS:
-        batch = workload.batch(rng)
-        with found:
-            trainer.step(*batch)
-    THREADS.shared.size = threads
+def measure(workers: dict[str, Any], name: str, counts: list[int], rounds: int) -> dict[int, Any]:
+    job, found = {"workload": name, "scale": 1}, {}
+    for ask in workers.values():
+        ask(threads=counts[-1])
+        ask(**job, seed=0, steps=2)
+    seconds = {library: ask(**job, seed=1, steps=1)["seconds"] for library, ask in workers.items()}
+    for count in reversed(counts):
+        steps, times = math.ceil(ROUND_SECONDS / max(seconds.values())), {library: [] for library in workers}
+        for turn in range(rounds):
+            for library, ask in workers.items():
+                ask(threads=count)
+                seconds[library] = ask(**job, seed=2 + turn, steps=steps)["seconds"]
+                times[library].append(seconds[library])
+        found[count] = {library: sides.summary(each) for library, each in times.items()}
     return found
 
 
-def best_speed_up(found: nf.Profile, cores: int) -> float:
-    python = sum(op.seconds - op.kernel_seconds for op in found.ops.values())
-    launches = [launch for op in found.ops.values() for launch in op.launches]
-    each = [(tasks, seconds / math.ceil(tasks / THREADS.size)) for tasks, seconds in launches]  # of one task
-    alone = sum(tasks * seconds for tasks, seconds in each)
-    return (python + alone) / (python + sum(math.ceil(tasks / cores) * seconds for tasks, seconds in each))
-
-
 def main() -> None:
-    options, cells, limits = sides.parser(__doc__).parse_args(), defaultdict(dict), defaultdict(dict)
-    THREADS.resize(options.threads)
-    for name, workload in WORKLOADS.items():
-        profiles = {cores: profile(workload, cores, options.precision) for cores in CORES}
-        for key, op in profiles[CORES[-1]].ops.items():
-            if op.launches:
-                tasks = [profiles[cores].ops[key].tasks for cores in CORES]
-                cells[" ".join(key)][name] = {
-                    "tasks": tasks,
-                    "serial": round(op.serial_seconds / op.seconds, 3),
-                }
-        for cores in CORES:
-            limits[cores][name] = round(best_speed_up(profiles[cores], cores), 1)
-    sides.print_row("Op", *WORKLOADS, heading=True)
-    for op, row in sorted(cells.items()):
-        texts = {
-            name: "{:,} / {:,}; {:.0%}".format(*cell["tasks"], cell["serial"]) for name, cell in row.items()
+    parser = sides.parser(__doc__)
+    parser.add_argument("--counts", nargs="+", type=int, help="of threads; by default, doubling from 1")
+    parser.set_defaults(rounds=3)
+    options, results = parser.parse_args(), {}
+    counts = sorted(options.counts or [1 << power for power in range(options.threads.bit_length())])
+    sides.print_row("Ours / PyTorch's, ms", *(f"{count} threads" for count in counts), heading=True)
+    with ExitStack() as stack:
+        workers = {
+            library: stack.enter_context(sides.worker(library, options.precision, options))
+            for library in LIBRARIES
         }
-        sides.print_row(op, *(texts.get(name, "") for name in WORKLOADS))
-    for cores, row in limits.items():
-        sides.print_row(f"most speed-up on {cores} cores", *(f"{limit}×" for limit in row.values()))
-    sides.save(options, {"cores": CORES, "ops": cells, "most_speed_up": limits})
+        for name in WORKLOADS:
+            results[name] = found = measure(workers, name, counts, options.rounds)
+            times = ([found[count][library]["ms"] for library in LIBRARIES] for count in counts)
+            sides.print_row(name, *(f"{a:,.0f} / {b:,.0f} = **{b / a:.2f}×**" for a, b in times))
+            sides.save(options, results)
 
 
 if __name__ == "__main__":

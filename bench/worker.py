@@ -21,7 +21,8 @@ LR = 1e-4
 class Ours:
     def __init__(self, device: str, precision: str, threads: int) -> None:
         self.backend: Any = get_backend(device, precision)
-        self.backend.set_threads(threads)
+        self.set_threads = self.backend.set_threads
+        self.set_threads(threads)
 
     def build(self, workload: Workload) -> Callable[..., Any]:
         device, precision = self.backend.device, self.backend.precision
@@ -44,7 +45,8 @@ class PyTorch:
     def __init__(self, device: str, precision: str, threads: int) -> None:
         import torch
 
-        torch.set_num_threads(threads)
+        self.set_threads = torch.set_num_threads
+        self.set_threads(threads)
         torch.set_float32_matmul_precision("high" if precision == "tf32" else "highest")
         self.device, self.precision, self.cuda = device, precision, torch.cuda
 
@@ -107,6 +109,8 @@ class Worker:
         return {"forward": seconds[0] / steps, "backward": seconds[1] / steps}
 
     def answer(self, request: dict[str, Any]) -> Any:
+        if "threads" in request:
+            return self.side.set_threads(request["threads"])
         if "peak" in request:
             return self.side.backend.peak()
         return self.run_op(**request) if "op" in request else self.train(**request)

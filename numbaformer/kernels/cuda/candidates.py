@@ -29,7 +29,7 @@ def lowest_where(condition: Any, columns: Any, otherwise: Any) -> Any:
 
 @branching
 def best_after(logits: Activations, row: Any, start: Any, step: Any, last: Any, last_id: Any) -> Any:
-    """In every `step`-th run from `start`, the best logit that ranks below the last one, and its column."""
+    """Of the runs that lie `step` apart from `start`: the best logit below the last one, and its column."""
     classes = logits.columns
     best, best_id = full(-math.inf, 1, 1), full(classes, 1, 1)
     for first in range(start, classes, step):
@@ -50,7 +50,7 @@ def best_of_warp(best: Any, best_id: Any, none: Any) -> tuple[Any, Any]:
 
 def best_candidates_kernel(variant: Variant) -> Kernel:
     def kernel(logits: Activations, ids: Integers, log_probs: Floats) -> None:
-        """Each round takes the best that any thread holds, and that thread's warp then finds its next best."""
+        """Each round takes the best that any thread holds, whose warp then finds that thread's next best."""
         row, classes = block()[0], logits.columns
         top, log_total, _ = softmax_terms(logits, row, classes)
         best, best_id = best_after(logits, row, thread() * RUN, STEP, full(math.inf, 1, 1), full(-1, 1, 1))
@@ -61,14 +61,10 @@ def best_candidates_kernel(variant: Variant) -> Kernel:
             write_if(thread() == 0, log_probs, row, rank, last - top - log_total)
             owner = scalar(last_id // RUN % BLOCK)
             if owner // 32 == warp():
-                found, found_id = best_after(
-                    logits, row, owner * RUN + lane() * STEP, 32 * STEP, last, last_id
-                )
+                start, taken = owner * RUN + lane() * STEP, best_id == last_id
+                found, found_id = best_after(logits, row, start, 32 * STEP, last, last_id)
                 found, found_id = best_of_warp(found, found_id, classes)
-                best, best_id = (
-                    where(best_id == last_id, found, best),
-                    where(best_id == last_id, found_id, best_id),
-                )
+                best, best_id = where(taken, found, best), where(taken, found_id, best_id)
 
     return Kernel(kernel, shared_bytes=SCRATCH_BYTES)
 

@@ -6,8 +6,9 @@ from pathlib import Path
 
 import pytest
 
-for package in ("chardet", "clevercsv", "sentencex", "tomli_w", "transformers", "sentencepiece"):
-    pytest.importorskip(package, reason="whole tasks need the product's other packages")
+pytest.importorskip("clevercsv", reason="whole tasks need numbaformer installed with its dependencies")
+pytest.importorskip("transformers", reason="it writes the checkpoints")
+pytest.importorskip("sentencepiece", reason="Marian's tokenizer needs it")
 
 import numbaformer as nf
 from numbaformer.kernels.cuda.runtime import launch

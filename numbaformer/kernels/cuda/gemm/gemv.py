@@ -51,6 +51,5 @@ def gemv_kernel(variant: Variant, count: int) -> Kernel:
 
 def gemv(gpu: Gpu, aligned: bool, rows: int, columns: int, arguments: tuple[Any, ...]) -> None:
     count = 1 if rows == 1 else ROWS
-    gpu.launch(
-        (gemv_kernel, aligned, count), (ceil_div(columns, WARPS), ceil_div(rows, count), 1), *arguments
-    )
+    grid = ceil_div(columns, WARPS), ceil_div(rows, count), 1
+    gpu.launch((gemv_kernel, aligned, count), grid, *arguments)

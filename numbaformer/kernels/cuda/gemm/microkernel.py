@@ -179,7 +179,7 @@ def _scaled_to_float16(x: Tile) -> tuple[Any, Tile]:
 
 
 def _warp_group(total: Tile, a: Shared | Tile, row: Any, b: Shared) -> Tile:
-    """Hopper: four warps multiply 64 rows of `a` by all of `b`, which they read straight from shared memory."""
+    """Hopper: four warps multiply 64 rows of `a` by all of `b`, straight from shared memory."""
     count, operands, lines = total.values.size, list[Any](), ["wgmma.fence.sync.aligned;"]
     instruction = f"wgmma.mma_async.sync.aligned.m64n{2 * count}k16.f32.bf16.bf16 {registers(0, count)}"
     for k in range(0, _depth(b), 16):
