@@ -35,7 +35,8 @@ def operand(gpu: Gpu, weight: Weight) -> Argument:
             _round(gpu, data.address, twin.address, rows, width)
         return twin.address, rows, width, width
     if base.stale:
-        base.twin = base.twin or Weights(gpu.memory, base.size, item_size=2)
+        with gpu.memory.lock:
+            base.twin = base.twin or Weights(gpu.memory, base.size, item_size=2)
         _round(gpu, base.address, base.twin.address, base.size // RUN, RUN)
         base.stale = False
     return twin_address(data), rows, width, width

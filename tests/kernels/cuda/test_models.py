@@ -1,5 +1,7 @@
 """Whole models through the back end's host code, beside the CPU."""
 
+import time
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 
 import numpy as np
@@ -270,9 +272,31 @@ def test_a_model_on_the_wrong_device_is_refused(gpu):
         build("LanguageModel")(nf.Run("cuda").tokens([[1]]))
 
 
-def test_another_thread_can_use_the_gpu(gpu):
-    from concurrent.futures import ThreadPoolExecutor
+def test_threads_may_stage_at_once(gpu, monkeypatch):
+    backend, upload = get_backend("cuda"), gpu.upload
+    monkeypatch.setattr(gpu, "upload", lambda *call: (upload(*call), time.sleep(0.001)))  # others then run
 
+    def round_trip(number):
+        staged = backend.stage(np.full(3, number, np.int32))
+        time.sleep(number % 3 / 1000)
+        return backend.download(staged).tolist()
+
+    with ThreadPoolExecutor(4) as pool:
+        assert list(pool.map(round_trip, range(100))) == [[number] * 3 for number in range(100)]
+
+
+@pytest.mark.parametrize("precision", ["float32", "bfloat16"])
+def test_threads_may_generate_at_once(real_gpu, precision):
+    def generate(first):
+        return nf.generate(model, [[first, 4]], [[7, first]], max_new_tokens=8, beams=2, precision=precision)
+
+    model, firsts = build("Seq2Seq").to("cuda"), [*range(29)] * 4
+    with ThreadPoolExecutor(8) as pool:
+        together = list(pool.map(generate, firsts))
+    assert together == list(map(generate, firsts))
+
+
+def test_another_thread_can_use_the_gpu(gpu):
     backend, values = get_backend("cuda"), np.arange(6.0).reshape(2, 3)
     with ThreadPoolExecutor(1) as pool:
         result = pool.submit(

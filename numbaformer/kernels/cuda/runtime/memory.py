@@ -90,6 +90,7 @@ class Memory:
             lambda block: self.free(block.address),
         )
         self.caller = _Caller()
+        self.lock = threading.RLock()  # Python's threads share the pool, the staged batch and the twins
         self._sizes: dict[int, int] = {}
         self.staged = 0  # bytes that wait in `_host` for the next launch
         self._host = np.empty(1 << 16, np.uint8)
@@ -99,8 +100,9 @@ class Memory:
         try:
             address = self.driver.allocate(size)
         except MemoryError:
-            if self.pool.release():
-                return self.allocate(size)
+            with self.lock:
+                if self.pool.release():
+                    return self.allocate(size)
             raise DeviceError(
                 f"{self.driver.name} is out of memory ({self.held / 1e6:,.1f} MB held, {size / 1e6:,.1f} MB "
                 "more needed): lower --batch-size or --batch-tokens, use --precision bfloat16, or close "
@@ -122,7 +124,8 @@ class Memory:
         return self.borrow(self.caller.pool or self.pool, shape, dtype)
 
     def borrow(self, pool: Pool[DeviceArray], shape: tuple[int, ...], dtype: str) -> DeviceArray:
-        block, shelf = pool.take(math.prod(shape) * ITEM_SIZES[dtype])
+        with self.lock:
+            block, shelf = pool.take(math.prod(shape) * ITEM_SIZES[dtype])
         array = _Pooled(block.address, shape, dtype, block)
         array.shelf = shelf
         return array
@@ -134,22 +137,24 @@ class Memory:
     def stage(self, array: NDArray[Any]) -> DeviceArray:
         """Give an array its place on the device now, and send it along with the others in `flush`."""
         self.cancel_capture()
-        needed = self.staged + array.nbytes
-        if needed > len(self._host):
-            self.flush()
-            self._host = np.empty(2 * needed, np.uint8)  # so that the next such batch goes in one piece
-        if self._slab is None:
-            self._slab = self.empty((len(self._host) // 4,), "int32")
-        start = self.staged
-        self._host[start : start + array.nbytes] = array.ravel().view(np.uint8)
-        self.staged = min(len(self._host), start + -(-array.nbytes // _ALIGNMENT) * _ALIGNMENT)
-        dtype = "int32" if array.dtype.kind == "i" else "float32"
-        return DeviceArray(self._slab.address + start, array.shape, dtype, self._slab)
+        with self.lock:
+            needed = self.staged + array.nbytes
+            if needed > len(self._host):
+                self.flush()
+                self._host = np.empty(2 * needed, np.uint8)  # so that the next such batch goes in one piece
+            if self._slab is None:
+                self._slab = self.empty((len(self._host) // 4,), "int32")
+            start = self.staged
+            self._host[start : start + array.nbytes] = array.ravel().view(np.uint8)
+            self.staged = min(len(self._host), start + -(-array.nbytes // _ALIGNMENT) * _ALIGNMENT)
+            dtype = "int32" if array.dtype.kind == "i" else "float32"
+            return DeviceArray(self._slab.address + start, array.shape, dtype, self._slab)
 
     def flush(self) -> None:
-        if self._slab is not None and self.staged:
-            self.driver.upload(self._slab.address, self._host[: self.staged])
-        self._slab, self.staged = None, 0
+        with self.lock:
+            if self._slab is not None and self.staged:
+                self.driver.upload(self._slab.address, self._host[: self.staged])
+            self._slab, self.staged = None, 0
 
     def write(self, target: DeviceArray, array: NDArray[Any]) -> None:
         self.cancel_capture()
