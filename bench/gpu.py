@@ -83,7 +83,7 @@ OWN_STAGES = {"properties": check_properties, "training": compare_training}
 
 def stages(results: Path) -> dict[str, list[str]]:
     """Each stage's arguments to Python. Those with figures write `results`."""
-    out, halves = ["--out", str(results)], ["--precision", "bfloat16"]
+    out = ["--out", str(results)]
     found = {name: ["-m", "bench.gpu", "--stage", name, *out] for name in OWN_STAGES}
     if all(map(find_spec, TEST_PACKAGES)):
         files = [f"tests/kernels/cuda/test_{name}.py" for name in TESTS]
@@ -94,9 +94,13 @@ def stages(results: Path) -> dict[str, list[str]]:
         ]
     else:
         print(f"The tests are left out, since they need {', '.join(TEST_PACKAGES)}.")
+    races = {
+        "steps": ["bench.training", "--device", "cuda", "--scales", "1", "16"],
+        "generation": ["bench.gpu_generation"],
+    }
     return found | {
-        "benchmark": ["-m", "bench.training", "--device", "cuda", *halves, "--scales", "1", "16", *out],
-        "generation": ["-m", "bench.gpu_generation", *halves, *out],
+        f"{name} in {precision}": ["-m", *words, "--precision", precision, *out]
+        for (name, words), precision in product(races.items(), ("bfloat16", "float32"))
     }
 
 

@@ -151,10 +151,21 @@ class Peer(nn.Module):
                 )
         ids, real = self.pad(inputs if targets is None else targets)
         following = ids[:, 1:] if real is None else ids[:, 1:].masked_fill(~real[:, 1:], -100)
-        logits = F.linear(self.decoder(self.embedding(ids[:, :-1]), mask, memory), self.embedding.table)
+        return self.loss(self.decoder(self.embedding(ids[:, :-1]), mask, memory), following)
+
+    def loss(self, hidden: Tensor, following: Tensor) -> Tensor:
+        logits = F.linear(hidden, self.embedding.table)
         return F.cross_entropy(
             logits.flatten(0, 1), following.flatten(), label_smoothing=self.label_smoothing
         )
+
+    def compile_parts(self) -> None:
+        """`torch.compile` on all but the batching."""
+        torch.compiler.reset()
+        self.loss = torch.compile(self.loss)
+        for module in self.modules():
+            if isinstance(module, Block | Embedding):
+                module.compile()
 
     def step(self, inputs: list[list[int]], targets: Any) -> Tensor:
         with torch.autocast(self.device, torch.bfloat16, enabled=self.precision == "bfloat16"):

@@ -40,7 +40,7 @@ def parser(description: str | None) -> argparse.ArgumentParser:
     found.add_argument("--rounds", type=int, default=5)
     found.add_argument("--avx2", action="store_true", help="hold both sides to AVX2")
     found.add_argument("--out", type=Path, help="where to write the results as JSON")
-    found.set_defaults(device="cpu")
+    found.set_defaults(device="cpu", compile=False)
     return found
 
 
@@ -64,6 +64,7 @@ def worker(
     command = [sys.executable, "-m", "bench.worker", library, options.device, precision, str(options.threads)]
     environment = os.environ | (KEEP_MEMORY if timed and library == "pytorch" else {})
     environment |= AVX2 if options.avx2 else {}
+    environment |= {"COMPILE_PEER": "1"} if options.compile else {}
     with subprocess.Popen(
         command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True, env=environment, cwd=checkout
     ) as process:
@@ -102,6 +103,7 @@ def machine(options: argparse.Namespace) -> dict[str, Any]:
 
     found["cpu"] = f"{names[0] if names else platform.processor()} ({get_host_cpu_name()})"
     found |= {name: getattr(options, name) for name in ("threads", "precision", "avx2")}
+    found |= {"torch.compile": True} if options.compile else {}
     if shutil.which("git"):
         command = ["git", "describe", "--always", "--dirty"]
         found["commit"] = subprocess.run(command, capture_output=True, text=True).stdout.strip()

@@ -81,6 +81,7 @@ def main() -> None:
     parser.add_argument("--workloads", nargs="+", choices=list(WORKLOADS), default=list(WORKLOADS))
     parser.add_argument("--device", choices=["cpu", "cuda"], default="cpu")
     parser.add_argument("--scales", nargs="+", type=int, default=[1], help="multiples of each batch")
+    parser.add_argument("--compile", action="store_true", help="give PyTorch's side torch.compile")
     options, results = parser.parse_args(), []
     sides.print_row(
         "Workload", "numbaformer, ms", "PyTorch, ms", "Speed", "GFLOP/s", "Memory, MB", heading=True

@@ -2,6 +2,7 @@
 
 import gc
 import json
+import os
 import resource
 import sys
 import time
@@ -56,9 +57,10 @@ class PyTorch:
         if self.device == "cuda":
             self.cuda.empty_cache()
             self.cuda.reset_peak_memory_stats()
-        return Peer(
-            workload.kind, workload.config, workload.label_smoothing, self.device, self.precision, LR
-        ).step
+        peer = Peer(workload.kind, workload.config, workload.label_smoothing, self.device, self.precision, LR)
+        if os.environ.get("COMPILE_PEER"):
+            peer.compile_parts()
+        return peer.step
 
     single_op = staticmethod(single_ops.pytorch)
 

@@ -24,7 +24,7 @@ from numbaformer.kernels.cuda.runtime.memory import Memory
 
 memory = Memory(EmulatedDriver())
 cuda._memory = lambda: memory
-assert list(gpu.stages(Path())) == ["properties", "training", "benchmark", "generation"]
+assert {name.split()[0] for name in gpu.stages(Path())} == {"properties", "training", "steps", "generation"}
 assert gpu.check_property(("swiglu", "bfloat16")) is None
 config = nf.Config(vocab_size=50, width=16, heads=2, ffn_width=16, encoder_layers=1, decoder_layers=1)
 workloads.WORKLOADS["small"] = small = workloads.Workload("Seq2Seq", config, 2)
