@@ -10,19 +10,24 @@ from cuda.bindings import nvjitlink
 from numbaformer.kernels import cuda
 from numbaformer.kernels.cuda import partials, recurrence
 from numbaformer.kernels.cuda.attention import backward, decode, forward
-from numbaformer.kernels.cuda.attention.blocks import HEAD_SIZES
+from numbaformer.kernels.cuda.attention.blocks import HEAD_SIZES, Case
 from numbaformer.kernels.cuda.gemm import gemv, linear
 
 SIDES = (linear.SMALL, linear.LARGE)
 ATTENTION = (forward.attention_kernel, backward.query_gradient_kernel, backward.key_gradient_kernel)
+CASES = [
+    (Case(size, short, drops, biased),)
+    for size, short in product(HEAD_SIZES, (True, False))
+    for drops, biased in ((True, True), (True, False), (False, False))
+]
 PRODUCTS = {
     linear.linear_kernel: list(product(SIDES, (False, True))),
     linear.weight_gradient_kernel: list(product(SIDES)),
-    **{definition: list(product(HEAD_SIZES, (True, False), (True, False))) for definition in ATTENTION},
+    **dict.fromkeys(ATTENTION, CASES),
 }
 CHOICES = PRODUCTS | dict.fromkeys([recurrence.recur_kernel, recurrence.recur_backward_kernel], ((4,), (1,)))
 CHOICES |= {
-    decode.decode_kernel: list(product(HEAD_SIZES)),
+    decode.decode_kernel: CASES,
     gemv.gemv_kernel: [(gemv.ROWS,), (1,)],
     partials.add_partials_kernel: [(True,), (False,)],
 }

@@ -11,7 +11,7 @@ HOT = [
     (definition, choices)
     for definition, options in PRODUCTS.items()
     for choices in options
-    if definition not in ATTENTION or choices[0] <= 64
+    if definition not in ATTENTION or choices[0].size <= 64
 ]
 
 
@@ -37,7 +37,7 @@ def test_every_kernel_assembles_for_turing_ampere_and_hopper(definition, precisi
 @pytest.mark.parametrize(("definition", "choices"), HOT, ids=name)
 def test_hot_kernels_use_tensor_cores_and_spill_nothing(definition, choices, capability):
     ptx = ptx_of(definition, Variant("bfloat16", capability, True), *choices)
-    warp_groups = capability == (9, 0) and (definition not in ATTENTION or choices[:2] == (64, False))
+    warp_groups = capability == (9, 0) and (definition not in ATTENTION or choices[0][:2] == (64, False))
     assert ("wgmma.mma_async" if warp_groups else "mma.sync.aligned.m16n8k16") in ptx
     assert "cp.async.cg" in ptx
     report = assemble(ptx, architecture(capability))[1]

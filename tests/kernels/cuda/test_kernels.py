@@ -104,11 +104,11 @@ def test_products_that_fill_the_gpu_match_the_reference(real_gpu, name, shape, p
 
 
 @pytest.mark.parametrize("capability", [(8, 0), (9, 0)])
-@pytest.mark.parametrize("head_size", [64, 128])
-def test_long_sequences_with_dropout_match_the_reference(gpu, head_size, capability, monkeypatch):
+@pytest.mark.parametrize(("head_size", "reach"), [(64, None), (64, 20), (128, None)])
+def test_long_sequences_with_dropout_match_the_reference(gpu, head_size, reach, capability, monkeypatch):
     monkeypatch.setattr(gpu, "capability", min(capability, gpu.capability))
     trial, case = Trial(get_backend("cuda", "bfloat16"), seed=0), {"heads": (2, 1), "dropout": 0.1}
-    KERNEL_PROPERTIES["attention"].run(trial, [150, 3], head_size, causal=True, **case)
+    KERNEL_PROPERTIES["attention"].run(trial, [150, 3], head_size, causal=True, reach=reach, **case)
     assert trial.finish().severity <= 1, trial.worst
 
 

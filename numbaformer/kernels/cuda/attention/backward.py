@@ -5,6 +5,7 @@ from typing import Any
 
 from numbaformer.kernels import protocol
 from numbaformer.kernels.cuda.attention.blocks import (
+    Case,
     Problem,
     Sequence,
     against,
@@ -30,12 +31,20 @@ from numbaformer.kernels.cuda.attention.blocks import (
 )
 from numbaformer.kernels.cuda.epilogue import dropout_factors
 from numbaformer.kernels.cuda.gemm.microkernel import own_columns, own_rows, quad_sums
-from numbaformer.kernels.cuda.partials import add_partials
-from numbaformer.kernels.cuda.runtime.launch import Activations, Floats, Gpu, Kernel, Variant
+from numbaformer.kernels.cuda.partials import AT_ONCE, add_partials
+from numbaformer.kernels.cuda.runtime.launch import Activations, Floats, Gpu, Kernel, Variant, ceil_div
 from numbaformer.kernels.cuda.runtime.memory import DeviceArray, matrix
-from numbaformer.kernels.cuda.simd.pointer import await_copies, read, window, write, write_if
-from numbaformer.kernels.cuda.simd.threads import BLOCK, SCRATCH_BYTES, block, block_sum, lane, thread, warp
-from numbaformer.kernels.cuda.simd.tile import exp, minimum, scalar, where, zeros
+from numbaformer.kernels.cuda.simd.pointer import (
+    await_copies,
+    read,
+    shared,
+    shared_bytes,
+    window,
+    write,
+    write_if,
+)
+from numbaformer.kernels.cuda.simd.threads import BLOCK, barrier, block, blocks, lane, thread, warp
+from numbaformer.kernels.cuda.simd.tile import across, column_sums, down, exp, minimum, row_sums, where, zeros
 from numbaformer.kernels.protocol import Columns
 
 
@@ -46,30 +55,35 @@ def scores_of(dbias: Floats, p: Problem, s: Sequence, head: Any) -> Any:
     )
 
 
-def keep_for_bias(
-    dscores: Any, dbias: Floats, p: Problem, s: Sequence, head: Any, queries: Any, keys: Any
-) -> None:
-    if not dbias.aligned:  # as in `add_bias`
-        write(scores_of(dbias, p, s, head), queries, keys, dscores)
-
-
 def bias_gradient_kernel(variant: Variant) -> Kernel:
     def kernel(p: Problem, dbias: Floats, parts: Floats) -> None:
-        """A block to a sequence, head and bucket. It sums that bucket's diagonals of the scores."""
-        s, head, bucket = sequence_of(p, block()[0]), block()[1], block()[2]
+        """A thread sums one diagonal of a head's scores, and the block then sorts its sums into buckets."""
+        index, head, stripe = block()
+        s, by_thread = sequence_of(p, index), shared(0, "float32", 1, BLOCK)
         dscores, shift, total = scores_of(dbias, p, s, head), s.keys - s.queries, zeros(1, 1)
-        for distance in range(1 - min(s.keys, p.behind), min(s.keys, p.ahead)):
-            if scalar(bucket_of(p, distance)) == bucket:
-                for query in range(thread(), s.queries, BLOCK):
-                    total += read(dscores, query, query + shift + distance)
-        write_if(thread() == 0, parts, block()[0], bucket * p.bias.columns + head, block_sum(total))
+        lowest = stripe * BLOCK + 1 - min(s.keys, p.behind)
+        if lowest + thread() < min(s.keys, p.ahead):
+            for first in range(0, s.queries, AT_ONCE):
+                queries = down(first, AT_ONCE)
+                total += column_sums(read(dscores, queries, queries + (shift + lowest + thread())))
+        write(by_thread, 0, thread(), total)
+        barrier()
+        for bucket in range(thread(), p.bias.rows, BLOCK):
+            total = zeros(1, 1)
+            for first in range(0, BLOCK, AT_ONCE):
+                own = across(first, AT_ONCE)
+                total += row_sums(
+                    where(bucket_of(p, own + lowest) == bucket, read(by_thread, 0, own, 4), 0.0)
+                )
+            write(parts, stripe * blocks() + index, bucket * p.bias.columns + head, total)
 
-    return Kernel(kernel, shared_bytes=SCRATCH_BYTES)
+    return Kernel(kernel, shared_bytes=shared_bytes("float32", 1, BLOCK))
 
 
-def query_gradient_kernel(variant: Variant, size: int, short: bool, drops: bool) -> Kernel:
-    plan = plan_for(variant, size, short, drops)
-    kept, step, own_size = plan.kept, plan.step, size // 4
+def query_gradient_kernel(variant: Variant, case: Case) -> Kernel:
+    plan = plan_for(variant, case)
+    size, kept, step, own_size, drops = plan.size, plan.kept, plan.step, plan.size // 4, case.drops
+    biased = case.biased
 
     def kernel(
         p: Problem,
@@ -103,12 +117,15 @@ def query_gradient_kernel(variant: Variant, size: int, short: bool, drops: bool)
             k, v = stage(plan, iteration)
             columns = own_columns(start, step)
             corners = (first, first + kept - 1, start, start + step - 1)
-            weights = exp(masked(against(plan, q, k), p, s, head, queries, columns, corners) - log_sum_exp)
+            weights = exp(
+                masked(plan, against(plan, q, k), p, s, head, queries, columns, corners) - log_sum_exp
+            )
             dweights = against(plan, do, v)
             if drops:
                 dweights *= dropout_factors(p.dropout, queries + s.first_query, head, columns)
             dscores = weights * (dweights - delta)
-            keep_for_bias(dscores, dbias, p, s, head, queries, columns)
+            if biased:
+                write(scores_of(dbias, p, s, head), queries, columns, dscores)
             total = gather(plan, total, dscores, k)
         await_copies(0)
         write(by_query(dq, p, s, head), queries, features, total * p.scale, 2)
@@ -116,9 +133,9 @@ def query_gradient_kernel(variant: Variant, size: int, short: bool, drops: bool)
     return kernel_of(kernel, plan, 2)
 
 
-def key_gradient_kernel(variant: Variant, size: int, short: bool, drops: bool) -> Kernel:
-    plan = plan_for(variant, size, short, drops, widest=32)  # it has two accumulators
-    kept, step, own_size = plan.kept, plan.step, size // 4
+def key_gradient_kernel(variant: Variant, case: Case) -> Kernel:
+    plan = plan_for(variant, case, widest=32)  # it has two accumulators
+    size, kept, step, own_size, drops = plan.size, plan.kept, plan.step, plan.size // 4, case.drops
 
     def kernel(
         p: Problem, tiles: int, dout: Activations, deltas: Floats, dk: Activations, dv: Activations
@@ -145,7 +162,7 @@ def key_gradient_kernel(variant: Variant, size: int, short: bool, drops: bool) -
                     fetch(plan, iteration + 1, own_q, own_dout, start + step)
                 q, do = stage(plan, iteration)
                 corners = (start, start + step - 1, first, first + kept - 1)
-                scores = masked(against(plan, k, q), p, s, head, queries, keys, corners)
+                scores = masked(plan, against(plan, k, q), p, s, head, queries, keys, corners)
                 weights = exp(scores - where(queries < s.queries, log_sum_exp, math.inf))  # padding has none
                 survivors = weights
                 if drops:
@@ -168,15 +185,15 @@ def attention_backward(
     dout: DeviceArray,
     gradients: tuple[Columns, Columns, Columns],
 ) -> None:
-    choices, arguments = prepare(gpu, problem, log_sum_exp)
+    aligned, case, arguments = prepare(gpu, problem, log_sum_exp)
     tokens, heads = log_sum_exp.shape
     deltas, (dq, dk, dv) = gpu.memory.empty((heads, tokens), "float32"), map(columns_of, gradients)
-    grid, tiles = block_grid(problem.query_spans, heads, choices)
+    grid, tiles = block_grid(problem.query_spans, heads, case)
     table, dbias = problem.distance_bias and problem.distance_bias.table, None
     if table and table.grad is not None:
         dbias = gpu.memory.empty((heads * tokens, problem.key_spans.longest), "float32")
     gpu.launch(
-        (query_gradient_kernel, *choices),
+        (query_gradient_kernel, aligned, case),
         grid,
         *arguments,
         tiles,
@@ -188,16 +205,17 @@ def attention_backward(
     )
     if table and dbias is not None:
         sequences, buckets = problem.query_spans.bounds.shape[0], table.data.shape[0]
-        parts = gpu.memory.empty((sequences, buckets * heads), "float32")
+        stripes = ceil_div(2 * problem.key_spans.longest, BLOCK)  # of the diagonals
+        parts = gpu.memory.empty((stripes * sequences, buckets * heads), "float32")
         gpu.launch(
             (bias_gradient_kernel, False),
-            (sequences, heads, buckets),
+            (sequences, heads, stripes),
             *arguments,
             *dbias.matrix,
             *parts.matrix,
         )
         add_partials(gpu, parts, table.grad, parts, None)
-    grid, tiles = block_grid(problem.key_spans, problem.keys.width // problem.head_size, choices)
+    grid, tiles = block_grid(problem.key_spans, problem.keys.width // problem.head_size, case)
     gpu.launch(
-        (key_gradient_kernel, *choices), grid, *arguments, tiles, *dout.matrix, *deltas.matrix, *dk, *dv
+        (key_gradient_kernel, aligned, case), grid, *arguments, tiles, *dout.matrix, *deltas.matrix, *dk, *dv
     )

@@ -7,7 +7,7 @@ the keys and values keeps keys. Each output so has one writer, and the same bits
 
 import math
 from dataclasses import dataclass
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any, NamedTuple
 
 from numbaformer.errors import DeviceError, InputError
 from numbaformer.kernels import maths, protocol
@@ -46,8 +46,14 @@ visible = for_tiles(maths.visible)
 HEAD_SIZES = (32, 64, 128, 256)  # a head is padded with zeros to the next of these
 _SHORT = 32  # sequences up to this long get blocks of one warp
 
-Choices: TypeAlias = tuple[bool, int, bool, bool]
-"""Whether rows are aligned; the padded head's size; whether sequences are short; whether weights drop out."""
+
+class Case(NamedTuple):
+    """What the kernels know of a problem when they are compiled."""
+
+    size: int  # of a padded head
+    short: bool
+    drops: bool
+    biased: bool
 
 
 class Problem(NamedTuple):
@@ -82,6 +88,7 @@ class Plan(Fixed):
     step: int  # rows of the other side in a stage
     swizzled: bool  # for Hopper's warp groups
     resident: int  # blocks on a multiprocessor
+    biased: bool
 
 
 class Sequence(NamedTuple):
@@ -92,20 +99,21 @@ class Sequence(NamedTuple):
     keys: Any
 
 
-def _kept_rows(size: int, short: bool) -> int:
-    return 16 if short or size > 128 else 64
+def _kept_rows(case: Case) -> int:
+    return 16 if case.short or case.size > 128 else 64
 
 
-def plan_for(variant: Variant, size: int, short: bool, drops: bool, widest: int = 64) -> Plan:
-    kept = _kept_rows(size, short)
+def plan_for(variant: Variant, case: Case, widest: int = 64) -> Plan:
+    size, kept = case.size, _kept_rows(case)
     wide = variant.precision == "bfloat16" and variant.aligned and kept == 64
     swizzled = wide and variant.has_warp_groups and size >= PANEL
     # The step is what the registers and shared memory hold beside the accumulators and the kept rows.
-    step = 16 if not wide else widest if size <= 64 or swizzled else widest // 2
+    is_roomy = size == 32 or ((size == 64 or swizzled) and not case.biased)
+    step = 16 if not wide else widest if is_roomy else widest // 2
     resident = 1
     if wide and size <= 64:  # more blocks hide more waiting, until their registers spill
-        resident = 4 if (swizzled or size == 32) and not drops else 3
-    return Plan(variant.precision, variant.dtype, size, kept, step, swizzled, resident)
+        resident = 2 if case.biased else 4 if (swizzled or size == 32) and not case.drops else 3
+    return Plan(variant.precision, variant.dtype, size, kept, step, swizzled, resident, case.biased)
 
 
 def kernel_of(function: Any, plan: Plan, kept_tiles: int) -> Kernel:
@@ -176,8 +184,8 @@ def bucket_of(p: Problem, distances: Any) -> Any:
     return read(p.buckets, 0, minimum(maximum(distances + reach, 0), 2 * reach))
 
 
-def add_bias(scores: Any, p: Problem, s: Sequence, head: Any, queries: Any, keys: Any) -> Any:
-    if p.bias.aligned:  # a bias always goes to the unaligned variant, to spare the fast one's registers
+def add_bias(plan: Plan, scores: Any, p: Problem, s: Sequence, head: Any, queries: Any, keys: Any) -> Any:
+    if not plan.biased:
         return scores
     places = (
         s.index * p.sequence_stride + head * p.head_stride + queries * p.query_stride + keys * p.key_stride
@@ -192,9 +200,11 @@ def allowed(p: Problem, s: Sequence, queries: Any, keys: Any) -> Any:
 
 
 @branching
-def masked(products: Any, p: Problem, s: Sequence, head: Any, queries: Any, keys: Any, corners: Any) -> Any:
+def masked(
+    plan: Plan, products: Any, p: Problem, s: Sequence, head: Any, queries: Any, keys: Any, corners: Any
+) -> Any:
     """Scores, with -inf where the rule forbids. If it allows a tile's far corners, it allows all of it."""
-    scores = add_bias(products * p.scale, p, s, head, queries, keys)
+    scores = add_bias(plan, products * p.scale, p, s, head, queries, keys)
     first_query, last_query, first_key, last_key = corners
     if not (allowed(p, s, first_query, last_key) and allowed(p, s, last_query, first_key)):
         scores = where(allowed(p, s, queries, keys), scores, -math.inf)
@@ -228,8 +238,8 @@ def columns_of(part: Columns) -> Any:
 
 def prepare(
     gpu: Gpu, problem: protocol.Attention, log_sum_exp: DeviceArray
-) -> tuple[Choices, tuple[Any, ...]]:
-    """The kernels' choices, and a `Problem`'s arguments."""
+) -> tuple[bool, Case, tuple[Any, ...]]:
+    """Whether rows are aligned, the case, and a `Problem`'s arguments."""
     queries, keys, values, query_spans, key_spans, head_size = problem[:6]
     if head_size > HEAD_SIZES[-1]:
         raise InputError(
@@ -250,14 +260,25 @@ def prepare(
     bias, strides, buckets = problem.bias, problem.bias_strides, None
     if problem.distance_bias:
         bias, strides, buckets = problem.distance_bias.table.data, (0, 1, 0, 0), problem.distance_bias.buckets
-    return (edges % RUN == 0 and bias is None, size, short, problem.dropout is not None), (
-        *(*columns_of(queries), *columns_of(keys), *columns_of(values)),
-        *(*query_spans.bounds.matrix, *key_spans.bounds.matrix, log_sum_exp.address, heads, tokens, tokens),
-        *(head_size, queries.width // keys.width, problem.scale, problem.behind, problem.ahead),
-        *(*matrix(bias), *strides, *matrix(buckets), *dropout_arguments(problem.dropout)),
+    return (
+        edges % RUN == 0,
+        Case(size, short, problem.dropout is not None, bias is not None),
+        (
+            *(*columns_of(queries), *columns_of(keys), *columns_of(values)),
+            *(
+                *query_spans.bounds.matrix,
+                *key_spans.bounds.matrix,
+                log_sum_exp.address,
+                heads,
+                tokens,
+                tokens,
+            ),
+            *(head_size, queries.width // keys.width, problem.scale, problem.behind, problem.ahead),
+            *(*matrix(bias), *strides, *matrix(buckets), *dropout_arguments(problem.dropout)),
+        ),
     )
 
 
-def block_grid(spans: protocol.Spans, heads: int, choices: Choices) -> tuple[tuple[int, int, int], int]:
-    tiles = ceil_div(spans.longest, _kept_rows(*choices[1:3]))
+def block_grid(spans: protocol.Spans, heads: int, case: Case) -> tuple[tuple[int, int, int], int]:
+    tiles = ceil_div(spans.longest, _kept_rows(case))
     return (spans.bounds.shape[0] * tiles, heads, 1), tiles

@@ -9,6 +9,7 @@ from typing import Any
 
 from numbaformer.kernels import protocol
 from numbaformer.kernels.cuda.attention.blocks import (
+    Case,
     Problem,
     Sequence,
     add_bias,
@@ -17,6 +18,7 @@ from numbaformer.kernels.cuda.attention.blocks import (
     key_head_of,
     own_queries,
     per_query,
+    plan_for,
     prepare,
 )
 from numbaformer.kernels.cuda.epilogue import RUN
@@ -66,7 +68,8 @@ def team_sums(products: Tile, lanes: int) -> Any:
     return over_lanes(row_sums(products), plus, lanes)
 
 
-def decode_kernel(variant: Variant, size: int) -> Kernel:
+def decode_kernel(variant: Variant, case: Case) -> Kernel:
+    plan, size = plan_for(variant, case), case.size
     lanes = size // RUN
     teams = BLOCK // lanes
 
@@ -83,7 +86,7 @@ def decode_kernel(variant: Variant, size: int) -> Kernel:
             seen = allowed(p, s, 0, own)
             rows = rows_of(key_rows, s, own, seen)
             k, v = read(keys, rows, features, RUN), read(values, rows, features, RUN)
-            scores = where(seen, add_bias(team_sums(q * k, lanes), p, s, head, 0, own), -math.inf)
+            scores = where(seen, add_bias(plan, team_sums(q * k, lanes), p, s, head, 0, own), -math.inf)
             higher = maximum(running_max, row_maxima(scores.T))
             weights, rescale = exp(scores - higher), exp(running_max - higher)
             running_max, running_sum = higher, running_sum * rescale + column_sums(weights)
@@ -103,6 +106,7 @@ def decode_kernel(variant: Variant, size: int) -> Kernel:
 
 
 def attend_once(gpu: Gpu, problem: protocol.Attention, out: DeviceArray, log_sum_exp: DeviceArray) -> None:
-    (aligned, size, *_), arguments = prepare(gpu, problem, log_sum_exp)
+    aligned, case, arguments = prepare(gpu, problem, log_sum_exp)
     grid = problem.query_spans.bounds.shape[0], log_sum_exp.shape[1], 1
-    gpu.launch((decode_kernel, aligned, size), grid, *arguments, *matrix(problem.key_rows), *out.matrix)
+    kernel = decode_kernel, aligned, case._replace(short=True)  # one serves every length
+    gpu.launch(kernel, grid, *arguments, *matrix(problem.key_rows), *out.matrix)

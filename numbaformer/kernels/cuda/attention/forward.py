@@ -2,6 +2,7 @@
 
 from numbaformer.kernels import protocol
 from numbaformer.kernels.cuda.attention.blocks import (
+    Case,
     Problem,
     against,
     await_stage,
@@ -29,9 +30,9 @@ from numbaformer.kernels.cuda.simd.threads import block, lane, warp
 from numbaformer.kernels.cuda.simd.tile import LOWEST, exp, full, log, maximum, row_sums, where, zeros
 
 
-def attention_kernel(variant: Variant, size: int, short: bool, drops: bool) -> Kernel:
-    plan = plan_for(variant, size, short, drops)
-    kept, step, own_size = plan.kept, plan.step, size // 4
+def attention_kernel(variant: Variant, case: Case) -> Kernel:
+    plan = plan_for(variant, case)
+    size, kept, step, own_size, drops = plan.size, plan.kept, plan.step, plan.size // 4, case.drops
 
     def kernel(p: Problem, tiles: int, out: Activations) -> None:
         s, first, low, high = own_queries(p, kept, tiles)
@@ -51,7 +52,7 @@ def attention_kernel(variant: Variant, size: int, short: bool, drops: bool) -> K
             k, v = stage(plan, iteration)
             columns = own_columns(start, step)
             corners = (first, first + kept - 1, start, start + step - 1)
-            scores = masked(against(plan, q, k), p, s, head, queries, columns, corners)
+            scores = masked(plan, against(plan, q, k), p, s, head, queries, columns, corners)
             higher = maximum(running_max, quad_maxima(scores))
             weights, rescale = exp(scores - higher), exp(running_max - higher)
             running_max, running_sum = higher, running_sum * rescale + row_sums(weights)
@@ -70,6 +71,6 @@ def attention_kernel(variant: Variant, size: int, short: bool, drops: bool) -> K
 
 
 def attention(gpu: Gpu, problem: protocol.Attention, out: DeviceArray, log_sum_exp: DeviceArray) -> None:
-    choices, arguments = prepare(gpu, problem, log_sum_exp)
-    grid, tiles = block_grid(problem.query_spans, log_sum_exp.shape[1], choices)
-    gpu.launch((attention_kernel, *choices), grid, *arguments, tiles, *out.matrix)
+    aligned, case, arguments = prepare(gpu, problem, log_sum_exp)
+    grid, tiles = block_grid(problem.query_spans, log_sum_exp.shape[1], case)
+    gpu.launch((attention_kernel, aligned, case), grid, *arguments, tiles, *out.matrix)

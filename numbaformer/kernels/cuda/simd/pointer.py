@@ -222,6 +222,7 @@ def start_copy(target: Shared, source: Matrix, row: Any, column: Any, threads: i
         run = min(run, target.rows * target.columns // threads)
     per_row = min(threads, target.columns // run)
     rows_at_once = threads // per_row
+    assert target.rows % rows_at_once == 0, "every thread must have a place in the target"
     thread = special_register("tid.x")
     own_row, own_column = thread // per_row, thread % per_row * run
     first, place = source.locate(own_row + row, own_column + column), target.locate(own_row, own_column)
