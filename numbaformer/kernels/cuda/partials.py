@@ -12,7 +12,7 @@ from numbaformer.kernels.cuda.simd.tile import across, column_sums, down, scalar
 
 COLUMNS = 128  # to a block: 4 for each lane, while the warps share out the rows
 AT_ONCE = 8  # rows that a warp has in flight
-_FEW = 32  # rows would leave most warps idle, so each thread then sums all the rows of its own columns
+_FEW = 32  # rows. So few would leave most warps idle, so a thread then sums whole columns by itself
 SHARED_BYTES = shared_bytes("float32", WARPS, COLUMNS)
 
 

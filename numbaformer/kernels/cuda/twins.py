@@ -27,7 +27,7 @@ def operand(gpu: Gpu, weight: Weight) -> Argument:
     if gpu.dtype != "bfloat16":
         return data.matrix
     base, (_, rows, width, _) = data.base, data.matrix
-    if not isinstance(base, Weights):  # but rows that an op has gathered, so the twin is pooled as they are
+    if not isinstance(base, Weights):  # rows that an op has gathered get a twin from the pool
         version, twin = weight.packed.get("bfloat16", (None, data))
         if version != weight.version:
             twin = gpu.memory.empty(data.shape, "bfloat16")

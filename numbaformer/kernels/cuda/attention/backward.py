@@ -72,9 +72,8 @@ def bias_gradient_kernel(variant: Variant) -> Kernel:
             total = zeros(1, 1)
             for first in range(0, BLOCK, AT_ONCE):
                 own = across(first, AT_ONCE)
-                total += row_sums(
-                    where(bucket_of(p, own + lowest) == bucket, read(by_thread, 0, own, 4), 0.0)
-                )
+                sums, buckets = read(by_thread, 0, own, 4), bucket_of(p, own + lowest)
+                total += row_sums(where(buckets == bucket, sums, 0.0))
             write(parts, stripe * blocks() + index, bucket * p.bias.columns + head, total)
 
     return Kernel(kernel, shared_bytes=shared_bytes("float32", 1, BLOCK))
@@ -82,8 +81,7 @@ def bias_gradient_kernel(variant: Variant) -> Kernel:
 
 def query_gradient_kernel(variant: Variant, case: Case) -> Kernel:
     plan = plan_for(variant, case)
-    size, kept, step, own_size, drops = plan.size, plan.kept, plan.step, plan.size // 4, case.drops
-    biased = case.biased
+    (size, _, drops, biased), kept, step, own_size = case, plan.kept, plan.step, plan.size // 4
 
     def kernel(
         p: Problem,
@@ -117,9 +115,8 @@ def query_gradient_kernel(variant: Variant, case: Case) -> Kernel:
             k, v = stage(plan, iteration)
             columns = own_columns(start, step)
             corners = (first, first + kept - 1, start, start + step - 1)
-            weights = exp(
-                masked(plan, against(plan, q, k), p, s, head, queries, columns, corners) - log_sum_exp
-            )
+            scores = masked(plan, against(plan, q, k), p, s, head, queries, columns, corners)
+            weights = exp(scores - log_sum_exp)
             dweights = against(plan, do, v)
             if drops:
                 dweights *= dropout_factors(p.dropout, queries + s.first_query, head, columns)
@@ -135,7 +132,7 @@ def query_gradient_kernel(variant: Variant, case: Case) -> Kernel:
 
 def key_gradient_kernel(variant: Variant, case: Case) -> Kernel:
     plan = plan_for(variant, case, widest=32)  # it has two accumulators
-    size, kept, step, own_size, drops = plan.size, plan.kept, plan.step, plan.size // 4, case.drops
+    (size, _, drops, _), kept, step, own_size = case, plan.kept, plan.step, plan.size // 4
 
     def kernel(
         p: Problem, tiles: int, dout: Activations, deltas: Floats, dk: Activations, dv: Activations

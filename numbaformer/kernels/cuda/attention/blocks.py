@@ -51,7 +51,7 @@ class Case(NamedTuple):
     """What the kernels know of a problem when they are compiled."""
 
     size: int  # of a padded head
-    short: bool
+    short: bool  # whether blocks of one warp suit its sequences
     drops: bool
     biased: bool
 
@@ -111,7 +111,7 @@ def plan_for(variant: Variant, case: Case, widest: int = 64) -> Plan:
     is_roomy = size == 32 or ((size == 64 or swizzled) and not case.biased)
     step = 16 if not wide else widest if is_roomy else widest // 2
     resident = 1
-    if wide and size <= 64:  # more blocks hide more waiting, until their registers spill
+    if wide and size <= 64 and not variant.is_turing:  # more blocks hide more waiting, until registers spill
         resident = 2 if case.biased else 4 if (swizzled or size == 32) and not case.drops else 3
     return Plan(variant.precision, variant.dtype, size, kept, step, swizzled, resident, case.biased)
 
@@ -260,23 +260,13 @@ def prepare(
     bias, strides, buckets = problem.bias, problem.bias_strides, None
     if problem.distance_bias:
         bias, strides, buckets = problem.distance_bias.table.data, (0, 1, 0, 0), problem.distance_bias.buckets
-    return (
-        edges % RUN == 0,
-        Case(size, short, problem.dropout is not None, bias is not None),
-        (
-            *(*columns_of(queries), *columns_of(keys), *columns_of(values)),
-            *(
-                *query_spans.bounds.matrix,
-                *key_spans.bounds.matrix,
-                log_sum_exp.address,
-                heads,
-                tokens,
-                tokens,
-            ),
-            *(head_size, queries.width // keys.width, problem.scale, problem.behind, problem.ahead),
-            *(*matrix(bias), *strides, *matrix(buckets), *dropout_arguments(problem.dropout)),
-        ),
+    arguments = (
+        *(*columns_of(queries), *columns_of(keys), *columns_of(values)),
+        *(*query_spans.bounds.matrix, *key_spans.bounds.matrix, log_sum_exp.address, heads, tokens, tokens),
+        *(head_size, queries.width // keys.width, problem.scale, problem.behind, problem.ahead),
+        *(*matrix(bias), *strides, *matrix(buckets), *dropout_arguments(problem.dropout)),
     )
+    return edges % RUN == 0, Case(size, short, problem.dropout is not None, bias is not None), arguments
 
 
 def block_grid(spans: protocol.Spans, heads: int, case: Case) -> tuple[tuple[int, int, int], int]:

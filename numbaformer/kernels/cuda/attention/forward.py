@@ -32,7 +32,7 @@ from numbaformer.kernels.cuda.simd.tile import LOWEST, exp, full, log, maximum, 
 
 def attention_kernel(variant: Variant, case: Case) -> Kernel:
     plan = plan_for(variant, case)
-    size, kept, step, own_size, drops = plan.size, plan.kept, plan.step, plan.size // 4, case.drops
+    (size, _, drops, _), kept, step, own_size = case, plan.kept, plan.step, plan.size // 4
 
     def kernel(p: Problem, tiles: int, out: Activations) -> None:
         s, first, low, high = own_queries(p, kept, tiles)

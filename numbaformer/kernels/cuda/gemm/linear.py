@@ -146,9 +146,9 @@ def product(
     return total, sums
 
 
-def _kernel(function: Any, plan: Plan, least_bytes: int = 0) -> Kernel:
+def _kernel(function: Any, variant: Variant, plan: Plan, least_bytes: int = 0) -> Kernel:
     size = max(2 * _STAGES * _operand_bytes(plan), least_bytes)
-    resident = 512 // (2 * plan.side)  # 128 registers a thread
+    resident = 1 if variant.is_turing else 512 // (2 * plan.side)  # which leaves 128 registers a thread
     return Kernel(function, 2 * plan.side, size, resident, warp_groups=plan.swizzled)
 
 
@@ -174,7 +174,7 @@ def linear_kernel(variant: Variant, side: int, transposed: bool) -> Kernel:
             lines = down(first + thread() // runs, 2, 16)
             finish(read(square, lines, run, RUN) + shift, lines + row, run + column, epilogue, out)
 
-    return _kernel(kernel, plan, shared_bytes("float32", side, side))
+    return _kernel(kernel, variant, plan, shared_bytes("float32", side, side))
 
 
 def weight_gradient_kernel(variant: Variant, side: int) -> Kernel:
@@ -210,7 +210,7 @@ def weight_gradient_kernel(variant: Variant, side: int) -> Kernel:
                 quad_sums(sums + first_of_quad(bias_before, outputs)),
             )
 
-    return _kernel(kernel, plan)
+    return _kernel(kernel, variant, plan)
 
 
 def first_of_quad(vector: Matrix, places: Any) -> Any:

@@ -43,6 +43,10 @@ class Variant(NamedTuple):
         return "bfloat16" if self.precision == "bfloat16" else "float32"
 
     @property
+    def is_turing(self) -> bool:
+        return self.capability < _AMPERE
+
+    @property
     def has_warp_groups(self) -> bool:
         return self.capability == _HOPPER and self.precision == "bfloat16"
 
