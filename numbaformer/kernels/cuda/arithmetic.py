@@ -10,14 +10,13 @@ from numbaformer.kernels.cuda.runtime.jit import branching, for_tiles
 from numbaformer.kernels.cuda.runtime.launch import Activations, Floats, Gpu, Kernel, Variant, ceil_div
 from numbaformer.kernels.cuda.runtime.memory import DeviceArray, matrix
 from numbaformer.kernels.cuda.simd.pointer import read, write, write_if
-from numbaformer.kernels.cuda.simd.threads import WARPS, block, lane, over_lanes, plus, warp
+from numbaformer.kernels.cuda.simd.threads import WARPS, block, lane, lane_sums, over_lanes, warp
 from numbaformer.kernels.cuda.simd.tile import (
     across,
     full,
     log,
     maximum,
     row_maxima,
-    row_sums,
     sqrt,
     where,
     zeros,
@@ -95,7 +94,7 @@ def arithmetic_kernel(variant: Variant) -> Kernel:
 
 
 def warp_reduction(sums: Any, maxima: Any) -> tuple[Any, Any]:
-    return over_lanes(row_sums(sums), plus), over_lanes(row_maxima(maxima), maximum)
+    return lane_sums(sums), over_lanes(row_maxima(maxima), maximum)
 
 
 def reduce_rows_kernel(variant: Variant) -> Kernel:

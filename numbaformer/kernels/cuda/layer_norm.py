@@ -13,8 +13,7 @@ from numbaformer.kernels.cuda.simd.threads import (
     block,
     blocks,
     lane,
-    over_lanes,
-    plus,
+    lane_sums,
     thread,
     warp,
 )
@@ -27,7 +26,7 @@ _MOST_PARTS = 512
 
 
 def warp_means(sums: Tile, width: Any) -> Any:
-    return over_lanes(row_sums(sums), plus) / width
+    return lane_sums(sums) / width
 
 
 def layer_norm_kernel(variant: Variant) -> Kernel:

@@ -31,13 +31,11 @@ from numbaformer.kernels.cuda.simd.threads import (
     block,
     block_maximum,
     block_sum,
-    over_lanes,
-    plus,
+    lane_sums,
     thread,
 )
 from numbaformer.kernels.cuda.simd.tile import (
     LOWEST,
-    Tile,
     across,
     column_sums,
     down,
@@ -46,7 +44,6 @@ from numbaformer.kernels.cuda.simd.tile import (
     log,
     maximum,
     row_maxima,
-    row_sums,
     where,
     zeros,
 )
@@ -62,10 +59,6 @@ def rows_of(key_rows: Integers, s: Sequence, keys: Any, seen: Any) -> Any:
 
 def head_of(x: Matrix, p: Problem, key_head: Any) -> Matrix:
     return window(x, 0, x.rows, key_head * p.head_size, p.head_size)
-
-
-def team_sums(products: Tile, lanes: int) -> Any:
-    return over_lanes(row_sums(products), plus, lanes)
 
 
 def decode_kernel(variant: Variant, case: Case) -> Kernel:
@@ -86,7 +79,7 @@ def decode_kernel(variant: Variant, case: Case) -> Kernel:
             seen = allowed(p, s, 0, own)
             rows = rows_of(key_rows, s, own, seen)
             k, v = read(keys, rows, features, RUN), read(values, rows, features, RUN)
-            scores = where(seen, add_bias(plan, team_sums(q * k, lanes), p, s, head, 0, own), -math.inf)
+            scores = where(seen, add_bias(plan, lane_sums(q * k, lanes), p, s, head, 0, own), -math.inf)
             higher = maximum(running_max, row_maxima(scores.T))
             weights, rescale = exp(scores - higher), exp(running_max - higher)
             running_max, running_sum = higher, running_sum * rescale + column_sums(weights)

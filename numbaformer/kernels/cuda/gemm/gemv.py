@@ -10,7 +10,7 @@ import numpy as np
 from numbaformer.kernels.cuda.epilogue import RUN, Epilogue, finish
 from numbaformer.kernels.cuda.runtime.launch import Activations, Floats, Gpu, Kernel, Variant, ceil_div
 from numbaformer.kernels.cuda.simd.pointer import read, shared, shared_bytes, write_if
-from numbaformer.kernels.cuda.simd.threads import WARPS, barrier, block, lane, over_lanes, plus, thread, warp
+from numbaformer.kernels.cuda.simd.threads import WARPS, barrier, block, lane, lane_sums, thread, warp
 from numbaformer.kernels.cuda.simd.tile import across, as_tile, down, row_sums, zeros
 
 ROWS = 4  # that share each weight, unless there is only one
@@ -21,10 +21,6 @@ def own_depths(first: Any) -> Any:
     """This lane's runs. The warp's lie side by side, so that its reads are coalesced."""
     offsets = np.arange(_RUNS * RUN)[None]
     return as_tile(offsets // RUN * 32 * RUN + offsets % RUN) + (lane() * RUN + first)
-
-
-def warp_sums(x: Any) -> Any:
-    return over_lanes(x, plus)
 
 
 def gemv_kernel(variant: Variant, count: int) -> Kernel:
@@ -40,7 +36,7 @@ def gemv_kernel(variant: Variant, count: int) -> Kernel:
 
         # Through shared memory, so that one thread finishes and writes each row's adjacent columns.
         results = shared(0, "float32", count, WARPS)
-        write_if(lane() == 0, results, down(0, count), warp(), warp_sums(sums) + shift)
+        write_if(lane() == 0, results, down(0, count), warp(), lane_sums(sums) + shift)
         barrier()
         if thread() < count:
             z = read(results, thread(), across(0, WARPS), RUN)

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from numbaformer.kernels.cuda.simd.pointer import PANEL, Shared, pack_pair, read, unpack_pair
-from numbaformer.kernels.cuda.simd.threads import barrier, lane, over_lanes, plus, shuffle
+from numbaformer.kernels.cuda.simd.threads import barrier, lane, lane_sums, over_lanes, shuffle
 from numbaformer.kernels.cuda.simd.tile import (
     ADDRESS,
     FLOAT,
@@ -28,7 +28,6 @@ from numbaformer.kernels.cuda.simd.tile import (
     registers,
     reinterpret,
     row_maxima,
-    row_sums,
     zeros,
 )
 
@@ -46,7 +45,7 @@ def own_columns(first: Any, count: int) -> Any:
 
 def quad_sums(x: Tile) -> Any:
     """The sum of each whole row."""
-    return over_lanes(row_sums(x), plus, 4)
+    return lane_sums(x, 4)
 
 
 def quad_maxima(x: Tile) -> Any:

@@ -68,6 +68,11 @@ def over_lanes(x: Tile, combine: Combine, lanes: int = 32) -> Tile:
     return x
 
 
+def lane_sums(x: Tile, lanes: int = 32) -> Any:
+    """The sum of each row, which a group of adjacent lanes holds between them."""
+    return over_lanes(row_sums(x), plus, lanes)
+
+
 def over_block(x: Tile, combine: Combine) -> Tile:
     """One value from each thread, combined. It needs `SCRATCH_BYTES` of shared memory."""
     scratch = Shared.at(0, "int32" if x.kind == INT else "float32", 1, WARPS)
