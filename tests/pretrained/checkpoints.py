@@ -172,6 +172,14 @@ def outputs(model, sequences):
     return torch.cat(rows)
 
 
+def translator_logits(model, sources, targets):
+    """The same for pairs."""
+    rows = zip(sources, targets, strict=True)
+    return torch.cat(
+        [model(torch.tensor([s]), decoder_input_ids=torch.tensor([t])).logits[0] for s, t in rows]
+    )
+
+
 def assert_close(found, expected, tolerance=1e-4):
     expected = expected.detach().numpy() if isinstance(expected, torch.Tensor) else expected
     np.testing.assert_allclose(found, expected, rtol=0, atol=tolerance * max(abs(expected).max(), 1e-3))

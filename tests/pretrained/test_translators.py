@@ -10,7 +10,14 @@ import transformers
 
 import numbaformer as nf
 from numbaformer.text.grammar import sentence_pairs
-from tests.pretrained.checkpoints import TRANSLATORS, assert_close, assert_same_gradients, edit, make
+from tests.pretrained.checkpoints import (
+    TRANSLATORS,
+    assert_close,
+    assert_same_gradients,
+    edit,
+    make,
+    translator_logits,
+)
 
 random = np.random.default_rng(0)
 SOURCES, TARGETS = ([random.integers(5, 100, n).tolist() for n in lengths] for lengths in ((48, 3), (7, 40)))
@@ -45,10 +52,7 @@ def test_logits_and_gradients_match_transformers(family, head, changes, tmp_path
     assert not caplog.records, "every option that transformers writes is known"
     run.dropout = lambda rate, layout: None
     found = ours(run.tokens(SOURCES), run.tokens(TARGETS))
-    rows = zip(SOURCES, TARGETS, strict=True)
-    expected = torch.cat(
-        [theirs(torch.tensor([s]), decoder_input_ids=torch.tensor([t])).logits[0] for s, t in rows]
-    )
+    expected = translator_logits(theirs, SOURCES, TARGETS)
     assert_close(found.numpy(), expected)
     expected.backward(upstream := torch.randn(expected.shape))
     run.backward(found, upstream.numpy())

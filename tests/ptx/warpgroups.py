@@ -136,8 +136,13 @@ def _multiply(instruction, operands):
     _, a, b, keep, sign_a, sign_b, *transposes = instruction.operands
     only([sign_a, sign_b], "1", "-1")
     only(transposes, "0", "1")
-    load_a = _from_registers(a, operands) if a[0] == "{" else _operand(a, operands, 64, transposes[0] == "1")
-    load_b = _operand(b, operands, n, transposes[-1] == "1")
+    if a.startswith("{"):
+        (transpose_b,) = transposes
+        load_a = _from_registers(a, operands)
+    else:
+        transpose_a, transpose_b = transposes
+        load_a = _operand(a, operands, 64, transpose_a == "1")
+    load_b = _operand(b, operands, n, transpose_b == "1")
     read_keep = operands.reader(keep, PRED)
     read, write = operands.gather(registers, F32), operands.scatter(registers, F32)
 

@@ -15,11 +15,7 @@ from numbaformer.kernels.cuda.gemm import gemv, linear
 
 SIDES = (linear.SMALL, linear.LARGE)
 ATTENTION = (forward.attention_kernel, backward.query_gradient_kernel, backward.key_gradient_kernel)
-CASES = [
-    (Case(size, short, drops, biased),)
-    for size, short in product(HEAD_SIZES, (True, False))
-    for drops, biased in ((True, True), (True, False), (False, False))
-]
+CASES = [(Case(size, *flags),) for size in HEAD_SIZES for flags in product((True, False), repeat=3)]
 PRODUCTS = {
     linear.linear_kernel: list(product(SIDES, (False, True))),
     linear.weight_gradient_kernel: list(product(SIDES)),
@@ -35,7 +31,7 @@ DEFINITIONS = [
     definition
     for module in pkgutil.walk_packages(cuda.__path__, f"{cuda.__name__}.")
     for name, definition in vars(import_module(module.name)).items()
-    if name.endswith("_kernel") and not name.startswith("_") and definition.__module__ == module.name
+    if name.endswith("_kernel") and not name.startswith("_")
 ]
 
 

@@ -24,7 +24,8 @@ from numbaformer.kernels.cuda.runtime.memory import Memory
 
 memory = Memory(EmulatedDriver())
 cuda._memory = lambda: memory
-assert {name.split()[0] for name in gpu.stages(Path())} == {"properties", "training", "steps", "generation"}
+races = ["steps in bfloat16", "steps in float32", "generation in bfloat16", "generation in float32"]
+assert list(gpu.stages(Path())) == ["properties", "training", *races]
 assert gpu.check_property(("swiglu", "bfloat16")) is None
 config = nf.Config(vocab_size=50, width=16, heads=2, ffn_width=16, encoder_layers=1, decoder_layers=1)
 workloads.WORKLOADS["small"] = small = workloads.Workload("Seq2Seq", config, 2)

@@ -23,10 +23,8 @@ def test_outputs_and_gradients_match_transformers(real_gpu, family, head, tmp_pa
     ours, run = nf.load(tmp_path, device="cuda").model, nf.Training("cuda")
     run.dropout = lambda rate, layout: None
     if (family, head) in TRANSLATORS:
-        found, rows = ours(run.tokens(SOURCES), run.tokens(TARGETS)), zip(SOURCES, TARGETS, strict=True)
-        expected = torch.cat(
-            [theirs(torch.tensor([s]), decoder_input_ids=torch.tensor([t])).logits[0] for s, t in rows]
-        )
+        found = ours(run.tokens(SOURCES), run.tokens(TARGETS))
+        expected = checkpoints.translator_logits(theirs, SOURCES, TARGETS)
     else:
         found, expected = ours(run.tokens(SOURCES)), outputs(theirs, SOURCES)
     assert_close(found.numpy(), expected)

@@ -1,5 +1,5 @@
-"""Whole tasks with their own defaults. The interpreter is too slow for them, so without a GPU the kernels
-are skipped, and only the host's code is tried."""
+"""A few steps of every task. The interpreter is too slow for them, so without a GPU the kernels are
+skipped, and only the host's code is tried."""
 
 import json
 from pathlib import Path
