@@ -173,6 +173,9 @@ class OnnxEngine:
     def max_length(self) -> int:
         return self.session.max_length
 
+    def batch_scale(self, tokens: int) -> int:
+        return 1
+
     def for_each_batch(self, work: Callable[["OnnxEngine", Any], None], batches: Sequence[Any]) -> None:
         for batch in batches:
             work(self, batch)

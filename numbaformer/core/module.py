@@ -20,6 +20,8 @@ Source: TypeAlias = Callable[[], NDArray[Any]]  # reads a weight's values, in an
 class Packer(Protocol):
     """What loading needs of a back end."""
 
+    device: str
+
     def pack(self, weight: Weight, values: NDArray[Any]) -> str | None: ...
 
 
@@ -90,7 +92,7 @@ class Parameter(Operand):
         values, self.packed = source(), {}
         self.mark_changed()
         if backend and values.shape == self.shape and self.size and (storage := backend.pack(self, values)):
-            self.data, self.storage = None, storage
+            self.device, self.data, self.storage = backend.device, None, storage
             self._source = None if storage in LOSSLESS else source
         else:
             self.assign(values)
@@ -104,9 +106,14 @@ class Parameter(Operand):
 
     def take(self, other: "Parameter") -> None:
         """Have the values of one that is about to be dropped, with no copy if that can be helped."""
-        if (other.device, self.device, other.shape) != ("cpu", "cpu", self.shape):
+        if (self.device, self.shape) != ("cpu", other.shape):
             return self.assign(other.numpy())
-        self.data, self.storage, self._source = other.data, other.storage, other._source
+        self.device, self.data, self.storage, self._source = (
+            other.device,
+            other.data,
+            other.storage,
+            other._source,
+        )
         self.mark_changed()
         if other.data is None:
             self.packed = {other.storage: (self.version, other.packed[other.storage][1])}
@@ -114,8 +121,7 @@ class Parameter(Operand):
     def unpack(self) -> None:
         """Have float32 values again, as training needs them."""
         if self.data is None:
-            self.data, self.storage, self._source = self.numpy(), "float32", None
-            self.packed = {name: form for name, form in self.packed.items() if name == "float32"}
+            self.move(self.device, self.allocate(self.device), None)
 
     def gradient(self) -> NDArray[np.float32]:
         """A copy of the gradient gathered since the last update."""
@@ -131,6 +137,7 @@ class Parameter(Operand):
             )
         data = self.allocate(self.device) if self.data is None else self.data
         get_backend(self.device).write(data, array)
+        self.packed = self.packed if self.data is not None else {}
         self.data, self.storage, self._source = data, "float32", None
         self.mark_changed()
 

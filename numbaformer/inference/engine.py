@@ -20,9 +20,10 @@ from numbaformer.inference.search import Rows, Tokens
 from numbaformer.inference.strategy import GREEDY, Strategy
 from numbaformer.kernels import get_backend
 from numbaformer.models import Model
-from numbaformer.models.sizes import check_search
+from numbaformer.models.sizes import check_search, inference_token_bytes
 
 _RESERVED_STEPS = 256  # a cache starts with room for this many, so it seldom has to move
+_MOST_SCALE = 8
 _CACHE_FEATURES = 1 << 20  # of one step's keys, over all the rows and layers
 
 
@@ -62,6 +63,11 @@ class NativeEngine:
         """A small model decodes many rows together, or its steps would be mostly Python."""
         config = self.model.config
         return max(512, min(1024, _CACHE_FEATURES // max(1, config.decoder_layers * config.key_width)))
+
+    def batch_scale(self, tokens: int) -> int:
+        """A GPU takes larger batches, which share the cost of launches, in half of its free memory."""
+        room = get_backend(self.model.device, self.precision).spare_memory() // 2
+        return max(1, min(_MOST_SCALE, room // (tokens * inference_token_bytes(self.model.config))))
 
     def for_each_batch(self, work: Callable[[search.Engine, Any], None], batches: Sequence[Any]) -> None:
         """Later batches get replicas of the model, in case one of its modules keeps anything on itself."""

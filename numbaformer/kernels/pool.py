@@ -41,7 +41,7 @@ class Pool(Generic[Block]):
         size = size_class(size)
         for shelf, wastes_little in self._choices.get(size) or self._shelves_for(size):
             # Each layer's short-lived buffer would come back for a last block, and have to get a new one.
-            if shelf and (wastes_little or len(shelf) > 1 or self._has_plenty()):
+            if shelf and (wastes_little or len(shelf) > 1 or self.idle > _PLENTY * self.reserved):
                 return shelf.pop(), shelf
         least = max(size // 2, _SHARED_FROM)
         if outgrown := [other for other, shelf in self._shelves.items() if shelf and least < other < size]:
@@ -61,8 +61,10 @@ class Pool(Generic[Block]):
                 self._discard(size)
         return self.reserved < before
 
-    def _has_plenty(self) -> bool:
-        return sum(size * len(shelf) for size, shelf in self._shelves.items()) > _PLENTY * self.reserved
+    @property
+    def idle(self) -> int:
+        """Bytes that are not lent."""
+        return sum(size * len(shelf) for size, shelf in self._shelves.items())
 
     def _shelves_for(self, size: int) -> list[tuple[list[Block], bool]]:
         most = 3 * size if size > _SHARED_FROM else size

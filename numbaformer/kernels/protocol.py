@@ -296,6 +296,9 @@ class Backend(Protocol):
     def trim(self) -> None:
         """Give the pool's idle blocks back to the system, if it would not ask for them itself."""
 
+    def spare_memory(self) -> int:
+        """Bytes in which a larger batch would be quicker. A processor has none: batches suit its caches."""
+
     def set_threads(self, count: int) -> None:
         """Use this many of the processor's threads, where that applies."""
 

@@ -62,6 +62,11 @@ def token_bytes(config: Config) -> int:
     return 4 * layers * (5 * config.width + 2 * config.key_width + hidden)
 
 
+def inference_token_bytes(config: Config) -> int:
+    """A token's keys and values, twice since the KV cache moves as it grows, and one block's activations."""
+    return 4 * (4 * config.decoder_layers * config.key_width + 8 * config.width + 4 * config.ffn_width)
+
+
 def tape_bytes(model: Module) -> int:
     """What training keeps of each token: every matrix's input, and a part for the ops between them."""
     shapes = [each.shape for each in model.parameters().values() if each.trainable and len(each.shape) == 2]

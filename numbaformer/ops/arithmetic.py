@@ -65,7 +65,10 @@ def arithmetic(like: Tensor, symbol: str, left: Any, right: Any) -> Tensor:
     def backward(dy: Buffer) -> None:
         parts = [dy, dy]
         if symbol == "*":
-            parts = [compute(backend, MULTIPLY, dy, other) for other in kept[::-1]]
+            parts = [
+                dy if isinstance(sink, Real) else compute(backend, MULTIPLY, dy, other)
+                for sink, other in zip(sinks, kept[::-1], strict=True)
+            ]
         elif symbol == "/":
             parts[0] = compute(backend, DIVIDE, dy, kept[1])
             parts[1] = compute(backend, MULTIPLY, parts[0], kept[0])

@@ -37,6 +37,8 @@ _MOST_ADAPTERS = 8  # on top of each other
 class _LeftInFile:
     """Stands for the back end of an adapter's base model, whose weights are read only as they are merged."""
 
+    device = "cpu"
+
     def pack(self, weight: Weight, values: NDArray[Any]) -> str:
         return "file"
 
@@ -118,11 +120,13 @@ def load_base_model(
 
 
 def _bits(backend: _Holder, is_narrow: bool = False) -> int:
-    """What a weight takes once it is loaded, from a file that is in bfloat16 if `is_narrow`."""
+    """What a weight takes of the host once it is loaded, from a file that is in bfloat16 if `is_narrow`."""
     if isinstance(backend, _LeftInFile):
         return 0
-    if backend is None or backend.device != "cpu":
+    if backend is None:
         return 32
+    if backend.device != "cpu":
+        return 0 if backend.precision == "bfloat16" else 32  # which goes to the GPU a matrix at a time
     return min(BITS[backend.precision], 16 if is_narrow else 32)
 
 

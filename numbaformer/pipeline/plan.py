@@ -10,8 +10,9 @@ from numbaformer.core.roles import Decodes, Encodes, Translates
 from numbaformer.data.loader import Loader
 from numbaformer.data.sources import Data, Reading
 from numbaformer.errors import InputError
+from numbaformer.kernels import get_backend
 from numbaformer.models import Model
-from numbaformer.models.sizes import token_bytes
+from numbaformer.models.sizes import token_bytes, weight_bytes
 from numbaformer.nn import Config
 from numbaformer.pipeline.blueprint import Blueprint, Builder
 from numbaformer.pipeline.folders import CONFIG
@@ -20,6 +21,8 @@ from numbaformer.pretrained.adapters import Layout, add_lora
 from numbaformer.pretrained.family import Family
 from numbaformer.tasks.base import BaseModel, Dataset, Job, Task
 from numbaformer.training import recipe
+from numbaformer.training.distributed.ranks import join
+from numbaformer.training.examples import Examples
 from numbaformer.training.guards import check_memory
 from numbaformer.training.records import CHECKPOINT
 from numbaformer.training.settings import Settings
@@ -77,6 +80,9 @@ def plan(
         settings = recipe.fine_tuning(
             settings, train, base.model.config.width, lr, dataset.has_in_batch_negatives, kind.answers
         )
+        is_chosen = job.settings.batch_size or job.settings.batch_tokens or job.settings.accumulate
+        if (settings.accumulate or 1) > 1 and not (is_chosen or builder):
+            settings = recipe.in_fewer_batches(settings, _rows_that_fit(base.model.config, settings, train))
     else:
         settings = recipe.from_scratch(settings, train, kind.preset(settings.preset), kind.dropout)
 
@@ -105,6 +111,14 @@ def plan(
 
 def applies(option: str, kind: type[Task]) -> bool:
     return option not in _TASK_OPTIONS or option in kind.own_options
+
+
+def _rows_that_fit(config: Config, settings: Settings, train: Examples) -> int:
+    """In half of what the weights leave of a GPU. Ranks must agree, so they do not ask their own GPUs."""
+    spare = get_backend(settings.device).spare_memory() if join().size == 1 else 0
+    copies = 2 if settings.lora else 5  # the weights and their 16-bit twins; gradients and two moments
+    weights = copies * weight_bytes(config, config.encoder_layers + config.decoder_layers)
+    return train.rows_within((spare - weights) // (2 * token_bytes(config)))
 
 
 def _job(

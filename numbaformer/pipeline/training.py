@@ -99,7 +99,9 @@ def train(
         engine = ParallelEngine(ranks, built, settings.precision)
         selection_metric = dataset.selection_metric and partial(dataset.selection_metric, engine)
         layout = Layout(planned.blueprint.family, planned.task.name)
-        store, digest = (AdapterFile(folder, built, layout), recorded.digest) if recorded else (None, "")
+        store, digest = (
+            (AdapterFile(folder, built, layout, backend), recorded.digest) if recorded else (None, "")
+        )
         fit = Fit(
             built,
             dataset.train,
@@ -154,12 +156,20 @@ def _settle(
     off = {name: value for name, value in _OFF_UNLESS_SAVED.items() if applies(name, get_task(task))}
     before = Settings().updated(off | saved if resumed else {})
     settings = before.updated(configured).updated(options)
+    free = _FREE_ON_RESUME
+    if task != "embed" and _rows_an_update(settings) == _rows_an_update(before):  # its batch is its negatives
+        free = free | {"batch_size", "accumulate"}
     for name, value in asdict(before).items() if resumed else ():
-        if name not in _FREE_ON_RESUME and getattr(settings, name) != value:
+        if name not in free and getattr(settings, name) != value:
             raise InputError(
                 f"the run in {resumed} has {name.rstrip('_')} = {value}, which cannot change when it resumes"
             )
     return data, valid, settings
+
+
+def _rows_an_update(settings: Settings) -> tuple[int, int | None]:
+    """If batches count tokens instead, how many batches."""
+    return (settings.batch_size or 1) * (settings.accumulate or 1), settings.batch_tokens
 
 
 def _head_start(planned: Plan, ranks: Ranks) -> HeadStart | None:

@@ -104,8 +104,9 @@ def write_settings(folder: Path, model: Model, layout: Layout, base: str, revisi
 class AdapterFile:
     """Where a run with LoRA keeps its best model. When the run ends, the adapter is merged into the model."""
 
-    def __init__(self, folder: Path, model: Model, layout: Layout) -> None:
+    def __init__(self, folder: Path, model: Model, layout: Layout, backend: Packer) -> None:
         self.path, self.stored, self._model, self._layout = folder / ADAPTER, Trained(model), model, layout
+        self._packer = None if backend.device == "cpu" else backend  # a GPU may have no room for float32
 
     def write(self, weights: Mapping[str, Pending]) -> None:
         names = self._layout.names
@@ -123,7 +124,8 @@ class AdapterFile:
         own = self._model.parameters()
         for parameter in own.values():
             parameter.trainable = True
-        Adapter(self.path.parent).fill(self._model, self._layout, lambda name, _: own[name].numpy, None, True)
+        adapter = Adapter(self.path.parent)
+        adapter.fill(self._model, self._layout, lambda name, _: own[name].source, self._packer, True)
 
 
 class Adapter:
@@ -182,7 +184,10 @@ class Adapter:
                     up = take(f"{_layer(name)}.lora_B.weight", (rows, self.rank))
                     updates.append((first, self.scale * up, take(down, (self.rank, shape[-1]))))
                 first += rows
-            parameter.load(partial(_merged, source, updates) if updates else source, backend)
+            packer = (
+                None if is_filled and parameter.data is not None else backend
+            )  # or it would be its own source
+            parameter.load(partial(_merged, source, updates) if updates else source, packer)
         if keys:
             raise InputError(f"{ADAPTER} has {min(keys)}, which is not supported or not in the base model")
 

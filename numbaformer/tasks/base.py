@@ -28,7 +28,7 @@ Text: TypeAlias = str | tuple[str, str]
 Prediction: TypeAlias = dict[str, Any]
 """`prediction`, a `confidence` from 0 to 1, and whatever else the task can say."""
 
-TOKENS_AT_ONCE = 2048  # for an encoder: enough to fill the kernels, and few enough to stay in the cache
+_TOKENS_AT_ONCE = 2048  # for an encoder: enough to fill the kernels, and few enough to stay in the cache
 TASKS: dict[str, type["Task"]] = {}
 
 
@@ -38,6 +38,9 @@ class Engine(search.Engine, Protocol):
     @property
     def rows_at_once(self) -> int:
         """How many short sequences it should decode together, counting each beam."""
+
+    def batch_scale(self, tokens: int) -> int:
+        """How many times larger it should make a batch that has this many tokens on a processor."""
 
     def for_each_batch(self, work: Callable[[search.Engine, Any], None], batches: Sequence[Any]) -> None:
         """Call `work` with an engine and each batch, in any order, and perhaps on several threads at once."""
@@ -211,9 +214,11 @@ class Task(ABC):
             raise InputError(f"there is no option {name!r} for the task {self.name}{offered}")
 
 
-def in_batches(
-    sequences: Sequence[Any], tokens: int = TOKENS_AT_ONCE
-) -> Iterator[tuple[list[int], list[Any]]]:
+def encoder_batches(engine: Engine, sequences: Sequence[Any]) -> Iterator[tuple[list[int], list[Any]]]:
+    return in_batches(sequences, _TOKENS_AT_ONCE * engine.batch_scale(_TOKENS_AT_ONCE))
+
+
+def in_batches(sequences: Sequence[Any], tokens: int) -> Iterator[tuple[list[int], list[Any]]]:
     """Sequences of like lengths, with their indices."""
     for batch in batch_by_length([len(ids) for ids in sequences], tokens=tokens):
         yield batch.tolist(), [sequences[i] for i in batch]

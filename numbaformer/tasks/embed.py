@@ -18,7 +18,7 @@ from numbaformer.data.spool import in_blocks
 from numbaformer.errors import InputError
 from numbaformer.models import Encoder
 from numbaformer.ops.pool import Pooling
-from numbaformer.tasks.base import Corpus, Dataset, Engine, Job, Task, in_batches
+from numbaformer.tasks.base import Corpus, Dataset, Engine, Job, Task, encoder_batches
 from numbaformer.tasks.retrieval import score_embedder, similarities
 from numbaformer.tasks.truncation import cut_to_fit, encode_rows, truncation
 from numbaformer.text.packing import Packer
@@ -178,7 +178,7 @@ class Embed(Task):
         self, engine: Engine, sequences: Sequence[Any], per_token: bool = False
     ) -> list[NDArray[np.float32]]:
         found: dict[int, NDArray[np.float32]] = {}
-        for indices, batch in in_batches(sequences):
+        for indices, batch in encoder_batches(engine, sequences):
             each = np.split(engine.embeddings(batch), np.cumsum([len(ids) for ids in batch])[:-1])
             found.update(zip(indices, each if per_token else map(self.pooler.of, each), strict=True))
         return [found[i] for i in range(len(sequences))]

@@ -42,6 +42,7 @@ _END_MARKS = "<|endoftext|>", "</s>"  # what corpora put after a document, whate
 _END = "\ud800"  # stands for the end token in a text, which cannot itself hold this
 _TUNING_CONTEXT, _SCORING_CONTEXT = 256, 1024  # the most tokens in a window, whatever the model could read
 _ROWS_AT_ONCE, _TOKENS_AT_ONCE = 64, 8192  # counted over all beams; they bound the cache
+_USUAL_ANSWER = 256
 _STRETCH, _LINE_END = 200_000, re.compile(r"\S(?=\n)")
 _LINES_AT_ONCE = 256
 _PRESETS = {
@@ -183,7 +184,7 @@ class Continue(Task):
         predictions: list[Prediction] = [{} for _ in texts]
         # Few answers reach their limit, and the KV cache grows for those that do.
         held = [
-            strategy.beams * min(len(ids) + min(n, 256), self.max_length)
+            strategy.beams * min(len(ids) + min(n, _USUAL_ANSWER), self.max_length)
             for ids, n in zip(prompts, limits, strict=True)
         ]
         cut = []
@@ -191,7 +192,10 @@ class Continue(Task):
         def stop(rows: list[int], row: int, written: list[int]) -> bool:
             return stops.are_reached(self.tokenizer, prompts[rows[row]], written)
 
-        for group in batch_by_length(held, tokens=_TOKENS_AT_ONCE, rows=_ROWS_AT_ONCE // strategy.beams):
+        growth = max([_USUAL_ANSWER, *limits]) // _USUAL_ANSWER
+        scale = engine.batch_scale(growth * _TOKENS_AT_ONCE)
+        at_once = scale * _ROWS_AT_ONCE // strategy.beams
+        for group in batch_by_length(held, tokens=scale * _TOKENS_AT_ONCE, rows=at_once):
             rows = group.tolist()
             found = generate(
                 engine,

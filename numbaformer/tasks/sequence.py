@@ -15,7 +15,7 @@ from numbaformer.data import cache
 from numbaformer.data.packed import Packed
 from numbaformer.data.spool import Spool, in_blocks
 from numbaformer.errors import InputError
-from numbaformer.tasks.base import Corpus, Dataset, Engine, Job, Prediction, Task, Text, in_batches
+from numbaformer.tasks.base import Corpus, Dataset, Engine, Job, Prediction, Task, Text, encoder_batches
 from numbaformer.tasks.metrics import SHOWN
 from numbaformer.tasks.truncation import cut_to_fit, encode_rows, truncation
 from numbaformer.text.packing import Packer
@@ -178,7 +178,8 @@ def _max_length(job: Job, corpus: Corpus) -> int:
 
 
 def logits_of(engine: Engine, sequences: Sequence[Any]) -> NDArray[np.float32]:
-    rows, parts = zip(*((rows, engine.logits(batch)) for rows, batch in in_batches(sequences)), strict=True)
+    batches = encoder_batches(engine, sequences)
+    rows, parts = zip(*((rows, engine.logits(batch)) for rows, batch in batches), strict=True)
     logits = np.concatenate(parts)[np.argsort(np.concatenate(rows))]
     if np.isnan(logits).any():
         raise InputError("the model's scores are not numbers: its weights are damaged or have diverged")

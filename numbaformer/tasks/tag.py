@@ -26,7 +26,16 @@ from numbaformer.data.tags import OUTSIDE, Mark, Scheme, Sentence, as_bio, entit
 from numbaformer.errors import InputError
 from numbaformer.models import Tagger
 from numbaformer.models.base import IGNORE_INDEX
-from numbaformer.tasks.base import Corpus, Dataset, Engine, Job, Prediction, Task, in_batches, log_softmax
+from numbaformer.tasks.base import (
+    Corpus,
+    Dataset,
+    Engine,
+    Job,
+    Prediction,
+    Task,
+    encoder_batches,
+    log_softmax,
+)
 from numbaformer.tasks.metrics import entity_scores
 from numbaformer.tasks.truncation import report_unknown, room
 from numbaformer.text.pieces import shown
@@ -204,7 +213,7 @@ class Tag(Task):
             sequences = [window.ids for window in windows]
             if lines:
                 report_unknown(self, sequences, [lines[window.text] for window in windows])
-            for rows, batch in in_batches(sequences):
+            for rows, batch in encoder_batches(engine, sequences):
                 tag(windows, rows, batch)
         return tagged
 

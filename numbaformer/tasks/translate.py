@@ -211,7 +211,9 @@ class Translate(Task):
                 if not ended or (rules.constraints.forced_last is not None and len(tokens) + 1 == limit):
                     cut.add(lines[i])
 
-        lengths, at_once = [len(sources[i]) for i in filled], engine.rows_at_once // strategy.beams
+        row_tokens = _SHORT + (max_new_tokens or rules.length_ratio * _SHORT + rules.spare_tokens)
+        most_rows = engine.rows_at_once * engine.batch_scale(row_tokens * engine.rows_at_once)
+        lengths, at_once = [len(sources[i]) for i in filled], most_rows // strategy.beams
         batches = batch_by_length(lengths, tokens=_SHORT * at_once, rows=at_once)
         engine.for_each_batch(translate, batches[::-1])  # the slowest first
         if cut:

@@ -140,12 +140,14 @@ class Trial:
         weight.version += 1
 
     def load(self, weight: HeldWeight, kind: str) -> None:
-        """As from a file of this type, if one is named: the CPU may keep the weight only packed."""
-        if kind and self.backend.device == "cpu":
-            import_module("ml_dtypes")  # which gives NumPy bfloat16
-            stored = weight.values.astype(kind)
+        """As from a file of this type, if one is named: the back end may keep the weight only packed."""
+        if kind:
+            if on_cpu := self.backend.device == "cpu":  # which alone looks at the type
+                import_module("ml_dtypes")  # which gives NumPy bfloat16
+            stored = weight.values.astype(kind if on_cpu else "float32")
             weight.values, weight.version = stored.astype(np.float64), weight.version + 1
             self.backend.write(weight.data, stored.astype(np.float32))
+            weight.packed.clear()
             if storage := self.backend.pack(weight, stored):
                 weight.data, weight.storage = None, storage
 

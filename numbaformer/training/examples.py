@@ -54,6 +54,11 @@ class Examples:
                 *counts,
             )
 
+    def rows_within(self, tokens: int) -> int:
+        """How many examples have at most this many tokens, even if they are the longest."""
+        sources = self.inputs.lengths() if isinstance(self.inputs, Packed) else 0
+        return int(np.searchsorted(np.sort(np.maximum(self.tokens, sources))[::-1].cumsum(), tokens, "right"))
+
     def steps_per_epoch(self, recipe: RecipeOptions) -> int:
         return -(-len(self._groups(recipe, 0)) // (recipe.accumulate or 1))
 

@@ -77,6 +77,8 @@ def check_memory(config: Config, settings: Settings, train: Examples, is_narrow:
         batch = 0 if settings.freeze else tokens * each_token
         if is_narrow and weights < memory:
             model //= 2
+    elif is_narrow:  # it is on the GPU already
+        return
 
     def smaller_batch(room: int) -> str:
         """Half of what is left over allows for the estimate being low."""

@@ -103,6 +103,13 @@ def in_small_batches(settings: Settings, train: Examples, token_bytes: int, answ
     return settings.with_defaults(batch_size=size, accumulate=round(rows / size))
 
 
+def in_fewer_batches(settings: Settings, most_rows: int) -> Settings:
+    """The same updates, with as little gradient accumulation as batches of `most_rows` allow."""
+    size, count = settings.batch_size or 1, settings.accumulate or 1
+    joined = max((n for n in range(1, count + 1) if count % n == 0 and n * size <= most_rows), default=1)
+    return settings.updated({"batch_size": size * joined, "accumulate": count // joined})
+
+
 def _lora_boost(rank: int, steps: int, steps_per_epoch: int) -> float:
     """B starts at 0, so one short pass at a low rank leaves much unlearned, unless its rate is higher.
 

@@ -59,6 +59,9 @@ class EmulatedDriver:
     def free(self, address):
         self.allocated -= self._memory.free(address)
 
+    def free_memory(self):
+        return (self.memory_limit or WINDOW) - self.allocated
+
     def zero(self, address, size):
         self._memory.bytes_at(address, size)[:] = 0
 

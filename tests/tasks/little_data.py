@@ -36,8 +36,8 @@ def rated(count, seed=0):
     ]
 
 
-def assert_resumes_exactly(task, rows, folder, monkeypatch, **options):
-    """The run is broken off after its sixth step, and takes no options when it goes on."""
+def whole_beside_broken(task, rows, folder, monkeypatch, **options):
+    """A finished run's pipeline. In `folder / "broken"`, the same run is broken off after its sixth step."""
     options |= {"save_every": 4, "progress": False}
     whole = nf.train(task, rows, out=folder / "whole", **options)
     accumulate = nf.Trainer.accumulate
@@ -50,5 +50,11 @@ def assert_resumes_exactly(task, rows, folder, monkeypatch, **options):
         patch.setattr(nf.Trainer, "accumulate", failing)
         with pytest.raises(ZeroDivisionError):
             nf.train(task, rows, out=folder / "broken", **options)
+    return whole
+
+
+def assert_resumes_exactly(task, rows, folder, monkeypatch, **options):
+    """The run takes no options when it goes on."""
+    whole = whole_beside_broken(task, rows, folder, monkeypatch, **options)
     resumed = nf.train(task, rows, out=folder / "broken", resume=True, progress=False)
     np.testing.assert_equal(resumed.model.weights(), whole.model.weights())

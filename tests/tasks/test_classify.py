@@ -1,4 +1,5 @@
 import json
+from functools import partial
 
 import numpy as np
 import pytest
@@ -6,8 +7,8 @@ import transformers
 
 import numbaformer as nf
 from tests.pretrained.checkpoints import assert_close, make
+from tests.tasks.little_data import SMALL, labelled, whole_beside_broken
 
-SMALL = {"width": 32, "heads": 2, "ffn_width": 64, "layers": 1, "progress": False}
 random = np.random.default_rng(0)
 
 
@@ -108,6 +109,19 @@ def test_training_on_from_a_classifier_keeps_its_head_only_for_the_same_labels(r
     )
     assert np.allclose(same.model.head.weight.numpy(), before, atol=1e-6)
     assert not np.allclose(other.model.head.weight.numpy(), before, atol=1e-2)
+
+
+def test_a_run_may_resume_with_its_updates_cut_into_other_batches(tmp_path, monkeypatch):
+    rows, options = labelled(60), {**SMALL, "steps": 12, "save_every": 4, "batch_size": 8}
+    whole = whole_beside_broken("classify", rows, tmp_path, monkeypatch, **options)
+    resume = partial(nf.train, "classify", rows, out=tmp_path / "broken", resume=True, progress=False)
+    with pytest.raises(nf.InputError, match="has batch_size = 8"):
+        resume(batch_size=2)
+    run, ids = nf.Run(), [[5, 9, 7]]
+    resumed, unbroken = (
+        each.model(run.tokens(ids)).numpy() for each in (resume(batch_size=2, accumulate=4), whole)
+    )
+    np.testing.assert_allclose(resumed, unbroken, atol=1e-5)
 
 
 def test_fine_tuning_resumes_bit_for_bit(run, tmp_path, monkeypatch):

@@ -214,6 +214,9 @@ class Listener:
 
     vocab_size, rows_at_once = 1000, 512
 
+    def batch_scale(self, tokens):
+        return 1
+
     def for_each_batch(self, work, batches):
         work(self, *batches)
 
@@ -242,6 +245,7 @@ def test_an_entitys_offsets_are_in_the_text_as_it_was_typed(tmp_path):
     (tmp_path / "data").write_text(ACCENTED["tag"] * 6, "utf-8")
     task, text = plan("tag", tmp_path / "data").task, unicodedata.normalize("NFD", "Zoë läuft")
     always_b = SimpleNamespace(
+        batch_scale=lambda _: 1,
         logits=lambda _, chosen: np.tile(np.float32([0, 1, 0]), (chosen.sum(), 1)),
     )
     found = task.predict(always_b, [text], [1])[0]["prediction"]

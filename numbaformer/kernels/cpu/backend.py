@@ -115,6 +115,9 @@ class CpuBackend:
         own = self._storage.of(weight)
         return own.name if len(weight.shape) == 2 and own.adopt(weight, panels, scales) else None
 
+    def spare_memory(self) -> int:
+        return 0
+
     def set_threads(self, count: int) -> None:
         THREADS.resize(count)
 

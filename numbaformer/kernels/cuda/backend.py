@@ -19,6 +19,7 @@ from numbaformer.kernels.cuda import (
     rotary,
     rows,
     swiglu,
+    twins,
 )
 from numbaformer.kernels.cuda.attention.backward import attention_backward
 from numbaformer.kernels.cuda.attention.decode import attend_once
@@ -77,17 +78,24 @@ class CudaBackend(Gpu):
     def reshape(self, buffer: DeviceArray, shape: tuple[int, int]) -> DeviceArray:
         return DeviceArray(buffer.address, shape, buffer.dtype, buffer)
 
-    def pack(self, weight: Weight, values: NDArray[Any]) -> None:
-        """GEMM reads a matrix as it lies."""
+    def pack(self, weight: Weight, values: NDArray[Any]) -> str | None:
+        if self.dtype != "bfloat16" or not (weight.is_matrix or weight.is_table):
+            return None
+        twins.pack(self, weight, values)
+        return self.dtype
 
     def adopt(self, weight: Weight, panels: NDArray[np.int32], scales: NDArray[np.float32]) -> None:
         """No precision here is quantised."""
 
     def unpack(self, weight: Weight) -> NDArray[np.float32]:
-        return self.download(weight.data)
+        return self.download(weight.packed[weight.storage][1])
 
     def trim(self) -> None:
         """The pool lets its idle blocks go when the card is full."""
+
+    def spare_memory(self) -> int:
+        with self.memory.lock:
+            return self.driver.free_memory() + self.memory.pool.idle
 
     def set_threads(self, count: int) -> None:
         """One host thread feeds the GPU."""

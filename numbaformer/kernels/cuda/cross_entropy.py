@@ -113,7 +113,7 @@ def cross_entropy(
     losses: DeviceArray,
     dx: DeviceArray | None,
 ) -> None:
-    tokens, classes = x.shape[0], weight.data.shape[0]
+    tokens, classes = x.shape[0], weight.shape[0]
     padded = ceil_div(classes, RUN) * RUN  # the GEMMs put zeros there, and ignore them
     chunks = max(1, ceil_div(tokens * padded * ITEM_SIZES[gpu.dtype], CHUNK_BYTES))
     size = max(1, ceil_div(tokens, chunks))

@@ -25,6 +25,7 @@ from numbaformer.kernels.cuda.runtime.memory import ABSENT, DeviceArray, matrix
 from numbaformer.kernels.cuda.simd.pointer import read, write
 from numbaformer.kernels.cuda.simd.threads import WARPS, block, lane, warp
 from numbaformer.kernels.cuda.simd.tile import across, column_sums, down, scalar, where, zeros
+from numbaformer.kernels.cuda.twins import operand
 from numbaformer.kernels.protocol import Indices, Weight
 
 _PLACES = 4  # of the sorted order, to a block
@@ -33,6 +34,7 @@ _PLACES = 4  # of the sorted order, to a block
 def embed_kernel(variant: Variant) -> Kernel:
     def kernel(
         table: Floats,
+        twin: Activations,  # in place of the table
         ids: Integers,
         scale: float,
         position_table: Floats,
@@ -41,7 +43,8 @@ def embed_kernel(variant: Variant) -> Kernel:
         out: Activations,
     ) -> None:
         row, columns = own_run(out.columns)
-        x = read(table, read(ids, 0, row), columns, RUN) * scale
+        token = read(ids, 0, row)
+        x = (read(table, token, columns, RUN) + read(twin, token, columns, RUN)) * scale
         x += read(position_table, read(positions, 0, row), columns, RUN)
         if dropout.keys.present:
             x *= dropout_factors(dropout, row, 0, columns)
@@ -88,7 +91,7 @@ def embed(
     gpu.launch(
         (embed_kernel, width % RUN == 0),
         grid_of_runs(rows, width),
-        *(*table.data.matrix, *ids.matrix, scale),
+        *(*matrix(table.data), *(ABSENT if table.data else operand(gpu, table)), *ids.matrix, scale),
         *(ABSENT if position_table is None else position_table.data.matrix),
         *(*positions.matrix, *dropout_arguments(dropout), *out.matrix),
     )

@@ -66,6 +66,10 @@ class ParallelEngine(NativeEngine):
         super().__init__(model, precision)
         self.ranks = ranks
 
+    def batch_scale(self, tokens: int) -> int:
+        """Ranks must cut the same batches, whatever memory each has free."""
+        return super().batch_scale(tokens) if self.ranks.size == 1 else 1
+
     def logits(self, sequences: Sequences, chosen: NDArray[np.bool_] | None = None) -> NDArray[np.float32]:
         lengths = [len(ids) for ids in sequences]
         start, end = own_rows(lengths, self.ranks)

@@ -6,6 +6,7 @@ pytest.importorskip("numba_cuda", reason="the cuda extra is not installed")
 
 from numbaformer import kernels
 from numbaformer.kernels import cuda
+from numbaformer.kernels.cuda.runtime import launch
 from numbaformer.kernels.cuda.runtime.memory import Memory
 from tests.ptx import EmulatedDriver
 
@@ -25,6 +26,22 @@ def emulate(monkeypatch):
         memory = Memory(EmulatedDriver(**options))
         monkeypatch.setattr(cuda, "_memory", lambda: memory)
         return memory.driver
+
+    return install
+
+
+@pytest.fixture
+def idle(emulate, monkeypatch):
+    """Like `emulate`, but its kernels do not run. It returns the list of their launches."""
+
+    def install(**options):
+        driver, launches = emulate(capability=(9, 0), **options), []
+        kernels._open.cache_clear()
+        monkeypatch.setattr(launch, "ptx_of", lambda *_: "")
+        monkeypatch.setattr(driver, "load", lambda *_: None)
+        monkeypatch.setattr(driver, "launch", lambda *call: launches.append(call))
+        monkeypatch.setattr(driver, "download", lambda array, _: array.fill(array.dtype.kind != "u"))
+        return launches
 
     return install
 

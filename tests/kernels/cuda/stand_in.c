@@ -58,6 +58,7 @@ CUresult cuMemAlloc(CUdeviceptr *address, size_t size) {
     *address = (CUdeviceptr)malloc(size); return CUDA_SUCCESS;
 }
 CUresult cuMemFree(CUdeviceptr address) { NEED(landed == queued); free((void *)address); return CUDA_SUCCESS; }
+CUresult cuMemGetInfo(size_t *left, size_t *total) { IN_CONTEXT; *left = 5ull << 30; *total = 8ull << 30; return CUDA_SUCCESS; }
 CUresult cuMemsetD8Async(CUdeviceptr address, unsigned char value, size_t size, CUstream stream) {
     IN_STREAM; land(queued); memset((void *)address, value, size); return CUDA_SUCCESS;
 }

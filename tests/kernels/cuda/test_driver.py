@@ -31,7 +31,7 @@ def library(tmp_path, monkeypatch):
 
 def test_an_upload_larger_than_all_the_pinned_memory_arrives_whole(library):
     gpu, values = driver.NvidiaDriver(), np.arange(7_000_001, dtype=np.int32)
-    assert (gpu.name, gpu.capability) == ("Stand-in", (8, 6))
+    assert (gpu.name, gpu.capability, gpu.free_memory()) == ("Stand-in", (8, 6), 5 << 30)
     address, sent, back = gpu.allocate(values.nbytes), values.copy(), np.empty_like(values)
     gpu.upload(address, sent)
     sent[:] = -1

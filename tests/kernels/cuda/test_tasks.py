@@ -2,6 +2,7 @@
 skipped, and only the host's code is tried."""
 
 import json
+import tomllib
 from pathlib import Path
 
 import pytest
@@ -11,7 +12,6 @@ pytest.importorskip("transformers", reason="it writes the checkpoints")
 pytest.importorskip("sentencepiece", reason="Marian's tokenizer needs it")
 
 import numbaformer as nf
-from numbaformer.kernels.cuda.runtime import launch
 from numbaformer.text.grammar import sentence_pairs
 from tests.pretrained.checkpoints import edit, make
 
@@ -50,12 +50,8 @@ def train(job, folder, device, precision):
 
 
 @pytest.mark.parametrize("job", JOBS)
-def test_the_hosts_code_reaches_the_end(job, emulate, monkeypatch, tmp_path):
-    driver, launches = emulate(capability=(9, 0)), []
-    monkeypatch.setattr(launch, "ptx_of", lambda *_: "")
-    monkeypatch.setattr(driver, "load", lambda *_: None)
-    monkeypatch.setattr(driver, "launch", lambda *call: launches.append(call))
-    monkeypatch.setattr(driver, "download", lambda array, _: array.fill(array.dtype.kind != "u"))
+def test_the_hosts_code_reaches_the_end(job, idle, tmp_path):
+    launches = idle()
     pipe, losses = train(job, tmp_path, "cuda", "bfloat16")
     assert (pipe.model.device, len(losses)) == ("cuda", 4)
     assert len(launches) > 100
@@ -71,3 +67,29 @@ def test_a_task_follows_the_cpu(real_gpu, job, precision, tolerance, tmp_path):
     scores = {name: score for name, score in on_cpu.items() if isinstance(score, float)}
     assert {name: on_gpu[name] for name in scores} == pytest.approx(scores, rel=1e-3, abs=1e-2)
     nf.export.to_onnx(pipe, tmp_path / "onnx")  # which holds ONNX Runtime's outputs to the GPU's
+
+
+@pytest.mark.parametrize(
+    ("megabytes", "options", "expected"),
+    [(1000, {}, (32, 1)), (8, {}, (16, 2)), (1000, {"accumulate": 2}, (16, 2))],
+)
+def test_fine_tuning_accumulates_only_what_the_gpu_cannot_hold(megabytes, options, expected, idle, tmp_path):
+    idle(memory_limit=megabytes << 20)
+    make(start := tmp_path / "start", *BERT, max_position_embeddings=96)
+    rows, run = [(f"{'x ' * 80}{i}", "yz"[i % 2]) for i in range(700)], tmp_path / "run"
+    nf.train("classify", rows, from_=start, out=run, steps=2, probe=False, device="cuda", **options)
+    used = tomllib.loads((run / "run.toml").read_text())
+    assert (used["batch_size"], used["accumulate"]) == expected
+
+
+@pytest.mark.parametrize(("start", "little"), [(BERT, 4), (T5, 100), (QWEN, 20)])
+def test_a_gpu_with_more_memory_predicts_in_fewer_batches(start, little, idle, tmp_path):
+    def launches_in(megabytes):
+        launches, pipe = idle(memory_limit=megabytes << 20), nf.load(tmp_path, device="cuda")
+        found = pipe.embed(texts) if start == BERT else pipe.predict(texts, max_new_tokens=3)
+        assert len(found) == len(texts)
+        return len(launches)
+
+    make(tmp_path, *start)
+    texts = [f"a b {i}" for i in range(4100)]
+    assert launches_in(little) > 3 * launches_in(4000)

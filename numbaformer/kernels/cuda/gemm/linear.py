@@ -260,7 +260,7 @@ def linear_input_gradient(
 def linear_weight_gradient(
     gpu: Gpu, dy: DeviceArray, x: DeviceArray, weight: Weight, bias: Weight | None
 ) -> None:
-    tokens, (outputs, inputs) = x.shape[0], weight.data.shape
+    tokens, (outputs, inputs) = x.shape[0], weight.shape
     grad, bias_grad = weight.grad, None if bias is None else bias.grad
     if not tokens or (grad is None and bias_grad is None):
         return

@@ -31,6 +31,9 @@ class Driver(Protocol):
 
     def free(self, address: int) -> None: ...
 
+    def free_memory(self) -> int:
+        """Bytes that no program holds."""
+
     def zero(self, address: int, size: int) -> None: ...
 
     def upload(self, address: int, array: NDArray[Any]) -> None:
@@ -130,6 +133,11 @@ class NvidiaDriver:
     def free(self, address: int) -> None:
         self.synchronize()
         self.call("cuMemFree_v2", c_uint64(address))
+
+    def free_memory(self) -> int:
+        free, total = c_size_t(), c_size_t()
+        self.call("cuMemGetInfo_v2", byref(free), byref(total))
+        return free.value
 
     def zero(self, address: int, size: int) -> None:
         self.call("cuMemsetD8Async", c_uint64(address), 0, c_size_t(size), self.stream)
