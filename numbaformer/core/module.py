@@ -108,12 +108,8 @@ class Parameter(Operand):
         """Have the values of one that is about to be dropped, with no copy if that can be helped."""
         if (self.device, self.shape) != ("cpu", other.shape):
             return self.assign(other.numpy())
-        self.device, self.data, self.storage, self._source = (
-            other.device,
-            other.data,
-            other.storage,
-            other._source,
-        )
+        self.device, self.data = other.device, other.data
+        self.storage, self._source = other.storage, other._source
         self.mark_changed()
         if other.data is None:
             self.packed = {other.storage: (self.version, other.packed[other.storage][1])}

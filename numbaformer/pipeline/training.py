@@ -99,9 +99,7 @@ def train(
         engine = ParallelEngine(ranks, built, settings.precision)
         selection_metric = dataset.selection_metric and partial(dataset.selection_metric, engine)
         layout = Layout(planned.blueprint.family, planned.task.name)
-        store, digest = (
-            (AdapterFile(folder, built, layout, backend), recorded.digest) if recorded else (None, "")
-        )
+        store = AdapterFile(folder, built, layout, backend) if recorded else None
         fit = Fit(
             built,
             dataset.train,
@@ -111,7 +109,7 @@ def train(
             selection_metric,
             ranks,
             store,
-            digest,
+            recorded.digest if recorded else "",
         )
         if start:
             fit.cross_validated, fit.tunes = start.verdict, start.tunes or fit.state.step > 0
@@ -168,7 +166,7 @@ def _settle(
 
 
 def _rows_an_update(settings: Settings) -> tuple[int, int | None]:
-    """If batches count tokens instead, how many batches."""
+    """Where batches are sized in tokens: how many of them, and their size."""
     return (settings.batch_size or 1) * (settings.accumulate or 1), settings.batch_tokens
 
 

@@ -184,9 +184,8 @@ class Adapter:
                     up = take(f"{_layer(name)}.lora_B.weight", (rows, self.rank))
                     updates.append((first, self.scale * up, take(down, (self.rank, shape[-1]))))
                 first += rows
-            packer = (
-                None if is_filled and parameter.data is not None else backend
-            )  # or it would be its own source
+            # A packed weight keeps its source, which must not be its own float32 values.
+            packer = None if is_filled and parameter.data is not None else backend
             parameter.load(partial(_merged, source, updates) if updates else source, packer)
         if keys:
             raise InputError(f"{ADAPTER} has {min(keys)}, which is not supported or not in the base model")
