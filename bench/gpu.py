@@ -28,7 +28,7 @@ from numbaformer.testing import KERNEL_PROPERTIES, check_kernel
 TOLERANCES = {"float32": 1e-3, "tf32": 3e-3, "bfloat16": 1e-2}
 PROCESSES = min(14, os.cpu_count() or 1)  # most of the checks' time goes on compiling
 LIMIT = 1800  # seconds for a stage
-TESTS = "kernels", "models", "refusals", "families", "tasks"
+TESTS = "kernels", "models", "refusals", "families", "tasks", "loading"
 TEST_PACKAGES = "pytest", "hypothesis", "typer"
 
 
