@@ -115,7 +115,8 @@ def applies(option: str, kind: type[Task]) -> bool:
 
 def _rows_that_fit(config: Config, settings: Settings, train: Examples) -> int:
     """In half of what the weights leave of a GPU. Ranks must agree, so they do not ask their own GPUs."""
-    spare = get_backend(settings.device).spare_memory() if join().size == 1 else 0
+    if join().size > 1 or not (spare := get_backend(settings.device).spare_memory()):
+        return 0
     copies = 2 if settings.lora else 5  # the weights and their 16-bit twins; gradients and two moments
     weights = copies * weight_bytes(config, config.encoder_layers + config.decoder_layers)
     return train.rows_within((spare - weights) // (2 * token_bytes(config)))

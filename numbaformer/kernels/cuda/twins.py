@@ -30,8 +30,7 @@ def _round(gpu: Gpu, source: int, target: int, rows: int, width: int) -> None:
 
 def pack(gpu: Gpu, weight: Weight, values: NDArray[Any]) -> None:
     """Give a weight these values in the activations' type, in memory of their own."""
-    with gpu.memory.lock:
-        base = Weights(gpu.memory, values.size, ITEM_SIZES[gpu.dtype])
+    base = Weights(gpu.memory, values.size, ITEM_SIZES[gpu.dtype])
     own = DeviceArray(base.address, values.shape, gpu.dtype, base)
     exact = own if gpu.dtype == "float32" else gpu.memory.empty(values.shape, "float32")
     gpu.memory.write(exact, values)
