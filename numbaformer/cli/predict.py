@@ -26,6 +26,7 @@ from numbaformer.cli.options import (
 )
 from numbaformer.errors import InputError
 from numbaformer.inference.strategy import Strategy
+from numbaformer.notices import warn_of
 
 log = logging.getLogger(__name__)
 
@@ -107,12 +108,13 @@ def predict(
             at_once = max(1, _NUMBERS_AT_ONCE // len(getattr(task, "labels", "1")))
             for first in range(0, len(texts), at_once):
                 part = slice(first, first + at_once)
-                for text, each in zip(
-                    texts[part], task.predict(engine, texts[part], lines[part], **options), strict=True
-                ):
+                found = task.predict(engine, texts[part], lines[part], **options)
+                warn_of(found, lines[part])
+                for text, each in zip(texts[part], found, strict=True):
                     print(_one_line(_text({"input": text, **_rounded(each)})))
         else:
             found = _rounded(task.predict_briefly(engine, texts, lines, **options))
+            warn_of(found, lines)
             predictions = [_text(each["prediction"]) for each in found]
             if out is None:
                 print("".join(f"{_one_line(text)}\n" for text in predictions), end="")
@@ -155,8 +157,14 @@ def embed(
         _check_destination(out, (".npy",), "--per-token" if per_token else None)
     pipe = pipeline.load(model, **given(device=device, precision=precision, threads=threads))
     prefix = pipe.embedder.prefix(prompt, prefix)
+
+    def embedded(texts: list[str], lines: list[int]) -> list[Any]:
+        found = pipe.embedder.details(pipe.engine, texts, lines, per_token, prefix)
+        warn_of(found, lines)
+        return [each["prediction"] for each in found]
+
     blocks = (
-        pipe.embedder.embeddings(pipe.engine, texts, [row.number for row in rows], per_token, prefix)
+        embedded(texts, [row.number for row in rows])
         for _, rows, texts in read_inputs(file, Reading(columns, header, encoding), (1,), whole=False)
     )
     if out is None:

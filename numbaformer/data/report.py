@@ -2,9 +2,10 @@
 
 from array import array
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 
 from numbaformer.data.sources import Data, paths_of
+from numbaformer.notices import list_lines
 
 _LABELS_SHOWN = 30
 
@@ -38,9 +39,3 @@ class LoadReport:
             parts.append(f"{label_noun}: {shown}{more}.")
         parts += [f"Left out {len(lines):,}: {reason}." for reason, lines in self.left_out.items()]
         return " ".join(parts)
-
-
-def list_lines(numbers: Sequence[int]) -> str:
-    """The first few line numbers, for a message."""
-    more = f" and {len(numbers) - 5:,} more" if len(numbers) > 5 else ""
-    return f"line{'s' * (len(numbers) > 1)} {', '.join(map(str, numbers[:5]))}{more}"

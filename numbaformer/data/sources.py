@@ -24,6 +24,7 @@ class Reading:
     columns: ColumnChoice | None = None
     header: bool | None = None
     encoding: str | None = None
+    delimiter: str | None = None
 
 
 def paths_of(data: Data) -> list[str] | None:

@@ -21,6 +21,7 @@ from numbaformer.inference.conversation import RememberingEngine
 from numbaformer.inference.engine import NativeEngine
 from numbaformer.inference.search import Generation
 from numbaformer.models import Model
+from numbaformer.notices import warn_of
 from numbaformer.ops.pool import Pooling
 from numbaformer.pipeline.blueprint import Blueprint
 from numbaformer.pipeline.clients import write_client_files, write_transformers_files
@@ -68,7 +69,7 @@ class Pipeline:
         """For each text: a translation, label, number or continuation, or a list of labels or of entities."""
         texts = checked_texts(texts, self.task.texts_at_once)
         found = self.task.predict_briefly(self.engine, texts, _lines(texts), **_given(options))
-        return [each["prediction"] for each in found]
+        return _predictions(found)
 
     def predict_details(self, texts: Iterable[Text], **options: Any) -> list[Prediction]:
         """For each text, its `prediction` and `confidence`, and a classifier's `probabilities`."""
@@ -96,7 +97,7 @@ class Pipeline:
         if stream:
             return pieces()
         with self._remembering() as engine:
-            return task.predict(engine, [checked], [1], **{**options, "chat": True})[0]["prediction"]
+            return _predictions(task.predict(engine, [checked], [1], **{**options, "chat": True}))[0]
 
     def check_can_chat(self) -> Continue:
         if not isinstance(self.task, Continue) or not self.task.chat_template:
@@ -145,15 +146,18 @@ class Pipeline:
         self.embedder.check_options(options, "prompt", "prefix")
         texts, prefix = checked_texts(texts), self.embedder.prefix(**options)
         filled = texts or [""]  # which gives even no texts a width
-        found = self.embedder.embeddings(self.engine, filled, _lines(filled), per_token, prefix)
+        found = _predictions(self.embedder.details(self.engine, filled, _lines(filled), per_token, prefix))
         return (found if per_token else np.stack(found))[: len(texts)]
 
-    def rank(self, query: str, documents: Iterable[str], top_k: int | None = None) -> list[tuple[int, float]]:
+    def rank(
+        self, query: str, documents: Iterable[str], top_k: int | None = None, **options: Any
+    ) -> list[tuple[int, float]]:
         """Each document's index and score, the best first, from an embedder or a reranker."""
         if top_k is not None and (isinstance(top_k, bool) or not isinstance(top_k, Integral) or top_k < 1):
             raise InputError(f"top_k must be a whole number of at least 1, not {top_k!r}")
         [query], documents = checked_texts([query]), checked_texts(documents)
-        scores = self.task.rank(self.engine, query, documents or [""])[: len(documents)]
+        found = self.task.rank(self.engine, query, documents or [""], **_given(options))
+        scores = np.array(_predictions(found[: len(documents)]))
         return [(int(i), float(scores[i])) for i in np.argsort(-scores, kind="stable")[:top_k]]
 
     def inspect(self, text: Text, target: str | None = None) -> Inspection:
@@ -173,10 +177,11 @@ class Pipeline:
         columns: ColumnChoice | None = None,
         header: bool | None = None,
         encoding: str | None = None,
+        delimiter: str | None = None,
         **options: Any,
     ) -> dict[str, Any]:
         """The task's metrics, on data in any form that `train` takes. The options are those of `predict`."""
-        reading, options = Reading(columns, header, encoding), _given(options)
+        reading, options = Reading(columns, header, encoding, delimiter), _given(options)
         try:
             return self.task.evaluate(self.engine, data, reading, **options)
         except IsConversationError:  # so that a chat model can be scored before it is tuned
@@ -226,6 +231,12 @@ class Pipeline:
         Path(folder).mkdir(parents=True, exist_ok=True)
         self.tokenizer.save(Path(folder) / TOKENIZER)
         write_json(Path(folder) / CONFIG, description)
+
+
+def _predictions(results: list[Prediction]) -> list[Any]:
+    """Their notices become warnings."""
+    warn_of(results, _lines(results))
+    return [each["prediction"] for each in results]
 
 
 def _lines(texts: list[Any]) -> range:

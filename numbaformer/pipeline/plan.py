@@ -153,9 +153,8 @@ def _job(
         shape["decoder_layers"] = None if settings.layers else preset.decoder_layers
         settings = settings.with_defaults(preset="tiny", tokenizer="bpe", **shape)
         max_length = _config(kind, settings, 1, None).max_length
-    loader = Loader(
-        data, valid, Reading(settings.columns, settings.header, settings.encoding), settings.seed, folder
-    )
+    reading = Reading(settings.columns, settings.header, settings.encoding, settings.delimiter)
+    loader = Loader(data, valid, reading, settings.seed, folder)
     resumes = folder and all((folder / name).exists() for name in (CHECKPOINT, CONFIG))
     return Job(loader, settings, max_length, base, kind.stored_in(folder) if folder and resumes else None)
 

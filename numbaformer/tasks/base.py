@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, field, fields
 from pathlib import Path
 from typing import Any, ClassVar, NamedTuple, Protocol, Self, TypeAlias
 
@@ -26,7 +26,7 @@ from numbaformer.training.settings import Settings
 
 Text: TypeAlias = str | tuple[str, str]
 Prediction: TypeAlias = dict[str, Any]
-"""`prediction`, a `confidence` from 0 to 1, and whatever else the task can say."""
+"""`prediction`, a `confidence` from 0 to 1, any `notices`, and whatever else the task can say."""
 
 _TOKENS_AT_ONCE = 2048  # for an encoder: enough to fill the kernels, and few enough to stay in the cache
 TASKS: dict[str, type["Task"]] = {}
@@ -116,6 +116,7 @@ class Task(ABC):
 
     tokenizer: Tokenizer
     max_length: int
+    columns: list[str] | None = field(default=None, kw_only=True)  # of the table that it learned from
 
     def __init_subclass__(cls) -> None:
         if "name" in vars(cls):
@@ -180,8 +181,8 @@ class Task(ABC):
         """The prediction for the text on this line, in pieces as it is written."""
         raise InputError(f"only a language model streams, and this model's task is {self.name}")
 
-    def rank(self, engine: Engine, query: str, documents: Sequence[str]) -> NDArray[np.float32]:
-        """How well each document answers the query."""
+    def rank(self, engine: Engine, query: str, documents: Sequence[str], **options: Any) -> list[Prediction]:
+        """For each document in order, how well it answers the query."""
         raise InputError(f"an embedder or a reranker ranks documents, and this model's task is {self.name}")
 
     @property

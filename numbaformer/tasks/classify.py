@@ -14,9 +14,7 @@ from numbaformer.data import cache
 from numbaformer.data.labelled import Labelled, complete, read_labelled
 from numbaformer.data.labels import (
     Labels,
-    check_classes,
     choose_labels,
-    find_gaps,
     is_gap,
     label_key,
     one_label,
@@ -29,6 +27,7 @@ from numbaformer.data.survey import open_table
 from numbaformer.errors import InputError
 from numbaformer.models import Classifier
 from numbaformer.tasks.base import Corpus, Dataset, Engine, Job, Prediction, log_softmax
+from numbaformer.tasks.label_sets import settle_classes
 from numbaformer.tasks.metrics import label_scores, reliability
 from numbaformer.tasks.multi_label import MultiLabel
 from numbaformer.tasks.sequence import SequenceTask, mistake, one_each, split_rows, worst
@@ -68,7 +67,7 @@ class Classify(SequenceTask):
         def rows_of(data: Data, report: LoadReport) -> Iterator[tuple[tuple[str, ...], int, int]]:
             rows = loader.spool(complete(_single(cells_of(data, report) if names else first, report), report))
             counts = Counter(spelling for _, spelling, _ in rows)
-            gaps = set[str]() if names else _settle_labels(job, counts, report, names)
+            gaps = set[str]() if names else settle_classes(job, counts, report, names)
             return _with_known_labels(rows, counts, Labels(names), gaps, report)
 
         return split_rows(job, rows_of, lambda i: training.labels[names[i]] <= _RARE, labels=names)
@@ -181,24 +180,6 @@ def _labelled(rows: Iterable[Labelled], known: Labels, report: LoadReport) -> It
             report.left_out[f"{row[1]!r} stands for no label"].append(row[2])
         else:
             yield row
-
-
-def _settle_labels(job: Job, counts: Mapping[str, int], report: LoadReport, names: list[str]) -> set[str]:
-    """Fill in the labels' `names` from the training data, and return the spellings that are no label."""
-    if job.resumed:
-        names += job.resumed.labels
-        Labels(names).check_resumable(counts)
-        return set()
-    exact = job.settings.exact_labels
-    gaps = find_gaps(counts, exact)
-    if not (counts := {spelling: count for spelling, count in counts.items() if spelling not in gaps}):
-        raise InputError("no row of the training data has a label")
-    check_classes(counts, report.columns[-1], exact)
-    names += choose_labels(counts, exact, report.merges)
-    if len(names) < 2:
-        raise InputError(f"every row has the label {names[0]!r:.60}, and a classifier needs two or more")
-    names[:] = Labels(names).in_order_of(job.base.task.label_names if job.base else [])
-    return gaps
 
 
 def _with_known_labels(

@@ -18,7 +18,7 @@ from numbaformer.data.spool import in_blocks
 from numbaformer.errors import InputError
 from numbaformer.models import Encoder
 from numbaformer.ops.pool import Pooling
-from numbaformer.tasks.base import Corpus, Dataset, Engine, Job, Task, encoder_batches
+from numbaformer.tasks.base import Corpus, Dataset, Engine, Job, Prediction, Task, encoder_batches
 from numbaformer.tasks.retrieval import score_embedder, similarities
 from numbaformer.tasks.truncation import cut_to_fit, encode_rows, truncation
 from numbaformer.text.packing import Packer
@@ -135,7 +135,8 @@ class Embed(Task):
         rows = _matches(writer.arrays(), "evaluation")
         return score_embedder(partial(self.vectors, engine), rows, self.similarity)
 
-    def rank(self, engine: Engine, query: str, documents: Sequence[str]) -> NDArray[np.float32]:
+    def rank(self, engine: Engine, query: str, documents: Sequence[str], **options: Any) -> list[Prediction]:
+        self.check_options(options)
         sides = ([query], _QUERY), (documents, _DOCUMENT)
         asked, offered = (
             np.stack(
@@ -143,7 +144,7 @@ class Embed(Task):
             )
             for texts, names in sides
         )
-        return np.asarray(similarities(asked, offered, self.similarity)[0])
+        return [{"prediction": score} for score in similarities(asked, offered, self.similarity)[0].tolist()]
 
     def prefix(self, prompt: str | None = None, prefix: str | None = None) -> str:
         """What is put before each text: the text of a `prompt`, or a `prefix` itself, or else the default."""
@@ -160,6 +161,17 @@ class Embed(Task):
 
     def _prefix_among(self, names: Sequence[str]) -> str:
         return self.prefix(next((name for name in names if self.prompts.get(name)), None))
+
+    def details(
+        self,
+        engine: Engine,
+        texts: Sequence[str],
+        lines: Sequence[int],
+        per_token: bool = False,
+        prefix: str | None = None,
+    ) -> list[Prediction]:
+        """Each text's embedding as its `prediction`, with any notices."""
+        return [{"prediction": each} for each in self.embeddings(engine, texts, lines, per_token, prefix)]
 
     def embeddings(
         self,

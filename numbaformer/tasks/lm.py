@@ -16,7 +16,7 @@ from numbaformer.data import cache
 from numbaformer.data.batching import batch_by_length
 from numbaformer.data.packed import Lazy
 from numbaformer.data.plain import stream_plain
-from numbaformer.data.report import LoadReport, list_lines
+from numbaformer.data.report import LoadReport
 from numbaformer.data.sources import Data, Reading
 from numbaformer.data.spool import Spool, in_blocks
 from numbaformer.errors import InputError
@@ -24,6 +24,7 @@ from numbaformer.inference.constraints import Constraints
 from numbaformer.inference.search import Generation, generate, stream
 from numbaformer.inference.strategy import Strategy
 from numbaformer.models import LanguageModel
+from numbaformer.notices import list_lines
 from numbaformer.tasks.base import Corpus, Dataset, Engine, Job, Prediction, Task, in_batches, log_softmax
 from numbaformer.tasks.truncation import most_characters
 from numbaformer.tasks.writing import greedy, with_defaults

@@ -14,12 +14,13 @@ from numbaformer.core.layout import Paired
 from numbaformer.data import cache
 from numbaformer.data.packed import Lazy
 from numbaformer.data.plain import stream_plain
-from numbaformer.data.report import LoadReport, list_lines
+from numbaformer.data.report import LoadReport
 from numbaformer.data.sources import Data, Reading
 from numbaformer.errors import InputError
 from numbaformer.inference.search import best_candidates
 from numbaformer.models import MaskedLanguageModel
 from numbaformer.models.base import IGNORE_INDEX
+from numbaformer.notices import list_lines
 from numbaformer.tasks.base import Corpus, Dataset, Engine, Job, Prediction, Task, in_batches, log_softmax
 from numbaformer.tasks.truncation import most_characters, report_unknown, room
 from numbaformer.text.packing import Packer

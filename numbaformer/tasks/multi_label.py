@@ -12,13 +12,14 @@ from numpy.typing import NDArray
 from numbaformer.core.layout import pack
 from numbaformer.data import cache
 from numbaformer.data.labelled import Labelled, read_labelled
-from numbaformer.data.labels import MOST_LABELS, Labels, choose_labels, find_gaps, is_gap, labels_in
+from numbaformer.data.labels import Labels, is_gap, labels_in
 from numbaformer.data.report import LoadReport
 from numbaformer.data.sources import Data, Reading
 from numbaformer.data.survey import open_table
 from numbaformer.errors import InputError
 from numbaformer.models import Classifier
 from numbaformer.tasks.base import Corpus, Dataset, Engine, Job, Prediction
+from numbaformer.tasks.label_sets import settle_several
 from numbaformer.tasks.metrics import multi_label_scores, reliability
 from numbaformer.tasks.sequence import SequenceTask, mistake, split_rows, worst
 from numbaformer.training.objectives import SeveralLabels
@@ -54,7 +55,7 @@ class MultiLabel(SequenceTask):
             )
             rows = loader.spool(_listed(cells, separator, report))
             counts = Counter(label for _, labels, _ in rows for label in labels)
-            names[:] = names or _settle_labels(job, counts, report)
+            names[:] = names or settle_several(job, counts, report)
             known = Labels(names)
             indices = {spelling: known.index(spelling) for spelling in counts}
             if unseen := [each for each, i in indices.items() if i is None and not is_gap(each)]:
@@ -163,15 +164,3 @@ def _listed(rows: Iterable[Labelled], separator: str | None, report: LoadReport)
             report.left_out["there is no text"].append(line)
     if not kept:
         raise InputError(f"no row of the {report.role} data has a text")
-
-
-def _settle_labels(job: Job, counts: Counter[str], report: LoadReport) -> list[str]:
-    if job.resumed:
-        Labels(job.resumed.labels).check_resumable(counts)
-        return list(job.resumed.labels)
-    exact = job.settings.exact_labels
-    gaps = find_gaps(counts, exact)
-    names = choose_labels({name: n for name, n in counts.items() if name not in gaps}, exact, report.merges)
-    if not 2 <= len(names) <= MOST_LABELS:
-        raise InputError(f"the data has {len(names):,} label(s), but a classifier needs 2 to {MOST_LABELS:,}")
-    return Labels(names).in_order_of(job.base.task.label_names if job.base else [])

@@ -77,10 +77,12 @@ class Score(SequenceTask):
         rmse = float(np.sqrt(np.square(truth - scores).mean()))
         return {**correlations(truth, scores), "rmse": rmse, "mistakes": worst(mistakes, "error")}
 
-    def rank(self, engine: Engine, query: str, documents: Sequence[str]) -> NDArray[np.float32]:
+    def rank(self, engine: Engine, query: str, documents: Sequence[str], **options: Any) -> list[Prediction]:
+        self.check_options(options)
         if 2 not in self.texts_at_once:
             raise InputError("this model scores single texts, so it cannot rank documents for a query")
-        return self.score_pairs(engine, [(query, each) for each in documents])
+        scores = self.score_pairs(engine, [(query, each) for each in documents])
+        return [{"prediction": score} for score in scores.tolist()]
 
     def score_pairs(self, engine: Engine, pairs: Sequence[tuple[str, str]]) -> NDArray[np.float32]:
         rows = [

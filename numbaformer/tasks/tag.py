@@ -16,7 +16,7 @@ from numpy.typing import NDArray
 
 from numbaformer.core.layout import pack
 from numbaformer.data import cache
-from numbaformer.data.labels import MOST_LABELS, Labels, choose_labels
+from numbaformer.data.labels import Labels
 from numbaformer.data.packed import Packed
 from numbaformer.data.report import LoadReport
 from numbaformer.data.sources import Data, Reading
@@ -36,6 +36,7 @@ from numbaformer.tasks.base import (
     encoder_batches,
     log_softmax,
 )
+from numbaformer.tasks.label_sets import kinds_of, settle_tags
 from numbaformer.tasks.metrics import entity_scores
 from numbaformer.tasks.truncation import report_unknown, room
 from numbaformer.text.pieces import shown
@@ -82,7 +83,7 @@ class Tag(Task):
         def sentences_of(data: Data, report: LoadReport) -> Iterator[Sentence]:
             sentences = loader.spool(read_tagged(data, loader.reading, report))
             if report.role == "training":
-                found["labels"] = _labels_of(job, sentences, report)
+                found["labels"] = settle_tags(job, sentences, report)
                 spans = ((text, [span[:2] for span in entity_spans(marks)]) for text, marks in sentences)
                 found["word_rule"] = (
                     job.resumed.word_rule if job.resumed else learn_word_rule(spans)._asdict()
@@ -288,32 +289,9 @@ def _tagged_words(sentence: Sentence, pattern: str) -> tuple[list[str], list[str
     return words, tags
 
 
-def _labels_of(job: Job, sentences: Iterable[Sentence], report: LoadReport) -> list[str]:
-    """Labels that the base model has too keep its order, so that its head goes on learning."""
-    counts = Counter(tag[2:] for _, marks in sentences for _, _, tag in marks if tag != OUTSIDE)
-    if not counts:
-        raise InputError("every word of the training data is tagged O, so there is nothing to learn")
-    earlier = job.base.task.label_names if job.base else []
-    if job.resumed:
-        if job.resumed.labels != earlier:
-            Labels(_kinds(job.resumed.labels)).check_resumable(counts)
-        return list(job.resumed.labels)
-    kinds = choose_labels(counts, job.settings.exact_labels, report.merges)
-    labels = [OUTSIDE, *(f"{prefix}-{kind}" for kind in kinds for prefix in "BI")]
-    if len(labels) > MOST_LABELS:
-        raise InputError(
-            f"the data has {len(kinds):,} types, such as {kinds[0]!r:.60}: check --columns WORD,TAG"
-        )
-    return list(earlier) if set(labels) <= set(earlier) else labels
-
-
-def _kinds(tags: Iterable[str]) -> list[str]:
-    return list(dict.fromkeys(tag[2:] for tag in tags if tag != OUTSIDE))
-
-
 def _respelled(sentences: Iterable[Sentence], tags: Sequence[str], role: str) -> Iterator[Sentence]:
     """The same sentences, with each type spelled as the model's `tags` spell it."""
-    known, spelled, unseen = Labels(_kinds(tags)), {OUTSIDE: OUTSIDE}, set()
+    known, spelled, unseen = Labels(kinds_of(tags)), {OUTSIDE: OUTSIDE}, set()
     for text, marks in sentences:
         for tag in {tag for _, _, tag in marks}.difference(spelled):
             if (index := known.index(tag[2:])) is None:

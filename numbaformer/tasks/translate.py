@@ -15,7 +15,7 @@ from numpy.typing import NDArray
 from numbaformer.data import cache
 from numbaformer.data.batching import batch_by_length
 from numbaformer.data.pairs import read_pairs, stream_pairs
-from numbaformer.data.report import LoadReport, list_lines
+from numbaformer.data.report import LoadReport
 from numbaformer.data.sources import Data, Reading
 from numbaformer.data.spool import Spool
 from numbaformer.errors import InputError
@@ -24,6 +24,7 @@ from numbaformer.inference.constraints import Constraints
 from numbaformer.inference.search import Generation, generate
 from numbaformer.inference.strategy import Strategy
 from numbaformer.models import Seq2Seq
+from numbaformer.notices import list_lines
 from numbaformer.tasks.base import Corpus, Dataset, Engine, Job, Prediction, Task
 from numbaformer.tasks.truncation import most_characters, report_unknown
 from numbaformer.tasks.writing import greedy, with_defaults

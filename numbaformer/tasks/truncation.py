@@ -5,8 +5,8 @@ from collections.abc import Callable, Sequence
 from functools import partial
 
 from numbaformer.core.layout import Paired
-from numbaformer.data.report import list_lines
 from numbaformer.errors import InputError
+from numbaformer.notices import list_lines
 from numbaformer.tasks.base import Task
 
 log = logging.getLogger(__name__)

@@ -29,6 +29,9 @@ class DataOptions(Options):
     )
     header: bool | None = option(FLAG, None, "Whether row 1 names the columns. [default: detected]")
     encoding: str | None = option(TEXT, None, "The files' encoding, such as gb18030. [default: detected]")
+    delimiter: str | None = option(
+        TEXT, None, r"What stands between a table's cells; \t is a tab. [default: detected]", "CHARACTER"
+    )
     exact_labels: bool | None = option(
         FLAG,
         None,
