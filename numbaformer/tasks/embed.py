@@ -48,6 +48,8 @@ class Embed(Task):
     prompts: dict[str, str] = field(default_factory=dict)  # by name, what may be put before a text
     default_prompt: str | None = None
     similarity: str = "cosine"
+    include_prompt: bool = True  # whether a prefix's tokens are pooled with the text's
+    truncation_side: str = "right"  # the end that a cut text loses, or "left"
 
     def __post_init__(self) -> None:
         specification = self.tokenizer.specification

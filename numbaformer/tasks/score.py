@@ -27,6 +27,7 @@ log = logging.getLogger(__name__)
 @dataclass(frozen=True)
 class Score(SequenceTask):
     name, model_class = "score", Scorer
+    activation: str | None = None  # "sigmoid", if a score is the probability and not the logit
 
     @classmethod
     def read(cls, job: Job) -> Corpus:

@@ -35,6 +35,9 @@ class SequenceTask(Task):
 
     own_options: ClassVar[Sequence[str]] = "probe", "folds", "keep_start"
     pairs: bool | None = field(default=None, kw_only=True)  # a checkpoint does not say
+    prompts: dict[str, str] = field(default_factory=dict, kw_only=True)  # a cross-encoder's, by name
+    default_prompt: str | None = field(default=None, kw_only=True)  # which goes before a row's first text
+    truncation_side: str = field(default="right", kw_only=True)  # the end that a cut text loses, or "left"
 
     @classmethod
     def tuning_epochs(cls, rows: int) -> int:

@@ -1,19 +1,26 @@
 """Whole texts as an encoder reads them: among their special tokens, and cut to its limit with a warning."""
 
 import logging
+import unicodedata
+from collections import Counter
 from collections.abc import Callable, Sequence
 from functools import partial
 
 from numbaformer.core.layout import Paired
 from numbaformer.errors import InputError
-from numbaformer.notices import list_lines
+from numbaformer.notices import Notice, list_lines
 from numbaformer.tasks.base import Task
+from numbaformer.text.tokenizer import Tokenizer
+from numbaformer.text.unicode import composed
 
 log = logging.getLogger(__name__)
 
 MULTILINGUAL = "sentence-transformers/paraphrase-multilingual-MiniLM-L12-v2"
 
 _MOSTLY_UNKNOWN = 0.25  # of a text's tokens
+_MOST_LETTERS_LOST, _MOST_CHARACTERS_LOST = 0.25, 0.5  # a few lost emoji leave a text's sense
+_MULTILINGUAL_SIZE = 100_000  # tokens. A vocabulary for one language has about a third of that
+_CHARACTERS_AT_ONCE = 100_000
 
 
 def room(task: Task, texts: int = 1) -> int:
@@ -63,6 +70,51 @@ def cut_to_fit(
 def truncation(task: Task, lines: Sequence[int], role: str) -> str:
     place = f" of the {role} data" if role else ""
     return f"Truncated {list_lines(lines)}{place} to the limit of {task.max_length} tokens."
+
+
+def unknown_text(task: Task, texts: Sequence[str], sequences: Sequence[Sequence[int]]) -> list[list[Notice]]:
+    """For each text, a notice if the vocabulary cannot spell much of it, or else none.
+
+    `sequences` are the texts' ids. Only a text whose ids hold the unknown token is looked at.
+    """
+    tokenizer, unknown = task.tokenizer, task.tokenizer.unknown_id
+    notices: list[list[Notice]] = [[] for _ in texts]
+    if unknown is None:
+        return notices
+    for own, text, ids in zip(notices, texts, sequences, strict=True):
+        if unknown not in ids:
+            continue
+        letters, characters = lost_shares(tokenizer, text)
+        message = "The model's vocabulary cannot spell much of this text, so the result means little."
+        if letters > _MOST_LETTERS_LOST and task.template == "encoder" and not is_multilingual(tokenizer):
+            message += f" For another language, use a multilingual model, such as {MULTILINGUAL}."
+        if letters > _MOST_LETTERS_LOST or characters > _MOST_CHARACTERS_LOST:
+            own.append({"code": "unknown_text", "message": message})
+    return notices
+
+
+def lost_shares(tokenizer: Tokenizer, text: str) -> tuple[float, float]:
+    """The share of a text's letters and digits that its ids do not spell, and that of all its characters.
+
+    Counting tokens would mislead, since one unknown token may stand for a whole sentence.
+    """
+    unknown, spelled = tokenizer.unknown_id, ""
+    for start in range(0, len(text), _CHARACTERS_AT_ONCE):
+        ids = tokenizer.encode(text[start : start + _CHARACTERS_AT_ONCE], special_tokens=False)
+        spelled += tokenizer.decode(index for index in ids if index != unknown)
+    given, kept = _count_characters(text), _count_characters(spelled)
+    return max(0, given[0] - kept[0]) / max(1, given[0]), max(0, given[1] - kept[1]) / max(1, given[1])
+
+
+def is_multilingual(tokenizer: Tokenizer) -> bool:
+    return tokenizer.vocab_size > _MULTILINGUAL_SIZE
+
+
+def _count_characters(text: str) -> tuple[int, int]:
+    """Its letters and digits; and those with its punctuation and symbols. Normalizers drop the rest."""
+    kinds = Counter(unicodedata.category(character)[0] for character in composed(text))
+    letters = kinds["L"] + kinds["N"]
+    return letters, letters + kinds["P"] + kinds["S"]
 
 
 def report_unknown(task: Task, sequences: Sequence[list[int]], lines: Sequence[int]) -> None:
