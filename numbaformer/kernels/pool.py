@@ -2,7 +2,8 @@
 
 from collections.abc import Callable
 from functools import lru_cache
-from typing import Generic, TypeVar
+from operator import attrgetter
+from typing import Any, Generic, TypeVar
 
 Block = TypeVar("Block")
 
@@ -12,6 +13,12 @@ _SHARED_FROM = 1 << 14  # bytes. Smaller classes keep blocks of their own, since
 _NEAR = 1.3  # times a request, up to which any idle block serves it
 _CHEAP = 1 << 20  # bytes, up to which a block wastes too little to be held back
 _PLENTY = 0.2  # of the pool. With so much idle, a larger batch than this one has been through it
+
+GIVE_BACK: Any = property(attrgetter("give_back"))
+"""A borrower's `__del__`: it calls the borrower's `give_back`, which is `partial(shelf.append, block)`.
+
+That runs no Python code. Python would handle a Ctrl-C in any that ran, and it ignores what `__del__` raises.
+"""
 
 
 @lru_cache(maxsize=256)

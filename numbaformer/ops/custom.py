@@ -12,10 +12,12 @@ from numbaformer.core.module import Parameter
 from numbaformer.core.op import op
 from numbaformer.core.tensor import Gradient, Tensor
 from numbaformer.errors import InputError
+from numbaformer.forks import free_in_child
 from numbaformer.kernels.protocol import Buffer
 from numbaformer.ops.common import check_beside
 
 _ONE_AT_A_TIME = threading.RLock()  # batches may run on several threads, and users' functions may keep state
+free_in_child(_ONE_AT_A_TIME)
 
 
 @dataclass(frozen=True)

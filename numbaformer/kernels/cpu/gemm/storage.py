@@ -12,6 +12,7 @@ from typing import Any, NamedTuple, cast
 import numpy as np
 from numpy.typing import NDArray
 
+from numbaformer.forks import free_in_child
 from numbaformer.kernels.cpu.gemm import int4, int8
 from numbaformer.kernels.cpu.gemm.int4_panels import LEVELS, count_words, int4_weight, pack_int4
 from numbaformer.kernels.cpu.gemm.int8_panels import pack_int8
@@ -19,7 +20,7 @@ from numbaformer.kernels.cpu.gemm.linear import Gemm
 from numbaformer.kernels.cpu.gemm.panels import Packed, pack_halves, pack_panels
 from numbaformer.kernels.cpu.runtime.graph import outside_capture
 from numbaformer.kernels.cpu.runtime.launch import THREADS, Kernel, ceil_div, rows_per_task
-from numbaformer.kernels.cpu.runtime.memory import aligned_zeros
+from numbaformer.kernels.cpu.runtime.memory import aligned, aligned_zeros
 from numbaformer.kernels.cpu.simd.blocks import ONE
 from numbaformer.kernels.cpu.simd.int8 import OFFSET, QUADS
 from numbaformer.kernels.cpu.simd.pointer import Floats, Integers, as_bits
@@ -27,6 +28,7 @@ from numbaformer.kernels.cpu.simd.target import NR
 from numbaformer.kernels.protocol import INT8_GROUP, WIDENED, Buffer, Epilogue, Weight
 
 _PACKING = threading.Lock()  # two threads must not pack different versions into the same panels
+free_in_child(_PACKING)
 _PART = 1 << 18  # weights, which stay in the cache from their conversion to their packing
 
 
@@ -86,21 +88,21 @@ class Storage(NamedTuple):
         return _INT8_ROWS if not weight.is_matrix else self if self.bits == 8 else STORAGES["int8"]
 
     def adopt(self, weight: Weight, panels: NDArray[np.int32], scales: NDArray[np.float32]) -> bool:
-        """Panels of this processor's width are used where they lie."""
-        (outputs, inputs), nr = weight.shape, 1 if self is _INT8_ROWS else NR
-        groups, theirs = ceil_div(inputs, INT8_GROUP), max((1, *panels.shape[2:]))
-        words, count = count_words(groups) if self.bits == 4 else groups * QUADS, ceil_div(outputs, theirs)
-        if self.bits > 8 or (panels.shape, scales.shape) != ((count, words, theirs), (count * theirs,)):
+        """Take quantised panels, which another processor may have cut to another width, if they fit."""
+        outputs, inputs = weight.shape
+        groups = ceil_div(inputs, INT8_GROUP)
+        words = count_words(groups) if self.bits == 4 else groups * QUADS
+        their_nr = max((1, *panels.shape[2:]))
+        count = ceil_div(outputs, their_nr)
+        if self.bits > 8 or panels.shape != (count, words, their_nr) or scales.shape != (count * their_nr,):
             return False
-        if theirs != nr:
+        nr = 1 if self is _INT8_ROWS else NR
+        if their_nr != nr:
             padding = 0, -outputs % nr
-            rows = np.pad(panels.transpose(0, 2, 1).reshape(-1, words)[:outputs], (padding, (0, 0)))
-            panels = aligned_zeros(rows.size).view(np.int32).reshape(-1, words, nr)
-            panels[...], scales = (
-                rows.reshape(-1, nr, words).transpose(0, 2, 1),
-                np.pad(scales[:outputs], padding),
-            )
-        weight.packed[self.name] = weight.version, Packed(panels, scales)
+            rows = panels.transpose(0, 2, 1).reshape(-1, words)[:outputs]
+            panels = np.pad(rows, (padding, (0, 0))).reshape(-1, nr, words).transpose(0, 2, 1)
+            scales = np.pad(scales[:outputs], padding)
+        weight.packed[self.name] = weight.version, Packed(aligned(panels), aligned(scales))
         return True
 
     def gather(self, table: Weight, ids: Buffer, out: Buffer) -> None:

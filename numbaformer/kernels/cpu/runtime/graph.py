@@ -39,8 +39,7 @@ class Graph:
     def replay(self) -> None:
         plans, workers, _ = self._chain
         plans[:, FINISHED::PITCH] = 0
-        with THREADS.alone():
-            THREADS.start(address_of(plans), workers)
+        THREADS.replay(address_of(plans), workers)
         if CHECKED and plans[:, FAILED].any():
             raise IndexError("a replayed kernel reached outside a buffer")
 

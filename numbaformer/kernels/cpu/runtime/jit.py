@@ -9,7 +9,6 @@ import os
 import pickle
 import sys
 import tempfile
-import warnings
 from collections.abc import Callable, Iterable
 from contextlib import suppress
 from functools import cache
@@ -21,6 +20,8 @@ import numba
 from numba.core.compiler_lock import global_compiler_lock
 from numba.misc.appdirs import user_cache_dir
 
+from numbaformer.forks import hold_during_fork
+from numbaformer.kernels.announcing import announce
 from numbaformer.kernels.cpu.simd.functions import OPTIONS
 from numbaformer.kernels.cpu.simd.target import CODEGEN, PROCESSOR
 
@@ -46,24 +47,35 @@ _SETTINGS = _digest(
 )
 
 
-@cache
-def _cache_folder() -> Path | None:
-    """The first place that can be written to. Each installation has a folder of its own."""
+def _places() -> list[Path]:
+    """Where a cache may lie, the first choice first. Each installation has a folder of its own."""
     name = f"kernels-{_digest([os.fsencode(_PACKAGE)])}"
     places = [_PACKAGE / "__pycache__" / "kernels", Path(user_cache_dir("numbaformer", False), name)]
     if numba.config.CACHE_DIR:
         places.insert(0, Path(numba.config.CACHE_DIR, f"numbaformer-{name}"))
-    for place in places:
-        with suppress(OSError):
-            place.mkdir(parents=True, exist_ok=True)
-            tempfile.TemporaryFile(dir=place).close()
-            return place
-    warnings.warn(
-        "numbaformer cannot write its kernel cache anywhere, so every run compiles afresh; "
-        "set NUMBA_CACHE_DIR to a writable folder",
-        stacklevel=1,
-    )
-    return None
+    return places
+
+
+def _is_writable(folder: Path) -> bool:
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        tempfile.TemporaryFile(dir=folder).close()
+    except OSError:
+        return False
+    return True
+
+
+@cache
+def _writable_folder() -> Path | None:
+    return next(filter(_is_writable, _places()), None)
+
+
+@cache
+def _readable_folders() -> list[Path]:
+    """The one that is written to, and any that is read-only, as the cache in a container's image is."""
+    writable = _writable_folder()
+    existing = filter(os.path.isdir, _places())
+    return [folder for folder in existing if folder == writable or not _is_writable(folder)]
 
 
 def _read(path: Path) -> tuple[str, Any] | None:
@@ -90,9 +102,14 @@ def _write(path: Path, symbol: str, library: Any) -> None:
                 outdated.unlink()
 
 
-@cache
 def _announce() -> None:
-    print("numbaformer: compiling kernels for this processor; later runs reuse them", file=sys.stderr)
+    if _writable_folder():
+        announce("numbaformer: compiling kernels for this processor; later runs reuse them")
+    else:
+        announce(
+            "numbaformer: compiling kernels for this processor. It cannot write its kernel cache anywhere, "
+            "so every run will: set NUMBA_CACHE_DIR to a writable folder"
+        )
 
 
 def compile_function(
@@ -106,18 +123,19 @@ def compile_function(
 
 
 _libraries: list[Any] = []  # machine code lasts only as long as its library
+hold_during_fork(global_compiler_lock)
 
 
 def machine_code(function: Callable[..., Any], arguments: tuple[Any, ...], for_c: bool = False) -> int:
     """The address of a function, loaded from the cache or compiled into it."""
-    folder = _cache_folder()
     name = f"{function.__module__}.{function.__name__}-{_SETTINGS}-{_SOURCES}.bin"
     with global_compiler_lock:
-        found = _read(folder / name) if folder else None
+        cached = (_read(folder / name) for folder in _readable_folders())
+        found = next(filter(None, cached), None)
         if found is None:
             _announce()
             found = compile_function(function, arguments, for_c)
-            if folder:
+            if folder := _writable_folder():
                 _write(folder / name, *found)
         symbol, library = found
         _libraries.append(library)

@@ -18,6 +18,7 @@ from numba import types
 from numpy.typing import NDArray
 
 from numbaformer.errors import InputError
+from numbaformer.forks import at_fork
 from numbaformer.kernels.cpu.runtime.jit import machine_code
 from numbaformer.kernels.cpu.runtime.job import address_of, job_type, lister, writer
 from numbaformer.kernels.cpu.runtime.memory import aligned_zeros
@@ -108,14 +109,13 @@ class ThreadPool:
             with self.shared.lock:
                 self.stream.synchronise()
 
-    @contextmanager
-    def alone(self) -> Iterator[None]:
-        """The caller's launch context, with every earlier launch finished."""
+    def replay(self, plans: int, workers: int) -> None:
+        """Run the chain of plans at an address, once every earlier launch has finished."""
         self.synchronise()
         with (context := self.caller.context()).lock:
             if context is self.shared and self.stream.end:
                 self.stream.synchronise()
-            yield
+            self.start(plans, workers)
 
     def run(self, kernel: "Kernel[Any]", job: tuple[Any, ...], tasks: int, scratch: int) -> None:
         code, caller, stream = kernel.code, self.caller, self.stream
@@ -146,12 +146,9 @@ class ThreadPool:
 
 
 THREADS = ThreadPool()
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(
-        before=THREADS.before_fork,
-        after_in_parent=THREADS.shared.lock.release,
-        after_in_child=THREADS.after_fork,
-    )
+at_fork(
+    before=THREADS.before_fork, after_in_parent=THREADS.shared.lock.release, after_in_child=THREADS.after_fork
+)
 
 
 class Kernel(Generic[Job]):

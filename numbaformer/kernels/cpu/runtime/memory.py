@@ -3,17 +3,18 @@
 import ctypes
 import math
 import mmap
-import os
 import sys
 import threading
 from contextlib import suppress
+from functools import partial
 from typing import Any
 
 import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
+from numbaformer.forks import hold_during_fork
 from numbaformer.kernels.cpu.runtime.job import address_of
-from numbaformer.kernels.pool import Pool
+from numbaformer.kernels.pool import GIVE_BACK, Pool
 
 _ALIGNMENT = 64  # a cache line, and the widest vector
 _MAPPED = 1 << 18, 1 << 25  # bytes. The C library maps larger blocks itself
@@ -25,6 +26,15 @@ def _aligned_bytes(size: int) -> NDArray[np.uint8]:
     raw = np.zeros(size + _ALIGNMENT, np.uint8)
     start = -address_of(raw) % _ALIGNMENT
     return raw[start : start + size]
+
+
+def aligned(array: NDArray[Any]) -> NDArray[Any]:
+    """The array, or a copy if it does not lie in one piece from the start of a cache line."""
+    if array.flags.c_contiguous and address_of(array) % _ALIGNMENT == 0:
+        return array
+    copy = _aligned_bytes(array.nbytes).view(array.dtype).reshape(array.shape)
+    copy[...] = array
+    return copy
 
 
 def _block(size: int) -> NDArray[np.uint8]:
@@ -49,14 +59,13 @@ class _Loan(ctypes.c_char * (sys.maxsize // 2)):  # type: ignore[misc]
     It is a window on the block's address, of no particular length: NumPy takes nothing else as quickly.
     """
 
-    __slots__ = ("block", "shelf")
-
-    def __del__(self) -> None:
-        self.shelf.append(self.block)
+    __slots__ = ("block", "give_back")
+    __del__ = GIVE_BACK
 
 
 POOL = Pool(_block)
 _lock = threading.Lock()
+hold_during_fork(_lock)
 
 
 def empty(shape: tuple[int, ...], dtype: DTypeLike | None = None) -> NDArray[Any]:
@@ -65,7 +74,8 @@ def empty(shape: tuple[int, ...], dtype: DTypeLike | None = None) -> NDArray[Any
     with _lock:
         block, shelf = POOL.take(int(math.prod(shape)) * kind.itemsize)
     loan = _Loan.from_address(address_of(block))
-    loan.block, loan.shelf = block, shelf
+    loan.block = block
+    loan.give_back = partial(shelf.append, block)
     return np.ndarray(shape, kind, loan)
 
 
@@ -80,7 +90,3 @@ def memory_of(array: NDArray[Any]) -> Any:
     while type(owner) is np.ndarray:
         owner = owner.base
     return owner.block if type(owner) is _Loan else array
-
-
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(before=_lock.acquire, after_in_parent=_lock.release, after_in_child=_lock.release)

@@ -4,7 +4,6 @@ import contextlib
 import hashlib
 import os
 import struct
-import sys
 from collections.abc import Callable, Iterator
 from functools import cache
 from importlib.metadata import version
@@ -15,6 +14,7 @@ from numba.misc.appdirs import AppDirs
 
 from numbaformer.errors import DeviceError, InputError
 from numbaformer.files import write_whole
+from numbaformer.kernels.announcing import announce
 from numbaformer.kernels.cuda.runtime.driver import entry_name
 from numbaformer.kernels.cuda.runtime.jit import compile_ptx, nvvm_version
 from numbaformer.kernels.cuda.runtime.memory import Memory
@@ -89,11 +89,6 @@ def _source_digest() -> str:
     return hashlib.sha256(b"\0".join([tools, *map(Path.read_bytes, sources)])).hexdigest()[:20]
 
 
-@cache
-def _announce() -> None:
-    print("Compiling GPU kernels on first use; later runs load them from a cache.", file=sys.stderr)
-
-
 def ptx_of(definition: Definition, variant: Variant, *choices: Any) -> str:
     root = os.environ.get("NUMBA_CACHE_DIR") or AppDirs("numbaformer", appauthor=False).user_cache_dir
     kernel = definition(variant, *choices)
@@ -105,7 +100,7 @@ def ptx_of(definition: Definition, variant: Variant, *choices: Any) -> str:
     path = Path(root, f"cuda-{_source_digest()}", f"{definition.__name__}-{key}.ptx")
     with contextlib.suppress(OSError):
         return path.read_text(encoding="utf-8")
-    _announce()
+    announce("Compiling GPU kernels on first use; later runs load them from a cache.")
     examples = list(_examples(kernel.function, variant))
     ptx = compile_ptx(kernel.function, examples, target, (kernel.threads, kernel.resident))
     ptx = ptx.replace(entry_name(ptx), definition.__name__)  # for profilers, in place of the mangled name

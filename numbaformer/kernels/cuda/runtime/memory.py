@@ -3,6 +3,8 @@
 import math
 import threading
 import weakref
+from collections.abc import Callable
+from functools import partial
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -11,7 +13,7 @@ from numpy.typing import NDArray
 from numbaformer.errors import DeviceError
 from numbaformer.kernels.cuda.runtime.driver import Driver, Launch
 from numbaformer.kernels.cuda.simd.pointer import ITEM_SIZES
-from numbaformer.kernels.pool import Pool
+from numbaformer.kernels.pool import GIVE_BACK, Pool
 
 Argument: TypeAlias = tuple[int, int, int, int]
 """A matrix as a kernel takes it: address, rows, columns, and elements from one row to the next."""
@@ -43,11 +45,9 @@ class DeviceArray:
 class _Pooled(DeviceArray):
     """Its base is a block of a pool. With one stream, the next borrower's kernels run after its own."""
 
-    __slots__ = ("shelf",)
-    shelf: list[DeviceArray]
-
-    def __del__(self) -> None:
-        self.shelf.append(self.base)
+    __slots__ = ("give_back",)
+    give_back: Callable[[], None]
+    __del__ = GIVE_BACK
 
 
 class Weights:
@@ -127,7 +127,7 @@ class Memory:
         with self.lock:
             block, shelf = pool.take(math.prod(shape) * ITEM_SIZES[dtype])
         array = _Pooled(block.address, shape, dtype, block)
-        array.shelf = shelf
+        array.give_back = partial(shelf.append, block)
         return array
 
     def cancel_capture(self) -> None:
