@@ -29,7 +29,7 @@ from numbaformer.training.settings import Settings
 
 log = logging.getLogger(__name__)
 
-_TASK_OPTIONS = "balance", "label_separator", "probe", "folds", "keep_start", "prefix"
+_TASK_OPTIONS = "balance", "label_separator", "probe", "folds", "prefix"
 _FOLDS = 5
 _FEW_PAIRS, _EPOCHS_AFTER_COMPARING = 700, 3
 _SHAPE = "width", "heads", "ffn_width", "norm", "activation", "positions", "rms_norm", "max_length"
