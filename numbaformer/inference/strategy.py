@@ -16,8 +16,9 @@ class Strategy(Options):
 
     With several `beams`, the winner has the highest `log_prob / length ** length_penalty`, where the
     length counts the new tokens and the end token. Sampling divides the logits by `temperature`, keeps
-    the `top_k` likeliest tokens, and of those the fewest whose probability reaches `top_p`. Before that, the
-    logit of a token that the text already has is divided by `repetition_penalty`, or multiplied if negative.
+    the `top_k` likeliest tokens, of those the fewest whose probability reaches `top_p`, and of those the ones
+    that are at least `min_p` times as likely as the first. Before that, the logit of a token that the text
+    already has is divided by `repetition_penalty`, or multiplied if negative.
     """
 
     beams: int = option(whole(1, MOST_BEAMS), 1, "The width of beam search. [default: 1, which is greedy]")
@@ -46,13 +47,18 @@ class Strategy(Options):
         "enough|unpromising|never",
     )
     speculate: bool = option(FLAG, True, "Use speculative decoding where it helps. [default: on]")
+    min_p: float = option(
+        Rule(float, "from 0 to 1", lambda value: 0 <= value <= 1),
+        0.0,
+        "Sample among the tokens that are at least X times as likely as the likeliest.",
+    )
 
     def __post_init__(self) -> None:
         super().__post_init__()
         if self.temperature > 0 and self.beams > 1:
             raise InputError("beam search does not sample: give beams or a temperature, not both")
-        if self.temperature == 0 and (self.top_k is not None or self.top_p < 1):
-            raise InputError("top_k and top_p apply to sampling: give a temperature above 0 as well")
+        if self.temperature == 0 and (self.top_k is not None or self.top_p < 1 or self.min_p > 0):
+            raise InputError("top_k, top_p and min_p apply to sampling: give a temperature above 0 as well")
 
     @property
     def may_speculate(self) -> bool:

@@ -2,8 +2,10 @@
 
 import logging
 import math
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from bisect import bisect_right
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, fields, replace
+from itertools import accumulate
 from typing import Any, Self
 
 import numpy as np
@@ -17,21 +19,21 @@ from numbaformer.data.report import LoadReport
 from numbaformer.data.sources import Data, Reading
 from numbaformer.data.spool import in_blocks
 from numbaformer.errors import InputError
-from numbaformer.inference.strategy import Strategy
 from numbaformer.models.base import IGNORE_INDEX
 from numbaformer.tasks.base import Corpus, Dataset, Engine, Job, in_batches, log_softmax
 from numbaformer.tasks.lm import Continue
 from numbaformer.tasks.truncation import most_characters
-from numbaformer.text.chat import PLAIN_TEMPLATE, Message
+from numbaformer.text.chat import PLAIN_TEMPLATE, Message, count_characters
 from numbaformer.text.pieces import shown
 from numbaformer.text.tokenizer import Tokenizer
+from numbaformer.text.turns import TurnEncoder, Turns, learned_answers
+from numbaformer.text.unicode import composed
 from numbaformer.training import recipe
 from numbaformer.training.examples import Examples
 
 log = logging.getLogger(__name__)
 
 Conversation = tuple[list[Message], int]
-Turns = tuple[list[int], list[bool]]  # ids, and which of them are an answer's
 
 _SCORED_AT_ONCE = 512  # tokens, whose logits are held together
 
@@ -40,6 +42,8 @@ _SCORED_AT_ONCE = 512  # tokens, whose logits are held together
 class Chat(Continue):
     name = "chat"
     needs_base, has_long_rows, answers = True, True, True
+
+    reads_message_fields: bool = False  # whether its run obeyed a message's weight, name and separate parts
 
     @classmethod
     def tuning_epochs(cls, rows: int) -> int:
@@ -80,13 +84,13 @@ class Chat(Continue):
     def tokenise(cls, job: Job, corpus: Corpus, tokenizer: Tokenizer, writer: cache.Writer) -> Self:
         earlier: Any = job.resumed or (job.base and job.base.task)
         task = cls.of(replace(earlier, tokenizer=tokenizer))
+        if not job.resumed:
+            task = replace(task, tokenizer=task.tokenizer.with_controls(task.ends), reads_message_fields=True)
         for role, conversations in corpus.parts.items():
-            for block in in_blocks(
-                task._encoded(conversations, job.max_length, job.loader.reports[role]), 256
-            ):
-                sequences, flags = zip(*block, strict=True)
-                writer.append_sequences(role, *pack(sequences), task.tokenizer.vocab_size)
-                writer.append(f"{role} answers", np.concatenate(flags))
+            read = conversations if task.reads_message_fields else map(_bare, conversations)
+            for block in in_blocks(task._encoded(read, job.max_length, job.loader.reports[role]), 256):
+                writer.append_sequences(role, *pack([each.ids for each in block]), task.tokenizer.vocab_size)
+                writer.append(f"{role} answers", np.concatenate([each.is_learned for each in block]))
         return task
 
     def dataset(self, job: Job, arrays: cache.Arrays) -> Dataset:
@@ -103,8 +107,8 @@ class Chat(Continue):
         report, summed, count = LoadReport(data, "evaluation"), 0.0, 0
         encoded = self._encoded(read_conversations(data, reading, report), self.max_length, report)
         for block in in_blocks(encoded, 1024):
-            for rows, batch in in_batches([ids for ids, _ in block], _SCORED_AT_ONCE):
-                chosen = np.concatenate([block[i][1][1:] for i in rows])
+            for rows, batch in in_batches([each.ids for each in block], _SCORED_AT_ONCE):
+                chosen = np.concatenate([block[i].is_learned[1:] for i in rows])
                 answers = np.concatenate([ids[1:] for ids in batch])[chosen]
                 log_probs = log_softmax(engine.logits([ids[:-1] for ids in batch], chosen))
                 summed -= float(log_probs[np.arange(len(answers)), answers].sum(dtype=np.float64))
@@ -113,50 +117,40 @@ class Chat(Continue):
             log.warning(warning)
         return {"loss": summed / count, "perplexity": math.exp(min(summed / count, 700))}
 
-    def prepare(
-        self, texts: Sequence[Any], lines: Sequence[int], options: Mapping[str, Any]
-    ) -> tuple[list[list[int]], list[int], Strategy]:
-        return super().prepare(texts, lines, {"chat": True, **options})
-
     def is_chatting(self, options: Mapping[str, Any]) -> bool:
         return bool(options.get("chat", True))
 
     def _encoded(
         self, conversations: Iterable[Conversation], limit: int, report: LoadReport
     ) -> Iterator[Turns]:
-        kept = 0
+        encoder, kept = TurnEncoder(self.chat_layout, self.ends, limit + 1), 0
         for messages, line in conversations:
-            sequences, is_whole = self._turns(messages, limit)
+            if not (answers := learned_answers(messages)):
+                report.left_out["every answer has a weight of 0"].append(line)
+                continue
+            characters = list(accumulate(map(count_characters, messages)))
+            sequences = encoder.encode(messages[: bisect_right(characters, most_characters(self))])
             kept += len(sequences)
             yield from sequences
-            if not is_whole:
+            if not sequences or sequences[-1].last_answer != answers[-1]:
                 what = "its later turns pass" if sequences else "it is over"
                 report.left_out[f"{what} the limit of {limit} tokens (--max-length)"].append(line)
+        if not kept and list(report.left_out) == ["every answer has a weight of 0"]:
+            raise InputError(f"every {report.role} answer has a weight of 0")
         if not kept:
             raise InputError(
                 f"every {report.role} conversation is over the limit of {limit} tokens (--max-length)"
             )
 
-    def _turns(self, messages: list[Message], limit: int) -> tuple[list[Turns], bool]:
-        """The answers that fit, each after just the ids that it would follow in a chat, and whether all do.
 
-        They share a sequence, unless the template changes a turn once another follows it.
-        """
-        sequences: list[Turns] = []
-        for turn in (i for i, each in enumerate(messages) if i and each["role"] == "assistant"):
-            if sum(len(each["content"]) for each in messages[: turn + 1]) > most_characters(self):
-                return sequences, False
-            prompt, answer = self.chat_layout.answered(messages[: turn + 1])
-            end = next((i + 1 for i, token in enumerate(answer) if token in self.ends), None)
-            ids = prompt + (answer[:end] if end else [*answer, self.ends[0]])
-            if len(ids) > limit + 1:
-                return sequences, False
-            goes_on = bool(sequences) and prompt[: len(sequences[-1][0])] == sequences[-1][0]
-            earlier = sequences.pop()[1] if goes_on else []
-            sequences.append(
-                (ids, earlier + [False] * (len(prompt) - len(earlier)) + [True] * (len(ids) - len(prompt)))
-            )
-        return sequences, True
+def _bare(conversation: Conversation) -> Conversation:
+    """As a run without `reads_message_fields` saw it: only roles and contents, with nothing between parts."""
+    messages, line = conversation
+    bare = []
+    for message in messages:
+        content = composed("".join(message.get("content_parts", [message["content"]])))
+        bare.append({"role": message["role"], "content": content})
+    return bare, line
 
 
 def _examples(arrays: cache.Arrays, role: str) -> Examples:

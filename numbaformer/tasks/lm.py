@@ -28,7 +28,7 @@ from numbaformer.notices import list_lines
 from numbaformer.tasks.base import Corpus, Dataset, Engine, Job, Prediction, Task, in_batches, log_softmax
 from numbaformer.tasks.truncation import most_characters
 from numbaformer.tasks.writing import greedy, with_defaults
-from numbaformer.text.chat import ChatLayout
+from numbaformer.text.chat import ChatLayout, checked_variables, count_characters
 from numbaformer.text.packing import Packer
 from numbaformer.text.pieces import shown
 from numbaformer.text.stops import Stops
@@ -144,12 +144,10 @@ class Continue(Task):
     @classmethod
     def tokenise(cls, job: Job, corpus: Corpus, tokenizer: Tokenizer, writer: cache.Writer) -> Self:
         earlier: Any = job.resumed or (job.base and job.base.task)
-        task = (
-            cls(tokenizer, job.max_length)
-            if not earlier
-            else cls(tokenizer, **earlier.describe()["task_config"])
-        )
-        task = replace(task, **corpus.fields)
+        task = cls(tokenizer, job.max_length)
+        if earlier:
+            task = cls(**{each.name: getattr(earlier, each.name) for each in fields(cls)})
+        task = replace(task, tokenizer=tokenizer, **corpus.fields)
         if corpus.fields and not task.ends:
             tokenizer = tokenizer.with_tokens("end")
             task = replace(task, tokenizer=tokenizer, end_id=tokenizer.end_id)
@@ -256,39 +254,24 @@ class Continue(Task):
         self, texts: Sequence[Any], lines: Sequence[int], options: Mapping[str, Any]
     ) -> tuple[list[list[int]], list[int], Strategy]:
         """The prompts' ids, and how far and how each is continued. In a chat, a text may be messages."""
-        self.check_options(
-            options, "max_new_tokens", "chat", "stop", *(each.name for each in fields(Strategy))
-        )
-        options = with_defaults(self.search, {k: v for k, v in options.items() if k != "stop"}, self.rules)
-        limit, total, chat = (options.pop(name, None) for name in ("max_new_tokens", "max_length", "chat"))
-        strategy, most = Strategy(**options), most_characters(self)
-        limit = strategy.checked_limit(limit)
-        if chat:
-            chats = [[{"role": "user", "content": t}] if isinstance(t, str) else t for t in texts]
-            texts = ["".join(each["content"] for each in messages) for messages in chats]
-            prompts = [
-                self.chat_layout.prompt(
-                    messages if len(text) <= most else [{"role": "user", "content": text[:most]}]
-                )
-                for messages, text in zip(chats, texts, strict=True)
-            ]
-        else:
-            if self.chat_template and chat is None and min(lines, default=0) == 1:
-                log.warning(
-                    "This is a chat model, and it was given a bare prompt to continue. For an answer, add "
-                    "--chat."
-                )
-            encoded = self.tokenizer.encode_batch([text[:most] for text in texts], special_tokens=False)
-            blank = list(self.ends[:1]) or self.tokenizer.encode("\n", special_tokens=False)
-            prompts = [_opening(self.tokenizer) + ids or blank for ids in encoded]
-        if long := [
-            i for i, ids in enumerate(prompts) if len(ids) >= self.max_length or len(texts[i]) > most
-        ]:
-            count = f"{len(prompts[long[0]])}{' or more' * (len(texts[long[0]]) > most)}"
-            raise TooLongError(
-                f"too long to continue: {list_lines([lines[i] for i in long])}. A prompt must be "
-                f"shorter than the model's context of {self.max_length} tokens, not {count}"
+        searching = (each.name for each in fields(Strategy))
+        self.check_options(options, "max_new_tokens", "chat", "template_variables", "stop", *searching)
+        chat, variables = self.is_chatting(options), checked_variables(options.get("template_variables", {}))
+        if variables and not chat:
+            raise InputError("template_variables are for a chat template: add --chat")
+        if self.chat_template and not chat and "chat" not in options and min(lines, default=0) == 1:
+            log.warning(
+                "This is a chat model, and it was given a bare prompt to continue. For an answer, add --chat."
             )
+        search = with_defaults(self.search, options, self.rules)
+        for name in ("chat", "template_variables", "stop"):
+            search.pop(name, None)
+        limit, total = search.pop("max_new_tokens", None), search.pop("max_length", None)
+        strategy = Strategy(**search)
+        limit = strategy.checked_limit(limit)
+        prompts = self._chat_prompts(texts, lines, variables) if chat else self._bare_prompts(texts, lines)
+        if long := [i for i, ids in enumerate(prompts) if len(ids) >= self.max_length]:
+            raise self._too_long([lines[i] for i in long], f"{len(prompts[long[0]])}")
 
         def usual(prompt: list[int]) -> int:
             answer = min(ANSWER_TOKENS, max(NEW_TOKENS, self.max_length - len(prompt)))
@@ -296,6 +279,31 @@ class Continue(Task):
             return max(min(left, total - len(prompt)) if total else left, strategy.min_new_tokens, 1)
 
         return prompts, [limit or usual(ids) for ids in prompts], strategy
+
+    def _bare_prompts(self, texts: Sequence[str], lines: Sequence[int]) -> list[list[int]]:
+        self._check_characters(list(map(len, texts)), lines)
+        encoded = self.tokenizer.encode_batch(texts, special_tokens=False)
+        blank = list(self.ends[:1]) or self.tokenizer.encode("\n", special_tokens=False)
+        return [_opening(self.tokenizer) + ids or blank for ids in encoded]
+
+    def _chat_prompts(
+        self, texts: Sequence[Any], lines: Sequence[int], variables: dict[str, Any]
+    ) -> list[list[int]]:
+        chats = [[{"role": "user", "content": text}] if isinstance(text, str) else text for text in texts]
+        in_variables = len(str(variables))
+        self._check_characters([in_variables + sum(map(count_characters, chat)) for chat in chats], lines)
+        return [self.chat_layout.prompt(chat, variables) for chat in chats]
+
+    def _check_characters(self, counts: Sequence[int], lines: Sequence[int]) -> None:
+        """A prompt that is far too long is refused before it is tokenised."""
+        if long := [i for i, count in enumerate(counts) if count > most_characters(self)]:
+            raise self._too_long([lines[i] for i in long], f"{counts[long[0]]:,} characters")
+
+    def _too_long(self, lines: Sequence[int], size: str) -> TooLongError:
+        return TooLongError(
+            f"too long to continue: {list_lines(lines)}. A prompt must be shorter than the model's context "
+            f"of {self.max_length} tokens, not {size}"
+        )
 
     def is_chatting(self, options: Mapping[str, Any]) -> bool:
         return bool(options.get("chat"))

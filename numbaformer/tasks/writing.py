@@ -7,18 +7,20 @@ from typing import Any
 from numbaformer.inference.constraints import Constraints
 from numbaformer.inference.strategy import Strategy
 
+_SAMPLING_FILTERS = "top_k", "top_p", "min_p"  # a checkpoint's apply only when there is a temperature
+
 
 def with_defaults(
     search: Mapping[str, Any], options: Mapping[str, Any], rules: Constraints
 ) -> dict[str, Any]:
     """A checkpoint's way of sampling or searching gives way to any other that the caller asks for."""
     usual = dict(search)
-    if options.get("temperature") == 0 or options.get("beams", 1) != 1:
-        usual = {
-            name: value for name, value in usual.items() if name not in ("temperature", "top_k", "top_p")
-        }
     if options.get("temperature"):
         usual.pop("beams", None)
+    elif options.get("beams", 1) != 1:
+        usual.pop("temperature", None)
+    if not options.get("temperature", usual.get("temperature")):
+        usual = {name: value for name, value in usual.items() if name not in _SAMPLING_FILTERS}
     limit = options.get("max_new_tokens", usual.get("max_new_tokens", math.inf))
     if isinstance(limit, int) and usual.get("min_new_tokens", 0) >= limit > 0:
         usual["min_new_tokens"] = limit - (rules.forced_last is not None)

@@ -14,7 +14,7 @@ from numbaformer.text.unicode import check_characters
 if TYPE_CHECKING:
     from jinja2 import Template
 
-Message = dict[str, str]  # its `role` and its `content`
+Message = dict[str, Any]  # its `role`, its `content`, any other text such as a `name`, and `_PRIVATE` keys
 
 PLAIN_TEMPLATE = (
     "{% for message in messages %}{{ message.role | capitalize }}:\n{{ message.content }}"
@@ -24,27 +24,62 @@ PLAIN_TEMPLATE = (
 
 _BREAK = "\ud800"  # no text holds it; it keeps a control token that a message spells from being one
 _ROLES = {role: role for role in ("system", "user", "assistant", "tool")} | {"developer": "system"}
+_PRIVATE = "weight", "content_parts"  # a message's keys for training, which no template sees
+_RESERVED = re.compile(r"messages|add_generation_prompt|self|(bos|eos|unk|sep|pad|cls|mask)_token")
 
 
 def checked_messages(messages: Any, place: str = "the conversation") -> list[Message]:
-    """Content may be a list of parts of text, as in OpenAI's API."""
+    """Content may be a list of parts of text, as in OpenAI's API. Each part then starts a line."""
     if not isinstance(messages, list | tuple) or not messages:
         raise InputError(f'{place} must be a list of messages, such as [{{"role": "user", "content": "Hi"}}]')
-    found = []
-    for number, message in enumerate(messages, 1):
-        where = f"message {number} of {place}"
-        if not isinstance(message, Mapping) or str(message.get("role")).casefold() not in _ROLES:
-            raise InputError(f"{where} needs a role of system, user or assistant, but is {message!r:.80}")
-        content = message.get("content")
-        if isinstance(content, list) and all(
-            isinstance(p, Mapping) and isinstance(p.get("text"), str) for p in content
-        ):
-            content = "".join(part["text"] for part in content)
-        if not isinstance(content, str) or message.get("tool_calls"):
-            raise InputError(f"{where} must have text as its content, and no tool_calls")
-        check_characters(content, where)
-        found.append({"role": _ROLES[message["role"].casefold()], "content": content})
+    return [_checked(each, f"message {number} of {place}") for number, each in enumerate(messages, 1)]
+
+
+def _checked(message: Any, where: str) -> Message:
+    if not isinstance(message, Mapping) or str(message.get("role")).casefold() not in _ROLES:
+        raise InputError(f"{where} needs a role of system, user or assistant, but is {message!r:.80}")
+    content = message.get("content")
+    if isinstance(content, list):
+        parts = [part.get("text") if isinstance(part, Mapping) else None for part in content]
+    else:
+        parts = [content]
+    if not all(isinstance(part, str) for part in parts) or message.get("tool_calls"):
+        raise InputError(f"{where} must have text as its content, and no tool_calls")
+    found: Message = _texts(message)
+    found |= {"role": _ROLES[message["role"].casefold()], "content": "\n".join(map(str, parts))}
+    for text in found.values():
+        check_characters(text, where)
+    if message.get("weight") == 0:
+        found["weight"] = 0
+    if len(parts) > 1:
+        found["content_parts"] = parts
     return found
+
+
+def _texts(message: Mapping[str, Any]) -> dict[str, str]:
+    """The fields that a template may read."""
+    return {key: value for key, value in message.items() if isinstance(value, str) and key not in _PRIVATE}
+
+
+def count_characters(message: Message) -> int:
+    return sum(len(text) for key, text in _texts(message).items() if key != "role")
+
+
+def checked_variables(variables: Any) -> dict[str, Any]:
+    """A caller's variables for a template, as plain JSON values."""
+    if not isinstance(variables, Mapping) or not all(isinstance(name, str) for name in variables):
+        example = '{"enable_thinking": false}'
+        raise InputError(
+            f"template_variables must map names to values, as {example} does, not {variables!r:.60}"
+        )
+    try:
+        text = json.dumps(dict(variables), ensure_ascii=False)
+    except (TypeError, ValueError, RecursionError) as error:
+        raise InputError(f"template_variables must hold only what JSON can: {error}") from None
+    check_characters(text, "template_variables")
+    if reserved := list(filter(_RESERVED.fullmatch, variables)):
+        raise InputError(f"template_variables cannot set {reserved[0]}, which the model's own layout decides")
+    return dict(json.loads(text))
 
 
 class ChatLayout:
@@ -57,10 +92,17 @@ class ChatLayout:
         self._special = tokenizer.special_tokens
         names = "|".join(map(re.escape, sorted(self._special, key=len, reverse=True)))
         self._control = re.compile(f"({names or '(?!)'})")
+        cuts = [(name, at) for name in self._special for at in range(1, len(name))]
+        self._control_starts = tuple({name[:at] for name, at in cuts})
+        self._control_ends = tuple({name[at:] for name, at in cuts})
 
-    def prompt(self, messages: Sequence[Message]) -> list[int]:
-        """The ids up to where the next answer starts."""
-        return self._encode(self._render(messages, True))
+    def prompt(self, messages: Sequence[Message], variables: Mapping[str, Any] | None = None) -> list[int]:
+        """The ids up to where the next answer starts. The caller's `checked_variables` stay text too."""
+        return self._encode(self._render(messages, True, variables))
+
+    def text(self, messages: Sequence[Message], variables: Mapping[str, Any] | None = None) -> str:
+        """What `prompt` would tokenise."""
+        return self._render(messages, True, variables).replace(_BREAK, "")
 
     def answered(self, messages: Sequence[Message]) -> tuple[list[int], list[int]]:
         """The ids of the last message's prompt, and those that follow them."""
@@ -74,12 +116,29 @@ class ChatLayout:
     def _guarded(self, text: str) -> str:
         return self._control.sub(lambda token: _BREAK.join(token[0]), text)
 
-    def _render(self, messages: Sequence[Message], asks: bool) -> str:
-        guarded = [{**each, "content": self._guarded(each["content"])} for each in messages]
+    def _guarded_value(self, value: Any) -> Any:
+        """A template may join short values, so even a part of a control token is guarded."""
+        if isinstance(value, list):
+            return list(map(self._guarded_value, value))
+        if isinstance(value, dict):
+            return {self._guarded_value(key): self._guarded_value(each) for key, each in value.items()}
+        if not isinstance(value, str):
+            return value
+        before = _BREAK if value.startswith(self._control_ends) else ""
+        after = _BREAK if value.endswith(self._control_starts) else ""
+        return before + self._guarded(value) + after
+
+    def _guarded_message(self, message: Message) -> Message:
+        others = {key: text for key, text in _texts(message).items() if key not in ("role", "content")}
+        content = self._guarded(message["content"])
+        return {"role": message["role"], "content": content, **self._guarded_value(others)}
+
+    def _render(self, messages: Sequence[Message], asks: bool, given: Mapping[str, Any] | None = None) -> str:
         try:
-            return _compiled(self._template).render(
-                messages=guarded, tools=None, documents=None, add_generation_prompt=asks, **self._variables
-            )
+            variables = {"tools": None, "documents": None, **self._guarded_value(dict(given or {}))}
+            variables |= self._variables
+            variables["messages"] = list(map(self._guarded_message, messages))
+            return _compiled(self._template).render(variables, add_generation_prompt=asks)
         except Exception as error:  # a template may raise anything
             raise InputError(f"the model's chat template cannot be used: {error}") from None
 

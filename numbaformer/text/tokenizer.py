@@ -104,13 +104,21 @@ class Tokenizer:
 
     def with_tokens(self, *roles: str) -> "Tokenizer":
         """This one, or if it lacks any of these tokens (`start`, `end`, `mask`), a copy that has them."""
-        added = list[dict[str, Any]]()
-        flags = dict.fromkeys(("single_word", "lstrip", "rstrip", "normalized"), False)
+        added = dict[str, int]()
         for names in map(_ROLES.__getitem__, roles):
             if all(self._library.token_to_id(name) is None for name in names):
-                added.append(
-                    {"id": self.vocab_size + len(added), "content": names[0], "special": True, **flags}
-                )
+                added[names[0]] = self.vocab_size + len(added)
+        return self._with_added(added)
+
+    def with_controls(self, ids: Sequence[int]) -> "Tokenizer":
+        """One that finds these special tokens in a rendered chat template, as a learned one does not."""
+        found = {entry["id"] for entry in self.specification.get("added_tokens", [])}
+        special = self.special_tokens.items()
+        return self._with_added({name: index for name, index in special if index in set(ids) - found})
+
+    def _with_added(self, special: dict[str, int]) -> "Tokenizer":
+        flags = dict.fromkeys(("single_word", "lstrip", "rstrip", "normalized"), False)
+        added = [{"id": index, "content": name, "special": True, **flags} for name, index in special.items()]
         tokens = [*self.specification.get("added_tokens", []), *added]
         return Tokenizer({**self.specification, "added_tokens": tokens}) if added else self
 
