@@ -14,7 +14,7 @@ from numbaformer.training.budget import Budget
 from numbaformer.training.examples import Examples
 from numbaformer.training.fit import make_trainer
 from numbaformer.training.objectives import Array, Number, Objective, Verdict
-from numbaformer.training.probe import features_of, fit_probe
+from numbaformer.recipes.probe import features_of, fit_probe
 from numbaformer.training.records import TrainingState
 from numbaformer.training.settings import Settings
 

@@ -8,7 +8,7 @@ from sklearn.linear_model import LogisticRegression, Ridge
 
 from numbaformer.training import statistics
 from numbaformer.training.objectives import Number, OneLabel, SeveralLabels
-from numbaformer.training.probe import fit_probe
+from numbaformer.recipes.probe import fit_probe
 
 random = np.random.default_rng(0)
 X = np.float32(random.normal(1, 1, (200, 12)))

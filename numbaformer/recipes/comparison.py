@@ -23,7 +23,7 @@ from numbaformer.models.encoder import SequencePredictor
 from numbaformer.text.tokenizer import Tokenizer
 from numbaformer.training import schedules
 from numbaformer.training.fit import make_trainer
-from numbaformer.training.probe import features_of
+from numbaformer.recipes.probe import features_of
 from numbaformer.training.settings import Settings
 
 log = logging.getLogger(__name__)
