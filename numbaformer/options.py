@@ -5,6 +5,7 @@ It is then a Python keyword, a TOML key and a command-line option, all checked b
 
 import math
 import os
+import sys
 from collections.abc import Callable
 from dataclasses import dataclass, field, fields
 from numbers import Integral, Real
@@ -54,6 +55,8 @@ class Options:
                 if kind is bool
                 else isinstance(value, kind) and not isinstance(value, bool)
             )
+            if fits and rule.kind is float and isinstance(value, int) and abs(value) > sys.float_info.max:
+                value = math.inf if value > 0 else -math.inf
             if not fits or not rule.holds(value):
                 raise InputError(f"{each.name.rstrip('_')} must be {rule.wanted}, not {value!r:.80}")
             object.__setattr__(self, each.name, rule.kind(value))

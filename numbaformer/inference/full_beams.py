@@ -28,17 +28,15 @@ def search_full_beams(search: "Search") -> list["Hypothesis"]:
         ranks = np.arange(len(owners)) - np.searchsorted(owners, owners)
         for row in np.flatnonzero(has_ended & (ranks < beams)):
             owner = owners[row]
-            found = (
-                totals[row] / length**penalty,
-                search.hypothesis(owner, written[row].tolist(), totals[row]),
-            )
+            score = strategy.beam_score(totals[row], length)
+            found = score, search.hypothesis(owner, written[row].tolist(), totals[row])
             finished[owner] = nlargest(beams, [*finished[owner], found], itemgetter(0))
 
         alive = np.flatnonzero(~has_ended)
         leaders = np.searchsorted(owners[alive], owners[alive])  # each sequence's best that goes on
         worst = np.array([each[-1][0] if len(each) == beams else -np.inf for each in finished])[owners[alive]]
         favoured = search.limits[owners[alive]] if rule == "never" and penalty > 0 else length
-        is_promising = totals[alive][leaders] / np.power(favoured, penalty) > worst
+        is_promising = strategy.beam_score(totals[alive][leaders], favoured) > worst
         goes_on = worst == -np.inf if rule == "enough" else is_promising
         if not len(alive := alive[goes_on & (np.arange(len(alive)) - leaders < beams)]):
             break

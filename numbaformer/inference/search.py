@@ -26,6 +26,7 @@ End: TypeAlias = int | Sequence[int] | None  # the token, or any of the tokens, 
 Stop: TypeAlias = Callable[[int, list[int]], bool]  # whether a sequence ends with these new tokens
 
 _NOT_NUMBERS = "the model's scores are not numbers: its weights are damaged or have diverged"
+_EXTREME_PENALTY = 1e12  # one beyond this, or its inverse, chooses as this does, and could overflow float32
 
 
 class Candidates(NamedTuple):
@@ -122,25 +123,6 @@ def generate(
     return search.token_by_token(range(count) if keys is None else keys)
 
 
-def stream(
-    engine: Engine,
-    prefix: Tokens,
-    *,
-    limit: int,
-    end: End,
-    strategy: Strategy,
-    key: int = 0,
-    constraints: Constraints = NONE,
-) -> Iterator[int]:
-    """The tokens that `generate` gives a language model's prompt, each as soon as it is chosen."""
-    ends = np.atleast_1d([] if end is None else end).tolist()
-    return (
-        token
-        for token in tokens_of(engine, prefix, limit, end, strategy, key, constraints)
-        if token not in ends
-    )
-
-
 def tokens_of(
     engine: Engine,
     prefix: Tokens,
@@ -150,7 +132,10 @@ def tokens_of(
     key: int,
     constraints: Constraints,
 ) -> Iterator[int]:
-    """`stream`, with the end token too. The rows advance only when the next token is asked for."""
+    """The tokens that `generate` gives a language model's prompt, and any end token, each as it is chosen.
+
+    The rows advance only when the next token is asked for.
+    """
     if strategy.beams > 1:
         raise InputError("beam search cannot stream: it knows its first token only at the end")
     search = _begin(engine, [prefix], None, limit, end, strategy, constraints)
@@ -218,7 +203,8 @@ class _Penalised:
         )
 
     def logits(self) -> NDArray[np.float32]:
-        logits, penalty = self.rows.logits(), self.strategy.repetition_penalty
+        logits = self.rows.logits()
+        penalty = min(max(self.strategy.repetition_penalty, 1 / _EXTREME_PENALTY), _EXTREME_PENALTY)
         if self.strategy.beams > 1:
             logits -= logits.max(1, keepdims=True)
             logits -= np.log(np.exp(logits).sum(1, keepdims=True))
@@ -380,7 +366,7 @@ class Search:
             finished = self.is_end(tokens) | (length >= self.limits[owners])
             finished |= self.stopped(owners, (row.tolist() for row in written))
             for row in np.flatnonzero(finished):
-                owner, score = owners[row], totals[row] / length**penalty
+                owner, score = owners[row], self.strategy.beam_score(totals[row], length)
                 widths[owner] -= 1
                 if score > best[owner]:
                     best[owner] = score
@@ -389,7 +375,8 @@ class Search:
             # A log-probability can only fall, so a row's best score is at the length that the penalty
             # favours.
             favoured = self.limits[owners] if penalty > 0 else length + 1
-            alive = np.flatnonzero(~finished & (totals / np.power(favoured, float(penalty)) > best[owners]))
+            is_promising = self.strategy.beam_score(totals, favoured) > best[owners]
+            alive = np.flatnonzero(~finished & is_promising)
             if len(alive) == 0:
                 break
             self.rows.advance(parents[alive], tokens[alive])

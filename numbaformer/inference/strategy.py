@@ -1,13 +1,20 @@
 """The options of search."""
 
 import math
+import sys
 from dataclasses import dataclass
 from numbers import Integral
+from typing import Any
+
+import numpy as np
+from numpy.typing import ArrayLike
 
 from numbaformer.errors import InputError
 from numbaformer.options import FLAG, POSITIVE, Options, Rule, one_of, option, whole
 
 MOST_BEAMS = 1000
+_MOST_TOKENS = 1_000_000_000  # which is as good as no limit
+_STRONGEST_PENALTY = 1e6  # beyond it, length decides all the same, and would drown the log-probabilities
 
 
 @dataclass(frozen=True)
@@ -36,7 +43,7 @@ class Strategy(Options):
         1.0,
         "Sample among the likeliest tokens whose probabilities add up to X.",
     )
-    min_new_tokens: int = option(whole(0), 0, "The fewest tokens to write.")
+    min_new_tokens: int = option(whole(0, _MOST_TOKENS), 0, "The fewest tokens to write.")
     seed: int = option(whole(0), 0, "Fixes the samples.")
     repetition_penalty: float = option(POSITIVE, 1.0, "Above 1, make tokens that the text has less likely.")
     no_repeat_ngram_size: int = option(whole(0), 0, "Never write the same N tokens in a row twice; 0 is off.")
@@ -69,7 +76,13 @@ class Strategy(Options):
             return None
         if not isinstance(max_new_tokens, Integral) or int(max_new_tokens) < max(1, self.min_new_tokens):
             raise InputError(f"max_new_tokens must be at least 1 and min_new_tokens, not {max_new_tokens}")
-        return int(max_new_tokens)
+        return min(int(max_new_tokens), _MOST_TOKENS)
+
+    def beam_score(self, log_probs: ArrayLike, lengths: ArrayLike) -> Any:
+        """It ranks as `log_prob / length ** length_penalty` does. Logarithms keep it from overflowing."""
+        penalty = min(max(self.length_penalty, -_STRONGEST_PENALTY), _STRONGEST_PENALTY)
+        losses = np.maximum(np.negative(log_probs), sys.float_info.min)
+        return penalty * np.log(lengths) - np.log(losses)
 
 
 GREEDY = Strategy()

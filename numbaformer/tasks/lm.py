@@ -21,13 +21,13 @@ from numbaformer.data.sources import Data, Reading
 from numbaformer.data.spool import Spool, in_blocks
 from numbaformer.errors import InputError
 from numbaformer.inference.constraints import Constraints
-from numbaformer.inference.search import Generation, generate, stream
+from numbaformer.inference.search import Generation, generate, tokens_of
 from numbaformer.inference.strategy import Strategy
 from numbaformer.models import LanguageModel
-from numbaformer.notices import list_lines
+from numbaformer.notices import Notice, list_lines, warn_of, with_notices
 from numbaformer.tasks.base import Corpus, Dataset, Engine, Job, Prediction, Task, in_batches, log_softmax
-from numbaformer.tasks.truncation import most_characters
-from numbaformer.tasks.writing import greedy, with_defaults
+from numbaformer.tasks.truncation import most_characters, unknown_text
+from numbaformer.tasks.writing import greedy, was_cut, with_defaults
 from numbaformer.text.chat import ChatLayout, checked_variables, count_characters
 from numbaformer.text.packing import Packer
 from numbaformer.text.pieces import shown
@@ -186,7 +186,6 @@ class Continue(Task):
             strategy.beams * min(len(ids) + min(n, _USUAL_ANSWER), self.max_length)
             for ids, n in zip(prompts, limits, strict=True)
         ]
-        cut = []
 
         def stop(rows: list[int], row: int, written: list[int]) -> bool:
             return stops.are_reached(self.tokenizer, prompts[rows[row]], written)
@@ -208,33 +207,60 @@ class Continue(Task):
             )
             for i, (tokens, log_prob, ended, stopped) in zip(rows, found, strict=True):
                 text = "".join(stops.cut(self.tokenizer.spell(tokens, prompts[i])))
-                predictions[i] = {
-                    "prediction": text,
-                    "confidence": math.exp(log_prob / (len(tokens) + ended)),
-                }
-                cut += [] if ended or stopped else [lines[i]]
-        _report_cut(sorted(cut) * self.is_chatting(options))
+                count = len(tokens) + ended
+                is_cut = not stopped and was_cut(count, ended, limits[i], self.rules)
+                result = {"prediction": text, "confidence": math.exp(log_prob / count)}
+                predictions[i] = with_notices(result, self.notices(texts[i], prompts[i], count, is_cut))
         return predictions
+
+    def predict_briefly(
+        self, engine: Engine, texts: Sequence[Any], lines: Sequence[int], /, **options: Any
+    ) -> list[Prediction]:
+        return [
+            self._worth_a_warning(each, options) for each in self.predict(engine, texts, lines, **options)
+        ]
 
     def stream(self, engine: Engine, text: Any, line: int, **options: Any) -> Iterator[str]:
         [prompt], [limit], strategy = self.prepare([text], [line], options)
-        tokens = stream(
-            engine,
-            prompt,
-            limit=limit,
-            end=self.ends,
-            strategy=strategy,
-            key=line - 1,
-            constraints=self.rules,
-        )
+        stops, ends, written = Stops(options.get("stop")), self.ends, list[int]()
+        tokens = tokens_of(engine, prompt, limit, ends, strategy, line - 1, self.rules)
 
-        def counted() -> Iterator[int]:
-            count = 0
-            for count, token in enumerate(tokens, 1):  # noqa: B007
-                yield token
-            _report_cut([line] * (count == limit and self.is_chatting(options)))
+        def spoken() -> Iterator[int]:
+            for token in tokens:
+                written.append(token)
+                if token not in ends:
+                    yield token
 
-        return Stops(options.get("stop")).cut(self.tokenizer.spell(counted(), prompt))
+        def pieces() -> Iterator[str]:
+            yield from stops.cut(self.tokenizer.spell(spoken(), prompt))
+            ended, stopped = written[-1] in ends, stops.are_reached(self.tokenizer, prompt, written)
+            is_cut = not stopped and was_cut(len(written), ended, limit, self.rules)
+            result = with_notices({}, self.notices(text, prompt, len(written), is_cut))
+            warn_of([self._worth_a_warning(result, options)], [line])
+
+        return pieces()
+
+    def notices(self, text: Any, prompt: Sequence[int], written: int, is_cut: bool) -> list[Notice]:
+        """What befell a text, or a conversation, whose ids were `prompt`. `written` counts an end token."""
+        said = text if isinstance(text, str) else "\n".join(message["content"] for message in text)
+        [found] = unknown_text(self, [said], [prompt])
+        if len(prompt) + written - 1 > self.max_length:  # the last token is never read
+            message = (
+                f"The text outgrew the model's context of {self.max_length:,} tokens, so its end was written "
+                "without the start of the prompt in view."
+            )
+            found.append({"code": "context", "message": message})
+        if is_cut:
+            message = "The text is unfinished: it stopped at the limit on new tokens."
+            found.append({"code": "length", "message": message})
+        return found
+
+    def _worth_a_warning(self, result: Prediction, options: Mapping[str, Any]) -> Prediction:
+        """A bare continuation is expected to run to its limit, so only its details say that it did."""
+        if self.is_chatting(options):
+            return result
+        others = [notice for notice in result.get("notices", ()) if notice["code"] != "length"]
+        return with_notices({name: value for name, value in result.items() if name != "notices"}, others)
 
     def evaluate(self, engine: Engine, data: Data, reading: Reading, **options: Any) -> dict[str, Any]:
         """Every token but the first is predicted once, from those before it in its window."""
@@ -322,13 +348,6 @@ class Continue(Task):
         names = {index: name for name, index in self.tokenizer.special_tokens.items()}
         opening = "".join(names.get(index, "") for index in self.tokenizer.add_special_tokens([])[0][:1])
         return {"bos_token": opening, "eos_token": "</s>" if "</s>" in names.values() else ""}
-
-
-def _report_cut(lines: Sequence[int]) -> None:
-    if lines:
-        log.warning(
-            f"The answer to {list_lines(lines)} is unfinished: it stopped at the limit (--max-new-tokens)."
-        )
 
 
 def _end_marks(task: Task | None) -> tuple[str, ...]:

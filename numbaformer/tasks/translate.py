@@ -7,7 +7,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, fields, replace
 from functools import cached_property
 from itertools import islice
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 from numpy.typing import NDArray
@@ -24,10 +24,10 @@ from numbaformer.inference.constraints import Constraints
 from numbaformer.inference.search import Generation, generate
 from numbaformer.inference.strategy import Strategy
 from numbaformer.models import Seq2Seq
-from numbaformer.notices import list_lines
+from numbaformer.notices import list_lines, warn_of, with_notices
 from numbaformer.tasks.base import Corpus, Dataset, Engine, Job, Prediction, Task
-from numbaformer.tasks.truncation import most_characters, report_unknown
-from numbaformer.tasks.writing import greedy, with_defaults
+from numbaformer.tasks.truncation import most_characters, unknown_text
+from numbaformer.tasks.writing import greedy, was_cut, with_defaults
 from numbaformer.text.packing import Packer
 from numbaformer.text.pieces import shown
 from numbaformer.text.sentences import join_sentences, sentence_language, split_sentences
@@ -52,6 +52,16 @@ _PRESETS = {
     "small": Preset(256, 4, 1024, 4, 1024, 16_000, 2048, 1e-3, 800, "pre", "relu", "sinusoidal"),
     "base": Preset(512, 8, 2048, 6, 1024, 32_000, 4096, 5e-4, 4000, "post", "relu", "sinusoidal"),
 }
+
+
+class Translation(NamedTuple):
+    """Of one sentence."""
+
+    source: Sequence[int] = ()
+    text: str = ""
+    log_prob: float = 0.0
+    tokens: int = 0  # how many were written
+    is_cut: bool = False
 
 
 @dataclass(frozen=True)
@@ -151,18 +161,28 @@ class Translate(Task):
             raise InputError(f"prefix must be text, not {prefix!r:.40}")
         sources = [text and prefix + text for own in parts for text in own]
         found = iter(self._translate(engine, sources, places, **options))
-        predictions = []
-        for own in parts:
-            written, log_probs, counts = zip(*islice(found, len(own)), strict=True)
-            confidence = math.exp(sum(log_probs) / max(1, sum(counts)))
-            predictions.append({"prediction": join_sentences(written), "confidence": confidence})
-        return predictions
+        return [
+            self._joined(text, list(islice(found, len(own)))) for text, own in zip(texts, parts, strict=True)
+        ]
+
+    def _joined(self, text: str, sentences: list[Translation]) -> Prediction:
+        log_prob, count = sum(each.log_prob for each in sentences), sum(each.tokens for each in sentences)
+        result = {
+            "prediction": join_sentences([each.text for each in sentences]),
+            "confidence": math.exp(log_prob / max(1, count)),
+        }
+        [notices] = unknown_text(self, [text], [[token for each in sentences for token in each.source]])
+        if any(each.is_cut for each in sentences):
+            message = "The translation is unfinished: it stopped at the limit on new tokens."
+            notices.append({"code": "length", "message": message})
+        return with_notices(result, notices)
 
     def evaluate(self, engine: Engine, data: Data, reading: Reading, **options: Any) -> dict[str, Any]:
         sources, references, lines = zip(*read_pairs(data, reading), strict=True)
         if missing := [line for line, reference in zip(lines, references, strict=True) if not reference]:
             log.warning(f"There is no reference for {list_lines(missing)}, which lowers the scores.")
         found = self.predict(engine, sources, lines, **options)
+        warn_of(found, lines, "the evaluation data")
         return score([each["prediction"] for each in found], references)
 
     def _translate(
@@ -170,9 +190,10 @@ class Translate(Task):
         engine: Engine,
         texts: Sequence[str],
         places: Sequence[tuple[int, int]],
+        /,
         **options: Any,
-    ) -> list[tuple[str, float, int]]:
-        """Each sentence's translation, log-probability and tokens. A place is a line and a number in it."""
+    ) -> list[Translation]:
+        """A sentence's place is its line, and its number in that line."""
         self.check_options(options, "max_new_tokens", "split", "prefix", *(f.name for f in fields(Strategy)))
         rules = self.generation
         options = with_defaults(self.search, options, rules.constraints)
@@ -186,9 +207,8 @@ class Translate(Task):
                 f"too long to translate: {list_lines(sorted({lines[i] for i in long}))}. The model reads at "
                 f"most {self.max_length} tokens, not {count}; split long lines into sentences"
             )
-        report_unknown(self, sources, lines)
         filled = np.flatnonzero([bool(text) for text in texts])
-        translations, cut = [("", 0.0, 0)] * len(texts), set()
+        translations = [Translation()] * len(texts)
         start: Any = rules.start
 
         def translate(engine: search.Engine, batch: NDArray[np.int64]) -> None:
@@ -208,19 +228,15 @@ class Translate(Task):
                 constraints=rules.constraints,
             )
             for i, limit, (tokens, log_prob, ended, _) in zip(rows, limits, found, strict=True):
-                translations[i] = self.decode(tokens), log_prob, len(tokens) + ended
-                if not ended or (rules.constraints.forced_last is not None and len(tokens) + 1 == limit):
-                    cut.add(lines[i])
+                count = len(tokens) + ended
+                is_cut = was_cut(count, ended, limit, rules.constraints)
+                translations[i] = Translation(sources[i], self.decode(tokens), log_prob, count, is_cut)
 
         row_tokens = _SHORT + (max_new_tokens or rules.length_ratio * _SHORT + rules.spare_tokens)
         most_rows = engine.rows_at_once * engine.batch_scale(row_tokens * engine.rows_at_once)
         lengths, at_once = [len(sources[i]) for i in filled], most_rows // strategy.beams
         batches = batch_by_length(lengths, tokens=_SHORT * at_once, rows=at_once)
         engine.for_each_batch(translate, batches[::-1])  # the slowest first
-        if cut:
-            log.warning(
-                f"The translation of {list_lines(sorted(cut))} stopped at the limit (--max-new-tokens)."
-            )
         return translations
 
 

@@ -1,4 +1,4 @@
-"""What the tasks that write text share: a checkpoint's defaults for search."""
+"""What the tasks that write text share: a checkpoint's defaults for search, and the limit on a text."""
 
 import math
 from collections.abc import Mapping
@@ -25,6 +25,11 @@ def with_defaults(
     if isinstance(limit, int) and usual.get("min_new_tokens", 0) >= limit > 0:
         usual["min_new_tokens"] = limit - (rules.forced_last is not None)
     return {**usual, **options}
+
+
+def was_cut(written: int, ended: bool, limit: int, rules: Constraints) -> bool:
+    """Whether the limit ended a text. Some checkpoints force the end token there."""
+    return written == limit and (not ended or rules.forced_last is not None)
 
 
 def greedy(search: Mapping[str, Any]) -> Strategy:

@@ -3,6 +3,8 @@ from collections import Counter
 
 import numpy as np
 import pytest
+import torch
+import transformers
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
@@ -108,6 +110,37 @@ def test_samples_follow_the_filtered_distribution(temperature, top_k, top_p):
     )
 
 
+@pytest.mark.parametrize(
+    ("temperature", "top_k", "top_p"), [(1, None, 1), (2, 9, 1), (2, None, 0.6), (3, 9, 0.5)]
+)
+def test_min_p_keeps_the_tokens_that_transformers_does(temperature, top_k, top_p):
+    model = RandomModel(30)
+    warpers = transformers.LogitsProcessorList(
+        [
+            transformers.TemperatureLogitsWarper(float(temperature)),
+            transformers.TopKLogitsWarper(top_k or 30),
+            transformers.TopPLogitsWarper(top_p),
+            transformers.MinPLogitsWarper(0.4),
+        ]
+    )
+    expected = warpers(None, torch.tensor(model.logits([1]))[None])[0].softmax(0).numpy()
+    strategy = Strategy(temperature=temperature, top_k=top_k, top_p=top_p, min_p=0.4)
+    found = generate(model, [[1]] * 2000, limits=1, end=None, strategy=strategy)
+    shares = np.bincount([hypothesis.tokens[0] for hypothesis in found], minlength=30) / 2000
+    np.testing.assert_array_equal(shares > 0, expected > 0)
+    np.testing.assert_allclose(shares, expected, atol=0.04)
+
+
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize("early_stopping", [None, "never"])
+@pytest.mark.parametrize("penalty", [1000.0, -1000.0, 1e308, -1e308])
+def test_a_length_penalty_of_any_size_finds_the_best_text(penalty, early_stopping):
+    model = RandomModel(3)
+    strategy = Strategy(beams=81, length_penalty=penalty, min_new_tokens=1, early_stopping=early_stopping)
+    [found] = generate(model, [[1]], limits=4, end=END, strategy=strategy)
+    assert found.tokens == exhaustive(model, [1], 4, np.sign(penalty) * 100, 1)
+
+
 @pytest.mark.parametrize("count", [4, 40])
 def test_candidates_are_distinct_and_prefer_the_lower_id(count):
     logits = np.full((1, 40), -np.inf, np.float32)
@@ -124,6 +157,11 @@ def test_candidates_are_distinct_and_prefer_the_lower_id(count):
         ({"temperature": -1}, "temperature"),
         ({"temperature": 1, "top_p": 0}, "top_p"),
         ({"top_k": 5}, "give a temperature"),
+        ({"min_p": 0.1}, "give a temperature"),
+        ({"temperature": 1, "min_p": 1.5}, "min_p"),
+        ({"temperature": 10**400}, "temperature"),
+        ({"length_penalty": -(10**400)}, "length_penalty"),
+        ({"min_new_tokens": 10**30}, "min_new_tokens"),
         ({"beams": 2, "temperature": 1}, "not both"),
     ],
 )

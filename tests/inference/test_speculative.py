@@ -5,8 +5,9 @@ import pytest
 
 import numbaformer as nf
 from numbaformer.inference import speculative
+from numbaformer.inference.constraints import NONE
 from numbaformer.inference.engine import NativeEngine
-from numbaformer.inference.search import generate, stream
+from numbaformer.inference.search import generate, tokens_of
 from numbaformer.inference.strategy import Strategy
 from numbaformer.kernels import get_backend
 
@@ -114,9 +115,8 @@ def test_lookups_change_no_bit_whether_they_are_right_or_wrong(precision, max_le
 
 def test_a_stream_gives_the_same_tokens(drafts):
     model = nf.LanguageModel(CONFIG)
-    assert list(stream(NativeEngine(model), PROMPT, limit=30, end=None, strategy=Strategy())) == written(
-        model, 30
-    )
+    tokens = tokens_of(NativeEngine(model), PROMPT, 30, None, Strategy(), 0, NONE)
+    assert list(tokens) == written(model, 30)
 
 
 def test_a_users_own_block_is_drafted_for(drafts):

@@ -47,7 +47,7 @@ def test_a_line_over_the_limit_is_refused_and_a_cut_translation_is_reported(pipe
     with pytest.raises(nf.InputError, match=r"line 2\. The model reads at most 40 tokens"):
         pipe.predict(["I work.", "work " * 50])
     pipe.predict(["", "I work."], max_new_tokens=1)
-    assert "line 2 stopped at the limit" in caplog.text
+    assert "Line 2: The translation is unfinished" in caplog.text
 
 
 def test_a_copy_and_an_export_translate_as_the_original_does(pipe, tmp_path):

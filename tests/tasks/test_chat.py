@@ -247,3 +247,40 @@ def test_a_run_that_cannot_fit_names_what_would(tmp_path, monkeypatch):
     with pytest.raises(nf.InputError, match="--lora 8 would fit"):
         nf.train("chat", [("hi", "hello")] * 3, **options)
     nf.train("chat", [("hi", "hello")] * 3, lora=8, **options)
+
+
+def test_a_callers_variables_and_a_messages_name_reach_the_template_as_in_transformers(tmp_path):
+    template = TEMPLATE.replace("m.role[0]", "m.name") + "{{ 'no' if enable_thinking is false }}"
+    base(tmp_path, template)
+    pipe, theirs = nf.load(tmp_path), transformers.AutoTokenizer.from_pretrained(tmp_path)
+    messages, variables = [{"role": "user", "name": "Ada", "content": "hi"}], {"enable_thinking": False}
+    [prompt], _, _ = pipe.task.prepare([messages], [1], {"chat": True, "template_variables": variables})
+    assert (
+        prompt == theirs.apply_chat_template(messages, add_generation_prompt=True, **variables)["input_ids"]
+    )
+    answer = pipe.chat(messages, template_variables=variables, max_new_tokens=9)
+    assert answer == "".join(pipe.chat(messages, stream=True, template_variables=variables, max_new_tokens=9))
+    assert answer != pipe.chat(messages, max_new_tokens=9)
+    with pytest.raises(nf.InputError, match="add --chat"):
+        pipe.predict(["hi"], template_variables=variables)
+
+
+def test_an_answer_with_a_weight_of_0_is_only_context(run):
+    pipe, wrong = nf.load(run), turns("hi", "hello", "more", "no")
+    first, both = (pipe.evaluate([{"messages": each}])["loss"] for each in (wrong[:2], wrong))
+    wrong[1]["weight"] = 0
+    second = pipe.evaluate([{"messages": wrong}])["loss"]
+    assert 6 * first + 3 * second == pytest.approx(9 * both, 1e-3)  # they have 6 and 3 tokens
+    assert second != pytest.approx(both, 1e-2)
+
+
+@pytest.mark.parametrize("tokenizer", ["bpe", "characters"])
+def test_a_language_model_of_our_own_learns_to_end_its_answers(tokenizer, tmp_path):
+    shape = {"width": 32, "heads": 2, "ffn_width": 64, "layers": 1, "tokenizer": tokenizer}
+    nf.train("lm", [("User: hi hello Assistant: bye so",)] * 99, out=tmp_path / "lm", steps=1, **shape)
+    rows = [("hi", "hello"), ("bye", "so")] * 8
+    nf.train("chat", rows, out=tmp_path / "run", from_=tmp_path / "lm", steps=150, lr=1e-2, progress=False)
+    nf.export.to_onnx(nf.load(tmp_path / "run"), tmp_path / "onnx")
+    for pipe in (nf.load(tmp_path / "run"), nf.load(tmp_path / "onnx")):
+        assert pipe.predict(["hi", "bye"]) == ["hello", "so"]
+        assert pipe.tokenizer.end_id not in pipe.task.chat_layout.prompt(turns("a </s> b"))
