@@ -3,7 +3,6 @@
 import contextlib
 import logging
 import sys
-from itertools import islice
 from typing import Annotated, Any
 
 from numbaformer.cli.options import (
@@ -11,9 +10,11 @@ from numbaformer.cli.options import (
     MaxNewTokens,
     ModelFolder,
     Precision,
+    TemplateVariables,
     Threads,
     given,
     option,
+    parse_variables,
     with_options,
 )
 from numbaformer.errors import InputError
@@ -26,11 +27,12 @@ _CONTROLS = dict.fromkeys(
 )  # a terminal would obey them
 
 
-@with_options(Strategy, only=("temperature", "top_k", "top_p", "repetition_penalty", "seed"))
+@with_options(Strategy, only=("temperature", "top_k", "top_p", "min_p", "repetition_penalty", "seed"))
 def chat(
     model: ModelFolder,
     system: Annotated[str | None, option("TEXT", "The system message. [default: the template's]")] = None,
     max_new_tokens: MaxNewTokens = None,
+    template_variables: TemplateVariables = None,
     device: Device = None,
     precision: Precision = None,
     threads: Threads = None,
@@ -43,13 +45,12 @@ def chat(
     pipe = pipeline.load(model, **given(device=device, precision=precision, threads=threads))
     opening = [{"role": "system", "content": system}] if system else []
     messages, is_typed = list(opening), sys.stdin.isatty()
-    options = given(max_new_tokens=max_new_tokens, **options)
+    variables = parse_variables(template_variables)
+    options = given(max_new_tokens=max_new_tokens, template_variables=variables, **options)
     pipe.check_can_chat()
     if is_typed:
         with contextlib.suppress(ImportError):
             import readline  # noqa: F401  It gives `input` its line editing.
-        # Any kernels are compiled now, so that the notice of it does not land inside the first answer.
-        list(islice(pipe.chat([{"role": "user", "content": "Hi"}], stream=True, max_new_tokens=99), 3))
         log.info(
             "Type a message and press Enter. /clear starts afresh, Ctrl-C stops an answer, and /exit ends."
         )
@@ -61,7 +62,7 @@ def chat(
         if text == "/clear":
             messages = list(opening)
         elif text:
-            messages = pipe.within_context([*messages, {"role": "user", "content": text}])
+            messages = pipe.within_context([*messages, {"role": "user", "content": text}], variables)
             try:
                 messages.append({"role": "assistant", "content": _answer(pipe, messages, options, is_typed)})
             except InputError as error:

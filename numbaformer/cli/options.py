@@ -7,6 +7,7 @@ from typing import Annotated, Any, TypeVar
 
 import typer
 
+from numbaformer.files import parse_json
 from numbaformer.options import Options
 from numbaformer.training.settings import Settings
 
@@ -50,6 +51,18 @@ Header = Annotated[bool | None, _SETTINGS["header"]]
 Encoding = Annotated[str | None, _SETTINGS["encoding"]]
 Prefix = Annotated[str | None, option("TEXT", "Put this before each source. [default: as in training]")]
 MaxNewTokens = Annotated[int | None, option("N", "The most tokens to write. [default: the task's]")]
+Truncate = Annotated[
+    bool | None,
+    switch("--truncate", "Classify or score only the start of a long text. [default: read it all]"),
+]
+TemplateVariables = Annotated[
+    str | None,
+    option("JSON", """For the chat template, such as '{"enable_thinking": false}'. [default: none]"""),
+]
+
+
+def parse_variables(text: str | None) -> Any:
+    return None if text is None else parse_json(text, "--template-variables")
 
 
 def given(**options: Any) -> dict[str, Any]:

@@ -18,9 +18,12 @@ from numbaformer.cli.options import (
     ModelFolder,
     Precision,
     Prefix,
+    TemplateVariables,
     Threads,
+    Truncate,
     given,
     option,
+    parse_variables,
     switch,
     with_options,
 )
@@ -55,6 +58,8 @@ def predict(
             "--split/--no-split", "Translate a line's sentences one by one. [default: as the model learned]"
         ),
     ] = None,
+    truncate: Truncate = None,
+    template_variables: TemplateVariables = None,
     prefix: Prefix = None,
     stop: Annotated[
         list[str] | None,
@@ -85,6 +90,7 @@ def predict(
     from numbaformer.data import writers
     from numbaformer.data.inputs import read_inputs
     from numbaformer.data.sources import Reading
+    from numbaformer.kernels.announcing import uninterrupted
 
     if out is not None:
         _check_destination(out, writers.SUFFIXES, "--json" if as_json else None)
@@ -95,13 +101,14 @@ def predict(
     options = given(
         max_new_tokens=max_new_tokens, chat=chat, split=split, prefix=prefix, stop=stop, **options
     )
+    options |= given(truncate=truncate, template_variables=parse_variables(template_variables))
     pipe = pipeline.load(model, **given(device=device, precision=precision, threads=threads))
     task, engine, reading = pipe.task, pipe.engine, Reading(columns, header, encoding)
     for names, rows, texts in read_inputs(file, reading, task.texts_at_once, whole=out is not None):
         lines = [row.number for row in rows]
         if stream:
             for line, text in zip(lines, texts, strict=True):
-                for piece in task.stream(engine, text, line, **options):
+                for piece in uninterrupted(task.stream(engine, text, line, **options)):
                     print(piece if sys.stdout.isatty() else _one_line(piece), end="", flush=True)
                 print(flush=True)
         elif as_json:

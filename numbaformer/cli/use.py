@@ -17,6 +17,7 @@ from numbaformer.cli.options import (
     Precision,
     Prefix,
     Threads,
+    Truncate,
     given,
     option,
     with_options,
@@ -37,6 +38,7 @@ def evaluate(
     files: Annotated[list[Path], typer.Argument(metavar="FILE", help="Data in any form that train takes.")],
     max_new_tokens: MaxNewTokens = None,
     prefix: Prefix = None,
+    truncate: Truncate = None,
     label_separator: Annotated[
         str | None, option("TEXT", "What stands between a text's labels. [default: as in training]")
     ] = None,
@@ -54,6 +56,7 @@ def evaluate(
 
     pipe = pipeline.load(model, **given(device=device, precision=precision, threads=threads))
     options = given(max_new_tokens=max_new_tokens, prefix=prefix, label_separator=label_separator, **options)
+    options |= given(truncate=truncate)
     scores = pipe.evaluate(files, columns=columns, header=header, encoding=encoding, **options)
     if as_json:
         print(json.dumps(scores, ensure_ascii=False))

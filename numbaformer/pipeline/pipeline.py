@@ -20,6 +20,7 @@ from numbaformer.files import FORMAT_VERSION, FilePath, staged_folder, write_jso
 from numbaformer.inference.conversation import RememberingEngine
 from numbaformer.inference.engine import NativeEngine
 from numbaformer.inference.search import Generation
+from numbaformer.kernels.announcing import uninterrupted
 from numbaformer.models import Model
 from numbaformer.notices import warn_of
 from numbaformer.ops.pool import Pooling
@@ -78,7 +79,7 @@ class Pipeline:
 
     def stream(self, prompt: str, **options: Any) -> Iterator[str]:
         """A language model's continuation, in pieces as it is written."""
-        return self.task.stream(self.engine, checked_texts([prompt])[0], 1, **_given(options))
+        return uninterrupted(self.task.stream(self.engine, checked_texts([prompt])[0], 1, **_given(options)))
 
     @overload
     def chat(self, messages: Sequence[Any], *, stream: Literal[False] = False, **options: Any) -> str: ...
@@ -95,7 +96,7 @@ class Pipeline:
                 yield from task.stream(engine, checked, 1, **{**options, "chat": True})
 
         if stream:
-            return pieces()
+            return uninterrupted(pieces())
         with self._remembering() as engine:
             return _predictions(task.predict(engine, [checked], [1], **{**options, "chat": True}))[0]
 
@@ -104,11 +105,16 @@ class Pipeline:
             raise InputError("this is no chat model, since it has no chat template: train chat makes one")
         return self.task
 
-    def within_context(self, messages: Sequence[Message]) -> list[Message]:
+    def within_context(
+        self, messages: Sequence[Message], template_variables: dict[str, Any] | None = None
+    ) -> list[Message]:
         """The conversation without its oldest turns, if they would leave too little room for an answer."""
         task, kept = self.check_can_chat(), list(messages)
         first = int(kept[0]["role"] == "system")
-        while len(kept) > first + 2 and len(task.chat_layout.prompt(kept)) > task.max_length * 3 // 4:
+        while (
+            len(kept) > first + 2
+            and len(task.chat_layout.prompt(kept, template_variables)) > task.max_length * 3 // 4
+        ):
             del kept[first : first + 2]
         if len(kept) < len(messages):
             log.warning(f"Forgot the oldest turns, to stay within the model's {task.max_length:,} tokens.")

@@ -23,14 +23,14 @@ from numbaformer.pipeline.loading import BaseRecord, load_base_model, open_devic
 from numbaformer.pipeline.pipeline import Pipeline
 from numbaformer.pipeline.plan import Plan, applies, learns_to_compare, plan
 from numbaformer.pretrained.adapters import ADAPTER_CONFIG, AdapterFile, Layout, write_settings
-from numbaformer.tasks import get_task
 from numbaformer.recipes.comparison import learn_to_compare
+from numbaformer.recipes.few_shot import HeadFitting, HeadStart
+from numbaformer.tasks import get_task
 from numbaformer.training.display import Display
 from numbaformer.training.distributed.data_parallel import ParallelEngine
 from numbaformer.training.distributed.ranks import Ranks, join
 from numbaformer.training.fit import Fit
 from numbaformer.training.guards import held_signals, sole_run
-from numbaformer.recipes.few_shot import HeadFitting, HeadStart
 from numbaformer.training.profile import Profile
 from numbaformer.training.records import CHECKPOINT, HISTORY, TIMES, is_untrained
 from numbaformer.training.settings import DataOptions, RuntimeOptions, Settings, read_toml, write_toml

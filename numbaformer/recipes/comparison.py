@@ -20,10 +20,10 @@ from numbaformer.core.run import Run
 from numbaformer.core.tensor import Tensor
 from numbaformer.models import Model
 from numbaformer.models.encoder import SequencePredictor
+from numbaformer.recipes.probe import features_of
 from numbaformer.text.tokenizer import Tokenizer
 from numbaformer.training import schedules
 from numbaformer.training.fit import make_trainer
-from numbaformer.recipes.probe import features_of
 from numbaformer.training.settings import Settings
 
 log = logging.getLogger(__name__)

@@ -9,12 +9,12 @@ import numpy as np
 from numbaformer.data.batching import batch_by_length
 from numbaformer.inference.engine import NativeEngine
 from numbaformer.models.encoder import SequencePredictor
+from numbaformer.recipes.probe import features_of, fit_probe
 from numbaformer.training import recipe
 from numbaformer.training.budget import Budget
 from numbaformer.training.examples import Examples
 from numbaformer.training.fit import make_trainer
 from numbaformer.training.objectives import Array, Number, Objective, Verdict
-from numbaformer.recipes.probe import features_of, fit_probe
 from numbaformer.training.records import TrainingState
 from numbaformer.training.settings import Settings
 
