@@ -16,6 +16,7 @@ from numbaformer.models.base import TRANSFORMER
 from numbaformer.nn import Config
 from numbaformer.pretrained.families import family_of
 from numbaformer.pretrained.family import Family
+from numbaformer.pretrained.loader import read_shape
 from numbaformer.tasks.base import Task
 
 Builder = Callable[..., Model]
@@ -33,12 +34,7 @@ class Blueprint(NamedTuple):
                 "its model was built by your own code, so it needs that function again: model=build in "
                 "nf.load or nf.train. An ONNX export of it needs none"
             )
-        try:
-            return cls(
-                Config(**description["config"]), description.get("origin"), builder if is_own else None
-            )
-        except (KeyError, TypeError) as error:
-            raise InputError(f"the model's configuration is incomplete or unknown: {error}") from None
+        return cls(read_shape(description), description.get("origin"), builder if is_own else None)
 
     def describe(self, task: Task, model: Model) -> dict[str, Any]:
         # Not "architecture": optimum takes a config.json with that key for an image model.

@@ -13,15 +13,16 @@ from numbaformer.errors import InputError
 from numbaformer.files import read_json, write_json, write_whole
 from numbaformer.models import Model
 from numbaformer.pipeline.snippets import snippet
-from numbaformer.pretrained import checkpoint
-from numbaformer.pretrained.embedders import write_embedder
+from numbaformer.pretrained.embedders import write_cross_encoder, write_embedder
 from numbaformer.pretrained.generation import generation_config
 from numbaformer.pretrained.sentencepiece import write_models
 from numbaformer.pretrained.vocabularies import client_settings
+from numbaformer.pretrained.writer import head_settings, write_checkpoint
 from numbaformer.tasks.base import Engine, Task
 from numbaformer.tasks.embed import Embed
 from numbaformer.tasks.lm import Continue
 from numbaformer.tasks.multi_label import MultiLabel
+from numbaformer.tasks.score import Score
 from numbaformer.tasks.sequence import SequenceTask
 from numbaformer.tasks.tag import Tag
 from numbaformer.tasks.translate import Translate
@@ -67,6 +68,7 @@ def write_client_files(
         "torch_dtype",
         "dtype",
         "transformers.js_config",
+        "sbert_ce_default_activation_function",
     )
     write_json(folder / "config.json", {**{k: v for k, v in known.items() if k not in stale}, **names, **own})
     _write_settings(folder, task, model, origin)
@@ -83,8 +85,8 @@ def write_client_files(
 
 def write_transformers_files(folder: Path, task: Task, model: Model, origin: dict[str, Any]) -> None:
     """Fill an empty folder with what transformers loads; an embedder's, sentence-transformers too."""
-    rule = {"_word_rule": task.word_rule} if isinstance(task, Tag) else {}
-    checkpoint.write(folder, task.name, model, {**origin["config.json"], **rule}, _head_settings(task))
+    own = _head_settings(task) | _learned_settings(task)
+    write_checkpoint(folder, task.name, model, origin["config.json"], own)
     specification, hidden = (
         task.tokenizer.specification,
         task.hidden_ids if isinstance(task, Translate) else (),
@@ -104,15 +106,31 @@ def write_transformers_files(folder: Path, task: Task, model: Model, origin: dic
         )
     if isinstance(task, Embed):
         write_embedder(folder, model.config.width, task.describe()["task_config"])
+    if isinstance(task, SequenceTask) and any(task.prompts.values()):
+        write_cross_encoder(folder, task.describe()["task_config"])
 
 
 def _head_settings(task: Task) -> dict[str, Any]:
-    return checkpoint.head_settings(task.name, task.label_names, isinstance(task, MultiLabel))
+    activation = task.activation if isinstance(task, Score) else None
+    return head_settings(task.name, task.label_names, isinstance(task, MultiLabel), activation)
+
+
+def _learned_settings(task: Task) -> dict[str, Any]:
+    """What the training data decided. transformers keeps keys that start with _, and we read them back."""
+    if isinstance(task, Tag):
+        return {"_word_rule": task.word_rule}
+    if isinstance(task, Translate) and task.length_ratio:
+        learned = {"length_ratio": task.length_ratio, "sentence_language": task.sentence_language}
+        # The base model's own tasks come with their prefixes and lengths, which would replace these.
+        return {"_translation": learned, "prefix": task.prefix or None, "task_specific_params": None}
+    return {}
 
 
 def _write_settings(folder: Path, task: Task, model: Model, origin: dict[str, Any] | None) -> None:
     own = origin["tokenizer_config.json"] if origin else None
     settings = client_settings(task.tokenizer, own, task.max_length, model.config.segments > 1)
+    if isinstance(task, Embed | SequenceTask):
+        settings["truncation_side"] = task.truncation_side
     if isinstance(task, Continue) and task.chat_template:
         settings |= {"chat_template": task.chat_template, **(task.chat_variables or {})}
     write_json(folder / "tokenizer_config.json", settings)

@@ -8,8 +8,9 @@ from numbaformer.files import FilePath, read_json, staged_folder, write_json
 from numbaformer.kernels import QUANTISED
 from numbaformer.pipeline.blueprint import Builder
 from numbaformer.pipeline.folders import CONFIG
-from numbaformer.pipeline.loading import load, stored_precision
+from numbaformer.pipeline.loading import load
 from numbaformer.pipeline.pipeline import Pipeline
+from numbaformer.pretrained.folders import Folder
 from numbaformer.training.records import WEIGHTS
 
 
@@ -19,7 +20,7 @@ def quantize(
     """Write the model at `path` to a new or empty folder, with the results that it has in `precision`."""
     if precision not in QUANTISED:
         raise InputError(f"a model is quantised to {' or '.join(QUANTISED)}, not to {precision!r}")
-    if stored := stored_precision(path):
+    if stored := Folder(path).precision:
         raise InputError(f"{path} is in {stored} already: quantise the model that it came from")
     with staged_folder(Path(out)) as staging:
         pipe = load(path, model=model, precision=precision)

@@ -1,26 +1,26 @@
-"""LoRA adapters, in the two files that peft reads and writes."""
+"""Training a LoRA adapter, and writing it in the two files that peft reads."""
 
-import math
 import re
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from functools import partial
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from numbaformer.core.module import Module, Packer, Parameter, Source
-from numbaformer.core.tensor_files import Pending, TensorFile, write_tensors
-from numbaformer.errors import InputError
+from numbaformer.core.module import Module, Packer, Parameter
+from numbaformer.core.tensor_files import Pending, write_tensors
 from numbaformer.files import read_json, write_json
 from numbaformer.models import Model
 from numbaformer.nn.lora import ALPHA_PER_RANK, LoRA, linear_layers
-from numbaformer.pretrained.family import Family
-from numbaformer.pretrained.settings import SettingsFile
-from numbaformer.pretrained.weights import part_sizes
+from numbaformer.pretrained.folders import ADAPTER as ADAPTER
+from numbaformer.pretrained.folders import ADAPTER_CONFIG as ADAPTER_CONFIG
+from numbaformer.pretrained.folders import Folder, description_file
+from numbaformer.pretrained.peft import WRAPPED, AdaptedWeights, Adapter
+from numbaformer.pretrained.peft import Layout as Layout
+from numbaformer.pretrained.weights import OUTPUT, TABLE, Weights, part_sizes
 
-ADAPTER, ADAPTER_CONFIG = "adapter_model.safetensors", "adapter_config.json"
 TASK_TYPES = {
     "lm": "CAUSAL_LM",
     "chat": "CAUSAL_LM",
@@ -31,29 +31,7 @@ TASK_TYPES = {
     "embed": "FEATURE_EXTRACTION",
 }
 
-_WRAPPED = "base_model.model."  # before each of the model's own names
 _HEAD = re.compile(r"(head|pooler|transform|transform_norm)\..*")  # trained in full, and stored in full
-_OFF = (
-    "use_dora lora_bias rank_pattern alpha_pattern layer_replication trainable_token_indices "
-    "alora_invocation_tokens target_parameters use_qalora arrow_config use_bdlora"
-)
-
-
-class Layout(NamedTuple):
-    """What a checkpoint calls a model's weights. A model trained from scratch has no family, and ours."""
-
-    family: Family | None
-    task: str
-
-    def names(self, ours: str) -> list[str]:
-        if self.family is None:
-            return [ours]
-        in_backbone, names = self.family.their_names(self.task, ours)
-        has_prefix = in_backbone and self.family.head(self.task).ending != "Model"
-        return [self.family.prefix * has_prefix + name for name in names]
-
-    def plain(self, theirs: str) -> str:
-        return theirs.removeprefix(_WRAPPED).removeprefix(self.family.prefix if self.family else "")
 
 
 class Trained(Module):
@@ -98,7 +76,12 @@ def write_settings(folder: Path, model: Model, layout: Layout, base: str, revisi
         "modules_to_save": sorted({_layer(layout.names(name)[0]) for name in heads}) or None,
         "inference_mode": True,
     }
-    write_json(folder / ADAPTER_CONFIG, settings)
+    if layout.family and model.config.pooled_norm:
+        # peft would put this head on the first token and not on the mean, so it must find no adapter here.
+        file = description_file(folder)
+        write_json(file, {**read_json(file), "adapter": settings})
+    else:
+        write_json(folder / ADAPTER_CONFIG, settings)
 
 
 class AdapterFile:
@@ -110,13 +93,13 @@ class AdapterFile:
 
     def write(self, weights: Mapping[str, Pending]) -> None:
         names = self._layout.names
-        tensors = {names(name)[0]: each for name, each in weights.items() if _HEAD.fullmatch(name)}
+        tensors = {names(name)[0]: each for name, each in weights.items() if _is_whole(name)}
         for name in (name.removesuffix(".down") for name in weights if name.endswith(".down")):
             parts = list(map(_layer, names(f"{name}.weight")))
             for i, down in enumerate(np.split(weights[f"{name}.down"].read(), len(parts))):
                 tensors[f"{parts[i]}.lora_A.weight"] = Pending(down.shape, down.copy)
                 tensors[f"{parts[i]}.lora_B.weight"] = weights[f"{name}.up.{i}"]
-        write_tensors(self.path, {_WRAPPED + name: each for name, each in tensors.items()}, {"format": "pt"})
+        write_tensors(self.path, {WRAPPED + name: each for name, each in tensors.items()}, {"format": "pt"})
 
     def restore(self) -> None:
         for _, holder, key in _layers(self._model):
@@ -124,83 +107,37 @@ class AdapterFile:
         own = self._model.parameters()
         for parameter in own.values():
             parameter.trainable = True
-        adapter = Adapter(self.path.parent)
-        adapter.fill(self._model, self._layout, lambda name, _: own[name].source, self._packer, True)
+        folder = Folder(self.path.parent)
+        adapter = Adapter(folder.path, folder.adapter, self._layout)
+        weights = AdaptedWeights(adapter, _InMemory(own), self._model.config)
+        for name, parameter in own.items():
+            if weights.changes(name):
+                # A packed weight keeps its source, which must not be its own float32 values.
+                packer = self._packer if parameter.data is None else None
+                parameter.load(partial(weights.read, name, parameter.shape), packer)
 
 
-class Adapter:
-    """A folder's adapter, which is merged into its base model's weights as they are loaded."""
+class _InMemory(Weights):
+    """A model's weights as they are before an adapter is merged into them."""
 
-    def __init__(self, folder: Path) -> None:
-        self._folder, settings = folder, SettingsFile(read_json(folder / ADAPTER_CONFIG), ADAPTER_CONFIG)
-        settings.require("peft_type", "LORA")
-        settings.require("bias", "none")
-        settings.require("init_lora_weights", True, False, "gaussian", "eva", "orthogonal")
-        for name in _OFF.split():
-            settings.require(name, False, {}, [])
-        self.rank, self.task_type = settings.whole("r", 8, 1, 1 << 16), settings.get("task_type", None)
-        divisor = math.sqrt(self.rank) if settings.get("use_rslora", False) else self.rank
-        self.scale = settings.positive("lora_alpha", 8) / divisor
-        self.base, self.revision = settings.get("base_model_name_or_path", ""), settings.get("revision", None)
-        if not self.base or not isinstance(self.base, str) or not isinstance(self.revision, str | None):
-            raise InputError(f"{ADAPTER_CONFIG} must name its base model in base_model_name_or_path")
-        if not (folder / ADAPTER).exists():
-            raise InputError(
-                f"there is no {ADAPTER}. Training first writes it after its first validation, and "
-                "adapter_model.bin is a pickle, which is never read: save it again with peft"
-            )
+    size = 0
 
-    def count_outputs(self, layout: Layout) -> int:
-        """Of the head that it stores."""
-        file, keys = self._open(layout)
-        if (name := layout.plain(layout.names("head.weight")[0])) not in keys:
-            raise InputError(f"{ADAPTER} has no {name}, which its task_type needs")
-        return len(file[keys[name]])
+    def __init__(self, parameters: Mapping[str, Parameter]) -> None:
+        self._sources = {name: parameter.source for name, parameter in parameters.items()}
 
-    def fill(
-        self,
-        model: Model,
-        layout: Layout,
-        base: Callable[[str, tuple[int, ...]], Source | None],
-        backend: Packer | None,
-        is_filled: bool = False,
-    ) -> None:
-        """`base` reads the base model's weight of this name and shape, which the model may have already."""
-        file, keys = self._open(layout)
+    def has(self, ours: str) -> bool:
+        return ours in self._sources
 
-        def take(name: str, shape: tuple[int, ...]) -> NDArray[Any]:
-            if name not in keys or (values := file[keys.pop(name)]).shape != shape:
-                raise InputError(f"{ADAPTER} has no {name} of shape {shape}: it is for another base model")
-            return np.array(values, np.float32)
+    def are_tied(self) -> bool:
+        return OUTPUT not in self._sources
 
-        for ours, parameter in model.parameters().items():
-            names, shape = list(map(layout.plain, layout.names(ours))), parameter.shape
-            if is_filled and not any({name, f"{_layer(name)}.lora_A.weight"} & keys.keys() for name in names):
-                continue
-            source = base(ours, shape) if names[0] not in keys else None
-            source, updates, first = source or take(names[0], shape).view, [], 0
-            for name, rows in zip(names, part_sizes(model.config, len(names), shape[0]), strict=True):
-                if name.endswith(".weight") and (down := f"{_layer(name)}.lora_A.weight") in keys:
-                    up = take(f"{_layer(name)}.lora_B.weight", (rows, self.rank))
-                    updates.append((first, self.scale * up, take(down, (self.rank, shape[-1]))))
-                first += rows
-            # A packed weight keeps its source, which must not be its own float32 values.
-            packer = None if is_filled and parameter.data is not None else backend
-            parameter.load(partial(_merged, source, updates) if updates else source, packer)
-        if keys:
-            raise InputError(f"{ADAPTER} has {min(keys)}, which is not supported or not in the base model")
-
-    def _open(self, layout: Layout) -> tuple[TensorFile, dict[str, str]]:
-        file = TensorFile(self._folder / ADAPTER)
-        return file, {layout.plain(key): key for key in file}
+    def read(self, ours: str, shape: tuple[int, ...]) -> NDArray[Any]:
+        return self._sources[ours]()
 
 
-def _merged(base: Source, updates: list[tuple[int, NDArray[Any], NDArray[Any]]]) -> NDArray[np.float32]:
-    """Each update is its first row, its B and its A."""
-    values = np.array(base(), np.float32, order="C")
-    for first, up, down in updates:
-        values[first : first + len(up)] += up @ down
-    return values
+def _is_whole(name: str) -> bool:
+    """Whether a trained weight is stored as it is: a head's, or a vocabulary's that has grown."""
+    return bool(_HEAD.fullmatch(name)) or name in (TABLE, OUTPUT)
 
 
 def _layers(model: Model) -> Iterator[tuple[str, Module, str]]:

@@ -1,4 +1,4 @@
-"""sentence-transformers' files: how a folder turns its token embeddings into a sentence embedding."""
+"""sentence-transformers' files: the modules that make an embedder or a cross-encoder of a checkpoint."""
 
 import re
 from pathlib import Path
@@ -6,8 +6,10 @@ from typing import Any
 
 from numbaformer.errors import InputError
 from numbaformer.files import read_json, write_json
+from numbaformer.pretrained.folders import Overlay, readable
 from numbaformer.pretrained.settings import SettingsFile
 
+_WHOLE = "config_sentence_transformers.json"
 _POOLINGS = {"mean": "mean", "cls": "first", "lasttoken": "last"}
 _FLAGS = {
     "mean": "pooling_mode_mean_tokens",
@@ -16,68 +18,170 @@ _FLAGS = {
 }
 _FAMILIES = "bert", "roberta", "distilbert", "camembert", "albert", "xlm-roberta", "xlnet"
 _OVERRIDES = (
-    "model_args",
-    "model_kwargs",
-    "tokenizer_args",
-    "processor_kwargs",
-    "config_args",
-    "config_kwargs",
+    "model_args model_kwargs tokenizer_args processor_kwargs config_args config_kwargs processing_kwargs"
 )
-_TEXT = {"text": {"method": "forward", "method_output_name": "last_hidden_state"}}
-_IRRELEVANT = re.compile("__version__|unpad_inputs|backend")
+_HARMLESS_OVERRIDES = {"dtype", "torch_dtype", "attn_implementation", "padding_side", "trust_remote_code"}
+_IRRELEVANT = re.compile("__version__|unpad_inputs|backend|keep_in_fp32_modules")
+_ACTIVATIONS = {None: "torch.nn.modules.linear.Identity", "sigmoid": "torch.nn.modules.activation.Sigmoid"}
 
 
-def is_embedder(folder: Path) -> bool:
-    """A cross-encoder has `modules.json` too, but no pooling."""
-    return "Pooling" in _modules(folder)
+class Modules:
+    """What `modules.json` lists. A folder without that file has none."""
+
+    def __init__(self, overlay: Overlay, tuned_for: str | None) -> None:
+        self._overlay, self._folder = overlay, overlay.holding("modules.json")
+        self.listed = read_json(overlay / "modules.json", list)
+        if not all(isinstance(module, dict) for module in self.listed):
+            raise InputError("modules.json must be a list of objects")
+        self._names = [str(module.get("type")).rpartition(".")[2] for module in self.listed]
+        self._whole = SettingsFile(read_json(overlay / _WHOLE) if self.listed else {}, _WHOLE)
+        files = [self._folder / f"sentence_{family}_config.json" for family in _FAMILIES]
+        file = next(filter(Path.exists, files), files[0])
+        self._own = SettingsFile(read_json(readable(file)), file.name)
+
+        self.is_cross_encoder = self._whole.get("model_type", None) == "CrossEncoder"
+        self.is_embedder = "Pooling" in self._names and not self.is_cross_encoder
+        self._embedder: dict[str, Any] = {}
+        try:
+            self._read()
+        except InputError:
+            # Another task takes only the encoder, whatever is made of its output here.
+            if tuned_for in (None, "embed") or (self.is_cross_encoder and tuned_for in ("classify", "score")):
+                raise
+
+    @property
+    def limit(self) -> Any:
+        return self._own.get("max_seq_length", None)
+
+    def embedder(self) -> dict[str, Any]:
+        """The task's fields, but for its limit."""
+        return self._embedder
+
+    def prompts(self) -> dict[str, Any]:
+        prompts = self._whole.get("prompts", {})
+        if not isinstance(prompts, dict) or not all(isinstance(p, str | None) for p in prompts.values()):
+            raise InputError(f"prompts must give a text for each name, not {prompts!r:.80} ({_WHOLE})")
+        return {
+            "prompts": {name: text or "" for name, text in prompts.items()},
+            "default_prompt": self._whole.require("default_prompt_name", None, *prompts),
+        }
+
+    def activation(self, config: SettingsFile) -> str | None:
+        """The name of the class that a cross-encoder applies to its logits. Its place has moved twice."""
+        path = (
+            self._whole.get("activation_fn", None)
+            or config.within("sentence_transformers").get("activation_fn", None)
+            or config.get("sbert_ce_default_activation_function", None)
+        )
+        if path is None:
+            return None
+        return str(path).rpartition(".")[2] if str(path).startswith("torch.") else str(path)
+
+    def check_pooling_is_known(self) -> None:
+        top = self._overlay.folders[0]
+        if top.snapshot and top.snapshot.may_lack("modules.json"):
+            raise InputError(
+                f"the cache holds only a part of {top.name}. It lacks modules.json, which says how the model "
+                "pools its vectors: load it once with a network"
+            )
+
+    def _read(self) -> None:
+        if not self.listed:
+            return
+        names = SettingsFile({"modules": self._names}, "modules.json")
+        if self.is_cross_encoder:
+            names.require("modules", ["Transformer"])
+            self._check_transformer("sequence-classification", "logits", "scores")
+            self._own.require("do_lower_case", False)
+            return
+        self._whole.require("model_type", "SentenceTransformer", "CrossEncoder")
+        names.require("modules", ["Transformer", "Pooling"], ["Transformer", "Pooling", "Normalize"])
+        self._check_transformer("feature-extraction", "last_hidden_state", "token_embeddings")
+        self._embedder = self._read_embedder()
+        self._own.ignore("max_seq_length")
+        for settings in (self._own, self._whole):
+            settings.report_unread(_IRRELEVANT)
+
+    def _check_transformer(self, task: str, output: str, output_name: str) -> None:
+        own = self._own
+        own.require("transformer_task", task)
+        own.require("module_output_name", output_name)
+        own.require("modality_config", {"text": {"method": "forward", "method_output_name": output}})
+        for name in _OVERRIDES.split():
+            if own.within(name).values.keys() - _HARMLESS_OVERRIDES:
+                own.require(name, {})
+        for name in ("tokenizer_name_or_path", "query_length", "document_length", "query_expansion"):
+            own.require(name, None)
+
+    def _read_embedder(self) -> dict[str, Any]:
+        if "Normalize" in self._names:
+            normalize = SettingsFile(read_json(self._file_of("Normalize")), "the Normalize module")
+            for name in ("module_input_name", "module_output_name"):
+                normalize.require(name, "sentence_embedding")
+        features = self._whole.get("truncate_dim", None)
+        if features is not None and not (isinstance(features, int) and features > 0):
+            raise InputError(f"truncate_dim must be a whole number of at least 1, not {features!r:.40}")
+        similarities = "cosine", "dot", "dot_product", "euclidean", "manhattan"
+        return {
+            **_pooling(self._file_of("Pooling")),
+            **self.prompts(),
+            "normalise": "Normalize" in self._names,
+            "features": features,
+            "similarity": self._whole.require("similarity_fn_name", *similarities),
+            "lower_case": bool(self._own.get("do_lower_case", False)),
+        }
+
+    def _file_of(self, name: str) -> Path:
+        module = self.listed[self._names.index(name)]
+        return readable(self._folder / Path(str(module.get("path", ""))).name / "config.json")
 
 
-def read_limit(folder: Path) -> Any:
-    return _transformer(folder).get("max_seq_length", None)
-
-
-def read_embedder(folder: Path) -> dict[str, Any]:
-    """The task's fields, but for its limit."""
-    modules, own = _modules(folder), _transformer(folder)
-    whole = SettingsFile(
-        read_json(folder / "config_sentence_transformers.json"), "config_sentence_transformers.json"
-    )
-    whole.require("model_type", "SentenceTransformer")
-    listed = SettingsFile({"modules": list(modules)}, "modules.json")
-    listed.require("modules", ["Transformer", "Pooling"], ["Transformer", "Pooling", "Normalize"])
-    own.require("transformer_task", "feature-extraction")
-    own.require("module_output_name", "token_embeddings")
-    own.require("modality_config", _TEXT)
-    for name in (*_OVERRIDES, "processing_kwargs"):
-        own.require(name, {})
-    for name in ("tokenizer_name_or_path", "query_length", "document_length", "query_expansion"):
-        own.require(name, None)
-    if "Normalize" in modules:
-        normalize = SettingsFile(read_json(modules["Normalize"] / "config.json"), "the Normalize module")
-        for name in ("module_input_name", "module_output_name"):
-            normalize.require(name, "sentence_embedding")
-    features = whole.get("truncate_dim", None)
-    if features is not None and not (isinstance(features, int) and features > 0):
-        raise InputError(f"truncate_dim must be a whole number of at least 1, not {features!r:.40}")
-    found = {
-        "pooling": _pooling(modules["Pooling"]),
-        "normalise": "Normalize" in modules,
-        "features": features,
+def _pooling(file: Path) -> dict[str, Any]:
+    place = f"{file.parent.name}/{file.name}"
+    if not file.exists():
+        raise InputError(f"modules.json names {file.parent.name}, but there is no {place}")
+    values, names = read_json(file), {flag: mode for mode, flag in _FLAGS.items()}
+    flagged = [
+        names.get(name, name) for name, on in values.items() if name.startswith("pooling_mode_") and on
+    ]
+    modes = values.get("pooling_mode") or flagged or "mean"
+    mode = "+".join(map(str, modes)) if isinstance(modes, list) else modes
+    settings = SettingsFile(values | {"pooling_mode": mode}, place)
+    return {
+        "pooling": _POOLINGS[settings.require("pooling_mode", *_POOLINGS)],
+        "include_prompt": settings.require("include_prompt", True, False),
     }
-    found |= _prompts(whole, modules["Pooling"])
-    found["similarity"] = whole.require(
-        "similarity_fn_name", "cosine", "dot", "dot_product", "euclidean", "manhattan"
-    )
-    found["lower_case"] = bool(own.get("do_lower_case", False))
-    own.get("max_seq_length", None)
-    for options in (own, whole):
-        options.report_unread(_IRRELEVANT)
-    return found
+
+
+def activation_settings(activation: str | None) -> dict[str, Any]:
+    """For `config.json`. With none at all, a CrossEncoder would add a sigmoid."""
+    return {"sentence_transformers": {"activation_fn": _ACTIVATIONS[activation]}}
 
 
 def write_embedder(folder: Path, width: int, task: dict[str, Any]) -> None:
     """In the older layout, which every version of sentence-transformers reads."""
-    names = ["Transformer", "Pooling", *["Normalize"] * task["normalise"]]
+    _write_modules(folder, ["Transformer", "Pooling", *["Normalize"] * task["normalise"]])
+    pooling = {flag: _POOLINGS[mode] == task["pooling"] for mode, flag in _FLAGS.items()}
+    pooling |= {"word_embedding_dimension": width, "include_prompt": task["include_prompt"]}  # type: ignore[dict-item]
+    (folder / "1_Pooling").mkdir()
+    write_json(folder / "1_Pooling" / "config.json", pooling)
+    write_json(folder / "sentence_bert_config.json", {"max_seq_length": task["max_length"]})
+    whole = {"model_type": "SentenceTransformer", "similarity_fn_name": task["similarity"]}
+    whole |= {"prompts": task["prompts"], "default_prompt_name": task["default_prompt"]}
+    whole |= {"truncate_dim": task["features"]} if task["features"] else {}
+    write_json(folder / _WHOLE, whole)
+
+
+def write_cross_encoder(folder: Path, task: dict[str, Any]) -> None:
+    """Only its prompts need these files."""
+    _write_modules(folder, ["Transformer"])
+    own = {"transformer_task": "sequence-classification", "max_seq_length": task["max_length"]}
+    write_json(folder / "sentence_bert_config.json", own)
+    prompts = {"prompts": task["prompts"], "default_prompt_name": task["default_prompt"]}
+    write_json(folder / _WHOLE, {"model_type": "CrossEncoder", **prompts})
+
+
+def _write_modules(folder: Path, names: list[str]) -> None:
     modules = [
         {
             "idx": i,
@@ -87,52 +191,4 @@ def write_embedder(folder: Path, width: int, task: dict[str, Any]) -> None:
         }
         for i, name in enumerate(names)
     ]
-    flags = {flag: _POOLINGS[mode] == task["pooling"] for mode, flag in _FLAGS.items()}
-    (folder / "1_Pooling").mkdir()
     write_json(folder / "modules.json", modules)
-    write_json(folder / "1_Pooling" / "config.json", {"word_embedding_dimension": width, **flags})
-    write_json(folder / "sentence_bert_config.json", {"max_seq_length": task["max_length"]})
-    whole = {"model_type": "SentenceTransformer", "similarity_fn_name": task["similarity"]}
-    whole |= {"prompts": task["prompts"], "default_prompt_name": task["default_prompt"]}
-    whole |= {"truncate_dim": task["features"]} if task["features"] else {}
-    write_json(folder / "config_sentence_transformers.json", whole)
-
-
-def _prompts(whole: SettingsFile, pooling: Path) -> dict[str, Any]:
-    prompts = whole.get("prompts", {})
-    if not isinstance(prompts, dict) or not all(isinstance(each, str | None) for each in prompts.values()):
-        raise InputError(f"prompts must give a text for each name, not {prompts!r:.80} ({whole.file})")
-    if any(prompts.values()):
-        SettingsFile(read_json(pooling / "config.json"), pooling.name).require("include_prompt", True)
-    return {
-        "prompts": {name: text or "" for name, text in prompts.items()},
-        "default_prompt": whole.require("default_prompt_name", None, *prompts),
-    }
-
-
-def _modules(folder: Path) -> dict[str, Path]:
-    """Each module's folder, by its class."""
-    listed = read_json(folder / "modules.json", list)
-    if not all(isinstance(module, dict) for module in listed):
-        raise InputError("modules.json must be a list of objects")
-    return {str(m.get("type")).rpartition(".")[2]: folder / Path(str(m.get("path", ""))).name for m in listed}
-
-
-def _transformer(folder: Path) -> SettingsFile:
-    files = [folder / f"sentence_{family}_config.json" for family in _FAMILIES]
-    file = next(filter(Path.exists, files), files[0])
-    return SettingsFile(read_json(file), file.name)
-
-
-def _pooling(folder: Path) -> str:
-    if not (file := folder / "config.json").exists():
-        raise InputError(f"modules.json names {folder.name}, but there is no {folder.name}/{file.name}")
-    values, names = read_json(file), {flag: mode for mode, flag in _FLAGS.items()}
-    flagged = [
-        names.get(name, name) for name, on in values.items() if name.startswith("pooling_mode_") and on
-    ]
-    modes = values.get("pooling_mode") or flagged or "mean"
-    mode = "+".join(map(str, modes)) if isinstance(modes, list) else modes
-    return _POOLINGS[
-        SettingsFile({"pooling_mode": mode}, f"{folder.name}/{file.name}").require("pooling_mode", *_POOLINGS)
-    ]

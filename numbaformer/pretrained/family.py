@@ -2,12 +2,19 @@
 
 import re
 from collections.abc import Mapping
+from dataclasses import replace
 from typing import Any, ClassVar, NamedTuple
 
+import numpy as np
+from numpy.random import Generator
+from numpy.typing import NDArray
+
+from numbaformer.core.module import Source
+from numbaformer.core.tensor_files import Pending
 from numbaformer.errors import InputError
 from numbaformer.models import Backbone
 from numbaformer.models.encoder import SequencePredictor
-from numbaformer.nn import Config
+from numbaformer.nn import Config, Layer
 from numbaformer.pretrained.settings import SettingsFile
 
 # On the left is our name for a parameter or its layer, with `{}` for a block's number. Several names on the
@@ -23,7 +30,7 @@ class Head(NamedTuple):
 
 
 class Family(Backbone):
-    """Defining a subclass registers it, under its `model_type`."""
+    """Defining a subclass registers it, under its `model_type`. A user's own takes the place of ours."""
 
     model_type: ClassVar[str]
     class_name: ClassVar[str]  # how the names of transformers' classes begin
@@ -32,13 +39,17 @@ class Family(Backbone):
     names: ClassVar[Names]
     heads: ClassVar[Mapping[str, Head]]  # by task
     transposed = False  # whether the blocks' matrices are stored `[in, out]`
-    aliases: ClassVar[Mapping[str, tuple[str, ...]]] = {}  # other names under which a file may hold a tensor
-    can_average = False  # whether it has `averaging`
-    lr_factor = 1.0  # on the usual learning rate of fine-tuning
     first_position = 0  # the row of the position table that a first token takes
+    aliases: ClassVar[Mapping[str, tuple[str, ...]]] = {}  # other names under which a file may hold a tensor
+    optional: ClassVar[tuple[str, ...]] = ()  # tensors that a file leaves out if they are 0
+    can_average = False  # whether `averaging` gives a model that transformers can run in any precision
+    lr_factor = 1.0  # on the usual learning rate of fine-tuning
 
     def __init_subclass__(cls) -> None:
-        if "model_type" in vars(cls):
+        if "model_type" not in vars(cls):
+            return
+        is_ours = cls.__module__.startswith("numbaformer.")
+        if not is_ours or cls.model_type not in FAMILIES:
             FAMILIES[cls.model_type] = cls
 
     def __init__(self, settings: SettingsFile) -> None:
@@ -48,9 +59,45 @@ class Family(Backbone):
         """The sizes. It refuses any setting that the layers would not obey."""
         raise NotImplementedError
 
+    def config_for(self, task: str) -> Config:
+        return self.read_config()
+
+    def architectures(self) -> dict[str, str]:
+        """The task that each of transformers' classes loads as."""
+        tasks = {self.class_name + head.ending: task for task, head in self.heads.items()}
+        return {f"{self.class_name}Model": next(iter(self.heads)), **tasks}
+
     def head(self, task: str) -> Head:
         """A scorer's is a classifier's with one output, and a chat model's a language model's."""
-        return self.heads[{"score": "classify", "chat": "lm"}.get(task, task)]
+        if head := self.heads.get({"score": "classify", "chat": "lm"}.get(task, task)):
+            return head
+        raise InputError(
+            f"a {self.model_type} model has no head for {task} that transformers or peft would read: "
+            "train it without --lora, and export it as ONNX"
+        )
+
+    def adapt(self, tensors: dict[str, Source]) -> dict[str, Source]:
+        """From a file's tensors, without the `prefix`, to those that `names` and `heads` speak of."""
+        return tensors
+
+    def unadapt(self, tensors: dict[str, Pending]) -> dict[str, Pending]:
+        """The way back, to what transformers loads."""
+        return tensors
+
+    def our_layout(self, ours: str, values: NDArray[Any]) -> NDArray[Any]:
+        """A checkpoint's tensor, as our parameter of this name holds it."""
+        if ours.endswith("embedding.positions"):
+            return values[self.first_position :]
+        return values.T if self.transposed and ".blocks." in ours else values
+
+    def their_layout(self, ours: str, tensor: Pending) -> Pending:
+        """The way back, with zeros for the positions that no token takes."""
+        if ours.endswith("embedding.positions"):
+            (rows, width), unused = tensor.shape, self.first_position
+            return Pending((unused + rows, width), lambda: np.pad(tensor.read(), ((unused, 0), (0, 0))))
+        if self.transposed and ".blocks." in ours:
+            return Pending(tensor.shape[::-1], lambda: tensor.read().T)
+        return tensor
 
     def untied(self) -> dict[str, Any]:
         """What `config.json` must say once the output matrix has been found to differ from the table."""
@@ -71,3 +118,22 @@ class Family(Backbone):
         key, ending = (pattern, "") if pattern in table else (layer, f".{last}")
         parts = [table[key]] if isinstance(table[key], str) else table[key]
         return key in self.names, [part.format(*numbers) + ending for part in parts]
+
+
+class DecoderFamily(Family):
+    """A language model's layers, which serve an embedder as its encoder: the last token has seen them all."""
+
+    def encoder(self, config: Config, rng: Generator) -> Layer:
+        return self.decoder(replace(config, decoder_layers=config.encoder_layers), rng, cross=False)
+
+    def config_for(self, task: str) -> Config:
+        config = self.read_config()
+        if task in ("lm", "chat"):
+            return config
+        return replace(config, encoder_layers=config.decoder_layers, decoder_layers=0, pooling="last")
+
+    def head(self, task: str) -> Head:
+        return Head("Model", {}) if task == "embed" else super().head(task)
+
+    def their_names(self, task: str, ours: str) -> tuple[bool, list[str]]:
+        return super().their_names(task, re.sub(r"^encoder\.", "decoder.", ours))

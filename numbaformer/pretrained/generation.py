@@ -1,13 +1,14 @@
 """How a checkpoint says that it should write."""
 
 import re
-from pathlib import Path
+from collections.abc import Mapping
 from typing import Any
 
 from numbaformer.errors import InputError
 from numbaformer.files import read_json
 from numbaformer.inference.constraints import NONE, Constraints
 from numbaformer.inference.strategy import Strategy
+from numbaformer.pretrained.folders import Overlay
 from numbaformer.pretrained.settings import SettingsFile
 
 # Settings that we do not have, and the values with which they change nothing.
@@ -15,17 +16,19 @@ _NEUTRAL: dict[str, tuple[Any, ...]] = {
     "stop_strings": ([],),
     **dict.fromkeys(("max_time", "dola_layers"), (None,)),
     **dict.fromkeys(("exponential_decay_length_penalty", "sequence_bias", "watermarking_config"), (None,)),
-    **dict.fromkeys(("constraints", "force_words_ids", "forced_decoder_ids", "top_h"), (None,)),
+    **dict.fromkeys(("constraints", "force_words_ids", "forced_decoder_ids"), (None,)),
     "encoder_no_repeat_ngram_size": (0,),
     **dict.fromkeys(("penalty_alpha", "diversity_penalty", "token_healing"), (0,)),
     **dict.fromkeys(("encoder_repetition_penalty", "guidance_scale", "num_beam_groups"), (1,)),
 }
-_NEUTRAL_IN_SAMPLING = {"min_p": 0, "typical_p": 1, "epsilon_cutoff": 0, "eta_cutoff": 0}
+# What narrows the choice of a sample, and the value with which each changes nothing. The task applies them
+# only when it samples, and refuses the last four then.
+_FILTERS = {"top_p": 1, "min_p": 0, "typical_p": 1, "epsilon_cutoff": 0, "eta_cutoff": 0, "top_h": None}
 _EARLY_STOPPING = {False: "unpromising", True: "enough", "never": "never"}
 _TOTAL_BY_DEFAULT = 20  # old versions wrote this max_length into every file
 
 GENERATION_KEYS = re.compile(
-    "|".join([*_NEUTRAL, *_NEUTRAL_IN_SAMPLING])
+    "|".join([*_NEUTRAL, *_FILTERS])
     + r"|(max|min)_new_tokens|max_length|do_sample|num_beams|temperature|top_[kp]|(repetition|length)_penalty"
     r"|early_stopping|num_return_sequences|remove_invalid_values|renormalize_logits|no_repeat_ngram_size"
     r"|bad_words_ids|(begin_)?suppress_tokens|forced_[be]os_token_id|min_length"
@@ -38,9 +41,11 @@ _IRRELEVANT = re.compile(
 )
 
 
-def read_generation(folder: Path, vocab_size: int, translates: bool = False) -> dict[str, Any]:
+def read_generation(
+    overlay: Overlay, config: Mapping[str, Any], vocab_size: int, translates: bool = False
+) -> dict[str, Any]:
     """The task's `end_id`, `constraints` and defaults for `search`. Old ones are in `config.json`."""
-    config, file = read_json(folder / "config.json"), folder / "generation_config.json"
+    file = overlay / "generation_config.json"
     values = (
         read_json(file)
         if file.exists()
@@ -49,13 +54,7 @@ def read_generation(folder: Path, vocab_size: int, translates: bool = False) -> 
     options, search = SettingsFile(values, file.name if file.exists() else "config.json"), dict[str, Any]()
     for name, neutral in _NEUTRAL.items():
         options.require(name, *neutral)
-    if options.get("do_sample", False):
-        for name, value in _NEUTRAL_IN_SAMPLING.items():
-            options.require(name, value)
-        options.require("num_beams", 1)
-        search = {"temperature": options.get("temperature", 1.0), "top_p": options.get("top_p", 1.0)}
-        search["top_k"] = options.get("top_k", 50) or None
-    elif options.get("num_beams", 1) != 1:
+    if options.get("num_beams", 1) != 1:
         search["beams"] = options.get("num_beams", 1)
     if translates or "beams" in search:
         search["early_stopping"] = _EARLY_STOPPING[options.require("early_stopping", *_EARLY_STOPPING)]
@@ -74,6 +73,7 @@ def read_generation(folder: Path, vocab_size: int, translates: bool = False) -> 
             search |= {"max_new_tokens": int(total) - 1} if translates else {"max_length": int(total)}
     except (TypeError, ValueError) as error:
         raise InputError(f"{options.file} cannot be used: {error}") from None
+    search |= _sampling(options)
     options.report_unread(GENERATION_KEYS, _IRRELEVANT)
     end = options.get("eos_token_id", config.get("eos_token_id"))
     if not all(
@@ -88,6 +88,18 @@ def read_generation(folder: Path, vocab_size: int, translates: bool = False) -> 
         if len(ends) != 1 or not all(isinstance(i, int) and 0 <= i < vocab_size for i in (start, *ends)):
             raise InputError("a translator needs one id each as decoder_start_token_id and eos_token_id")
         found |= {"start_id": start, "end_id": ends[0]}
+    return found
+
+
+def _sampling(options: SettingsFile) -> dict[str, Any]:
+    """The filters hold without `do_sample` too, for a caller who asks to sample."""
+    found = {name: options.get(name, neutral) for name, neutral in _FILTERS.items()}
+    found = {name: value for name, value in found.items() if value != _FILTERS[name]}
+    samples = options.get("do_sample", False)
+    if (top_k := options.get("top_k", 50 if samples else 0)) not in (0, -1):
+        found["top_k"] = top_k
+    if samples:
+        found["temperature"] = options.get("temperature", 1.0)
     return found
 
 
@@ -127,6 +139,10 @@ def generation_config(task: Any) -> dict[str, Any]:
         theirs = {ours: theirs for theirs, ours in _EARLY_STOPPING.items()}[rule]
         values |= {"early_stopping": theirs} if "beams" in search else {}
     sampling = {"do_sample": True, "top_k": 0} if search.get("temperature") else {}
+    if getattr(
+        task, "length_ratio", None
+    ):  # transformers has no limit by the source's length, and stops at 20
+        values.setdefault("max_new_tokens", task.max_length - 1)
     values |= {
         "eos_token_id": task.end_id,
         "decoder_start_token_id": task.generation.start,

@@ -6,6 +6,7 @@ from typing import Any
 
 from numbaformer.errors import InputError
 from numbaformer.files import write_json, write_whole
+from numbaformer.pretrained.folders import readable
 from numbaformer.text.tokenizer import NEVER, Tokenizer, normalizers
 
 SOURCE, TARGET = "source.spm", "target.spm"
@@ -13,7 +14,7 @@ SOURCE, TARGET = "source.spm", "target.spm"
 
 def read_model(path: Path, ids: dict[str, int]) -> tuple[list[list[Any]], dict[str, Any] | None]:
     """A Unigram vocabulary with these ids, and its normalizer. The other language's tokens score `NEVER`."""
-    kind = _model_class()
+    kind, path = _model_class(), readable(path)
     try:
         model = kind.FromString(path.read_bytes())
     except Exception as error:  # protobuf's error has no narrower base

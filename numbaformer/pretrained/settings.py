@@ -19,7 +19,6 @@ _NEUTRAL: dict[str, Any] = {
     "pruned_heads": {},
     "quantization_config": None,
     "auto_map": None,  # it names the checkpoint's own code
-    "position_embedding_type": "absolute",
     "sliding_window": None,
     "transformers_weights": "model.safetensors",
 }
@@ -30,7 +29,7 @@ _IRRELEVANT = re.compile(
     r"|gradient_checkpointing|chunk_size_feed_forward|finetuning_task|task_specific_params|directionality"
     r"|tokenizer_class|torchscript|tie_weights_|qa_dropout|reorder_and_upcast_attn|pretraining_tp|is_llama_config"
     r"|prefix|task_name|sep_token|cross_attention_hidden_size|tie_encoder_decoder|tf_legacy_loss|sentence_transformers"
-    r"|sbert_ce_default_activation_function|initializer_.*|init_std|classifier_dropout"
+    r"|sbert_ce_default_activation_function|position_embedding_type|initializer_.*|init_std|classifier_dropout"
     # Early BARTs and Marians wrote down what their class fixes.
     r"|add_bias_logits|add_final_layer_norm|normalize_(before|embedding)|static_position_embeddings"
     r"|force_bos_token_to_be_generated|num_hidden_layers|classif_dropout|extra_pos_embeddings"
@@ -41,16 +40,16 @@ class SettingsFile:
     """One of a checkpoint's settings files, which notes what has been read of it."""
 
     def __init__(self, values: Mapping[str, Any], file: str = "config.json") -> None:
-        self._values, self.file, self._read = dict(values), file, set[str]()
+        self.values, self.file, self._read = dict(values), file, set[str]()
 
     def alias(self, **names: str) -> None:
         """transformers takes each of these keys in place of the one that it names."""
         for alias, name in names.items():
-            self._values[name] = self.get(alias, self._values.get(name))
+            self.values[name] = self.get(alias, self.values.get(name))
 
     def get(self, name: str, default: Any) -> Any:
         self._read.add(name)
-        return default if self._values.get(name) is None else self._values[name]
+        return default if self.values.get(name) is None else self.values[name]
 
     def require(self, name: str, *supported: Any) -> Any:
         """The option's value, which is the first of these by default, and must be one of them."""
@@ -77,7 +76,7 @@ class SettingsFile:
         return SettingsFile(inner, f"{name} in {self.file}")
 
     def updated(self, changes: Mapping[str, Any]) -> "SettingsFile":
-        return SettingsFile(self._values | dict(changes), self.file)
+        return SettingsFile(self.values | dict(changes), self.file)
 
     def ignore(self, *names: str) -> None:
         """These change nothing in this architecture."""
@@ -94,6 +93,6 @@ class SettingsFile:
         self.report_unread(_IRRELEVANT, *known)
 
     def report_unread(self, *known: re.Pattern[str]) -> None:
-        given = [name for name, value in self._values.items() if value is not None and name not in self._read]
+        given = [name for name, value in self.values.items() if value is not None and name not in self._read]
         if unread := [name for name in given if not any(each.fullmatch(name) for each in known)]:
             log.warning(f"{self.file} has {', '.join(unread):.300}, which this architecture does not use.")

@@ -1,7 +1,8 @@
 """A checkpoint's tokenizer, as transformers builds it.
 
 For its own classes, such as `BertTokenizer`, transformers takes only the vocabulary from `tokenizer.json`,
-and the rest from `tokenizer_config.json`. Only its generic class reads the whole file.
+and the rest from `tokenizer_config.json`. Its generic class reads the whole file, and so do we
+for a class that we do not know.
 """
 
 import re
@@ -12,6 +13,7 @@ from typing import Any
 from numbaformer.data.lines import read_lines
 from numbaformer.errors import InputError
 from numbaformer.files import read_json
+from numbaformer.pretrained.folders import Overlay, readable
 from numbaformer.pretrained.sentencepiece import SOURCE, TARGET, read_model
 from numbaformer.pretrained.settings import SettingsFile
 from numbaformer.text.tokenizer import Tokenizer, encoded_scores, normalizers
@@ -33,34 +35,50 @@ _USUAL_CONTROLS = {*_BERT.values(), *_ROBERTA.values(), *_GPT2.values()}
 _FLAGS = dict.fromkeys(("single_word", "lstrip", "rstrip", "normalized", "special"), False)
 
 Specification = dict[str, Any]
+Recipe = Callable[["Vocabulary", Specification], Specification]  # gives the parts that a class builds anew
 
 
 class Vocabulary:
     """`settings` is `tokenizer_config.json`, with the chat template and the older files' tokens added."""
 
-    def __init__(self, folder: Path, usual_class: str) -> None:
-        self.folder, self.settings = folder, _settings(folder)
+    def __init__(self, overlay: Overlay, named_class: str | None, usual_class: str) -> None:
+        self.folder = overlay.holding("tokenizer.json", "vocab.txt", "vocab.json")
+        self.settings = _settings(overlay)
         self.options = options = SettingsFile(self.settings, "tokenizer_config.json")
-        for name, neutral in (("auto_map", None), ("truncation_side", "right"), ("fix_mistral_regex", False)):
-            options.require(name, neutral)
+        options.require("auto_map", None)
+        options.require("fix_mistral_regex", False)
         options.require("fast_tokenizer_files", [])
-        self.specification = _read_files(folder)
-        kind = str(options.get("tokenizer_class", usual_class)).removesuffix("Fast")
-        is_byte_level = "ByteLevel" in str(self.specification.get("pre_tokenizer"))
-        if kind in ("PreTrainedTokenizer", "TokenizersBackend") or (
-            kind == "LlamaTokenizer" and is_byte_level
-        ):
-            kind = GENERIC
-        kind = SettingsFile({"tokenizer_class": kind}, options.file).require("tokenizer_class", *_CLASSES)
-        self._build, usual = _CLASSES[kind]
-        self._has_segments = "token_type_ids" in options.get(
-            "model_input_names", ["token_type_ids"] * (usual is _BERT)
-        )
+        self.specification = _read_files(self.folder)
+        self._build, usual = self._choose_class(named_class or usual_class, usual_class)
+        inputs = options.get("model_input_names", ["token_type_ids"] * (usual is _BERT))
+        self._has_segments = "token_type_ids" in inputs
         named = {f"{name}_token": token for name, token in usual.items()} | self.settings
         extra = options.get("extra_special_tokens", {})
         named |= extra if isinstance(extra, dict) else {}
         self.named = {name: _content(token) for name, token in named.items() if name.endswith("_token")}
         self.named = {name: token for name, token in self.named.items() if isinstance(token, str)}
+
+    def _choose_class(self, default: str, usual_class: str) -> tuple[Recipe, dict[str, str]]:
+        """How to build the tokenizer, and the special tokens that it has unless the settings name others."""
+        kind = str(self.options.get("tokenizer_class", default)).removesuffix("Fast")
+        is_byte_level = "ByteLevel" in str(self.specification.get("pre_tokenizer"))
+        if kind in ("PreTrainedTokenizer", "TokenizersBackend") or (
+            kind == "LlamaTokenizer" and is_byte_level
+        ):
+            return _CLASSES[GENERIC]
+        if kind in _CLASSES:
+            return _CLASSES[kind]
+        if not (self.folder / "tokenizer.json").exists():
+            raise InputError(
+                f"tokenizer_class = {kind!r:.60} is supported only with a tokenizer.json, and there is none"
+            )
+        self.options.require("word_tokenizer_type", "basic")  # MeCab and its kin run outside that file
+        return _generic, _BERT if usual_class == "BertTokenizer" else {}
+
+    @property
+    def truncation_side(self) -> str:
+        stored = str((self.specification.get("truncation") or {}).get("direction", "right")).lower()
+        return str(self.options.require("truncation_side", *dict.fromkeys([stored, "right", "left"])))
 
     @property
     def chat_template(self) -> str | None:
@@ -146,15 +164,22 @@ class Vocabulary:
         return sorted(added.values(), key=lambda token: token["id"])
 
 
-def _settings(folder: Path) -> dict[str, Any]:
-    settings = read_json(folder / "tokenizer_config.json")
+def _settings(overlay: Overlay) -> dict[str, Any]:
+    folder = overlay.holding("tokenizer_config.json")
+    settings = read_json(readable(folder / "tokenizer_config.json"))
     if "added_tokens_decoder" not in settings:  # which took the older file's place
-        settings |= {
-            name: _content(token) for name, token in read_json(folder / "special_tokens_map.json").items()
-        }
-    if (template := folder / "chat_template.jinja").exists():
-        settings["chat_template"] = template.read_text("utf-8")
+        older = read_json(readable(folder / "special_tokens_map.json"))
+        settings |= {name: _content(token) for name, token in older.items()}
+    templates = (_chat_template(each.path) for each in overlay.folders)
+    if template := next(filter(None, templates), None):
+        settings["chat_template"] = template
     return dict(settings)
+
+
+def _chat_template(folder: Path) -> Any:
+    if (file := readable(folder / "chat_template.jinja")).exists():
+        return file.read_text("utf-8")
+    return read_json(folder / "tokenizer_config.json").get("chat_template")
 
 
 def _content(token: Any) -> Any:
@@ -168,12 +193,12 @@ def _ids(specification: Specification) -> dict[str, int]:
 
 def _read_files(folder: Path) -> Specification:
     if (folder / "tokenizer.json").exists():
-        specification: Specification = read_json(folder / "tokenizer.json")
+        specification: Specification = read_json(readable(folder / "tokenizer.json"))
         if not isinstance(specification.get("model"), dict) or "vocab" not in specification["model"]:
             raise InputError("tokenizer.json has no vocabulary")
         return specification
     if (folder / "vocab.txt").exists():
-        tokens = read_lines(folder / "vocab.txt", "utf-8")
+        tokens = read_lines(readable(folder / "vocab.txt"), "utf-8")
         return {"version": "1.0", "model": {"vocab": {token: index for index, token in enumerate(tokens)}}}
     if not (folder / "vocab.json").exists():
         raise InputError("there is no tokenizer.json, vocab.txt, or vocab.json with merges.txt")
@@ -181,9 +206,12 @@ def _read_files(folder: Path) -> Specification:
         ids = read_json(folder / "vocab.json")
         tags = [{**_FLAGS, "id": i, "content": tag} for tag, i in ids.items() if re.fullmatch(">>.*<<", tag)]
         return {"version": "1.0", "added_tokens": tags, "model": {"vocab": ids}}
-    lines = read_lines(folder / "merges.txt", "utf-8")
+    lines = read_lines(readable(folder / "merges.txt"), "utf-8")
     merges = [line.split(" ") for line in lines if line and not line.startswith("#version")]
-    return {"version": "1.0", "model": {"vocab": read_json(folder / "vocab.json"), "merges": merges}}
+    return {
+        "version": "1.0",
+        "model": {"vocab": read_json(readable(folder / "vocab.json")), "merges": merges},
+    }
 
 
 def _generic(vocabulary: Vocabulary, specification: Specification) -> Specification:
@@ -353,7 +381,7 @@ def _one_segment(processor: Specification | None) -> Specification | None:
     }
 
 
-_CLASSES: dict[str, tuple[Callable[[Vocabulary, Specification], Specification], dict[str, str]]] = {
+_CLASSES: dict[str, tuple[Recipe, dict[str, str]]] = {
     GENERIC: (_generic, {}),
     "BertTokenizer": (_bert, _BERT),
     "DistilBertTokenizer": (_bert, _BERT),

@@ -1,14 +1,19 @@
 """BART (Lewis and others, 2019): the 2017 encoder-decoder, with learned positions for each side."""
 
+from functools import partial
 from typing import Any
 
 from numpy.random import Generator
+from numpy.typing import NDArray
 
 from numbaformer import nn
-from numbaformer.core.module import Module, Parameter
+from numbaformer.core.module import Module, Parameter, Source
 from numbaformer.core.tensor import Tensor
+from numbaformer.core.tensor_files import Pending
 from numbaformer.nn import Config
 from numbaformer.pretrained.family import Family, Head, Names
+
+_BIAS = "final_logits_bias"  # which is stored as a matrix of one row
 
 
 class Block(Module):
@@ -53,6 +58,10 @@ def _names(stack: str, embedding: str) -> Names:
     }
 
 
+def _flattened(row: Source) -> NDArray[Any]:
+    return row().reshape(-1)
+
+
 class Bart(Family):
     def embedding(self, config: Config, rng: Generator) -> nn.TokenEmbedding:
         return nn.TokenEmbedding(
@@ -81,8 +90,10 @@ class Bart(Family):
         settings.require("decoder_ffn_dim", ffn_width)
         settings.require("is_encoder_decoder", True)
         settings.require("tie_word_embeddings", True)
-        for name in ("is_decoder", "encoder_layerdrop", "decoder_layerdrop"):
-            settings.require(name, False)
+        settings.require("is_decoder", False)
+        settings.ignore(
+            "encoder_layerdrop", "decoder_layerdrop"
+        )  # with which training skips layers at random
         return Config(
             vocab_size=settings.get("vocab_size", 50265),
             width=settings.get("d_model", 1024),
@@ -101,8 +112,17 @@ class Bart(Family):
             activation_dropout=settings.get("activation_dropout", 0.0),
         )
 
+    def adapt(self, tensors: dict[str, Source]) -> dict[str, Source]:
+        if row := tensors.get(_BIAS):
+            return tensors | {_BIAS: partial(_flattened, row)}
+        return tensors
+
+    def unadapt(self, tensors: dict[str, Pending]) -> dict[str, Pending]:
+        bias = tensors[_BIAS]
+        return tensors | {_BIAS: Pending((1, *bias.shape), lambda: bias.read()[None])}
+
     model_type, class_name, tokenizer_class, prefix = "bart", "Bart", "BartTokenizer", "model."
-    first_position = 2
+    first_position, optional = 2, (_BIAS,)
     names = {
         "embedding.table": "shared.weight",
         **_names("encoder", "embedding"),
@@ -110,7 +130,5 @@ class Bart(Family):
     }
     aliases = {"shared.weight": ("encoder.embed_tokens.weight", "decoder.embed_tokens.weight")}
     heads = {
-        "translate": Head(
-            "ForConditionalGeneration", {"output": "lm_head.weight", "output_bias": "final_logits_bias"}
-        )
+        "translate": Head("ForConditionalGeneration", {"output": "lm_head.weight", "output_bias": _BIAS})
     }

@@ -5,12 +5,16 @@ from typing import Any
 from numpy.random import Generator
 
 from numbaformer import nn
-from numbaformer.core.module import Module, Parameter
+from numbaformer.core.module import Module, Parameter, Source
 from numbaformer.core.tensor import Tensor
+from numbaformer.core.tensor_files import Pending
 from numbaformer.models.encoder import SequencePredictor
 from numbaformer.nn import Config
 from numbaformer.pretrained.family import Family, Head
 from numbaformer.pretrained.mean_pooling import with_averaging_block
+
+# transformers has two names for a masked language model's output bias, and files hold either or both.
+_TWINS = {"cls.predictions.decoder.bias": "cls.predictions.bias", "lm_head.decoder.bias": "lm_head.bias"}
 
 
 class Block(Module):
@@ -50,6 +54,7 @@ class Bert(Family):
     def read_config(self) -> Config:
         settings = self.settings
         settings.require("is_decoder", False)
+        settings.require("position_embedding_type", "absolute")
         dropout = settings.get("hidden_dropout_prob", 0.1)
         return Config(
             vocab_size=settings.get("vocab_size", 30522),
@@ -74,8 +79,26 @@ class Bert(Family):
             tagger_dropout=settings.get("classifier_dropout", dropout),
         )
 
+    def architectures(self) -> dict[str, str]:
+        return {**super().architectures(), f"{self.class_name}ForPreTraining": "mlm"}
+
+    def adapt(self, tensors: dict[str, Source]) -> dict[str, Source]:
+        """The first checkpoints have TensorFlow's names for a norm's weights."""
+        renamed = {}
+        for name, source in tensors.items():
+            name = name.replace("LayerNorm.gamma", "LayerNorm.weight")
+            name = name.replace("LayerNorm.beta", "LayerNorm.bias")
+            renamed[name] = source
+        for name, twin in _TWINS.items():
+            if twin in renamed:
+                renamed.setdefault(name, renamed.pop(twin))
+        return renamed
+
+    def unadapt(self, tensors: dict[str, Pending]) -> dict[str, Pending]:
+        return tensors | {twin: tensors[name] for name, twin in _TWINS.items() if name in tensors}
+
     def averaging(self, model: SequencePredictor) -> tuple[SequencePredictor, dict[str, Any]]:
-        return with_averaging_block(self, model) if self.can_average else super().averaging(model)
+        return with_averaging_block(self, model)
 
     model_type, class_name, tokenizer_class, prefix = "bert", "Bert", "BertTokenizer", "bert."
     can_average = True

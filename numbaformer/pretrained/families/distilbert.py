@@ -10,7 +10,7 @@ class DistilBert(Bert):
         settings = self.settings
         settings.alias(hidden_size="dim", num_attention_heads="n_heads", num_hidden_layers="n_layers")
         settings.require("is_decoder", False)
-        settings.require("sinusoidal_pos_embds", False)
+        settings.ignore("sinusoidal_pos_embds")  # the file holds the table of positions either way
         return Config(
             vocab_size=settings.get("vocab_size", 30522),
             width=settings.get("dim", 768),

@@ -6,7 +6,7 @@ from numbaformer import nn
 from numbaformer.core.module import Module, Parameter
 from numbaformer.core.tensor import Tensor
 from numbaformer.nn import Config
-from numbaformer.pretrained.family import Family, Head
+from numbaformer.pretrained.family import DecoderFamily, Head
 
 
 class Block(Module):
@@ -24,7 +24,7 @@ class Block(Module):
         return self.feed_forward(self.feed_forward_norm(x), residual=x)
 
 
-class Gpt2(Family):
+class Gpt2(DecoderFamily):
     def embedding(self, config: Config, rng: Generator) -> nn.TokenEmbedding:
         positions, dropout = Parameter.zeros(config.max_length, config.width), config.embedding_dropout or 0.0
         return nn.TokenEmbedding(config.vocab_size, config.width, rng, positions=positions, dropout=dropout)

@@ -8,7 +8,7 @@ from numbaformer import nn
 from numbaformer.core.module import Constant, Module
 from numbaformer.core.tensor import Tensor
 from numbaformer.nn import Config
-from numbaformer.pretrained.family import Family, Head
+from numbaformer.pretrained.family import DecoderFamily, Head
 from numbaformer.pretrained.settings import SettingsFile
 
 
@@ -35,7 +35,7 @@ class Block(Module):
         return self.feed_forward(self.feed_forward_norm(x), residual=x)
 
 
-class Llama(Family):
+class Llama(DecoderFamily):
     def embedding(self, config: Config, rng: Generator) -> nn.TokenEmbedding:
         return nn.TokenEmbedding(config.vocab_size, config.width, rng, dropout=config.dropout)
 
@@ -61,10 +61,11 @@ class Llama(Family):
         """Llama 3 reaches further by slowing the pairs that turned only a few times in its first context."""
         if (rope := self._rope()).require("rope_type", "default", "llama3") == "default":
             return 1.0
-        factor, low, high, context = (
-            rope.positive(name, None)
-            for name in ("factor", "low_freq_factor", "high_freq_factor", "original_max_position_embeddings")
+        factor, low, high = (
+            rope.positive(n, None) for n in ("factor", "low_freq_factor", "high_freq_factor")
         )
+        name = "original_max_position_embeddings"  # at the top level it overrides the one beside the factors
+        context = self.settings.positive(name, rope.get(name, config.max_length))
         wavelengths = 2 * np.pi * config.rotary_base ** (np.arange(0, config.head_size, 2) / config.head_size)
         kept = np.interp(context / wavelengths, [low, high], [0, 1])
         return 1 / (kept + (1 - kept) / factor)
@@ -74,6 +75,7 @@ class Llama(Family):
         width, heads = settings.get("hidden_size", 4096), settings.get("num_attention_heads", 32)
         settings.require("mlp_bias", False, True)
         settings.require("hidden_act", "silu", "swish")
+        settings.ignore("original_max_position_embeddings")
         settings.require("rope_interleaved", False)
         settings.require("partial_rotary_factor", 1.0)
         settings.require("is_decoder", False, True)

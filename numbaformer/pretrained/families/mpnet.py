@@ -1,11 +1,13 @@
 """MPNet (Song and others, 2020): RoBERTa's layers, with T5's bias by distance as well as its positions."""
 
 from dataclasses import replace
+from typing import Any
 
 from numpy.random import Generator
 
 from numbaformer import nn, ops
 from numbaformer.core.module import Parameter
+from numbaformer.models.encoder import SequencePredictor
 from numbaformer.nn import Config
 from numbaformer.pretrained.families.bert import Block
 from numbaformer.pretrained.families.roberta import Roberta
@@ -25,8 +27,19 @@ class MpNet(Roberta):
         self.settings.require("relative_attention_num_buckets", 32)
         return replace(super().read_config(), vocab_size=self.settings.get("vocab_size", 30527), segments=0)
 
+    def averaging(self, model: SequencePredictor) -> tuple[SequencePredictor, dict[str, Any]]:
+        """The bias by distance reaches the added block too. Beside huge scores, rounding drops it."""
+        twin, changes = super().averaging(model)
+        bias = twin.parameters()[
+            f"encoder.blocks.{model.config.encoder_layers}.attention.query_key_value.bias"
+        ]
+        values, config = bias.numpy(), model.config
+        values[: 2 * config.width : config.head_size] = 2.0**30  # one feature of each head's query and key
+        bias.assign(values)
+        return twin, changes
+
     model_type, class_name, tokenizer_class, prefix = "mpnet", "MPNet", "MPNetTokenizer", "mpnet."
-    can_average = False  # the bias would reach that block too
+    can_average = False  # float16 cannot hold those scores
     names = {
         **Roberta.names,
         "encoder.blocks.{}.attention.query_key_value": tuple(

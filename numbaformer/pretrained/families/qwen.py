@@ -7,6 +7,7 @@ from numpy.random import Generator
 from numbaformer import nn, ops
 from numbaformer.core.module import Constant, Module
 from numbaformer.core.tensor import Tensor
+from numbaformer.errors import InputError
 from numbaformer.nn import Config
 from numbaformer.pretrained.families.llama import Block, Llama
 
@@ -40,11 +41,21 @@ class Qwen2(Llama):
 
     def read_config(self) -> Config:
         settings, config = self.settings, super().read_config()
-        settings.require("use_sliding_window", False)
-        settings.require("layer_types", ["full_attention"] * config.decoder_layers)
+        config = replace(config, max_length=settings.get("max_position_embeddings", 32768))
         settings.require("use_mrope", False)
-        settings.ignore("sliding_window", "max_window_layers")
-        return replace(config, max_length=settings.get("max_position_embeddings", 32768))
+        if self._has_a_sliding_window(config):
+            raise InputError("use_sliding_window is not supported where it limits a layer (config.json)")
+        return config
+
+    def _has_a_sliding_window(self, config: Config) -> bool:
+        """Most checkpoints name one that no layer uses, or that is as long as the context."""
+        settings = self.settings
+        settings.ignore("sliding_window")
+        window = settings.values.get("sliding_window", 4096)
+        is_on = settings.get("use_sliding_window", False) and window is not None
+        usual = ["sliding_attention"] * (config.decoder_layers - settings.get("max_window_layers", 28))
+        kinds = settings.get("layer_types", usual)
+        return bool(is_on and window < config.max_length and "sliding_attention" in kinds)
 
     model_type, class_name, tokenizer_class = "qwen2", "Qwen2", "Qwen2Tokenizer"
 

@@ -1,0 +1,74 @@
+"""A model back to the weights and the `config.json` that transformers loads."""
+
+import logging
+from pathlib import Path
+from typing import Any
+
+from numbaformer.core.tensor_files import write_tensors
+from numbaformer.files import write_json, write_whole
+from numbaformer.models import Model
+from numbaformer.models.encoder import SequencePredictor
+from numbaformer.pretrained.embedders import activation_settings
+from numbaformer.pretrained.families import family_of
+from numbaformer.pretrained.generation import GENERATION_KEYS
+from numbaformer.pretrained.heads import MULTI_LABEL, OF_A_HEAD
+from numbaformer.pretrained.weights import as_checkpoint
+
+log = logging.getLogger(__name__)
+
+_AVERAGING = (
+    "This classifier reads the mean of its tokens, and transformers' reads only the first token. So it is "
+    "written with {added} to compute that mean. Its logits are the same{precision}, but it is for inference "
+    "only. For a model that transformers can train further, train with --no-probe."
+)
+
+
+def write_checkpoint(
+    folder: Path, task: str, model: Model, settings: dict[str, Any], own: dict[str, Any]
+) -> None:
+    """`config.json` is made of the `settings` that the model came with, and its task's `own`."""
+    family = family_of(settings)
+    architecture = family.class_name + family.head(task).ending
+    if isinstance(model, SequencePredictor) and model.config.pooled_norm:
+        depth = model.config.encoder_layers
+        model, changes = family.averaging(model)
+        added = "one more block" if model.config.encoder_layers > depth else "a head that is fixed"
+        precision = "" if family.can_average else " in float32, though not in float16"
+        _tell(folder, _AVERAGING.format(added=added, precision=precision))
+        family = family_of(settings := settings | changes)
+    if prefix := own.get("prefix"):
+        _tell(folder, f"transformers does not add a prefix by itself: put {prefix!r} before each source.")
+    config = {name: value for name, value in settings.items() if not is_stale(name)}
+    config |= {"architectures": [architecture], "dtype": "float32", "vocab_size": model.config.vocab_size}
+    write_json(folder / "config.json", config | own)
+    write_tensors(folder / "model.safetensors", as_checkpoint(family, task, model), {"format": "pt"})
+
+
+def is_stale(name: str) -> bool:
+    """Whether a key of a checkpoint's `config.json` may no longer hold for a model that stems from it."""
+    others = "torch_dtype", "sentence_transformers", "sbert_ce_default_activation_function"
+    return bool(OF_A_HEAD.fullmatch(name) or GENERATION_KEYS.fullmatch(name)) or name in others
+
+
+def head_settings(task: str, labels: list[str], multi_label: bool, activation: str | None) -> dict[str, Any]:
+    """What `config.json` says of the model's outputs."""
+    labels = ["score"] if task == "score" else labels
+    if not labels:
+        return {}
+    found: dict[str, Any] = {
+        "id2label": dict(enumerate(labels)),
+        "label2id": {name: i for i, name in enumerate(labels)},
+    }
+    if task == "score":
+        found |= activation_settings(activation)
+        if activation is None:  # or transformers' pipeline would add a sigmoid
+            found["problem_type"] = "regression"
+    elif multi_label:
+        found["problem_type"] = MULTI_LABEL
+    return found
+
+
+def _tell(folder: Path, note: str) -> None:
+    """Both whoever writes the folder, and whoever is handed it."""
+    log.warning(note)
+    write_whole(folder / "README.md", f"{note}\n".encode())
