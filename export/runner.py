@@ -14,6 +14,7 @@ from numbaformer.core.layout import Sequences, pack, pack_segments
 from numbaformer.errors import InputError
 from numbaformer.inference.search import Candidates, Integers, Tokens, best_candidates
 from numbaformer.inference.strategy import GREEDY, Strategy
+from numbaformer.machine import allowed_cores
 
 __all__ = ["OnnxEngine", "open_engine"]
 
@@ -30,15 +31,18 @@ class Session:
 
     def __init__(self, path: Path, threads: int | None = None) -> None:
         options = onnxruntime.SessionOptions()
-        options.intra_op_num_threads, options.log_severity_level = threads or 0, _FATAL_ONLY
+        options.intra_op_num_threads = threads or allowed_cores() or 0  # at 0 it counts the host's cores
+        options.log_severity_level = _FATAL_ONLY
         # Search runs in NumPy between the graph's steps; threads that spin meanwhile only slow it.
         options.add_session_config_entry("session.force_spinning_stop", "1")
         if _has_full_range_weights(path):
             options.add_session_config_entry("session.x64quantprecision", "1")
         try:
+            buffers = _lend_external_data(path, options)
             self._session = onnxruntime.InferenceSession(path, options, providers=["CPUExecutionProvider"])
         except Exception as error:  # the runtime's errors have no common base of their own
             raise InputError(f"ONNX Runtime cannot load {path}: {error}") from None
+        del buffers  # the runtime has copied them
         self.inputs: dict[str, list[Any]] = {value.name: value.shape for value in self._session.get_inputs()}
         self.outputs: dict[str, list[Any]] = {
             value.name: value.shape for value in self._session.get_outputs()
@@ -89,6 +93,19 @@ def without_warnings() -> Iterator[None]:
         yield
     finally:
         onnxruntime.set_default_logger_severity(_WARNINGS)
+
+
+def _lend_external_data(path: Path, options: Any) -> list[Array]:
+    """Have the runtime copy the weights that lie beside a large graph. The result must last until it has.
+
+    It would otherwise map them for good, and a mapping changes or kills the process if it is overwritten.
+    """
+    data = path.with_name(f"{path.name}_data")
+    if not data.is_file():
+        return []
+    contents = np.memmap(data, np.uint8, "r")
+    options.add_external_initializers_from_files_in_memory([data.name], [contents], [len(contents)])
+    return [contents]
 
 
 def _has_full_range_weights(path: Path) -> bool:
@@ -224,7 +241,7 @@ class OnnxEngine:
 
 
 def open_engine(folder: str | os.PathLike[str], threads: int | None = None) -> OnnxEngine:
-    """The model that `to_onnx` wrote. By default the runtime chooses its threads."""
+    """The model that `to_onnx` wrote. By default it has a thread for each core that it may use."""
     root = Path(folder)
     if threads is not None and threads < 1:
         raise InputError(f"threads must be at least 1, not {threads}")

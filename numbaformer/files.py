@@ -6,6 +6,7 @@ import re
 import secrets
 import shutil
 import sys
+import threading
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -20,6 +21,8 @@ DEEPEST = 100  # levels of JSON's arrays and objects
 
 _DRAFT = re.compile(r"\.numbaformer-(\d+)-[0-9a-f]{8}\.partial")  # with the id of the process that writes it
 _MOVING = "moving.json"  # in a staged folder: the files that have begun to move out of it
+_LONGEST_READ = 1 << 30  # bytes. macOS refuses 2 GB at once
+_SEEKING = threading.Lock()  # for Windows, which cannot fork
 
 
 @contextmanager
@@ -56,6 +59,14 @@ def open_shared(path: FilePath) -> IO[bytes]:
     share_everything = 7
     arguments = _winapi.GENERIC_READ, share_everything, 0, _winapi.OPEN_EXISTING, 0, 0
     return open(msvcrt.open_osfhandle(_winapi.CreateFile(os.fspath(path), *arguments), os.O_RDONLY), "rb")
+
+
+def read_into(file: IO[bytes], offset: int, target: memoryview) -> int:
+    """Fill `target` unless the file ends first, and count the bytes. Threads and forks may share `file`."""
+    count = 0
+    while count < len(target) and (more := _read_at(file, offset + count, target[count:])):
+        count += more
+    return count
 
 
 def remove_shared(path: Path) -> None:
@@ -123,6 +134,14 @@ def read_json(path: Path, kind: type = dict) -> Any:
     if not isinstance(value, kind):
         raise InputError(f"{path} must hold a JSON {'object' if kind is dict else 'array'}")
     return value
+
+
+def _read_at(file: Any, offset: int, target: memoryview) -> int:
+    if hasattr(os, "preadv"):
+        return os.preadv(file.fileno(), [target[:_LONGEST_READ]], offset)
+    with _SEEKING:
+        file.seek(offset)
+        return int(file.readinto(target[:_LONGEST_READ]))
 
 
 def _too_deep(place: str) -> InputError:

@@ -38,6 +38,18 @@ def processor_quota() -> int | None:
     return min(quotas, default=None)
 
 
+def allowed_cores() -> int | None:
+    """How many cores a quota or a set of processors leaves this process. None if it has the whole machine."""
+    import psutil
+
+    limits = [quota] if (quota := processor_quota()) else []
+    if hasattr(os, "sched_getaffinity") and (count := len(os.sched_getaffinity(0))) < (os.cpu_count() or 0):
+        limits.append(count)
+    if limits and (cores := psutil.cpu_count(logical=False)):
+        limits.append(cores)
+    return min(limits, default=None)
+
+
 def performance_cores() -> int | None:
     """How many a Mac has. A GEMM gives each thread an equal share, so an efficiency core would hold it up."""
     if sys.platform != "darwin":

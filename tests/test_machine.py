@@ -1,6 +1,9 @@
+import onnxruntime
 import pytest
 
+import numbaformer as nf
 from numbaformer import machine
+from tests.pipeline.untrained import untrained
 
 JOB = "slurm/job_7"
 
@@ -55,3 +58,18 @@ def test_a_quota_is_read_in_whole_processors(groups, files, own, expected):
 def test_the_memory_limit_is_that_of_the_processs_own_job(groups, files, own):
     groups(files, f"{own}/{JOB}/step_0\n")
     assert machine.memory_size() == 5000
+
+
+def test_an_export_runs_on_the_threads_that_a_quota_allows(groups, tmp_path, monkeypatch):
+    nf.export.to_onnx(untrained("embed"), tmp_path / "export")
+    groups({"cpu.max": "100000 100000\n"})
+    threads, open_session = [], onnxruntime.InferenceSession
+
+    def noting_threads(path, options, **more):
+        threads.append(options.intra_op_num_threads)
+        return open_session(path, options, **more)
+
+    monkeypatch.setattr(onnxruntime, "InferenceSession", noting_threads)
+    nf.load(tmp_path / "export")
+    nf.load(tmp_path / "export", threads=2)
+    assert threads == [1, 2]

@@ -8,6 +8,7 @@ from typing import Any, ClassVar, Protocol, Self, TypeAlias
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
+from numbaformer.core import portable
 from numbaformer.core.operators import Operand
 from numbaformer.errors import InputError
 from numbaformer.kernels import get_backend
@@ -25,7 +26,7 @@ class Packer(Protocol):
     def pack(self, weight: Weight, values: NDArray[Any]) -> str | None: ...
 
 
-class Parameter(Operand):
+class Parameter(Operand[Any]):
     """A float32 array that training updates. To tie two weights, assign the same parameter twice."""
 
     changes: ClassVar[int] = 0  # counts writes to all parameters; one outdates any captured graph
@@ -61,19 +62,34 @@ class Parameter(Operand):
         return cls.zeros(*shape) if rng is UNFILLED else cls(draw())
 
     def __getstate__(self) -> dict[str, Any]:
-        """A copy has its own values, and none of the packed forms that suit this processor."""
-        is_plain = self.device == "cpu" and self.data is not None
-        data, grad = (
-            (self.data, self.grad)
-            if is_plain
-            else (self.numpy(), None if self.grad is None else self.gradient())
-        )
-        return {**vars(self), "data": data, "grad": grad, "storage": "float32", "packed": {}, "_source": None}
+        """A pickle suits any processor. A weight that exists only packed stays as small as it is."""
+        state = {**vars(self), "packed": {}}
+        if self.data is None:
+            state["portable"] = portable.of(self, self.device)
+        elif self.device != "cpu":
+            state["data"] = self.numpy()
+        if self.grad is not None and self.device != "cpu":
+            state["grad"] = self.gradient()
+        return state
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        vars(self).update(state, device="cpu", data=np.require(state["data"], requirements=["C", "A", "W"]))
+        vars(self).update(state)
+        if self.data is None:
+            self.grad = None
+            self.storage = portable.restore(self, self.device, vars(self).pop("portable"))
+            return
+        self.device, self.data = "cpu", np.require(self.data, requirements=["C", "A", "W"])
         if (device := state["device"]) != "cpu":
             self.move(device, self.allocate(device), None if self.grad is None else self.allocate(device))
+
+    def __deepcopy__(self, copies: dict[int, Any]) -> Self:
+        """A weight that exists only packed is never changed in place, so its copy shares that memory."""
+        twin = copies[id(self)] = object.__new__(type(self))
+        if self.data is None:
+            vars(twin).update(vars(self), packed=dict(self.packed), grad=None)
+        else:
+            twin.__setstate__(copy.deepcopy(self.__getstate__(), copies))
+        return twin
 
     def numpy(self) -> NDArray[np.float32]:
         """A copy of the values."""
@@ -111,6 +127,7 @@ class Parameter(Operand):
         self.device, self.data = other.device, other.data
         self.storage, self._source = other.storage, other._source
         self.mark_changed()
+        self.packed = {}
         if other.data is None:
             self.packed = {other.storage: (self.version, other.packed[other.storage][1])}
 
@@ -189,8 +206,8 @@ class Module:
         for name in sorted(parameters.keys() ^ weights.keys()):
             raise InputError(f"weight {name} is {'missing' if name in parameters else 'not in the model'}")
         for name, parameter in parameters.items():
-            if weights[name].shape != parameter.shape:
-                raise InputError(f"weight {name} has shape {weights[name].shape}, not {parameter.shape}")
+            if (shape := shape_in(weights, name)) != parameter.shape:
+                raise InputError(f"weight {name} has shape {shape}, not {parameter.shape}")
 
     @property
     def device(self) -> str:
@@ -212,6 +229,12 @@ class Module:
 
     def _tables(self) -> dict[str, Parameter]:
         return dict(_walk(self, "", set()))
+
+
+def shape_in(weights: Mapping[str, NDArray[Any]], name: str) -> tuple[int, ...]:
+    """A file tells a tensor's shape without reading it."""
+    shape: tuple[int, ...] = weights.shape_of(name) if hasattr(weights, "shape_of") else weights[name].shape
+    return shape
 
 
 def _walk(value: object, name: str, seen: set[int]) -> Iterator[tuple[str, Parameter]]:

@@ -1,31 +1,47 @@
 """Python's arithmetic operators on tensors and parameters."""
 
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any
+from typing import Any, Generic, TypeVar
 
-if TYPE_CHECKING:
-    from numbaformer.core.tensor import Tensor
+Result = TypeVar("Result")
 
 OPERATORS: dict[str, Callable[..., Any]] = {}
 """The ops behind `x + y` and `x[..., a:b]`. Ops import tensors, so each enters itself here."""
 
 
-def _operator(symbol: str, reflected: bool = False) -> Callable[["Operand", "Operand | float"], "Tensor"]:
-    def apply(self: "Operand", other: "Operand | float") -> "Tensor":
-        result: Tensor = OPERATORS["arithmetic"](symbol, *((other, self) if reflected else (self, other)))
-        return result
+class Operand(Generic[Result]):
+    """`Result` is the type of a tensor, which is defined above this file."""
 
-    return apply
-
-
-class Operand:
     __slots__ = ()
     __array_ufunc__ = None  # so that a NumPy number on the left leaves the work to us
 
-    __add__, __radd__ = _operator("+"), _operator("+", reflected=True)
-    __sub__, __rsub__ = _operator("-"), _operator("-", reflected=True)
-    __mul__, __rmul__ = _operator("*"), _operator("*", reflected=True)
-    __truediv__, __rtruediv__ = _operator("/"), _operator("/", reflected=True)
+    def __add__(self, other: "Operand[Any] | float") -> Result:
+        return self._operate("+", self, other)
 
-    def __neg__(self) -> "Tensor":
+    def __radd__(self, other: float) -> Result:
+        return self._operate("+", other, self)
+
+    def __sub__(self, other: "Operand[Any] | float") -> Result:
+        return self._operate("-", self, other)
+
+    def __rsub__(self, other: float) -> Result:
+        return self._operate("-", other, self)
+
+    def __mul__(self, other: "Operand[Any] | float") -> Result:
+        return self._operate("*", self, other)
+
+    def __rmul__(self, other: float) -> Result:
+        return self._operate("*", other, self)
+
+    def __truediv__(self, other: "Operand[Any] | float") -> Result:
+        return self._operate("/", self, other)
+
+    def __rtruediv__(self, other: float) -> Result:
+        return self._operate("/", other, self)
+
+    def __neg__(self) -> Result:
         return self * -1
+
+    def _operate(self, symbol: str, left: object, right: object) -> Result:
+        result: Result = OPERATORS["arithmetic"](symbol, left, right)
+        return result

@@ -1,4 +1,4 @@
-"""A file of quantised weights, which lie as the kernels read them, so that loading it is mapping it.
+"""A file of quantised weights, which lie as the kernels read them, so that loading only reads them.
 
 A quantised weight is two tensors: `NAME.panels` and `NAME.scales`. Any other is float32, under its name.
 """
@@ -38,9 +38,9 @@ def load_quantised(module: Module, file: TensorFile, backend: Backend) -> None:
         panels, scales = f"{name}.panels", f"{name}.scales"
         unused -= {name, panels, scales}
         if panels in file:
-            if not parameter.adopt(backend, file.in_place(panels, "I32"), file.in_place(scales, "F32")):
+            if not parameter.adopt(backend, file.of_type(panels, "I32"), file.of_type(scales, "F32")):
                 raise InputError(f"{panels} is not {backend.precision} of shape {parameter.shape}")
-        elif name in file and file[name].shape == parameter.shape:
+        elif name in file and file.shape_of(name) == parameter.shape:
             parameter.assign(file[name])
         else:
             raise InputError(f"there is no weight {name} of shape {parameter.shape}")

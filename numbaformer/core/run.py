@@ -1,21 +1,23 @@
-"""Runs: one pass of a batch through a model. `Run` infers; `Training` also keeps a tape."""
+"""Runs: one pass of a batch through a model. `Run` infers; `Training` also keeps a tape.
 
-from collections.abc import Callable, Sequence
-from typing import Any
+`Run` makes the tensors that carry it, so it is defined beside them, in `tensor.py`.
+"""
+
+from collections.abc import Callable
 
 import numpy as np
-from numpy.typing import ArrayLike, NDArray
+from numpy.typing import ArrayLike
 
 from numbaformer.core.activity import announce
 from numbaformer.core.candidates import Candidates
-from numbaformer.core.layout import Integers, Layout, Sequences, pack, pack_segments
+from numbaformer.core.layout import Integers, Layout
 from numbaformer.core.module import Parameter
-from numbaformer.core.tensor import Gradient, Tensor, Tokens
+from numbaformer.core.tensor import Gradient, HostOp, Run, Tensor
 from numbaformer.errors import InputError
-from numbaformer.kernels import QUANTISED, get_backend, maths
+from numbaformer.kernels import QUANTISED, maths
 from numbaformer.kernels.protocol import Buffer, Dropout
 
-HostOp = Callable[[list[Any]], NDArray[np.float32]]
+__all__ = ["HostOp", "Run", "Training", "trainable_precision"]
 
 
 def trainable_precision(precision: str) -> str:
@@ -24,97 +26,6 @@ def trainable_precision(precision: str) -> str:
             f"{precision} is for inference: train in float32 or bfloat16, and then predict in {precision}"
         )
     return precision
-
-
-class Run:
-    """Inference: ops launch their kernels and keep nothing."""
-
-    training = False
-    candidates: Candidates | None = None  # to which the loss of the next token is limited
-    shares_prefix = False  # whether a language model's loss may lay its batch out as a `SharedPrefix`
-    _op = ""  # that is being applied
-    _all_frozen = True  # so far, nothing that wants a gradient has entered the run
-
-    def __init__(self, device: str = "cpu", precision: str = "float32", *, for_encoder: bool = False) -> None:
-        backend = get_backend(device, precision)
-        self.backend = backend.for_encoders if for_encoder else backend
-
-    def tokens(self, sequences: Sequences, name: str = "sequences") -> Tokens:
-        """A batch of sequences of token ids, of any lengths. Errors call it `name`."""
-        tokens = self.packed_tokens(*pack(sequences, name))
-        tokens.segments = pack_segments(sequences)
-        return tokens
-
-    def packed_tokens(self, ids: Integers, lengths: Integers) -> Tokens:
-        return Tokens(self, self.layout(lengths), ids, ordered=self.training)
-
-    def tensor(self, sequences: Sequence[ArrayLike]) -> Tensor:
-        """A batch of `[length, width]` arrays."""
-        arrays = [np.asarray(sequence, np.float32) for sequence in sequences]
-        if any(a.ndim != 2 or not a.shape[1] for a in arrays) or len({a.shape[1] for a in arrays}) != 1:
-            raise InputError(f"expected [length, width] arrays of one width, not {[a.shape for a in arrays]}")
-        self._all_frozen = False
-        layout = self.layout(np.array([len(array) for array in arrays]))
-        return Tensor(self, layout, self.backend.upload(np.concatenate(arrays)))
-
-    def layout(self, lengths: Integers) -> Layout:
-        return Layout(self.backend, lengths)
-
-    def apply(self, function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        """Carry out an op. An exporter emits graph nodes here instead."""
-        outer, self._op = self._op, function.__name__
-        announce(self._op, "forward")
-        try:
-            return function(*args, **kwargs)
-        finally:
-            self._op = outer
-            if outer:
-                announce(outer, "forward", resumes=True)
-
-    def adopt(self, x: Tensor) -> Tensor:
-        """A tensor of this run with x's values. No gradient goes back to another run."""
-        return x if x.run is self else Tensor(self, x.layout, x.data)
-
-    def read(self, data: Buffer) -> NDArray[np.float32]:
-        return self.backend.download(data)
-
-    def on_sequences(
-        self, forward: HostOp, inputs: list[Any], layout: Layout, name: str
-    ) -> NDArray[np.float32]:
-        """Carry out a custom op, which may mix tokens, on `[tokens, width]` arrays."""
-        return forward(inputs)
-
-    def check(self, parameter: Parameter | None, name: str, shape: tuple[int, ...]) -> None:
-        """Make sure that a kernel may use a parameter as an array of this shape."""
-        if parameter is None:
-            return
-        if parameter.shape != shape or not parameter.size:
-            raise InputError(f"{name} has shape {parameter.shape}, but its input calls for {shape}")
-        if parameter.device != self.backend.device:
-            device = self.backend.device
-            raise InputError(
-                f"{name} is on {parameter.device}, the run on {device}: call model.to({device!r})"
-            )
-
-    def watch(self, *parameters: Parameter | None) -> None:
-        """In training, give those that are trainable somewhere to gather their gradients."""
-        for parameter in filter(None, parameters) if self.training else ():
-            if not parameter.trainable:
-                parameter.grad = None
-            else:
-                self._all_frozen = False
-                parameter.unpack()
-                if parameter.grad is None:
-                    parameter.grad = parameter.allocate(parameter.device)
-
-    def dropout(self, rate: float, layout: Layout) -> Dropout | None:
-        return None
-
-    def record(
-        self, out: Tensor, backward: Callable[[Buffer], None], *parameters: Parameter | None
-    ) -> Tensor:
-        """Note the function that passes `out`'s gradient on to the op's inputs and to its `parameters`."""
-        return out
 
 
 class Training(Run):

@@ -9,18 +9,19 @@ from dataclasses import dataclass
 from functools import cached_property
 from importlib import import_module
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import IO, Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
-from numbaformer.core.module import Module
+from numbaformer.core.module import Module, shape_in
 from numbaformer.errors import InputError
-from numbaformer.files import FilePath, open_shared, whole_file
+from numbaformer.files import FilePath, open_shared, read_into, whole_file
 
 _FLOATS = {"F64": "<f8", "F32": "<f4", "F16": "<f2", "BF16": "bfloat16"}
 _TYPES: dict[str, Any] = {**_FLOATS, "I64": "<i8", "I32": "<i4"}
 LINE_BYTES = 64  # the first tensor starts on a cache line
+_LFS_POINTER = b"version https://git-lfs"
 
 
 class Pending(NamedTuple):
@@ -32,24 +33,24 @@ class Pending(NamedTuple):
 
 
 class TensorFile(Mapping[str, NDArray[Any]]):
-    """Each tensor is mapped by itself, and leaves memory with its array. The file may move or be deleted."""
+    """Reads each tensor when it is asked for. The file may move or be deleted meanwhile.
+
+    Nothing is mapped, since a mapping changes, or kills the process, when its file is overwritten. Reading
+    an overwritten file is an error. A pickle holds the file's path, and none of its tensors.
+    """
 
     def __init__(self, path: FilePath) -> None:
-        from safetensors import SafetensorError, safe_open
+        self.name, self._path = os.fspath(path), Path(path).absolute()
+        self._opened_as = self._stamp()
+        self._check_format()
+        length = int.from_bytes(self._read(0, 8).tobytes(), "little")
+        self._header: dict[str, Any] = json.loads(self._read(8, length).tobytes())
+        self.metadata: dict[str, str] = self._header.pop("__metadata__", None) or {}
+        self._start = 8 + length
+        self._checksums: dict[str, int] = {}  # of each tensor, as it was first read
 
-        self.name = os.fspath(path)
-        try:
-            with safe_open(path, "numpy") as checked:  # which makes sure that the header fits the file
-                self.metadata: dict[str, str] = checked.metadata() or {}
-            self._file = open_shared(path)
-        except (OSError, SafetensorError) as error:
-            raise InputError(f"cannot read {self.name}: {error}") from None
-        weakref.finalize(self, self._file.close)
-        self._header: dict[str, Any] = json.loads(
-            self._file.read(int.from_bytes(self._file.read(8), "little"))
-        )
-        self._header.pop("__metadata__", None)
-        self._start, self._opened_as = self._file.tell(), self._stamp()
+    def __getstate__(self) -> dict[str, Any]:
+        return {name: value for name, value in vars(self).items() if name != "_file"}
 
     def __iter__(self) -> Iterator[str]:
         return iter(self._header)
@@ -61,25 +62,19 @@ class TensorFile(Mapping[str, NDArray[Any]]):
         return name in self._header
 
     def __getitem__(self, name: str) -> NDArray[Any]:
-        kind, shape, (begin, end) = (self._header[name][key] for key in ("dtype", "shape", "data_offsets"))
-        if kind not in (*_FLOATS, "I64"):
-            raise InputError(f"the tensor {name} is {kind}, not float32, float16 or bfloat16")
-        if kind == "BF16":
-            import_module("ml_dtypes")  # which gives NumPy the type, for 9 MB
-        if self._stamp() != self._opened_as:
-            raise InputError(
-                f"{self.name} has been overwritten since it was loaded, and its exact weights are needed"
-            )
-        if begin == end:
-            return np.zeros(shape, _TYPES[kind])
-        mapped = np.memmap(self._file, np.uint8, "r", self._start + begin, end - begin)
-        return np.ndarray(shape, _TYPES[kind], mapped)
+        self._check_type(name)
+        return self._tensor(name)
 
-    def in_place(self, name: str, kind: str) -> NDArray[Any]:
-        """A tensor to compute with where it lies, in one mapping of the whole file. Writes stay in memory."""
-        if (entry := self._header.get(name, {})).get("dtype") != kind:
+    def shape_of(self, name: str) -> tuple[int, ...]:
+        """`self[name].shape`, with nothing read."""
+        self._check_type(name)
+        return tuple(self._header[name]["shape"])
+
+    def of_type(self, name: str, kind: str) -> NDArray[Any]:
+        """A tensor that must have this one of safetensors' types."""
+        if self._header.get(name, {}).get("dtype") != kind:
             raise InputError(f"there is no {kind} tensor {name}")
-        return np.ndarray(entry["shape"], _TYPES[kind], self._whole, self._start + entry["data_offsets"][0])
+        return self._tensor(name)
 
     @property
     def size(self) -> int:
@@ -87,12 +82,68 @@ class TensorFile(Mapping[str, NDArray[Any]]):
         return sum(math.prod(entry["shape"]) for entry in self._header.values())
 
     @cached_property
-    def _whole(self) -> NDArray[np.uint8]:
-        return np.memmap(self._file, np.uint8, "c")
+    def _file(self) -> IO[bytes]:
+        try:
+            file = open_shared(self._path)
+        except OSError as error:
+            raise InputError(f"cannot read {self.name}: {error.strerror or error}") from None
+        weakref.finalize(self, file.close)
+        return file
+
+    def _check_format(self) -> None:
+        """safetensors makes sure that the header fits the file."""
+        from safetensors import SafetensorError, safe_open
+
+        try:
+            with safe_open(self._path, "numpy"):
+                pass
+        except (OSError, SafetensorError) as error:
+            is_pointer = self._file.read(len(_LFS_POINTER)) == _LFS_POINTER
+            cause = "it is a Git LFS pointer, not the weights: run git lfs pull" if is_pointer else error
+            raise InputError(f"cannot read {self.name}: {cause}") from None
+
+    def _check_type(self, name: str) -> None:
+        if (kind := self._header[name]["dtype"]) not in (*_FLOATS, "I64"):
+            raise InputError(f"the tensor {name} is {kind}, not float32, float16 or bfloat16")
+
+    def _tensor(self, name: str) -> NDArray[Any]:
+        entry = self._header[name]
+        if entry["dtype"] == "BF16":
+            import_module("ml_dtypes")  # which gives NumPy the type, for 9 MB
+        begin, end = entry["data_offsets"]
+        contents = self._read(self._start + begin, end - begin)
+        checksum = _checksum(contents)  # which notices a copy that kept the file's size and date
+        if self._checksums.setdefault(name, checksum) != checksum:
+            raise self._overwritten()
+        return np.ndarray(entry["shape"], _TYPES[entry["dtype"]], contents)
+
+    def _read(self, offset: int, size: int) -> NDArray[np.uint8]:
+        """These bytes, from the start of a cache line, as kernels prefer them."""
+        memory = np.empty(size + LINE_BYTES, np.uint8)
+        start = -memory.ctypes.data % LINE_BYTES
+        contents = memory[start : start + size]
+        try:
+            count = read_into(self._file, offset, contents.data)
+        except OSError as error:
+            raise InputError(f"cannot read {self.name}: {error.strerror or error}") from None
+        if count < size or self._stamp() != self._opened_as:  # last, since it may have changed meanwhile
+            raise self._overwritten()
+        return contents
 
     def _stamp(self) -> tuple[int, int]:
         status = os.fstat(self._file.fileno())
         return status.st_size, status.st_mtime_ns
+
+    def _overwritten(self) -> InputError:
+        return InputError(
+            f"{self.name} has been overwritten since it was loaded, and its exact weights are needed: "
+            "load the model again"
+        )
+
+
+def _checksum(contents: NDArray[np.uint8]) -> int:
+    """The sum of its whole 8-byte words, which takes a fraction of the time that reading them does."""
+    return int(contents[: len(contents) // 8 * 8].view(np.uint64).sum())
 
 
 @dataclass(eq=False)
@@ -110,6 +161,9 @@ class Renamed(Mapping[str, NDArray[Any]]):
 
     def __getitem__(self, name: str) -> NDArray[Any]:
         return self.tensors[self.names[name]]
+
+    def shape_of(self, name: str) -> tuple[int, ...]:
+        return shape_in(self.tensors, self.names[name])
 
 
 def write_tensors(path: Path, tensors: Mapping[str, Pending], metadata: dict[str, str] | None = None) -> None:

@@ -25,7 +25,7 @@ _NODES = {"+": "Add", "-": "Sub", "*": "Mul", "/": "Div"}
 
 
 @dataclass(frozen=True, eq=False)
-class _Formula(Operand):
+class _Formula(Operand[Any]):
     """Arithmetic on parameters and numbers alone, such as `1 - gate`, which waits for a tensor's run."""
 
     symbol: str

@@ -44,7 +44,7 @@ class AdamW:
         self._model: Module | None = None
         self._places: dict[str, tuple[Parameter, int]] = {}
         self._attached: list[tuple[Parameter, bool, Buffer, Buffer]] = []
-        self._copied: dict[str, NDArray[np.float32]] = {}  # a copy's moments, until it has buffers of its own
+        self._copied: dict[str, NDArray[np.float32]] = {}  # the moments, while they have no buffers
 
     def __getstate__(self) -> dict[str, Any]:
         """A copied parameter is no view of a copied buffer, so a copy gathers its parameters again."""
@@ -69,17 +69,25 @@ class AdamW:
         return math.nan if self.pending_norm is None else float(self.pending_norm)
 
     def step(self, model: Module, clip_norm: float | None = None) -> None:
-        """Update the model from its gradients, and zero them."""
+        """Update the model from its gradients, and zero them. Ctrl-C leaves the update whole or not made."""
         if clip_norm is not None and not clip_norm > 0:
             raise InputError(f"clip_norm must be above 0, not {clip_norm}")
+        self._check_is_own(model)
+        steps = self.steps
+        try:
+            self._update(model, math.inf if clip_norm is None else clip_norm)
+        except BaseException:
+            self._recover(model, steps)
+            raise
+
+    def _update(self, model: Module, clip_norm: float) -> None:
         announce("adamw", "update")
         self.attach(model)
         self.steps += 1
         first, second = self.betas
         corrections = 1 - first**self.steps, 1 - second**self.steps
-        limit = math.inf if clip_norm is None else clip_norm
         step = AdamWStep(
-            self.rate, first, second, *corrections, self.eps, self.weight_decay, self._decayed, limit
+            self.rate, first, second, *corrections, self.eps, self.weight_decay, self._decayed, clip_norm
         )
         self.pending_norm = None  # which frees its buffer for the next
         norm = self._backend.empty((1,), np.float32)
@@ -87,6 +95,19 @@ class AdamW:
         self.pending_norm = Scalar(self._backend, [(norm, 1.0)])
         for parameter, _ in self._places.values():
             parameter.mark_changed()
+
+    def _recover(self, model: Module, steps: int) -> None:
+        """One kernel updates the weights and zeroes the gradients. So if any is left, it has not run."""
+        trained = [each for each in model.parameters().values() if each.trainable and each.grad is not None]
+        if any(parameter.gradient().any() for parameter in trained):
+            self.steps = steps
+        for parameter in trained:
+            parameter.zero_gradient()  # or it would join the next step's
+            parameter.mark_changed()
+
+    def _check_is_own(self, model: Module) -> None:
+        if self._model is not None and model is not self._model:
+            raise InputError("an optimiser keeps the moments of one model; make another for this one")
 
     def attach(self, model: Module) -> None:
         """Gather the model's trainable parameters into the flat buffers, unless they are there already."""
@@ -99,24 +120,25 @@ class AdamW:
             )
         ):
             return
-        if self._model is not None and model is not self._model:
-            raise InputError("an optimiser keeps the moments of one model; make another for this one")
+        self._check_is_own(model)
         moments, parameters, device = self.moments(), model.parameters(), model.device
         trainable = {name: parameter for name, parameter in parameters.items() if parameter.trainable}
         if device == "cpu":
             count = sum(parameter.size for parameter in trainable.values())
             what = f"training {count:,} weights, with a gradient and two moments each,"
             check_fits(what, 16 * count, "freeze some layers, or use a smaller model")
-        self._places, size, self._decayed = {}, 0, 0
+        self._attached, self._copied = [], moments  # so that a Ctrl-C from here on loses nothing
+        places, size, self._decayed = {}, 0, 0
         for name, parameter in sorted(trainable.items(), key=lambda item: len(item[1].shape) < 2):
-            self._places[name] = parameter, size
+            places[name] = parameter, size
             size += -(-parameter.size // _ALIGNMENT) * _ALIGNMENT
             if len(parameter.shape) >= 2:
                 self._decayed = size
         backend = self._backend = get_backend(device)
         self._values, self.gradients = backend.zeros(size), backend.zeros(size)
         self._moments = backend.zeros(size), backend.zeros(size)
-        for parameter, start in self._places.values():
+        self._places = places
+        for parameter, start in places.values():
             views = (backend.view(flat, start, parameter.shape) for flat in (self._values, self.gradients))
             parameter.move(device, *views)
         for name, view in self._moment_views().items():

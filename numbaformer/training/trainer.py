@@ -66,13 +66,13 @@ class Trainer:
         """One update from several `(inputs, targets)` in turn, equal to one from them all together."""
         try:
             loss = self._find_gradients(batches, candidates)
+            if not any(len(inputs) for inputs, _ in batches):
+                raise InputError("the batch has no sequences")
+            self.optimiser.step(self.model, self.clip_norm)
         except BaseException:
             for parameter in self.model.parameters().values():  # or half an update would leak into the next
                 parameter.zero_gradient()
             raise
-        if not any(len(inputs) for inputs, _ in batches):
-            raise InputError("the batch has no sequences")
-        self.optimiser.step(self.model, self.clip_norm)
         return loss
 
     def evaluate(self, inputs: Sequences, targets: Any = None) -> Loss:

@@ -68,7 +68,7 @@ def test_a_copy_of_a_trainer_trains_as_the_original_does(way, steps):
 
 
 @pytest.mark.parametrize("way", COPIES)
-def test_a_copy_of_a_pipeline_has_the_same_ids_and_no_packed_weights(way, tmp_path):
+def test_a_copy_of_a_pipeline_has_the_same_ids_and_each_weight_once(way, tmp_path):
     make(tmp_path, "Bert", "ForSequenceClassification")
     pipe, texts = nf.load(tmp_path), ["a [SEP] b"] * 40
     size = len(pickle.dumps(pipe))

@@ -106,3 +106,24 @@ def test_a_read_only_install_caches_at_home_or_else_warns_once_and_runs(tmp_path
     assert result.stdout.strip() == "[[0.0, 2.0]]"
     assert result.stderr.count("cannot write its kernel cache") == (not home_is_writable)
     assert bool(cached_files(tmp_path)) == home_is_writable
+
+
+def test_a_read_only_cache_is_read_and_new_kernels_go_to_a_place_that_is_writable(warm, tmp_path, python):
+    home, before = tmp_path / "home", cached_files(warm)
+    # Permissions would not stop the superuser, so the system's refusal is imitated.
+    read_only = f"""
+import os, sys, numba.misc.appdirs
+numba.misc.appdirs.user_cache_dir = lambda *_: {str(home)!r}
+def refuse(event, arguments):
+    if event == "open" and str(arguments[0]).startswith({str(warm)!r}):
+        if arguments[2] & (os.O_WRONLY | os.O_RDWR):
+            raise PermissionError(13, "Permission denied")
+sys.addaudithook(refuse)
+"""
+    assert python(read_only + RELU, folder=warm).stderr == ""
+    assert python(read_only + RELU, folder=warm, NUMBA_CACHE_DIR=tmp_path / "empty").stderr == ""
+    another = read_only + RELU + "backend.swiglu(out, backend.empty((1, 1)))"
+    assert NOTICE in python(another, folder=warm).stderr
+    assert python(another, folder=warm).stderr == ""
+    assert len(cached_files(home)) == 1
+    assert cached_files(warm) == before

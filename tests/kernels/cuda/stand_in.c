@@ -7,7 +7,7 @@
 #define HANDLE(type) ((type)0x7000000012345678) /* wide, so that a handle cut to 32 bits shows */
 #define CAPTURING ((CUstream)0x7000000087654321)
 #define NEED(condition) if (!(condition)) return CUDA_ERROR_INVALID_VALUE
-#define IN_CONTEXT if (current != HANDLE(CUcontext)) return CUDA_ERROR_INVALID_CONTEXT
+#define IN_CONTEXT if (current != HANDLE(CUcontext)) return current ? CUDA_ERROR_INVALID_HANDLE : CUDA_ERROR_INVALID_CONTEXT
 #define IN_STREAM IN_CONTEXT; NEED(stream == HANDLE(CUstream))
 
 static __thread CUcontext current;

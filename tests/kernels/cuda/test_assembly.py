@@ -91,3 +91,15 @@ def test_kernels_compile_with_nowhere_to_cache_them(tmp_path, monkeypatch):
     (tmp_path / "file").touch()
     monkeypatch.setenv("NUMBA_CACHE_DIR", str(tmp_path / "file"))
     assert ".entry" in ptx_of(DEFINITIONS[0], Variant("float32", (8, 0), True))
+
+
+def test_a_read_only_cache_is_read_and_new_ptx_goes_to_the_users_own(tmp_path, monkeypatch):
+    monkeypatch.setenv("NUMBA_CACHE_DIR", str(tmp_path / "image"))
+    monkeypatch.setattr(launch.AppDirs, "user_cache_dir", str(tmp_path / "home"))
+    ptx_of(DEFINITIONS[0], Variant("float32", (8, 0), True))
+    (cached,) = tmp_path.rglob("*.ptx")
+    cached.write_text("from the cache")
+    monkeypatch.setattr(launch.os, "access", lambda *_: False)
+    assert ptx_of(DEFINITIONS[0], Variant("float32", (8, 0), True)) == "from the cache"
+    ptx_of(DEFINITIONS[0], Variant("float32", (8, 0), False))
+    assert len(list((tmp_path / "home").rglob("*.ptx"))) == 1

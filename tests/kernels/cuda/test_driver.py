@@ -1,6 +1,7 @@
 """The calls into NVIDIA's library, against a stand-in built from NVIDIA's header."""
 
 import ctypes
+import os
 import shutil
 import subprocess
 from concurrent.futures import ThreadPoolExecutor
@@ -66,6 +67,40 @@ def test_a_graph_is_captured_on_a_stream_of_its_own_then_replayed_and_freed(libr
     assert (count("captured"), count("replays"), count("graphs")) == (3, 1, 1)
     gpu.free_graph(graph)
     assert count("graphs") == 0
+
+
+def test_our_context_is_current_although_another_library_chose_another_gpu(library):
+    gpu = driver.NvidiaDriver()
+    function = gpu.load(ptx_of(elementwise_kernel, Variant("float32", (8, 6), True)), 0)
+    address, values = gpu.allocate(8), np.zeros(2, np.int32)
+    for entry in (
+        lambda: gpu.allocate(8),
+        lambda: gpu.upload(address, np.array([3, 4], np.int32)),
+        lambda: gpu.launch(function, (1, 1, 1), 32, 0, b"abcd"),
+        lambda: gpu.launch_graph(gpu.load_graph([(function, (1, 1, 1), 32, 0, b"abcd")])),
+        lambda: gpu.download(values, address),
+    ):
+        library.cuCtxSetCurrent(ctypes.c_void_p(0x99))
+        entry()
+    assert values.tolist() == [3, 4]
+
+
+@pytest.mark.skipif(not hasattr(os, "fork"), reason="this system cannot fork")
+@pytest.mark.filterwarnings("ignore:This process .* is multi-threaded")
+def test_a_forked_child_is_told_to_spawn_and_frees_nothing_of_its_parent(library):
+    gpu = driver.NvidiaDriver()
+    address = gpu.allocate(8)
+    if (child := os.fork()) == 0:
+        status = 1
+        try:
+            gpu.free(address)
+            with pytest.raises(DeviceError, match=r"forked.*spawn"):
+                gpu.allocate(8)
+            status = 0
+        finally:
+            os._exit(status)
+    assert os.waitpid(child, 0)[1] == 0
+    gpu.free(address)
 
 
 def test_failures_become_errors_that_name_the_call(library):

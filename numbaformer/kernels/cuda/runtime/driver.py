@@ -1,6 +1,7 @@
 """The few calls that reach NVIDIA's driver. Everything goes through one stream, in order."""
 
 import ctypes
+import os
 import sys
 import threading
 from ctypes import byref, c_char_p, c_int, c_size_t, c_uint, c_uint64, c_void_p
@@ -9,14 +10,19 @@ from typing import Any, Protocol, TypeAlias
 from numpy.typing import NDArray
 
 from numbaformer.errors import DeviceError
+from numbaformer.forks import free_in_child
 
 _OLDEST_DRIVER = 12000  # CUDA 12.0
 _OLDEST_GPU = (7, 5)
-_OUT_OF_MEMORY, _NO_CONTEXT = 2, 201
+_OUT_OF_MEMORY, _NOT_INITIALISED = 2, 3
 _CAPABILITY_MAJOR, _CAPABILITY_MINOR, _MAX_DYNAMIC_SHARED = 75, 76, 8
 _ARGUMENT_BYTES = 4096
 _PINNED_BYTES, _PINNED_SLOTS = 4 << 20, 4  # so the host runs at most four batches ahead
 _RELAXED_CAPTURE = 2  # which lets other threads go on calling the driver
+_AFTER_FORK = (
+    "CUDA cannot be used in a process that was forked after its parent had used it: start processes with "
+    'multiprocessing.get_context("spawn"), or use the GPU only after the fork'
+)
 
 Launch: TypeAlias = tuple[Any, tuple[int, int, int], int, int, bytes]
 """A function, its grid, its threads, its bytes of shared memory, and its arguments."""
@@ -77,10 +83,13 @@ class NvidiaDriver:
                 "no NVIDIA driver was found: install one (version 525 or later), or use --device cpu"
             ) from None
         if status := self._cuda.cuInit(0):
+            hint = f". {_AFTER_FORK}" if status == _NOT_INITIALISED else ""  # as after PyTorch has used it
             raise DeviceError(
                 f"the NVIDIA driver found no usable GPU ({self._describe(status)}): "
-                "check nvidia-smi and CUDA_VISIBLE_DEVICES, or use --device cpu"
+                f"check nvidia-smi and CUDA_VISIBLE_DEVICES, or use --device cpu{hint}"
             )
+        self._process = os.getpid()
+        self._context: c_void_p | None = None
         self._open_gpu(ordinal)
         self.stream, self._capturing = (self._create("cuStreamCreate", 1) for _ in range(2))
         self._pinned = [
@@ -90,8 +99,8 @@ class NvidiaDriver:
         # cuLaunchKernel's `extra`: the address of the packed arguments, then the address of their size.
         self._arguments, self._size = ctypes.create_string_buffer(_ARGUMENT_BYTES), c_size_t()
         self._extra = (c_void_p * 5)(1, ctypes.addressof(self._arguments), 2, ctypes.addressof(self._size), 0)
-        self._launch = self._cuda.cuLaunchKernel
         self._lock = threading.Lock()
+        free_in_child(self._lock)  # so that a child reaches its error
 
     def _open_gpu(self, ordinal: int) -> None:
         version, count, gpu, major, minor = (c_int() for _ in range(5))
@@ -114,14 +123,14 @@ class NvidiaDriver:
                 "the kernels need 12.0: update it to version 525 or later, or use --device cpu"
             )
         self._context = self._create("cuDevicePrimaryCtxRetain", gpu)
-        self.call("cuCtxSetCurrent", self._context)
 
     def call(self, name: str, *arguments: Any) -> None:
-        function = getattr(self._cuda, name)
-        status = function(*arguments)
-        if status == _NO_CONTEXT:  # a thread's first call
+        """Each call makes our context current, since another library may have chosen another GPU."""
+        if self._is_forked():
+            raise DeviceError(_AFTER_FORK)
+        if self._context is not None:
             self._cuda.cuCtxSetCurrent(self._context)
-            status = function(*arguments)
+        status = getattr(self._cuda, name)(*arguments)
         if status == _OUT_OF_MEMORY and name == "cuMemAlloc_v2":
             raise MemoryError
         if status:
@@ -131,8 +140,9 @@ class NvidiaDriver:
         return int(self._create("cuMemAlloc_v2", c_size_t(size)).value or 0)
 
     def free(self, address: int) -> None:
-        self.synchronize()
-        self.call("cuMemFree_v2", c_uint64(address))
+        if not self._is_forked():  # a child's garbage is still its parent's memory
+            self.synchronize()
+            self.call("cuMemFree_v2", c_uint64(address))
 
     def free_memory(self) -> int:
         free, total = c_size_t(), c_size_t()
@@ -178,8 +188,7 @@ class NvidiaDriver:
         function, grid, threads, shared_bytes, arguments = launch
         call = (function, *grid, threads, 1, 1, shared_bytes, stream, None, self._extra)
         self._arguments.raw, self._size.value = arguments, len(arguments)
-        if self._launch(*call):
-            self.call("cuLaunchKernel", *call)  # once more, to mend the context or name the error
+        self.call("cuLaunchKernel", *call)
 
     def load_graph(self, launches: list[Launch]) -> c_void_p:
         graph, stream = c_void_p(), self._capturing
@@ -198,10 +207,14 @@ class NvidiaDriver:
         self.call("cuGraphLaunch", graph, self.stream)
 
     def free_graph(self, graph: c_void_p) -> None:
-        self.call("cuGraphExecDestroy", graph)
+        if not self._is_forked():
+            self.call("cuGraphExecDestroy", graph)
 
     def synchronize(self) -> None:
         self.call("cuStreamSynchronize", self.stream)
+
+    def _is_forked(self) -> bool:
+        return os.getpid() != self._process
 
     def _create(self, name: str, *arguments: Any) -> c_void_p:
         handle = c_void_p()

@@ -89,24 +89,36 @@ def _source_digest() -> str:
     return hashlib.sha256(b"\0".join([tools, *map(Path.read_bytes, sources)])).hexdigest()[:20]
 
 
+def _cache_folders() -> list[Path]:
+    """Those to read. New kernels go to the last, which is the user's own if NUMBA_CACHE_DIR is read-only."""
+    name = f"cuda-{_source_digest()}"
+    own = Path(AppDirs("numbaformer", appauthor=False).user_cache_dir, name)
+    if not (root := os.environ.get("NUMBA_CACHE_DIR")):
+        return [own]
+    named = Path(root, name)
+    nearest = named if os.path.isdir(named) else root
+    is_read_only = os.path.isdir(nearest) and not os.access(nearest, os.W_OK)
+    return [named, own] if is_read_only else [named]
+
+
 def ptx_of(definition: Definition, variant: Variant, *choices: Any) -> str:
-    root = os.environ.get("NUMBA_CACHE_DIR") or AppDirs("numbaformer", appauthor=False).user_cache_dir
     kernel = definition(variant, *choices)
     # Ampere's PTX runs on every later GPU.
     target = (*_HOPPER, "a") if kernel.warp_groups else min(variant.capability, _AMPERE)
     key = hashlib.sha256(repr((variant.precision, variant.aligned, target, choices)).encode()).hexdigest()[
         :20
     ]
-    path = Path(root, f"cuda-{_source_digest()}", f"{definition.__name__}-{key}.ptx")
-    with contextlib.suppress(OSError):
-        return path.read_text(encoding="utf-8")
+    paths = [folder / f"{definition.__name__}-{key}.ptx" for folder in _cache_folders()]
+    for path in paths:
+        with contextlib.suppress(OSError):
+            return path.read_text(encoding="utf-8")
     announce("Compiling GPU kernels on first use; later runs load them from a cache.")
     examples = list(_examples(kernel.function, variant))
     ptx = compile_ptx(kernel.function, examples, target, (kernel.threads, kernel.resident))
     ptx = ptx.replace(entry_name(ptx), definition.__name__)  # for profilers, in place of the mangled name
     with contextlib.suppress(OSError, InputError):  # with nowhere to write, every run compiles
-        path.parent.mkdir(parents=True, exist_ok=True)
-        write_whole(path, ptx.encode())
+        paths[-1].parent.mkdir(parents=True, exist_ok=True)
+        write_whole(paths[-1], ptx.encode())
     return ptx
 
 

@@ -11,6 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from numbaformer.errors import DeviceError
+from numbaformer.forks import free_in_child
 from numbaformer.kernels.cuda.runtime.driver import Driver, Launch
 from numbaformer.kernels.cuda.simd.pointer import ITEM_SIZES
 from numbaformer.kernels.pool import GIVE_BACK, Pool
@@ -91,6 +92,7 @@ class Memory:
         )
         self.caller = _Caller()
         self.lock = threading.RLock()  # Python's threads share the pool, the staged batch and the twins
+        free_in_child(self.lock)
         self._sizes: dict[int, int] = {}
         self.staged = 0  # bytes that wait in `_host` for the next launch
         self._host = np.empty(1 << 16, np.uint8)
