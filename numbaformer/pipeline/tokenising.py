@@ -1,33 +1,33 @@
 """The first stages of training: read the data, choose a vocabulary and tokenise. A run caches the result."""
 
 import logging
-from collections.abc import Callable, Iterable, Iterator
-from itertools import compress
 from pathlib import Path
 
-import numpy as np
-
 from numbaformer.data import cache
+from numbaformer.data.sample import sampled
 from numbaformer.data.sources import paths_of
-from numbaformer.data.spool import in_blocks
 from numbaformer.errors import InputError
+from numbaformer.pipeline.new_tokens import add_rows
 from numbaformer.tasks.base import Job, Task
-from numbaformer.tasks.truncation import MULTILINGUAL
-from numbaformer.text.packing import Packer
+from numbaformer.tasks.spelling import Texts, check_spelling
 from numbaformer.text.tokenizer import Tokenizer
 from numbaformer.text.vocabulary import RESERVED
 from numbaformer.text.words import without_word_cuts
 
 log = logging.getLogger(__name__)
 
-Texts = Callable[[], Iterable[str]]
-
-_SAMPLE, _SAMPLED_AT_ONCE = 10_000_000, 10_000  # characters that a vocabulary is learned from
-_CHECKED, _MOST_UNKNOWN = 300_000, 0.1  # characters, and the fraction of their tokens that may be [UNK]
+_SAMPLE = 10_000_000  # characters that a vocabulary is learned from
 
 
 def tokenised(kind: type[Task], job: Job) -> tuple[Task, cache.Arrays, int | None]:
-    """The task, its ids, and the size that was chosen for a learned vocabulary."""
+    """The task, its ids, and a learned vocabulary's size. The base model gets rows for any new tokens."""
+    task, arrays, size = _from_cache_or_data(kind, job)
+    if job.base:
+        add_rows(job.base, task.tokenizer, job.settings.seed)
+    return task, arrays, size
+
+
+def _from_cache_or_data(kind: type[Task], job: Job) -> tuple[Task, cache.Arrays, int | None]:
     loader, asked, key = job.loader, job.settings.vocab_size, _key(kind, job)
     path = loader.folder and loader.folder / cache.CACHE
     # A run that resumes asks for the size that was chosen for it.
@@ -40,6 +40,8 @@ def tokenised(kind: type[Task], job: Job) -> tuple[Task, cache.Arrays, int | Non
     try:
         corpus = kind.read(job)
         tokenizer, size = _vocabulary(kind, job, corpus.texts)
+        if not kind.answers:  # such a task checks each of its two sides
+            check_spelling(kind, job, tokenizer, "texts", corpus.texts)
         task = kind.tokenise(job, corpus, tokenizer, writer)
         loader.summarise(corpus.noun, corpus.label_noun)
         if path and key and not writer.is_small and "validation" in corpus.parts:
@@ -71,6 +73,7 @@ def _key(kind: type[Task], job: Job) -> str | None:
         and (1 if settings.folds is None else settings.folds) * ("folds" in kind.own_options),
         (kind.name, loader.reading, job.max_length, settings.seed, settings.preset, settings.tokenizer),
         base and (base.task.tokenizer.to_json(), base.task.describe(), base.model.config.segments),
+        bool(settings.lora or job.is_own_model),  # with which the vocabulary cannot grow
     )
 
 
@@ -80,19 +83,19 @@ def _vocabulary(kind: type[Task], job: Job, texts: Texts) -> tuple[Tokenizer, in
     if job.resumed:
         return without_word_cuts(job.resumed.tokenizer), size
     if job.base:
-        return _checked(job.base.task.tokenizer, job.base.name, kind, job, texts), size
+        return without_word_cuts(job.base.task.tokenizer), size
     if choice not in ("bpe", "characters"):
         if not Path(choice).exists():
             raise InputError(f"tokenizer must be bpe, characters or a file, but there is no {choice}")
         if size is not None:
             raise InputError("vocab_size applies to a learned vocabulary, not to a tokenizer from a file")
-        return _checked(Tokenizer.load(choice), choice, kind, job, texts), size
+        return without_word_cuts(Tokenizer.load(choice)), size
     characters = sum(map(len, texts()))
     if characters <= _SAMPLE:
         sample = list(texts())
     else:
         log.info(f"Tokenising {characters:,} characters, which takes a while the first time.")
-        sample = list(_sampled(texts(), _SAMPLE / characters, job.settings.seed))
+        sample = list(sampled(texts(), _SAMPLE / characters, job.settings.seed))
         job.loader.notes.append(
             f"Learned the vocabulary from a sample of {sum(map(len, sample)):,} characters."
         )
@@ -100,31 +103,3 @@ def _vocabulary(kind: type[Task], job: Job, texts: Texts) -> tuple[Tokenizer, in
     unmerged, most = RESERVED + len(set().union(*sample, " ")), kind.preset(job.settings.preset).vocab_size
     size = size or unmerged + max(500, min(characters // 380, most - unmerged))
     return Tokenizer.learn(sample, size, characters=choice == "characters", template=kind.template), size
-
-
-def _checked(given: Tokenizer, name: str, kind: type[Task], job: Job, texts: Texts) -> Tokenizer:
-    """A model learns nothing from text that its vocabulary cannot spell."""
-    tokenizer = without_word_cuts(given)
-    if (unknown := tokenizer.unknown_id) is None:
-        return tokenizer
-    sample = list(_sampled(texts(), _CHECKED / max(1, sum(map(len, texts()))), job.settings.seed))
-    ids = Packer(tokenizer).pack(sample)[0]
-    fraction = np.count_nonzero(ids == unknown) / max(1, len(ids))
-    found = f"{fraction:.0%} of the training text's tokens are unknown to the vocabulary of {name}"
-    if fraction > _MOST_UNKNOWN:
-        other = f"a multilingual model, such as {MULTILINGUAL}"
-        other = other if kind.template == "encoder" else "one that knows its language"
-        raise InputError(f"{found}, so it cannot read that text. Start --from {other}, or train from scratch")
-    if fraction > _MOST_UNKNOWN / 10:
-        job.loader.notes.append(f"{found}.")
-    return tokenizer
-
-
-def _sampled(texts: Iterable[str], probability: float, seed: int) -> Iterator[str]:
-    """Each text, or each part of a long one, with this probability."""
-    parts = (
-        text[at : at + _SAMPLED_AT_ONCE] for text in texts for at in range(0, len(text), _SAMPLED_AT_ONCE)
-    )
-    generator = np.random.default_rng([seed, 2])
-    for block in in_blocks(parts, 256):
-        yield from compress(block, (generator.random(len(block)) < probability).tolist())

@@ -5,6 +5,7 @@ import math
 from bisect import bisect_right
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, fields, replace
+from functools import partial
 from itertools import accumulate
 from typing import Any, Self
 
@@ -22,6 +23,7 @@ from numbaformer.errors import InputError
 from numbaformer.models.base import IGNORE_INDEX
 from numbaformer.tasks.base import Corpus, Dataset, Engine, Job, in_batches, log_softmax
 from numbaformer.tasks.lm import Continue
+from numbaformer.tasks.spelling import check_spelling
 from numbaformer.tasks.truncation import most_characters
 from numbaformer.text.chat import PLAIN_TEMPLATE, Message, count_characters
 from numbaformer.text.pieces import shown
@@ -84,6 +86,10 @@ class Chat(Continue):
     def tokenise(cls, job: Job, corpus: Corpus, tokenizer: Tokenizer, writer: cache.Writer) -> Self:
         earlier: Any = job.resumed or (job.base and job.base.task)
         task = cls.of(replace(earlier, tokenizer=tokenizer))
+        for side, are_answers in (("prompts", False), ("answers", True)):
+            check_spelling(
+                cls, job, tokenizer, side, partial(_contents, corpus.parts["training"], are_answers)
+            )
         if not job.resumed:
             task = replace(task, tokenizer=task.tokenizer.with_controls(task.ends), reads_message_fields=True)
         for role, conversations in corpus.parts.items():
@@ -141,6 +147,11 @@ class Chat(Continue):
             raise InputError(
                 f"every {report.role} conversation is over the limit of {limit} tokens (--max-length)"
             )
+
+
+def _contents(conversations: Iterable[Conversation], are_answers: bool) -> Iterator[str]:
+    for messages, _ in conversations:
+        yield from (each["content"] for each in messages if (each["role"] == "assistant") == are_answers)
 
 
 def _bare(conversation: Conversation) -> Conversation:

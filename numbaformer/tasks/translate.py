@@ -26,12 +26,13 @@ from numbaformer.inference.strategy import Strategy
 from numbaformer.models import Seq2Seq
 from numbaformer.notices import list_lines, warn_of, with_notices
 from numbaformer.tasks.base import Corpus, Dataset, Engine, Job, Prediction, Task
+from numbaformer.tasks.spelling import check_spelling, grow_vocabulary
 from numbaformer.tasks.truncation import most_characters, unknown_text
 from numbaformer.tasks.writing import greedy, was_cut, with_defaults
 from numbaformer.text.packing import Packer
 from numbaformer.text.pieces import shown
 from numbaformer.text.sentences import join_sentences, sentence_language, split_sentences
-from numbaformer.text.tokenizer import Tokenizer
+from numbaformer.text.tokenizer import Tokenizer, encoded_scores
 from numbaformer.training.examples import Examples
 from numbaformer.training.recipe import Preset
 
@@ -40,6 +41,7 @@ log = logging.getLogger(__name__)
 _SPARE_TOKENS = 10  # a translation may always be this much longer than `length_ratio` allows
 _UNTUNED_RATIO, _UNTUNED_SPARE = 3, 200  # for a checkpoint, which may answer a short prompt at length
 _SPACED = re.compile(r" ([.?!,]|n't|'m|'s|'ve|'re)| (') ")
+_MEANT = 0.05  # of the targets: if more have such a space before punctuation, it is no slip
 _SAMPLED_SOURCES = 500  # which show whether the training pairs are single sentences
 _SHORT = 32  # tokens. Of longer sources fewer are translated together, which bounds the KV cache
 # Pre-norm learns faster in a run of a few thousand steps. `base` stays as the paper has it.
@@ -104,10 +106,32 @@ class Translate(Task):
         # The data now says how long a target is.
         search = {name: value for name, value in task.search.items() if not name.endswith("_new_tokens")}
         task = replace(task, prefix=job.settings.prefix or task.prefix, search=search)
+        if not job.resumed:
+            task = task._able_to_spell(job, corpus.parts["training"])
         for role, pairs in corpus.parts.items():
             _write(pairs, task, job.loader.reports[role], writer)
         ratio = np.quantile(writer.arrays()["training ratios"], 0.999)
         return replace(task, length_ratio=max(2, math.ceil(ratio)))
+
+    def _able_to_spell(self, job: Job, pairs: Spool[tuple[str, str, int]]) -> Self:
+        """The task with a vocabulary that can write these targets. Failing that, the run is refused."""
+
+        def sources() -> Iterator[str]:
+            return (source for source, _, _ in pairs)
+
+        def targets() -> Iterator[str]:
+            return (target for _, target, _ in pairs)
+
+        tokenizer = grow_vocabulary(job, self.tokenizer, sources, targets)
+        check_spelling(type(self), job, tokenizer, "sources", sources)
+        check_spelling(type(self), job, tokenizer, "targets", targets)
+        task = replace(self, tokenizer=tokenizer)
+        if self.target_scores:
+            known = self.target_tokenizer.scores
+            task = replace(task, target_scores=encoded_scores(known + tokenizer.scores[len(known) :]))
+        if self.cleans_spaces and sum(bool(_SPACED.search(text)) for text in targets()) > _MEANT * len(pairs):
+            task = replace(task, cleans_spaces=False)
+        return task
 
     def dataset(self, job: Job, arrays: cache.Arrays) -> Dataset:
         train = _examples(arrays, "training")

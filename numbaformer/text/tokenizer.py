@@ -122,6 +122,11 @@ class Tokenizer:
         tokens = [*self.specification.get("added_tokens", []), *added]
         return Tokenizer({**self.specification, "added_tokens": tokens}) if added else self
 
+    @property
+    def scores(self) -> list[float]:
+        """Of a Unigram vocabulary's pieces."""
+        return [score for _, score in self.specification["model"]["vocab"]]
+
     def with_scores(self, encoded: str) -> "Tokenizer":
         """The same Unigram vocabulary, which other `encoded_scores` make cut another language."""
         model, scores = self.specification["model"], np.frombuffer(base64.b64decode(encoded), "<f4").tolist()
