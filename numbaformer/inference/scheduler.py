@@ -14,15 +14,14 @@ from numpy.typing import NDArray
 from numbaformer.core.tensor import Tensor
 from numbaformer.inference import search
 from numbaformer.inference.constraints import NONE, Constraints
-from numbaformer.inference.conversation import count_reusable
 from numbaformer.inference.decoder import Decoder
+from numbaformer.inference.prefix_cache import PrefixCache
 from numbaformer.inference.replay import MOST_ON_DEVICE
 from numbaformer.inference.search import Candidates, Integers, Tokens
 from numbaformer.inference.strategy import GREEDY, Strategy
 
 MOST_ROWS = 32
 _CHUNK, _CHUNK_ALONE = 128, 512  # prompt tokens in a pass, while other texts wait for it and while none does
-_KEPT_PROMPTS = 16
 
 
 @dataclass(eq=False)
@@ -36,6 +35,7 @@ class Request:
     ends: Sequence[int] = ()
     strategy: Strategy = GREEDY
     constraints: Constraints = NONE
+    boundaries: Sequence[int] = ()  # between a chat's messages, up to which others may reuse the prompt
     is_cancelled: bool = False  # any thread may set it
     reused: int = 0  # tokens of the prompt that the cache held already
 
@@ -107,7 +107,7 @@ class Scheduler:
         self.waiting: deque[Request] = deque()  # any thread may append to it
         self.reading: list[_Row] = []
         self.writing: list[_Row] = []
-        self.kept: list[tuple[list[int], int]] = []  # recent prompts and their sequences, the latest last
+        self.kept = PrefixCache(self.cache, budget // 2)
         self.cache.free(decoder.admit([[0, 0]])[0])  # which makes the cache's layers
 
     @property
@@ -139,10 +139,7 @@ class Scheduler:
             if self.waiting.popleft().is_cancelled:
                 request.on_end(None)
                 continue
-            known = ((count_reusable(prompt, request.prompt), sequence) for prompt, sequence in self.kept)
-            request.reused, parent = max(known, default=(0, 0))
-            [sequence] = self.cache.fork([parent]) if request.reused else self.cache.admit(1)
-            self.cache.truncate([sequence], [request.reused])
+            sequence, request.reused = self.kept.start(request.prompt)
             self.reading.append(_Row(request, sequence, request.reused, config.vocab_size, config.max_length))
 
     def _read(self) -> None:
@@ -164,21 +161,9 @@ class Scheduler:
             else:
                 done[index] = row
                 self.writing.append(row)
-                self._keep(row)
+                self.kept.keep(row.request.prompt, row.request.boundaries, row.sequence)
         if done:
             self._choose(done, hidden)
-
-    def _keep(self, row: _Row) -> None:
-        """A conversation's next turn will begin with this prompt. Its fork shares the row's slots."""
-        prompt, kept, tokens = row.request.prompt, list[tuple[list[int], int]](), 0
-        for earlier, sequence in reversed([*self.kept, (prompt, self.cache.fork([row.sequence])[0])]):
-            is_outgrown = bool(kept) and prompt[: len(earlier)] == earlier
-            if is_outgrown or len(kept) == _KEPT_PROMPTS or tokens + len(earlier) > self.budget // 2:
-                self.cache.free([sequence])
-            else:
-                kept.append((earlier, sequence))
-                tokens += len(earlier)
-        self.kept = kept[::-1]
 
     def _choose(self, rows: dict[int, _Row], hidden: Tensor) -> None:
         scores = _Scores(self.decoder, hidden)
