@@ -4,6 +4,8 @@ import asyncio
 import logging
 import signal
 import socket
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -32,9 +34,8 @@ def serve(
     if not api_key and not is_loopback(host):
         raise InputError(f"other machines could reach {host or 'every address'}, so it needs an --api-key")
     with _bound(host, port) as listener:
-        logging.getLogger("numbaformer.tasks").setLevel(
-            logging.ERROR
-        )  # their warnings are for a file's reader
+        # The tasks' warnings are for whoever reads a file, and a client gets notices.
+        logging.getLogger("numbaformer.tasks").setLevel(logging.ERROR)
         service = Service(load(model, **loading), model if is_hub_name(model) else Path(model).resolve().name)
         try:
             asyncio.run(warm_up(service))
@@ -43,12 +44,12 @@ def serve(
             server = uvicorn.Server(
                 uvicorn.Config(make_app(service, api_key), timeout_graceful_shutdown=_LAST_SECONDS, **options)
             )
-            for number in (
-                signal.SIGINT,
-                signal.SIGTERM,
-            ):  # uvicorn raises its signal again when it has stopped
+            # uvicorn raises its signal again when it has stopped.
+            for number in (signal.SIGINT, signal.SIGTERM):
                 signal.signal(number, lambda *_: setattr(server, "should_exit", True))
-            listener.listen(2048)
+            with _explained(host, port):
+                _reuse_address(listener)
+                listener.listen(2048)
             address = f"[{host}]" if ":" in host else host
             log.info(f"Serving {service.name} at http://{address}:{listener.getsockname()[1]}")
             server.run([listener])
@@ -56,18 +57,35 @@ def serve(
             service.close()
 
 
-def _bound(host: str, port: int) -> socket.socket:
+@contextmanager
+def _bound(host: str, port: int) -> Iterator[socket.socket]:
     """A port that is taken is found out before the slow work. It accepts nothing until the model is ready."""
-    listener = socket.socket(
-        socket.AF_INET6 if ":" in host else socket.AF_INET, socket.SOCK_STREAM, socket.IPPROTO_TCP
-    )
+    with _explained(host, port):
+        family = socket.AF_INET6 if ":" in host else socket.AF_INET
+        listener = socket.socket(family, socket.SOCK_STREAM, socket.IPPROTO_TCP)
+    with listener:
+        with _explained(host, port):
+            # Two servers that both reuse the address could both bind to it, until one of them listens.
+            try:
+                listener.bind((host, port))
+            except OSError:
+                _reuse_address(listener)
+                listener.bind((host, port))
+        yield listener
+
+
+def _reuse_address(listener: socket.socket) -> None:
+    """The closed connections of a server that has just stopped then do not hold the port."""
+    if not hasattr(socket, "SO_EXCLUSIVEADDRUSE"):  # on Windows it would let two servers share the port
+        listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+
+
+@contextmanager
+def _explained(host: str, port: int) -> Iterator[None]:
     try:
-        if not hasattr(socket, "SO_EXCLUSIVEADDRUSE"):  # on Windows it would let two servers share the port
-            listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
-        listener.bind((host, port))
-    except (OSError, OverflowError) as error:
-        listener.close()
+        yield
+    except (OSError, OverflowError, TypeError) as error:  # also a port out of range, and a name that is none
+        cause = getattr(error, "strerror", None) or error
         raise InputError(
-            f"cannot listen on port {port} of {host}: {getattr(error, 'strerror', error)}"
+            f"cannot listen on port {port} of {host}: {cause}. Choose another --port or --host"
         ) from None
-    return listener
