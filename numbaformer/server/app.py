@@ -6,6 +6,7 @@ from importlib.resources import files
 from typing import Any
 
 from fastapi import APIRouter, FastAPI, Request
+from fastapi.exceptions import RequestValidationError
 from starlette.exceptions import HTTPException
 from starlette.responses import Response
 
@@ -15,6 +16,7 @@ from numbaformer.inference.strategy import Strategy
 from numbaformer.server import completions, predictions
 from numbaformer.server.guard import Guard, JsonResponse, as_request_error, refusal
 from numbaformer.server.limits import RequestError
+from numbaformer.server.schema import first_fault
 from numbaformer.server.service import Prompt, Service
 from numbaformer.tasks.lm import Continue
 
@@ -30,14 +32,18 @@ _STARTED = int(time.time())
 
 def make_app(service: Service, api_key: str | None) -> Guard:
     app = FastAPI(
-        openapi_url=None, redirect_slashes=False
-    )  # its pages of documentation load from other hosts
+        title="numbaformer",
+        docs_url=None,  # FastAPI's two pages of documentation load from other hosts
+        redoc_url=None,
+        redirect_slashes=False,
+        responses={"4XX": {"description": "An error, in OpenAI's shape"}},
+    )
     app.state.service = service
     for each in (router, completions.router, predictions.router):
         app.include_router(each)
     for path in _PAGE:
-        app.get(path)(_page)
-    for kind in (RequestError, InputError, HTTPException):
+        app.get(path, include_in_schema=False)(_page)
+    for kind in (RequestError, InputError, HTTPException, RequestValidationError):
         app.add_exception_handler(kind, _refuse)
     app.add_exception_handler(Exception, _pass_on)
     return Guard(app, api_key)
@@ -49,7 +55,11 @@ async def _pass_on(request: Request, error: Exception) -> Response:
 
 
 async def _refuse(request: Request, error: Exception) -> Response:
-    if isinstance(error, HTTPException):
+    if isinstance(error, RequestValidationError):
+        error = first_fault(error.errors())
+    elif isinstance(error, HTTPException) and error.status_code == 400:
+        error = RequestError(error.detail)
+    elif isinstance(error, HTTPException):
         error = RequestError(
             f"{error.detail}: {request.method} {request.url.path:.100}", status=error.status_code
         )
@@ -112,7 +122,7 @@ async def warm_up(service: Service) -> None:
             pipe.embed(texts)
         if isinstance(task, Continue) and task.max_length > 8:
             answers = [
-                service.write(Prompt([0, 1, 2, i % 3], 3, Strategy(), []), False, [])
+                service.write(Prompt(text, [0, 1, 2, i % 3], 3, Strategy(), []), False, [])
                 for i in range(len(texts))
             ]
             for answer in answers:

@@ -4,83 +4,58 @@ import asyncio
 import json
 import secrets
 import time
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Iterator
+from contextlib import contextmanager
+from functools import partial
 from typing import Any
 
 from fastapi import APIRouter, Request
 from starlette.responses import Response, StreamingResponse
 
 from numbaformer.errors import InputError
-from numbaformer.server import limits
-from numbaformer.server.body import Body
+from numbaformer.inference.prefix_cache import message_boundaries
+from numbaformer.server import limits, schema
 from numbaformer.server.guard import JsonResponse, as_request_error
+from numbaformer.server.lengths import refuse_oversized
 from numbaformer.server.limits import RequestError
-from numbaformer.server.service import Answer, Prompt, Service
+from numbaformer.server.service import Answer, Prompt, Service, notices_of
 from numbaformer.tasks.lm import Continue, TooLongError
-from numbaformer.text.chat import checked_messages
+from numbaformer.text.chat import checked_messages, checked_variables
 
-router = APIRouter(prefix="/v1")
+router = APIRouter(prefix="/v1", route_class=schema.JsonRoute)
 
-_NEUTRAL: dict[str, tuple[Any, ...]] = {
-    **dict.fromkeys(("n", "best_of"), (1,)),
-    **dict.fromkeys(("frequency_penalty", "presence_penalty", "top_logprobs"), (0,)),
-    **dict.fromkeys(("tools", "functions"), ([],)),
-    **dict.fromkeys(("tool_choice", "function_call"), ("none", "auto")),
-    "echo": (False,),
-    "suffix": ("",),
-    "logit_bias": ({},),
-    "modalities": (["text"],),
-    "response_format": ({"type": "text"},),
-}
-_IGNORED = "model", "user", "metadata", "store", "service_tier", "safety_identifier", "parallel_tool_calls"
-_IGNORED_HINTS = "prompt_cache_key", "prompt_cache_retention", "prediction"  # for speed alone
 _COMPLETION_TOKENS = 16  # OpenAI's default
 
 
 @router.post("/chat/completions")
-async def chat(request: Request) -> Response:
-    body = await Body.of(request)
-    request.app.state.service.pipe.check_can_chat()
-    try:
-        messages = checked_messages(body.require("messages", list), "messages")
-    except InputError as error:
-        raise RequestError(str(error), "messages") from None
-    within = 1, limits.NEW_TOKENS
-    limit = body.take("max_completion_tokens", int, body.take("max_tokens", int, None, within), within)
-    return await _respond(request, body, [messages], limit, is_chat=True)
+async def chat(request: Request, body: schema.Chat) -> Response:
+    """The answer to a conversation, whole or streamed."""
+    task = request.app.state.service.pipe.check_can_chat()
+    prompt = await asyncio.to_thread(_chat_prompt, task, body)
+    return await _respond(request, body, [prompt], is_chat=True)
 
 
 @router.post("/completions")
-async def completions(request: Request) -> Response:
-    body = await Body.of(request)
-    texts, limit = (
-        body.texts("prompt", limits.PROMPTS),
-        body.take("max_tokens", int, None, (1, limits.NEW_TOKENS)),
-    )
-    return await _respond(request, body, texts, limit, is_chat=False)
+async def completions(request: Request, body: schema.Completion) -> Response:
+    """Each prompt's continuation, whole or streamed."""
+    if not isinstance(task := request.app.state.service.pipe.task, Continue):
+        message = f"this model's task is {task.name}, so it continues no text: use /predict"
+        raise RequestError(message, "model")
+    prompts = await asyncio.to_thread(_raw_prompts, task, body)
+    return await _respond(request, body, prompts, is_chat=False)
 
 
 async def _respond(
-    request: Request, body: Body, texts: list[Any], limit: int | None, is_chat: bool
+    request: Request, body: schema.Generation, prompts: list[Prompt], is_chat: bool
 ) -> Response:
     service: Service = request.app.state.service
-    if not isinstance(task := service.pipe.task, Continue):
-        raise RequestError(
-            f"this model's task is {task.name}, so it continues no text: use /predict", "model"
-        )
-    is_streamed = body.take("stream", bool, False)
-    counts = Body(body.take("stream_options", dict, {})).take("include_usage", bool, False)
-    stop, options = body.stops(), {**_sampling(body, task), "chat": is_chat}
-    if body.unread.get("logprobs") is False:
-        del body.unread["logprobs"]
-    body.finish(_NEUTRAL, _IGNORED + _IGNORED_HINTS)
-    prompts = await asyncio.to_thread(_prompts, task, texts, limit, options, stop)
-    answers = [service.write(prompt, is_streamed, request.scope["on_leaving"]) for prompt in prompts]
+    answers = [service.write(prompt, body.stream, request.scope["on_leaving"]) for prompt in prompts]
+    counts = body.stream_options.include_usage
 
     kind = "chat.completion" if is_chat else "text_completion"
     head: dict[str, Any] = {"id": f"{'chat' * is_chat}cmpl-{secrets.token_hex(12)}", "object": kind}
     head |= {"created": int(time.time()), "model": service.name}
-    if is_streamed:
+    if body.stream:
         chunk = {**head, "object": kind + ".chunk" * is_chat, **({"usage": None} if counts else {})}
         return StreamingResponse(_events(answers, chunk, is_chat, counts), media_type="text/event-stream")
     choices = []
@@ -91,30 +66,32 @@ async def _respond(
             if is_chat
             else {"text": text}
         )
-        choices.append({"index": index, **said, "logprobs": None, "finish_reason": answer.finish_reason})
-    return JsonResponse({**head, "choices": choices, "usage": _usage(answers)})
+        choice = {"index": index, **said, "logprobs": None, "finish_reason": answer.finish_reason}
+        choices.append(choice | answer.details)
+    return JsonResponse({**head, "choices": choices, "usage": _usage(answers), **notices_of(*choices)})
 
 
 async def _events(
     answers: list[Answer], chunk: dict[str, Any], is_chat: bool, counts: bool
 ) -> AsyncIterator[bytes]:
-    """Server-sent events."""
+    """Server-sent events. The last chunk has the notices of all the answers."""
 
-    def event(index: int, delta: dict[str, str], reason: str | None = None) -> bytes:
+    def choice(index: int, delta: dict[str, str], reason: str | None = None) -> dict[str, Any]:
         said = {"delta": delta} if is_chat else {"text": delta.get("content", "")}
-        return _data(
-            {**chunk, "choices": [{"index": index, **said, "logprobs": None, "finish_reason": reason}]}
-        )
+        return {"index": index, **said, "logprobs": None, "finish_reason": reason}
 
     try:
+        notices: dict[str, Any] = {}
         for index, answer in enumerate(answers):
             if is_chat:
-                yield event(index, {"role": "assistant", "content": ""})
+                yield _data({**chunk, "choices": [choice(index, {"role": "assistant", "content": ""})]})
             async for piece in answer:
-                yield event(index, {"content": piece})
-            yield event(index, {}, answer.finish_reason)
+                yield _data({**chunk, "choices": [choice(index, {"content": piece})]})
+            last = choice(index, {}, answer.finish_reason) | answer.details
+            notices = notices_of(notices, last)
+            yield _data({**chunk, "choices": [last], **notices})
         if counts:
-            yield _data({**chunk, "choices": [], "usage": _usage(answers)})
+            yield _data({**chunk, "choices": [], "usage": _usage(answers), **notices})
     except Exception as error:
         yield _data(as_request_error(error).body)
     yield b"data: [DONE]\n\n"
@@ -131,38 +108,62 @@ def _usage(answers: list[Answer]) -> dict[str, Any]:
     return {**usage, "prompt_tokens_details": {"cached_tokens": sum(each.request.reused for each in answers)}}
 
 
-def _sampling(body: Body, task: Continue) -> dict[str, Any]:
-    """What is not given is the checkpoint's, as in `pipe.chat`. With no seed, samples differ."""
-    temperature, top_p = (
-        body.take("temperature", float, None, (0, 2)),
-        body.take("top_p", float, None, (0, 1)),
-    )
-    top_k, seed = body.take("top_k", int, None, (1, 1 << 30)), body.take("seed", int, secrets.randbits(63))
-    if temperature is None and not task.search.get("temperature") and (top_k or (top_p or 1) < 1):
-        temperature = 1.0
-    found = {"temperature": 0 if top_p == 0 else temperature, "seed": seed % (1 << 64)}
-    found |= {"repetition_penalty": body.take("repetition_penalty", float, None, (0.01, 100))}
-    found |= {"top_p": top_p, "top_k": top_k} if found["temperature"] != 0 else {}
-    return {name: value for name, value in found.items() if value is not None}
+def _chat_prompt(task: Continue, body: schema.Chat) -> Prompt:
+    with _blaming("messages"):
+        messages = checked_messages(body.messages, "messages")
+    with _blaming("chat_template_kwargs"):
+        variables = checked_variables(body.chat_template_kwargs)
+    refuse_oversized(task, task.chat_layout.text(messages, variables), "the conversation", "messages")
+    limit = body.max_completion_tokens or body.max_tokens
+    [prompt] = _prompts(task, [messages], body, limit, {"chat": True, "template_variables": variables})
+    encode = partial(task.chat_layout.prompt, variables=variables)
+    return prompt._replace(boundaries=message_boundaries(messages, prompt.ids, encode))
+
+
+def _raw_prompts(task: Continue, body: schema.Completion) -> list[Prompt]:
+    for index, text in enumerate(body.prompt):
+        refuse_oversized(task, text, f"prompt {index}", "prompt")
+    options = {"chat": False, "max_new_tokens": _COMPLETION_TOKENS}
+    return _prompts(task, body.prompt, body, body.max_tokens, options)
+
+
+@contextmanager
+def _blaming(param: str) -> Iterator[None]:
+    try:
+        yield
+    except InputError as error:
+        raise RequestError(str(error), param) from None
 
 
 def _prompts(
-    task: Continue, texts: list[Any], limit: int | None, options: dict[str, Any], stop: list[str]
+    task: Continue, texts: list[Any], body: schema.Generation, limit: int | None, options: dict[str, Any]
 ) -> list[Prompt]:
-    name, asked = (
-        "messages" if options["chat"] else "prompt",
-        limit or (None if options["chat"] else _COMPLETION_TOKENS),
-    )
+    """A `limit` that the client gave must fit in the context. A default one is cut to fit."""
+    param = "messages" if options["chat"] else "prompt"
+    options = options | _sampling(body, task)
+    if limit:
+        options["max_new_tokens"] = limit
     try:
-        prompts, usual, strategy = task.prepare(
-            texts, range(1, len(texts) + 1), options | ({"max_new_tokens": asked} if asked else {})
-        )
+        prompts, usual, strategy = task.prepare(texts, range(1, len(texts) + 1), options)
     except TooLongError as error:
-        raise RequestError(str(error), name, code="context_length_exceeded") from None
+        raise RequestError(str(error), param, code="context_length_exceeded") from None
     if (longest := max(map(len, prompts))) + (limit or 0) > task.max_length:
         sizes = f"{task.max_length:,} tokens, but the prompt has {longest:,} and {limit:,} more are asked for"
-        raise RequestError(f"the model's context is {sizes}", name, code="context_length_exceeded")
+        raise RequestError(f"the model's context is {sizes}", param, code="context_length_exceeded")
     return [
-        Prompt(ids, min(own, limits.NEW_TOKENS, task.max_length - len(ids)), strategy, stop)
-        for ids, own in zip(prompts, usual, strict=True)
+        Prompt(text, ids, min(own, limits.NEW_TOKENS, task.max_length - len(ids)), strategy, body.stop)
+        for text, ids, own in zip(texts, prompts, usual, strict=True)
     ]
+
+
+def _sampling(body: schema.Generation, task: Continue) -> dict[str, Any]:
+    """What is not given is the checkpoint's, as in `pipe.chat`. With no seed, samples differ."""
+    temperature = 0 if body.top_p == 0 else body.temperature
+    asks_to_sample = body.top_k or body.min_p or body.top_p not in (None, 1)
+    if temperature is None and asks_to_sample and not task.search.get("temperature"):
+        temperature = 1.0
+    seed = secrets.randbits(63) if body.seed is None else body.seed % (1 << 64)
+    found = {"temperature": temperature, "seed": seed, "repetition_penalty": body.repetition_penalty}
+    if temperature != 0:
+        found |= {"top_p": body.top_p, "top_k": body.top_k, "min_p": body.min_p}
+    return {name: value for name, value in found.items() if value is not None}

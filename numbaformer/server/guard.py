@@ -77,7 +77,7 @@ class Guard:
                 {**message, "headers": [*message["headers"], *_HEADERS]} if "headers" in message else message
             )
 
-        on_leaving: list[Callable[[], None]] = []
+        on_leaving: list[Callable[[], Any]] = []
         counts = scope["method"] == "POST"
         self.requests += counts
         try:

@@ -9,7 +9,8 @@ NEW_TOKENS = 4096  # for a text
 WRITTEN = 1 << 16  # in one /predict: its texts, times their beams, times their new tokens
 BEAMS = 16
 STOPS, STOP_CHARACTERS = 4, 256
-SHOWN_TOKENS = 512  # in an attention map
+QUERY_CHARACTERS = 8 * BODY_BYTES  # in one /v1/rerank: its query's, times its documents
+SHOWN_TOKENS, SHOWN_CHARACTERS = 512, 20_000  # in an attention map
 
 
 class RequestError(Exception):

@@ -4,177 +4,169 @@ import asyncio
 import base64
 from typing import Any
 
+import numpy as np
 from fastapi import APIRouter, Request
 from starlette.responses import Response
 
 from numbaformer.data.inputs import checked_texts
 from numbaformer.pipeline.inspection import Inspection, inspect_ids
-from numbaformer.server import limits
-from numbaformer.server.body import Body
+from numbaformer.server import limits, schema
 from numbaformer.server.guard import JsonResponse
+from numbaformer.server.lengths import refuse_oversized, too_long
 from numbaformer.server.limits import RequestError
-from numbaformer.server.service import Service
+from numbaformer.server.service import Service, notices_of
+from numbaformer.tasks.base import Engine, Prediction
 from numbaformer.tasks.embed import Embed
 from numbaformer.tasks.lm import Continue
-from numbaformer.tasks.score import Score
-from numbaformer.tasks.truncation import most_characters
 
-router = APIRouter()
+router = APIRouter(route_class=schema.JsonRoute)
 
 _USUAL_NEW_TOKENS = 256  # what a text is taken to need, if its request sets no limit
+_REFUSED_NOTICES = {"truncated": "context_length_exceeded", "unknown_text": "unknown_text"}  # errors' codes
 
 
 @router.post("/v1/embeddings")
-async def embeddings(request: Request) -> Response:
+async def embeddings(request: Request, body: schema.Embeddings) -> Response:
+    """As OpenAI's API does, it refuses a text rather than give a vector that stands for a part of it."""
     service: Service = request.app.state.service
-    body, task = await Body.of(request), service.pipe.embedder
-    texts, form = body.texts("input", limits.TEXTS), body.take("encoding_format", str, "float")
-    if form not in ("float", "base64"):
-        raise RequestError(f"encoding_format must be float or base64, not {form!r:.40}", "encoding_format")
-    dimensions, prefix = (
-        body.take("dimensions", int),
-        task.prefix(body.take("prompt", str), body.take("prefix", str)),
-    )
-    body.finish(ignored=("model", "user"))
-    sequences = await asyncio.to_thread(_within_limit, task, texts, prefix)
-    vectors = await service.batcher.map(
-        "embed", lambda each, _: task.vectors(service.pipe.engine, each), sequences
-    )
-    if dimensions not in (None, width := len(vectors[0])):
-        raise RequestError(
-            f"dimensions is not supported, except as {width}", "dimensions", code="unsupported_parameter"
-        )
+    task = service.pipe.embedder
+    prefix = task.prefix(body.prompt, body.prefix)
+    _check_repeated(prefix, len(body.input), "prefix")
+    tokens = await asyncio.to_thread(_count_tokens, task, body.input, prefix)
+
+    def work(engine: Engine, texts: list[str], lines: list[int]) -> list[Prediction]:
+        return task.details(engine, texts, lines, prefix=prefix)
+
+    results = await service.batcher.map(("embeddings", prefix), work, body.input)
+    for index, result in enumerate(results):
+        for notice in result.get("notices", ()):
+            if code := _REFUSED_NOTICES.get(notice["code"]):
+                raise RequestError(f"input {index}: {notice['message']}", "input", code=code)
+    if body.dimensions not in (None, width := len(results[0]["prediction"])):
+        message = f"dimensions is not supported, except as {width}"
+        raise RequestError(message, "dimensions", code="unsupported_parameter")
+
+    def spelled(vector: Any) -> Any:
+        if body.encoding_format == "base64":
+            return base64.b64encode(vector.astype("<f4").tobytes()).decode()
+        return vector.tolist()
 
     def respond() -> Response:
-        spelled = (
-            base64.b64encode(v.astype("<f4").tobytes()).decode() if form == "base64" else v.tolist()
-            for v in vectors
-        )
-        data = [{"object": "embedding", "index": i, "embedding": each} for i, each in enumerate(spelled)]
-        usage = dict.fromkeys(("prompt_tokens", "total_tokens"), sum(map(len, sequences)))
-        return JsonResponse({"object": "list", "data": data, "model": service.name, "usage": usage})
+        data = [
+            {"object": "embedding", "index": index, "embedding": spelled(result["prediction"])}
+            for index, result in enumerate(results)
+        ]
+        usage = {"prompt_tokens": tokens, "total_tokens": tokens}
+        whole = {"object": "list", "data": data, "model": service.name, "usage": usage}
+        return JsonResponse(whole | notices_of(*results))
 
     return await asyncio.to_thread(respond)
 
 
-def _within_limit(task: Embed, texts: list[str], prefix: str) -> list[list[int]]:
-    """As OpenAI's API does, it refuses a text rather than cut it."""
-    most = most_characters(task)
-    if len(prefix) * len(texts) > limits.BODY_BYTES:
-        raise RequestError("the prefix is too long for so many inputs", "prefix")
-    sequences = task.tokenizer.encode_batch([(prefix + text).strip()[:most] for text in texts])
-    for index, (text, ids) in enumerate(zip(texts, sequences, strict=True)):
+def _count_tokens(task: Embed, texts: list[str], prefix: str) -> int:
+    """It refuses an input that is too long, before the model has run on any."""
+    total = 0
+    for index, text in enumerate(texts):
+        name, whole = f"input {index}", (prefix + text).strip()
         if not text:
-            raise RequestError(f"input {index} is empty", "input")
-        if len(ids) > task.max_length or len(text) > most:
-            raise RequestError(
-                f"input {index} is over the model's limit of {task.max_length:,} tokens",
-                "input",
-                code="context_length_exceeded",
-            )
-    return sequences
+            raise RequestError(f"{name} is empty", "input")
+        refuse_oversized(task, whole, name, "input")
+        count = len(task.tokenizer.encode(whole))
+        if count > task.max_length:
+            raise too_long(task, name, "input")
+        total += count
+    return total
+
+
+def _check_repeated(text: str, times: int, name: str, most: int = limits.BODY_BYTES) -> None:
+    """What is read again with each text would let a small body ask for much work."""
+    if len(text) * times > most:
+        raise RequestError(f"{name} is too long for so many texts: it is read with each of them", name)
 
 
 @router.post("/v1/rerank")
-async def rerank(request: Request) -> Response:
+async def rerank(request: Request, body: schema.Rerank) -> Response:
+    """The documents in order, the best answer to the query first."""
     service: Service = request.app.state.service
-    body, pipe = await Body.of(request), service.pipe
-    [query], given = checked_texts([body.require("query", str)]), body.require("documents", list)
-    body.unread["documents"] = [each.get("text") if isinstance(each, dict) else each for each in given]
-    documents, top = (
-        body.texts("documents", limits.TEXTS, required=False),
-        body.take("top_n", int, None, (1, 1 << 30)),
-    )
-    returns = body.take("return_documents", bool, False)
-    body.finish(ignored=("model",))
-    if len(query) * len(documents) > 8 * limits.BODY_BYTES:
-        raise RequestError("the query is too long for so many documents", "query")
-    if isinstance(task := pipe.task, Score) and 2 in task.texts_at_once and documents:
-        pairs = [(query, document) for document in documents]
-        found = await service.batcher.map(
-            "rerank", lambda each, _: task.score_pairs(pipe.engine, each), pairs
-        )
-        ranked = sorted(enumerate(map(float, found)), key=lambda each: -each[1])[:top]
-    else:
-        ranked = await service.batcher.call(lambda: pipe.rank(query, documents, top))
-    results = [
-        {"index": i, "relevance_score": score, **({"document": {"text": documents[i]}} if returns else {})}
-        for i, score in ranked
-    ]
-    return JsonResponse({"model": service.name, "results": results})
+    query, documents = body.query, body.documents
+    options = body.model_dump(include={"query_prefix", "document_prefix", "truncate"}, exclude_none=True)
+    _check_repeated(query, len(documents), "query", limits.QUERY_CHARACTERS)
+    for name in ("query_prefix", "document_prefix"):
+        _check_repeated(options.get(name, ""), len(documents), name)
+
+    def work(engine: Engine) -> list[Prediction]:
+        # With no documents, a model that cannot rank is still refused.
+        return service.pipe.task.rank(engine, query, documents or [""], **options)[: len(documents)]
+
+    found = await service.batcher.call(work)
+    best = sorted(range(len(found)), key=lambda index: -found[index]["prediction"])[: body.top_n]
+    results = []
+    for index in best:
+        result = {"index": index, "relevance_score": found[index]["prediction"], **notices_of(found[index])}
+        if body.return_documents:
+            result["document"] = {"text": documents[index]}
+        results.append(result)
+    return JsonResponse({"model": service.name, "results": results, **notices_of(*found)})
 
 
 @router.post("/predict")
-async def predict(request: Request) -> Response:
+async def predict(request: Request, body: schema.Predict) -> Response:
+    """For each text, what `predict_details` gives. An embedder's prediction is its vector."""
     service: Service = request.app.state.service
-    body, task, engine = await Body.of(request), service.pipe.task, service.pipe.engine
-    texts = checked_texts(body.require("texts", list), task.texts_at_once)
-    if len(texts) > limits.TEXTS:
-        raise RequestError(f"texts may hold up to {limits.TEXTS:,}", "texts")
-    options = _search(body, len(texts)) if task.generation else {}
-    options |= {name: value for name, value in body.unread.items() if name != "model"}
-    if len(repr(options)) * max(1, len(texts)) > 8 * limits.BODY_BYTES:
-        raise RequestError("the options are too long for so many texts")
+    task = service.pipe.task
+    texts = checked_texts(body.texts, task.texts_at_once)
+    options = {name: value for name, value in body if value is not None and name not in ("texts", "model")}
+    for name, value in options.items():
+        if name != "stop":
+            _check_repeated(str(value), len(texts), name[:80])
+    if task.generation:
+        _check_writing(body)
+    if isinstance(task, Continue):
+        for index, text in enumerate(texts):
+            if len(text) > task.max_length:
+                await asyncio.to_thread(refuse_oversized, task, text, f"texts[{index}]", "texts")
 
-    def work(each: list[Any], lines: list[int]) -> Any:
-        if isinstance(task, Embed):
-            task.check_options(options, "prompt", "prefix")
-            return [
-                {"prediction": v.tolist()}
-                for v in task.embeddings(engine, each, lines, False, task.prefix(**options))
-            ]
-        return task.predict(engine, each, lines, **options)
+    def work(engine: Engine, texts: list[Any], lines: list[int]) -> list[Prediction]:
+        if not isinstance(task, Embed):
+            return task.predict(engine, texts, lines, **options)
+        task.check_options(options, "prompt", "prefix")
+        found = task.details(engine, texts, lines, prefix=task.prefix(**options))
+        return [{**each, "prediction": each["prediction"].tolist()} for each in found]
 
     results = await service.batcher.map(repr(options), work, texts) if texts else []
     return await asyncio.to_thread(JsonResponse, {"results": results})
 
 
-def _search(body: Body, texts: int) -> dict[str, Any]:
-    """The options that decide how much work a request is. The task checks the others."""
-    found = {
-        name: body.take(name, int, None, (0, limits.NEW_TOKENS))
-        for name in ("max_new_tokens", "min_new_tokens")
-    }
-    found |= {"beams": body.take("beams", int, None, (1, limits.BEAMS))}
-    found |= {name: body.take(name, bool) for name in ("chat", "split")}
-    tokens = max(found["max_new_tokens"] or _USUAL_NEW_TOKENS, found["min_new_tokens"] or 0)
-    if texts * (found["beams"] or 1) * tokens > limits.WRITTEN:
+def _check_writing(body: schema.Predict) -> None:
+    tokens = max(body.max_new_tokens or _USUAL_NEW_TOKENS, body.min_new_tokens or 0)
+    if len(body.texts) * (body.beams or 1) * tokens > limits.WRITTEN:
         raise RequestError(f"texts × beams × max_new_tokens is over the limit of {limits.WRITTEN:,}", "texts")
-    found["stop"] = body.stops() or None
-    return {name: value for name, value in found.items() if value is not None}
 
 
 @router.post("/attention")
-async def attention(request: Request) -> Response:
+async def attention(request: Request, body: schema.Attention) -> Response:
     """One layer's weights, for one head or as the mean of all. Both count from 1."""
     service: Service = request.app.state.service
-    body = await Body.of(request)
-    texts, answer = body.texts("text", 2), "".join(body.texts("answer", 1, required=False))
-    kind, layer, head = body.take("kind", str), body.take("layer", int), body.take("head", int)
-    body.finish()
 
-    def work() -> dict[str, Any]:
-        found = _inspect(service, texts, answer)
+    def work(_: Engine) -> dict[str, Any]:
+        found = _inspect(service, body.text, "".join(body.answer))
         kinds = {name: maps for name in ("encoder", "decoder", "cross") if (maps := getattr(found, name))}
-        if (chosen := kind or next(reversed(kinds), None)) not in kinds:
+        if (kind := body.kind or next(reversed(kinds), None)) not in kinds:
             raise RequestError(
                 f"kind must be among this model's kinds of attention: {', '.join(kinds) or 'none'}", "kind"
             )
-        layers, heads = len(kinds[chosen]), len(kinds[chosen][0].queries)
-        asked = Body({"layer": layer, "head": head})
-        weights = kinds[chosen][asked.take("layer", int, layers, (1, layers)) - 1].weights
-        shown = (
-            weights[asked.take("head", int, None, (1, heads)) - 1] if head is not None else weights.mean(0)
-        )
-        read = found.target_tokens[:-1] if found.target_tokens and chosen != "encoder" else found.tokens
-        sides = {"queries": read, "keys": found.tokens if chosen == "cross" else read}
-        shape = {
-            "kind": chosen,
-            "kinds": list(kinds),
-            "layer": layer or layers,
-            "layers": layers,
-            "heads": heads,
-        }
+        layers, heads = len(kinds[kind]), len(kinds[kind][0].queries)
+        layer = body.layer or layers
+        for name, asked, most in (("layer", layer, layers), ("head", body.head or 1, heads)):
+            if asked > most:
+                raise RequestError(f"{name} must be from 1 to {most}, not {asked}", name)
+        weights = kinds[kind][layer - 1].weights
+        if not np.isfinite(weights).all():
+            raise RequestError("the attention's scores are not numbers: the model's weights are damaged")
+        shown = weights[body.head - 1] if body.head else weights.mean(0)
+        read = found.target_tokens[:-1] if found.target_tokens and kind != "encoder" else found.tokens
+        sides = {"queries": read, "keys": found.tokens if kind == "cross" else read}
+        shape = {"kind": kind, "kinds": list(kinds), "layer": layer, "layers": layers, "heads": heads}
         return {**shape, **sides, "weights": shown.astype(float).round(4).tolist()}
 
     return JsonResponse(await service.batcher.call(work))
@@ -182,10 +174,10 @@ async def attention(request: Request) -> Response:
 
 def _inspect(service: Service, texts: list[str], answer: str) -> Inspection:
     """A language model's `answer` follows its prompt, and a translator's is its target."""
-    pipe, task = service.pipe, service.pipe.task
+    pipe, task, parts = service.pipe, service.pipe.task, [*texts, answer]
     if (
-        sum(map(len, pipe.tokenizer.encode_batch([each[:20_000] for each in (*texts, answer)])))
-        > limits.SHOWN_TOKENS
+        max(map(len, parts)) > limits.SHOWN_CHARACTERS
+        or sum(map(len, pipe.tokenizer.encode_batch(parts))) > limits.SHOWN_TOKENS
     ):
         raise RequestError(f"attention is shown for up to {limits.SHOWN_TOKENS} tokens", "text")
     if not isinstance(task, Continue):

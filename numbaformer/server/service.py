@@ -1,8 +1,9 @@
 """A pipeline with the threads that run it."""
 
 import asyncio
-from collections.abc import AsyncIterator, Callable
+from collections.abc import AsyncIterator, Callable, Iterable, Mapping, Sequence
 from contextlib import suppress
+from functools import cached_property, partial
 from typing import Any, NamedTuple
 
 from numbaformer.inference import search
@@ -11,22 +12,31 @@ from numbaformer.inference.engine import NativeEngine
 from numbaformer.inference.scheduler import MOST_ROWS, Request, Scheduler
 from numbaformer.inference.strategy import Strategy
 from numbaformer.machine import memory_size
+from numbaformer.notices import with_notices
 from numbaformer.pipeline import Pipeline
 from numbaformer.server.workers import Batcher, Writer
+from numbaformer.tasks.base import Engine
 from numbaformer.tasks.lm import Continue
+from numbaformer.text.chat import Message
 from numbaformer.text.stops import Stops
 from numbaformer.text.tokenizer import Speller
 
-_CACHE_SHARE = (
-    12  # of the memory. With the kept prompts and its spare slots, the cache may be three times that
-)
+# Of the memory. With the kept prompts and its spare slots, the cache may be three times that.
+_CACHE_SHARE = 12
+
+
+def notices_of(*results: Mapping[str, Any]) -> dict[str, Any]:
+    """The field `notices`, with each of these results' notices once; or no field, if they have none."""
+    return with_notices({}, (notice for result in results for notice in result.get("notices", ())))
 
 
 class Prompt(NamedTuple):
+    text: str | list[Message]
     ids: list[int]
     limit: int
     strategy: Strategy
     stop: list[str]
+    boundaries: Sequence[int] = ()  # between a chat's messages
 
 
 class Answer:
@@ -38,8 +48,22 @@ class Answer:
         self._held, self._is_streamed = "", is_streamed
         self.written, self.finish_reason = 0, "length"
         self.request = Request(
-            prompt.ids, prompt.limit, self._on_token, self._on_end, task.ends, prompt.strategy, task.rules
+            prompt.ids,
+            prompt.limit,
+            self._on_token,
+            self._on_end,
+            task.ends,
+            prompt.strategy,
+            task.rules,
+            prompt.boundaries,
         )
+        self._task, self._prompt = task, prompt
+
+    @cached_property
+    def details(self) -> dict[str, Any]:
+        """The field `notices`, if there are any. Ask only once the answer is finished."""
+        is_cut = self.finish_reason == "length"
+        return with_notices({}, self._task.notices(self._prompt.text, self._prompt.ids, self.written, is_cut))
 
     def cancel(self) -> None:
         self.request.is_cancelled = True
@@ -80,9 +104,8 @@ class Answer:
 
 class Service:
     def __init__(self, pipe: Pipeline, name: str) -> None:
-        self.pipe, self.name, self.batcher = pipe, name, Batcher()
+        self.pipe, self.name, self.batcher = pipe, name, Batcher(pipe.engine)
         self.writer: Writer | None = None
-        self._jobs: set[asyncio.Future[Any]] = set()
         if isinstance(pipe.task, Continue) and isinstance(engine := pipe.engine, NativeEngine):
             config = engine.model.config
             each_token = (
@@ -94,7 +117,7 @@ class Service:
             scheduler = Scheduler(Decoder(engine.model.replica(), engine.precision), budget)
             self.writer = None if scheduler.cache.host_layers else Writer(scheduler)
 
-    def write(self, prompt: Prompt, is_streamed: bool, on_leaving: list[Callable[[], None]]) -> Answer:
+    def write(self, prompt: Prompt, is_streamed: bool, on_leaving: list[Callable[[], Any]]) -> Answer:
         """An export, or a search with beams, is not batched: such a text is one job."""
         assert isinstance(self.pipe.task, Continue)
         answer = Answer(self.pipe.task, prompt, is_streamed)
@@ -102,30 +125,28 @@ class Service:
         if self.writer and prompt.strategy.beams == 1:
             self.writer.submit(answer.request)
         else:
-            self._jobs.add(
-                job := asyncio.ensure_future(self.batcher.call(lambda: self._write_alone(answer.request)))
-            )
-            job.add_done_callback(self._jobs.discard)
+            job = asyncio.ensure_future(self.batcher.call(partial(_write_alone, answer.request)))
+            on_leaving.append(job.cancel)
         return answer
-
-    def _write_alone(self, request: Request) -> None:
-        try:
-            for token in () if request.is_cancelled else self._tokens(request):
-                if not request.on_token(token):
-                    break
-        except Exception as error:
-            return request.on_end(error)
-        request.on_end(None)
-
-    def _tokens(self, request: Request) -> Any:
-        if request.strategy.beams == 1:
-            return request.search(self.pipe.engine)
-        options: dict[str, Any] = {"strategy": request.strategy, "constraints": request.constraints}
-        [found] = search.generate(
-            self.pipe.engine, [request.prompt], limits=request.limit, end=request.ends, **options
-        )
-        return [*found.tokens, *request.ends[: found.ended]]
 
     def close(self) -> None:
         for worker in filter(None, (self.writer, self.batcher)):
             worker.close()
+
+
+def _write_alone(request: Request, engine: Engine) -> None:
+    try:
+        for token in _tokens(request, engine):
+            if not request.on_token(token):
+                break
+    except Exception as error:
+        return request.on_end(error)
+    request.on_end(None)
+
+
+def _tokens(request: Request, engine: Engine) -> Iterable[int]:
+    if request.strategy.beams == 1:
+        return request.search(engine)
+    options: dict[str, Any] = {"strategy": request.strategy, "constraints": request.constraints}
+    [found] = search.generate(engine, [request.prompt], limits=request.limit, end=request.ends, **options)
+    return [*found.tokens, *request.ends[: found.ended]]

@@ -4,13 +4,18 @@ import asyncio
 import threading
 from collections import deque
 from collections.abc import Callable, Hashable
-from concurrent.futures import Future
+from concurrent.futures import Future, InvalidStateError
 from contextlib import suppress
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeAlias
 
 from numbaformer.inference.scheduler import Request, Scheduler
+from numbaformer.server.cancellation import Cancellable
+from numbaformer.tasks.base import Engine
 
-_MERGED_TEXTS = 256
+Work: TypeAlias = Callable[[Engine, list[Any], list[int]], Any]
+"""From items and their line numbers to a result for each."""
+
+_MERGED_TEXTS, _MERGED_CHARACTERS = 256, 1 << 18  # jobs that share their batches are tokenised together
 
 
 class Worker:
@@ -51,48 +56,63 @@ class Writer(Worker):
 
 class _Job(NamedTuple):
     kind: Hashable  # jobs of one kind have the same `work`
-    work: Callable[[list[Any], list[int]], Any]  # from items and their line numbers to a result for each
+    work: Work
     items: list[Any]
-    future: Future[list[Any]]
+    characters: int
+    future: Future[list[Any]]  # it is never marked as running, so that it can be cancelled at any time
 
 
 class Batcher(Worker):
-    """Runs whole jobs. Those of one kind that have gathered while it was busy share their batches."""
+    """Runs whole jobs. Those of one kind that have gathered while it was busy share their batches.
 
-    def __init__(self) -> None:
-        self._jobs: deque[_Job] = deque()
+    A job whose caller is cancelled stops before the model's next pass.
+    """
+
+    def __init__(self, engine: Engine) -> None:
+        self._engine, self._jobs = engine, deque[_Job]()
         super().__init__(lambda: bool(self._jobs), self._run_next)
 
-    async def map(
-        self, kind: Hashable, work: Callable[[list[Any], list[int]], Any], items: list[Any]
-    ) -> list[Any]:
-        self._jobs.append(job := _Job(kind, work, items, Future()))
+    async def map(self, kind: Hashable, work: Work, items: list[Any]) -> list[Any]:
+        job = _Job(kind, work, items, sum(len(str(item)) for item in items), Future())
+        self._jobs.append(job)
         self.wake()
         return await asyncio.wrap_future(job.future)
 
-    async def call(self, function: Callable[[], Any]) -> Any:
-        return (await self.map(object(), lambda *_: [function()], [None]))[0]
+    async def call(self, function: Callable[[Engine], Any]) -> Any:
+        [result] = await self.map(object(), lambda engine, *_: [function(engine)], [None])
+        return result
 
     def _run_next(self) -> None:
         jobs = [self._jobs.popleft()]
-        while self._jobs and self._jobs[0].kind == jobs[0].kind:
-            if sum(len(job.items) for job in (*jobs, self._jobs[0])) > _MERGED_TEXTS:
-                break
+        while self._jobs and _may_merge([*jobs, self._jobs[0]]):
             jobs.append(self._jobs.popleft())
-        jobs = [job for job in jobs if job.future.set_running_or_notify_cancel()]
+        jobs = [job for job in jobs if not job.future.cancelled()]
         if len(jobs) > 1:
-            with suppress(Exception):  # each is then run by itself, so that a bad one fails alone
-                return _run(jobs)
+            with suppress(Exception):  # each is then run by itself, so that one fails or stops alone
+                self._run_together(jobs)
         for job in jobs:
             try:
-                _run([job])
+                if not job.future.done():
+                    self._run_together([job])
             except Exception as error:
-                job.future.set_exception(error)
+                with suppress(InvalidStateError):  # its client has left
+                    job.future.set_exception(error)
+
+    def _run_together(self, jobs: list[_Job]) -> None:
+        """Each job's items are numbered from 1, since a sample depends on its line's number."""
+        engine: Any = Cancellable(self._engine, lambda: any(job.future.cancelled() for job in jobs))
+        items = [item for job in jobs for item in job.items]
+        lines = [line for job in jobs for line in range(1, len(job.items) + 1)]
+        results = iter(jobs[0].work(engine, items, lines))
+        for job in jobs:
+            own = [next(results) for _ in job.items]
+            with suppress(InvalidStateError):
+                job.future.set_result(own)
 
 
-def _run(jobs: list[_Job]) -> None:
-    """Each job's items are numbered from 1, since a sample depends on its line's number."""
-    lines = [line for job in jobs for line in range(1, len(job.items) + 1)]
-    results = iter(jobs[0].work([item for job in jobs for item in job.items], lines))
-    for job in jobs:
-        job.future.set_result([next(results) for _ in job.items])
+def _may_merge(jobs: list[_Job]) -> bool:
+    return (
+        jobs[-1].kind == jobs[0].kind
+        and sum(len(job.items) for job in jobs) <= _MERGED_TEXTS
+        and sum(job.characters for job in jobs) <= _MERGED_CHARACTERS
+    )

@@ -3,13 +3,14 @@
 import re
 import subprocess
 import sys
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, closing, contextmanager
 from types import SimpleNamespace
 
 import openai
 import pytest
 
 import numbaformer as nf
+from numbaformer.server.service import Service
 from tests.pretrained.checkpoints import edit, make
 from tests.tasks.test_chat import TEMPLATE
 
@@ -51,7 +52,7 @@ def folders(tmp_path_factory):
     edit(
         root / "chat",
         "tokenizer_config.json",
-        chat_template=TEMPLATE,
+        chat_template="{{ mood }}" + TEMPLATE,
         additional_special_tokens=["<s>", "</s>"],
     )
     edit(root / "translate", "generation_config.json", max_length=12, _from_model_config=False)
@@ -71,3 +72,10 @@ def served(folders):
             return started[task]
 
         yield served
+
+
+@pytest.fixture
+def in_process(folders):
+    """Starts a task's service with no socket in front of it, which is quicker than a process."""
+    with ExitStack() as stack:
+        yield lambda task: stack.enter_context(closing(Service(nf.load(folders / task), str(task))))

@@ -13,7 +13,7 @@ import pytest
 import numbaformer as nf
 from numbaformer.server import limits
 from tests.compatibility.test_format1 import roughly
-from tests.server.clients import begin, call, connect, user, wait_for
+from tests.server.clients import begin, call, codes, connect, user, wait_for
 from tests.server.conftest import serving
 
 CHAT = "/v1/chat/completions"
@@ -28,7 +28,7 @@ def ask(server, text, **options):
 def test_chat_gives_the_pipelines_answer_whole_or_streamed(served):
     server = served("chat")
     expected = server.pipe.chat(user("你好 there"), max_new_tokens=30)
-    parts = [{"role": "user", "content": [{"type": "text", "text": each} for each in ("你好", " there")]}]
+    parts = [{"role": "user", "content": [{"type": "text", "text": "你好 there"}]}]
     whole = ask(server, parts, max_completion_tokens=30, user="x", n=1, presence_penalty=0, logprobs=False)
     openai.types.chat.ChatCompletion.model_validate(whole.to_dict())
     assert (whole.choices[0].message.content, whole.choices[0].finish_reason) == (expected, "length")
@@ -70,6 +70,37 @@ def test_seeds_and_stops_are_obeyed(served):
     assert any(
         each.choices[0].finish_reason == "stop" and each.usage.completion_tokens < 900 for each in ended
     )
+
+
+def test_min_p_and_a_templates_variables_are_obeyed(served):
+    server, body = served("chat"), {"messages": user("hi"), "max_tokens": 20, "temperature": 2, "seed": 3}
+    options, answers = {"max_new_tokens": 20, "temperature": 2, "seed": 3}, set()
+    for given, own in [
+        ({}, {}),
+        ({"min_p": 0.9}, {"min_p": 0.9}),
+        ({"chat_template_kwargs": {"mood": "calm"}}, {"template_variables": {"mood": "calm"}}),
+    ]:
+        answers.add(found := call(server, CHAT, body | given)[1]["choices"][0]["message"]["content"])
+        assert found == server.pipe.chat(user("hi"), **options, **own)
+    assert len(answers) == 3
+
+
+def test_an_answer_that_is_cut_says_so_whole_or_in_a_streams_last_chunk(served):
+    server, asked = served("chat"), {"model": "", "messages": user("hi"), "max_tokens": 9}
+    whole = server.client.chat.completions.create(**asked).to_dict()
+    assert codes(whole) == codes(whole["choices"][0]) == ["length"]
+    for options in ({}, {"stream_options": {"include_usage": True}}):
+        first, *_, last = server.client.chat.completions.create(**asked, stream=True, **options)
+        assert (codes(first.to_dict()), codes(last.to_dict())) == ([], ["length"])
+    stop = whole["choices"][0]["message"]["content"][0]
+    assert "notices" not in server.client.chat.completions.create(**asked, stop=stop).to_dict()
+    assert codes(server.client.completions.create(model="", prompt=["a", "b"]).to_dict()) == ["length"]
+
+
+def test_the_schema_describes_each_path(served):
+    _, found = call(served("embed"), "/openapi.json")
+    assert {"/v1/chat/completions", "/v1/embeddings", "/v1/rerank", "/predict"} <= found["paths"].keys()
+    assert found["components"]["schemas"]["Rerank"]["required"] == ["query", "documents"]
 
 
 def test_completions_take_several_prompts_natively_and_from_an_export(served, tmp_path):
@@ -170,7 +201,10 @@ def test_attention_is_what_inspect_gives(served):
         {"logit_bias": {"5": 1}},
         {"response_format": {"type": "json_object"}},
         {"tools": [{"type": "function", "function": {"name": "f"}}]},
-        {"min_p": 0.1},
+        {"min_p": 1.1},
+        {"logprobs": 0},
+        {"mirostat": 2},
+        {"chat_template_kwargs": {"messages": []}},
         {"temperature": "hot"},
         {"temperature": 3},
         {"max_tokens": 0},

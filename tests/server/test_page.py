@@ -6,7 +6,7 @@ import shutil
 import pytest
 from playwright.sync_api import expect, sync_playwright
 
-from tests.server.clients import user
+from tests.server.clients import call, user
 from tests.server.conftest import MODELS, serving
 
 TEXT = "<img src=x onerror=alert(1)>😀好"
@@ -78,6 +78,34 @@ def test_each_task_shows_its_result_and_its_attention_and_text_stays_text(task, 
     expect(tokens.nth(0)).to_have_attribute("aria-pressed", "true")
     assert page.evaluate("document.documentElement.scrollWidth") <= 360
     assert (page.locator("img, b").count(), page.locator("#error").text_content(), faults) == (0, "", [])
+
+
+@pytest.mark.parametrize(("task", "text"), [("lm", "a"), ("classify", "ภาษาไทย"), ("embed", "a")])
+def test_notices_are_notes_beside_the_result(task, text, served, browser):
+    server = served(task)
+    page, faults = opened(browser, server)
+    page.locator("#text").fill(text)
+    if task == "embed":
+        page.locator("#second").fill("a " * 99)
+        [notice] = call(server, "/v1/rerank", {"query": text, "documents": ["a " * 99]})[1]["notices"]
+    else:
+        options = {"max_new_tokens": 24} if task == "lm" else {}
+        [notice] = server.pipe.predict_details([text], **options)[0]["notices"]
+    for _ in range(2):  # a second run replaces the notes
+        page.locator("#run").click()
+        expect(page.locator("#attention")).to_be_visible()
+        expect(page.locator("#notes li")).to_contain_text([notice["message"]])
+        assert page.locator("#notes li").count() == 1
+    assert page.locator("#result").text_content()
+    assert (page.locator("#error").text_content(), faults) == ("", [])
+
+
+def test_a_text_too_long_for_the_attention_map_keeps_its_result(served, browser):
+    page, _ = opened(browser, served("classify"))
+    page.locator("#text").fill("a b " * 300)
+    page.locator("#run").click()
+    expect(page.locator("#notes")).to_contain_text("No attention map")
+    assert (page.locator("#result meter").count(), page.locator("#error").text_content()) == (2, "")
 
 
 def test_it_asks_for_the_key(folders, browser):

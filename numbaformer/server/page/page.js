@@ -14,7 +14,7 @@ async function call(path, body, signal) {
   if ($("key").value) headers.Authorization = `Bearer ${$("key").value}`;
   const response = await fetch(path, { method: body ? "POST" : "GET", headers, body: JSON.stringify(body), signal });
   if (response.status === 401) $("login").hidden = false;
-  if (!response.ok) throw new Error((await response.json()).error.message);
+  if (!response.ok) throw Object.assign(new Error((await response.json()).error.message), { status: response.status });
   return response;
 }
 
@@ -30,6 +30,11 @@ const guarded = (work) => async (event) => {
     if (error.name !== "AbortError") $("error").textContent = error.message;
   }
 };
+
+/** What befell a text, under the result. `about` says which text, if there are several. */
+function note(notices = [], about = "") {
+  $("notes").append(...notices.map(({ message }) => element("li", {}, about + message)));
+}
 
 function bar(name, share, value, isChosen) {
   const parts = [element("span", {}, name), element("meter", { value: share, ariaLabel: name }), element("span", {}, value)];
@@ -71,9 +76,10 @@ async function write(text, signal) {
     const events = (pending + part.value).split("\n\n");
     pending = events.pop();
     for (const event of events.filter((each) => each !== "data: [DONE]")) {
-      const { error, choices } = JSON.parse(event.slice("data: ".length));
+      const { error, choices, notices } = JSON.parse(event.slice("data: ".length));
       if (error) throw new Error(error.message);
       $("result").append(choices[0].delta?.content ?? choices[0].text ?? "");
+      note(notices);
     }
   }
   return $("result").textContent;
@@ -83,12 +89,14 @@ async function rank(query, documents, signal) {
   const { results } = await (await call("v1/rerank", { query, documents }, signal)).json();
   const show = ({ index, relevance_score: score }, place) => bar(documents[index], score, score.toFixed(3), !place);
   $("result").append(...results.map(show));
+  for (const [place, { notices }] of results.entries()) note(notices, `Result ${place + 1}: `);
 }
 
 async function run(signal) {
   const text = $("text").value;
   const second = $("second").value;
   $("result").replaceChildren();
+  $("notes").replaceChildren();
   $("attention").hidden = true;
   shown = { text: second.trim() && model.texts.includes(2) ? [text, second] : text };
   if (model.task === "lm" || model.task === "chat") {
@@ -98,9 +106,15 @@ async function run(signal) {
   } else {
     const [result] = (await (await call("predict", { texts: [shown.text] }, signal)).json()).results;
     $("result").append(...(views[model.task]?.(result, text) ?? [JSON.stringify(result.prediction)]));
+    note(result.notices);
     if (model.task === "translate") shown.answer = result.prediction;
   }
-  if (model.attention) await attend(signal);
+  if (!model.attention) return;
+  // The result stands even where its text is too long for a map of attention.
+  await attend(signal).catch((error) => {
+    if (error.status !== 400) throw error;
+    note([error], "No attention map: ");
+  });
 }
 
 async function attend(signal, choice = {}) {

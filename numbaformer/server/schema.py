@@ -1,0 +1,205 @@
+"""What each path takes. A field is obeyed, is known to change nothing, or is refused by name."""
+
+from collections.abc import Callable, Coroutine, Mapping
+from typing import Annotated, Any, ClassVar, Literal, Self
+
+from fastapi.routing import APIRoute
+from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, model_validator
+from starlette.datastructures import Headers
+from starlette.exceptions import HTTPException
+from starlette.requests import Request
+from starlette.responses import Response
+
+from numbaformer.errors import InputError
+from numbaformer.files import parse_json
+from numbaformer.server import limits
+from numbaformer.server.limits import RequestError
+from numbaformer.text.unicode import check_characters
+
+
+def _whole_characters(text: str) -> str:
+    check_characters(text, "the text")
+    return text
+
+
+def _as_list(value: Any) -> Any:
+    return [value] if isinstance(value, str) else value
+
+
+def _text_of(document: Any) -> Any:
+    return document.get("text") if isinstance(document, dict) else document
+
+
+Text = Annotated[str, AfterValidator(_whole_characters)]
+Stop = Annotated[str, Field(min_length=1, max_length=limits.STOP_CHARACTERS)]
+Document = Annotated[Text, BeforeValidator(_text_of, json_schema_input_type=str | dict[str, Any])]
+OneOrMore = BeforeValidator(_as_list, json_schema_input_type=str | list[str])
+Stops = Annotated[list[Stop], Field(max_length=limits.STOPS), OneOrMore]
+Count = Annotated[int, Field(ge=1, le=1 << 30)]
+NewTokens = Annotated[int, Field(ge=1, le=limits.NEW_TOKENS)]
+
+
+class Fields(BaseModel):
+    """A JSON object. No value is converted to another type, and a field that is null counts as absent."""
+
+    model_config = ConfigDict(strict=True, allow_inf_nan=False, extra="allow")
+
+    @model_validator(mode="before")
+    @classmethod
+    def _without_nulls(cls, given: Any) -> Any:
+        if not isinstance(given, dict):
+            raise ValueError("it must be a JSON object")
+        return {name: value for name, value in given.items() if value is not None}
+
+
+class Body(Fields):
+    ignored: ClassVar[tuple[str, ...]] = ("model",)
+    neutral: ClassVar[Mapping[str, tuple[Any, ...]]] = {}  # unsupported fields' values that change nothing
+
+    @model_validator(mode="after")
+    def _refuse_the_rest(self) -> Self:
+        for name, value in (self.model_extra or {}).items():
+            if name not in self.ignored and value not in self.neutral.get(name, ()):
+                usual = f", except as {self.neutral[name][0]!r}" if name in self.neutral else ""
+                message = f"{name:.80} is not supported{usual}"
+                raise RequestError(message, name[:80], code="unsupported_parameter")
+        return self
+
+
+class StreamOptions(Fields):
+    include_usage: bool = False
+
+
+class Generation(Body):
+    """What chat and completions share."""
+
+    ignored = (
+        *("model", "user", "metadata", "store", "service_tier", "safety_identifier", "parallel_tool_calls"),
+        *("prompt_cache_key", "prompt_cache_retention", "prediction"),  # these are for speed alone
+    )
+    neutral: ClassVar[Mapping[str, tuple[Any, ...]]] = {
+        **dict.fromkeys(("n", "best_of"), (1,)),
+        **dict.fromkeys(("frequency_penalty", "presence_penalty", "top_logprobs"), (0,)),
+        **dict.fromkeys(("tools", "functions"), ([],)),
+        **dict.fromkeys(("tool_choice", "function_call"), ("none", "auto")),
+        "echo": (False,),
+        "suffix": ("",),
+        "logit_bias": ({},),
+        "modalities": (["text"],),
+        "response_format": ({"type": "text"},),
+    }
+
+    max_tokens: NewTokens | None = None
+    temperature: float | None = Field(None, ge=0, le=2)
+    top_p: float | None = Field(None, ge=0, le=1)
+    top_k: Count | None = None
+    min_p: float | None = Field(None, ge=0, le=1)
+    repetition_penalty: float | None = Field(None, ge=0.01, le=100)
+    seed: int | None = None
+    stop: Stops = []
+    stream: bool = False
+    stream_options: StreamOptions = StreamOptions()
+    logprobs: Any = Field(False, description="Only false is supported.")
+
+    @model_validator(mode="after")
+    def _refuse_logprobs(self) -> Self:
+        """It is not among `neutral`, since 0 equals False, and asks for the chosen tokens' own."""
+        if self.logprobs is not False:
+            raise RequestError("logprobs is not supported", "logprobs", code="unsupported_parameter")
+        return self
+
+
+class Chat(Generation):
+    messages: list[Any] = Field(description="Each has a role, and text or parts of text as its content.")
+    max_completion_tokens: NewTokens | None = None
+    chat_template_kwargs: dict[str, Any] = Field({}, description="The chat template's variables.")
+
+
+class Completion(Generation):
+    prompt: Annotated[list[Text], Field(min_length=1, max_length=limits.PROMPTS), OneOrMore]
+
+
+class Embeddings(Body):
+    ignored = "model", "user"
+
+    input: Annotated[list[Text], Field(min_length=1, max_length=limits.TEXTS), OneOrMore]
+    encoding_format: Literal["float", "base64"] = "float"
+    dimensions: int | None = Field(None, description="Only the model's own width is supported.")
+    prompt: Text | None = Field(None, description="The name of one of the model's prompts.")
+    prefix: Text | None = Field(None, description="Any text to put before each input.")
+
+
+class Rerank(Body):
+    query: Text
+    documents: list[Document] = Field(max_length=limits.TEXTS)
+    top_n: Count | None = None
+    return_documents: bool = False
+    query_prefix: Text | None = None
+    document_prefix: Text | None = None
+    truncate: bool | None = None
+
+
+class Predict(Fields):
+    """Any further field is an option of the model's task, which checks it."""
+
+    texts: list[Any] = Field(max_length=limits.TEXTS, description="Each is a text, or a pair of texts.")
+    max_new_tokens: NewTokens | None = None
+    min_new_tokens: int | None = Field(None, ge=0, le=limits.NEW_TOKENS)
+    beams: int | None = Field(None, ge=1, le=limits.BEAMS)
+    length_penalty: float | None = None
+    temperature: float | None = None
+    top_k: int | None = Field(None, le=1 << 30)
+    repetition_penalty: float | None = Field(None, ge=0.01, le=100)
+    no_repeat_ngram_size: int | None = Field(None, le=1 << 30)
+    stop: Stops | None = None
+    chat: bool | None = None
+    split: bool | None = None
+    truncate: bool | None = None
+    prompt: Text | None = None
+    prefix: Text | None = None
+
+
+class Attention(Body):
+    ignored = ()
+
+    text: Annotated[list[Text], Field(min_length=1, max_length=2), OneOrMore]
+    answer: Annotated[list[Text], Field(max_length=1), OneOrMore] = []
+    kind: str | None = None
+    layer: Count | None = None
+    head: Count | None = None
+
+
+def first_fault(errors: Any) -> RequestError:
+    """From pydantic's errors, whose locations start with "body"."""
+    error = errors[0]
+    name, *inner = error["loc"][1:] or [None]
+    place = (name or "the body") + "".join(f"[{part!r:.40}]" for part in inner)
+    if error["type"] == "missing":
+        return RequestError(f"{place} is required", name)
+    if error["type"] == "value_error":
+        return RequestError(f"{place}: {error['ctx']['error']}", name)
+    return RequestError(f"{place} is {error['input']!r:.40}. {error['msg']}", name)
+
+
+class JsonRoute(APIRoute):
+    """Its body is JSON whatever the Content-Type says, since `curl -d` calls it a form."""
+
+    def get_route_handler(self) -> Callable[[Request], Coroutine[Any, Any, Response]]:
+        handle = super().get_route_handler()
+
+        async def handle_as_json(request: Request) -> Response:
+            return await handle(_JsonRequest(request.scope, request.receive))
+
+        return handle_as_json
+
+
+class _JsonRequest(Request):
+    @property
+    def headers(self) -> Headers:
+        return Headers({"content-type": "application/json"})
+
+    async def json(self) -> Any:
+        try:
+            return parse_json(await self.body(), "the body")
+        except InputError as error:
+            raise HTTPException(400, str(error)) from None  # FastAPI would reword any other exception
