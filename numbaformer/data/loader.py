@@ -28,6 +28,7 @@ class Loader:
             "validation": LoadReport(valid, "validation"),
         }
         self.notes, self.warnings = list[str](), list[str]()
+        self.holds_out = True  # False if reading finds that every row must be learned
 
     def split(
         self,
@@ -42,6 +43,8 @@ class Loader:
         items = self.spool(read(self.data, self.reports["training"]))
         if self.valid is not None:
             return {"training": items, "validation": self.spool(read(self.valid, self.reports["validation"]))}
+        if not self.holds_out:
+            return {"training": items}
         if len(items) < 2:
             raise InputError("one example is too few to train and validate on: give more, or --valid")
         if (choices := eligible(items) if eligible else None) is None:
