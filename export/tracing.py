@@ -141,7 +141,7 @@ def trace_module(
     run = Tracing(model, opset)
     if input_width is None:
         result = call(model, masked_ids(run))
-        if pooling is not None:
+        if pooling is not None and pooling.unpooled is None:  # a graph cannot tell where a prompt ends
             _sentence_embedding(run.graph, run.symbol(result), pooling)
         return run.save(path, getattr(model, "output_name", "logits"), result)
     features = run.graph.input("inputs_embeds", np.float32, (*_BATCH, input_width))

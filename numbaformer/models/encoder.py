@@ -62,12 +62,8 @@ class Encoder(Model):
     ) -> Loss:
         if (pooling := self.sentence_pooling) is None:
             return super().loss(run, inputs, targets)
-
-        def embed(tokens: Tokens) -> Tensor:
-            return ops.l2_normalise(ops.pool(self.encode(tokens), pooling.kind)[..., : pooling.features])
-
         check_paired(inputs, targets)
-        return matching_loss(embed, run, inputs, targets, total)
+        return matching_loss(self.encode, pooling, run, inputs, targets, total)
 
     def count_targets(self, inputs: Sequences, targets: Any) -> int:
         return len(inputs)

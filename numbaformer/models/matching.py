@@ -6,10 +6,11 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from numbaformer import ops
-from numbaformer.core.layout import Sequences
+from numbaformer.core.layout import Sequences, ranges
 from numbaformer.core.loss import Loss
 from numbaformer.core.run import Run
 from numbaformer.core.tensor import Tensor, Tokens
+from numbaformer.ops.pool import Pooling
 
 
 class Match(NamedTuple):
@@ -22,15 +23,16 @@ class Match(NamedTuple):
 
 
 def matching_loss(
-    embed: Callable[[Tokens], Tensor],
+    encode: Callable[[Tokens], Tensor],
+    pooling: Pooling,
     run: Run,
     inputs: Sequences,
     targets: Sequence[Match],
     total: int | None,
 ) -> Loss:
-    """`embed` gives a vector of length 1 for each sequence."""
+    """`encode` gives an embedding for each token."""
     if targets[0].cosine is not None:
-        first, second = _embed_together(embed, run, inputs, [each.ids for each in targets])
+        first, second = _embed_together(encode, pooling, run, inputs, [each.ids for each in targets])
         return ops.squared_error(
             ops.sum_features(first * second), [[each.cosine or 0.0] for each in targets], total=total
         )
@@ -38,15 +40,22 @@ def matching_loss(
     offered = [each.ids for each in targets] + [t.negative for t in targets if t.negative is not None]
     places = {ids: place for place, ids in enumerate(dict.fromkeys(map(tuple, offered)))}
     matches = np.array([places[tuple(each.ids)] for each in targets])
-    queries, candidates = _embed_together(embed, run, inputs, list(map(list, places)))
+    queries, candidates = _embed_together(encode, pooling, run, inputs, list(map(list, places)))
     return ops.contrastive(queries, candidates, matches, _also_right(inputs, targets, places), total=total)
 
 
 def _embed_together(
-    embed: Callable[[Tokens], Tensor], run: Run, first: Sequences, second: Sequences
+    encode: Callable[[Tokens], Tensor], pooling: Pooling, run: Run, first: Sequences, second: Sequences
 ) -> tuple[Tensor, Tensor]:
-    vectors = embed(run.tokens([np.asarray(ids, np.int64) for ids in (*first, *second)], "inputs"))
+    """A vector of length 1 for each sequence of either side."""
     is_first = np.arange(len(first) + len(second)) < len(first)
+    tokens = run.tokens([np.asarray(ids, np.int64) for ids in (*first, *second)], "inputs")
+    hidden = encode(tokens)
+    if pooling.unpooled:
+        lengths = tokens.layout.lengths
+        prompt_lengths = np.where(is_first, *pooling.unpooled)
+        hidden = ops.select(hidden, ranges(0, lengths) >= prompt_lengths.repeat(lengths))
+    vectors = ops.l2_normalise(ops.pool(hidden, pooling.kind)[..., : pooling.features])
     parts = ops.select(vectors, is_first), ops.select(vectors, ~is_first)
     for part in parts:  # without the other side's sequences, which are empty now
         part.layout = run.layout(np.ones(part.layout.tokens, np.int64))

@@ -20,6 +20,8 @@ class Pooling(NamedTuple):
     kind: str = "mean"
     normalise: bool = False  # to a length of 1
     features: int | None = None  # how many of the first features are then kept, if not all
+    # If prompts are left out: how many first tokens of an input, and of its match, to drop before pooling.
+    unpooled: tuple[int, int] | None = None
 
     def of(self, tokens: NDArray[np.float32]) -> NDArray[np.float32]:
         """`[tokens, width]` to `[features]`."""

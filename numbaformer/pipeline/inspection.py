@@ -190,6 +190,8 @@ def _read(task: Task, engine: _Listening, text: Text) -> list[int]:
     _check_length(task, len(ids), "text")
     if isinstance(task, SequenceTask):
         task.predict(engine, [text], [1])
+        if len(engine.heard) > 1:  # a prompt or a pair's special tokens took it over the limit
+            raise InputError(f"the text has more than the {task.max_length:,} tokens that the model reads")
     elif task.name == "mlm" and isinstance(text, str):
         with suppress(InputError):  # it has no mask to fill
             task.predict(engine, [text], [1])

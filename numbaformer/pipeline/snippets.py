@@ -6,10 +6,13 @@ from typing import Any
 from numbaformer.inference.conversation import count_shared
 from numbaformer.tasks.base import Task
 from numbaformer.tasks.chat import Chat
+from numbaformer.tasks.classify import Classify
 from numbaformer.tasks.embed import Embed
 from numbaformer.tasks.lm import Continue
 from numbaformer.tasks.multi_label import MultiLabel
+from numbaformer.tasks.score import Score
 from numbaformer.tasks.sequence import SequenceTask
+from numbaformer.tasks.tag import Tag
 from numbaformer.tasks.translate import Translate
 
 _OPENING = """\
@@ -46,24 +49,75 @@ def run(ids):
 
 {helper}def predict(text):
 """
-_ONE_TEXT = """\
-def logits(text):
-    return run(encode(text.strip())[:{room}])
+_WINDOWS = """\
+def parts(ids, size, count):
+    length = size // 4 + math.ceil((len(ids) - size // 4) / count) if len(ids) > size else len(ids)
+    starts = [i * (len(ids) - length) // max(1, count - 1) for i in range(count)]
+    return [ids[start : start + length] for start in starts]
+
+
+def windows(texts, sizes, passage):  # a long text is read in parts that overlap by a quarter
+    if sum(map(len, texts)) > sum(sizes):
+        sizes = [min(size, passage) for size in sizes]
+    long = [(len(ids), size) for ids, size in zip(texts, sizes) if len(ids) > size]
+    count = max([math.ceil((n - size // 4) / (size - size // 4)) for n, size in long], default=1)
+    return zip(*(parts(ids, size, count) for ids, size in zip(texts, sizes)))
 
 
 """
-_TEXT_OR_PAIR = """\
-def logits(text):
-    if isinstance(text, str):
-        return run(encode(text.strip())[:{room}])
-    a, b = (encode(each.strip()) for each in text)
-    shorter = min(len(a), len(b), {pair_room} // 2)  # the longer text is cut first
-    longer = {pair_room} - shorter
-    a, b = (a[:longer], b[:shorter]) if len(a) > len(b) else (a[:shorter], b[:longer])
-    first, second = {first_text}, {second_text}
-    return run_ids(first + second, [0] * len(first) + [1] * len(second))
+_ONE_TEXT = """\
+def read_text(text):  # [windows, outputs]
+    a = encode({prefixed}text.strip())
+    prompt, a = a[:{repeated}], a[{repeated}:]
+    return np.array([run(prompt + a) for [a] in windows([a], [{room} - len(prompt)], {passage})])
 
 
+"""
+_PAIR = """\
+def read_pair(pair):  # [windows, outputs]
+    a, b = encode({prefixed}pair[0].strip()), encode(pair[1].strip())
+    prompt, a = a[:{pair_repeated}], a[{pair_repeated}:]
+    room, shorter = {pair_room} - len(prompt), min(len(a), len(b))
+    shorter = shorter if shorter <= room * 3 // 4 else room // 2  # it stays whole if it can
+    sizes, rows = [shorter, room - shorter] if len(a) <= len(b) else [room - shorter, shorter], []
+    for a, b in windows([a, b], sizes, max({passage}, min(len(a), len(b)))):
+        first, second = {first_text}, {second_text}
+        rows.append(run_ids(first + second, [0] * len(first) + [1] * len(second)))
+    return np.array(rows)
+
+
+"""
+_READS = {
+    (1,): "read_text(text)",
+    (2,): "read_pair(text)",
+    (1, 2): "read_text(text) if isinstance(text, str) else read_pair(text)",
+}
+_EVIDENCE = """\
+    for label in {labels} if not isinstance(text, str) else []:  # which one window can prove
+        if label in logits.argmax(1):
+            logits = logits[logits.argmax(1) == label]
+"""
+_WITHOUT_PROMPT = """\
+    prefix = {prefix}  # whose tokens are not pooled
+    tokens = run(encode((prefix + text).strip()){kept})[{unpooled}:]
+    vector = {pooled}
+    return {normalised}[:{features}]
+"""
+_POOLED = {"mean": "tokens.mean(0)", "first": "tokens[0]", "last": "tokens[-1]"}
+_TOKEN_WINDOWS = """\
+def read(ids, size={room}):  # a row of logits for each id. Windows overlap by half
+    rows = []
+    while (done := len(rows)) < len(ids):
+        start = max(0, min(done - size // 4, len(ids) - size))
+        stop = len(ids) if start + size >= len(ids) else start + size - size // 4
+        rows.extend(run(ids[start : start + size])[{first} + done - start : {first} + stop - start])
+    return rows
+
+
+"""
+_INSIDE_CLUSTER = """\
+        if re.compile({pattern}).match(text, word.start()):  # inside an emoji, say
+            tag = "O" if before == "O" else "I" + before[1:]
 """
 _BODIES = {
     "translate": """\
@@ -77,16 +131,22 @@ _BODIES = {
     return tokenizer.decode(run(encode(text)).tolist())  # the prompt and its continuation
 """,
     "classify": """\
-    return config["id2label"][str(logits(text).argmax())]
+    logits = {read}
+{evidence}    odds = np.exp(logits - logits.max(1, keepdims=True))
+    probabilities = (odds / odds.sum(1, keepdims=True)).mean(0)
+    return config["id2label"][str(probabilities.argmax())]
 """,
     "multi_label": """\
-    return [config["id2label"][str(i)] for i in np.flatnonzero(logits(text) > 0)]
+    logits = {read}
+    return [config["id2label"][str(i)] for i in np.flatnonzero(logits.max(0) > 0)]
 """,
     "score": """\
-    return float(logits(text)[0])
+    logits = {read}
+    score = float(logits.mean() if isinstance(text, str) else logits.max())
+    return {score}
 """,
     "embed": """\
-    return run(encode({prompted}.strip())[:{room}])
+    return run(encode({prompted}.strip()){kept})
 """,
     "mlm": """\
     before, after = text.split("[MASK]")
@@ -97,11 +157,11 @@ _BODIES = {
 """,
     "tag": """\
     text = unicodedata.normalize("NFC", text)
-    logits, entities, place, before = run(encode(text)), [], {first}, "O"  # up to {room} tokens
+    logits, entities, place, before = read(encode(text)), [], 0, "O"
     for word in re.finditer(config["word_pattern"], text):
         count = len(encode(word[0]))  # a word's tag is read at its first token{lead_remark}
         tag = config["bio_tags"][logits[place{lead}].argmax()] if count else "O"
-        if tag.startswith("I-") and tag[2:] == before[2:]:
+{inside_cluster}        if tag.startswith("I-") and tag[2:] == before[2:]:
             entities[-1]["end"] = word.end()
         elif tag != "O":
             entities.append({{"type": tag[2:], "start": word.start(), "end": word.end()}})
@@ -109,7 +169,7 @@ _BODIES = {
     return [{{"text": text[each["start"] : each["end"]], **each}} for each in entities]
 """,
 }
-_OUTPUTS = {"translate": "sequences", "lm": "sequences", "chat": "sequences", "embed": "sentence_embedding"}
+_OUTPUTS = {"translate": "sequences", "lm": "sequences", "chat": "sequences"}
 
 
 def snippet(task: Task, folder: str) -> str | None:
@@ -120,7 +180,8 @@ def snippet(task: Task, folder: str) -> str | None:
     special, first, _ = tokenizer.add_special_tokens([])
     after = [] if isinstance(task, Continue) else special[first:]
     facts: dict[str, Any] = {
-        "imports": "import re\nimport unicodedata\n" * (task.name == "tag"),
+        "imports": "",
+        "helper": "",
         "folder": json.dumps(folder, ensure_ascii=False),
         "graph": "generate.onnx" if task.generation else "model.onnx",
         "with_special": f"[{', '.join(map(str, [*special[:first], '*ids', *after]))}]",
@@ -138,16 +199,54 @@ def snippet(task: Task, folder: str) -> str | None:
         facts["before"] = f"{json.dumps(task.prefix, ensure_ascii=False)} + " if task.prefix else ""
     if isinstance(task, Chat):
         facts["turn"] = _round_a_turn(task)
-    prefix = task.prefix() if isinstance(task, Embed) else ""
-    facts |= {
-        "prompted": f"({json.dumps(prefix, ensure_ascii=False)} + text)" if prefix else "text",
-        "helper": "",
-    }
+    body = _BODIES["multi_label" if isinstance(task, MultiLabel) else task.name]
+    if isinstance(task, Embed):
+        facts |= _embedder(task, facts["room"])
+        body = body if task.include_prompt else _WITHOUT_PROMPT
     if isinstance(task, SequenceTask):
-        facts["helper"] = (_TEXT_OR_PAIR if 2 in task.texts_at_once else _ONE_TEXT).format(
-            **facts, **_pair(task)
+        facts |= _sequence_task(task, facts["room"])
+    if isinstance(task, Tag):
+        facts |= {"imports": "import re\nimport unicodedata\n", "helper": _TOKEN_WINDOWS.format(**facts)}
+        pattern = task.cluster_pattern
+        facts["inside_cluster"] = _INSIDE_CLUSTER.format(pattern=ascii(pattern)) if pattern else ""
+    return (_OPENING + body).format(**facts)
+
+
+def _quoted(text: str) -> str:
+    return json.dumps(text, ensure_ascii=False)
+
+
+def _embedder(task: Embed, room: int) -> dict[str, Any]:
+    prefix = task.prefix()
+    return {
+        "output": "sentence_embedding" if task.include_prompt else "last_hidden_state",
+        "prefix": _quoted(prefix),
+        "prompted": f"({_quoted(prefix)} + text)" if prefix else "text",
+        "kept": f"[-{room}:]" if task.truncation_side == "left" else f"[:{room}]",
+        "unpooled": task.unpooled(prefix),
+        "pooled": _POOLED[task.pooling],
+        "normalised": "(vector / np.linalg.norm(vector))" if task.normalise else "vector",
+        "features": task.features or "",
+    }
+
+
+def _sequence_task(task: SequenceTask, room: int) -> dict[str, Any]:
+    prefixed = f"{_quoted(task.prefix)} + " if task.prefix else ""
+    helper = _WINDOWS
+    if 1 in task.texts_at_once:
+        repeated = min(task.prefix_length, room // 3)
+        helper += _ONE_TEXT.format(
+            prefixed=prefixed, room=room, repeated=repeated, passage=task.passage(False)
         )
-    return (_OPENING + _BODIES["multi_label" if isinstance(task, MultiLabel) else task.name]).format(**facts)
+    if 2 in task.texts_at_once:
+        helper += _PAIR.format(prefixed=prefixed, passage=task.passage(True), **_pair(task))
+    facts = {"imports": "import math\n", "helper": helper, "read": _READS[task.texts_at_once]}
+    if isinstance(task, Classify):
+        facts["evidence"] = _EVIDENCE.format(labels=task.evidence) if task.evidence else ""
+    if isinstance(task, Score):
+        score = "(1 + math.tanh(score / 2)) / 2" if task.activation == "sigmoid" else "score"
+        facts["score"] = f"{score} + {task.offset!r}" if task.offset else score
+    return facts
 
 
 def _round_a_turn(task: Chat) -> tuple[str, str]:
@@ -159,9 +258,12 @@ def _round_a_turn(task: Chat) -> tuple[str, str]:
 
 def _pair(task: SequenceTask) -> dict[str, Any]:
     """The special tokens round each text of a pair."""
-    if 2 not in task.texts_at_once:
-        return {}
     ids, _, second = task.tokenizer.add_special_tokens([-1], [-2])
-    spelled = [{-1: "*a", -2: "*b"}.get(each, str(each)) for each in ids]
-    texts = {"first_text": spelled[:second], "second_text": spelled[second:]}
-    return {"pair_room": task.max_length - len(ids) + 2} | {k: f"[{', '.join(v)}]" for k, v in texts.items()}
+    spelled = [{-1: "*prompt, *a", -2: "*b"}.get(each, str(each)) for each in ids]
+    room = task.max_length - len(ids) + 2
+    return {
+        "pair_room": room,
+        "pair_repeated": min(task.prefix_length, room // 3),
+        "first_text": f"[{', '.join(spelled[:second])}]",
+        "second_text": f"[{', '.join(spelled[second:])}]",
+    }

@@ -31,7 +31,6 @@ from numbaformer.tasks.label_sets import settle_classes
 from numbaformer.tasks.metrics import label_scores, reliability
 from numbaformer.tasks.multi_label import MultiLabel
 from numbaformer.tasks.sequence import SequenceTask, mistake, one_each, split_rows, worst
-from numbaformer.tasks.truncation import cut_to_fit
 from numbaformer.text.packing import Packer
 from numbaformer.text.tokenizer import Tokenizer
 from numbaformer.training.objectives import OneLabel
@@ -98,7 +97,7 @@ class Classify(SequenceTask):
         if self.pairs or not all(map(_WORD.search, self.labels)):
             return []
         texts = [[label.replace("_", " ")] for label in self.labels]
-        return cut_to_fit(self, texts, Packer(self.tokenizer).encode)[0]
+        return self.cut(texts, Packer(self.tokenizer).encode)[0]
 
     def decide(self, logits: NDArray[np.float32], in_full: bool) -> list[Prediction]:
         predictions = []
@@ -110,11 +109,26 @@ class Classify(SequenceTask):
             predictions.append(prediction)
         return predictions
 
+    def combine(self, logits: NDArray[np.float32], is_pair: bool) -> NDArray[np.float32]:
+        """The windows' mean probabilities, so that a text whose parts disagree gets a low confidence."""
+        log_probs = log_softmax(logits)
+        for evidence in self.evidence if is_pair else ():
+            if (shows_it := log_probs.argmax(1) == evidence).any():
+                log_probs = log_probs[shows_it]
+                break
+        return np.asarray(np.logaddexp.reduce(log_probs) - np.log(len(log_probs)), np.float32)
+
+    @property
+    def evidence(self) -> list[int]:
+        """An NLI model's labels that one window can prove, whatever the others say. The first prevails."""
+        names = [label.lower() for label in self.labels]
+        return [names.index(name) for name in ("entailment", "contradiction") if name in names]
+
     def blank(self) -> Prediction:
         return {"prediction": "", "confidence": 0.0, "probabilities": {}}
 
     def evaluate(self, engine: Engine, data: Data, reading: Reading, **options: Any) -> dict[str, Any]:
-        self.check_options(options)
+        truncate = self.truncates(options)
         report = LoadReport(data, "evaluation")
         cells = _single(read_labelled(open_table(data, reading), reading, report, self.labels), report)
         rows = Spool(in_blocks(_labelled(complete(cells, report), Labels(self.labels), report), 2048))
@@ -124,8 +138,7 @@ class Classify(SequenceTask):
             raise InputError("no row of the evaluation data has a label")
         names = self._names_of(Counter(spelling for _, spelling, _ in rows))
         truth, found, confidences, mistakes = [names[row[1]] for row in rows], [], [], []
-        for block, logits in self.logits_by_block(engine, rows, "evaluation"):
-            decided = self.decide(logits, False)
+        for block, decided in self.evaluate_rows(engine, rows, truncate):
             found += [each["prediction"] for each in decided]
             confidences += [each["confidence"] for each in decided]
             wrong = (

@@ -2,8 +2,9 @@
 
 import logging
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
+from pathlib import Path
 from typing import Any, NoReturn, Self
 
 import numpy as np
@@ -16,11 +17,21 @@ from numbaformer.data.report import LoadReport
 from numbaformer.data.sources import Data, Reading
 from numbaformer.data.spool import in_blocks
 from numbaformer.errors import InputError
+from numbaformer.files import read_json
 from numbaformer.models import Encoder
+from numbaformer.notices import Notice, warn_of, with_notices
 from numbaformer.ops.pool import Pooling
 from numbaformer.tasks.base import Corpus, Dataset, Engine, Job, Prediction, Task, encoder_batches
 from numbaformer.tasks.retrieval import score_embedder, similarities
-from numbaformer.tasks.truncation import cut_to_fit, encode_rows, truncation
+from numbaformer.tasks.truncation import (
+    Encode,
+    cut_to_fit,
+    kept,
+    most_characters,
+    truncated,
+    truncation,
+    unknown_text,
+)
 from numbaformer.text.packing import Packer
 from numbaformer.text.pieces import shown
 from numbaformer.text.tokenizer import Tokenizer, normalizers
@@ -50,6 +61,7 @@ class Embed(Task):
     similarity: str = "cosine"
     include_prompt: bool = True  # whether a prefix's tokens are pooled with the text's
     truncation_side: str = "right"  # the end that a cut text loses, or "left"
+    default_fills_in: bool = False  # whether the default prompt stands in for a query's or a document's
 
     def __post_init__(self) -> None:
         specification = self.tokenizer.specification
@@ -59,7 +71,18 @@ class Embed(Task):
 
     @classmethod
     def of(cls, task: Task) -> "Embed":
-        return task if isinstance(task, Embed) else cls(without_word_cuts(task.tokenizer), task.max_length)
+        if isinstance(task, Embed):
+            return task
+        side = getattr(task, "truncation_side", "right")
+        return cls(without_word_cuts(task.tokenizer), task.max_length, truncation_side=side)
+
+    @classmethod
+    def stored_in(cls, folder: Path) -> Self:
+        """A stored embedder that does not name `default_fills_in` was trained with it."""
+        task = super().stored_in(folder)
+        if task.default_prompt and "default_fills_in" not in read_json(folder / "config.json")["task_config"]:
+            return replace(task, default_fills_in=True)
+        return task
 
     @classmethod
     def tuning_epochs(cls, rows: int) -> int:
@@ -68,8 +91,12 @@ class Embed(Task):
     @classmethod
     def read(cls, job: Job) -> Corpus:
         parts = job.loader.split(lambda data, report: read_matched(data, job.loader.reading, report), "rows")
-        earlier = job.base and isinstance(job.base.task, Embed) and job.base.task.describe()["task_config"]
-        fields = {**(earlier or {"normalise": True}), "max_length": job.max_length}
+        earlier = job.resumed or (job.base and job.base.task)
+        if isinstance(earlier, Embed):
+            fields = earlier.describe()["task_config"]
+        else:
+            fields = {"normalise": True, "truncation_side": getattr(earlier, "truncation_side", "right")}
+        fields["max_length"] = job.max_length
         if prefix := job.settings.prefix:
             fields |= {"prompts": dict.fromkeys(("query", "document"), prefix), "default_prompt": "query"}
         return Corpus(parts, lambda: (text for row in parts["training"] for text in row[0]), fields, "rows")
@@ -86,18 +113,24 @@ class Embed(Task):
     ) -> list[str]:
         """Returns the warnings. The texts of a pair that matches are a query and a document."""
         packer, cut_lines = Packer(self.tokenizer), set[int]()
+        noticed: dict[int, Prediction] = {}
         for block in blocks:
             texts, values, lines = zip(*block, strict=True)
             for number, column in enumerate(zip(*texts, strict=True)):
-                prefix = self._prefix_among(() if values[0] is not None else _DOCUMENT if number else _QUERY)
-                sequences, cut = cut_to_fit(self, [[(prefix + t).strip()] for t in column], packer.encode)
+                prefix = self._prefixes(are_matches=values[0] is None)[min(number, 1)]
+                sequences, cut = self._cut(column, prefix, packer.encode)
                 writer.append_sequences(f"{role} {number}", *pack(sequences), self.tokenizer.vocab_size)
                 cut_lines.update(lines[i] for i in cut)
+                if role == "evaluation":  # training has checked the vocabulary against its texts
+                    for line, notices in zip(lines, self._unknown_text(column, sequences), strict=True):
+                        if notices:
+                            noticed[line] = with_notices({}, notices)
             if isinstance(values[0], str):
                 indices = [labels.setdefault(label, len(labels)) for label in values]
                 writer.append(f"{role} labels", np.array(indices, np.int32))
             elif values[0] is not None:
                 writer.append(f"{role} scores", np.array(values, np.float64))
+        warn_of([noticed[line] for line in sorted(noticed)], sorted(noticed), f"the {role} data")
         return [truncation(self, sorted(cut_lines), role)] if cut_lines else []
 
     def dataset(self, job: Job, arrays: cache.Arrays) -> Dataset:
@@ -108,7 +141,7 @@ class Embed(Task):
 
         def selection_metric(engine: Engine) -> Verdict:
             # A few held-out texts seldom share a label, so they look for theirs among the training texts.
-            scores = score_embedder(partial(self.vectors, engine), valid, self.similarity, train)
+            scores = self._score(engine, valid, train)
             name, error = ("mrr", standard_error) if "mrr" in scores else ("spearman", correlation_error)
             return Verdict(name, scores[name], error(scores[name], len(valid)) * (job.loader.valid is None))
 
@@ -119,7 +152,7 @@ class Embed(Task):
             f"{len(train):,} {kinds[len(train.columns) - 1]}",
             " ↔ ".join(shown(self.tokenizer, column[0]) for column in train.columns),
             selection_metric,
-            {"sentence_pooling": self.pooler},
+            {"sentence_pooling": self._pooler_for(self._prefixes(_are_matches(train)))},
             has_in_batch_negatives=train.cosines is None,
         )
 
@@ -134,19 +167,29 @@ class Embed(Task):
         warnings = self._write(in_blocks(read_matched(data, reading, report), 2048), "evaluation", {}, writer)
         for warning in report.warnings() + warnings:
             log.warning(warning)
-        rows = _matches(writer.arrays(), "evaluation")
-        return score_embedder(partial(self.vectors, engine), rows, self.similarity)
+        return self._score(engine, _matches(writer.arrays(), "evaluation"))
+
+    def _score(self, engine: Engine, rows: Matches, known: Matches | None = None) -> dict[str, Any]:
+        embed_queries, embed_documents = (
+            partial(self.vectors, engine, prefix=prefix) for prefix in self._prefixes(_are_matches(rows))
+        )
+        return score_embedder(embed_queries, embed_documents, rows, self.similarity, known)
 
     def rank(self, engine: Engine, query: str, documents: Sequence[str], **options: Any) -> list[Prediction]:
-        self.check_options(options)
-        sides = ([query], _QUERY), (documents, _DOCUMENT)
-        asked, offered = (
-            np.stack(
-                self.embeddings(engine, texts, range(1, len(texts) + 1), prefix=self._prefix_among(names))
-            )
-            for texts, names in sides
-        )
-        return [{"prediction": score} for score in similarities(asked, offered, self.similarity)[0].tolist()]
+        """What befell the query is a notice on every document's score."""
+        self.check_options(options, "query_prefix", "document_prefix")
+        for name, value in options.items():
+            if not isinstance(value, str):
+                raise InputError(f"{name} must be text, not {value!r:.40}")
+        query_prefix, document_prefix = self._prefixes(are_matches=True)
+        [asked] = self._embed(engine, [query], options.get("query_prefix", query_prefix), noun="query")
+        offered = self._embed(engine, documents, options.get("document_prefix", document_prefix))
+        vectors = np.stack([each["prediction"] for each in offered])
+        [scores] = similarities(asked["prediction"][None], vectors, self.similarity).tolist()
+        return [
+            with_notices({**each, "prediction": score}, asked.get("notices", ()))
+            for each, score in zip(offered, scores, strict=True)
+        ]
 
     def prefix(self, prompt: str | None = None, prefix: str | None = None) -> str:
         """What is put before each text: the text of a `prompt`, or a `prefix` itself, or else the default."""
@@ -161,8 +204,17 @@ class Embed(Task):
             raise InputError(f"the model has no prompt {name!r}; it has {offered}. A prefix gives any text")
         return self.prompts[name]
 
+    def _prefixes(self, are_matches: bool) -> tuple[str, str]:
+        """Of a row's first text, and of the others. Texts that match are a query and its documents."""
+        if not are_matches:
+            return self.prefix(), self.prefix()
+        return self._prefix_among(_QUERY), self._prefix_among(_DOCUMENT)
+
     def _prefix_among(self, names: Sequence[str]) -> str:
-        return self.prefix(next((name for name in names if self.prompts.get(name)), None))
+        prompts = [self.prompts[name] for name in names if name in self.prompts]
+        if self.default_fills_in:
+            return next(filter(None, prompts), self.prefix())
+        return next(filter(None, prompts), "")
 
     def details(
         self,
@@ -173,7 +225,7 @@ class Embed(Task):
         prefix: str | None = None,
     ) -> list[Prediction]:
         """Each text's embedding as its `prediction`, with any notices."""
-        return [{"prediction": each} for each in self.embeddings(engine, texts, lines, per_token, prefix)]
+        return self._embed(engine, texts, self.prefix(prefix=prefix), per_token)
 
     def embeddings(
         self,
@@ -183,23 +235,66 @@ class Embed(Task):
         per_token: bool = False,
         prefix: str | None = None,
     ) -> list[NDArray[np.float32]]:
-        prefix = self.prefix(prefix=prefix)
-        return self.vectors(
-            engine, encode_rows(self, [[(prefix + t).strip()] for t in texts], lines), per_token
-        )
+        return [each["prediction"] for each in self.details(engine, texts, lines, per_token, prefix)]
+
+    def _embed(
+        self, engine: Engine, texts: Sequence[str], prefix: str, per_token: bool = False, noun: str = "text"
+    ) -> list[Prediction]:
+        sequences, cut = self._cut(texts, prefix)
+        notices = self._unknown_text(texts, sequences, noun)
+        for i in cut:
+            notices[i].append(truncated(self, noun))
+        vectors = self.vectors(engine, sequences, per_token, prefix)
+        return [with_notices({"prediction": each}, own) for each, own in zip(vectors, notices, strict=True)]
+
+    def _cut(
+        self, texts: Sequence[str], prefix: str, encode: Encode | None = None
+    ) -> tuple[list[list[int]], list[int]]:
+        return cut_to_fit(self, [[(prefix + text).strip()] for text in texts], self.truncation_side, encode)
+
+    def _unknown_text(
+        self, texts: Sequence[str], sequences: list[list[int]], noun: str = "text"
+    ) -> list[list[Notice]]:
+        most = most_characters(self)
+        read = [text[kept(text, most, self.truncation_side)] for text in texts]
+        return unknown_text(self, read, sequences, noun)
 
     def vectors(
-        self, engine: Engine, sequences: Sequence[Any], per_token: bool = False
+        self, engine: Engine, sequences: Sequence[Any], per_token: bool = False, prefix: str = ""
     ) -> list[NDArray[np.float32]]:
+        """The `sequences` hold the `prefix` already."""
         found: dict[int, NDArray[np.float32]] = {}
+        pooler, unpooled = self.pooler, self.unpooled(prefix)
         for indices, batch in encoder_batches(engine, sequences):
-            each = np.split(engine.embeddings(batch), np.cumsum([len(ids) for ids in batch])[:-1])
-            found.update(zip(indices, each if per_token else map(self.pooler.of, each), strict=True))
+            embeddings = engine.embeddings(batch)
+            if not np.isfinite(embeddings).all():
+                raise InputError(
+                    "the model's embeddings are not numbers: its weights are damaged or have diverged"
+                )
+            ends = np.cumsum([len(ids) for ids in batch])
+            for index, tokens in zip(indices, np.split(embeddings, ends[:-1]), strict=True):
+                found[index] = tokens if per_token else pooler.of(tokens[unpooled:])
         return [found[i] for i in range(len(sequences))]
+
+    def unpooled(self, prefix: str) -> int:
+        """How many first tokens pooling leaves out: the prefix's, and the special ones before them."""
+        if self.include_prompt or not prefix:
+            return 0
+        ids = self.tokenizer.encode(prefix)
+        ends_in_special = bool(ids) and ids[-1] in self.tokenizer.special_tokens.values()
+        return len(ids) - ends_in_special
 
     @property
     def pooler(self) -> Pooling:
-        return Pooling(self.pooling, self.normalise, self.features)
+        return self._pooler_for(self._prefixes(are_matches=False))
+
+    def _pooler_for(self, prefixes: tuple[str, str]) -> Pooling:
+        unpooled = None if self.include_prompt else (self.unpooled(prefixes[0]), self.unpooled(prefixes[1]))
+        return Pooling(self.pooling, self.normalise, self.features, unpooled)
+
+
+def _are_matches(rows: Matches) -> bool:
+    return rows.labels is None and rows.cosines is None
 
 
 def _matches(arrays: cache.Arrays, role: str) -> Matches:

@@ -20,9 +20,9 @@ from numbaformer.errors import InputError
 from numbaformer.inference.search import best_candidates
 from numbaformer.models import MaskedLanguageModel
 from numbaformer.models.base import IGNORE_INDEX
-from numbaformer.notices import list_lines
+from numbaformer.notices import list_lines, with_notices
 from numbaformer.tasks.base import Corpus, Dataset, Engine, Job, Prediction, Task, in_batches, log_softmax
-from numbaformer.tasks.truncation import most_characters, report_unknown, room
+from numbaformer.tasks.truncation import most_characters, room, unknown_text
 from numbaformer.text.packing import Packer
 from numbaformer.text.pieces import shown
 from numbaformer.text.tokenizer import Tokenizer
@@ -125,7 +125,6 @@ class FillMasks(Task):
             )
         if not masked and any(text.strip() for text in texts) and lines[0] <= 2:
             raise InputError("there is no [MASK] to fill in the text")
-        report_unknown(self, sequences, [lines[i] for i in masked])
         predictions: list[Prediction] = [
             {"prediction": text, "confidence": 1.0, "masks": []} for text in texts
         ]
@@ -145,6 +144,9 @@ class FillMasks(Task):
                 )
                 sure = min(best["probability"] for [best, *_] in masks)
                 predictions[i] = {"prediction": pieces[i][0] + filled, "confidence": sure, "masks": masks}
+        unmasked = [" ".join(pieces[i]) for i in masked]
+        for i, notices in zip(masked, unknown_text(self, unmasked, sequences), strict=True):
+            predictions[i] = with_notices(predictions[i], notices)
         return predictions
 
     def evaluate(self, engine: Engine, data: Data, reading: Reading, **options: Any) -> dict[str, Any]:

@@ -22,6 +22,7 @@ from numbaformer.tasks.base import Corpus, Dataset, Engine, Job, Prediction
 from numbaformer.tasks.label_sets import settle_several
 from numbaformer.tasks.metrics import multi_label_scores, reliability
 from numbaformer.tasks.sequence import SequenceTask, mistake, split_rows, worst
+from numbaformer.tasks.windows import short_passage
 from numbaformer.training.objectives import SeveralLabels
 
 log = logging.getLogger(__name__)
@@ -105,18 +106,25 @@ class MultiLabel(SequenceTask):
             predictions.append(prediction)
         return predictions
 
+    def combine(self, logits: NDArray[np.float32], is_pair: bool) -> NDArray[np.float32]:
+        """A text has each label that any of its windows has."""
+        return np.asarray(logits.max(0))
+
+    def passage(self, is_pair: bool) -> int:
+        return short_passage(self)
+
     def blank(self) -> Prediction:
         return {"prediction": [], "confidence": 0.0, "probabilities": {}}
 
     def evaluate(self, engine: Engine, data: Data, reading: Reading, **options: Any) -> dict[str, Any]:
-        self.check_options(options, "label_separator")
+        truncate = self.truncates(options, "label_separator")
         report, known = LoadReport(data, "evaluation"), Labels(self.labels)
         cells = read_labelled(open_table(data, reading), reading, report, self.labels)
         rows = _listed(cells, options.get("label_separator", self.label_separator), report)
         truth, found, mistakes, confidences = list[list[str]](), list[list[str]](), [], []
-        for block, logits in self.logits_by_block(engine, rows, "evaluation"):
+        for block, decided in self.evaluate_rows(engine, rows, truncate):
             wrong = []
-            for row, each in zip(block, self.decide(logits, False), strict=True):
+            for row, each in zip(block, decided, strict=True):
                 spelled = [(label, known.index(label)) for label in row[1]]
                 true = {
                     self.labels[i] if i is not None else s

@@ -25,8 +25,13 @@ def similarities(queries: Array, documents: Array, kind: str) -> Array:
     return np.asarray(_unit(queries) @ _unit(documents).T if kind == "cosine" else queries @ documents.T)
 
 
-def score_embedder(embed: Embedder, rows: Matches, kind: str, known: Matches | None = None) -> dict[str, Any]:
-    """A labelled text looks for another with its label, among the `rows` and any `known` ones."""
+def score_embedder(
+    embed: Embedder, embed_documents: Embedder, rows: Matches, kind: str, known: Matches | None = None
+) -> dict[str, Any]:
+    """A labelled text looks for another with its label, among the `rows` and any `known` ones.
+
+    `embed` is for every text but a query's matches and negatives.
+    """
     if rows.cosines is not None:
         places, texts = _distinct([*rows.columns[0], *rows.columns[1]])
         first, second = np.split(_unit(np.stack(embed(texts)))[places], 2)
@@ -40,7 +45,7 @@ def score_embedder(embed: Embedder, rows: Matches, kind: str, known: Matches | N
         answers[query].add(document)
     numbers = {tuple(ids): i for i, ids in enumerate(documents)}
     selves = [numbers.get(tuple(ids)) for ids in queries]
-    vectors = np.stack(embed(queries)), np.stack(embed(documents))
+    vectors = np.stack(embed(queries)), np.stack(embed_documents(documents))
     return retrieval_scores(_ranks(*vectors, lambda i: list(answers[i]), selves, kind))
 
 

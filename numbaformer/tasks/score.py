@@ -1,7 +1,7 @@
 """Regression: a number for a text, such as its rating, or for a pair, such as a reranker's relevance."""
 
 import logging
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -23,18 +23,23 @@ from numbaformer.training.objectives import Number
 
 log = logging.getLogger(__name__)
 
+_FAR = 10_000  # standard deviations. That far from 0, float32 takes steps of a thousandth of one
+
 
 @dataclass(frozen=True)
 class Score(SequenceTask):
     name, model_class = "score", Scorer
     activation: str | None = None  # "sigmoid", if a score is the probability and not the logit
+    offset: float = 0.0  # added to the model's output, in float64
 
     @classmethod
     def read(cls, job: Job) -> Corpus:
         def rows_of(data: Data, report: LoadReport) -> Iterator[Scored]:
             return read_scored(open_table(data, job.loader.reading), job.loader.reading, report)
 
-        return split_rows(job, rows_of)
+        corpus = split_rows(job, rows_of)
+        corpus.fields["offset"] = job.resumed.offset if job.resumed else _offset(corpus.parts["training"])
+        return corpus
 
     def write_targets(self, writer: cache.Writer, name: str, targets: Sequence[Any]) -> None:
         writer.append(name, np.array(targets, np.float64))
@@ -43,30 +48,37 @@ class Score(SequenceTask):
         scores = arrays["training labels"]
         if not np.ptp(scores):
             raise InputError(f"every training row has the score {scores[0]:g}, so there is nothing to learn")
-        mean, deviation = (0.0, 1.0) if job.is_own_model else (float(scores.mean()), float(scores.std()))
+        mean, deviation = float(scores.mean()), float(scores.std())
+        if job.is_own_model:  # which is saved with no calibration
+            mean, deviation = self.offset, 1.0
 
         def targets(name: str) -> Packed:  # as their bits, since a digest reads only integers
             standardised = ((arrays[name] - mean) / deviation).astype(np.float32)
             return one_each(standardised.view(np.int32), lambda bits: float(bits.view(np.float32)[0]))
 
-        amount = f"{len(scores):,} rows with scores from {scores.min():g} to {scores.max():g}"
-        return self.make_dataset(job, arrays, targets, Number(1, mean, deviation), amount, f"{scores[0]:g}")
+        amount = f"{len(scores):,} rows with scores from {scores.min():.10g} to {scores.max():.10g}"
+        objective = Number(1, mean - self.offset, deviation)
+        return self.make_dataset(job, arrays, targets, objective, amount, f"{scores[0]:.10g}")
 
     def decide(self, logits: NDArray[np.float32], in_full: bool) -> list[Prediction]:
-        return [{"prediction": float(str(score))} for score in logits[:, 0]]  # with float32's digits only
+        scores = np.array([float(str(logit)) for logit in logits[:, 0]])  # with float32's digits only
+        if self.activation == "sigmoid":
+            scores = np.exp(-np.logaddexp(0, -scores))
+        return [{"prediction": score} for score in (scores + self.offset).tolist()]
+
+    def combine(self, logits: NDArray[np.float32], is_pair: bool) -> NDArray[np.float32]:
+        """A document answers a query as well as its best window does. A single text gets the mean."""
+        return np.asarray(logits.max(0) if is_pair else logits.mean(0))
 
     def blank(self) -> Prediction:
         return {"prediction": None}
 
     def evaluate(self, engine: Engine, data: Data, reading: Reading, **options: Any) -> dict[str, Any]:
-        self.check_options(options)
+        truncate = self.truncates(options)
         report, pairs, mistakes = LoadReport(data, "evaluation"), list[tuple[float, float]](), []
         rows = read_scored(open_table(data, reading), reading, report)
-        for block, logits in self.logits_by_block(engine, rows, "evaluation"):
-            found = [
-                (row[1], each["prediction"])
-                for row, each in zip(block, self.decide(logits, False), strict=True)
-            ]
+        for block, decided in self.evaluate_rows(engine, rows, truncate):
+            found = [(row[1], each["prediction"]) for row, each in zip(block, decided, strict=True)]
             pairs += found
             mistakes += worst(
                 (mistake(row, a, b, error=abs(a - b)) for row, (a, b) in zip(block, found, strict=True)),
@@ -79,14 +91,21 @@ class Score(SequenceTask):
         return {**correlations(truth, scores), "rmse": rmse, "mistakes": worst(mistakes, "error")}
 
     def rank(self, engine: Engine, query: str, documents: Sequence[str], **options: Any) -> list[Prediction]:
-        self.check_options(options)
+        truncate = self.truncates(options)
         if 2 not in self.texts_at_once:
             raise InputError("this model scores single texts, so it cannot rank documents for a query")
-        scores = self.score_pairs(engine, [(query, each) for each in documents])
-        return [{"prediction": score} for score in scores.tolist()]
+        return self.score_pairs(engine, [(query, each) for each in documents], truncate)
 
-    def score_pairs(self, engine: Engine, pairs: Sequence[tuple[str, str]]) -> NDArray[np.float32]:
+    def score_pairs(
+        self, engine: Engine, pairs: Sequence[tuple[str, str]], truncate: bool = False
+    ) -> list[Prediction]:
         rows = [
             ((first.strip(), second.strip()), None, line) for line, (first, second) in enumerate(pairs, 1)
         ]
-        return np.concatenate([logits[:, 0] for _, logits in self.logits_by_block(engine, rows)])
+        return [each for _, found in self.predict_rows(engine, rows, truncate) for each in found]
+
+
+def _offset(rows: Iterable[Scored]) -> float:
+    """The mean of scores, such as timestamps, that lie too far from 0 for float32 to tell them apart."""
+    scores = np.fromiter((score for _, score, _ in rows), np.float64)
+    return float(scores.mean()) if abs(scores.mean()) > _FAR * scores.std() else 0.0

@@ -1,9 +1,10 @@
 """What the tasks with one answer for a text, or for a pair, have in common."""
 
 from abc import abstractmethod
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from heapq import nlargest
+from itertools import chain
 from operator import itemgetter
 from typing import Any, ClassVar, Self
 
@@ -15,15 +16,27 @@ from numbaformer.data import cache
 from numbaformer.data.packed import Packed
 from numbaformer.data.spool import Spool, in_blocks
 from numbaformer.errors import InputError
+from numbaformer.notices import Notice, list_lines, warn_of, with_notices
 from numbaformer.tasks.base import Corpus, Dataset, Engine, Job, Prediction, Task, Text, encoder_batches
 from numbaformer.tasks.metrics import SHOWN
-from numbaformer.tasks.truncation import cut_to_fit, encode_rows, truncation
+from numbaformer.tasks.truncation import (
+    Encode,
+    cut_to_fit,
+    kept,
+    most_characters,
+    truncated,
+    truncation,
+    unknown_text,
+)
+from numbaformer.tasks.windows import MOST_CHARACTERS, short_passage, windows_of
 from numbaformer.text.packing import Packer
 from numbaformer.text.pieces import shown
 from numbaformer.text.tokenizer import Tokenizer
 from numbaformer.training import recipe
 from numbaformer.training.examples import Examples
 from numbaformer.training.objectives import Objective, Verdict
+
+Texts = Sequence[str]  # one, or a pair
 
 _ENOUGH_TO_SPLIT = 3000  # rows; 5% of fewer are too few to validate on
 _LOGITS_AT_ONCE, _ROWS_AT_ONCE = 1 << 22, 8192
@@ -38,6 +51,7 @@ class SequenceTask(Task):
     prompts: dict[str, str] = field(default_factory=dict, kw_only=True)  # a cross-encoder's, by name
     default_prompt: str | None = field(default=None, kw_only=True)  # which goes before a row's first text
     truncation_side: str = field(default="right", kw_only=True)  # the end that a cut text loses, or "left"
+    validates_in_windows: bool = field(default=False, kw_only=True)  # or else on cut rows, in training
 
     @classmethod
     def tuning_epochs(cls, rows: int) -> int:
@@ -48,18 +62,28 @@ class SequenceTask(Task):
         task = cls.build(tokenizer, max_length=_max_length(job, corpus), **corpus.fields)
         packer = Packer(tokenizer)
         for role, rows in corpus.parts.items():
-            cut_lines = []
+            cut_lines, done = [], 0
             for block in rows.blocks():
                 texts, targets, lines = zip(*block, strict=True)
                 task.check_count(len(texts[0]), role)
-                sequences, cut = cut_to_fit(task, texts, packer.encode)
-                cut_lines += [lines[i] for i in cut]
-                seconds = [getattr(ids, "second", 0) for ids in sequences]
-                writer.append_sequences(role, *pack(sequences), tokenizer.vocab_size)
+                sequences, cut = task.cut(texts, packer.encode)
+                task._write_sequences(writer, role, sequences)
                 task.write_targets(writer, f"{role} labels", targets)
-                writer.append(f"{role} seconds", np.array(seconds, np.int32))
+                for i in cut:
+                    if role == "validation" and task.validates_in_windows and not _is_too_long(texts[i]):
+                        windows = task._windows(texts[i])
+                        task._write_sequences(writer, "windows", windows)
+                        writer.append("windows rows", np.full(len(windows), done + i, np.int64))
+                    else:
+                        cut_lines.append(lines[i])
+                done += len(block)
             job.loader.warnings += [truncation(task, cut_lines, role)] if cut_lines else []
         return task
+
+    def _write_sequences(self, writer: cache.Writer, name: str, sequences: list[list[int]]) -> None:
+        seconds = [getattr(ids, "second", 0) for ids in sequences]
+        writer.append_sequences(name, *pack(sequences), self.tokenizer.vocab_size)
+        writer.append(f"{name} seconds", np.array(seconds, np.int32))
 
     @abstractmethod
     def write_targets(self, writer: cache.Writer, name: str, targets: Sequence[Any]) -> None: ...
@@ -67,6 +91,14 @@ class SequenceTask(Task):
     @abstractmethod
     def decide(self, logits: NDArray[np.float32], in_full: bool) -> list[Prediction]:
         """A prediction for each row, and `in_full` with all that there is to say."""
+
+    @abstractmethod
+    def combine(self, logits: NDArray[np.float32], is_pair: bool) -> NDArray[np.float32]:
+        """A long row's logits, from `[windows, outputs]`."""
+
+    def passage(self, is_pair: bool) -> int:
+        """The most tokens of a long text that one window holds, if it has room for them."""
+        return short_passage(self) if is_pair else self.max_length
 
     @abstractmethod
     def blank(self) -> Prediction:
@@ -85,9 +117,8 @@ class SequenceTask(Task):
         train, valid = (_examples(arrays, role, targets) for role in ("training", "validation"))
 
         def selection_metric(engine: Engine) -> Verdict:
-            verdict = objective.judge(
-                logits_of(engine, valid.inputs), objective.dense(list(valid.targets or ()))
-            )
+            logits = self._validation_logits(engine, arrays)
+            verdict = objective.judge(logits, objective.dense(list(valid.targets or ())))
             if job.is_own_model:  # whose logits may not come straight from a head
                 verdict = verdict._replace(scale=1.0, shift=0.0)
             return verdict if job.loader.valid is None else verdict._replace(error=0.0)
@@ -96,46 +127,127 @@ class SequenceTask(Task):
         objective = replace(objective, pairs=bool(self.pairs))
         return Dataset(train, valid, amount, example, selection_metric, objective=objective)
 
+    def _validation_logits(self, engine: Engine, arrays: cache.Arrays) -> NDArray[np.float32]:
+        """Long rows are read as `evaluate` reads them."""
+        logits = logits_of(engine, _sequences(arrays, "validation"))
+        if "windows" in arrays:
+            rows, starts = np.unique(arrays["windows rows"], return_index=True)
+            found = np.split(logits_of(engine, _sequences(arrays, "windows")), starts[1:])
+            logits[rows] = [self.combine(each, bool(self.pairs)) for each in found]
+        return logits
+
     @property
     def texts_at_once(self) -> tuple[int, ...]:
         return {None: (1, 2), False: (1,), True: (2,)}[self.pairs]
 
+    @property
+    def prefix(self) -> str:
+        """What is put before a row's first text."""
+        return "" if self.default_prompt is None else self.prompts[self.default_prompt]
+
+    @property
+    def prefix_length(self) -> int:
+        return len(self.own_ids(self.prefix.rstrip()))
+
     def predict(
         self, engine: Engine, texts: Sequence[Text], lines: Sequence[int], /, **options: Any
     ) -> list[Prediction]:
-        self.check_options(options)
-        return self._predict(engine, texts, lines, in_full=True)
+        return self._predict(engine, texts, lines, self.truncates(options), in_full=True)
 
     def predict_briefly(
         self, engine: Engine, texts: Sequence[Text], lines: Sequence[int], /, **options: Any
     ) -> list[Prediction]:
-        self.check_options(options)
-        return self._predict(engine, texts, lines, in_full=False)
+        return self._predict(engine, texts, lines, self.truncates(options), in_full=False)
 
-    def logits_by_block(
-        self, engine: Engine, rows: Iterable[Any], role: str = ""
-    ) -> Iterator[tuple[list[Any], NDArray[np.float32]]]:
+    def truncates(self, options: Mapping[str, Any], *others: str) -> bool:
+        """The option `truncate`, after checking that there are none but it and the `others`."""
+        self.check_options(options, "truncate", *others)
+        truncate = options.get("truncate", False)
+        if not isinstance(truncate, bool):
+            raise InputError(f"truncate must be true or false, not {truncate!r:.40}")
+        return truncate
+
+    def predict_rows(
+        self, engine: Engine, rows: Iterable[Any], truncate: bool, in_full: bool = False, role: str = ""
+    ) -> Iterator[tuple[list[Any], list[Prediction]]]:
+        """The rows a block at a time, with their predictions."""
         at_once = min(_ROWS_AT_ONCE, _LOGITS_AT_ONCE // max(1, len(self.label_names)))
         for block in in_blocks(rows, at_once):
             texts, _, lines = zip(*block, strict=True)
             self.check_count(len(texts[0]), role)
-            yield block, logits_of(engine, encode_rows(self, texts, lines, role))
+            if not truncate:
+                _check_lengths(texts, lines)
+            logits, notices = self._read(engine, texts, truncate)
+            yield block, list(map(with_notices, self.decide(logits, in_full), notices))
+
+    def evaluate_rows(
+        self, engine: Engine, rows: Iterable[Any], truncate: bool
+    ) -> Iterator[tuple[list[Any], list[Prediction]]]:
+        """`predict_rows`, whose notices become warnings at the end."""
+        noticed, lines = [], []
+        for block, predictions in self.predict_rows(engine, rows, truncate, role="evaluation"):
+            for (_, _, line), prediction in zip(block, predictions, strict=True):
+                if "notices" in prediction:
+                    noticed.append(prediction)
+                    lines.append(line)
+            yield block, predictions
+        warn_of(noticed, lines, "the evaluation data")
 
     def check_count(self, texts: int, role: str) -> None:
         if texts not in self.texts_at_once:
             counts = f"{texts} text(s) a row, but the model takes {self.texts_at_once[0]}"
             raise InputError(f"the {role} data has {counts}: choose them with --columns")
 
+    def cut(self, rows: Sequence[Texts], encode: Encode | None = None) -> tuple[list[list[int]], list[int]]:
+        """One sequence for each row, and which rows were cut."""
+        return cut_to_fit(self, list(map(self._prompted, rows)), self.truncation_side, encode)
+
+    def _prompted(self, texts: Texts) -> Texts:
+        return [self.prefix + texts[0], *texts[1:]]
+
+    def _windows(self, texts: Texts) -> list[list[int]]:
+        encoded = self.tokenizer.encode_batch(self._prompted(texts), special_tokens=False)
+        return windows_of(self, encoded, self.prefix_length, self.passage(len(texts) == 2))
+
+    def _read(
+        self, engine: Engine, rows: Sequence[Texts], truncate: bool
+    ) -> tuple[NDArray[np.float32], list[list[Notice]]]:
+        """Each row's logits and notices."""
+        sequences, cut = self.cut(rows)
+        long = set() if truncate else set(cut)
+        logits, notices = dict[int, NDArray[np.float32]](), [list[Notice]() for _ in rows]
+
+        if short := [i for i in range(len(rows)) if i not in long]:
+            logits.update(zip(short, logits_of(engine, [sequences[i] for i in short]), strict=True))
+        unknown, most = self.tokenizer.unknown_id, most_characters(self)
+        for i in short:
+            if unknown is not None and unknown in sequences[i]:
+                read = [text[kept(text, most, self.truncation_side)] for text in rows[i]]
+                notices[i] = self._unknown_text(read, sequences[i])
+        for i in cut if truncate else ():
+            notices[i].append(truncated(self))
+
+        for i in sorted(long):  # one at a time, since its windows fill a batch
+            windows = self._windows(rows[i])
+            found = logits_of(engine, windows)
+            logits[i] = found[0] if len(found) == 1 else self.combine(found, len(rows[i]) == 2)
+            notices[i] = self._unknown_text(rows[i], list(chain.from_iterable(windows)))
+        return np.array([logits[i] for i in range(len(rows))], np.float32), notices
+
+    def _unknown_text(self, texts: Texts, ids: list[int]) -> list[Notice]:
+        return list(chain.from_iterable(unknown_text(self, texts, [ids] * len(texts))))
+
     def _predict(
-        self, engine: Engine, texts: Sequence[Text], lines: Sequence[int], in_full: bool
+        self, engine: Engine, texts: Sequence[Text], lines: Sequence[int], truncate: bool, in_full: bool
     ) -> list[Prediction]:
         rows = [
             (self._fields(text, line), i, line)
             for i, (text, line) in enumerate(zip(texts, lines, strict=True))
         ]
+        filled = [row for row in rows if any(row[0])]
         found: dict[int, Prediction] = {}
-        for block, logits in self.logits_by_block(engine, [row for row in rows if any(row[0])]):
-            found.update(zip((index for _, index, _ in block), self.decide(logits, in_full), strict=True))
+        for block, predictions in self.predict_rows(engine, filled, truncate, in_full):
+            found.update(zip((index for _, index, _ in block), predictions, strict=True))
         return [found.get(i) or self.blank() for i in range(len(rows))]
 
     def _fields(self, text: Text, line: int) -> tuple[str, ...]:
@@ -168,7 +280,32 @@ def split_rows(
 
     parts = job.loader.split(read, "rows", eligible)
     fields["pairs"] = len(next(iter(parts["training"]))[0]) == 2
+    fields |= _how_it_reads(job)
     return Corpus(parts, lambda: (text for row in parts["training"] for text in row[0]), fields, "rows")
+
+
+def _how_it_reads(job: Job) -> dict[str, Any]:
+    """A run reads texts as it began to, and at first as its base model does."""
+    earlier = job.resumed or (job.base and job.base.task)
+    fields = {
+        "truncation_side": getattr(earlier, "truncation_side", "right"),
+        "validates_in_windows": job.resumed.validates_in_windows if job.resumed else True,
+    }
+    if isinstance(earlier, SequenceTask):
+        fields |= {"prompts": earlier.prompts, "default_prompt": earlier.default_prompt}
+    return fields
+
+
+def _is_too_long(texts: Texts) -> bool:
+    return max(map(len, texts)) > MOST_CHARACTERS
+
+
+def _check_lengths(rows: Sequence[Texts], lines: Sequence[int]) -> None:
+    if long := [line for texts, line in zip(rows, lines, strict=True) if _is_too_long(texts)]:
+        raise InputError(
+            f"too long: {list_lines(long)}. A text is read whole up to {MOST_CHARACTERS:,} characters: "
+            "split it, or give --truncate (truncate=True in Python) to read only what fits the model"
+        )
 
 
 def _max_length(job: Job, corpus: Corpus) -> int:
@@ -184,7 +321,7 @@ def logits_of(engine: Engine, sequences: Sequence[Any]) -> NDArray[np.float32]:
     batches = encoder_batches(engine, sequences)
     rows, parts = zip(*((rows, engine.logits(batch)) for rows, batch in batches), strict=True)
     logits = np.concatenate(parts)[np.argsort(np.concatenate(rows))]
-    if np.isnan(logits).any():
+    if not np.isfinite(logits).all():
         raise InputError("the model's scores are not numbers: its weights are damaged or have diverged")
     return np.asarray(logits)
 
@@ -205,7 +342,12 @@ def one_each(values: NDArray[np.int32], wrap: Callable[[Any], Any]) -> Packed:
 def _examples(arrays: cache.Arrays, role: str, targets: Callable[[str], Packed]) -> Examples:
     if role not in arrays:
         return Examples([], [], np.zeros(0, np.int64), np.zeros(0, np.int64))
-    inputs, seconds = cache.sequences(arrays, role), arrays[f"{role} seconds"]
-    if seconds.any():
-        inputs = Packed(inputs.ids, inputs.ends, lambda i, ids: Paired(ids.tolist(), int(seconds[i])))
+    inputs = _sequences(arrays, role)
     return Examples(inputs, targets(f"{role} labels"), np.ones(len(inputs), np.int64), inputs.lengths())
+
+
+def _sequences(arrays: cache.Arrays, name: str) -> Packed:
+    inputs, seconds = cache.sequences(arrays, name), arrays[f"{name} seconds"]
+    if not seconds.any():
+        return inputs
+    return Packed(inputs.ids, inputs.ends, lambda i, ids: Paired(ids.tolist(), int(seconds[i])))

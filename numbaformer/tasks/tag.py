@@ -26,6 +26,7 @@ from numbaformer.data.tags import OUTSIDE, Mark, Scheme, Sentence, as_bio, entit
 from numbaformer.errors import InputError
 from numbaformer.models import Tagger
 from numbaformer.models.base import IGNORE_INDEX
+from numbaformer.notices import with_notices
 from numbaformer.tasks.base import (
     Corpus,
     Dataset,
@@ -38,16 +39,16 @@ from numbaformer.tasks.base import (
 )
 from numbaformer.tasks.label_sets import kinds_of, settle_tags
 from numbaformer.tasks.metrics import entity_scores
-from numbaformer.tasks.truncation import report_unknown, room
+from numbaformer.tasks.truncation import room, unknown_text
 from numbaformer.text.pieces import shown
 from numbaformer.text.tokenizer import Tokenizer
 from numbaformer.text.unicode import composed
 from numbaformer.text.words import (
     WordRule,
     adds_spaces,
+    for_single_words,
     learn_word_rule,
     with_word_cuts,
-    without_word_cuts,
     word_spans,
 )
 from numbaformer.training.examples import Examples
@@ -121,11 +122,16 @@ class Tag(Task):
             _examples(arrays, "validation"),
             f"{count:,} sentences with {len(self.labels)} tags",
             shown(self.tokenizer, train.inputs[first], [tags[t] for t in targets[first]]),
-            lambda engine: ("f1", self._score(engine, validation)["f1"]),
+            lambda engine: ("f1", self._score(engine, validation, Counter())["f1"]),
         )
 
     def describe(self) -> dict[str, Any]:
         return {**super().describe(), "word_pattern": self._pattern, "bio_tags": self.tags}
+
+    @cached_property
+    def cluster_pattern(self) -> str | None:
+        """Matches inside a grapheme cluster, if this tagger's words may start there."""
+        return None if self._rule.extenders else self._rule.inside_cluster()
 
     def own_ids(self, text: str) -> list[int]:
         words = re.findall(self._pattern, composed(text))
@@ -139,10 +145,14 @@ class Tag(Task):
         words = [
             [composed(text[start:end]) for start, end in own] for text, own in zip(texts, spans, strict=True)
         ]
+        tokens = self._tokens_of(words)
+        sequences = [list(chain.from_iterable(tokens[word] for word in own)) for own in words]
+        notices = unknown_text(self, texts, sequences)
         predictions = []
         for text, own, (tags, probabilities) in zip(
-            texts, spans, self._tag(engine, words, lines), strict=True
+            texts, spans, self._tag(engine, words, tokens), strict=True
         ):
+            self._keep_clusters_whole(text, own, tags)
             found = []
             for kind, word, stop in entities(tags):
                 start, end, sure = own[word][0], own[stop - 1][1], float(probabilities[word:stop].mean())
@@ -150,12 +160,25 @@ class Tag(Task):
                     {"text": text[start:end], "type": kind, "start": start, "end": end, "confidence": sure}
                 )
             predictions.append({"prediction": found, "confidence": float(probabilities.min(initial=1))})
-        return predictions
+        return list(map(with_notices, predictions, notices))
+
+    def _keep_clusters_whole(self, text: str, spans: list[tuple[int, int]], tags: list[str]) -> None:
+        """A word that starts inside a grapheme cluster goes with the word before it."""
+        if text.isascii() or not self.cluster_pattern:
+            return
+        is_inside = re.compile(self.cluster_pattern).match
+        for i in range(1, len(spans)):
+            if is_inside(text, spans[i][0]):
+                tags[i] = OUTSIDE if tags[i - 1] == OUTSIDE else f"I{tags[i - 1][1:]}"
 
     def evaluate(self, engine: Engine, data: Data, reading: Reading, **options: Any) -> dict[str, Any]:
         self.check_options(options)
         sentences = read_tagged(data, reading, LoadReport())
-        return self._score(engine, _respelled(sentences, self.tags, "evaluation"))
+        noticed = Counter[str]()
+        scores = self._score(engine, _respelled(sentences, self.tags, "evaluation"), noticed)
+        for message, count in noticed.items():
+            log.warning(f"{count:,} sentence(s) of the evaluation data: {message}")
+        return scores
 
     @cached_property
     def tags(self) -> list[str]:
@@ -177,21 +200,22 @@ class Tag(Task):
 
     @cached_property
     def _word_tokenizer(self) -> Tokenizer:
-        return without_word_cuts(self.tokenizer)
+        return for_single_words(self.tokenizer, self._rule)
 
-    def _score(self, engine: Engine, sentences: Iterable[Sentence]) -> dict[str, Any]:
-        """What `predict` finds in each text, against what the data marks, by their characters."""
+    def _score(self, engine: Engine, sentences: Iterable[Sentence], noticed: Counter[str]) -> dict[str, Any]:
+        """What `predict` finds in each text, against what the data marks. It counts the notices too."""
         truth, found = list[list[Mark]](), list[list[Mark]]()
         for block in in_blocks(sentences, _SENTENCES_AT_ONCE):
             truth += [entity_spans(marks) for _, marks in block]
             for each in self.predict(engine, [text for text, _ in block], ()):
+                noticed.update(notice["message"] for notice in each.get("notices", ()))
                 found.append(
                     [(entity["start"], entity["end"], entity["type"]) for entity in each["prediction"]]
                 )
         return entity_scores(truth, found)
 
     def _tag(
-        self, engine: Engine, texts: Sequence[Sequence[str]], lines: Sequence[int]
+        self, engine: Engine, texts: Sequence[Sequence[str]], tokens: dict[str, list[int]]
     ) -> list[tuple[list[str], NDArray[Any]]]:
         """Each word's tag and its probability. A word that has no token is outside every entity."""
         tagged = [([OUTSIDE] * len(words), np.ones(len(words))) for words in texts]
@@ -210,10 +234,8 @@ class Tag(Task):
             ):
                 tagged[text][0][word], tagged[text][1][word] = self.tags[best], probability
 
-        for windows in in_blocks(self._windows(texts), _WINDOWS_AT_ONCE):
+        for windows in in_blocks(self._windows(texts, tokens), _WINDOWS_AT_ONCE):
             sequences = [window.ids for window in windows]
-            if lines:
-                report_unknown(self, sequences, [lines[window.text] for window in windows])
             for rows, batch in encoder_batches(engine, sequences):
                 tag(windows, rows, batch)
         return tagged
@@ -224,7 +246,7 @@ class Tag(Task):
         answers = [
             np.array([*(index.get(tag, IGNORE_INDEX) for tag in own), IGNORE_INDEX], np.int16) for own in tags
         ]
-        if windows := list(self._windows(words)):
+        if windows := list(self._windows(words, self._tokens_of(words))):
             targets = [
                 answers[window.text][window.words] for window in windows
             ]  # IGNORE_INDEX picks the last answer
@@ -241,9 +263,9 @@ class Tag(Task):
         spelled = distinct if adds_spaces(tokenizer) else _spaced(distinct, self._rule, markers)
         return dict(zip(distinct, tokenizer.encode_batch(spelled, special_tokens=False), strict=True))
 
-    def _windows(self, texts: Sequence[Sequence[str]]) -> Iterator[Window]:
+    def _windows(self, texts: Sequence[Sequence[str]], tokens: dict[str, list[int]]) -> Iterator[Window]:
         """Windows overlap by half. Each word is read in the one whose middle half holds it."""
-        tokenizer, tokens, size = self.tokenizer, self._tokens_of(texts), room(self)
+        tokenizer, size = self.tokenizer, room(self)
         margin, lead = size // 4, int(tokenizer.is_characters)  # there a word's first token is that space
         for number, words in enumerate(texts):
             ids, owners = list[int](), list[int]()

@@ -1,9 +1,8 @@
-"""Whole texts as an encoder reads them: among their special tokens, and cut to its limit with a warning."""
+"""Whole texts as an encoder reads them: among their special tokens, and what is lost of them on the way."""
 
-import logging
 import unicodedata
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Sequence, Sized
 from functools import partial
 
 from numbaformer.core.layout import Paired
@@ -13,11 +12,10 @@ from numbaformer.tasks.base import Task
 from numbaformer.text.tokenizer import Tokenizer
 from numbaformer.text.unicode import composed
 
-log = logging.getLogger(__name__)
+Encode = Callable[[list[str]], list[list[int]]]
 
 MULTILINGUAL = "sentence-transformers/paraphrase-multilingual-MiniLM-L12-v2"
 
-_MOSTLY_UNKNOWN = 0.25  # of a text's tokens
 _MOST_LETTERS_LOST, _MOST_CHARACTERS_LOST = 0.25, 0.5  # a few lost emoji leave a text's sense
 _MULTILINGUAL_SIZE = 100_000  # tokens. A vocabulary for one language has about a third of that
 _CHARACTERS_AT_ONCE = 100_000
@@ -35,44 +33,55 @@ def most_characters(task: Task) -> int:
     return max(20_000, 100 * task.max_length)
 
 
-def encode_rows(
-    task: Task, rows: Sequence[Sequence[str]], lines: Sequence[int], role: str = ""
-) -> list[list[int]]:
-    """A sequence for each row of one text or two."""
-    sequences, cut = cut_to_fit(task, rows, partial(task.tokenizer.encode_batch, special_tokens=False))
-    if cut:
-        log.warning(truncation(task, [lines[i] for i in cut], role))
-    report_unknown(task, sequences, lines)
-    return sequences
+def with_special_tokens(task: Task, texts: Sequence[Sequence[int]]) -> list[int]:
+    ids, _, second = task.tokenizer.add_special_tokens(*texts)
+    return Paired(ids, second) if second < len(ids) else ids
 
 
 def cut_to_fit(
-    task: Task, rows: Sequence[Sequence[str]], encode: Callable[[list[str]], list[list[int]]]
+    task: Task, rows: Sequence[Sequence[str]], side: str = "right", encode: Encode | None = None
 ) -> tuple[list[list[int]], list[int]]:
-    """The sequences, and which of them were cut. A pair's longer text is cut first."""
+    """A sequence for each row of one text or two, and which rows were cut. A pair's longer text is cut first.
+
+    A text loses its end, or on the `side` "left" its start.
+    """
+    encode = encode or partial(task.tokenizer.encode_batch, special_tokens=False)
     most = most_characters(task)
-    encoded = iter(encode([text[:most] for row in rows for text in row]))
-    sequences, cut, rooms = list[list[int]](), [], {count: room(task, count) for count in set(map(len, rows))}
+    encoded = iter(encode([text[kept(text, most, side)] for row in rows for text in row]))
+    rooms = {count: room(task, count) for count in set(map(len, rows))}
+    sequences, cut = [], []
     for index, row in enumerate(rows):
         texts, limit = [next(encoded) for _ in row], rooms[len(row)]
         if sum(map(len, texts)) > limit:
             shorter = min(*map(len, texts), limit // 2) if len(texts) == 2 else 0
             longer = max(range(len(texts)), key=lambda i: (len(texts[i]), i))
-            texts = [ids[: limit - shorter if i == longer else shorter] for i, ids in enumerate(texts)]
+            sizes = [limit - shorter if i == longer else shorter for i in range(len(texts))]
+            texts = [ids[kept(ids, size, side)] for ids, size in zip(texts, sizes, strict=True)]
             cut.append(index)
         elif max(map(len, row)) > most:
             cut.append(index)
-        ids, _, second = task.tokenizer.add_special_tokens(*texts)
-        sequences.append(Paired(ids, second) if second < len(ids) else ids)
+        sequences.append(with_special_tokens(task, texts))
     return sequences, cut
 
 
+def kept(whole: Sized, size: int, side: str) -> slice:
+    """What is left of a text or its ids, when they are cut to `size` on this side."""
+    return slice(max(0, len(whole) - size), None) if side == "left" else slice(size)
+
+
+def truncated(task: Task, noun: str = "text") -> Notice:
+    message = f"The {noun} was truncated to the limit of {task.max_length} tokens."
+    return {"code": "truncated", "message": message}
+
+
 def truncation(task: Task, lines: Sequence[int], role: str) -> str:
-    place = f" of the {role} data" if role else ""
-    return f"Truncated {list_lines(lines)}{place} to the limit of {task.max_length} tokens."
+    """The warning about a run's data, which has no results to carry notices."""
+    return f"Truncated {list_lines(lines)} of the {role} data to the limit of {task.max_length} tokens."
 
 
-def unknown_text(task: Task, texts: Sequence[str], sequences: Sequence[Sequence[int]]) -> list[list[Notice]]:
+def unknown_text(
+    task: Task, texts: Sequence[str], sequences: Sequence[Sequence[int]], noun: str = "text"
+) -> list[list[Notice]]:
     """For each text, a notice if the vocabulary cannot spell much of it, or else none.
 
     `sequences` are the texts' ids. Only a text whose ids hold the unknown token is looked at.
@@ -85,7 +94,7 @@ def unknown_text(task: Task, texts: Sequence[str], sequences: Sequence[Sequence[
         if unknown not in ids:
             continue
         letters, characters = lost_shares(tokenizer, text)
-        message = "The model's vocabulary cannot spell much of this text, so the result means little."
+        message = f"The model's vocabulary cannot spell much of the {noun}, so the result means little."
         if letters > _MOST_LETTERS_LOST and task.template == "encoder" and not is_multilingual(tokenizer):
             message += f" For another language, use a multilingual model, such as {MULTILINGUAL}."
         if letters > _MOST_LETTERS_LOST or characters > _MOST_CHARACTERS_LOST:
@@ -115,18 +124,3 @@ def _count_characters(text: str) -> tuple[int, int]:
     kinds = Counter(unicodedata.category(character)[0] for character in composed(text))
     letters = kinds["L"] + kinds["N"]
     return letters, letters + kinds["P"] + kinds["S"]
-
-
-def report_unknown(task: Task, sequences: Sequence[list[int]], lines: Sequence[int]) -> None:
-    """Warn of the texts, among their special tokens, that the vocabulary largely cannot spell."""
-    if (unknown := task.tokenizer.unknown_id) is None:
-        return
-    special = len(task.tokenizer.add_special_tokens([])[0])
-    numbered = zip(lines, sequences, strict=True)
-    if lost := [
-        line for line, ids in numbered if ids.count(unknown) > _MOSTLY_UNKNOWN * max(0, len(ids) - special)
-    ]:
-        log.warning(
-            f"The model's vocabulary cannot spell much of {list_lines(list(dict.fromkeys(lost)))}, so the "
-            f"result means little. For another language, use a multilingual model, such as {MULTILINGUAL}."
-        )

@@ -6,9 +6,9 @@ from scipy import stats
 from sklearn.base import clone
 from sklearn.linear_model import LogisticRegression, Ridge
 
+from numbaformer.recipes.probe import fit_probe
 from numbaformer.training import statistics
 from numbaformer.training.objectives import Number, OneLabel, SeveralLabels
-from numbaformer.recipes.probe import fit_probe
 
 random = np.random.default_rng(0)
 X = np.float32(random.normal(1, 1, (200, 12)))

@@ -1,5 +1,7 @@
 """Made-up rows for the tasks that fine-tune an encoder."""
 
+from contextlib import chdir
+
 import numpy as np
 import pytest
 
@@ -58,3 +60,12 @@ def assert_resumes_exactly(task, rows, folder, monkeypatch, **options):
     whole = whole_beside_broken(task, rows, folder, monkeypatch, **options)
     resumed = nf.train(task, rows, out=folder / "broken", resume=True, progress=False)
     np.testing.assert_equal(resumed.model.weights(), whole.model.weights())
+
+
+def readme_program(pipe, folder):
+    """The function `predict` in the README of the pipeline's export."""
+    nf.export.to_onnx(pipe, folder)
+    program, names = (folder / "README.md").read_text("utf-8").split("```python")[1].split("print(")[0], {}
+    with chdir(folder):
+        exec(program, names)
+    return names["predict"]

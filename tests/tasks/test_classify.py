@@ -52,12 +52,11 @@ def test_evaluation_counts_an_unknown_label_as_wrong_and_says_so(run, caplog):
     assert "line 5 of the evaluation data: there is no label" in caplog.text
 
 
-def test_the_export_agrees_and_a_long_text_is_reported(run, tmp_path, caplog):
+def test_the_export_agrees_on_short_and_long_texts(run, tmp_path):
     nf.export.to_onnx(nf.load(run), tmp_path / "onnx")
     texts = ["so great", "the " * 40 + "poor", "差"]
     native, exported = (nf.load(folder).predict_details(texts) for folder in (run, tmp_path / "onnx"))
     assert [each["confidence"] for each in exported] == pytest.approx([each["confidence"] for each in native])
-    assert "Truncated line 2 to the limit of 24 tokens" in caplog.text
 
 
 def test_a_pairs_order_is_learned(tmp_path):

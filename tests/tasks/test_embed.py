@@ -1,3 +1,6 @@
+import json
+from dataclasses import replace
+
 import numpy as np
 import pytest
 import torch
@@ -6,8 +9,8 @@ from sentence_transformers.sentence_transformer.losses import MultipleNegativesR
 
 import numbaformer as nf
 from numbaformer.models.matching import Match
-from tests.pretrained.checkpoints import assert_close, edit
-from tests.tasks.little_data import assert_resumes_exactly, labelled, noise
+from tests.pretrained.checkpoints import assert_close
+from tests.tasks.little_data import assert_resumes_exactly, labelled, noise, readme_program
 
 LETTERS, DIGITS = "abcdefghij", "0123456789"
 
@@ -67,9 +70,6 @@ def test_sentence_transformers_and_onnx_give_its_vectors_with_its_prompts(encode
     assert pipe.rank("a", []) == []
     with pytest.raises(nf.InputError, match=r"no prompt 'passage'; it has (query, document|document, query)"):
         pipe.embed(texts, prompt="passage")
-    edit(tmp_path / "in" / "1_Pooling", include_prompt=False)
-    with pytest.raises(nf.InputError, match="include_prompt"):
-        nf.load("in")
 
 
 def loss_of(pipe, rows, **fields):
@@ -121,3 +121,64 @@ def test_bad_data_is_named(rows, message, encoder, tmp_path):
 @pytest.mark.parametrize("kind", ["labelled", "scored"])
 def test_it_resumes_exactly(kind, encoder, tmp_path, monkeypatch):
     assert_resumes_exactly("embed", KINDS[kind](70, 0), tmp_path, monkeypatch, from_=encoder)
+
+
+def with_fields(folder, **fields):
+    pipe = nf.load(folder)
+    pipe.task = replace(pipe.task, **fields)
+    return pipe
+
+
+@pytest.mark.parametrize(("pooling", "mode", "side"), [("mean", "mean", "left"), ("first", "cls", "right")])
+def test_a_prompt_that_is_not_pooled_and_the_truncation_side_are_obeyed(
+    pooling, mode, side, encoder, tmp_path
+):
+    prompts, texts = {"query": "q: ", "document": "a doc: "}, ["a b", "c d " * 40 + "z"]
+    theirs = SentenceTransformer(str(encoder), prompts=prompts, default_prompt_name="query").eval()
+    theirs[1].include_prompt, theirs[1].pooling_mode, theirs.tokenizer.truncation_side = False, mode, side
+    fields = {"prompts": prompts, "default_prompt": "query", "pooling": pooling, "truncation_side": side}
+    pipe = with_fields(encoder, include_prompt=False, **fields)
+    program = readme_program(pipe, tmp_path / "onnx")
+    assert_close(np.array(list(map(program, texts))), theirs.encode(texts))
+    for ours in (pipe, nf.load(tmp_path / "onnx")):
+        assert_close(ours.embed(texts), theirs.encode(texts))
+        assert_close(ours.embed(texts, prompt="document"), theirs.encode_document(texts))
+
+    rows = [row[:2] for row in triplets(8)]
+    ranks = [[i for i, _ in pipe.rank(query, [each for _, each in rows])] for query, _ in rows]
+    mrr = np.mean([1 / (order.index(i) + 1) for i, order in enumerate(ranks)])
+    assert pipe.evaluate(rows)["mrr"] == pytest.approx(100 * mrr)
+
+    pipe.save(tmp_path / "saved")
+    tuned = nf.train(
+        "embed", rows, valid=rows, out=tmp_path / "run", from_=tmp_path / "saved", steps=1, lr=1e-9
+    )
+    sides = list(zip(zip(*rows, strict=True), prompts.values(), strict=True))
+    queries, documents = (tuned.tokenizer.encode_batch([p + text for text in texts]) for texts, p in sides)
+    with torch.no_grad():
+        batches = [theirs.preprocess(list(texts), prompt=prompt) for texts, prompt in sides]
+        expected = MultipleNegativesRankingLoss(theirs)(batches, None).item()
+    loss = tuned.model.loss(nf.Run(), queries, list(map(Match, documents)))
+    assert float(loss) == pytest.approx(expected, rel=1e-4)
+
+
+def test_rank_gives_documents_no_prompt_if_theirs_is_empty_and_takes_prefixes(encoder, tmp_path):
+    plain, texts = nf.load(encoder), ["a b", "c"]
+    pipe = with_fields(encoder, prompts={"query": "q: ", "document": ""}, default_prompt="query")
+    assert pipe.rank("x", texts) == plain.rank("q: x", texts)
+    prefixed = plain.rank("e: x", [f"p: {text}" for text in texts])
+    assert pipe.rank("x", texts, query_prefix="e: ", document_prefix="p: ") == prefixed
+
+    pipe.save(tmp_path / "stored")  # as a version wrote it that trained documents with the default prompt
+    config = json.loads((tmp_path / "stored/config.json").read_text())
+    del config["task_config"]["default_fills_in"]
+    (tmp_path / "stored/config.json").write_text(json.dumps(config))
+    assert nf.load(tmp_path / "stored").rank("x", texts) == plain.rank("q: x", [f"q: {t}" for t in texts])
+
+
+def test_embeddings_that_are_not_numbers_are_an_error(encoder):
+    pipe = nf.load(encoder)
+    table = pipe.model.parameters()["embedding.table"]
+    table.assign(np.full(table.shape, np.nan, np.float32))
+    with pytest.raises(nf.InputError, match="not numbers"):
+        pipe.embed(["a"])

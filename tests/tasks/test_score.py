@@ -1,5 +1,6 @@
 import csv
 import json
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -10,7 +11,7 @@ from sentence_transformers import CrossEncoder
 
 import numbaformer as nf
 from tests.pretrained.checkpoints import assert_close, make
-from tests.tasks.little_data import SMALL, assert_resumes_exactly, rated
+from tests.tasks.little_data import SMALL, assert_resumes_exactly, rated, readme_program
 
 ROWS = [(text, score / 8) for text, score in rated(30)]
 
@@ -74,10 +75,10 @@ def test_a_reranker_gives_its_logits_and_ranks_and_can_be_tuned(tmp_path):
             CrossEncoder(str(tmp_path / theirs)).predict(pairs, **options),
             nf.load(tmp_path / ours),
         )
-        assert_close(np.array(pipe.predict(pairs)), expected, 1e-3)
-        assert [index for index, _ in pipe.rank("why a?", documents, top_k=3)] == np.argsort(-expected)[
-            :3
-        ].tolist()
+        assert_close(np.array(pipe.predict(pairs, truncate=True)), expected, 1e-3)
+        assert [index for index, _ in pipe.rank("why a?", documents, top_k=3, truncate=True)] == np.argsort(
+            -expected
+        )[:3].tolist()
 
 
 @pytest.mark.parametrize(
@@ -132,3 +133,40 @@ def test_a_spreadsheets_total_is_left_out_and_named(run, caplog):
 
 def test_it_resumes_exactly(encoder, tmp_path, monkeypatch):
     assert_resumes_exactly("score", ROWS, tmp_path, monkeypatch, from_=encoder, epochs=2)
+
+
+def test_scores_far_from_zero_keep_their_differences(encoder, run, tmp_path):
+    def shifted(rows):
+        return [(text, score + 1_700_000_000) for text, score in rows]
+
+    texts = [text for text, _ in rated(20, 1)]
+    pipe = nf.train("score", shifted(rated(200)), out=tmp_path / "run", from_=encoder, progress=False)
+    expected = pytest.approx(np.add(nf.load(run).predict(texts), 1_700_000_000), abs=0.5)
+    assert pipe.predict(texts) == expected
+    assert list(map(readme_program(pipe, tmp_path / "onnx"), texts)) == expected
+    assert nf.load(tmp_path / "onnx").predict(texts) == expected
+    for name, change in {"far": shifted, "near": list}.items():
+        tuned = nf.train("score", change(rated(200)), out=tmp_path / name, from_=tmp_path / "run", steps=2)
+        assert tuned.evaluate(change(rated(50, 1)))["rmse"] < 25
+
+
+@pytest.mark.parametrize("side", ["right", "left"])
+def test_a_cross_encoders_prompt_activation_and_side_are_obeyed(side, tmp_path):
+    make(tmp_path / "in", "Bert", "ForSequenceClassification", id2label={0: "LABEL_0"})
+    prompts, pipe = {"ask": "q: "}, nf.load(tmp_path / "in")
+    theirs = CrossEncoder(str(tmp_path / "in"), prompts=prompts, default_prompt_name="ask")
+    theirs.tokenizer.truncation_side = side
+    fields = {"prompts": prompts, "default_prompt": "ask", "truncation_side": side}
+    pipe.task = replace(pipe.task, activation="sigmoid", **fields)
+    pairs = [("why a?", "b c"), ("why a?", "what is it? " * 20 + "z"), ("x y " * 40 + "z", "b")]
+    assert_close(np.array(pipe.predict(pairs, truncate=True)), theirs.predict(pairs))
+    assert pipe.rank("why a?", ["b c"]) == [(0, pytest.approx(theirs.predict(pairs)[0], abs=1e-5))]
+    program = readme_program(pipe, tmp_path / "onnx")
+    assert list(map(program, pairs)) == pytest.approx(pipe.predict(pairs), abs=1e-4)
+
+    pipe.save(tmp_path / "saved")
+    rows = [{"query": "why" + "?" * i, "passage": "b" * (1 + i % 2), "score": 10 + i % 2} for i in range(20)]
+    tuned = nf.train("score", rows, out=tmp_path / "run", from_=tmp_path / "saved", steps=2)
+    assert tuned.inspect(("a", "b")).tokens == ["[CLS]", "q", ":", "a", "[SEP]", "b", "[SEP]"]
+    assert tuned.task.truncation_side == side
+    assert tuned.evaluate(rows)["rmse"] < 2

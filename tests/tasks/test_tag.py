@@ -1,9 +1,12 @@
 import json
 import re
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
 import pytest
+import regex
+import tokenizers
 import transformers
 from hypothesis import given, settings
 from hypothesis import strategies as st
@@ -14,8 +17,9 @@ from numbaformer.data.tags import entity_spans, of_words
 from numbaformer.tasks.metrics import entity_scores
 from numbaformer.tasks.tag import Tag
 from numbaformer.text.tokenizer import Tokenizer
-from numbaformer.text.words import without_word_cuts
+from numbaformer.text.words import WordRule, without_word_cuts, word_spans
 from tests.pretrained.checkpoints import make
+from tests.tasks.little_data import SMALL, readme_program
 
 NAMES = {"Ada Lovelace": "PER", "Noether": "PER", "New York": "LOC", "北 京": "LOC", "St.Ives": "LOC"}
 
@@ -71,7 +75,8 @@ def test_an_unknown_type_lowers_the_recall_and_is_reported(pipe, caplog):
 @given(st.lists(st.text("abc", min_size=1, max_size=12), max_size=30), st.integers(3, 20))
 def test_each_word_is_read_once_at_its_first_token_in_a_window_that_fits(words, limit):
     tokenizer = Tokenizer.learn([" ab abc ca"] * 2, 300, template="encoder")
-    windows = list(Tag(tokenizer, limit, ["O", "B-x"])._windows([words]))
+    task = Tag(tokenizer, limit, ["O", "B-x"])
+    windows = list(task._windows([words], task._tokens_of([words])))
     read = [(w, i) for window in windows for w, i in zip(window.words, window.ids, strict=True) if w >= 0]
     assert read == [(w, tokenizer.encode(" " + word)[1]) for w, word in enumerate(words)]
     assert all(len(window.ids) <= limit for window in windows)
@@ -123,14 +128,41 @@ def test_predict_can_find_what_the_data_marks_inside_a_word(marked, raw, tmp_pat
 
 PIECES = [*"ab@#_'’s.,:/ \t\u00a0北京한ก😀\ufe0fé", "e\u0301", "https://", "'re", "[SEP]", "</s>", "ssä", "ב"]
 RULES = [{"groups_posts": True}, {}, {"unspaced": "北京한ก", "prefixes": "בa", "suffixes": ["ssä", "s"]}]
+CLUSTERS = [
+    "🇫🇷",
+    "👍🏽",
+    "👩\u200d👩\u200d👧",
+    "1\ufe0f\u20e3",
+    "❤\ufe0f",
+    "กู",
+    "ក្ក",
+    "北\U000e0100",
+    "!\u0301",
+]
+CLUSTERS += ["🏴\U000e0067\U000e0062\U000e007f", "क्\u200dष"]
+PIECES += [*CLUSTERS, "\u200d", "\u0e39", "🏽", "🇫", "。", "\uff0c"]
+RULES += [WordRule.usual()._asdict(), WordRule.usual()._asdict() | RULES[2] | {"unspaced": "北京한ก\u0e39"}]
 
 
-@pytest.mark.parametrize("rule", RULES, ids=["stored", "usual", "learned"])
-@pytest.mark.parametrize("family", ["own", "characters", "Bert", "Roberta"])
+def sentencepiece_tokenizer():
+    """As XLM-R's: it puts ▁ before each word."""
+    pieces = ["<unk>", "▁", "▁a", "▁ab", "▁北", *"abs北京人,。'กู"]
+    library = tokenizers.Tokenizer(tokenizers.models.Unigram([(piece, -5.0) for piece in pieces], 0))
+    library.normalizer = tokenizers.normalizers.NFKC()
+    splitters = tokenizers.pre_tokenizers
+    library.pre_tokenizer = splitters.Sequence([splitters.WhitespaceSplit(), splitters.Metaspace()])
+    library.decoder = tokenizers.decoders.Metaspace()
+    return Tokenizer(json.loads(library.to_str()))
+
+
+@pytest.mark.parametrize("rule", RULES, ids=["posts", "stored", "stored and learned", "usual", "learned"])
+@pytest.mark.parametrize("family", ["own", "characters", "Bert", "Roberta", "sentencepiece"])
 def test_a_taggers_tokenizer_file_gives_a_whole_text_the_ids_of_its_words(rule, family, tmp_path):
     if family in ("Bert", "Roberta"):
         make(tmp_path, family, "Model")
         tokenizer = nf.load(tmp_path).tokenizer
+    elif family == "sentencepiece":
+        tokenizer = sentencepiece_tokenizer()
     else:
         tokenizer = Tokenizer.learn(
             [" ab a北京 北京, 's"] * 3, 400, characters=family != "own", template="encoder"
@@ -152,3 +184,39 @@ def test_transformers_gets_a_tuned_robertas_native_ids_and_tags(tmp_path):
     ids = transformers.AutoTokenizer.from_pretrained(tmp_path / "out")(text)["input_ids"]
     assert ids == pipe.inspect(text).ids
     assert nf.load(tmp_path / "out").predict([text]) == pipe.predict([text])
+
+
+def test_no_word_splits_a_grapheme_cluster(tmp_path):
+    rows = [{"text": "Ada met Bo", "spans": [[0, 3, "X"]]}] * 20
+    pattern = nf.train("tag", rows, out=tmp_path, steps=1, **SMALL).task.describe()["word_pattern"]
+    for cluster in CLUSTERS:
+        text = f"to {cluster} Paris, {cluster}{cluster}a,{cluster}"
+        edges = {edge for span in word_spans(text, pattern) for edge in span}
+        assert edges <= {0, *(found.end() for found in regex.finditer(r"\X", text))}
+        assert {3, 3 + len(cluster)} <= edges
+
+
+@pytest.mark.parametrize("rule", [RULES[0], RULES[1], RULES[3]], ids=["posts", "stored", "usual"])
+def test_no_entity_ends_inside_a_cluster_and_the_readme_program_agrees_at_any_length(rule, tmp_path):
+    make(tmp_path / "in", "Roberta", "ForTokenClassification")
+    pipe = nf.load(tmp_path / "in")
+    pipe.task = replace(pipe.task, word_rule=rule)
+    text = " a ".join(CLUSTERS * 2)
+    [found] = pipe.predict([text])
+    edges = {entity[edge] for entity in found for edge in ("start", "end")}
+    assert len(edges) > 4
+    assert edges <= {0, *(each.end() for each in regex.finditer(r"\X", text))}
+    assert readme_program(pipe, tmp_path / "onnx")(text) == [
+        {key: value for key, value in entity.items() if key != "confidence"} for entity in found
+    ]
+
+
+def test_a_sentencepiece_vocabulary_gets_no_space_between_chinese_characters(tmp_path):
+    sentencepiece_tokenizer().save(tmp_path / "tokenizer.json")
+    rows = [{"text": "北京人 ab", "spans": [[0, 2, "X"]]}] * 20
+    pipe = nf.train(
+        "tag", rows, out=tmp_path / "run", tokenizer=str(tmp_path / "tokenizer.json"), steps=1, **SMALL
+    )
+    assert pipe.inspect("北京人\uff0c北京 ab").tokens == [*"北京人,北京", "ab"]
+    stored = replace(pipe.task, word_rule={})
+    assert len(stored.own_ids("北京人")) == 5
