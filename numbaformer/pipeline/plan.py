@@ -1,7 +1,7 @@
 """All that comes before the first step, as a line of stages: read, tokenise, choose the recipe, build."""
 
 import logging
-from dataclasses import replace
+from dataclasses import fields, replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -15,21 +15,23 @@ from numbaformer.models import Model
 from numbaformer.models.sizes import token_bytes, weight_bytes
 from numbaformer.nn import Config
 from numbaformer.pipeline.blueprint import Blueprint, Builder
-from numbaformer.pipeline.folders import CONFIG
+from numbaformer.pipeline.inheritance import adopt, count_known_labels, has_same_head, settle_rehearsal
+from numbaformer.pipeline.loading import stored_task
 from numbaformer.pipeline.tokenising import tokenised
 from numbaformer.pretrained.adapters import Layout, add_lora
 from numbaformer.pretrained.family import Family
+from numbaformer.pretrained.folders import description_file
 from numbaformer.tasks.base import BaseModel, Dataset, Job, Task
 from numbaformer.training import recipe
 from numbaformer.training.distributed.ranks import join
 from numbaformer.training.examples import Examples
 from numbaformer.training.guards import check_memory
-from numbaformer.training.records import CHECKPOINT
 from numbaformer.training.settings import Settings
 
 log = logging.getLogger(__name__)
 
 _TASK_OPTIONS = "balance", "label_separator", "probe", "folds", "prefix"
+_LABEL_OPTIONS = "keep_labels", "rehearse"
 _FOLDS = 5
 _FEW_PAIRS, _EPOCHS_AFTER_COMPARING = 700, 3
 _SHAPE = "width", "heads", "ffn_width", "norm", "activation", "positions", "rms_norm", "max_length"
@@ -42,6 +44,7 @@ class Plan(NamedTuple):
     dataset: Dataset
     settings: Settings  # with every choice filled in
     notes: list[str]  # what the user should be told
+    known_labels: int  # the first so many have the base model's rows of the head
 
 
 def learns_to_compare(task: Task, settings: Settings) -> bool:
@@ -57,8 +60,11 @@ def plan(
     folder: Path | None = None,
     base: BaseModel | None = None,
     builder: Builder | None = None,
+    resuming: bool = False,
 ) -> Plan:
     job = _job(kind, data, valid, settings, folder, base)._replace(is_own_model=builder is not None)
+    if resuming and folder and description_file(folder).exists():
+        job = job._replace(resumed=stored_task(folder))
 
     if settings.lora and builder:
         raise InputError("lora is for numbaformer's own models: wrap your layers in nn.LoRA yourself")
@@ -71,7 +77,9 @@ def plan(
     if dataset.train.shared and not _can_share_prefix(kind, job, family):
         dataset = dataset._replace(train=replace(dataset.train, shared=0))
     settings, train = job.settings.with_defaults(vocab_size=vocab_size, **kind.defaults), dataset.train
-    settings = _schedule(task, dataset, job._replace(settings=settings))
+    settings = settle_rehearsal(task, dataset, job._replace(settings=settings))
+    known = count_known_labels(task, base, settings)
+    settings = _schedule(task, dataset, job._replace(settings=settings), known)
     if base:
         lr = task.tuning_lr * (family.lr_factor if family else 1)
         lr /= 2 if settings.probe and len(train) < recipe.FEW_ROWS else 1
@@ -92,10 +100,10 @@ def plan(
     frozen = base.model.parameters().values() if base and settings.lora else ()
     check_memory(config, settings, train, any(each.storage != "float32" for each in frozen))
     blueprint = Blueprint(config, base.origin if base else None, builder)
-    is_same = base and not builder and type(base.model) is kind.model_class and _has_same_head(task, base)
+    is_same = base and not builder and type(base.model) is kind.model_class and has_same_head(task, base)
     model = blueprint.build(task, UNFILLED if is_same and not settings.probe else settings.seed)
     vars(model).update(dataset.model_fields)
-    notes = [*job.loader.notes, *([_adopt(model, task, base)] if base else [])]
+    notes = [*job.loader.notes, *([adopt(model, task, base, known)] if base else [])]
     _freeze(model, settings)
     if settings.lora:
         add_lora(model, Layout(family, task.name), settings.lora, settings.seed, settings.freeze or 0)
@@ -106,10 +114,12 @@ def plan(
         f"Training {size / 1e6:.1f}M parameters on {dataset.amount}, with a vocabulary of "
         f"{config.vocab_size:,} and {train.steps_per_epoch(settings):,} steps an epoch.",
     ]
-    return Plan(job.resumed or task, model, blueprint, dataset, settings, notes)
+    return Plan(job.resumed or task, model, blueprint, dataset, settings, notes, known)
 
 
 def applies(option: str, kind: type[Task]) -> bool:
+    if option in _LABEL_OPTIONS:
+        return "labels" in {each.name for each in fields(kind)}
     return option not in _TASK_OPTIONS or option in kind.own_options
 
 
@@ -132,8 +142,9 @@ def _job(
 ) -> Job:
     """Whatever is wrong with the options fails here, before the slow work."""
     preset = kind.preset(settings.preset)
-    for name in (name for name in _TASK_OPTIONS if getattr(settings, name) and not applies(name, kind)):
-        raise InputError(f"{name} does not apply to {kind.name}")
+    for name in (*_TASK_OPTIONS, *_LABEL_OPTIONS):
+        if getattr(settings, name) and not applies(name, kind):
+            raise InputError(f"{name} does not apply to {kind.name}")
     if (settings.folds or 0) > 1 and valid is not None:
         raise InputError("give only one of folds and validation data")
     if settings.sampled_softmax and not issubclass(kind.model_class, Decodes):
@@ -155,24 +166,29 @@ def _job(
         max_length = _config(kind, settings, 1, None).max_length
     reading = Reading(settings.columns, settings.header, settings.encoding, settings.delimiter)
     loader = Loader(data, valid, reading, settings.seed, folder)
-    resumes = folder and all((folder / name).exists() for name in (CHECKPOINT, CONFIG))
-    return Job(loader, settings, max_length, base, kind.stored_in(folder) if folder and resumes else None)
+    return Job(loader, settings, max_length, base, None)
 
 
-def _schedule(task: Task, dataset: Dataset, job: Job) -> Settings:
+def _schedule(task: Task, dataset: Dataset, job: Job, known_labels: int) -> Settings:
     """Whether to probe, how to validate, and how long to fine-tune."""
     settings, base = job.settings, job.base
-    if dataset.objective and not job.is_own_model:
-        is_new = base is not None and not _has_same_head(task, base) and not settings.lora  # as peft has it
+    if dataset.objective and settings.rehearse:
+        settings = settings.with_defaults(probe=False, folds=1)
+    elif dataset.objective and not job.is_own_model:
+        is_new = base is not None and not (has_same_head(task, base) or known_labels)
+        is_new = is_new and not settings.lora  # as peft has it
         probes = is_new and (2 not in task.texts_at_once or _can_learn_to_compare(dataset, job))
         settings = settings.with_defaults(probe=probes, folds=1 if len(dataset.valid) else _FOLDS)
     elif settings.probe or (settings.folds or 0) > 1:
         raise InputError("probe and folds are for numbaformer's own heads, not for a model= of yours")
     elif dataset.objective:
         settings = settings.with_defaults(probe=False, folds=1)
-    if (base or not len(dataset.valid)) and (epochs := task.tuning_epochs(len(dataset.train))):
+    epochs = task.tuning_epochs(len(dataset.train))
+    if settings.rehearse or not len(dataset.valid):  # validation cannot tell when to stop
+        epochs = epochs or recipe.tuning_epochs(len(dataset.train))
+    if (base or not len(dataset.valid)) and epochs:
         is_free = not settings.has_budget and not (settings.patience and len(dataset.valid))
-        is_trained = bool(base) and (bool(settings.probe) or not dataset.objective)
+        is_trained = bool(base) and bool(settings.probe or settings.rehearse or not dataset.objective)
         if learns_to_compare(task, settings):  # a short tuning always gains on a probe of pairs
             is_trained, epochs = False, min(epochs, _EPOCHS_AFTER_COMPARING)
         settings = settings.with_defaults(
@@ -197,11 +213,6 @@ def _can_share_prefix(kind: type[Task], job: Job, family: Family | None) -> bool
 
 def _is_embedder(base: BaseModel | None) -> bool:
     return base is not None and "modules.json" in (base.origin or {})
-
-
-def _has_same_head(task: Task, base: BaseModel) -> bool:
-    is_same_kind = type(task) is type(base.task) or isinstance(base.model, Decodes)
-    return is_same_kind and task.label_names == base.task.label_names
 
 
 def _averages(task: Task, base: BaseModel, family: Family | None) -> bool:
@@ -239,30 +250,17 @@ def _config(kind: type[Task], settings: Settings, vocab_size: int, base: BaseMod
     return replace(config, **rates)
 
 
-def _adopt(model: Model, task: Task, base: BaseModel) -> str:
-    """Take every weight that means the same in both models."""
-    same_head = _has_same_head(task, base)
-    trained, fresh = base.model.parameters(), dict[str, None]()
-    for name, parameter in model.parameters().items():
-        if name in trained and (same_head or not name.startswith("head.")):
-            parameter.take(trained[name])
-        elif base.spare and (values := base.spare(name, parameter.shape)) is not None:
-            parameter.assign(values)
-        else:
-            fresh[name.partition(".")[0]] = None
-    return f"Starting from {base.name}" + (f", with a new {', '.join(fresh)}." if fresh else ".")
-
-
 def _freeze(model: Model, settings: Settings) -> None:
     layers = settings.freeze or 0
     if layers > (
         depth := max(model.config.encoder_layers, model.config.decoder_layers) - bool(settings.lora)
     ):
         raise InputError(f"freeze must be at most the model's {depth} layers, not {layers}")
+    has_few_rows = settings.probe or settings.rehearse or (settings.from_ and (settings.folds or 0) > 1)
     for name, parameter in model.parameters().items():
         stack, _, block, *_ = *name.split("."), "", ""
         if layers and (stack.endswith("embedding") or (block.isdecimal() and int(block) < layers)):
             parameter.trainable = False
         # Most rows of this table are in no training text, and would fall out of step with those that are.
-        if (settings.probe or (settings.from_ and (settings.folds or 0) > 1)) and name == "embedding.table":
+        if has_few_rows and name == "embedding.table":
             parameter.trainable = False

@@ -2,9 +2,8 @@
 
 import logging
 import zlib
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager, nullcontext
-from dataclasses import asdict, fields
+from contextlib import ExitStack, nullcontext
+from dataclasses import asdict, fields, replace
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -16,31 +15,30 @@ from numbaformer.errors import InputError
 from numbaformer.files import FilePath, remove_shared
 from numbaformer.inference.engine import NativeEngine
 from numbaformer.kernels.protocol import Backend
-from numbaformer.models.encoder import SequencePredictor
 from numbaformer.pipeline.blueprint import Builder
-from numbaformer.pipeline.folders import CONFIG, RUN, TOKENIZER, check_vacant_for_run, is_resumable
+from numbaformer.pipeline.folders import RUN, RunFolder, has_weights
 from numbaformer.pipeline.loading import BaseRecord, load_base_model, open_device, read_blueprint
 from numbaformer.pipeline.pipeline import Pipeline
-from numbaformer.pipeline.plan import Plan, applies, learns_to_compare, plan
-from numbaformer.pretrained.adapters import ADAPTER_CONFIG, AdapterFile, Layout, write_settings
-from numbaformer.recipes.comparison import learn_to_compare
-from numbaformer.recipes.few_shot import HeadFitting, HeadStart
+from numbaformer.pipeline.plan import Plan, plan
+from numbaformer.pipeline.recipes import apply_recipe, has_slow_recipe, selection_metric
+from numbaformer.pipeline.upgrade import missing_findings, stored_settings
+from numbaformer.pretrained.adapters import AdapterFile, Layout, write_settings
+from numbaformer.pretrained.folders import description_file
+from numbaformer.recipes.findings import FINDINGS, Findings
 from numbaformer.tasks import get_task
 from numbaformer.training.display import Display
 from numbaformer.training.distributed.data_parallel import ParallelEngine
 from numbaformer.training.distributed.ranks import Ranks, join
 from numbaformer.training.fit import Fit
-from numbaformer.training.guards import held_signals, sole_run
+from numbaformer.training.guards import announced_signals, held_signals
 from numbaformer.training.profile import Profile
-from numbaformer.training.records import CHECKPOINT, HISTORY, TIMES, is_untrained
+from numbaformer.training.records import CHECKPOINT, check_same_data
 from numbaformer.training.settings import DataOptions, RuntimeOptions, Settings, read_toml, write_toml
 
 log = logging.getLogger(__name__)
 
 # If the data's options change anything, the ids' digest shows it.
 _FREE_ON_RESUME = {each.name for each in fields(DataOptions) + fields(RuntimeOptions)}
-# A run.toml of format 1 may lack them.
-_OFF_UNLESS_SAVED = {"sampled_softmax": 0, "hold": 0.0, "probe": False, "folds": 0}
 
 
 def train(
@@ -52,6 +50,7 @@ def train(
     config: FilePath | None = None,
     model: Builder | None = None,
     resume: bool = False,
+    overwrite: bool = False,
     progress: bool = True,
     **options: Any,
 ) -> Pipeline:
@@ -59,78 +58,110 @@ def train(
 
     The options are the fields of `training.settings.Settings`. They override the TOML file `config`,
     which may also name the `files` and `valid`. With `resume`, the run in `out` goes on, if there is one.
-    `model` is a function from the chosen `Config` to a model of your own.
+    With `overwrite`, it is replaced. `model` is a function from the chosen `Config` to a model of your own.
     Under `mpiexec`, every rank makes the same call, and they train one model together.
     """
     ranks = join()
-    with ranks.together():
-        kind, folder = get_task(task), Path(out)
-        with ranks.first_rank_first():  # which fills the caches that the others read
-            if ranks.rank == 0 and (is_resumable(folder) or is_untrained(folder)):
-                with sole_run(folder):  # a folder that is in use is refused before the slow work
-                    if not is_resumable(folder):  # a start was killed between its first two files
-                        remove_shared(folder / CHECKPOINT)
-            resuming = resume and is_resumable(folder)
-            if not resuming:
-                check_vacant_for_run(folder)
-            data, valid, settings = _settle(task, data, valid, config, options, folder if resuming else None)
-            named = {
-                "task": task,
-                "files": paths_of(data),
-                "valid": None if valid is None else paths_of(valid),
-            }
-            if ranks.size > 1:
-                _refuse_pipes([*(named["files"] or ()), *(named["valid"] or ())])
-            backend = _open_device(settings, ranks)
-            if resuming and (folder / CONFIG).exists() and read_blueprint(folder, model).builder is not model:
-                raise InputError(
-                    f"the run in {folder} was started with no model=, so it cannot resume with one"
+    with ExitStack() as held:  # the folder's lock, and what undoes a start that fails
+        with ranks.together():
+            kind, folder = get_task(task), RunFolder(Path(out), held, writes=ranks.rank == 0)
+            with ranks.first_rank_first():  # which fills the caches that the others read
+                folder.open(resume, overwrite)
+                resumed = folder.path if folder.resumes else None
+                data, valid, settings = _settle(task, data, valid, config, options, resumed)
+                folder.check_is_not_read(settings.from_)
+                files = {"files": paths_of(data), "valid": None if valid is None else paths_of(valid)}
+                if ranks.size > 1:
+                    _refuse_pipes([*(files["files"] or ()), *(files["valid"] or ())])
+                backend = _open_device(settings, ranks)
+                if resumed:
+                    _check_builder(resumed, model)
+                packer = backend if settings.lora else None  # a frozen matrix is needed only packed
+                base = (
+                    load_base_model(settings.from_, model, packer, tuned_for=task)[0]
+                    if settings.from_
+                    else None
                 )
-            packer = backend if settings.lora else None  # a frozen matrix is needed only packed
-            base = load_base_model(settings.from_, model, packer)[0] if settings.from_ else None
-            planned = plan(kind, data, valid, settings, folder, base, model)
-            recorded = BaseRecord.of(base) if base and settings.lora else None
-            del base  # its weights have been taken
-        built, dataset = planned.model, planned.dataset
-        display = Display(progress and ranks.rank == 0)
-        for note in (*planned.notes, *ranks.describe()):
-            display.note(note)
-        start = _head_start(planned, ranks)
-        engine = ParallelEngine(ranks, built, settings.precision)
-        selection_metric = dataset.selection_metric and partial(dataset.selection_metric, engine)
-        layout = Layout(planned.blueprint.family, planned.task.name)
-        store = AdapterFile(folder, built, layout, backend) if recorded else None
-        fit = Fit(
-            built,
-            dataset.train,
-            dataset.valid,
-            planned.settings,
-            folder,
-            selection_metric,
-            ranks,
-            store,
-            recorded.digest if recorded else "",
-        )
-        if start:
-            fit.cross_validated, fit.tunes = start.verdict, start.tunes or fit.state.step > 0
+                recorded = BaseRecord.of(base) if base and settings.lora else None
+                folder.lock()  # no sooner, since a new folder could hide a model of the same name on the Hub
+                planned = plan(kind, data, valid, settings, folder.path, base, model, folder.resumes)
+                del base  # its weights have been taken
+            ranks.gathered(None)  # every rank has seen the folder as it was
+            run = _Run(planned, folder, ranks, recorded, {"task": task, **files})
+            display = Display(progress and ranks.rank == 0)
+            for note in (*planned.notes, *ranks.describe()):
+                display.note(note)
+            fit = run.prepare(backend, display)
+        with held_signals() as signals, ranks.together(), display:  # no rank ends before the checkpoint
+            run.finish(fit, display, signals)
+    return run.pipeline
+
+
+class _Run:
+    """A planned run in its folder. `source` has the entries of `run.toml` that are no settings."""
+
+    def __init__(
+        self, planned: Plan, folder: RunFolder, ranks: Ranks, base: BaseRecord | None, source: dict[str, Any]
+    ) -> None:
+        self.planned, self.folder, self.ranks, self.base, self.source = planned, folder, ranks, base, source
+        self.layout = Layout(planned.blueprint.family, planned.task.name)
+        engine = NativeEngine(planned.model, planned.settings.precision)
+        self.pipeline = Pipeline(planned.task, engine, planned.model, planned.blueprint)
+
+    def prepare(self, backend: Backend, display: Display) -> Fit:
+        """Apply the recipe for few rows, if there is one, and take up any checkpoint."""
+        planned, path = self.planned, self.folder.path
+        model, dataset, settings = planned.model, planned.dataset, planned.settings
+        digest = dataset.train.digest() + dataset.valid.digest() + (self.base.digest if self.base else "")
+        self.folder.begin()
+        findings = self._findings(digest) if self.folder.writes else None
+        message = "Stopped before the first step. The same command with --resume goes on from there."
+        with announced_signals(partial(display.report, message)) if findings else nullcontext():
+            train, outcome = apply_recipe(planned, path, findings or Findings(digest, None), self.ranks)
+
+        metric = selection_metric(planned, ParallelEngine(self.ranks, model, settings.precision))
+        store = AdapterFile(path, model, self.layout, backend) if self.base else None
+        fit = Fit(model, train, dataset.valid, settings, path, metric, self.ranks, store, digest)
+        fit.cross_validated, fit.tunes = outcome.verdict, outcome.tunes or fit.state.step > 0
         _check_agreement(fit)
-        pipeline = Pipeline(planned.task, NativeEngine(built, settings.precision), built, planned.blueprint)
+        return fit
 
-    def describe() -> None:
-        pipeline.describe(folder, **{"base_digest": recorded.digest} if recorded else {})
-        if recorded:
-            write_settings(folder, built, layout, recorded.name, recorded.revision)
-
-    with (
-        held_signals() as signals,
-        ranks.together(),  # so that a signal ends no rank before the checkpoint is written
-        _own_folder(fit, describe, named, resuming) if fit.writes else nullcontext(),
-        display,
-    ):
+    def finish(self, fit: Fit, display: Display, signals: list[int]) -> None:
+        self.folder.has_progress = lambda: bool(fit.saved_step or fit.state.best_step)
+        if fit.writes:
+            if not (fit.folder / CHECKPOINT).exists():
+                fit.save()  # so that a run which is killed at any later moment can resume
+            self._describe()
         fit.run(display, signals)
-        if fit.writes and fit.is_over():
-            _forget_text(folder)
-    return pipeline
+        if fit.writes:
+            self.folder.drop_replaced()
+            if fit.is_over():
+                _forget_text(fit.folder)
+
+    def _findings(self, digest: str) -> Findings | None:
+        """What the recipe has found so far. From here on, a run that has a slow one can resume."""
+        path, settings = self.folder.path, self.planned.settings
+        if not has_slow_recipe(settings):
+            return None
+        if not self.folder.resumes:
+            findings = Findings(digest, settings.epochs)
+            findings.write(path)
+            self._describe()
+            return findings
+        findings = Findings.read(path) if (path / FINDINGS).exists() else missing_findings(path, self.planned)
+        check_same_data(path, findings.data_digest, digest)
+        if findings.epochs != settings.epochs:  # a fold takes as many epochs as the run
+            return replace(findings, epochs=settings.epochs, folds=[], outcome=None)
+        return findings
+
+    def _describe(self) -> None:
+        """Write all that a folder has but its weights and its history."""
+        path, base = self.folder.path, self.base
+        write_toml(path / RUN, {**self.source, **asdict(self.planned.settings)})
+        if not has_weights(path):
+            self.pipeline.describe(path, **{"base_digest": base.digest} if base else {})
+            if base:
+                write_settings(path, self.planned.model, self.layout, base.name, base.revision)
 
 
 def _settle(
@@ -142,7 +173,7 @@ def _settle(
     resumed: Path | None,
 ) -> tuple[Data, Data | None, Settings]:
     """The options override the TOML file, which overrides the settings of the run that is `resumed`."""
-    saved = read_toml(resumed / RUN) if resumed else {}
+    saved = stored_settings(resumed, get_task(task)) if resumed else {}
     configured = {} if config is None else read_toml(config)
     for table in (configured, saved):
         if (other := table.pop("task", task)) != task:
@@ -151,8 +182,7 @@ def _settle(
         data, valid = files if data is None else data, valid_files if valid is None else valid
     if data is None:
         raise InputError("there is nothing to train on: give the data's files")
-    off = {name: value for name, value in _OFF_UNLESS_SAVED.items() if applies(name, get_task(task))}
-    before = Settings().updated(off | saved if resumed else {})
+    before = Settings().updated(saved)
     settings = before.updated(configured).updated(options)
     free = _FREE_ON_RESUME
     if task != "embed" and _rows_an_update(settings) == _rows_an_update(before):  # its batch is its negatives
@@ -165,27 +195,14 @@ def _settle(
     return data, valid, settings
 
 
+def _check_builder(resumed: Path, builder: Builder | None) -> None:
+    if description_file(resumed).exists() and read_blueprint(resumed, builder).builder is not builder:
+        raise InputError(f"the run in {resumed} was started with no model=, so it cannot resume with one")
+
+
 def _rows_an_update(settings: Settings) -> tuple[int, int | None]:
     """Where batches are sized in tokens: how many of them, and their size."""
     return (settings.batch_size or 1) * (settings.accumulate or 1), settings.batch_tokens
-
-
-def _head_start(planned: Plan, ranks: Ranks) -> HeadStart | None:
-    """Rank 0 prepares the model and cross-validates. A run that resumes finds the same again."""
-    model, dataset, settings = planned.model, planned.dataset, planned.settings
-    if dataset.objective is None or planned.blueprint.builder or not isinstance(model, SequencePredictor):
-        return None
-    model.to(settings.device)
-    if learns_to_compare(planned.task, settings):
-        if ranks.rank == 0:
-            learn_to_compare(model, dataset.train.inputs, planned.task.tokenizer, settings)
-        if ranks.size > 1:
-            model.load_weights(ranks.gathered(model.weights() if ranks.rank == 0 else {})[0])
-    fitting = HeadFitting(model, dataset.train, dataset.objective, dataset.hints, settings)
-    start = ranks.gathered(fitting.run() if ranks.rank == 0 else None)[0]
-    assert start is not None
-    model.head.load_weights({"weight": start.weight, "bias": start.bias})
-    return start
 
 
 def _forget_text(folder: Path) -> None:
@@ -228,37 +245,3 @@ def _check_agreement(fit: Fit) -> None:
                 f"ranks 0 and {rank} differ in their {name}: "
                 "every rank needs the same command, with its files and --out on a file system that all share"
             )
-
-
-@contextmanager
-def _own_folder(
-    fit: Fit, describe: Callable[[], None], named: dict[str, Any], resuming: bool
-) -> Iterator[None]:
-    """Lock the run's folder, and write what a run starts with."""
-    folder = fit.folder
-    folder.mkdir(parents=True, exist_ok=True)
-    with sole_run(folder):
-        if not resuming:
-            check_vacant_for_run(folder)  # again, since planning takes a while
-        had_model = fit.store.path.exists()
-        try:
-            if not resuming:
-                fit.save()  # so that a run which is killed at any later moment can resume
-            write_toml(folder / RUN, {**named, **asdict(fit.settings)})
-            if not had_model:
-                describe()
-            yield
-        except BaseException:
-            if not (had_model or fit.saved_step or fit.state.best_step):  # clear the way for another attempt
-                for name in (
-                    CONFIG,
-                    ADAPTER_CONFIG,
-                    TOKENIZER,
-                    HISTORY,
-                    TIMES,
-                    RUN,
-                    CHECKPOINT,
-                    fit.store.path.name,
-                ):
-                    remove_shared(folder / name)
-            raise

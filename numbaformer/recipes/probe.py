@@ -44,12 +44,12 @@ def fit_probe(features: Array, wanted: Array, objective: Objective) -> tuple[Arr
         return value, dlogits.T @ x + penalty * weights
 
     iterations = np.clip(_MOST_MULTIPLY_ADDS // (2 * x.size * objective.outputs), 5, _MOST_ITERATIONS)
-    weights = _minimise(cost, np.zeros((objective.outputs, x.shape[1]), np.float32), int(iterations))
+    weights = minimise(cost, np.zeros((objective.outputs, x.shape[1]), np.float32), int(iterations))
     weight = weights[:, :-1] / length
     return weight, 0.1 * weights[:, -1] - weight @ centre
 
 
-def _minimise(cost: Callable[[Array], tuple[float, Array]], point: Array, iterations: int) -> Array:
+def minimise(cost: Callable[[Array], tuple[float, Array]], point: Array, iterations: int) -> Array:
     """L-BFGS, with a backtracking line search (Nocedal and Wright, algorithms 7.4 and 3.1)."""
     (value, gradient), history = cost(point), deque[tuple[Array, Array, float]](maxlen=_REMEMBERED)
     for _ in range(iterations):

@@ -3,6 +3,7 @@
 import sys
 import time
 from datetime import timedelta
+from importlib.util import find_spec
 from types import TracebackType
 from typing import Self
 
@@ -16,8 +17,13 @@ class Display:
     """A bar with the loss, the speed and the time left, and notes above it."""
 
     def __init__(self, visible: bool = True) -> None:
-        self._console = Console(stderr=True, quiet=not visible, markup=False, emoji=False, highlight=False)
-        self._live = visible and (self._console.is_terminal or self._console.is_jupyter)
+        # A notebook can draw a bar only with ipywidgets. Without that it gets lines, as a log file does.
+        jupyter = None if find_spec("ipywidgets") else False
+        self._console = Console(
+            stderr=True, quiet=not visible, markup=False, emoji=False, highlight=False, force_jupyter=jupyter
+        )
+        is_terminal = self._console.is_terminal and "ipykernel" not in sys.modules  # which sets FORCE_COLOR
+        self._live = visible and (is_terminal or self._console.is_jupyter)
         columns = BarColumn(bar_width=20), TextColumn("{task.description}", markup=False)
         self._bar = Progress(*columns, console=self._console, transient=True, refresh_per_second=4)
         self._task = self._bar.add_task("starting; kernels compile on their first use", total=None)

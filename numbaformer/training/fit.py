@@ -63,7 +63,7 @@ class Fit:
     """
 
     cross_validated: Verdict | None = None  # stands in for validation, when every row is trained on
-    tunes = True  # False if cross-validation found the starting model better
+    tunes = True  # False if a recipe has found the starting model to be the best
 
     def __init__(
         self,
@@ -75,7 +75,7 @@ class Fit:
         selection_metric: Callable[[], Verdict | tuple[str, float]] | None = None,
         ranks: Ranks | None = None,
         store: records.Store | None = None,
-        base_digest: str = "",
+        data_digest: str = "",
     ) -> None:
         if settings.lr is None or settings.warmup is None:
             raise InputError("a run needs lr and warmup")
@@ -92,9 +92,7 @@ class Fit:
         self.trainer.stored, self.trainer.shares_prefix = self.store.stored, bool(train.shared)
         count, vocab_size = settings.sampled_softmax, model.config.vocab_size
         self.sampler = Sampler(train, vocab_size, count, settings.seed) if count else None
-        self.state = records.load_checkpoint(
-            folder, self.trainer, train.digest() + valid.digest() + base_digest
-        )
+        self.state = records.load_checkpoint(folder, self.trainer, data_digest)
         closing = self.steps_per_epoch * int(valid.tokens.sum()) // max(1, 3 * int(train.tokens.sum()))
         self.budget = Budget(settings, self.steps_per_epoch, self.warmup, closing, self.state)
         self.trainer.optimiser.schedule = self.budget.rate
@@ -102,6 +100,7 @@ class Fit:
         self._unread: list[tuple[Loss, SupportsFloat | None, float, int]] = []  # loss, norm, rate, tokens
         self._recent: deque[tuple[float, int]] = deque(maxlen=_SHOWN_STEPS)  # their loss and tokens
         self._pace = [0.0, 0.0]  # fading sums of tokens and seconds
+        self._untimed_step = self.state.step + 1  # the first in this process, after which the clock starts
 
     def run(self, display: Display, signals: list[int]) -> None:
         """Train until the budget or the patience runs out, and leave the model with its best weights.
@@ -113,9 +112,12 @@ class Fit:
             display.note(f"Resuming after step {state.step}.")
         if self.writes:
             records.rewind_history(self.folder, state.step)
-        is_a_rival = self.settings.keep_start and (len(self.valid) or not self.tunes)
-        if not state.step and is_a_rival and (scores := self._validate()):
-            display.note(f"Before fine-tuning{self._shown(scores)}")
+        if self.tunes:
+            keeps_start = not state.step and self.settings.keep_start and len(self.valid) > 0
+        else:
+            keeps_start = self.ranks.gathered(not self.store.path.exists())[0]
+        if keeps_start and (scores := self._validate()):
+            display.note(f"{'Before' if self.tunes else 'Without'} fine-tuning{self._shown(scores)}")
         updates = self.train.updates(self.settings, state.step)
         profile = Profile(self.settings.device, self.settings.precision) if self.settings.profile else None
         origin = last_read = None  # the clock starts after the first step, which compiles the kernels
@@ -154,6 +156,8 @@ class Fit:
             display.report(f"Every step but the first, without validation:\n{profile}")
         self.ranks.gathered(None)  # the best weights are on the disk
         self.store.restore()
+        if not self.tunes:
+            return display.note(f"Kept the model, with its encoder unchanged, in {self.folder}.")
         whose = f", whose validation loss is {state.best_loss:.3f}," if len(self.valid) else ""
         which = f"of step {state.best_step} of {state.step}" if state.best_step else "from before fine-tuning"
         display.note(f"Kept the model {which}{whose} in {self.folder}.")
@@ -197,9 +201,10 @@ class Fit:
         recent = self._recent
         recent.extend((record["loss"], record["tokens"]) for record in history if record["loss"] is not None)
         mean = sum(loss * count for loss, count in recent) / (sum(count for _, count in recent) or math.nan)
-        latest = sum(record["tokens"] for record in history), time.monotonic() - since
+        timed = sum(record["tokens"] for record in history if record["step"] != self._untimed_step)
+        latest = timed, time.monotonic() - since
         tokens, seconds = self._pace = [0.8 * old + new for old, new in zip(self._pace, latest, strict=True)]
-        speed = tokens / seconds if state.seconds and seconds else 0.0
+        speed = tokens / seconds if seconds else 0.0
         display.update(state.step, mean, speed, state.seconds, self.budget.progress())
         if validating:
             scores = self._validate()

@@ -2,7 +2,7 @@
 
 import signal
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
@@ -16,12 +16,14 @@ from numbaformer.training.distributed.ranks import join
 from numbaformer.training.examples import Examples
 from numbaformer.training.settings import Settings
 
+LOCK = ".numbaformer.lock"
+
 
 @contextmanager
 def sole_run(folder: Path) -> Iterator[None]:
     """The system holds the lock, so it ends with the process, however that dies."""
     try:
-        held = FileLock(folder / ".numbaformer.lock").acquire(blocking=False)
+        held = FileLock(folder / LOCK).acquire(blocking=False)
     except Timeout:
         raise InputError(
             f"another run is training in {folder}: wait for it, or choose another --out"
@@ -34,6 +36,32 @@ def sole_run(folder: Path) -> Iterator[None]:
 def held_signals() -> Iterator[list[int]]:
     """The first Ctrl-C or SIGTERM joins the list, and takes effect after the block. A second does at once."""
     caught: list[int] = []
+    with _on_first_signal(caught.append):
+        yield caught
+    if caught:
+        _take_effect(caught[0])
+
+
+@contextmanager
+def announced_signals(announce: Callable[[], None]) -> Iterator[None]:
+    """Ctrl-C or SIGTERM takes effect at once, after a call of `announce`."""
+
+    def stop(number: int) -> None:
+        announce()
+        _take_effect(number)
+
+    with _on_first_signal(stop):
+        yield
+
+
+def _take_effect(number: int) -> None:
+    signal.raise_signal(number)
+    raise KeyboardInterrupt  # the program's own handler returned, but the run is unfinished
+
+
+@contextmanager
+def _on_first_signal(act: Callable[[int], None]) -> Iterator[None]:
+    """The usual handlers are back before `act` is called."""
     numbers = (signal.SIGINT, signal.SIGTERM) if threading.current_thread() is threading.main_thread() else ()
     usual = {n: handler for n in numbers if (handler := signal.getsignal(n)) not in (None, signal.SIG_IGN)}
 
@@ -42,18 +70,15 @@ def held_signals() -> Iterator[list[int]]:
             signal.signal(number, handler)
 
     def catch(number: int, _frame: object) -> None:
-        caught.append(number)
         restore()
+        act(number)
 
     for number in usual:
         signal.signal(number, catch)
     try:
-        yield caught
+        yield
     finally:
         restore()
-    if caught:
-        signal.raise_signal(caught[0])
-        raise KeyboardInterrupt  # the program's own handler returned, but the run is unfinished
 
 
 def check_memory(config: Config, settings: Settings, train: Examples, is_narrow: bool) -> None:

@@ -57,6 +57,10 @@ class Objective(ABC):
         """The calibration that `logits` tend to need, where a probe gave `probed` for the same rows."""
         return 1.0
 
+    def uncalibrated(self) -> Verdict:
+        """For a model of which no row could be held out."""
+        return Verdict("", 0.0)
+
     @abstractmethod
     def dense(self, targets: Sequence[Any]) -> Array:
         """`[rows, outputs]`."""
@@ -161,6 +165,9 @@ class Number(Objective):
     @property
     def penalty(self) -> float:
         return 3.0 if self.pairs else 1.0
+
+    def uncalibrated(self) -> Verdict:
+        return Verdict("", 0.0, scale=self.deviation, shift=self.mean)
 
     def dense(self, targets: Sequence[Any]) -> Array:
         return np.array(targets, np.float32).reshape(-1, 1)

@@ -69,10 +69,21 @@ def save_checkpoint(folder: Path, trainer: Trainer, state: TrainingState) -> Non
     write_tensors(folder / CHECKPOINT, trainer.pending_state(), {_STATE: json.dumps(asdict(state))})
 
 
+def read_state(folder: Path) -> TrainingState:
+    return _open_checkpoint(folder / CHECKPOINT)[1]
+
+
+def check_same_data(folder: Path, stored_digest: str, data_digest: str) -> None:
+    if stored_digest != data_digest:
+        raise InputError(
+            f"the run in {folder} was started on other data or another base model, so it cannot resume"
+        )
+
+
 def is_untrained(folder: Path) -> bool:
     """Whether there is a checkpoint of ours from before the first step."""
     with suppress(InputError):
-        return _open_checkpoint(folder / CHECKPOINT)[1].step == 0
+        return read_state(folder).step == 0
     return False
 
 
@@ -90,10 +101,7 @@ def load_checkpoint(folder: Path, trainer: Trainer, data_digest: str) -> Trainin
     if not path.exists():
         return TrainingState(data_digest)
     arrays, state = _open_checkpoint(path)
-    if state.data_digest != data_digest:
-        raise InputError(
-            f"the run in {folder} was started on other data or another base model, so it cannot resume"
-        )
+    check_same_data(folder, state.data_digest, data_digest)
     try:
         trainer.load_state(arrays)
     except InputError as error:

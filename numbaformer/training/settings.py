@@ -7,7 +7,7 @@ import difflib
 import os
 import tomllib
 from collections.abc import Mapping
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, fields
 from pathlib import Path
 from typing import Any, Self
 
@@ -16,6 +16,36 @@ from numbaformer.files import write_whole
 from numbaformer.options import FLAG, FRACTION, POSITIVE, TEXT, Options, option, whole
 
 _ALTERNATIVES = ("epochs", "steps", "minutes"), ("batch_size", "batch_tokens")
+# What transformers, peft, Keras, scikit-learn and mlx-lm call our options.
+_PEERS_NAMES = {
+    "lr": "learning_rate",
+    "epochs": "num_train_epochs num_epochs n_epochs max_epochs",
+    "steps": "max_steps iters max_iter num_iterations",
+    "batch_size": "per_device_train_batch_size train_batch_size bs",
+    "accumulate": "gradient_accumulation_steps accumulate_grad_batches",
+    "warmup": "warmup_steps num_warmup_steps warmup_ratio",
+    "max_length": "max_seq_length max_seq_len max_len block_size context_length",
+    "from_": "model_name_or_path model_name base_model base pretrained checkpoint",
+    "out": "output_dir output save_dir",
+    "valid": "eval_dataset validation_data validation_file val dev",
+    "data": "train_dataset train_file dataset",
+    "resume": "resume_from_checkpoint",
+    "overwrite": "overwrite_output_dir force",
+    "progress": "verbose show_progress_bar disable_tqdm",
+    "clip_norm": "max_grad_norm gradient_clip_val",
+    "lora": "r rank lora_r lora_rank peft_config",
+    "seed": "random_state random_seed",
+    "save_every": "save_steps",
+    "patience": "early_stopping early_stopping_patience",
+    "precision": "bf16 fp16 dtype torch_dtype",
+    "balance": "class_weight class_weights",
+    "width": "hidden_size d_model n_embd",
+    "layers": "num_hidden_layers num_layers n_layer",
+    "heads": "num_attention_heads num_heads n_head nhead",
+    "ffn_width": "intermediate_size d_ff dim_feedforward",
+    "threads": "n_jobs num_threads",
+    "folds": "cv",
+}
 _PRESET, _DATA = "[default: the preset's]", "[default: from the data]"
 
 
@@ -96,6 +126,14 @@ class RecipeOptions(Options):
     keep_start: bool | None = option(
         FLAG, None, "Keep the starting encoder if fine-tuning does it harm. [default: on, with no budget]"
     )
+    keep_labels: bool | None = option(
+        FLAG,
+        None,
+        "Keep the labels of --from, and add the data's to them. [default: if the data shares them]",
+    )
+    rehearse: bool | None = option(
+        FLAG, None, "Guard kept labels against forgetting. [default: if the data has under 5 examples of any]"
+    )
     weight_decay: float | None = option(
         FRACTION, None, "AdamW's weight decay. [default: 0.01, or the preset's]"
     )
@@ -143,10 +181,8 @@ class Settings(RuntimeOptions, RecipeOptions, ModelOptions, DataOptions):
         values = asdict(self)
         options = {"from_" if name == "from" else name: value for name, value in options.items()}
         for name in options.keys() - values.keys():
-            hints = difflib.get_close_matches(name, values, n=1)
-            raise InputError(
-                f"there is no setting {name!r}" + (f"; did you mean {hints[0]}?" if hints else "")
-            )
+            hint = meant_setting(name)
+            raise InputError(f"there is no setting {name!r}" + (f"; did you mean {hint}?" if hint else ""))
         given = {name: value for name, value in options.items() if value is not None}
         for group in _ALTERNATIVES:
             if given.keys() & set(group):
@@ -156,6 +192,14 @@ class Settings(RuntimeOptions, RecipeOptions, ModelOptions, DataOptions):
     def with_defaults(self, **defaults: Any) -> Self:
         """A copy in which these fill whatever is still None."""
         return self.updated({name: value for name, value in defaults.items() if getattr(self, name) is None})
+
+
+def meant_setting(name: str) -> str | None:
+    """The option that an unknown name probably stands for: it may be misspelled, or another library's."""
+    meanings = {theirs: ours for ours, names in _PEERS_NAMES.items() for theirs in names.split()}
+    meanings |= {ours: ours for ours in (*_PEERS_NAMES, *(each.name for each in fields(Settings)))}
+    closest = difflib.get_close_matches(name, meanings, n=1)
+    return meanings[closest[0]] if closest and meanings[closest[0]] != name else None
 
 
 def read_toml(path: str | os.PathLike[str]) -> dict[str, Any]:

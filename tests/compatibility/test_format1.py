@@ -20,9 +20,14 @@ def roughly(value):
     return pytest.approx(value, rel=1e-3) if isinstance(value, float) else value
 
 
+def without_notices(details):
+    """Which results did not have when these were stored."""
+    return [{key: value for key, value in each.items() if key != "notices"} for each in details]
+
+
 def assert_predicts_as_before(pipe, name):
     for options, expected in RESULTS[name]["calls"]:
-        assert pipe.predict_details(RESULTS[name]["texts"], **options) == roughly(expected)
+        assert without_notices(pipe.predict_details(RESULTS[name]["texts"], **options)) == roughly(expected)
 
 
 @pytest.mark.parametrize("name", [*RESULTS, *(path.name for path in sorted(KEPT.glob("*-onnx")))])

@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 
 import numbaformer as nf
-from tests.compatibility.test_format1 import roughly
+from tests.compatibility.test_format1 import roughly, without_notices
 
 KEPT = Path(__file__).parent / "v0_2"
 RESULTS = json.loads((KEPT / "results.json").read_bytes())
@@ -20,11 +20,9 @@ def _in_a_copy(tmp_path, monkeypatch):
 
 
 def assert_predicts_as_before(pipe, name):
-    """A result may have gained entries since."""
     before = RESULTS[name]
     details = pipe.predict_details(before["texts"], **before["options"])
-    for found, expected in zip(details, before["details"], strict=True):
-        assert {key: found[key] for key in expected} == roughly(expected)
+    assert without_notices(details) == roughly(before["details"])
 
 
 def losses(folder):

@@ -45,7 +45,7 @@ def whole_beside_broken(task, rows, folder, monkeypatch, **options):
     accumulate = nf.Trainer.accumulate
 
     def failing(trainer, *batches):
-        has_begun = (folder / "broken" / "run.toml").exists()
+        has_begun = (folder / "broken" / "checkpoint.safetensors").exists()
         return 1 / 0 if has_begun and trainer.optimiser.steps == 6 else accumulate(trainer, *batches)
 
     with monkeypatch.context() as patch:

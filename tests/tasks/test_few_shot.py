@@ -30,7 +30,7 @@ def test_few_rows_are_cross_validated_and_then_all_learned(encoder, tmp_path, ca
     )
     used = tomllib.loads((tmp_path / "run.toml").read_text())
     assert (used["folds"], used["probe"], used["epochs"]) == (5, True, 6)
-    assert "On 15 held-out rows" in caplog.text
+    assert f"On {len(set(labelled(15)))} held-out rows" in caplog.text
     assert pipe.predict(["q q q"]) == ["lonely"]
     assert pipe.evaluate(labelled(60, seed=1))["accuracy"] > 90
     assert nf.load(tmp_path).predict_details(["u c"]) == pipe.predict_details(["u c"])
@@ -100,7 +100,7 @@ def test_a_rare_labels_rows_are_never_held_out(encoder, tmp_path):
 
 
 def test_it_resumes_exactly(encoder, tmp_path, monkeypatch):
-    assert_resumes_exactly("classify", labelled(30), tmp_path, monkeypatch, from_=encoder, epochs=3)
+    assert_resumes_exactly("classify", labelled(30), tmp_path, monkeypatch, from_=encoder)
 
 
 @pytest.mark.parametrize("family", ["Bert", "DistilBert", "Roberta", "MPNet", "ModernBert"])
@@ -186,9 +186,7 @@ def test_an_embedder_learns_to_compare_a_few_pairs_and_resumes_exactly(tmp_path,
     """Some texts are longer than the model reads."""
     caplog.set_level(logging.INFO, "numbaformer")
     rows = [(text, text[::-1] * (1 + 9 * (i % 4)), label) for i, (text, label) in enumerate(labelled(30))]
-    assert_resumes_exactly(
-        "classify", rows, tmp_path, monkeypatch, from_=make_embedder(tmp_path / "in"), epochs=3
-    )
+    assert_resumes_exactly("classify", rows, tmp_path, monkeypatch, from_=make_embedder(tmp_path / "in"))
     assert "Learning to compare" in caplog.text
 
 

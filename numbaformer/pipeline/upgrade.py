@@ -1,0 +1,30 @@
+"""All that exists only for runs that earlier releases stored. Each is brought up to date as it is loaded."""
+
+from pathlib import Path
+from typing import Any
+
+from numbaformer.pipeline.folders import RUN, has_weights
+from numbaformer.pipeline.plan import Plan, applies
+from numbaformer.recipes.findings import Findings, Outcome
+from numbaformer.tasks.base import Task
+from numbaformer.training.records import read_state
+from numbaformer.training.settings import read_toml
+
+# A run from before these options existed must not get today's defaults for them.
+_OFF_UNLESS_SAVED = {"sampled_softmax": 0, "hold": 0.0, "probe": False, "folds": 0}
+
+
+def stored_settings(folder: Path, kind: type[Task]) -> dict[str, Any]:
+    """The run's `run.toml`."""
+    off = {name: value for name, value in _OFF_UNLESS_SAVED.items() if applies(name, kind)}
+    return off | read_toml(folder / RUN)
+
+
+def missing_findings(folder: Path, planned: Plan) -> Findings:
+    """For a run that kept none. Its folds must be found again, as they were dealt then."""
+    state = read_state(folder)
+    findings = Findings(state.data_digest, read_toml(folder / RUN).get("epochs"), groups_copies=False)
+    kept_its_probe = not state.step and not len(planned.dataset.valid) and has_weights(folder)
+    if kept_its_probe:
+        findings.outcome = Outcome(tunes=False)
+    return findings
