@@ -33,7 +33,7 @@ class Strategy(Options):
         Rule(float, "a finite number", math.isfinite), 1.0, "Beams rank by log-probability / length^X."
     )
     temperature: float = option(
-        Rule(float, "0 or more", lambda value: 0 <= value < math.inf),
+        Rule(float, "a finite number of 0 or more", lambda value: 0 <= value < math.inf),
         0.0,
         "Sample, if above 0. [default: 0, or a checkpoint's]",
     )

@@ -7,7 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from numbaformer.core.module import Parameter
-from numbaformer.models import Seq2Seq
+from numbaformer.models import Model, Seq2Seq
 from numbaformer.tasks.base import BaseModel
 from numbaformer.text.tokenizer import Tokenizer
 
@@ -33,10 +33,17 @@ def add_rows(base: BaseModel, tokenizer: Tokenizer, seed: int) -> None:
     if model.target_embedding:
         model.target_embedding.table = model.embedding.table
     if model.output_bias is not None:
-        model.output_bias = extended(model.output_bias)
+        bias = np.pad(model.output_bias.numpy(), (0, size - model.config.vocab_size))
+        model.output_bias = Parameter(bias, trainable=False)
     model.config = replace(model.config, vocab_size=size)
     settings = base.origin["config.json"] if base.origin else {}
     settings.update({name: size for name in ("vocab_size", "decoder_vocab_size") if name in settings})
+
+
+def train_grown_tables(model: Model, base: BaseModel, tokenizer: Tokenizer) -> None:
+    """For a run with LoRA, whose adapter stores only what it trains. The base model lacks the new rows."""
+    if isinstance(model, Seq2Seq) and tokenizer.vocab_size > base.task.tokenizer.vocab_size:
+        model.embedding.table.trainable = model.output.trainable = True
 
 
 def _drawn(known: NDArray[Any], count: int, rng: np.random.Generator) -> NDArray[Any]:

@@ -68,12 +68,12 @@ def _key(kind: type[Task], job: Job) -> str | None:
     own = [] if settings.tokenizer in (None, "bpe", "characters") else [str(settings.tokenizer)]
     return cache.key_of(
         files + valid_files + own,
-        (len(files), settings.exact_labels, settings.label_separator, settings.prefix),
+        (len(files), settings.exact_labels, settings.label_separator, settings.prefix, settings.keep_labels),
         loader.valid is None
         and (1 if settings.folds is None else settings.folds) * ("folds" in kind.own_options),
         (kind.name, loader.reading, job.max_length, settings.seed, settings.preset, settings.tokenizer),
         base and (base.task.tokenizer.to_json(), base.task.describe(), base.model.config.segments),
-        bool(settings.lora or job.is_own_model),  # with which the vocabulary cannot grow
+        (bool(settings.lora), job.is_own_model),  # which bear on how the vocabulary grows
     )
 
 

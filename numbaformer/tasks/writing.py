@@ -4,10 +4,12 @@ import math
 from collections.abc import Mapping
 from typing import Any
 
+from numbaformer.errors import InputError
 from numbaformer.inference.constraints import Constraints
 from numbaformer.inference.strategy import Strategy
 
-_SAMPLING_FILTERS = "top_k", "top_p", "min_p"  # a checkpoint's apply only when there is a temperature
+_UNSUPPORTED_FILTERS = "typical_p", "epsilon_cutoff", "eta_cutoff", "top_h"
+_SAMPLING_FILTERS = "top_k", "top_p", "min_p", *_UNSUPPORTED_FILTERS  # they apply only with a temperature
 
 
 def with_defaults(
@@ -21,6 +23,11 @@ def with_defaults(
         usual.pop("temperature", None)
     if not options.get("temperature", usual.get("temperature")):
         usual = {name: value for name, value in usual.items() if name not in _SAMPLING_FILTERS}
+    if unsupported := [name for name in _UNSUPPORTED_FILTERS if name in usual]:
+        raise InputError(
+            f"the checkpoint samples with {unsupported[0]} = {usual[unsupported[0]]}, which is not "
+            "supported: give a temperature of 0, or remove it from generation_config.json"
+        )
     limit = options.get("max_new_tokens", usual.get("max_new_tokens", math.inf))
     if isinstance(limit, int) and usual.get("min_new_tokens", 0) >= limit > 0:
         usual["min_new_tokens"] = limit - (rules.forced_last is not None)
