@@ -27,7 +27,7 @@ from numbaformer.data.survey import open_table
 from numbaformer.errors import InputError
 from numbaformer.models import Classifier
 from numbaformer.tasks.base import Corpus, Dataset, Engine, Job, Prediction, log_softmax
-from numbaformer.tasks.label_sets import settle_classes
+from numbaformer.tasks.label_sets import keeps_several, settle_classes
 from numbaformer.tasks.metrics import label_scores, reliability
 from numbaformer.tasks.multi_label import MultiLabel
 from numbaformer.tasks.sequence import SequenceTask, mistake, one_each, split_rows, worst
@@ -60,7 +60,7 @@ class Classify(SequenceTask):
 
         first = loader.spool(cells_of(loader.data, training))
         has_several = training.has_flags or any(one_label(cell) is None for _, cell, _ in first)
-        if has_several or job.settings.label_separator or isinstance(job.resumed, MultiLabel):
+        if has_several or job.settings.label_separator or keeps_several(job, (cell for _, cell, _ in first)):
             return MultiLabel.read(job, first)
 
         def rows_of(data: Data, report: LoadReport) -> Iterator[tuple[tuple[str, ...], int, int]]:
@@ -77,7 +77,7 @@ class Classify(SequenceTask):
     def dataset(self, job: Job, arrays: cache.Arrays) -> Dataset:
         labels, balance, indices = self.labels, job.settings.balance, arrays["training labels"]
         counts = np.bincount(indices, minlength=len(labels)).clip(1)
-        if not balance and counts.max() > 10 * counts.min():
+        if not balance and job.loader.holds_out and counts.max() > 10 * counts.min():
             job.loader.notes.append(
                 f"The label {labels[counts.argmin()]} is rare; --balance would weight it up."
             )

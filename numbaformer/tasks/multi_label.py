@@ -4,7 +4,8 @@ import logging
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any
+from itertools import islice
+from typing import Any, Self
 
 import numpy as np
 from numpy.typing import NDArray
@@ -23,6 +24,7 @@ from numbaformer.tasks.label_sets import settle_several
 from numbaformer.tasks.metrics import multi_label_scores, reliability
 from numbaformer.tasks.sequence import SequenceTask, mistake, split_rows, worst
 from numbaformer.tasks.windows import short_passage
+from numbaformer.text.tokenizer import Tokenizer
 from numbaformer.training.objectives import SeveralLabels
 
 log = logging.getLogger(__name__)
@@ -30,6 +32,8 @@ log = logging.getLogger(__name__)
 Listed = tuple[tuple[str, ...], list[str], int]
 
 _RARE = 5  # rows. A label with no more keeps them all for training
+_MEASURED_ROWS, _MEASURED_CHARACTERS = 500, 20_000
+_SHORTEST_PASSAGE = 32  # tokens
 
 
 @dataclass(frozen=True)
@@ -41,12 +45,14 @@ class MultiLabel(SequenceTask):
     labels: list[str]
     multi_label: bool = True
     label_separator: str | None = None
+    passage_length: int | None = None  # tokens: that of the texts it learned from, where that is known
 
     @classmethod
     def read(cls, job: Job, training: Iterable[Labelled] = ()) -> Corpus:
         """The `training` rows have been read already, to see whether they have several labels."""
         loader, names = job.loader, list[str]()
-        separator = job.settings.label_separator or getattr(job.resumed, "label_separator", None)
+        earlier = job.resumed or (job.base and job.base.task)
+        separator = job.settings.label_separator or getattr(earlier, "label_separator", None)
 
         def rows_of(data: Data, report: LoadReport) -> Iterator[tuple[tuple[str, ...], list[int], int]]:
             cells = (
@@ -73,6 +79,11 @@ class MultiLabel(SequenceTask):
             return any(loader.reports["training"].labels[names[i]] <= _RARE for i in targets)
 
         return split_rows(job, rows_of, is_rare, labels=names, multi_label=True, label_separator=separator)
+
+    @classmethod
+    def tokenise(cls, job: Job, corpus: Corpus, tokenizer: Tokenizer, writer: cache.Writer) -> Self:
+        corpus.fields["passage_length"] = _passage_length(job, corpus, tokenizer)
+        return super().tokenise(job, corpus, tokenizer, writer)
 
     def write_targets(self, writer: cache.Writer, name: str, targets: Sequence[Any]) -> None:
         writer.append_sequences(name, *pack(targets), len(self.labels))
@@ -111,7 +122,8 @@ class MultiLabel(SequenceTask):
         return np.asarray(logits.max(0))
 
     def passage(self, is_pair: bool) -> int:
-        return short_passage(self)
+        """A model that learned from sentences misses a label's sentence among many others."""
+        return self.passage_length or short_passage(self)
 
     def blank(self) -> Prediction:
         return {"prediction": [], "confidence": 0.0, "probabilities": {}}
@@ -151,6 +163,16 @@ class MultiLabel(SequenceTask):
             | reliability(np.array(confidences), are_right)
             | {"mistakes": worst(mistakes, "confidence")}
         )
+
+
+def _passage_length(job: Job, corpus: Corpus, tokenizer: Tokenizer) -> int | None:
+    """What nearly all of the first training rows fit in. Corrections to a model leave it as it was."""
+    if earlier := job.resumed or (job.base and not job.loader.holds_out and job.base.task):
+        return getattr(earlier, "passage_length", None)
+    rows = islice(corpus.parts["training"], _MEASURED_ROWS)
+    texts = [max(row[0], key=len)[:_MEASURED_CHARACTERS] for row in rows]
+    lengths = list(map(len, tokenizer.encode_batch(texts, special_tokens=False)))
+    return max(_SHORTEST_PASSAGE, int(np.percentile(lengths, 90)))
 
 
 def _sigmoid(logits: NDArray[np.float32]) -> NDArray[np.float32]:

@@ -94,14 +94,7 @@ class Score(SequenceTask):
         truncate = self.truncates(options)
         if 2 not in self.texts_at_once:
             raise InputError("this model scores single texts, so it cannot rank documents for a query")
-        return self.score_pairs(engine, [(query, each) for each in documents], truncate)
-
-    def score_pairs(
-        self, engine: Engine, pairs: Sequence[tuple[str, str]], truncate: bool = False
-    ) -> list[Prediction]:
-        rows = [
-            ((first.strip(), second.strip()), None, line) for line, (first, second) in enumerate(pairs, 1)
-        ]
+        rows = [((query.strip(), each.strip()), None, line) for line, each in enumerate(documents, 1)]
         return [each for _, found in self.predict_rows(engine, rows, truncate) for each in found]
 
 

@@ -85,12 +85,9 @@ class Tag(Task):
             sentences = loader.spool(read_tagged(data, loader.reading, report))
             if report.role == "training":
                 found["labels"] = settle_tags(job, sentences, report)
-                spans = ((text, [span[:2] for span in entity_spans(marks)]) for text, marks in sentences)
-                found["word_rule"] = (
-                    job.resumed.word_rule if job.resumed else learn_word_rule(spans)._asdict()
-                )
+                found["word_rule"] = _word_rule(job, sentences)
             report.labels = counts = Counter[str]()
-            for sentence in _respelled(sentences, found["labels"], report.role):
+            for sentence in _respelled(sentences, _bio_tags(found["labels"]), report.role):
                 counts.update(kind for _, _, kind in entity_spans(sentence[1]))
                 yield sentence
 
@@ -109,7 +106,7 @@ class Tag(Task):
             if not writer.count(role):
                 raise InputError(f"the model's vocabulary has no token for any word of the {role} data")
         # F1 is measured on the sentences themselves, as `evaluate` measures it.
-        kept = json.dumps([len(corpus.parts["training"]), list(corpus.parts["validation"])])
+        kept = json.dumps([len(corpus.parts["training"]), list(corpus.parts.get("validation", ()))])
         writer.append("sentences", np.frombuffer(kept.encode(), np.uint8))
         return task
 
@@ -182,13 +179,7 @@ class Tag(Task):
 
     @cached_property
     def tags(self) -> list[str]:
-        """The labels as BIO. Neighbours with one plain label are one entity, unless there is no O."""
-        scheme = Scheme.of(self.labels)
-        prefix = "I" if scheme.has_outside else "B"
-        known = (
-            as_bio(label) if scheme.is_bio or label.upper() == OUTSIDE else None for label in self.labels
-        )
-        return [tag or f"{prefix}-{label}" for tag, label in zip(known, self.labels, strict=True)]
+        return _bio_tags(self.labels)
 
     @cached_property
     def _rule(self) -> WordRule:
@@ -243,6 +234,9 @@ class Tag(Task):
     def _write(self, sentences: Sequence[Sentence], writer: cache.Writer, role: str) -> None:
         words, tags = zip(*(_tagged_words(sentence, self._pattern) for sentence in sentences), strict=True)
         index = {tag: i for i, tag in enumerate(self.tags)}
+        for tag in self.tags:  # a base model may have only I- tags
+            if tag.startswith("I-"):
+                index.setdefault(f"B{tag[1:]}", index[tag])
         answers = [
             np.array([*(index.get(tag, IGNORE_INDEX) for tag in own), IGNORE_INDEX], np.int16) for own in tags
         ]
@@ -284,7 +278,27 @@ class Tag(Task):
                 done = stop
 
 
+def _bio_tags(labels: Sequence[str]) -> list[str]:
+    """The labels as BIO. Neighbours with one plain label are one entity, unless there is no O."""
+    scheme = Scheme.of(labels)
+    prefix = "I" if scheme.has_outside else "B"
+    known = (as_bio(label) if scheme.is_bio or label.upper() == OUTSIDE else None for label in labels)
+    return [tag or f"{prefix}-{label}" for tag, label in zip(known, labels, strict=True)]
+
+
+def _word_rule(job: Job, sentences: Iterable[Sentence]) -> dict[str, Any]:
+    """A run that resumes, or that corrects a tagger, cuts words as before."""
+    if job.resumed:
+        return dict(job.resumed.word_rule)
+    if job.base and isinstance(job.base.task, Tag) and not job.loader.holds_out:
+        return job.base.task.word_rule
+    spans = ((text, [span[:2] for span in entity_spans(marks)]) for text, marks in sentences)
+    return learn_word_rule(spans)._asdict()
+
+
 def _examples(arrays: cache.Arrays, role: str) -> Examples:
+    if role not in arrays:
+        return Examples([], [], np.zeros(0, np.int64), np.zeros(0, np.int64))
     inputs = cache.sequences(arrays, role)
     return Examples(
         inputs, Packed(arrays[f"{role} tags"], inputs.ends), arrays[f"{role} counts"], inputs.lengths()

@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 import numbaformer as nf
 from numbaformer.pipeline.pipeline import Pipeline
 from tests.pretrained.checkpoints import make
-from tests.tasks.little_data import SMALL, labelled, readme_program
+from tests.tasks.little_data import SMALL, labelled, readme_program, topical
 
 HEADS = {
     "classify": {},
@@ -123,6 +123,12 @@ def test_validation_reads_long_rows_as_evaluate_does(tmp_path):
     history = [json.loads(line) for line in (tmp_path / "history.jsonl").read_text().splitlines()]
     assert max(each.get("valid_accuracy", 0) for each in history) == pipe.evaluate(valid)["accuracy"] > 90
     assert pipe.evaluate(valid, truncate=True)["accuracy"] < 50
+
+
+def test_several_labels_are_sought_in_passages_as_short_as_the_training_texts(tmp_path):
+    pipe = nf.train("classify", topical(200), out=tmp_path, steps=300, **SMALL)
+    filler = "u v w x y z " * 100
+    assert pipe.predict([f"{filler} c c c c c c {filler}", filler]) == [["card"], []]
 
 
 @pytest.mark.parametrize("head", ["ForSequenceClassification", "ForTokenClassification", "ForMaskedLM"])
