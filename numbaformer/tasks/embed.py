@@ -2,9 +2,8 @@
 
 import logging
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from functools import partial
-from pathlib import Path
 from typing import Any, NoReturn, Self
 
 import numpy as np
@@ -17,7 +16,6 @@ from numbaformer.data.report import LoadReport
 from numbaformer.data.sources import Data, Reading
 from numbaformer.data.spool import in_blocks
 from numbaformer.errors import InputError
-from numbaformer.files import read_json
 from numbaformer.models import Encoder
 from numbaformer.notices import Notice, warn_of, with_notices
 from numbaformer.ops.pool import Pooling
@@ -75,14 +73,6 @@ class Embed(Task):
             return task
         side = getattr(task, "truncation_side", "right")
         return cls(without_word_cuts(task.tokenizer), task.max_length, truncation_side=side)
-
-    @classmethod
-    def stored_in(cls, folder: Path) -> Self:
-        """A stored embedder that does not name `default_fills_in` was trained with it."""
-        task = super().stored_in(folder)
-        if task.default_prompt and "default_fills_in" not in read_json(folder / "config.json")["task_config"]:
-            return replace(task, default_fills_in=True)
-        return task
 
     @classmethod
     def tuning_epochs(cls, rows: int) -> int:

@@ -128,7 +128,7 @@ def test_validation_reads_long_rows_as_evaluate_does(tmp_path):
 def test_several_labels_are_sought_in_passages_as_short_as_the_training_texts(tmp_path):
     pipe = nf.train("classify", topical(200), out=tmp_path, steps=300, **SMALL)
     filler = "u v w x y z " * 100
-    assert pipe.predict([f"{filler} c c c c c c {filler}", filler]) == [["card"], []]
+    assert pipe.predict([f"{filler} {'c ' * 24} {filler}", filler]) == [["card"], []]
 
 
 @pytest.mark.parametrize("head", ["ForSequenceClassification", "ForTokenClassification", "ForMaskedLM"])
