@@ -1,6 +1,7 @@
 """Checkpoints as they are really stored, and those that must be refused."""
 
 import json
+import os
 
 import huggingface_hub
 import numpy as np
@@ -115,6 +116,24 @@ def test_pickled_or_damaged_weights_and_a_missing_vocabulary_are_refused(tmp_pat
         nf.load(tmp_path)
     weights.rename(tmp_path / "pytorch_model.bin")
     with pytest.raises(nf.InputError, match="pickle"):
+        nf.load(tmp_path)
+
+
+@pytest.mark.parametrize("name", ["model.safetensors", "vocab.txt"])
+def test_a_git_lfs_pointer_is_called_that(name, tmp_path):
+    make(tmp_path, "Bert", "Model")
+    (tmp_path / name).write_text("version https://git-lfs.github.com/spec/v1\noid sha256:00\nsize 9\n")
+    with pytest.raises(nf.InputError, match=f"{name} is a Git LFS pointer"):
+        nf.load(tmp_path)
+
+
+@pytest.mark.parametrize("name", ["model.safetensors", "config.json"])
+def test_a_file_that_may_not_be_read_is_not_called_missing(name, tmp_path):
+    make(tmp_path, "Bert", "Model")
+    (tmp_path / name).chmod(0)
+    if os.access(tmp_path / name, os.R_OK):
+        pytest.skip("this user may read any file")
+    with pytest.raises(nf.InputError, match=f"{name}: Permission denied"):
         nf.load(tmp_path)
 
 

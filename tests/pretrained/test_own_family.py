@@ -1,4 +1,7 @@
-"""A family that we do not ship, in one file that nothing else names."""
+"""A user's own family, in one file that nothing else names."""
+
+import subprocess
+import sys
 
 import pytest
 import torch
@@ -6,8 +9,10 @@ import transformers
 
 import numbaformer as nf
 from numbaformer import nn, ops
+from numbaformer.pretrained.families import qwen
 from numbaformer.pretrained.families.llama import Llama
-from tests.pretrained.checkpoints import SHAPES, assert_close, make, outputs
+from numbaformer.pretrained.family import FAMILIES
+from tests.pretrained.checkpoints import assert_close, make, outputs
 
 
 class NormalisedHeads(nf.Module):
@@ -25,14 +30,14 @@ class NormalisedHeads(nf.Module):
         )
 
 
-class Qwen3(Llama):
+class OwnQwen3(Llama):
     def decoder(self, config, rng, cross):
         stack = super().decoder(config, rng, cross)
         for block in stack.blocks:
             block.attention.query_key_value = NormalisedHeads(block.attention.query_key_value, config)
         return stack
 
-    model_type, class_name = "qwen3", "Qwen3"
+    class_name = "Qwen3"
     names = Llama.names | {
         "decoder.blocks.{}.attention.query_key_value.query_norm": "layers.{}.self_attn.q_norm.weight",
         "decoder.blocks.{}.attention.query_key_value.key_norm": "layers.{}.self_attn.k_norm.weight",
@@ -40,9 +45,14 @@ class Qwen3(Llama):
 
 
 def test_it_loads_decodes_fine_tunes_exports_and_goes_back_to_transformers(tmp_path, monkeypatch):
-    monkeypatch.setitem(SHAPES, "Qwen3", {**SHAPES["Llama"], "head_dim": 10})
+    monkeypatch.setitem(FAMILIES, "qwen3", qwen.Qwen3)  # so that ours is back for the other tests
+
+    class Registered(OwnQwen3):
+        model_type = "qwen3"
+
     theirs, ids = make(tmp_path / "base", "Qwen3", "ForCausalLM"), [9, 40, 7, 81]
     ours = nf.load(tmp_path / "base").model
+    assert isinstance(ours.decoder.blocks[0].attention.query_key_value, NormalisedHeads)
     assert_close(ours(nf.Run().tokens([ids])).numpy(), outputs(theirs, [ids]))
     written = theirs.generate(torch.tensor([ids]), max_new_tokens=12, do_sample=False)[0, 4:].tolist()
     assert nf.generate(ours, [ids], max_new_tokens=12) == [written]
@@ -55,3 +65,16 @@ def test_it_loads_decodes_fine_tunes_exports_and_goes_back_to_transformers(tmp_p
     back = transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "back")
     assert_close(tuned.model(nf.Run().tokens([ids])).numpy(), outputs(back, [ids]))
     assert nf.export.to_onnx(tuned, tmp_path / "onnx").error == pytest.approx(0, abs=1e-4)
+
+
+def test_it_wins_though_ours_is_imported_later():
+    program = """
+from numbaformer.pretrained.families import family_of
+from numbaformer.pretrained.families.llama import Llama
+
+class Own(Llama):
+    model_type = "qwen3"
+
+print(type(family_of({"model_type": "qwen3"})).__name__)
+"""
+    assert subprocess.check_output([sys.executable, "-c", program], text=True).strip() == "Own"

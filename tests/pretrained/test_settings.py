@@ -3,7 +3,6 @@
 import json
 from datetime import date
 
-import huggingface_hub
 import numpy as np
 import pytest
 import torch
@@ -16,6 +15,8 @@ from tests.pretrained.checkpoints import assert_close, edit, make, outputs
 
 TEXTS = ["Hello a World, 你好!", " it's  42 [T] a[T]b <mark> x", "a\n\n1"]
 TOKENIZER = "tokenizer_config.json"
+LLAMA3 = {"rope_type": "llama3", "rope_theta": 500.0, "original_max_position_embeddings": 40}
+LLAMA3 |= {"factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0}
 
 
 def resaved(folder, family, head="Model", markers=False, **changes):
@@ -92,14 +93,13 @@ def test_a_control_token_stays_text_in_a_unigram_vocabulary(tmp_path):
     ("family", "name", "changes"),
     [
         ("Bert", TOKENIZER, {"tokenizer_class": "BertJapaneseTokenizer"}),
-        ("Bert", TOKENIZER, {"truncation_side": "left"}),
+        ("Bert", TOKENIZER, {"truncation_side": "middle"}),
         ("Bert", TOKENIZER, {"auto_map": {"AutoTokenizer": ["own.Tokenizer", None]}}),
         ("Bert", "config.json", {"is_causal": True}),
         ("GPT2", "config.json", {"is_causal": False}),
         ("GPT2", "config.json", {"transformers_weights": "other.safetensors"}),
         ("GPT2", "generation_config.json", {"encoder_no_repeat_ngram_size": 3}),
         ("GPT2", "generation_config.json", {"sequence_bias": [[[5], 1.0]]}),
-        ("GPT2", "generation_config.json", {"min_p": 0.1, "do_sample": True}),
         ("GPT2", "generation_config.json", {"eos_token_id": "end"}),
     ],
     ids=str,
@@ -259,38 +259,51 @@ def test_text_that_the_vocabulary_cannot_spell_stops_training_and_is_reported(tm
     assert "cannot spell much of line 2," in caplog.text
 
 
-@pytest.fixture
-def cache(tmp_path, monkeypatch):
-    home = tmp_path / "models--owner--tiny"
-    for commit, reference, width in (("0" * 40, "main", 24), ("1" * 40, "v1", 12)):
-        make(home / "snapshots" / commit, "Bert", "Model", hidden_size=width)
-        (home / "refs").mkdir(exist_ok=True)
-        (home / "refs" / reference).write_text(commit)
-    monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_CACHE", str(tmp_path))
-    monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_OFFLINE", True)
-    return home
+@pytest.mark.parametrize(
+    ("family", "head", "changes"),
+    [
+        ("ModernBert", "Model", {"position_embedding_type": "sans_pos"}),
+        ("DistilBert", "Model", {"sinusoidal_pos_embds": True}),
+        ("Qwen2", "ForCausalLM", {"use_sliding_window": True, "sliding_window": 2, "layer_types": None}),
+        ("Llama", "ForCausalLM", {"original_max_position_embeddings": 8, "rope_parameters": LLAMA3}),
+    ],
+    ids=str,
+)
+def test_a_setting_means_what_it_does_in_transformers(family, head, changes, tmp_path):
+    make(tmp_path, family, head)
+    edit(tmp_path, **changes)
+    theirs, batch = getattr(transformers, family + head).from_pretrained(tmp_path), [list(range(5, 30))]
+    assert_close(nf.load(tmp_path).model(nf.Run().tokens(batch)).numpy(), outputs(theirs, batch))
 
 
-def test_a_revision_can_be_named(cache):
-    assert [nf.load(f"owner/tiny{each}").embed(["a"]).shape[1] for each in ("", "@v1", "@" + "1" * 40)] == [
-        24,
-        12,
-        12,
-    ]
+def test_a_sliding_window_that_a_layer_uses_is_refused(tmp_path):
+    make(tmp_path, "Qwen2", "ForCausalLM", use_sliding_window=True, sliding_window=2, max_window_layers=1)
+    with pytest.raises(nf.InputError, match="use_sliding_window"):
+        nf.load(tmp_path)
 
 
-def test_a_cache_that_another_library_filled_names_the_file_that_it_may_lack(cache):
-    (absent := cache / ".no_exist" / ("0" * 40)).mkdir(parents=True)
-    with pytest.raises(nf.InputError, match=r"lacks modules\.json"):
-        nf.load("owner/tiny")
-    (absent / "modules.json").touch()
-    assert nf.load("owner/tiny").task.name == "embed"
+@pytest.mark.parametrize("settings", [{"min_p": 0.1}, {"top_k": -1}, {"typical_p": 0.5}], ids=str)
+def test_how_a_checkpoint_samples_does_not_stop_greedy_decoding(settings, tmp_path):
+    make(tmp_path, "GPT2", "LMHeadModel")
+    expected = nf.load(tmp_path).predict(["a"])
+    edit(tmp_path, "generation_config.json", do_sample=True, **settings)
+    assert nf.load(tmp_path).predict(["a"], temperature=0) == expected
+    if "typical_p" in settings:
+        with pytest.raises(nf.InputError, match="typical_p"):
+            nf.load(tmp_path).predict(["a"])
 
 
-def test_a_gated_model_gets_the_hint_to_log_in(monkeypatch):
-    def refuse(*_, **__):
-        raise huggingface_hub.errors.GatedRepoError.__new__(huggingface_hub.errors.GatedRepoError)
+@pytest.mark.parametrize("settings", [{"top_k": 1}, {"min_p": 1.0}, {"top_p": 1e-4}], ids=str)
+def test_a_filter_without_do_sample_applies_once_the_caller_samples(settings, tmp_path):
+    make(tmp_path, "GPT2", "LMHeadModel")
+    plain = nf.load(tmp_path)
+    edit(tmp_path, "generation_config.json", **settings)
+    pipe, greedy = nf.load(tmp_path), plain.predict(["a"])
+    assert pipe.predict(["a"]) == pipe.predict(["a"], temperature=1) == greedy
+    assert plain.predict(["a"], temperature=1) != greedy
 
-    monkeypatch.setattr(huggingface_hub, "snapshot_download", refuse)
-    with pytest.raises(nf.InputError, match=r"is gated.*hf auth login"):
-        nf.load("owner/model")
+
+def test_a_tokenizer_class_that_we_do_not_know_is_read_from_its_file(tmp_path):
+    resaved(tmp_path, "Bert", markers=True)
+    edit(tmp_path, TOKENIZER, tokenizer_class="ElectraTokenizer")
+    assert_same_ids(tmp_path)

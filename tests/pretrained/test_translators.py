@@ -180,3 +180,17 @@ def test_fine_tuning_learns_transformers_targets_with_a_prefix(family, head, tmp
     assert command("predict run --prefix", "", stdin="to: a cat\n").output == "we\n"
     pipe.to_transformers("out")
     assert generated("out", ["to: we work"], max_new_tokens=20) == [pairs[0][1]]
+
+
+def test_a_tuned_translator_takes_its_length_limit_and_its_prefix_to_transformers(tmp_path):
+    make(tmp_path / "in", "T5", "ForConditionalGeneration")
+    rows, text = [("the a", "the b " * 12)] * 20, "the c"
+    pipe = nf.train("translate", rows, out=tmp_path / "run", from_=tmp_path / "in", prefix="say: ", steps=1)
+    pipe.to_transformers(tmp_path / "out")
+    model = transformers.AutoModelForSeq2SeqLM.from_pretrained(tmp_path / "out")
+    ids = transformers.AutoTokenizer.from_pretrained(tmp_path / "out")(model.config.prefix + text)[
+        "input_ids"
+    ]
+    assert ids == pipe.tokenizer.encode("say: " + text)
+    assert model.generation_config.max_new_tokens == pipe.task.max_length - 1
+    assert nf.load(tmp_path / "out").predict_details([text]) == pipe.predict_details([text])
