@@ -41,7 +41,7 @@ class Family(Backbone):
     transposed = False  # whether the blocks' matrices are stored `[in, out]`
     first_position = 0  # the row of the position table that a first token takes
     aliases: ClassVar[Mapping[str, tuple[str, ...]]] = {}  # other names under which a file may hold a tensor
-    optional: ClassVar[tuple[str, ...]] = ()  # tensors that a file leaves out if they are 0
+    optional: ClassVar[tuple[str, ...]] = ()  # biases of the logits, which are 0 unless a file has them
     can_average = False  # whether `averaging` gives a model that transformers can run in any precision
     lr_factor = 1.0  # on the usual learning rate of fine-tuning
 

@@ -60,7 +60,7 @@ class Snapshot:
         return False
 
     def _settings(self) -> Path:
-        """Those of the latest commit, or of the cached one if the Hub keeps us waiting."""
+        """Those of the latest commit, or of the cached one if the Hub fails or keeps us waiting."""
         try:
             cached = self._download(self._revision, _SETTINGS + _CONTENTS, offline=True)
         except InputError:
@@ -69,6 +69,9 @@ class Snapshot:
             seconds = _SECONDS_IF_CACHED if cached else _SECONDS_OTHERWISE
             try:
                 return _within(seconds, lambda: self._download(self._revision, _SETTINGS, offline=False))
+            except InputError:
+                if cached is None:
+                    raise
             except TimeoutError:
                 Snapshot._stalled_until = time.monotonic() + _SECONDS_AFTER_A_STALL
         if cached is None:

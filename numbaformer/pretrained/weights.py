@@ -137,6 +137,8 @@ class TheirWeights(Weights):
                 return np.zeros(shape, np.float32)
             raise InputError(f"the tensor {name} is missing")
         values = self._family.our_layout(ours, self._tensors[name]())
+        if name in self._family.optional and len(values) == self._config.vocab_size < shape[0]:
+            values = np.pad(values, (0, shape[0] - len(values)))  # for the tokens that an adapter adds
         if values.shape != shape:
             raise InputError(f"the tensor {name} has shape {values.shape}, but config.json says {shape}")
         return values

@@ -39,7 +39,10 @@ def write_checkpoint(
     if prefix := own.get("prefix"):
         _tell(folder, f"transformers does not add a prefix by itself: put {prefix!r} before each source.")
     config = {name: value for name, value in settings.items() if not is_stale(name)}
-    config |= {"architectures": [architecture], "dtype": "float32", "vocab_size": model.config.vocab_size}
+    config |= {"architectures": [architecture], "dtype": "float32"}
+    config["vocab_size"] = model.config.vocab_size  # which may have grown
+    if "decoder_vocab_size" in config:
+        config["decoder_vocab_size"] = model.config.vocab_size
     write_json(folder / "config.json", config | own)
     write_tensors(folder / "model.safetensors", as_checkpoint(family, task, model), {"format": "pt"})
 

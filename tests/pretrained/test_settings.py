@@ -202,7 +202,7 @@ def test_an_answer_is_not_cut_at_100_tokens_or_in_silence_and_a_bare_prompt_gets
     for run in (lambda: pipe.predict(["a"], chat=True), lambda: list(pipe.stream("a", chat=True))):
         caplog.clear()
         run()
-        assert "The answer to line 1 is unfinished" in caplog.text
+        assert "Line 1: The text is unfinished" in caplog.text
     pipe.predict(["a"])
     assert "add --chat" in caplog.text
 
