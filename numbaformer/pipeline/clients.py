@@ -119,6 +119,8 @@ def _learned_settings(task: Task) -> dict[str, Any]:
     """What the training data decided. transformers keeps keys that start with _, and we read them back."""
     if isinstance(task, Tag):
         return {"_word_rule": task.word_rule}
+    if isinstance(task, Score) and task.offset:
+        return {"_score_offset": task.offset}
     if isinstance(task, Translate) and task.length_ratio:
         learned = {"length_ratio": task.length_ratio, "sentence_language": task.sentence_language}
         # The base model's own tasks come with their prefixes and lengths, which would replace these.

@@ -11,12 +11,10 @@ from numpy.typing import NDArray
 
 from numbaformer.core.module import Module, Packer, Parameter
 from numbaformer.core.tensor_files import Pending, write_tensors
-from numbaformer.files import read_json, write_json
+from numbaformer.files import read_json, remove_shared, write_json
 from numbaformer.models import Model
 from numbaformer.nn.lora import ALPHA_PER_RANK, LoRA, linear_layers
-from numbaformer.pretrained.folders import ADAPTER as ADAPTER
-from numbaformer.pretrained.folders import ADAPTER_CONFIG as ADAPTER_CONFIG
-from numbaformer.pretrained.folders import Folder, description_file
+from numbaformer.pretrained.folders import ADAPTER, ADAPTER_CONFIG, CONFIG, DESCRIPTION, Folder
 from numbaformer.pretrained.peft import WRAPPED, AdaptedWeights, Adapter
 from numbaformer.pretrained.peft import Layout as Layout
 from numbaformer.pretrained.weights import OUTPUT, TABLE, Weights, part_sizes
@@ -57,6 +55,7 @@ def add_lora(model: Model, layout: Layout, rank: int, seed: int, frozen_layers: 
 
 
 def write_settings(folder: Path, model: Model, layout: Layout, base: str, revision: str | None) -> None:
+    """Make an adapter's folder of one that has just been given our `config.json`."""
     wrapped = {
         name: layer for name, holder, key in _layers(model) if isinstance(layer := getattr(holder, key), LoRA)
     }
@@ -76,10 +75,12 @@ def write_settings(folder: Path, model: Model, layout: Layout, base: str, revisi
         "modules_to_save": sorted({_layer(layout.names(name)[0]) for name in heads}) or None,
         "inference_mode": True,
     }
+    if (folder / CONFIG).exists():
+        (folder / CONFIG).replace(folder / DESCRIPTION)
     if layout.family and model.config.pooled_norm:
         # peft would put this head on the first token and not on the mean, so it must find no adapter here.
-        file = description_file(folder)
-        write_json(file, {**read_json(file), "adapter": settings})
+        write_json(folder / DESCRIPTION, {**read_json(folder / DESCRIPTION), "adapter": settings})
+        remove_shared(folder / ADAPTER_CONFIG)
     else:
         write_json(folder / ADAPTER_CONFIG, settings)
 

@@ -162,7 +162,7 @@ def write_embedder(folder: Path, width: int, task: dict[str, Any]) -> None:
     """In the older layout, which every version of sentence-transformers reads."""
     _write_modules(folder, ["Transformer", "Pooling", *["Normalize"] * task["normalise"]])
     pooling = {flag: _POOLINGS[mode] == task["pooling"] for mode, flag in _FLAGS.items()}
-    pooling |= {"word_embedding_dimension": width, "include_prompt": task["include_prompt"]}  # type: ignore[dict-item]
+    pooling |= {"word_embedding_dimension": width, "include_prompt": task["include_prompt"]}
     (folder / "1_Pooling").mkdir()
     write_json(folder / "1_Pooling" / "config.json", pooling)
     write_json(folder / "sentence_bert_config.json", {"max_seq_length": task["max_length"]})

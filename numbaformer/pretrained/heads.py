@@ -93,7 +93,7 @@ def read_task(
     if task == "mlm":
         return task, fields
     if task == "tag":
-        word_rule = settings.get("_word_rule", WordRule()._asdict())
+        word_rule = settings.get("_word_rule", WordRule.usual()._asdict())
         return task, fields | {"labels": _labels(settings, task, outputs), "word_rule": word_rule}
 
     fields["truncation_side"] = vocabulary.truncation_side
@@ -106,7 +106,8 @@ def read_task(
         if activation is None and modules.is_cross_encoder:
             activation = "Sigmoid"
         SettingsFile({"activation_fn": activation}).require("activation_fn", "Identity", "Sigmoid")
-        return "score", fields | {"activation": "sigmoid" if activation == "Sigmoid" else None}
+        fields["activation"] = "sigmoid" if activation == "Sigmoid" else None
+        return "score", fields | {"offset": settings.get("_score_offset", 0.0)}
     SettingsFile({"activation_fn": activation}).require("activation_fn", "Identity", "Sigmoid", "Softmax")
     if activation == "Sigmoid" or settings.get("problem_type", None) == MULTI_LABEL:
         fields["multi_label"] = True

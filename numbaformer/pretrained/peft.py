@@ -120,7 +120,8 @@ class Adapter:
         alpha = self._per_layer("alpha_pattern", layer, self._settings.positive("lora_alpha", 8))
         scale = alpha / (math.sqrt(rank) if self._settings.get("use_rslora", False) else rank)
         if values.ndim == 1:
-            return merged + scale * self._take(f"{layer}.lora_B.bias", values.shape)
+            merged += scale * self._take(f"{layer}.lora_B.bias", values.shape)
+            return merged
         rows, columns = values.shape
         if f"{layer}.lora_embedding_A" in self._tensors:
             up = self._take(f"{layer}.lora_embedding_A", (rank, rows)).T

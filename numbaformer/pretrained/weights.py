@@ -83,10 +83,8 @@ class OurWeights(Weights):
         weight = Parameter.zeros(*shape)
         weight.is_table = ours in (TABLE, OUTPUT)
         weight.is_matrix = ours != TABLE or self.are_tied()
-        panels, scales = (
-            self._file.in_place(f"{ours}.panels", "I32"),
-            self._file.in_place(f"{ours}.scales", "F32"),
-        )
+        panels = self._file.of_type(f"{ours}.panels", "I32")
+        scales = self._file.of_type(f"{ours}.scales", "F32")
         if not weight.adopt(get_backend("cpu", precision), panels, scales):
             raise InputError(f"{ours}.panels is not {precision} of shape {shape}")
         return weight.numpy()

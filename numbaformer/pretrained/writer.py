@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from numbaformer.core.tensor_files import write_tensors
-from numbaformer.files import write_json, write_whole
+from numbaformer.files import write_json
 from numbaformer.models import Model
 from numbaformer.models.encoder import SequencePredictor
 from numbaformer.pretrained.embedders import activation_settings
@@ -16,6 +16,7 @@ from numbaformer.pretrained.weights import as_checkpoint
 
 log = logging.getLogger(__name__)
 
+_STALE = "torch_dtype", "sentence_transformers", "sbert_ce_default_activation_function", "_score_offset"
 _AVERAGING = (
     "This classifier reads the mean of its tokens, and transformers' reads only the first token. So it is "
     "written with {added} to compute that mean. Its logits are the same{precision}, but it is for inference "
@@ -38,7 +39,10 @@ def write_checkpoint(
         family = family_of(settings := settings | changes)
     if prefix := own.get("prefix"):
         _tell(folder, f"transformers does not add a prefix by itself: put {prefix!r} before each source.")
-    config = {name: value for name, value in settings.items() if not is_stale(name)}
+    if offset := own.get("_score_offset"):
+        cause = f"transformers gives these scores less {offset!r}, since float32 cannot hold them"
+        _tell(folder, f"{cause}: add config.json's _score_offset.")
+    config = {name: value for name, value in settings.items() if not _is_stale(name)}
     config |= {"architectures": [architecture], "dtype": "float32"}
     config["vocab_size"] = model.config.vocab_size  # which may have grown
     if "decoder_vocab_size" in config:
@@ -47,10 +51,9 @@ def write_checkpoint(
     write_tensors(folder / "model.safetensors", as_checkpoint(family, task, model), {"format": "pt"})
 
 
-def is_stale(name: str) -> bool:
+def _is_stale(name: str) -> bool:
     """Whether a key of a checkpoint's `config.json` may no longer hold for a model that stems from it."""
-    others = "torch_dtype", "sentence_transformers", "sbert_ce_default_activation_function"
-    return bool(OF_A_HEAD.fullmatch(name) or GENERATION_KEYS.fullmatch(name)) or name in others
+    return bool(OF_A_HEAD.fullmatch(name) or GENERATION_KEYS.fullmatch(name)) or name in _STALE
 
 
 def head_settings(task: str, labels: list[str], multi_label: bool, activation: str | None) -> dict[str, Any]:
@@ -74,4 +77,5 @@ def head_settings(task: str, labels: list[str], multi_label: bool, activation: s
 def _tell(folder: Path, note: str) -> None:
     """Both whoever writes the folder, and whoever is handed it."""
     log.warning(note)
-    write_whole(folder / "README.md", f"{note}\n".encode())
+    with (folder / "README.md").open("a", encoding="utf-8") as readme:
+        readme.write(f"{note}\n\n")

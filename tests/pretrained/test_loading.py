@@ -161,7 +161,7 @@ def test_vectors_are_pooled_as_a_sentence_transformers_folder_says(mode, normali
         )
         assert_close(np.concatenate(pipe.embed(texts, per_token=True)), np.concatenate(each))
         assert pipe.embed([]).shape == (0, 24)
-    assert "Truncated line 3 to the limit of 10 tokens" in caplog.text
+    assert "Line 3: The text was truncated to the limit of 10 tokens" in caplog.text
 
     edit(folder, "1_Pooling/config.json", pooling_mode_max_tokens=True)
     with pytest.raises(nf.InputError, match="max_tokens"):

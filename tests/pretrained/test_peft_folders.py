@@ -11,7 +11,7 @@ import transformers
 from sentence_transformers import SentenceTransformer
 
 import numbaformer as nf
-from tests.pretrained.checkpoints import assert_close, edit, make
+from tests.pretrained.checkpoints import LETTERS, assert_close, edit, make
 from tests.pretrained.test_adapters import PAIRS, our_outputs, their_outputs
 from tests.tasks.little_data import labelled
 
@@ -141,6 +141,39 @@ def test_a_classifier_on_a_language_model_is_refused_by_name(tmp_path):
     save_adapter(base, tmp_path / "adapter", task_type="SEQ_CLS")
     with pytest.raises(nf.InputError, match="'SEQ_CLS' is not supported for llama"):
         nf.load(tmp_path / "adapter")
+
+
+@pytest.mark.parametrize(
+    ("task", "model", "auto", "options"),
+    [
+        ("classify", ("Bert", "Model"), "AutoModelForSequenceClassification", {"num_labels": 3}),
+        ("classify", ("Roberta", "Model"), "AutoModelForSequenceClassification", {"num_labels": 3}),
+        ("chat", LLAMA, "AutoModelForCausalLM", {}),
+    ],
+)
+def test_transformers_auto_classes_load_what_we_train(task, model, auto, options, tmp_path):
+    make(tmp_path / "in", *model)
+    rows = labelled(24) if task == "classify" else PAIRS
+    pipe = nf.train(task, rows, out=tmp_path / "run", from_=tmp_path / "in", lora=2, steps=4, lr=0.02)
+    theirs = getattr(transformers, auto).from_pretrained(tmp_path / "run", **options)
+    assert_close(our_outputs(pipe), their_outputs(theirs))
+
+
+@pytest.mark.parametrize("lora", [None, 2])
+def test_a_vocabulary_that_has_grown_goes_to_transformers_and_peft(lora, tmp_path):
+    make(tmp_path / "in", *T5, vocab_size=len(LETTERS) + 14)
+    rows, run = [(f"the {i}", f"{{a: {i}}}") for i in range(20)], tmp_path / "run"
+    pipe = nf.train("translate", rows, out=run, from_=tmp_path / "in", lora=lora, steps=4, lr=0.02)
+    size = pipe.model.config.vocab_size
+    assert size > len(LETTERS) + 14
+    nf.load(run).to_transformers(tmp_path / "out")
+    assert_close(our_outputs(pipe), their_outputs(reloaded(tmp_path / "out", *T5), True))
+    ids = transformers.AutoTokenizer.from_pretrained(tmp_path / "out")("{a}")["input_ids"]
+    assert ids == pipe.tokenizer.encode("{a}")
+    if lora:
+        base = reloaded(tmp_path / "in", *T5)
+        base.resize_token_embeddings(size, mean_resizing=False)
+        assert_close(our_outputs(pipe), their_outputs(peft.PeftModel.from_pretrained(base, run), True))
 
 
 def test_peft_finds_no_adapter_where_it_would_give_other_logits(tmp_path):

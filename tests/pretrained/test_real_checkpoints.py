@@ -8,7 +8,7 @@ import transformers
 from sentence_transformers import SentenceTransformer
 
 import numbaformer as nf
-from numbaformer.tasks.truncation import encode_rows
+from numbaformer.tasks.truncation import cut_to_fit
 from numbaformer.text.grammar import sentence_pairs
 from tests.pretrained.checkpoints import assert_close, outputs
 
@@ -44,7 +44,7 @@ def test_ids_and_outputs_match_natively_through_onnx_and_written_back(name, requ
     head, texts = CHECKPOINTS[name]
     pipe, tokenizer = nf.load(name), transformers.AutoTokenizer.from_pretrained(name)
     texts = [text.strip() for text in texts]
-    batch = [*pipe.tokenizer.encode_batch(texts), *encode_rows(pipe.task, [(texts[0], texts[-1])], [1])]
+    batch = [*pipe.tokenizer.encode_batch(texts), *cut_to_fit(pipe.task, [(texts[0], texts[-1])])[0]]
     assert batch == [*tokenizer(texts)["input_ids"], tokenizer(texts[0], texts[-1])["input_ids"]]
 
     def theirs(source):

@@ -256,7 +256,7 @@ def test_text_that_the_vocabulary_cannot_spell_stops_training_and_is_reported(tm
     with pytest.raises(nf.InputError, match=r"\d\d% of the training text's tokens are unknown.*multilingual"):
         nf.train("classify", rows, out=tmp_path / "run", from_=tmp_path / "in")
     nf.load(tmp_path / "in").embed(["a b", rows[0][0]])
-    assert "cannot spell much of line 2," in caplog.text
+    assert "Line 2: The model's vocabulary cannot spell much" in caplog.text
 
 
 @pytest.mark.parametrize(
