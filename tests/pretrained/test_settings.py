@@ -253,7 +253,9 @@ def test_neighbours_with_one_plain_label_are_one_entity_and_a_handle_is_a_name(t
 def test_text_that_the_vocabulary_cannot_spell_stops_training_and_is_reported(tmp_path, caplog):
     make(tmp_path / "in", "Bert", "Model")
     rows = [("这家酒店的房间太小了", "bad"), ("服务很好", "good")] * 10
-    with pytest.raises(nf.InputError, match=r"\d\d% of the training text's tokens are unknown.*multilingual"):
+    with pytest.raises(
+        nf.InputError, match=r"\d\d% of the letters in the training texts are unknown.*multilingual"
+    ):
         nf.train("classify", rows, out=tmp_path / "run", from_=tmp_path / "in")
     nf.load(tmp_path / "in").embed(["a b", rows[0][0]])
     assert "Line 2: The model's vocabulary cannot spell much" in caplog.text
