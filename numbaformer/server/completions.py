@@ -16,7 +16,7 @@ from numbaformer.errors import InputError
 from numbaformer.inference.prefix_cache import message_boundaries
 from numbaformer.server import limits, schema
 from numbaformer.server.guard import JsonResponse, as_request_error
-from numbaformer.server.lengths import refuse_oversized
+from numbaformer.server.lengths import refuse_oversized, too_long
 from numbaformer.server.limits import RequestError
 from numbaformer.server.service import Answer, Prompt, Service, notices_of
 from numbaformer.tasks.lm import Continue, TooLongError
@@ -109,6 +109,8 @@ def _usage(answers: list[Answer]) -> dict[str, Any]:
 
 
 def _chat_prompt(task: Continue, body: schema.Chat) -> Prompt:
+    if len(body.messages) > task.max_length:  # each takes a token at least
+        raise too_long(task, "the conversation", "messages")
     with _blaming("messages"):
         messages = checked_messages(body.messages, "messages")
     with _blaming("chat_template_kwargs"):

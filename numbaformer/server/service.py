@@ -17,6 +17,7 @@ from numbaformer.pipeline import Pipeline
 from numbaformer.server.workers import Batcher, Writer
 from numbaformer.tasks.base import Engine
 from numbaformer.tasks.lm import Continue
+from numbaformer.tasks.writing import was_cut
 from numbaformer.text.chat import Message
 from numbaformer.text.stops import Stops
 from numbaformer.text.tokenizer import Speller
@@ -62,8 +63,9 @@ class Answer:
     @cached_property
     def details(self) -> dict[str, Any]:
         """The field `notices`, if there are any. Ask only once the answer is finished."""
-        is_cut = self.finish_reason == "length"
-        return with_notices({}, self._task.notices(self._prompt.text, self._prompt.ids, self.written, is_cut))
+        task, prompt, ended = self._task, self._prompt, self.finish_reason == "stop"
+        is_cut = not self._stops.is_reached and was_cut(self.written, ended, prompt.limit, task.rules)
+        return with_notices({}, task.notices(prompt.text, prompt.ids, self.written, is_cut))
 
     def cancel(self) -> None:
         self.request.is_cancelled = True
