@@ -2,6 +2,7 @@
 
 import asyncio
 import base64
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -22,6 +23,7 @@ from numbaformer.tasks.lm import Continue
 router = APIRouter(route_class=schema.JsonRoute)
 
 _USUAL_NEW_TOKENS = 256  # what a text is taken to need, if its request sets no limit
+_QUERY_CHARACTERS_AT_ONCE = 1 << 19
 _REFUSED_NOTICES = {"truncated": "context_length_exceeded", "unknown_text": "unknown_text"}  # errors' codes
 
 
@@ -94,11 +96,15 @@ async def rerank(request: Request, body: schema.Rerank) -> Response:
     for name in ("query_prefix", "document_prefix"):
         _check_repeated(options.get(name, ""), len(documents), name)
 
-    def work(engine: Engine) -> list[Prediction]:
+    def work(part: list[str], engine: Engine) -> list[Prediction]:
         # With no documents, a model that cannot rank is still refused.
-        return service.pipe.task.rank(engine, query, documents or [""], **options)[: len(documents)]
+        return service.pipe.task.rank(engine, query, part or [""], **options)[: len(part)]
 
-    found = await service.batcher.call(work)
+    # A reranker tokenises the query with each document, so a long query takes a few documents at a time.
+    at_once = max(1, _QUERY_CHARACTERS_AT_ONCE // max(1, len(query)))
+    found: list[Prediction] = []
+    for start in range(0, max(1, len(documents)), at_once):
+        found += await service.batcher.call(partial(work, documents[start : start + at_once]))
     best = sorted(range(len(found)), key=lambda index: -found[index]["prediction"])[: body.top_n]
     results = []
     for index in best:

@@ -45,6 +45,15 @@ def test_rerank_says_which_document_was_cut_or_not_understood(task, options, in_
     assert codes(found) == ["truncated", "unknown_text"]
 
 
+def test_a_long_query_ranks_its_documents_as_the_pipeline_does(in_process):
+    service, query, documents = in_process("embed"), "a b " * 50_000, list("abcde")
+    _, found = post(service, "/v1/rerank", {"query": query, "documents": documents})
+    scores = {each["index"]: each["relevance_score"] for each in found["results"]}
+    assert scores == pytest.approx(dict(service.pipe.rank(query, documents)))
+    assert codes(found) == ["truncated"]
+    assert post(service, "/v1/rerank", {"query": "a", "documents": []})[1]["results"] == []
+
+
 def test_a_nan_is_an_error_in_any_encoding(tmp_path, in_process):
     make(tmp_path, "Bert", "Model")
     weights = load_file(tmp_path / "model.safetensors")
