@@ -4,7 +4,9 @@ import copy
 import pickle
 
 import numpy as np
+import peft
 import pytest
+import transformers
 from safetensors.numpy import load_file
 
 import numbaformer as nf
@@ -57,6 +59,17 @@ def test_a_pickle_of_a_rounded_checkpoint_has_the_same_bits_and_the_exact_weight
     twin = COPIES["pickle"](pipe)
     np.testing.assert_array_equal(logits(twin), logits(pipe))
     np.testing.assert_equal(twin.model.weights(), nf.load(tmp_path).model.weights())
+
+
+def test_a_pickle_of_a_rounded_adapter_has_the_same_bits_and_the_merged_weights(tmp_path):
+    (tmp_path / "base").mkdir()
+    make(tmp_path / "base", "Llama", "ForCausalLM")
+    base = transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "base")
+    peft.get_peft_model(base, peft.LoraConfig(init_lora_weights=False)).save_pretrained(tmp_path / "adapter")
+    pipe = nf.load(tmp_path / "adapter", precision="int8")
+    twin = COPIES["pickle"](pipe)
+    np.testing.assert_array_equal(logits(twin), logits(pipe))
+    np.testing.assert_equal(twin.model.weights(), nf.load(tmp_path / "adapter").model.weights())
 
 
 def test_a_pickle_saves_the_exact_weights_or_says_which_file_it_needs(folder, tmp_path):

@@ -25,7 +25,7 @@ finally:
 
 def test_a_kernel_that_is_compiled_halfway_through_an_answer_does_not_interrupt_it(python, command, tmp_path):
     untrained("lm").save(tmp_path / "model")
-    (tmp_path / "prompt.txt").write_text("We work hard\n")
+    (tmp_path / "prompt.txt").write_text("They work\n")
     words = [
         "predict",
         str(tmp_path / "model"),
@@ -35,6 +35,7 @@ def test_a_kernel_that_is_compiled_halfway_through_an_answer_does_not_interrupt_
     ]
     answer = command("", *words).output
     assert answer.strip()
+    assert "\ufffd" not in answer  # half a character would hold back the first piece
     assert python(WITHOUT_DECODING_KERNEL, arguments=words).stdout.endswith(answer)
 
 
@@ -43,9 +44,9 @@ def test_the_notice_is_held_back_only_while_an_answer_is_unfinished(way, capsys)
     pipe, notice = untrained("lm"), f"compiling, in {way}"
     if way == "chat":
         pipe.task = dataclasses.replace(pipe.task, chat_template="{{ messages[0].content }}")
-        pieces = pipe.chat([{"role": "user", "content": "We work"}], stream=True, max_new_tokens=6)
+        pieces = pipe.chat([{"role": "user", "content": "They work"}], stream=True, max_new_tokens=6)
     else:
-        pieces = pipe.stream("We work", max_new_tokens=6)
+        pieces = pipe.stream("They work", max_new_tokens=6)
     next(pieces)
     announce(notice)
     assert notice not in capsys.readouterr().err
