@@ -100,10 +100,8 @@ def write_transformers_files(folder: Path, task: Task, model: Model, origin: dic
     if isinstance(task, Translate) and task.target_scores:
         (folder / "tokenizer.json").unlink()
         write_models(folder, task.tokenizer, task.target_tokenizer)
-        write_json(
-            folder / "tokenizer_config.json",
-            {**origin["tokenizer_config.json"], "tokenizer_class": "MarianTokenizer"},
-        )
+        marian = {"tokenizer_class": "MarianTokenizer", "clean_up_tokenization_spaces": task.cleans_spaces}
+        write_json(folder / "tokenizer_config.json", origin["tokenizer_config.json"] | marian)
     if isinstance(task, Embed):
         write_embedder(folder, model.config.width, task.describe()["task_config"])
     if isinstance(task, SequenceTask) and any(task.prompts.values()):
@@ -133,6 +131,8 @@ def _write_settings(folder: Path, task: Task, model: Model, origin: dict[str, An
     settings = client_settings(task.tokenizer, own, task.max_length, model.config.segments > 1)
     if isinstance(task, Embed | SequenceTask):
         settings["truncation_side"] = task.truncation_side
+    if isinstance(task, Translate):
+        settings["clean_up_tokenization_spaces"] = task.cleans_spaces
     if isinstance(task, Continue) and task.chat_template:
         settings |= {"chat_template": task.chat_template, **(task.chat_variables or {})}
     write_json(folder / "tokenizer_config.json", settings)

@@ -12,7 +12,7 @@ from numbaformer.kernels.protocol import Backend
 from numbaformer.models.sizes import check_stored_size, check_weights
 from numbaformer.pipeline.blueprint import Blueprint, Builder
 from numbaformer.pipeline.pipeline import Pipeline
-from numbaformer.pipeline.upgrades import upgraded_fields
+from numbaformer.pipeline.stored_fields import upgraded_fields
 from numbaformer.pretrained.folders import Folder, description_file, readable
 from numbaformer.pretrained.loader import Checkpoint, digest, read_checkpoint
 from numbaformer.tasks import get_task
@@ -135,7 +135,10 @@ def _check_size(checkpoint: Checkpoint, task: Task, blueprint: Blueprint) -> Non
         raise InputError(f"model_class must be {kind.__name__} for {task.name}, not {stored!r} (config.json)")
     layers = config.encoder_layers if issubclass(kind, Encodes) else 0
     layers += config.decoder_layers if issubclass(kind, Decodes) else 0
-    check_weights(config, layers, checkpoint.bits)
+    try:
+        check_weights(config, layers, checkpoint.bits)
+    except InputError as error:
+        raise InputError(f"config.json: {error}") from None
     check_stored_size(config, layers, checkpoint.weights.size)
 
 

@@ -29,12 +29,14 @@ class Modules:
     """What `modules.json` lists. A folder without that file has none."""
 
     def __init__(self, overlay: Overlay, tuned_for: str | None) -> None:
+        overlay = _without_replaced_pooling(overlay)
         self._overlay, self._folder = overlay, overlay.holding("modules.json")
         self.listed = read_json(overlay / "modules.json", list)
         if not all(isinstance(module, dict) for module in self.listed):
             raise InputError("modules.json must be a list of objects")
         self._names = [str(module.get("type")).rpartition(".")[2] for module in self.listed]
-        self._whole = SettingsFile(read_json(overlay / _WHOLE) if self.listed else {}, _WHOLE)
+        whole = readable(overlay.holding(_WHOLE, "modules.json") / _WHOLE)
+        self._whole = SettingsFile(read_json(whole) if self.listed else {}, _WHOLE)
         files = [self._folder / f"sentence_{family}_config.json" for family in _FAMILIES]
         file = next(filter(Path.exists, files), files[0])
         self._own = SettingsFile(read_json(readable(file)), file.name)
@@ -134,6 +136,16 @@ class Modules:
     def _file_of(self, name: str) -> Path:
         module = self.listed[self._names.index(name)]
         return readable(self._folder / Path(str(module.get("path", ""))).name / "config.json")
+
+
+def _without_replaced_pooling(overlay: Overlay) -> Overlay:
+    """An adapter that puts a head on an embedder has no use for that embedder's modules."""
+    if read_json(overlay / _WHOLE).get("model_type") == "CrossEncoder":
+        return overlay
+    for depth, folder in enumerate(overlay.folders, 1):
+        if folder.adapter and folder.adapter.get("task_type") in ("SEQ_CLS", "TOKEN_CLS"):
+            return Overlay(overlay.folders[:depth])
+    return overlay
 
 
 def _pooling(file: Path) -> dict[str, Any]:

@@ -79,7 +79,7 @@ def read_task(
     outputs: int | None,
 ) -> tuple[str, dict[str, Any]]:
     """The task's name and fields. `outputs` counts the rows of a head that an adapter brings."""
-    settings, options = family.settings, vocabulary.options
+    settings, options = _for_outputs(family.settings, outputs), vocabulary.options
     if task == "lm":
         chat = {"chat_template": vocabulary.chat_template, "chat_variables": vocabulary.named}
         generation = read_generation(overlay, settings.values, config.vocab_size)
@@ -94,13 +94,13 @@ def read_task(
         return task, fields
     if task == "tag":
         word_rule = settings.get("_word_rule", WordRule.usual()._asdict())
-        return task, fields | {"labels": _labels(settings, task, outputs), "word_rule": word_rule}
+        return task, fields | {"labels": _labels(settings, task), "word_rule": word_rule}
 
     fields["truncation_side"] = vocabulary.truncation_side
     if task == "embed":
         usual = {"pooling": "last"} if isinstance(family, DecoderFamily) else {}
         return task, fields | (modules.embedder() or usual)
-    labels, activation = _labels(settings, task, outputs), modules.activation(settings)
+    labels, activation = _labels(settings, task), modules.activation(settings)
     fields |= modules.prompts()
     if len(labels) == 1:
         if activation is None and modules.is_cross_encoder:
@@ -127,13 +127,20 @@ def _translator(settings: SettingsFile, fields: dict[str, Any]) -> dict[str, Any
     return fields
 
 
-def _labels(settings: SettingsFile, task: str, outputs: int | None) -> list[str]:
-    """A scorer has one. Labels that do not fit an adapter's head are its base model's."""
-    count = outputs or settings.get("num_labels", 2)
-    numbered = {str(i): f"LABEL_{i}" for i in range(min(count, MOST_LABELS))}
-    names = settings.get("id2label", numbered)
-    if outputs and len(names) != outputs:
-        names = numbered
+def _for_outputs(settings: SettingsFile, outputs: int | None) -> SettingsFile:
+    """What does not fit an adapter's head was said of its base model's."""
+    if not outputs or outputs == len(settings.get("id2label", ())):
+        return settings
+    if settings.get("id2label", None):
+        stale = "id2label", "problem_type", "sentence_transformers", "sbert_ce_default_activation_function"
+        settings = settings.updated(dict.fromkeys(stale))
+    return settings.updated({"num_labels": outputs})
+
+
+def _labels(settings: SettingsFile, task: str) -> list[str]:
+    """A scorer has one."""
+    count = min(settings.get("num_labels", 2), MOST_LABELS)
+    names = settings.get("id2label", {str(i): f"LABEL_{i}" for i in range(count)})
     if len(names) < 1 + (task == "tag") or set(names) != set(map(str, range(len(names)))):
         raise InputError(f"id2label = {names!r:.80} is not supported, only two or more labels counted from 0")
     others = ("regression", MULTI_LABEL) if len(names) == 1 else (MULTI_LABEL,) * (task == "classify")

@@ -13,6 +13,7 @@ from sentence_transformers import SentenceTransformer
 import numbaformer as nf
 from tests.pretrained.checkpoints import LETTERS, assert_close, edit, make
 from tests.pretrained.test_adapters import PAIRS, our_outputs, their_outputs
+from tests.pretrained.test_modules import list_modules
 from tests.tasks.little_data import labelled
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning:peft")
@@ -133,6 +134,15 @@ def test_an_adapters_labels_and_their_kind_are_its_own(is_whole, tmp_path):
     expected = theirs(input_ids=torch.tensor([pipe.tokenizer.encode("x y")])).logits[0].sigmoid().tolist()
     found = pipe.predict_details(["x y"])[0]["probabilities"]
     assert found == pytest.approx(dict(zip("abcd", expected, strict=True)), abs=1e-4)
+
+
+@pytest.mark.parametrize(("kind", "head", "outputs"), [("SEQ_CLS", "Sequence", 1), ("TOKEN_CLS", "Token", 5)])
+def test_an_adapter_puts_its_head_on_an_embedder(kind, head, outputs, tmp_path):
+    make(tmp_path / "in", "Bert", "Model")
+    list_modules(tmp_path / "in", "Transformer", "Pooling")
+    base = reloaded(tmp_path / "in", "Bert", f"For{head}Classification", num_labels=outputs)
+    theirs = save_adapter(base, tmp_path / "adapter", task_type=kind)
+    assert_close(our_outputs(nf.load(tmp_path / "adapter")), their_outputs(theirs))
 
 
 def test_a_classifier_on_a_language_model_is_refused_by_name(tmp_path):
