@@ -34,8 +34,12 @@ def settle_rehearsal(task: Task, dataset: Dataset, job: Job) -> Settings:
             raise InputError("rehearse needs --from a classifier or a tagger whose labels are kept")
         return settings
     counts = count_examples(dataset.train, getattr(task, "tags", None), len(task.label_names))
-    is_thin = counts[: len(base.task.label_names)].min() < ENOUGH_EXAMPLES or not job.loader.holds_out
+    fewest = counts[: len(base.task.label_names)].min()
+    # With validation data of its own, a run's ids may come from the cache, and then no labels were read.
+    is_thin = not job.loader.holds_out or (job.loader.valid is not None and fewest < ENOUGH_EXAMPLES)
     settings = settings.with_defaults(keep_labels=True, rehearse=True if is_thin else None)
+    if settings.rehearse and not fewest:  # a budget alone is no request to risk the labels that are absent
+        settings = settings.with_defaults(keep_start=True)
     if settings.rehearse and (settings.probe or (settings.folds or 0) > 1):
         raise InputError(
             f"probe and folds need examples of every label of {base.name}: leave them out to correct that "

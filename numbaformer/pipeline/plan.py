@@ -17,6 +17,7 @@ from numbaformer.nn import Config
 from numbaformer.pipeline.blueprint import Blueprint, Builder
 from numbaformer.pipeline.inheritance import adopt, count_known_labels, has_same_head, settle_rehearsal
 from numbaformer.pipeline.loading import stored_task
+from numbaformer.pipeline.new_tokens import train_grown_tables
 from numbaformer.pipeline.tokenising import tokenised
 from numbaformer.pretrained.adapters import Layout, add_lora
 from numbaformer.pretrained.family import Family
@@ -105,8 +106,9 @@ def plan(
     vars(model).update(dataset.model_fields)
     notes = [*job.loader.notes, *([adopt(model, task, base, known)] if base else [])]
     _freeze(model, settings)
-    if settings.lora:
+    if settings.lora and base:
         add_lora(model, Layout(family, task.name), settings.lora, settings.seed, settings.freeze or 0)
+        train_grown_tables(model, base, task.tokenizer)
 
     size = sum(parameter.size for parameter in model.parameters().values() if parameter.trainable)
     notes += [
@@ -166,6 +168,7 @@ def _job(
         max_length = _config(kind, settings, 1, None).max_length
     reading = Reading(settings.columns, settings.header, settings.encoding, settings.delimiter)
     loader = Loader(data, valid, reading, settings.seed, folder)
+    loader.holds_out = not settings.rehearse
     return Job(loader, settings, max_length, base, None)
 
 

@@ -12,6 +12,7 @@ from numbaformer.errors import InputError
 from numbaformer.pipeline import Inspection, Pipeline
 from numbaformer.plots.choices import Choice, chosen
 from numbaformer.plots.lettering import Lettering
+from numbaformer.plots.picture import Picture
 from numbaformer.tasks.base import Text
 
 MOST_TOKENS = 400  # along a side of the whole picture, which is then about 5,000 pixels
@@ -71,7 +72,7 @@ def attention(
     label_each = len(keys) >= 10 and len(maps) * len(keys) <= MOST_TOKENS
     width = columns * max(1.25, cell * len(keys) + 0.15) + left * (columns if label_each else 1) + 1.3
     height = rows * (cell * len(queries) + 0.35) + under * (rows if label_each else 1) + 0.8
-    figure = Figure((max(width, 4), max(height, 2.5)), layout="constrained")
+    figure = Picture((max(width, 4), max(height, 2.5)), layout="constrained")
     grid, style = figure.add_gridspec(rows, columns), {"fontsize": points, **lettering.style}
     for index, (number, head_number) in enumerate(maps):
         axes = figure.add_subplot(grid[index], xticks=[], yticks=[])

@@ -9,6 +9,7 @@ from matplotlib.figure import Figure
 
 from numbaformer.errors import InputError
 from numbaformer.plots.lettering import Lettering
+from numbaformer.plots.picture import Picture
 
 MOST_LABELS = 25  # in a matrix; of more, those that are confused most
 _LONGEST_NAME = 32
@@ -28,7 +29,7 @@ def confusion(scores: Mapping[str, Any]) -> Figure:
     shares = counts / np.array([[max(1, sum(matrix[true].values()))] for true in names])
 
     side = 2.8 + 0.3 * len(names) + 0.07 * min(_LONGEST_NAME, max(map(len, names)))
-    figure = Figure((side, side), layout="constrained")
+    figure = Picture((side, side), layout="constrained")
     axes = figure.subplots()
     axes.imshow(shares, cmap="Blues", vmin=0, vmax=1)
     for row, column in np.argwhere(counts):
@@ -52,7 +53,7 @@ def reliability(scores: Mapping[str, Any]) -> Figure:
     sure, right, rows = (
         [each[key] for each in scores["reliability"]] for key in ("confidence", "accuracy", "rows")
     )
-    figure = Figure((5, 6), layout="constrained")
+    figure = Picture((5, 6), layout="constrained")
     curve, counts = figure.subplots(2, sharex=True, height_ratios=(4, 1))
     curve.plot([0, 100], [0, 100], color="grey", linestyle="--", label="calibrated")
     curve.plot(sure, right, marker="o", label="this model", clip_on=False)

@@ -9,6 +9,7 @@ from numbaformer.errors import InputError
 from numbaformer.nn.embedding import sinusoids
 from numbaformer.pipeline import Pipeline
 from numbaformer.plots.choices import Choice, check_count, chosen
+from numbaformer.plots.picture import Picture
 
 MOST_POSITIONS, MOST_FEATURES, MOST_CURVES = 2048, 2048, 10
 
@@ -57,7 +58,7 @@ def positions(
             f"{len(curves)} curves are too many to tell apart: choose up to {MOST_CURVES} features"
         )
 
-    figure = Figure((9, 6), layout="constrained")
+    figure = Picture((9, 6), layout="constrained")
     above, below = figure.subplots(2, sharex=True, height_ratios=(3, 2))
     reach = float(np.quantile(abs(table), 0.995)) or 1.0  # a learned table has a few huge values
     image = above.imshow(table.T, "RdBu_r", vmin=-reach, vmax=reach, aspect="auto")

@@ -15,7 +15,9 @@ from numpy.typing import NDArray
 from numbaformer.data.lines import open_file
 from numbaformer.errors import InputError
 from numbaformer.files import FilePath
+from numbaformer.pipeline.folders import has_weights
 from numbaformer.plots.lettering import Lettering
+from numbaformer.plots.picture import Picture
 from numbaformer.training.records import HISTORY, TIMES
 
 MOST_RUNS = 10  # as many as there are colours
@@ -37,7 +39,7 @@ def history(
     curves = [_curves(Path(folder), against) for folder in folders.values()]
     scores = sorted({name for run in curves for name in run} - {"loss", "valid_loss"})
 
-    figure = Figure((7 + 4 * len(scores), 4.2 + 0.22 * len(curves)), layout="constrained")
+    figure = Picture((7 + 4 * len(scores), 4.2 + 0.22 * len(curves)), layout="constrained")
     losses, *others = figure.subplots(1, 1 + len(scores), squeeze=False)[0]
     panels = {"valid_loss": losses, **dict(zip(scores, others, strict=True))}
     thin: dict[str, Any] = {"linewidth": 1, "alpha": 0.55}
@@ -57,8 +59,9 @@ def history(
     lines = [Line2D([], [], color=f"C{index}", linewidth=3) for index in range(len(curves))]
     # The names go in afterwards, since a legend leaves out those that start with an underscore.
     legend = figure.legend(lines, ["run"] * len(lines), loc="outside lower left", frameon=False)
-    for text, name in zip(legend.get_texts(), folders, strict=True):
-        text.set(text=lettering.spell(name if len(name) <= 70 else "…" + name[-69:]), **lettering.style)
+    for text, name, run in zip(legend.get_texts(), folders, curves, strict=True):
+        shown = lettering.spell(name if len(name) <= 70 else "…" + name[-69:])
+        text.set(text=shown if run else f"{shown} (no steps: only its head was fitted)", **lettering.style)
     return figure
 
 
@@ -66,6 +69,8 @@ def _curves(folder: Path, against: str) -> dict[str, Curve]:
     if not (folder / HISTORY).is_file():
         cause = f"it has no {HISTORY}" if folder.is_dir() else "there is no such folder"
         raise InputError(f"{folder} is not a folder that train wrote: {cause}")
+    if has_weights(folder) and not (folder / HISTORY).stat().st_size:
+        return {}
     found = _read(folder / HISTORY, "loss")
     curves = {name: curve for name, curve in found.items() if name == "loss" or name.startswith("valid_")}
     groups = np.array_split(curves["loss"], min(_POINTS, curves["loss"].shape[1]), axis=1)

@@ -29,9 +29,11 @@ log = logging.getLogger(__name__)
 
 ENOUGH_EXAMPLES = 5  # of a label, for the data alone to keep it in mind
 
-_FITTED_ROWS = 500  # the head is fitted to no more, and more repay fine-tuning
-_LEAST_LEARNED = 0.9  # the share of its mistakes that the head must mend, or the whole model is fine-tuned
-_KNOWN_MARGIN = 0.4  # of the model's usual lead. A new label has no other examples, so it gets all of that
+_MANY_ROWS = 500  # which repay fine-tuning
+_FITTED_ITEMS = 8192  # the head is fitted to about so many at most
+_LEAST_LEARNED = 0.75  # the share of its mistakes that the head must mend, or the whole model is fine-tuned
+_KNOWN_MARGIN, _NEW_MARGIN = 0.4, 0.6  # of the model's usual lead. A new label has no other examples
+_BLAMED_ROWS = 100
 _TOKENS_AT_ONCE = 2048
 
 
@@ -52,6 +54,7 @@ class Labelling:
     def __init__(self, model: Classifier | Tagger, names: Sequence[str]) -> None:
         self.model, self.names = model, list(names)
         self.is_exclusive = not getattr(model, "multi_label", False)
+        self.is_one_answer = self.is_exclusive and isinstance(model, Classifier)  # for a whole text
 
     def features(self, inputs: Sequence[Any]) -> list[Array]:
         """`[items, width]` for each sequence."""
@@ -124,20 +127,23 @@ class Correction:
         """Leaves the model with its corrected head. Returns what to fine-tune on, unless that is enough."""
         log.info("Making up texts that stand in for the data from which the model learned its labels.")
         rows = self._sample()
-        made_up = self._breed([self.train.inputs[i] for i in rows])
+        inputs = [self.train.inputs[i] for i in rows]
+        found = self.labelling.features(inputs)
+        wanted = [self._wanted(row, each) for row, each in zip(rows, found, strict=True)]
+        made_up = self._breed(inputs, self._blamed(inputs, found, wanted))
         features = self.labelling.features(made_up)
         rehearsed = np.vstack(features)
 
-        goal = self._goal(rows, rehearsed)
+        goal = self._goal(np.vstack(found), np.vstack(wanted), rehearsed)
         head = change_least(self.head, self.labelling.rows_to_fit(self.counts), goal, rehearsed)
         self.labelling.model.head.load_weights(head._asdict())
         before, after = int(goal.mistakes(self.head).sum()), int(goal.mistakes(head).sum())
 
-        is_learned = len(rows) == len(self.train) and after <= (1 - _LEAST_LEARNED) * before
-        if is_learned and self.settings.keep_start:
+        if self.settings.keep_start and self._is_enough(before, after):
             log.info(
                 f"The model made {before:,} mistake(s) on your data, and with a corrected head it makes "
-                f"{after:,}. To know how good it is, evaluate it on other data, with every label."
+                f"{after:,}. To know how good it is, evaluate it on other data, with every label. "
+                "--no-keep-start fine-tunes it all, at a risk to the other labels."
             )
             return None
         log.info(
@@ -146,14 +152,46 @@ class Correction:
         return self._with_rehearsal(made_up, features)
 
     def _sample(self) -> list[int]:
-        return sorted(self.rng.permutation(len(self.train))[:_FITTED_ROWS].tolist())
+        order = self.rng.permutation(len(self.train))
+        count = np.searchsorted(self.train.predictions[order].cumsum(), _FITTED_ITEMS) + 1
+        return sorted(order[:count].tolist())
 
-    def _breed(self, inputs: Sequence[Any]) -> list[Any]:
+    def _is_enough(self, before: int, after: int) -> bool:
+        """Whether to stop at a head that has brought its mistakes from `before` down to `after`."""
+        if len(self.train) > _MANY_ROWS:
+            # Tuned on some labels alone, a classifier learns that only made-up text has the others.
+            return self.labelling.is_one_answer and not self.counts[: self.known].all()
+        return after <= (1 - _LEAST_LEARNED) * before
+
+    def _blamed(self, inputs: list[Any], found: list[Array], wanted: list[Array]) -> list[int]:
+        """The tokens behind the model's mistakes. Rehearsing those would undo the corrections.
+
+        A tagger's are those that it tags wrongly. In a classifier's row, one is blamed: that which, on its
+        own, most surely gives the wrong answer.
+        """
+        said = list(map(self._said, found))
+        if isinstance(self.labelling, Tagging):
+            are_wrong = np.concatenate([(due & ~own).any(1) for due, own in zip(wanted, said, strict=True)])
+            return np.concatenate(inputs)[are_wrong].tolist()
+        wrong = [
+            (ids, (own & ~due)[0, : self.known]) for ids, due, own in zip(inputs, wanted, said, strict=True)
+        ]
+        wrong = [(np.asarray(ids), labels) for ids, labels in wrong if labels.any()][:_BLAMED_ROWS]
+        if not wrong:
+            return []
+        tokens = np.unique(np.concatenate([ids for ids, _ in wrong]))
+        alone = [self.tokenizer.add_special_tokens([token])[0] for token in tokens.tolist()]
+        sureness = self._sureness(np.vstack(self.labelling.features(alone)))
+        return [
+            int(ids[sureness[tokens.searchsorted(ids)][:, labels].max(1).argmax()]) for ids, labels in wrong
+        ]
+
+    def _breed(self, inputs: Sequence[Any], avoided: list[int]) -> list[Any]:
         def rate(sequences: list[Any]) -> Array:
             return np.stack([self._sureness(each).max(0) for each in self.labelling.features(sequences)])
 
         breeder = Breeder(self.tokenizer, rate, self.labelling.model.config.max_length, self.rng)
-        return breeder.breed(inputs, self.labelling.names[: self.known])
+        return breeder.breed(inputs, self.labelling.names[: self.known], avoided)
 
     def _sureness(self, features: Array) -> Array:
         """`[items, known labels]`, which grows with each label's probability in the base model."""
@@ -173,31 +211,32 @@ class Correction:
         flags = self.labelling.flags((self.train.targets or ())[row])
         return self.labelling.completed(flags, self._said(features), self.counts == 0)
 
-    def _goal(self, rows: list[int], rehearsed: Array) -> Goal:
+    def _goal(self, features: Array, wanted: Array, rehearsed: Array) -> Goal:
         is_exclusive = self.labelling.is_exclusive
-        found = self.labelling.features([self.train.inputs[i] for i in rows])
-        features = np.vstack(found)
-        wanted = np.vstack([self._wanted(row, each) for row, each in zip(rows, found, strict=True)])
         if is_exclusive:  # a word's later tokens have no tag
             features, wanted = features[wanted.any(1)], wanted[wanted.any(1)]
         lead = float(np.median(leads(self.head.logits(rehearsed)[:, : self.known], is_exclusive)))
-        shares = np.where(np.arange(len(self.counts)) < self.known, _KNOWN_MARGIN, 1.0)
-        return Goal(features, wanted, np.maximum(1, lead * shares).astype(np.float32), is_exclusive)
+        shares = np.where(np.arange(len(self.counts)) < self.known, _KNOWN_MARGIN, _NEW_MARGIN)
+        return Goal.to_learn(features, wanted, lead * shares, is_exclusive)
 
     def _with_rehearsal(self, made_up: list[Any], features: list[Array]) -> Examples:
-        """The data, and about as many made-up rows or more, which have the base model's answers."""
+        """The data, and the made-up rows with the base model's answers. The fewer repeat, to be as many."""
         labelling, train = self.labelling, self.train
         targets = list(train.targets or ())
-        if isinstance(labelling, Tagging) or not labelling.is_exclusive:
-            for first in range(0, len(train), _FITTED_ROWS):
+        if not labelling.is_one_answer:
+            for first in range(0, len(train), _MANY_ROWS):
                 for row, found in enumerate(
-                    labelling.features(train.inputs[first : first + _FITTED_ROWS]), first
+                    labelling.features(train.inputs[first : first + _MANY_ROWS]), first
                 ):
                     targets[row] = labelling.target(self._wanted(row, found))
 
-        repeats = max(1, len(train) // len(made_up))
-        inputs = made_up * repeats
-        targets += [labelling.target(self._said(each)) for each in features] * repeats
-        predictions = np.append(train.predictions, [len(each) for each in features] * repeats)
-        tokens = np.append(train.tokens, list(map(len, inputs)))
-        return Examples([*train.inputs, *inputs], targets, predictions, tokens)
+        answers = [labelling.target(self._said(each)) for each in features]
+        everything = Examples(
+            [*train.inputs, *made_up],
+            targets + answers,
+            np.append(train.predictions, list(map(len, features))),
+            np.append(train.tokens, list(map(len, made_up))),
+        )
+        real, others = np.split(np.arange(len(everything)), [len(train)])
+        count = max(len(real), len(others))
+        return everything.among(np.append(np.resize(real, count), np.resize(others, count)))

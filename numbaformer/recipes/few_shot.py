@@ -91,7 +91,7 @@ class HeadFitting:
         features, wanted = self._features_of(rows), self._wanted(rows)
         is_exclusive = isinstance(self.objective, OneLabel)
         lead = np.median(leads(head.logits(features)[:, : self.known], is_exclusive))
-        goal = Goal(features, wanted, np.full(len(head.bias), max(1, lead), np.float32), is_exclusive)
+        goal = Goal.to_learn(features, wanted, np.full(len(head.bias), lead), is_exclusive)
         is_old = ~wanted[:, self.known :].any(1)
         others = features[is_old] if is_old.any() else features
         return change_least(head, np.arange(self.known, len(head.bias)), goal, others)

@@ -7,7 +7,8 @@ import numpy as np
 from numbaformer.recipes.probe import minimise
 from numbaformer.training.objectives import Array
 
-_ON_REHEARSED, _ON_WEIGHTS = 0.4, 0.002  # the penalties, where an example's squared shortfall costs 1
+# An example's squared shortfall costs 1. The rehearsed examples of a label share the first two of these costs.
+_ON_SHORTFALLS, _ON_LOGITS, _ON_WEIGHTS = 10.0, 0.4, 0.002
 _ITERATIONS = 150
 
 
@@ -24,14 +25,28 @@ class Goal(NamedTuple):
 
     features: Array  # [examples, width]
     wanted: Array  # [examples, labels] of flags
-    margins: Array  # [labels]
+    margins: Array  # [examples, labels], or what broadcasts to that
     is_exclusive: bool  # whether labels compete, or each is a yes or a no of its own
+
+    @classmethod
+    def to_learn(cls, features: Array, wanted: Array, margins: Array, is_exclusive: bool) -> "Goal":
+        """`margins` has one for each label."""
+        margins = np.maximum(1, margins).astype(np.float32)
+        return cls(
+            features, wanted, margins[wanted.argmax(1), None] if is_exclusive else margins, is_exclusive
+        )
+
+    def to_keep(self, head: Head, features: Array) -> "Goal":
+        """For other examples: the answers that the head gives now, by half of their present margins."""
+        logits = head.logits(features)
+        gaps = logits.max(1, keepdims=True) - logits if self.is_exclusive else abs(logits)
+        margins = np.minimum(gaps / 2, self.margins.max())
+        return Goal(features, decisions(logits, self.is_exclusive), margins, self.is_exclusive)
 
     def shortfall(self, logits: Array) -> tuple[float, Array]:
         """The squared hinge loss, and its gradient. An example that is right by its margin costs nothing."""
         if self.is_exclusive:
-            floor = logits[self.wanted] - self.margins[self.wanted.argmax(1)]
-            excess = np.maximum(0, logits - floor[:, None]) * ~self.wanted
+            excess = np.maximum(0, logits + self.margins - logits[self.wanted][:, None]) * ~self.wanted
             gradient = excess - self.wanted * excess.sum(1, keepdims=True)
         else:
             signs = np.where(self.wanted, np.float32(1), np.float32(-1))
@@ -56,23 +71,29 @@ def leads(logits: Array, is_exclusive: bool) -> Array:
 
 
 def change_least(head: Head, rows: Array, goal: Goal, rehearsed: Array) -> Head:
-    """Move these `rows` towards the goal, while their logits for the `rehearsed` features move little."""
+    """Move these `rows` towards the goal, while the `rehearsed` features keep their answers."""
     centre = rehearsed.mean(0)
     length = np.sqrt(np.square(rehearsed - centre).sum(1).mean()) or np.float32(1)
 
     def scaled(features: Array) -> Array:
         return np.hstack([(features - centre) / length, np.ones((len(features), 1), np.float32)])
 
-    x, others, before = scaled(goal.features), scaled(rehearsed), head.logits(goal.features)
-    penalty = _ON_REHEARSED * len(head.bias) / len(others) * (others.T @ others)
+    x, others, share = scaled(goal.features), scaled(rehearsed), len(head.bias) / len(rehearsed)
+    terms = [(goal, x, 1.0), (goal.to_keep(head, rehearsed), others, _ON_SHORTFALLS * share)]
+    starts = [head.logits(goal.features), head.logits(rehearsed)]
+    penalty = _ON_LOGITS * share * (others.T @ others)
     penalty += _ON_WEIGHTS * np.eye(len(penalty), dtype=np.float32)
 
     def cost(change: Array) -> tuple[float, Array]:
-        logits = before.copy()
-        logits[:, rows] += x @ change.T
-        loss, dlogits = goal.shortfall(logits)
-        pull = change @ penalty
-        return loss + float(np.vdot(pull, change)) / 2, dlogits[:, rows].T @ x + pull
+        gradient = change @ penalty
+        value = float(np.vdot(gradient, change)) / 2
+        for (term, inputs, weight), start in zip(terms, starts, strict=True):
+            logits = start.copy()
+            logits[:, rows] += inputs @ change.T
+            loss, dlogits = term.shortfall(logits)
+            value += weight * loss
+            gradient += weight * dlogits[:, rows].T @ inputs
+        return value, gradient
 
     change = minimise(cost, np.zeros((len(rows), x.shape[1]), np.float32), _ITERATIONS)
     weight, bias = head.weight.copy(), head.bias.copy()

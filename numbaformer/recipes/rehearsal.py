@@ -34,9 +34,17 @@ class Breeder:
         special = [*tokenizer.special_tokens.values(), *self.marks]
         self.vocabulary = np.setdiff1d(np.arange(tokenizer.vocab_size), special)
 
-    def breed(self, inputs: Sequence[Any], names: Sequence[str]) -> list[Any]:
-        """The best sequences for each label. They begin from the run's `inputs`, and the labels' `names`."""
+    def breed(self, inputs: Sequence[Any], names: Sequence[str], avoided: Sequence[int]) -> list[Any]:
+        """The best sequences for each label. They begin from the run's `inputs`, and the labels' `names`.
+
+        They get none of the `avoided` tokens, unless from a name.
+        """
+        if len(allowed := np.setdiff1d(self.vocabulary, avoided)):
+            self.vocabulary = allowed
         real = [self._texts_in(ids) for ids in inputs]
+        real = [
+            [np.where(np.isin(text, avoided), self._any(len(text)), text) for text in row] for row in real
+        ]
         sides = max(map(len, real))
         real = [texts for texts in real if len(texts) == sides]
         own = np.concatenate([text for texts in real for text in texts])
@@ -75,7 +83,10 @@ class Breeder:
     def _mutated(self, text: Array, own: Array, from_vocabulary: float, from_data: float) -> Array:
         lots = self.rng.random(len(text))
         text = np.where(lots < from_vocabulary + from_data, self.rng.choice(own, len(text)), text)
-        return np.where(lots < from_vocabulary, self.rng.choice(self.vocabulary, len(text)), text)
+        return np.where(lots < from_vocabulary, self._any(len(text)), text)
+
+    def _any(self, count: int) -> Array:
+        return self.rng.choice(self.vocabulary, count)
 
     def _joined(self, texts: Texts) -> Any:
         marks = len(self.tokenizer.add_special_tokens(*([] for _ in texts))[0])

@@ -196,8 +196,6 @@ def _extended(job: Job, earlier: Sequence[str], counts: Mapping[str, int], repor
         examples[label] += counts[spelling]
     if job.settings.rehearse is None:
         job.loader.holds_out = all(examples[label] >= ENOUGH_EXAMPLES for label in earlier)
-    else:
-        job.loader.holds_out = not job.settings.rehearse
     new = choose_labels(_unknown(job, earlier, counts), job.settings.exact_labels, report.merges)
     if not new and len(examples) == len(earlier) and job.loader.holds_out:  # so the data's spellings serve
         return Labels(choose_labels(counts, job.settings.exact_labels, report.merges)).in_order_of(earlier)

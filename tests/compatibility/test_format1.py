@@ -27,6 +27,8 @@ def without_notices(details):
 
 def assert_predicts_as_before(pipe, name):
     for options, expected in RESULTS[name]["calls"]:
+        if RESULTS[name]["task"] == "classify":  # these results read only what fits
+            options = {**options, "truncate": True}
         assert without_notices(pipe.predict_details(RESULTS[name]["texts"], **options)) == roughly(expected)
 
 

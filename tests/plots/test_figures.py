@@ -1,6 +1,7 @@
 import io
 import json
 import sys
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -207,3 +208,15 @@ def test_a_mistake_is_one_message_that_says_what_there_is(plot, workplace, comma
     assert (status, errors.count("\n")) == (1, 1)
     assert cause in errors
     assert before == {path: path.stat().st_mtime_ns for path in workplace.rglob("*")}
+
+
+def test_a_finished_run_that_took_no_steps_is_named_beside_the_others():
+    runs = Path(__file__).parents[1] / "compatibility/v0_2"
+    figure = drawn(nf.plots.history({"tuned": runs / "few-shot", "probe": runs / "probe"}))
+    names = [text.get_text() for text in figure.legends[0].get_texts()]
+    assert names == ["tuned", "probe (no steps: only its head was fitted)"]
+    drawn(nf.plots.history(runs / "probe"))
+
+
+def test_a_notebook_is_given_a_picture(pipe):
+    assert nf.plots.attention(pipe, "We work.")._repr_png_().startswith(b"\x89PNG")

@@ -1,5 +1,6 @@
 import json
 import logging
+import re
 import tomllib
 
 import numpy as np
@@ -237,3 +238,23 @@ def test_few_rows_are_read_at_the_length_that_the_base_was_trained_on(rows, opti
         "classify", texts, out=tmp_path / "run", from_=tmp_path / "in", steps=1, progress=False, **options
     )
     assert pipe.task.max_length == (expected or pipe.model.config.max_length)
+
+
+@pytest.mark.parametrize("copies", [1, 3])
+def test_rows_that_only_name_their_labels_give_no_estimate(copies, encoder, tmp_path, caplog):
+    caplog.set_level(logging.INFO)
+    names = ["lost_card", "high_fees", "new_pin"]
+    rows = [(name.replace("_", " "), name) for name in names] * copies
+    pipe = nf.train("classify", rows, out=tmp_path, from_=encoder, progress=False)
+    assert "no estimate" in caplog.text
+    assert "accuracy" not in caplog.text
+    assert pipe.predict([text for text, _ in rows[:3]]) == names
+
+
+def test_copies_of_a_held_out_row_are_not_learned(encoder, tmp_path, caplog):
+    """The labels are random, so only a leak could score well."""
+    caplog.set_level(logging.INFO)
+    random = np.random.default_rng(0)
+    rows = [(" ".join(random.choice(list("abcdefghijklmnop"), 4)), str(i % 2)) for i in range(16)]
+    nf.train("classify", rows * 4, out=tmp_path, from_=encoder, progress=False)
+    assert float(re.search(r"On 16 held-out rows, accuracy is ([\d.]+)", caplog.text)[1]) < 80
