@@ -44,8 +44,13 @@ def grow_vocabulary(job: Job, tokenizer: Tokenizer, sources: Texts, targets: Tex
         return tokenizer  # which `check_spelling` refuses
     in_targets, in_sources = _unspelled(tokenizer, targets), _unspelled(tokenizer, sources)
     needed = [symbol for symbol in in_targets if _is_needed(tokenizer, symbol)]
-    if job.base and (job.settings.lora or job.is_own_model):
-        _report_fixed(job, name, needed, share=sum(in_targets[symbol] for symbol in needed))
+    matters = sum(in_targets[symbol] for symbol in needed) >= _COMMON
+    is_fixed = job.base is not None and job.is_own_model  # whose table only its own code can enlarge
+    if is_fixed and matters:
+        raise InputError(f"{name} cannot write {_listed(needed)}, and a model= of yours can gain no tokens")
+    if is_fixed or (job.settings.lora and not matters):  # an adapter would have to hold the whole table
+        if needed:
+            job.loader.warnings.append(f"{name} cannot write {_listed(needed)}, which a few targets hold.")
         return tokenizer
     # A model knows the near spelling of the others well, so only a common one is worth a new token.
     common = [symbol for symbol, share in in_targets.items() if share >= _COMMON]
@@ -87,16 +92,6 @@ def _unspelled(tokenizer: Tokenizer, texts: Texts) -> dict[str, float]:
 def _is_needed(tokenizer: Tokenizer, symbol: str) -> bool:
     """Whether nothing like it could be written, as a space can for two, or `...` for `…`."""
     return "\n" in symbol or "\t" in symbol or growth.is_unknown(tokenizer, symbol)
-
-
-def _report_fixed(job: Job, name: str, needed: Sequence[str], share: float) -> None:
-    """For a run that cannot add a token."""
-    cause = "--lora" if job.settings.lora else "model="
-    found = f"{name} cannot write {_listed(needed)}, which the targets hold, and {cause} adds no tokens"
-    if share >= _COMMON:
-        raise InputError(f"{found}. Train without {cause}")
-    if needed:
-        job.loader.warnings.append(f"{found}.")
 
 
 def _listed(symbols: Sequence[str]) -> str:

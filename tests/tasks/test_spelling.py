@@ -1,5 +1,6 @@
 """Training on text that a checkpoint's vocabulary cannot spell."""
 
+import numpy as np
 import pytest
 
 import numbaformer as nf
@@ -58,11 +59,19 @@ def test_a_stray_double_space_or_an_odd_source_gets_no_token(tmp_path):
     assert tuned(tmp_path, pairs).tokenizer.to_json() == nf.load(tmp_path / "in").tokenizer.to_json()
 
 
-def test_lora_is_refused_if_many_targets_need_a_new_token_and_warned_of_if_few_do(tmp_path, caplog):
+@pytest.mark.parametrize("changes", [{}, {"vocab_size": 82, "tie_word_embeddings": False}], ids=str)
+def test_an_adapter_holds_the_rows_of_its_new_tokens(changes, tmp_path):
+    make(tmp_path / "in", *T5, **changes)
+    pipe = tuned(tmp_path, PAIRS * 4, steps=3, lora=2, lr=1e-2)
+    loaded = nf.load(tmp_path / "run")
+    assert loaded.tokenizer.decode(loaded.tokenizer.encode(TARGETS[0])) == TARGETS[0]
+    np.testing.assert_equal(loaded.model.weights(), pipe.model.weights())
+
+
+def test_an_adapter_stays_small_if_only_a_few_targets_need_a_new_token(tmp_path, caplog):
     make(tmp_path / "in", *T5)
-    with pytest.raises(nf.InputError, match=r"cannot write .*'\{'.*Train without --lora"):
-        tuned(tmp_path, PAIRS, lora=2)
-    tuned(tmp_path, [("we work", "a cat")] * 30 + [("we", "a {")], lora=2)
+    pipe = tuned(tmp_path, [("we work", "a cat")] * 30 + [("we", "a {")], lora=2)
+    assert pipe.tokenizer.vocab_size == nf.load(tmp_path / "in").tokenizer.vocab_size
     assert "cannot write '{'" in caplog.text
 
 
