@@ -3,7 +3,7 @@
 import math
 import re
 from collections.abc import Mapping
-from functools import partial
+from functools import cache, partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -213,15 +213,15 @@ class AdaptedWeights(Weights):
         if not self.changes(ours):
             return self._base.read(ours, shape)
         names = self._adapter.names(ours)
-        edges = np.cumsum(part_sizes(self._config, len(names), shape[0])).tolist()
-        parts = [self._adapter.whole(ours, name) for name in names]
-        unchanged = (
-            np.split(self._base.read(ours, shape), edges[:-1]) if any(p is None for p in parts) else []
-        )
-        merged = [
-            self._adapter.updated(name, unchanged[i] if part is None else part)
-            for i, (name, part) in enumerate(zip(names, parts, strict=True))
-        ]
+        sizes = part_sizes(self._config, len(names), shape[0])
+        base = cache(partial(self._base.read, ours, shape))  # which a new head does not have
+        merged, first = [], 0
+        for name, rows in zip(names, sizes, strict=True):
+            values = self._adapter.whole(ours, name)
+            if values is None:
+                values = base()[first : first + rows]
+            merged.append(self._adapter.updated(name, values))
+            first += rows
         return _checked(names[0], merged[0] if len(merged) == 1 else np.concatenate(merged), shape)
 
     def fill(self, model: Model, backend: Packer | None) -> None:
