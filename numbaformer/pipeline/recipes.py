@@ -77,6 +77,6 @@ def _apply(planned: Plan, folder: Path, findings: Findings) -> tuple[Examples | 
         outcome = fitting.run(task.tokenizer, findings, partial(findings.write, folder))
     if not has_slow_recipe(settings):
         return examples, outcome
-    findings.outcome = outcome
+    findings.outcome, findings.folds = outcome, []
     findings.write(folder)
     return examples, Findings.read(folder).outcome or outcome  # to the last bit as a resumed run will have it

@@ -21,10 +21,11 @@ def stored_settings(folder: Path, kind: type[Task]) -> dict[str, Any]:
 
 
 def missing_findings(folder: Path, planned: Plan) -> Findings:
-    """For a run that kept none. Its folds must be found again, as they were dealt then."""
+    """For a run that kept none. Unless it has finished, its folds are found again, dealt as before."""
     state = read_state(folder)
     findings = Findings(state.data_digest, read_toml(folder / RUN).get("epochs"), groups_copies=False)
     kept_its_probe = not state.step and not len(planned.dataset.valid) and has_weights(folder)
-    if kept_its_probe:
+    per_epoch = planned.dataset.train.steps_per_epoch(planned.settings)
+    if kept_its_probe or (findings.epochs and state.step == findings.epochs * per_epoch):
         findings.outcome = Outcome(tunes=False)
     return findings

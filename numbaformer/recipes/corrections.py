@@ -51,6 +51,8 @@ def count_examples(train: Examples, tags: Sequence[str] | None, labels: int) -> 
 class Labelling:
     """How a classifier's examples meet its head: a sequence is one item, which has a row of features."""
 
+    boldness = 1.0  # times the margins by which corrections are learned
+
     def __init__(self, model: Classifier | Tagger, names: Sequence[str]) -> None:
         self.model, self.names = model, list(names)
         self.is_exclusive = not getattr(model, "multi_label", False)
@@ -82,6 +84,8 @@ class Labelling:
 class Tagging(Labelling):
     """Each token is an item, and the `names` are BIO tags."""
 
+    boldness = 0.5  # most words are outside every entity, by a lead that no entity has
+
     def __init__(self, model: Tagger, names: Sequence[str]) -> None:
         super().__init__(model, names)
         self.is_outside = np.array(names) == OUTSIDE
@@ -102,7 +106,7 @@ class Tagging(Labelling):
 
     def completed(self, flags: Array, said: Array, is_absent: Array) -> Array:
         is_unmarked = flags[:, self.is_outside].any(1) & said[:, is_absent].any(1)
-        return np.where(is_unmarked[:, None], said, flags)
+        return np.where(np.expand_dims(is_unmarked, 1), said, flags)
 
     def counts(self, train: Examples) -> Array:
         return count_examples(train, self.names, len(self.names))
@@ -172,7 +176,7 @@ class Correction:
         said = list(map(self._said, found))
         if isinstance(self.labelling, Tagging):
             are_wrong = np.concatenate([(due & ~own).any(1) for due, own in zip(wanted, said, strict=True)])
-            return np.concatenate(inputs)[are_wrong].tolist()
+            return list(np.concatenate(inputs)[are_wrong])
         wrong = [
             (ids, (own & ~due)[0, : self.known]) for ids, due, own in zip(inputs, wanted, said, strict=True)
         ]
@@ -217,7 +221,7 @@ class Correction:
             features, wanted = features[wanted.any(1)], wanted[wanted.any(1)]
         lead = float(np.median(leads(self.head.logits(rehearsed)[:, : self.known], is_exclusive)))
         shares = np.where(np.arange(len(self.counts)) < self.known, _KNOWN_MARGIN, _NEW_MARGIN)
-        return Goal.to_learn(features, wanted, lead * shares, is_exclusive)
+        return Goal.to_learn(features, wanted, self.labelling.boldness * lead * shares, is_exclusive)
 
     def _with_rehearsal(self, made_up: list[Any], features: list[Array]) -> Examples:
         """The data, and the made-up rows with the base model's answers. The fewer repeat, to be as many."""

@@ -54,8 +54,8 @@ class HeadFitting:
 
     def run(self, tokenizer: Tokenizer, findings: Findings, save: Callable[[], None]) -> Outcome:
         """Leaves the model with its head. Each fold joins the `findings`, and then `save` is called."""
-        head, outcome = self._head(self.order), Outcome()
-        if (self.settings.folds or 0) > 1:
+        head, outcome = self._head(self.order), findings.outcome or Outcome()
+        if (self.settings.folds or 0) > 1 and not findings.outcome:
             folds = self._folds(self._distinct(tokenizer) if findings.groups_copies else self.order)
             outcome = self._cross_validate(folds, findings.folds, save) if folds else self._unvalidated(head)
             log.info("Fine-tuning on all the rows." if outcome.tunes else "Keeping the encoder frozen.")

@@ -24,7 +24,7 @@ class Findings:
     data_digest: str
     epochs: int | None  # the budget that they hold for
     folds: list[Array] = field(default_factory=list)  # the logits of each fold that has been fine-tuned
-    outcome: Outcome | None = None
+    outcome: Outcome | None = None  # once it is known, the folds are dropped
     groups_copies: bool = True  # whether a row's copies are held out with it
 
     @classmethod
@@ -35,7 +35,9 @@ class Findings:
             findings.folds = [np.array(logits, np.float32) for logits in stored["folds"]]
             if stored["outcome"]:
                 tunes, verdict = stored["outcome"]
-                findings.outcome = Outcome(tunes, verdict and Verdict(*verdict[:-1], np.array(verdict[-1])))
+                if verdict:
+                    verdict = Verdict(**{**verdict, "shift": np.array(verdict["shift"])})
+                findings.outcome = Outcome(tunes, verdict)
         except (KeyError, TypeError, ValueError) as error:
             raise InputError(f"{folder / FINDINGS} is damaged: {error}") from None
         return findings
@@ -43,7 +45,8 @@ class Findings:
     def write(self, folder: Path) -> None:
         stored = {**vars(self), "folds": [logits.tolist() for logits in self.folds]}
         if self.outcome and (verdict := self.outcome.verdict):
-            stored["outcome"] = self.outcome.tunes, [*verdict[:-1], np.asarray(verdict.shift).tolist()]
+            shift = np.asarray(verdict.shift).tolist()
+            stored["outcome"] = self.outcome.tunes, {**verdict._asdict(), "shift": shift}
         write_json(folder / FINDINGS, stored)
 
 

@@ -7,8 +7,10 @@ import numpy as np
 from numbaformer.recipes.probe import minimise
 from numbaformer.training.objectives import Array
 
-# An example's squared shortfall costs 1. The rehearsed examples of a label share the first two of these costs.
-_ON_SHORTFALLS, _ON_LOGITS, _ON_WEIGHTS = 10.0, 0.4, 0.002
+# The costs, where a new example's squared shortfall costs 1.
+_ON_SHORTFALLS = 1.0  # of each rehearsed example
+_ON_LOGITS = 0.4  # for each label, on the mean squared change of the rehearsed examples' logits
+_ON_WEIGHTS = 0.002  # on their squared change, for features of length 1
 _ITERATIONS = 150
 
 
@@ -79,7 +81,7 @@ def change_least(head: Head, rows: Array, goal: Goal, rehearsed: Array) -> Head:
         return np.hstack([(features - centre) / length, np.ones((len(features), 1), np.float32)])
 
     x, others, share = scaled(goal.features), scaled(rehearsed), len(head.bias) / len(rehearsed)
-    terms = [(goal, x, 1.0), (goal.to_keep(head, rehearsed), others, _ON_SHORTFALLS * share)]
+    terms = [(goal, x, 1.0), (goal.to_keep(head, rehearsed), others, _ON_SHORTFALLS)]
     starts = [head.logits(goal.features), head.logits(rehearsed)]
     penalty = _ON_LOGITS * share * (others.T @ others)
     penalty += _ON_WEIGHTS * np.eye(len(penalty), dtype=np.float32)

@@ -42,7 +42,8 @@ def test_a_stopped_run_ends_where_the_unbroken_one_did(name):
 
 
 @pytest.mark.parametrize("name", ["few-shot", "probe"])
-def test_resuming_a_finished_run_changes_nothing(name):
+def test_resuming_a_finished_run_changes_nothing(name, monkeypatch):
+    monkeypatch.setattr(nf.Trainer, "accumulate", lambda *_: pytest.fail("it took a step"))
     assert_predicts_as_before(nf.train("classify", out=name, resume=True, progress=False), name)
     assert losses(name) == losses(KEPT / name)
     assert_predicts_as_before(nf.load(name), name)

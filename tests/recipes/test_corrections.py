@@ -147,7 +147,7 @@ def test_a_model_of_several_labels_is_corrected_by_rows_that_have_one(go_on, tmp
     assert np.mean([a == b for a, b in zip(pipe.predict(texts), base.predict(texts), strict=True)]) > 0.9
 
 
-@pytest.mark.parametrize("options", [{}, {"keep_start": False, "epochs": 2}])
+@pytest.mark.parametrize("options", [{}, {"keep_start": False}])
 @pytest.mark.parametrize("kind", ["PER", "DRUG"])
 def test_a_tagger_learns_a_type_and_keeps_those_that_the_data_leaves_unmarked(kind, options, go_on, tagger):
     people = {"p": "PER"} if kind == "PER" else {}
