@@ -13,19 +13,18 @@ import torch
 import transformers
 from seqeval.metrics import f1_score
 
-from numbaformer.data.labelled import read_labelled
 from numbaformer.data.report import LoadReport
 from numbaformer.data.sources import Reading
-from numbaformer.data.survey import open_table
-from numbaformer.data.tagged import read_tagged
+from numbaformer.tasks.schemas.labelled import read_labelled
+from numbaformer.tasks.schemas.tagged import read_tagged
 
 IGNORE_INDEX = -100
 
 
 def classification(used: dict[str, Any], tokenizer: Any) -> tuple[list[str], list[list[dict[str, Any]]]]:
-    train = list(read_labelled(open_table(used["files"], Reading()), Reading(), LoadReport()))
+    train = list(read_labelled(used["files"], Reading(), LoadReport()))
     labels = sorted({label for _, label, _ in train})
-    parts = train, read_labelled(open_table(used["valid"], Reading()), Reading(), LoadReport(), labels)
+    parts = train, read_labelled(used["valid"], Reading(), LoadReport(), labels)
     return labels, [
         [{**tokenizer(*texts, truncation=True), "labels": labels.index(label)} for texts, label, _ in part]
         for part in parts

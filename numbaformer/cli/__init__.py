@@ -4,8 +4,8 @@ import io
 import logging
 import os
 import sys
-from collections.abc import Sequence
-from typing import NoReturn
+from collections.abc import Callable, Sequence
+from typing import Annotated, NoReturn
 
 import typer
 
@@ -16,7 +16,7 @@ from numbaformer.cli.demo import demo
 from numbaformer.cli.examples import epilog
 from numbaformer.cli.predict import embed, predict
 from numbaformer.cli.serve import serve
-from numbaformer.cli.train import ValidCommand, train
+from numbaformer.cli.train import TrainCommand, ValidCommand, train
 from numbaformer.cli.use import evaluate, export, quantize
 from numbaformer.errors import Error
 
@@ -28,16 +28,45 @@ _app = typer.Typer(
     pretty_exceptions_enable=False,
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110},
 )
+
+
+def _print_version(is_asked: bool) -> None:
+    if is_asked:
+        from importlib.metadata import version
+
+        print(f"numbaformer {version('numbaformer')}")
+        raise typer.Exit
+
+
+@_app.callback()
+def _options(
+    version: Annotated[
+        bool,
+        typer.Option("--version", callback=_print_version, is_eager=True, help="Show the version and exit."),
+    ] = False,
+) -> None:
+    pass
+
+
+def _summary(command: Callable[..., None]) -> str:
+    """The list of commands wraps a summary that it is given, where it would cut one that it finds."""
+    return (command.__doc__ or "").splitlines()[0]
+
+
+_KINDS: dict[object, type[ValidCommand]] = {train: TrainCommand, quantize: ValidCommand, export: ValidCommand}
 for _command in (demo, train, predict, chat, serve, embed, evaluate, quantize, export, check):
-    _kind = ValidCommand if _command in (train, quantize, export) else None
-    _app.command(cls=_kind, epilog=epilog(_command.__name__))(_command)
+    _app.command(cls=_KINDS.get(_command), short_help=_summary(_command), epilog=epilog(_command.__name__))(
+        _command
+    )
+_PLOTS = "Draw a model's attention, its positional encoding, its training or its mistakes."
 _plot = typer.Typer(
-    help="Draw a model's attention, its positional encoding, its training or its mistakes.",
+    help=_PLOTS,
+    short_help=_PLOTS,
     epilog=epilog("plot"),
     no_args_is_help=True,
 )
 for _picture in (plot.attention, plot.positions, plot.history, plot.confusion, plot.reliability):
-    _plot.command(epilog=epilog(f"plot {_picture.__name__}"))(_picture)
+    _plot.command(short_help=_summary(_picture), epilog=epilog(f"plot {_picture.__name__}"))(_picture)
 _app.add_typer(_plot, name="plot")
 
 

@@ -49,6 +49,7 @@ Threads = Annotated[int | None, _SETTINGS["threads"]]
 Columns = Annotated[str | None, _SETTINGS["columns"]]
 Header = Annotated[bool | None, _SETTINGS["header"]]
 Encoding = Annotated[str | None, _SETTINGS["encoding"]]
+Delimiter = Annotated[str | None, _SETTINGS["delimiter"]]
 Prefix = Annotated[str | None, option("TEXT", "Put this before each source. [default: as in training]")]
 MaxNewTokens = Annotated[int | None, option("N", "The most tokens to write. [default: the task's]")]
 Truncate = Annotated[

@@ -10,6 +10,7 @@ import typer
 
 from numbaformer.cli.options import (
     Columns,
+    Delimiter,
     Device,
     Encoding,
     Header,
@@ -101,11 +102,14 @@ def _from_evaluation(picture: str, summary: str) -> Callable[..., None]:
         columns: Columns = None,
         header: Header = None,
         encoding: Encoding = None,
+        delimiter: Delimiter = None,
     ) -> None:
         _check_destination(out)
         from numbaformer import pipeline, plots
 
-        scores = pipeline.load(model).evaluate(file, columns=columns, header=header, encoding=encoding)
+        scores = pipeline.load(model).evaluate(
+            file, columns=columns, header=header, encoding=encoding, delimiter=delimiter
+        )
         _save(getattr(plots, picture)(scores), out)
 
     command.__name__, command.__doc__ = picture, summary

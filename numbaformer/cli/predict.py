@@ -4,13 +4,13 @@ import json
 import logging
 import sys
 from collections.abc import Sequence
-from itertools import chain
 from pathlib import Path
 from typing import Annotated, Any
 
 import typer
 
 from numbaformer.cli.options import (
+    Delimiter,
     Device,
     Encoding,
     Header,
@@ -34,6 +34,7 @@ from numbaformer.notices import warn_of
 log = logging.getLogger(__name__)
 
 _ESCAPES = {ord(c): json.dumps(c)[1:-1] for c in "\n\r\v\f\x1c\x1d\x1e\x85\u2028\u2029"}
+_TYPED_TABLES = ".jsonl", ".json", ".parquet"  # whose cells can hold a vector
 _NUMBERS_AT_ONCE = 1 << 20  # of --json, which has a probability for every label
 
 InputFile = Annotated[
@@ -83,6 +84,7 @@ def predict(
     columns: InputColumns = None,
     header: Header = None,
     encoding: Encoding = None,
+    delimiter: Delimiter = None,
     **options: Any,
 ) -> None:
     """Translate, classify, score, tag, continue or fill in: exactly one line out for each line in."""
@@ -103,9 +105,15 @@ def predict(
     )
     options |= given(truncate=truncate, template_variables=parse_variables(template_variables))
     pipe = pipeline.load(model, **given(device=device, precision=precision, threads=threads))
-    task, engine, reading = pipe.task, pipe.engine, Reading(columns, header, encoding)
-    for names, rows, texts in read_inputs(file, reading, task.texts_at_once, whole=out is not None):
+    task, engine, reading = (
+        pipe.task,
+        pipe.engine,
+        Reading(columns, header, encoding, delimiter, pipe.task.columns),
+    )
+    for names, rows, texts in read_inputs(file, task.inputs, reading, whole=out is not None):
         lines = [row.number for row in rows]
+        if out is None:
+            _name_files(file, rows)
         if stream:
             for line, text in zip(lines, texts, strict=True):
                 for piece in uninterrupted(task.stream(engine, text, line, **options)):
@@ -143,7 +151,11 @@ def embed(
     ] = None,
     prefix: Annotated[str | None, option("TEXT", "Put this before each text. [default: none]")] = None,
     out: Annotated[
-        Path | None, option("NPY", "Write one NumPy array, with a row for each text. [default: print]")
+        Path | None,
+        option(
+            "FILE",
+            "Write an .npy array, or a .jsonl, .json or .parquet table. [default: print]",
+        ),
     ] = None,
     device: Device = None,
     precision: Precision = None,
@@ -151,43 +163,58 @@ def embed(
     columns: InputColumns = None,
     header: Header = None,
     encoding: Encoding = None,
+    delimiter: Delimiter = None,
 ) -> None:
     """Print each line's sentence embedding, as a JSON array."""
     import numpy as np
 
     from numbaformer import pipeline
-    from numbaformer.data.inputs import read_inputs
+    from numbaformer.data import writers
+    from numbaformer.data.inputs import TEXTS, read_inputs
     from numbaformer.data.sources import Reading
     from numbaformer.files import whole_file
 
+    is_table = out is not None and out.suffix.lower() != ".npy"
     if out is not None:
-        _check_destination(out, (".npy",), "--per-token" if per_token else None)
+        _check_destination(out, (".npy", *_TYPED_TABLES), "--per-token" if per_token else None)
+        writers.check_writable(out)
     pipe = pipeline.load(model, **given(device=device, precision=precision, threads=threads))
     prefix = pipe.embedder.prefix(prompt, prefix)
-
-    def embedded(texts: list[str], lines: list[int]) -> list[Any]:
+    reading, blocks = Reading(columns, header, encoding, delimiter, pipe.task.columns), []
+    for names, rows, texts in read_inputs(file, TEXTS[1,], reading, whole=is_table):
+        lines = [row.number for row in rows]
         found = pipe.embedder.details(pipe.engine, texts, lines, per_token, prefix)
         warn_of(found, lines)
-        return [each["prediction"] for each in found]
+        vectors = [each["prediction"] for each in found]
+        if out is None or is_table:
+            vectors = [each.astype(float).round(7).tolist() for each in vectors]
+        if out is not None and is_table:
+            writers.write_table(out, names, rows, {"embedding": vectors})
+            log.info(f"Wrote {len(rows):,} rows to {out}.")
+            return
+        _name_files(file, rows)
+        if out is None:
+            print("".join(f"{json.dumps(each)}\n" for each in vectors), end="", flush=True)
+        else:
+            blocks.append(np.stack(vectors))
+    if out is not None:
+        array = np.concatenate(blocks or [pipe.embed([])])
+        with whole_file(out) as destination:
+            np.save(destination, array)
+        log.info(f"Wrote {len(array):,} embeddings to {out}.")
 
-    blocks = (
-        embedded(texts, [row.number for row in rows])
-        for _, rows, texts in read_inputs(file, Reading(columns, header, encoding), (1,), whole=False)
-    )
-    if out is None:
-        for vectors in chain.from_iterable(blocks):
-            print(json.dumps(vectors.astype(float).round(7).tolist()), flush=True)
-        return
-    array = np.concatenate([np.stack(block) for block in blocks] or [pipe.embed([])])
-    with whole_file(out) as destination:
-        np.save(destination, array)
-    log.info(f"Wrote {len(array):,} embeddings to {out}.")
+
+def _name_files(folder: Path | None, rows: Sequence[Any]) -> None:
+    """Bare results would not show which of a folder's files each is for."""
+    if folder is not None and folder.is_dir():
+        for row in rows:
+            log.info(f"Row {row.number} is {_one_line(row.stored['id'])}")
 
 
 def _check_destination(out: Path, suffixes: Sequence[str], rival: str | None) -> None:
     if rival:
         raise InputError(f"give {rival} or --out, not both")
-    if not out.name.lower().removesuffix(".gz" if suffixes[1:] else "").endswith(tuple(suffixes)):
+    if not out.name.lower().removesuffix("" if ".npy" in suffixes else ".gz").endswith(tuple(suffixes)):
         raise InputError(f"--out must end in {' or '.join(suffixes[:6])}. For plain lines, use > {out}")
     if out.exists():
         raise InputError(f"{out} exists already: choose another name")

@@ -21,6 +21,26 @@ class ValidCommand(TyperCommand):
         return super().parse_args(ctx, spread)
 
 
+class TrainCommand(ValidCommand):
+    """`train TASK --help` lists only the options that apply to that task."""
+
+    task: str | None = None
+
+    def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
+        self.task = args[0] if args and not args[0].startswith("-") else None
+        return super().parse_args(ctx, args)
+
+    def format_options(self, ctx: Any, formatter: Any) -> None:
+        if self.task is not None:
+            from numbaformer.pipeline.plan import applies
+            from numbaformer.tasks import get_task
+
+            kind = get_task(self.task)
+            for parameter in self.params:
+                vars(parameter).update(hidden=not applies(parameter.name or "", kind))
+        super().format_options(ctx, formatter)
+
+
 @with_options(Settings)
 def train(
     task: Annotated[
@@ -36,6 +56,9 @@ def train(
     ] = None,
     valid: Annotated[list[Path] | None, option("FILE...", "Validation data. [default: 5% held out]")] = None,
     resume: Annotated[bool, typer.Option("--resume", help="Continue the run in --out, or start it.")] = False,
+    overwrite: Annotated[
+        bool, typer.Option("--overwrite", help="Replace the run in --out, once the new one can start.")
+    ] = False,
     config: Annotated[
         Path | None, option("TOML", "Read options from a file, such as a run.toml. [default: none]")
     ] = None,
@@ -51,7 +74,14 @@ def train(
     ranks = join()
     try:
         pipeline.train(
-            task, data or None, out=out, valid=valid or None, config=config, resume=resume, **options
+            task,
+            data or None,
+            out=out,
+            valid=valid or None,
+            config=config,
+            resume=resume,
+            overwrite=overwrite,
+            **options,
         )
     except Exception:
         if ranks.rank:  # every rank has the error, and rank 0 prints it

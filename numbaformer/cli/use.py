@@ -9,6 +9,7 @@ import typer
 
 from numbaformer.cli.options import (
     Columns,
+    Delimiter,
     Device,
     Encoding,
     Header,
@@ -49,6 +50,7 @@ def evaluate(
     columns: Columns = None,
     header: Header = None,
     encoding: Encoding = None,
+    delimiter: Delimiter = None,
     **options: Any,
 ) -> None:
     """Score a model by its task's metrics. All but loss, perplexity and rmse run to 100."""
@@ -57,7 +59,9 @@ def evaluate(
     pipe = pipeline.load(model, **given(device=device, precision=precision, threads=threads))
     options = given(max_new_tokens=max_new_tokens, prefix=prefix, label_separator=label_separator, **options)
     options |= given(truncate=truncate)
-    scores = pipe.evaluate(files, columns=columns, header=header, encoding=encoding, **options)
+    scores = pipe.evaluate(
+        files, columns=columns, header=header, encoding=encoding, delimiter=delimiter, **options
+    )
     if as_json:
         print(json.dumps(scores, ensure_ascii=False))
         return
@@ -97,8 +101,12 @@ def export(
     kind: Annotated[
         str, typer.Option("--format", metavar="onnx|transformers", help="What to write.")
     ] = "onnx",
+    threads: Threads = None,
 ) -> None:
-    """Write a model as ONNX, and check it in ONNX Runtime; or write it for the transformers library."""
+    """Write a model as ONNX, or for the transformers library.
+
+    An ONNX export is checked in ONNX Runtime.
+    """
     from numbaformer import pipeline
     from numbaformer.export import to_onnx
     from numbaformer.training.settings import read_toml
@@ -108,13 +116,13 @@ def export(
     if kind == "transformers":
         if int8:
             raise InputError("--int8 is for ONNX, not for --format transformers")
-        pipeline.load(model).to_transformers(out)
+        pipeline.load(model, threads=threads).to_transformers(out)
         print(f"Wrote {out}, which the transformers library loads with from_pretrained.")
         return
-    pipe, run = pipeline.load(model), Path(model, "run.toml")
+    pipe, run = pipeline.load(model, threads=threads), Path(model, "run.toml")
     used = read_toml(run) if run.is_file() and int8 and not valid else {}
     data = valid or used.get("valid", [])
-    reading = {name: used.get(name) for name in ("columns", "header", "encoding")}
+    reading = {name: used.get(name) for name in ("columns", "header", "encoding", "delimiter")}
     before = pipe.evaluate(data, **reading) if data and (valid or all(map(os.path.exists, data))) else None
     error = to_onnx(pipe, out, opset=opset, int8=int8).error
     if int8:
@@ -124,7 +132,13 @@ def export(
     else:
         print(f"Exported to {out}. In ONNX Runtime it agrees with the native model.")
     if before is not None:
-        _compare(Path(data[0]), before, "natively", pipeline.load(out).evaluate(data, **reading), "exported")
+        _compare(
+            Path(data[0]),
+            before,
+            "natively",
+            pipeline.load(out, threads=threads).evaluate(data, **reading),
+            "exported",
+        )
     elif int8:
         print("--valid FILE measures what that costs on your own data.")
 

@@ -23,7 +23,7 @@ from numbaformer.data.readers.folders import text_files
 from numbaformer.files import open_shared, whole_file
 
 CACHE = "corpus.cache"
-_VERSION = 3  # of the file, and of the way from text to ids
+_VERSION = 4  # of the file, and of the way from text to ids
 _TRAILER = struct.Struct("<II")
 _DAMAGE = OSError, ValueError, LookupError, TypeError, struct.error
 

@@ -1,211 +1,168 @@
-"""Finding a table's header, and the columns that a task needs."""
+"""A table's column, and what its name and its first cells say about it."""
 
-import logging
 import re
 from collections import Counter
-from collections.abc import Iterator
-from itertools import chain
-from typing import NamedTuple
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from itertools import count
+from typing import Any
 
-from numbaformer.data.sources import ColumnChoice
-from numbaformer.data.table import Row, Table
-from numbaformer.errors import InputError
-from numbaformer.text.unicode import composed
+from numbaformer.data import names
+from numbaformer.data.labels import as_list, is_gap, label_key
+from numbaformer.data.numbers import is_number
+from numbaformer.data.table import Cell, Table, cell_text
 
-log = logging.getLogger(__name__)
+FLAGS = dict.fromkeys(["1", "true", "yes", "是"], True) | dict.fromkeys(["0", "false", "no", "否", ""], False)
 
-_SOURCES = {"source", "src", "text", "sentence", "input", "original", "原文"}
-_TARGETS = {"target", "tgt", "trg", "output", "translation", "reference", "译文"}
-_SERIALS = {"", "#", "id", "idx", "index", "no.", "unnamed: 0", "序号"}
-_LANGUAGE_NAMES = """
-    arabic ar ara  bengali bn  bulgarian bg  cantonese yue  catalan ca  croatian hr  czech cs ces
-    chinese mandarin zh zho cmn cn chn hans hant tw  danish da  dutch nl nld  english en eng us gb
-    estonian et  finnish fi  french fr fra fre français  german de deu ger deutsch englisch  greek el
-    hebrew he  hindi hi hin  hungarian hu  indonesian  irish ga  italian it ita  japanese ja jp jpn
-    korean ko kor  latin la  latvian lv  lithuanian lt  malay ms  norwegian nb  persian fa  polish pl pol
-    portuguese pt por br  romanian ro  russian ru rus  serbian sr  slovak sk  slovenian sl  swahili sw
-    spanish es spa español  swedish sv  tamil ta  thai th  turkish tr  ukrainian uk  urdu ur  welsh cy
-    vietnamese vi  中文 汉语 英文 英语
-"""
-LANGUAGES = set(_LANGUAGE_NAMES.split())
-_TEXTS = {"text", "sentence", "review", "comment", "tweet", "message", "content", "question", "评论", "文本"}
-_TEXTS |= {"premise", "hypothesis"}
-LABEL_NAMES = {"label", "labels", "gold_label", "class", "category", "sentiment", "target", "标签", "类别"}
-PROMPTS = {"question", "prompt", "instruction", "query", "input", "user", "q", "问题", "指令"}
-ANSWERS = {"answer", "answers", "response", "completion", "output", "assistant", "a", "回答", "答案"}
-_USUAL = {"id", "sentences", "language", "pair", "a", "b", "score"}.union(
-    _TEXTS, LABEL_NAMES, _SOURCES, _TARGETS, LANGUAGES, PROMPTS, ANSWERS
-)
-_TITLE_ROWS = 4
-_NUMBER = re.compile(r"[-+]?[\d.,]*\d")
+_SAMPLE = 1000  # cells, from all over the column
+_NOTE = re.compile(r"\d{4}[-/]\d\d?[-/]\d\d?([ T][\d:.]+\S*)?|https?://\S+|[0-9a-f-]{32,64}|CC[- ]BY.*")
 
 
-class Choice(NamedTuple):
-    """A table's body, still to be read, and each of its rows' cells in the chosen columns."""
+@dataclass(frozen=True, eq=False)
+class Column:
+    key: str  # in a record
+    name: str  # as the file spells it; empty if it has none
+    number: int  # counted from 1; 0 for an object, whose fields are counted, or if a layout made it
+    cells: Sequence[Cell]  # of the table's first rows, blank ones too
+    parent: str = ""  # the key of the object that it was lifted from
+    index: int | None = None  # among a row's cells
+    is_under_header: bool = True
+    path: str = ""  # its name in full, such as `reply.text`
 
-    names: list[str] | None
-    width: int  # of each row
-    used: list[str]  # the chosen columns' names, or their numbers
-    rows: Iterator[tuple[Row, list[str]]]
+    @property
+    def title(self) -> str:
+        return self.name or str(self.number)
 
+    def is_called(self, pattern: str) -> bool:
+        return bool(self.name) and names.matches(pattern, self.name)
 
-def choose(
-    table: Table, count: int, columns: ColumnChoice | None = None, header: bool | None = None
-) -> Choice:
-    """Take `count` columns: those asked for, or those named source and target, or else the first.
+    @cached_property
+    def filled(self) -> list[Cell]:
+        return [cell for cell in self.cells if (cell.strip() if isinstance(cell, str) else cell)]
 
-    Unless `header` says, row 1 is a header if `columns` names its cells or they are usual column names.
-    """
-    wanted = None if columns is None else parse_columns(columns, count)
-    names, rows, rest = table.names, table.rows, table.rest
-    if names is None and rows:
-        rows = without_titles(table, header)
-        top = rows[0].cells
-        first = [cell.strip() for cell in top]
-        if header or (header is None and (_is_named(wanted) or has_usual_header(rows))):
-            names, rows = first, [row for row in rows[1:] if row.cells != top]
-            rest = (row for row in rest if row.cells != top)
-    if not rows:
-        raise InputError(f"{table.origin} has no rows of data")
-    width = len(names) if names else Counter(len(row.cells) for row in rows).most_common(1)[0][0]
+    @cached_property
+    def sample(self) -> list[Cell]:
+        return self.filled[:: len(self.filled) // _SAMPLE + 1]
 
-    def fitted(row: Row) -> Row:
-        return row if len(row.cells) == width else row._replace(cells=(row.cells + [""] * width)[:width])
+    @cached_property
+    def texts(self) -> list[str]:
+        """The sample, with any list or object spelled out."""
+        return [cell_text(cell).strip() for cell in self.sample]
 
-    if wanted is None:
-        chosen = [[i] for i in _default_columns(table.origin, names, list(map(fitted, rows)), count)]
-    else:
-        chosen = [[find_column(part, names, width, table) for part in parts] for parts in wanted]
-    needed = max(map(max, chosen)) + 1
+    @cached_property
+    def values(self) -> set[str]:
+        """The different cells. If they are few, spellings of one label count as one."""
+        distinct = {cell_text(cell) for cell in self.filled}
+        return set(map(label_key, distinct)) if len(distinct) <= _SAMPLE else distinct
 
-    def taken(row: Row) -> tuple[Row, list[str]]:
-        if not table.names and (len(row.cells) < needed or "".join(row.cells[width:]).strip()):
-            raise InputError(
-                f"row {row.number} of {table.origin} has {len(row.cells)} cell(s) where others have {width}: "
-                "look for a missing delimiter, or one inside a cell that is not quoted"
-            )
-        row = fitted(row)
-        return row, [" ".join([row.cells[i].strip() for i in parts]).strip() for parts in chosen]
+    @cached_property
+    def lists(self) -> list[list[Any]]:
+        """The sample as lists, if every cell of it is one or spells one."""
+        found = []
+        for cell in self.sample:
+            if (items := as_list(cell)) is None:
+                return []
+            found.append(items)
+        return found
 
-    used = ["+".join((names and names[i]) or str(i + 1) for i in parts) for parts in chosen]
-    return Choice(names, width, used, map(taken, chain(rows, rest)))
+    @property
+    def holds_objects(self) -> bool:
+        return any(isinstance(cell, dict) for cell in self.sample)
 
+    @property
+    def holds_structures(self) -> bool:
+        return not all(isinstance(cell, str) for cell in self.sample)
 
-def parse_columns(columns: ColumnChoice, count: int) -> list[list[str]]:
-    items = columns.split(",") if isinstance(columns, str) else columns
-    if len(items) != count:
-        raise InputError(f"--columns needs {count} column(s) here, not {len(items)}: {columns}")
-    return [[part.strip() for part in str(item).split("+")] for item in items]
+    @cached_property
+    def holds_turns(self) -> bool:
+        return any(map(as_turns, self.sample[:100]))
 
+    @cached_property
+    def holds_numbers(self) -> bool:
+        """Mostly: a stray cell gets a message of its own."""
+        return 2 * sum(map(is_number, self.texts)) >= len(self.texts)
 
-def without_titles(table: Table, header: bool | None) -> list[Row]:
-    """Leave out what is above the table, such as a title or Excel's `sep=;`.
+    @cached_property
+    def holds_flags(self) -> bool:
+        """Whether it says yes or no, with perhaps a few marks of doubt."""
+        if len(self.values) > 6 or not self.values & FLAGS.keys():
+            return False
+        strays = [key for key in map(label_key, self.texts) if key not in FLAGS and not is_gap(key)]
+        most = 0.1 if all(map(is_number, strays)) else 0.5  # other numbers make it a count or a rating
+        return len(strays) < most * len(self.texts)
 
-    With `--no-header` every row is data. With `--header`, a first row as wide as the table is the header.
-    """
-    rows, first = table.rows, 0
-    wide = [i for i, row in enumerate(rows[:10]) if len(_filled(row)) > 1]
-    if header is False:
-        first = int(bool(re.fullmatch("sep=.?", "".join(rows[0].cells))))
-    elif wide and 2 * sum(len(row.cells) > 1 for row in rows[wide[0] :]) > len(rows) - wide[0]:
-        first = wide[0]
-        # The header of a table with one named column has one filled cell, as a title has.
-        above = rows[first - 1 :]
-        if first and len(above[0].cells) >= len(above[1].cells) and not is_usual_header(above[1].cells):
-            is_given = header and above[1].number == above[0].number + 1 and not has_usual_header(above[1:])
-            first -= bool(has_usual_header(above) or is_usual_header(_filled(above[0])) or is_given)
-    if header is None and rows[first:] and not has_usual_header(rows[first:]):
-        # A title may hold the delimiter.
-        first = next((i for i in wide[:_TITLE_ROWS] if _names_roles(rows[i].cells)), first)
-    if first and rows[first:]:
-        log.warning(f"Skipped what is above row {rows[first].number} of {table.origin}, as a title.")
-    return rows[first:] or rows
+    @cached_property
+    def is_short(self) -> bool:
+        joined = "".join(self.texts)
+        return len(joined) < 16 * len(self.texts) and joined.count(" ") < 1.5 * len(self.texts)
 
+    @property
+    def could_be_labels(self) -> bool:
+        """Whether there are few values, and short ones."""
+        return self.is_short and len(self.values) <= min(50, len(self.filled) // 3)
 
-def _filled(row: Row) -> list[str]:
-    return [cell for cell in row.cells if cell.strip()]
+    @property
+    def is_constant(self) -> bool:
+        return len(self.values) == 1 and len(self.filled) == len(self.cells) > 1
 
+    @cached_property
+    def is_id(self) -> bool:
+        """By its name, or since it counts the rows."""
+        is_index = self.is_under_header and not self.name and self.holds_numbers  # as pandas writes it
+        if is_index or self.is_called(names.ID):
+            return True
+        if self.is_called(f"{names.SCORE}|{names.LABEL}") or len(self.values) < max(len(self.filled), 12):
+            return False
+        numbers = [int(value) for value in self.values if value.isdecimal() and len(value) < 20]
+        return len(numbers) == len(self.values) and max(numbers) - min(numbers) < len(numbers)
 
-def _names_roles(cells: list[str]) -> bool:
-    """Whether one cell names what a model reads, and another what it writes."""
-    names = {composed(cell).strip().casefold() for cell in cells}
-    return bool(names & (_SOURCES | _TEXTS) and names & (_TARGETS | LABEL_NAMES))
+    @cached_property
+    def is_note(self) -> bool:
+        """Whether it is an id, a date, a link or a remark."""
+        is_named = self.is_called(names.NOTE) or self.parent in ("meta", "metadata")
+        return self.is_id or is_named or all(map(_NOTE.fullmatch, self.texts))
 
+    @property
+    def is_harmless(self) -> bool:
+        return self.is_note or self.is_constant
 
-def _is_named(wanted: list[list[str]] | None) -> bool:
-    return any(not part.isdecimal() for parts in wanted or [] for part in parts)
-
-
-def has_usual_header(rows: list[Row]) -> bool:
-    """Whether the first row has usual names, or names above a column of numbers, such as pandas' index."""
-    top, *body = ([cell.strip() for cell in row.cells] for row in rows[:20])
-    if is_usual_header(top) or "text" in map(str.casefold, top):
-        return True
-    columns = zip(*(cells for cells in body if len(cells) == len(top)), strict=True)
-    has_numbers = any(all(map(_NUMBER.fullmatch, column)) for column in columns)
-    are_names = all(0 < len(cell) <= 30 and not _NUMBER.fullmatch(cell) for cell in top[not top[0] :])
-    return has_numbers and are_names and len(top) > 1
-
-
-def is_usual_header(cells: list[str]) -> bool:
-    return sum(bool(words := _words(cell)) and words <= _USUAL for cell in cells) >= min(2, len(cells))
-
-
-def is_text_name(name: str) -> bool:
-    """Such as `review`, `text_a`, `text_pair` or `sentence 2`."""
-    return bool(words := _words(name) - {"a", "b", "pair"}) and words <= _TEXTS
-
-
-def in_reading_order(texts: list[int], names: list[str]) -> list[int]:
-    """A pair's columns, with one called a hypothesis, pair, 2 or B second wherever it stands."""
-    return sorted(texts, key=lambda i: bool(re.search(r"hypothesis|pair$|2$|[\s_-]b$", names[i].casefold())))
+    @property
+    def holds_sentences(self) -> bool:
+        text = "".join(self.texts)
+        chinese = sum(character > "\u2e80" for character in text)  # which has no spaces
+        return text.count(" ") + chinese / 3 >= 2 * len(self.texts) and not self.holds_structures
 
 
-def is_serial(name: str) -> bool:
-    return name.strip().casefold() in _SERIALS or "id" in _words(name)
-
-
-def _words(name: str) -> set[str]:
-    return set(re.findall(r"[^\s\d_\-()]+", composed(name).casefold()))
-
-
-def _default_columns(origin: str, names: list[str] | None, rows: list[Row], count: int) -> list[int]:
-    width = len(rows[0].cells)
-    if width < count:
-        raise InputError(
-            f"{origin} has one column. Give a table with {count} columns (in a .tsv, between tabs), "
-            f"or {count} files with one sentence a line"
+def columns_of(table: Table) -> list[Column]:
+    """A column with no name, or with another's, has its place as its key."""
+    usual_width = Counter(len(row.cells) for row in table.rows).most_common(1)[0][0]
+    spelled = table.names or [""] * usual_width
+    paths = table.paths or [(name,) for name in spelled]
+    uses = Counter(map(names.folded, spelled))
+    objects = {path[:1] for path in paths if path[1:]}
+    numbers, columns = count(1), []
+    for i, (name, path) in enumerate(zip(spelled, paths, strict=True)):
+        column = Column(
+            key=names.folded(name) if name and uses[names.folded(name)] == 1 else f"#{i + 1}",
+            name=name,
+            number=0 if path in objects else next(numbers),
+            cells=[row.cells[i] if i < len(row.cells) else "" for row in table.rows],
+            parent=names.folded(path[0]) if path[1:] else "",
+            index=i,
+            is_under_header=bool(table.names),
+            path=".".join(path),
         )
-    folded = [name.strip().casefold() for name in names or []]
-    for roles in [(_SOURCES, _TARGETS)[:count], *[(PROMPTS, ANSWERS)] * (count == 2)]:
-        named = [[i for i, name in enumerate(folded) if name in usual] for usual in roles]
-        if all(len(indices) == 1 for indices in named):
-            return [indices[0] for indices in named]
-    if len(texts := [i for i, name in enumerate(folded) if is_text_name(name)]) == count:
-        return in_reading_order(texts, folded)
-    filled = [i for i in range(width) if any(row.cells[i].strip() for row in rows)]
-    useful = [i for i in filled if not names or not (is_serial(folded[i]) or folded[i] == "label")]
-    useful = useful if len(useful) >= count else filled
-    chosen = useful[:count] if len(useful) >= count else list(range(count))
-    if len(useful) > count or (names and count > 1):
-        described = " then ".join(names[i] if names else str(i + 1) for i in chosen)
-        numeric = len(useful) > count and all(row.cells[chosen[0]].strip().isdecimal() for row in rows[1:])
-        message = f"Using column(s) {described} of {origin}; --columns chooses others."
-        log.log(logging.WARNING if numeric else logging.INFO, message)
-    return chosen
+        columns.append(column)
+    return columns
 
 
-def find_column(column: str, names: list[str] | None, width: int, table: Table) -> int:
-    origin = table.origin
-    for fold in (composed, lambda name: " ".join(composed(name).casefold().split())):
-        found = [i for i, name in enumerate(names or []) if fold(name.strip()) == fold(column)]
-        if len(found) > 1:
-            raise InputError(f"{origin} has {len(found)} columns called {column!r}: choose one by its number")
-        if found:
-            return found[0]
-    if column in table.paths:
-        return table.paths.index(column)
-    if column.isdecimal() and 1 <= int(column) <= width:
-        return int(column) - 1
-    offered = f"its first row is {', '.join(names):.200}" if names else f"they are numbered 1 to {width}"
-    raise InputError(f"{origin} has no column {column!r}: {offered}")
+def as_turns(cell: Cell) -> list[dict[str, Any]] | None:
+    """The messages or the exchanges that a cell holds or spells, if it does."""
+    items = [cell] if isinstance(cell, dict) else as_list(cell)
+    if not items or not all(isinstance(item, dict) for item in items):
+        return None
+    keys = set(items[0])
+    is_message = keys & {"role", "from", "speaker"} and keys & {"content", "value", "text", "parts"}
+    is_exchange = keys & {"human", "user", "input"} and keys & {"assistant", "gpt", "bot", "output"}
+    return items if is_message or (is_exchange and not isinstance(cell, dict)) else None

@@ -2,17 +2,22 @@
 
 import logging
 import sys
-from collections.abc import Iterator, Sequence
-from contextlib import nullcontext
+from collections.abc import Iterator
+from contextlib import nullcontext, suppress
 from itertools import chain
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from numbaformer.data.columns import choose, has_usual_header, is_text_name
+from numbaformer.data import names
+from numbaformer.data.headers import TITLE_ROWS, has_expected_header, has_usual_header
+from numbaformer.data.layouts import alpaca
 from numbaformer.data.lines import open_file, stream_lines
-from numbaformer.data.readers import delimited, is_table, read_table
+from numbaformer.data.readers import delimited, is_table
 from numbaformer.data.readers.base import suffix
-from numbaformer.data.sources import Reading, records_of
+from numbaformer.data.report import LoadReport
+from numbaformer.data.resolver import expected_names, resolve
+from numbaformer.data.roles import FIRST, ONLY_TEXT, SECOND, SOURCE, Schema, Shape, never
+from numbaformer.data.sources import Reading, Remembered, records_of
 from numbaformer.data.spool import in_blocks
 from numbaformer.data.table import Row, Table, tabulate
 from numbaformer.errors import InputError
@@ -22,6 +27,17 @@ log = logging.getLogger(__name__)
 
 _ROWS_AT_ONCE = 4096
 
+_TEXT, _PAIR = Shape([ONLY_TEXT], takes_first=True), Shape([FIRST, SECOND], takes_first=True)
+_NAMED_PAIR = Shape([FIRST._replace(suits=never), SECOND._replace(suits=never)])
+TEXTS = {
+    (1,): Schema([_TEXT], "TEXT"),
+    (2,): Schema([_PAIR], "TEXT,TEXT"),
+    (1, 2): Schema([_TEXT, _NAMED_PAIR], "TEXT or TEXT,TEXT"),
+}
+"""An encoder's inputs, by how many texts it may take at once."""
+SOURCES = Schema([Shape([SOURCE], takes_first=True)], "TEXT", [alpaca.INSTRUCTIONS])
+"""The inputs of a model that writes in answer to a text."""
+
 
 class Inputs(NamedTuple):
     names: list[str] | None  # of the columns
@@ -29,8 +45,8 @@ class Inputs(NamedTuple):
     texts: list[Any]  # for each row, a string or a pair of them
 
 
-def read_inputs(file: Path | None, reading: Reading, counts: Sequence[int], whole: bool) -> Iterator[Inputs]:
-    """A block at a time, unless they are wanted `whole`. A model takes one of `counts` texts from a row."""
+def read_inputs(file: Path | None, schema: Schema, reading: Reading, whole: bool) -> Iterator[Inputs]:
+    """A block at a time, unless they are wanted `whole`."""
     source: Any
     if file is None or str(file) == "-":
         if reading.columns is not None:
@@ -38,8 +54,8 @@ def read_inputs(file: Path | None, reading: Reading, counts: Sequence[int], whol
         if sys.stdin.isatty():
             log.info("Type a text and press Enter. Ctrl-C stops.")
         source, name = nullcontext(sys.stdin.buffer), "the input"
-    elif table := _as_table(file, reading, whole):
-        yield from _column(table, reading, counts, whole)
+    elif table := _as_table(file, schema, reading, whole):
+        yield from _from_table(table, schema, reading, whole)
         return
     else:
         source, name = open_file(file), str(file)
@@ -52,10 +68,15 @@ def read_inputs(file: Path | None, reading: Reading, counts: Sequence[int], whol
                 yield Inputs(["input"], rows, [row.cells[0] for row in rows])
 
 
-def checked_texts(texts: Any, counts: Sequence[int] = (1,)) -> list[Any]:
+def checked_texts(
+    texts: Any,
+    counts: tuple[int, ...] = (1,),
+    schema: Schema | None = None,
+    remembered: Remembered | None = None,
+) -> list[Any]:
     """A caller's texts as a list. A data frame gives one text or one pair for each of its rows."""
     if (records := records_of(texts)) is not None:
-        return _of_records(records, counts)
+        return _of_records(records, schema or TEXTS[counts], remembered)
     if isinstance(texts, str | bytes) or not hasattr(texts, "__iter__"):
         raise InputError(f"give a list of texts, such as [text], not a {type(texts).__name__}")
     found = texts.tolist() if hasattr(texts, "tolist") else list(texts)
@@ -68,41 +89,49 @@ def checked_texts(texts: Any, counts: Sequence[int] = (1,)) -> list[Any]:
     return list(found)
 
 
-def _of_records(records: list[dict[Any, Any]], counts: Sequence[int]) -> list[Any]:
+def _of_records(records: list[dict[Any, Any]], schema: Schema, remembered: Remembered | None) -> list[Any]:
     """A blank row keeps its place."""
-    table = tabulate("the data frame", enumerate(records))
-    count = 2 if 2 in counts and sum(map(is_text_name, table.names or ())) == 2 else counts[0]
-    texts: list[Any] = [""] * len(records)
-    for row, cells in choose(table, count).rows if table.rows else ():
-        texts[row.number] = cells[0] if count == 1 else tuple(cells)
+    table, texts = tabulate("the data frame", enumerate(records)), list[Any]([""] * len(records))
+    if table.rows:
+        for row, values in resolve(table, schema, Reading(remembered=remembered), LoadReport()).rows:
+            texts[row.number] = _text_or_pair(values)
     return texts
 
 
-def _as_table(file: Path, reading: Reading, whole: bool) -> Table | None:
+def _as_table(file: Path, schema: Schema, reading: Reading, whole: bool) -> Table | None:
     """Delimited text with no header may as well be lines that have commas in them."""
-    if reading.columns is None and not is_table(file):
+    is_chosen = reading.columns or reading.delimiter
+    if not is_chosen and not is_table(file):
         return None
-    if (
-        whole
-        or reading.columns is not None
-        or reading.header
-        or suffix(file) not in delimited.FORMAT.suffixes
-    ):
-        return read_table(file, reading.encoding)
+    if is_chosen or whole or reading.header or suffix(file) not in delimited.FORMAT.suffixes:
+        return reading.table(file)
+    is_expected = expected_names(schema, reading)
+
+    def is_name(cell: str) -> bool:
+        return is_expected(cell) or names.matches(names.LABEL, cell)
+
     if reading.header is None and file.is_file():
-        try:
-            table = read_table(file, reading.encoding)
-            if any(has_usual_header(table.rows[i:]) for i in range(min(len(table.rows), 4))):
+        with suppress(InputError):  # then it is no table
+            table = reading.table(file)
+            starts = [table.rows[i:] for i in range(min(len(table.rows), TITLE_ROWS))]
+            if any(has_usual_header(rows) or has_expected_header(rows, is_name) for rows in starts):
                 return table
-        except InputError:
-            pass  # it is no table
     log.warning(f"Each whole line of {file} is one text. To read it as a table, give --columns.")
     return None
 
 
-def _column(table: Table, reading: Reading, counts: Sequence[int], whole: bool) -> Iterator[Inputs]:
-    asked = 0 if reading.columns is None else str(reading.columns).count(",") + 1
-    choice = choose(table, asked if asked in counts else counts[0], reading.columns, reading.header)
-    for block in in_blocks(choice.rows, sys.maxsize if whole else _ROWS_AT_ONCE):
-        texts = [cells[0] if len(cells) == 1 else tuple(cells) for _, cells in block]
-        yield Inputs(choice.names, [row for row, _ in block], texts)
+def _from_table(table: Table, schema: Schema, reading: Reading, whole: bool) -> Iterator[Inputs]:
+    report = LoadReport()
+    resolved = resolve(table, schema, reading, report)
+    if report.unused and not reading.columns:
+        log.info(
+            f"Reading the column(s) {', '.join(report.columns)} of {table.origin}; --columns chooses others."
+        )
+    for block in in_blocks(resolved.rows, sys.maxsize if whole else _ROWS_AT_ONCE):
+        yield Inputs(
+            resolved.table.names, [row for row, _ in block], [_text_or_pair(own) for _, own in block]
+        )
+
+
+def _text_or_pair(values: list[str]) -> Any:
+    return values[0] if len(values) == 1 else tuple(values)

@@ -10,7 +10,7 @@ from contextlib import suppress
 from functools import lru_cache
 from typing import Any
 
-from numbaformer.data.columns import LANGUAGES
+from numbaformer.data.names import LANGUAGES, SCORE, matches
 from numbaformer.errors import InputError
 
 MOST_LABELS = 10_000
@@ -19,7 +19,7 @@ MOST_LABELS = 10_000
 _GAP = re.compile(r"[-–—?]+|NaN|nan|<NA>|\\N|#N/A|#[A-Z/0]+[!?]")
 _DOUBTFUL_GAP = re.compile(r"N/?A|n/a|null|NULL")
 _NUMBER = re.compile(r"[-+]?(\d+([.,]\d*)?|\.\d+)(e[-+]?\d+)?", re.IGNORECASE)
-SCORE_NAMES = re.compile("score|similarity|relatedness|relevance|rating|stars|price|amount|分数|评分", re.I)
+_PRINTED = re.compile(r"\[\d+( +\d+)+\]")  # whole numbers, as NumPy prints them
 _LONGEST_SCALE = 11  # whole numbers, as from 0 to 10, that may be classes whatever their column is called
 _RARE = 0.05  # of the rows
 _KEEP_THEM = "--exact-labels takes each label just as it is spelled"
@@ -50,11 +50,13 @@ class Labels:
             raise InputError(f"the run was started with the label {name!r}, so it cannot resume without it")
 
 
-def as_list(cell: str) -> list[Any] | None:
-    """The list that a cell spells, in JSON or as Python or NumPy prints it."""
+def as_list(cell: object) -> list[Any] | None:
+    """The list that a cell is, or that it spells in JSON or as Python or NumPy prints it."""
+    if not isinstance(cell, str):
+        return cell if isinstance(cell, list) else None
     if cell.startswith("[") and cell.endswith("]"):
         with suppress(ValueError, RecursionError):
-            return list(json.loads(cell))
+            return list(json.loads(",".join(cell.split()) if _PRINTED.fullmatch(cell) else cell))
         with suppress(ValueError, SyntaxError, RecursionError, MemoryError, TypeError):
             quoted = re.findall(r""""(?:[^"\\]|\\.)*"|'(?:[^'\\]|\\.)*'""", cell)
             return list(ast.literal_eval(f"[{','.join(quoted)}]" if re.match(r"\[\s*['\"]", cell) else cell))
@@ -80,6 +82,15 @@ def labels_in(cell: str, separator: str | None) -> list[Any]:
 def label_key(label: str) -> str:
     """Equal for spellings that differ only in letter case, spaces or a final full stop, and for 1 and 1.0."""
     return _value(re.sub(r"(?<=\w)\.$", "", unicodedata.normalize("NFKC", label).strip().casefold()))
+
+
+def typed_label(label: str, kind: str) -> Any:
+    """The `int`, `float` or `bool` that a label spells. Any other label stays text."""
+    with suppress(ValueError, KeyError):
+        if kind == "bool":
+            return {"true": True, "false": False}[label.lower()]
+        return int(label) if kind == "int" else float(label)
+    return label
 
 
 def is_whole(key: str) -> bool:
@@ -144,7 +155,7 @@ def check_classes(counts: Mapping[str, int], column: str, exact: bool | None) ->
         keys[label_key(spelling)] += count
     examples = ", ".join(map(repr, list(counts)[:3]))
     if not exact and len(keys) > 2 and all(map(_NUMBER.fullmatch, keys)):
-        is_scale = len(keys) > _LONGEST_SCALE and SCORE_NAMES.search(column)
+        is_scale = len(keys) > _LONGEST_SCALE and matches(SCORE, column)
         if is_scale or not all(map(is_whole, keys)):
             raise InputError(
                 f"the labels are {len(keys):,} different numbers, such as {examples:.80}. Predicting a "
@@ -158,7 +169,7 @@ def check_classes(counts: Mapping[str, int], column: str, exact: bool | None) ->
         )
     if not exact and (joined := _joined(keys)):
         spelling = next(each for each in counts if label_key(each) == joined)
-        separator = (re.findall("[,;|、+]", spelling) or [" "])[0]
+        separator = (re.findall("[,;|、+#]", spelling) or [" "])[0]
         raise InputError(
             f"the label {spelling!r:.80} joins other labels. For multi-label classification, give "
             f'--label-separator "{separator}". If it is one class, {_KEEP_THEM}'
@@ -167,7 +178,7 @@ def check_classes(counts: Mapping[str, int], column: str, exact: bool | None) ->
 
 def _joined(keys: Mapping[str, int]) -> str | None:
     """A label whose parts are labels too: by themselves, or in other company."""
-    for separator in (r"\s*[,;|、+]\s*", " "):
+    for separator in (r"\s*[,;|、+#]\s*", " "):
         parts = {key: set(re.split(separator, key)) - {""} for key in keys}
         uses = Counter(part for own in parts.values() if len(own) == 1 or separator != " " for part in own)
         for key, own in parts.items():

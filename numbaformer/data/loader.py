@@ -1,6 +1,7 @@
 """A run's training and validation data, and what the user should be told of them."""
 
 from collections.abc import Callable, Iterable, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import TypeVar
 
@@ -41,6 +42,7 @@ class Loader:
         `eligible` says which items may be, if not all. If none may, there is no validation part.
         """
         items = self.spool(read(self.data, self.reports["training"]))
+        self.remember_columns()
         if self.valid is not None:
             return {"training": items, "validation": self.spool(read(self.valid, self.reports["validation"]))}
         if not self.holds_out:
@@ -54,6 +56,10 @@ class Loader:
         self.notes.append(f"Held out {count:,} {noun} for validation; --valid gives your own.")
         held = np.random.default_rng(self.seed).choice(len(choices), count, replace=False)
         return {"training": items, "validation": items.withhold({choices[i] for i in held.tolist()})}
+
+    def remember_columns(self) -> None:
+        """Once the training data is read, its columns are looked for in the validation data."""
+        self.reading = replace(self.reading, remembered=self.reports["training"].remembered)
 
     def spool(self, items: Iterable[Item]) -> Spool[Item]:
         return Spool(in_blocks(items, _ITEMS_AT_ONCE), self.folder)

@@ -1,10 +1,10 @@
 """What was read from a data set, and what was left out of it."""
 
 from array import array
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Mapping
 
-from numbaformer.data.sources import Data, paths_of
+from numbaformer.data.sources import Data, Remembered, paths_of
 from numbaformer.notices import list_lines
 
 _LABELS_SHOWN = 30
@@ -17,22 +17,30 @@ class LoadReport:
         self.origin, self.role = " and ".join(paths_of(() if data is None else data) or ["memory"]), role
         self.rows = 0  # those that are left out too
         self.columns: list[str] = []
+        self.unused: list[str] = []
+        self.layouts: list[str] = []  # those of other tools, in which the data was found to be
+        self.remembered: Remembered | None = None  # the columns, for the model to keep
+        self.label_type: str | None = None  # of a caller's own labels, if they are not text
+        self.parts_left_out = Counter[tuple[str, str]]()  # of rows that were kept: what they are, and why
         self.has_flags = False  # whether each label has a column of 0 and 1
         self.labels: Mapping[str, int] = {}
         self.merges: list[str] = []  # of labels' spellings
         self.left_out: defaultdict[str, array[int]] = defaultdict(lambda: array("q"))  # lines, by the reason
 
     def warnings(self) -> list[str]:
-        return self.merges + [
-            f"Left out {list_lines(lines)} of the {self.role} data: {reason}."
-            for reason, lines in self.left_out.items()
+        place = f"of the {self.role} data"
+        rows = [f"Left out {list_lines(lines)} {place}: {why}." for why, lines in self.left_out.items()]
+        parts = [
+            f"Left out {count:,} {what} {place}: {why}." for (what, why), count in self.parts_left_out.items()
         ]
+        return self.merges + rows + parts
 
     def summary(self, noun: str, label_noun: str = "Labels") -> str:
         """`noun` is what a row is called."""
         parts = [f"Read {self.rows:,} {self.role} {noun} from {self.origin}."]
-        if self.columns:
-            parts.append(f"Columns: {', '.join(self.columns)}.")
+        for title, listed in (("Columns", self.columns), ("Unused", self.unused), ("Layout", self.layouts)):
+            if listed:
+                parts.append(f"{title}: {', '.join(listed):.500}.")
         if counts := sorted(self.labels.items(), key=lambda item: -item[1]):
             shown = ", ".join(f"{label} ({count:,})" for label, count in counts[:_LABELS_SHOWN])
             more = f" and {len(counts) - _LABELS_SHOWN:,} more" if len(counts) > _LABELS_SHOWN else ""

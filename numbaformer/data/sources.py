@@ -3,9 +3,10 @@
 import os
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, TypeAlias
+from typing import Any, TypeAlias, TypedDict
 
-from numbaformer.data.readers import read_table
+from numbaformer.data.readers import delimited, read_table
+from numbaformer.data.readers.base import Format, Source
 from numbaformer.data.table import Table, tabulate
 from numbaformer.errors import InputError
 from numbaformer.files import FilePath
@@ -17,6 +18,14 @@ ColumnChoice: TypeAlias = str | Sequence[str | int]
 """`"A,B"` or `["A", "B"]`: header names or numbers from 1, the target last. `A+B` joins two columns."""
 
 
+class Remembered(TypedDict):
+    """The columns that a model was trained on, by their keys."""
+
+    roles: dict[str, list[str]]
+    ignored: list[str]  # those that `--columns` left out
+    width: int  # of the table
+
+
 @dataclass(frozen=True)
 class Reading:
     """How to read files. What is None is worked out from the file."""
@@ -25,6 +34,16 @@ class Reading:
     header: bool | None = None
     encoding: str | None = None
     delimiter: str | None = None
+    remembered: Remembered | None = None
+
+    @property
+    def chosen(self) -> list[list[str]]:
+        """Each item of `columns`, as the columns that it joins."""
+        items = self.columns.split(",") if isinstance(self.columns, str) else self.columns or ()
+        return [[part.strip() for part in str(item).split("+")] for item in items]
+
+    def table(self, path: FilePath, plain: Format = delimited.FORMAT) -> Table:
+        return read_table(Source(path, self.encoding, self.delimiter), plain)
 
 
 def paths_of(data: Data) -> list[str] | None:
@@ -64,7 +83,5 @@ def rows_of(data: Any) -> Iterable[Any]:
 def one_table(data: Data, reading: Reading) -> Table:
     paths = paths_of(data)
     if paths is not None and len(paths) > 1:
-        raise InputError(f"give one table, not {len(paths)} files. Validation data goes after --valid")
-    return (
-        read_table(paths[0], reading.encoding) if paths else tabulate("the data", enumerate(rows_of(data), 1))
-    )
+        raise InputError(f"give one table, not {len(paths)} files: join their rows in one")
+    return reading.table(paths[0]) if paths else tabulate("the data", enumerate(rows_of(data), 1))

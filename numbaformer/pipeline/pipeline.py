@@ -12,7 +12,6 @@ import numpy as np
 from numpy.typing import NDArray
 
 from numbaformer.core.tensor_files import save_weights
-from numbaformer.data.conversations import IsConversationError
 from numbaformer.data.inputs import checked_texts
 from numbaformer.data.sources import ColumnChoice, Data, Reading
 from numbaformer.errors import InputError
@@ -32,6 +31,7 @@ from numbaformer.tasks.base import Engine, Prediction, Task, Text
 from numbaformer.tasks.chat import Chat
 from numbaformer.tasks.embed import Embed
 from numbaformer.tasks.lm import Continue
+from numbaformer.tasks.schemas.plain import IsConversationError
 from numbaformer.text.chat import Message, checked_messages
 from numbaformer.text.tokenizer import Tokenizer
 from numbaformer.training.records import WEIGHTS
@@ -46,6 +46,17 @@ class Pipeline:
         self, task: Task, engine: Engine, model: Model | None = None, blueprint: Blueprint | None = None
     ) -> None:
         self.task, self.engine, self._model, self._given = task, engine, model, blueprint
+
+    def __repr__(self) -> str:
+        facts = [f"task={self.task.name!r}"]
+        if self._model is None:
+            facts.append("ONNX export")
+        else:
+            weights = sum(parameter.size for parameter in self._model.parameters().values())
+            facts.append(f"{type(self._model).__name__} of {weights:,} weights")
+        if labels := self.task.label_names:
+            facts.append(f"labels={labels}" if len(labels) <= 10 else f"{len(labels):,} labels")
+        return f"Pipeline({', '.join(facts)})"
 
     @property
     def tokenizer(self) -> Tokenizer:
@@ -68,14 +79,19 @@ class Pipeline:
 
     def predict(self, texts: Iterable[Text], **options: Any) -> list[Any]:
         """For each text: a translation, label, number or continuation, or a list of labels or of entities."""
-        texts = checked_texts(texts, self.task.texts_at_once)
+        texts = self._checked(texts)
         found = self.task.predict_briefly(self.engine, texts, _lines(texts), **_given(options))
-        return _predictions(found)
+        return _predictions(list(map(self.task.typed, found)))
 
     def predict_details(self, texts: Iterable[Text], **options: Any) -> list[Prediction]:
         """For each text, its `prediction` and `confidence`, and a classifier's `probabilities`."""
-        texts = checked_texts(texts, self.task.texts_at_once)
-        return self.task.predict(self.engine, texts, _lines(texts), **_given(options))
+        texts = self._checked(texts)
+        return list(
+            map(self.task.typed, self.task.predict(self.engine, texts, _lines(texts), **_given(options)))
+        )
+
+    def _checked(self, texts: Iterable[Text]) -> list[Any]:
+        return checked_texts(texts, self.task.texts_at_once, self.task.inputs, self.task.columns)
 
     def stream(self, prompt: str, **options: Any) -> Iterator[str]:
         """A language model's continuation, in pieces as it is written."""
@@ -150,7 +166,7 @@ class Pipeline:
         `prompt` names one of the checkpoint's prompts to put before each text, and `prefix` is any text.
         """
         self.embedder.check_options(options, "prompt", "prefix")
-        texts, prefix = checked_texts(texts), self.embedder.prefix(**options)
+        texts, prefix = checked_texts(texts, remembered=self.task.columns), self.embedder.prefix(**options)
         filled = texts or [""]  # which gives even no texts a width
         found = _predictions(self.embedder.details(self.engine, filled, _lines(filled), per_token, prefix))
         return (found if per_token else np.stack(found))[: len(texts)]
@@ -187,7 +203,7 @@ class Pipeline:
         **options: Any,
     ) -> dict[str, Any]:
         """The task's metrics, on data in any form that `train` takes. The options are those of `predict`."""
-        reading, options = Reading(columns, header, encoding, delimiter), _given(options)
+        reading, options = Reading(columns, header, encoding, delimiter, self.task.columns), _given(options)
         try:
             return self.task.evaluate(self.engine, data, reading, **options)
         except IsConversationError:  # so that a chat model can be scored before it is tuned

@@ -1,6 +1,7 @@
 """The first stages of training: read the data, choose a vocabulary and tokenise. A run caches the result."""
 
 import logging
+from dataclasses import replace
 from pathlib import Path
 
 from numbaformer.data import cache
@@ -43,6 +44,7 @@ def _from_cache_or_data(kind: type[Task], job: Job) -> tuple[Task, cache.Arrays,
         if not kind.answers:  # such a task checks each of its two sides
             check_spelling(kind, job, tokenizer, "texts", corpus.texts)
         task = kind.tokenise(job, corpus, tokenizer, writer)
+        task = replace(task, columns=loader.reading.remembered)
         loader.summarise(corpus.noun, corpus.label_noun)
         if path and key and not writer.is_small and "validation" in corpus.parts:
             facts = {

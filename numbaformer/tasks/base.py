@@ -12,8 +12,10 @@ from numpy.typing import NDArray
 from numbaformer.core.layout import Sequences
 from numbaformer.data import cache
 from numbaformer.data.batching import batch_by_length
+from numbaformer.data.inputs import TEXTS
 from numbaformer.data.loader import Loader
-from numbaformer.data.sources import Data, Reading
+from numbaformer.data.roles import Schema
+from numbaformer.data.sources import Data, Reading, Remembered
 from numbaformer.errors import InputError
 from numbaformer.files import read_json
 from numbaformer.inference import search
@@ -116,7 +118,7 @@ class Task(ABC):
 
     tokenizer: Tokenizer
     max_length: int
-    columns: list[str] | None = field(default=None, kw_only=True)  # of the table that it learned from
+    columns: Remembered | None = field(default=None, kw_only=True)  # of the table that it learned from
 
     def __init_subclass__(cls) -> None:
         if "name" in vars(cls):
@@ -194,6 +196,15 @@ class Task(ABC):
     def texts_at_once(self) -> tuple[int, ...]:
         """How many texts one prediction may be made from."""
         return (1,)
+
+    @property
+    def inputs(self) -> Schema:
+        """The columns of a table that a prediction is made from."""
+        return TEXTS[self.texts_at_once]
+
+    def typed(self, result: Prediction) -> Prediction:
+        """The result as a caller in Python gets it."""
+        return result
 
     @property
     def generation(self) -> search.Generation | None:

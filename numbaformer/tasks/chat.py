@@ -14,7 +14,6 @@ import numpy as np
 from numbaformer.core.layout import pack
 from numbaformer.core.shared_prefix import count_shared
 from numbaformer.data import cache
-from numbaformer.data.conversations import read_conversations
 from numbaformer.data.packed import Packed
 from numbaformer.data.report import LoadReport
 from numbaformer.data.sources import Data, Reading
@@ -23,6 +22,7 @@ from numbaformer.errors import InputError
 from numbaformer.models.base import IGNORE_INDEX
 from numbaformer.tasks.base import Corpus, Dataset, Engine, Job, in_batches, log_softmax
 from numbaformer.tasks.lm import Continue
+from numbaformer.tasks.schemas.conversations import read_conversations
 from numbaformer.tasks.spelling import check_spelling
 from numbaformer.tasks.truncation import most_characters
 from numbaformer.text.chat import PLAIN_TEMPLATE, Message, count_characters
@@ -74,9 +74,8 @@ class Chat(Continue):
 
     @classmethod
     def read(cls, job: Job) -> Corpus:
-        reading = job.loader.reading
         parts = job.loader.split(
-            lambda data, report: read_conversations(data, reading, report), "conversations"
+            lambda data, report: read_conversations(data, job.loader.reading, report), "conversations"
         )
         return Corpus(
             parts, lambda: (m["content"] for row, _ in parts["training"] for m in row), {}, "conversations"

@@ -11,7 +11,6 @@ import numpy as np
 from numpy.typing import NDArray
 
 from numbaformer.data import cache
-from numbaformer.data.labelled import Labelled, complete, read_labelled
 from numbaformer.data.labels import (
     Labels,
     choose_labels,
@@ -23,13 +22,13 @@ from numbaformer.data.packed import Packed
 from numbaformer.data.report import LoadReport
 from numbaformer.data.sources import Data, Reading
 from numbaformer.data.spool import Spool, in_blocks
-from numbaformer.data.survey import open_table
 from numbaformer.errors import InputError
 from numbaformer.models import Classifier
 from numbaformer.tasks.base import Corpus, Dataset, Engine, Job, Prediction, log_softmax
 from numbaformer.tasks.label_sets import keeps_several, settle_classes
 from numbaformer.tasks.metrics import label_scores, reliability
 from numbaformer.tasks.multi_label import MultiLabel
+from numbaformer.tasks.schemas.labelled import Labelled, complete, read_labelled
 from numbaformer.tasks.sequence import SequenceTask, mistake, one_each, split_rows, worst
 from numbaformer.text.packing import Packer
 from numbaformer.text.tokenizer import Tokenizer
@@ -56,7 +55,7 @@ class Classify(SequenceTask):
         loader, names, training = job.loader, list[str](), job.loader.reports["training"]
 
         def cells_of(data: Data, report: LoadReport) -> Iterator[Labelled]:
-            return read_labelled(open_table(data, loader.reading), loader.reading, report, names)
+            return read_labelled(data, loader.reading, report, names)
 
         first = loader.spool(cells_of(loader.data, training))
         has_several = training.has_flags or any(one_label(cell) is None for _, cell, _ in first)
@@ -130,7 +129,7 @@ class Classify(SequenceTask):
     def evaluate(self, engine: Engine, data: Data, reading: Reading, **options: Any) -> dict[str, Any]:
         truncate = self.truncates(options)
         report = LoadReport(data, "evaluation")
-        cells = _single(read_labelled(open_table(data, reading), reading, report, self.labels), report)
+        cells = _single(read_labelled(data, reading, report, self.labels), report)
         rows = Spool(in_blocks(_labelled(complete(cells, report), Labels(self.labels), report), 2048))
         for warning in report.warnings():
             log.warning(warning)

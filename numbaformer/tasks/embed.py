@@ -4,6 +4,8 @@ import logging
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import partial
+from itertools import chain, groupby
+from operator import itemgetter
 from typing import Any, NoReturn, Self
 
 import numpy as np
@@ -11,7 +13,6 @@ from numpy.typing import NDArray
 
 from numbaformer.core.layout import pack
 from numbaformer.data import cache
-from numbaformer.data.matched import Matched, read_matched
 from numbaformer.data.report import LoadReport
 from numbaformer.data.sources import Data, Reading
 from numbaformer.data.spool import in_blocks
@@ -21,6 +22,7 @@ from numbaformer.notices import Notice, warn_of, with_notices
 from numbaformer.ops.pool import Pooling
 from numbaformer.tasks.base import Corpus, Dataset, Engine, Job, Prediction, Task, encoder_batches
 from numbaformer.tasks.retrieval import score_embedder, similarities
+from numbaformer.tasks.schemas.matched import Matched, read_matched
 from numbaformer.tasks.truncation import (
     Encode,
     cut_to_fit,
@@ -80,7 +82,13 @@ class Embed(Task):
 
     @classmethod
     def read(cls, job: Job) -> Corpus:
-        parts = job.loader.split(lambda data, report: read_matched(data, job.loader.reading, report), "rows")
+        def rows_of(data: Data, report: LoadReport) -> Iterator[list[Matched]]:
+            """A row's examples stay together, so that no query is both learned and held out."""
+            examples = read_matched(data, job.loader.reading, report)
+            return (list(own) for _, own in groupby(examples, itemgetter(2)))
+
+        split = job.loader.split(rows_of, "rows")
+        parts = {role: job.loader.spool(chain.from_iterable(rows)) for role, rows in split.items()}
         earlier = job.resumed or (job.base and job.base.task)
         if isinstance(earlier, Embed):
             fields = earlier.describe()["task_config"]

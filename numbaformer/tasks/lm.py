@@ -14,9 +14,10 @@ from numpy.typing import NDArray
 
 from numbaformer.data import cache
 from numbaformer.data.batching import batch_by_length
+from numbaformer.data.inputs import SOURCES
 from numbaformer.data.packed import Lazy
-from numbaformer.data.plain import stream_plain
 from numbaformer.data.report import LoadReport
+from numbaformer.data.roles import Schema
 from numbaformer.data.sources import Data, Reading
 from numbaformer.data.spool import Spool, in_blocks
 from numbaformer.errors import InputError
@@ -26,6 +27,7 @@ from numbaformer.inference.strategy import Strategy
 from numbaformer.models import LanguageModel
 from numbaformer.notices import Notice, list_lines, warn_of, with_notices
 from numbaformer.tasks.base import Corpus, Dataset, Engine, Job, Prediction, Task, in_batches, log_softmax
+from numbaformer.tasks.schemas.plain import stream_plain
 from numbaformer.tasks.truncation import most_characters, unknown_text
 from numbaformer.tasks.writing import greedy, was_cut, with_defaults
 from numbaformer.text.chat import ChatLayout, checked_variables, count_characters
@@ -119,6 +121,7 @@ class Continue(Task):
             )
 
         text = spooled(loader.data, "training")
+        loader.remember_columns()
         length, at, count = sum(map(len, text)), 0, 0
         if loader.valid is None:
             count = min(100_000, max(16, length // 20))
@@ -165,6 +168,10 @@ class Continue(Task):
     @property
     def ends(self) -> tuple[int, ...]:
         return () if self.end_id is None else tuple(np.atleast_1d(self.end_id).tolist())
+
+    @property
+    def inputs(self) -> Schema:
+        return SOURCES if self.chat_template else super().inputs
 
     @property
     def generation(self) -> Generation:

@@ -13,7 +13,6 @@ from numpy.typing import NDArray
 from numbaformer.core.layout import Paired
 from numbaformer.data import cache
 from numbaformer.data.packed import Lazy
-from numbaformer.data.plain import stream_plain
 from numbaformer.data.report import LoadReport
 from numbaformer.data.sources import Data, Reading
 from numbaformer.errors import InputError
@@ -22,6 +21,7 @@ from numbaformer.models import MaskedLanguageModel
 from numbaformer.models.base import IGNORE_INDEX
 from numbaformer.notices import list_lines, with_notices
 from numbaformer.tasks.base import Corpus, Dataset, Engine, Job, Prediction, Task, in_batches, log_softmax
+from numbaformer.tasks.schemas.plain import stream_plain
 from numbaformer.tasks.truncation import most_characters, room, unknown_text
 from numbaformer.text.packing import Packer
 from numbaformer.text.pieces import shown

@@ -12,16 +12,15 @@ from numpy.typing import NDArray
 
 from numbaformer.core.layout import pack
 from numbaformer.data import cache
-from numbaformer.data.labelled import Labelled, read_labelled
 from numbaformer.data.labels import Labels, is_gap, labels_in
 from numbaformer.data.report import LoadReport
 from numbaformer.data.sources import Data, Reading
-from numbaformer.data.survey import open_table
 from numbaformer.errors import InputError
 from numbaformer.models import Classifier
 from numbaformer.tasks.base import Corpus, Dataset, Engine, Job, Prediction
 from numbaformer.tasks.label_sets import settle_several
 from numbaformer.tasks.metrics import multi_label_scores, reliability
+from numbaformer.tasks.schemas.labelled import Labelled, read_labelled
 from numbaformer.tasks.sequence import SequenceTask, mistake, split_rows, worst
 from numbaformer.tasks.windows import short_passage
 from numbaformer.text.tokenizer import Tokenizer
@@ -55,11 +54,7 @@ class MultiLabel(SequenceTask):
         separator = job.settings.label_separator or getattr(earlier, "label_separator", None)
 
         def rows_of(data: Data, report: LoadReport) -> Iterator[tuple[tuple[str, ...], list[int], int]]:
-            cells = (
-                read_labelled(open_table(data, loader.reading), loader.reading, report, names)
-                if names
-                else training
-            )
+            cells = read_labelled(data, loader.reading, report, names) if names else training
             rows = loader.spool(_listed(cells, separator, report))
             counts = Counter(label for _, labels, _ in rows for label in labels)
             names[:] = names or settle_several(job, counts, report)
@@ -131,7 +126,7 @@ class MultiLabel(SequenceTask):
     def evaluate(self, engine: Engine, data: Data, reading: Reading, **options: Any) -> dict[str, Any]:
         truncate = self.truncates(options, "label_separator")
         report, known = LoadReport(data, "evaluation"), Labels(self.labels)
-        cells = read_labelled(open_table(data, reading), reading, report, self.labels)
+        cells = read_labelled(data, reading, report, self.labels)
         rows = _listed(cells, options.get("label_separator", self.label_separator), report)
         truth, found, mistakes, confidences = list[list[str]](), list[list[str]](), [], []
         for block, decided in self.evaluate_rows(engine, rows, truncate):

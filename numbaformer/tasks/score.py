@@ -11,13 +11,12 @@ from numpy.typing import NDArray
 from numbaformer.data import cache
 from numbaformer.data.packed import Packed
 from numbaformer.data.report import LoadReport
-from numbaformer.data.scored import Scored, read_scored
 from numbaformer.data.sources import Data, Reading
-from numbaformer.data.survey import open_table
 from numbaformer.errors import InputError
 from numbaformer.models import Scorer
 from numbaformer.tasks.base import Corpus, Dataset, Engine, Job, Prediction
 from numbaformer.tasks.metrics import correlations
+from numbaformer.tasks.schemas.scored import Scored, read_scored
 from numbaformer.tasks.sequence import SequenceTask, mistake, one_each, split_rows, worst
 from numbaformer.training.objectives import Number
 
@@ -35,7 +34,7 @@ class Score(SequenceTask):
     @classmethod
     def read(cls, job: Job) -> Corpus:
         def rows_of(data: Data, report: LoadReport) -> Iterator[Scored]:
-            return read_scored(open_table(data, job.loader.reading), job.loader.reading, report)
+            return read_scored(data, job.loader.reading, report)
 
         corpus = split_rows(job, rows_of)
         corpus.fields["offset"] = job.resumed.offset if job.resumed else _offset(corpus.parts["training"])
@@ -76,7 +75,7 @@ class Score(SequenceTask):
     def evaluate(self, engine: Engine, data: Data, reading: Reading, **options: Any) -> dict[str, Any]:
         truncate = self.truncates(options)
         report, pairs, mistakes = LoadReport(data, "evaluation"), list[tuple[float, float]](), []
-        rows = read_scored(open_table(data, reading), reading, report)
+        rows = read_scored(data, reading, report)
         for block, decided in self.evaluate_rows(engine, rows, truncate):
             found = [(row[1], each["prediction"]) for row, each in zip(block, decided, strict=True)]
             pairs += found

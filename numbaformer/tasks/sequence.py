@@ -3,6 +3,7 @@
 from abc import abstractmethod
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from functools import partial
 from heapq import nlargest
 from itertools import chain
 from operator import itemgetter
@@ -13,6 +14,7 @@ from numpy.typing import NDArray
 
 from numbaformer.core.layout import Paired, pack
 from numbaformer.data import cache
+from numbaformer.data.labels import typed_label
 from numbaformer.data.packed import Packed
 from numbaformer.data.spool import Spool, in_blocks
 from numbaformer.errors import InputError
@@ -48,6 +50,7 @@ class SequenceTask(Task):
 
     own_options: ClassVar[Sequence[str]] = "probe", "folds", "keep_start"
     pairs: bool | None = field(default=None, kw_only=True)  # a checkpoint does not say
+    label_type: str | None = field(default=None, kw_only=True)  # if a caller's labels were not text
     prompts: dict[str, str] = field(default_factory=dict, kw_only=True)  # a cross-encoder's, by name
     default_prompt: str | None = field(default=None, kw_only=True)  # which goes before a row's first text
     truncation_side: str = field(default="right", kw_only=True)  # the end that a cut text loses, or "left"
@@ -193,6 +196,19 @@ class SequenceTask(Task):
             yield block, predictions
         warn_of(noticed, lines, "the evaluation data")
 
+    def typed(self, result: Prediction) -> Prediction:
+        """Labels have the type that they had in the training data."""
+        if self.label_type is None or result["prediction"] == "":
+            return result
+        convert, given = partial(typed_label, kind=self.label_type), result["prediction"]
+        found = {
+            **result,
+            "prediction": list(map(convert, given)) if isinstance(given, list) else convert(given),
+        }
+        if "probabilities" in result:
+            found["probabilities"] = {convert(label): p for label, p in result["probabilities"].items()}
+        return found
+
     def check_count(self, texts: int, role: str) -> None:
         if texts not in self.texts_at_once:
             counts = f"{texts} text(s) a row, but the model takes {self.texts_at_once[0]}"
@@ -279,6 +295,7 @@ def split_rows(
         return [i for i, (_, target, _) in enumerate(rows) if not spared(target)] or None
 
     parts = job.loader.split(read, "rows", eligible)
+    fields["label_type"] = job.loader.reports["training"].label_type
     fields["pairs"] = len(next(iter(parts["training"]))[0]) == 2
     fields |= _how_it_reads(job)
     return Corpus(parts, lambda: (text for row in parts["training"] for text in row[0]), fields, "rows")

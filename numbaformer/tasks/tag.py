@@ -21,7 +21,6 @@ from numbaformer.data.packed import Packed
 from numbaformer.data.report import LoadReport
 from numbaformer.data.sources import Data, Reading
 from numbaformer.data.spool import in_blocks
-from numbaformer.data.tagged import read_tagged
 from numbaformer.data.tags import OUTSIDE, Mark, Scheme, Sentence, as_bio, entities, entity_spans
 from numbaformer.errors import InputError
 from numbaformer.models import Tagger
@@ -39,6 +38,7 @@ from numbaformer.tasks.base import (
 )
 from numbaformer.tasks.label_sets import kinds_of, settle_tags
 from numbaformer.tasks.metrics import entity_scores
+from numbaformer.tasks.schemas.tagged import read_tagged
 from numbaformer.tasks.truncation import room, unknown_text
 from numbaformer.text.pieces import shown
 from numbaformer.text.tokenizer import Tokenizer
@@ -170,9 +170,12 @@ class Tag(Task):
 
     def evaluate(self, engine: Engine, data: Data, reading: Reading, **options: Any) -> dict[str, Any]:
         self.check_options(options)
-        sentences = read_tagged(data, reading, LoadReport())
+        report = LoadReport(data, "evaluation")
+        sentences = read_tagged(data, reading, report)
         noticed = Counter[str]()
         scores = self._score(engine, _respelled(sentences, self.tags, "evaluation"), noticed)
+        for warning in report.warnings():
+            log.warning(warning)
         for message, count in noticed.items():
             log.warning(f"{count:,} sentence(s) of the evaluation data: {message}")
         return scores

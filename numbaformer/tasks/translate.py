@@ -14,8 +14,9 @@ from numpy.typing import NDArray
 
 from numbaformer.data import cache
 from numbaformer.data.batching import batch_by_length
-from numbaformer.data.pairs import read_pairs, stream_pairs
+from numbaformer.data.inputs import SOURCES
 from numbaformer.data.report import LoadReport
+from numbaformer.data.roles import Schema
 from numbaformer.data.sources import Data, Reading
 from numbaformer.data.spool import Spool
 from numbaformer.errors import InputError
@@ -26,6 +27,7 @@ from numbaformer.inference.strategy import Strategy
 from numbaformer.models import Seq2Seq
 from numbaformer.notices import list_lines, warn_of, with_notices
 from numbaformer.tasks.base import Corpus, Dataset, Engine, Job, Prediction, Task
+from numbaformer.tasks.schemas.pairs import stream_pairs
 from numbaformer.tasks.spelling import check_spelling, grow_vocabulary
 from numbaformer.tasks.truncation import most_characters, unknown_text
 from numbaformer.tasks.writing import greedy, was_cut, with_defaults
@@ -87,9 +89,8 @@ class Translate(Task):
 
     @classmethod
     def read(cls, job: Job) -> Corpus:
-        reading = job.loader.reading
         parts = job.loader.split(
-            lambda data, report: _complete(stream_pairs(data, reading, report), report), "pairs"
+            lambda data, report: _complete(stream_pairs(data, job.loader.reading, report), report), "pairs"
         )
         pairs, every = parts["training"], max(1, len(parts["training"]) // _SAMPLED_SOURCES)
         language = sentence_language([source[:2000] for source, _, _ in islice(pairs, 0, None, every)])
@@ -137,6 +138,10 @@ class Translate(Task):
         train = _examples(arrays, "training")
         example = " → ".join(shown(self.tokenizer, side[0]) for side in (train.inputs, train.targets or ()))
         return Dataset(train, _examples(arrays, "validation"), f"{len(train):,} pairs", example)
+
+    @property
+    def inputs(self) -> Schema:
+        return SOURCES
 
     @property
     def generation(self) -> Generation:
@@ -202,7 +207,10 @@ class Translate(Task):
         return with_notices(result, notices)
 
     def evaluate(self, engine: Engine, data: Data, reading: Reading, **options: Any) -> dict[str, Any]:
-        sources, references, lines = zip(*read_pairs(data, reading), strict=True)
+        report = LoadReport(data, "evaluation")
+        sources, references, lines = zip(*stream_pairs(data, reading, report), strict=True)
+        for warning in report.warnings():
+            log.warning(warning)
         if missing := [line for line, reference in zip(lines, references, strict=True) if not reference]:
             log.warning(f"There is no reference for {list_lines(missing)}, which lowers the scores.")
         found = self.predict(engine, sources, lines, **options)

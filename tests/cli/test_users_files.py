@@ -292,7 +292,7 @@ def test_input_past_a_limit_is_refused(command, model, name, data, said):
 
 def test_a_new_inner_key_in_each_row_makes_no_columns():
     rows = [{"text": "a", "seen": {f"user {i}": i}, "label": random.choice("xy")} for i in range(3000)]
-    assert table.tabulate("rows", enumerate(rows)).names == ["text", "label"]
+    assert table.tabulate("rows", enumerate(rows)).names == ["text", "seen", "label"]
 
 
 @pytest.mark.parametrize(

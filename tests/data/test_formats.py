@@ -10,14 +10,13 @@ import pyarrow.parquet as pq
 import pytest
 
 from numbaformer import InputError
-from numbaformer.data.labelled import read_labelled
 from numbaformer.data.labels import check_classes, choose_labels, find_gaps
-from numbaformer.data.pairs import read_pairs
 from numbaformer.data.report import LoadReport
 from numbaformer.data.sources import Reading
-from numbaformer.data.survey import open_table
-from numbaformer.data.tagged import read_tagged
 from numbaformer.data.tags import entity_spans
+from numbaformer.tasks.schemas.labelled import read_labelled
+from numbaformer.tasks.schemas.tagged import read_tagged
+from tests.data.test_pairs import read_pairs
 
 CASES = Path(__file__).parents[1] / "cases"
 ROWS = [(f"a film, number {i}", str(i % 2)) for i in range(8)]
@@ -63,9 +62,7 @@ LABELLED = {
 def test_labelled_texts_read_the_same_in_any_format(name, saved):
     assert [
         (*texts, label)
-        for texts, label, _ in read_labelled(
-            open_table(saved(name, LABELLED[name]), Reading()), Reading(), LoadReport()
-        )
+        for texts, label, _ in read_labelled(saved(name, LABELLED[name]), Reading(), LoadReport())
     ] == ROWS
 
 

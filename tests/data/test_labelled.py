@@ -3,11 +3,10 @@ from collections import Counter
 import pytest
 
 from numbaformer import InputError
-from numbaformer.data.labelled import read_labelled
 from numbaformer.data.labels import choose_labels
 from numbaformer.data.report import LoadReport
 from numbaformer.data.sources import Reading
-from numbaformer.data.survey import open_table
+from numbaformer.tasks.schemas.labelled import read_labelled
 
 ROWS = [(f"a film, number {i}", "good" if i % 2 else "bad") for i in range(8)]
 
@@ -16,9 +15,7 @@ def read(tmp_path, text, name="data.csv", known=(), **reading):
     (tmp_path / name).write_bytes(text.encode())
     return [
         (*texts, label)
-        for texts, label, _ in read_labelled(
-            open_table(tmp_path / name, Reading(**reading)), Reading(**reading), LoadReport(), known
-        )
+        for texts, label, _ in read_labelled(tmp_path / name, Reading(**reading), LoadReport(), known)
     ]
 
 

@@ -10,13 +10,19 @@ import pytest
 from openpyxl import Workbook
 
 from numbaformer.data.lines import decoded, lines_in
-from numbaformer.data.pairs import Reading, read_pairs
+from numbaformer.data.report import LoadReport
+from numbaformer.data.sources import Reading
 from numbaformer.data.table import Row
 from numbaformer.data.writers import write_table
 from numbaformer.errors import InputError
+from numbaformer.tasks.schemas.pairs import stream_pairs
 
 PAIRS = [("Hello, world.", "你好，世界。"), ('"Go," he said; 1.5', "他说：“走。”"), ("None", "没有")]
 DATA = Path(__file__).resolve().parents[3] / "shared" / "data"
+
+
+def read_pairs(data, reading):
+    return list(stream_pairs(data, reading, LoadReport()))
 
 
 @pytest.fixture
@@ -119,7 +125,7 @@ def test_row_one_is_data_unless_its_cells_are_column_names(read):
         ({"a": "1\n2\n3\n", "b": "1\n2\n"}, {}, "3 lines but .* has 2"),
         ({"a": "", "b": ""}, {}, "no sentence pairs"),
         ({"a": "x", "b": "x", "c": "x"}, {}, "not 3 files"),
-        ({"a.tsv": "x\ty", "b.tsv": "x\ty"}, {}, "--valid"),
+        ({"a.tsv": "x\ty", "b.tsv": "x\ty"}, {}, "give one table"),
         ({"a": b"x\n\xff\n", "b": "1\n2\n"}, {"encoding": "utf-8"}, "line 2 .* not valid utf-8"),
         ({"a": "x", "b": "x"}, {"encoding": "klingon"}, "no encoding"),
         ({"a": "one\ntwo\0\n", "b": "1\n2\n"}, {}, "line 2 .* NUL"),
@@ -154,8 +160,8 @@ def test_line_aligned_files_need_no_table_library(tmp_path):
     (tmp_path / "a").write_bytes("é\n".encode())
     code = (
         "import sys; sys.modules.update(clevercsv=None, openpyxl=None)\n"
-        "from numbaformer.data.pairs import *\n"
-        "assert read_pairs([sys.argv[1]] * 2, Reading()) == [('\\xe9', '\\xe9', 1)]"
+        "from numbaformer.tasks.schemas.pairs import *\n"
+        "assert list(stream_pairs([sys.argv[1]] * 2, Reading(), LoadReport())) == [('\\xe9', '\\xe9', 1)]"
     )
     subprocess.run([sys.executable, "-c", code, tmp_path / "a"], check=True)
 
@@ -163,7 +169,7 @@ def test_line_aligned_files_need_no_table_library(tmp_path):
 @pytest.mark.skipif(not DATA.is_dir(), reason="the public data sets are not beside the checkout")
 def test_tatoeba_and_multi30k_are_read_as_they_are():
     tatoeba = read_pairs(DATA / "tatoeba_cmn_eng" / "train.tsv.gz", Reading())
-    assert (len(tatoeba), sum(pair.source.startswith('"') for pair in tatoeba)) == (27_371, 81)
+    assert (len(tatoeba), sum(pair[0].startswith('"') for pair in tatoeba)) == (27_371, 81)
     multi30k = read_pairs([DATA / "multi30k" / f"train.{side}.gz" for side in ("en", "de")], Reading())
     assert len(multi30k) == 29_000
-    assert "\t" in multi30k[7365].target
+    assert "\t" in multi30k[7365][1]

@@ -11,18 +11,17 @@ from openpyxl import Workbook, load_workbook
 
 from numbaformer import InputError
 from numbaformer.data import lines, table
-from numbaformer.data.inputs import read_inputs
-from numbaformer.data.labelled import read_labelled
-from numbaformer.data.pairs import read_pairs
-from numbaformer.data.plain import stream_plain
+from numbaformer.data.inputs import TEXTS, read_inputs
 from numbaformer.data.report import LoadReport
 from numbaformer.data.sources import Reading
-from numbaformer.data.survey import open_table
 from numbaformer.data.table import Row
 from numbaformer.data.writers import write_table
+from numbaformer.tasks.schemas.labelled import read_labelled
+from numbaformer.tasks.schemas.plain import stream_plain
 from numbaformer.text.unicode import composed
 from numbaformer.text.words import WordRule, word_spans
 from tests.data.test_conll import words_and_tags
+from tests.data.test_pairs import read_pairs
 
 WESTERN = [
     ("Ein Mädchen läuft über die Straße", "schön"),
@@ -74,7 +73,7 @@ def one_a_line(rows):
 
 def predicted(path, columns=None):
     """The command shows texts as they were typed; a task composes them."""
-    found = read_inputs(path, Reading(columns), (1,), whole=False)
+    found = read_inputs(path, TEXTS[1,], Reading(columns), whole=False)
     return [composed(text) for block in found for text in block.texts]
 
 
@@ -83,16 +82,14 @@ TABLE_READERS = {
     "pairs": (delimited, lambda path: [pair[:2] for pair in read_pairs(path, Reading())], list),
     "labelled": (
         delimited,
-        lambda path: [
-            (*r[0], r[1]) for r in read_labelled(open_table(path, Reading()), Reading(), LoadReport())
-        ],
+        lambda path: [(*r[0], r[1]) for r in read_labelled(path, Reading(), LoadReport())],
         list,
     ),
     "column": (delimited, lambda path: list(stream_plain(path, Reading("1"), LoadReport())), firsts),
     "predict table": (delimited, lambda path: predicted(path, "1"), firsts),
 }
 LINE_READERS = {
-    "aligned": (one_a_line, lambda path: [p.target for p in read_pairs([path, path], Reading())], firsts),
+    "aligned": (one_a_line, lambda path: [p[1] for p in read_pairs([path, path], Reading())], firsts),
     "plain": (one_a_line, lambda path: list(stream_plain(path, Reading(), LoadReport())), firsts),
     "predict": (one_a_line, predicted, firsts),
     "conll": (

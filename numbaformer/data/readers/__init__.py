@@ -14,12 +14,15 @@ from numbaformer.files import FilePath
 _UNREADABLE = (".xls", ".xlsb", ".ods", ".numbers", ".zip", ".arrow", ".feather", ".pkl", ".docx", ".pdf")
 
 
-def read_table(path: FilePath, encoding: str | None = None, plain: Format = delimited.FORMAT) -> Table:
+def read_table(source: Source, plain: Format) -> Table:
     """`plain` reads delimited text, and whatever no format claims."""
-    source = Source(path, encoding)
     if source.suffix in _UNREADABLE:
-        raise InputError(f"{path} is in a format that cannot be read: save it as .xlsx, CSV or Parquet")
+        raise InputError(
+            f"{source.name} is in a format that cannot be read: save it as .xlsx, CSV or Parquet"
+        )
     named = [each for each in _formats() if source.suffix in each.suffixes]
+    if source.delimiter and not named:
+        return plain.read(source)
     for each in named or [each for each in _formats() if each.recognises]:
         if each is not delimited.FORMAT and (each.recognises is None or each.recognises(source)):
             return each.read(source)

@@ -27,7 +27,10 @@ def suffix(path: FilePath) -> str:
 class Source:
     """A file that is read once, so that it may be a pipe. Looking at its `opening` uses none of it up."""
 
-    def __init__(self, path: FilePath, encoding: str | None) -> None:
+    def __init__(self, path: FilePath, encoding: str | None, delimiter: str | None) -> None:
+        self.delimiter = "\t" if delimiter in (r"\t", "tab") else delimiter
+        if self.delimiter and (len(self.delimiter) > 1 or self.delimiter in '"\r\n'):
+            raise InputError(rf"--delimiter must be one character, or \t for a tab, not {delimiter!r}")
         self.name, self.suffix, self.encoding = os.fspath(path), suffix(path), encoding
         self._text: Iterator[str] = read_text(path, encoding)
 

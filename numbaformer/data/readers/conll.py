@@ -15,7 +15,7 @@ def read(source: Source) -> Table:
         widths = Counter(len(_cells(line, separator)) for line in source.opening)
         return max(((count, width) for width, count in widths.items() if width > 1), default=(0, 2))
 
-    separator = max("\t;,| ", key=lambda each: shape(each)[0])
+    separator = source.delimiter or max("\t;,| ", key=lambda each: shape(each)[0])
     return tabulate(source.name, _rows(source, separator, shape(separator)[1]))
 
 

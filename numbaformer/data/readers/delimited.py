@@ -12,11 +12,12 @@ from numbaformer.data.table import Table, tabulate
 from numbaformer.errors import InputError
 
 _QUOTED_CELL = re.compile(r'(?<![^\t\r\n])"(?:[^"]|"")*+"(?![^\t\r\n])')
+_ANY_QUOTED_CELL = re.compile(r'(?<![^\t,;|\n])"(?:[^"]|"")*+"(?![^\t,;|\n])|(?<=[,;])"(?:[^"]|"")*+\Z')
 _OPEN_CELL = re.compile(r'[\t\r\n]?"(?:[^"]|"")*+')
 
 
 def read(source: Source) -> Table:
-    delimiter = "\t" if source.suffix == ".tsv" else _detect_delimiter(source.opening)
+    delimiter = source.delimiter or ("\t" if source.suffix == ".tsv" else _detect_delimiter(source.opening))
     return tabulate(source.name, _rows(source.blocks(), delimiter, source.name))
 
 
@@ -24,7 +25,9 @@ def _detect_delimiter(lines: list[str]) -> str:
     from clevercsv import Detector
 
     text = "".join(line + "\n" for line in lines)
-    dialect = Detector().detect(text, delimiters=["\t", ",", ";", "|"]) if text else None
+    outside = _ANY_QUOTED_CELL.sub("x", text)  # what a quoted cell holds, such as a table, is no evidence
+    present = [each for each in "\t,;|" if each in outside]
+    dialect = Detector().detect(text, delimiters=present) if present else None
     return str((dialect and dialect.delimiter) or ",")
 
 

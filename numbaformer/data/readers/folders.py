@@ -1,4 +1,4 @@
-"""A folder of text files, each one a row. Its subfolders' names are the labels."""
+"""A folder of text files, each one a row. A file in a subfolder has that folder's name as its label."""
 
 import logging
 from collections.abc import Iterator
@@ -20,11 +20,15 @@ def read(source: Source) -> Table:
 
 
 def text_files(root: Path) -> list[Path]:
-    """In order. Beside subfolders, a file such as a README has no label, and is passed over."""
-    labels = [path for path in sorted(root.iterdir()) if path.is_dir() and _is_shown(path.name)]
-    if splits := [path for path in labels if path.name.casefold() in _SPLITS]:
+    """Every file that is not hidden, in the order of their paths."""
+    entries = sorted(root.iterdir())
+    splits = [path for path in entries if path.is_dir() and path.name.casefold() in _SPLITS]
+    has_own_texts = any(suffix(path) in (".txt", ".md") and path.stem.lower() != "readme" for path in entries)
+    if splits and not has_own_texts:
         raise InputError(f"{root} holds the parts of a data set: give one of them, such as {splits[-1]}")
-    files = [path for folder in labels or [root] for path in sorted(folder.rglob("*")) if path.is_file()]
+    files = []
+    for entry in entries:  # which may be a link to a folder
+        files += sorted(filter(Path.is_file, entry.rglob("*"))) if entry.is_dir() else [entry]
     return [path for path in files if all(map(_is_shown, path.relative_to(root).parts))]
 
 

@@ -2,40 +2,49 @@
 
 from collections.abc import Iterator
 from itertools import zip_longest
-from typing import NamedTuple
 
-from numbaformer.data.columns import choose
+from numbaformer.data import doubts
+from numbaformer.data.layouts import alpaca, doccano, label_studio, preferences, prodigy, squad
 from numbaformer.data.lines import read_lines
 from numbaformer.data.readers import is_table
 from numbaformer.data.readers.base import suffix
 from numbaformer.data.report import LoadReport
+from numbaformer.data.resolver import resolve
+from numbaformer.data.roles import SOURCE, TARGET, Schema, Shape, never
 from numbaformer.data.sources import Data, Reading, one_table, paths_of
 from numbaformer.errors import InputError
 from numbaformer.text.unicode import composed
 
+LAYOUTS = (
+    *label_studio.LAYOUTS,
+    prodigy.LAYOUT,
+    doccano.ANSWERS,
+    squad.ANSWERS,
+    preferences.PAIRS,
+    preferences.THUMBS,
+    alpaca.INSTRUCTIONS,
+)
+"""Of any task that writes one text in answer to another."""
 
-class Pair(NamedTuple):
-    source: str
-    target: str
-    line: int  # counted from 1
-
-
-def read_pairs(data: Data, reading: Reading) -> list[Pair]:
-    """Every pair that has text on either side, without the white space round it."""
-    return [Pair(*pair) for pair in stream_pairs(data, reading, LoadReport())]
+# Beside a `target`, a column called `source` is the text, and not where the row came from.
+_NAMED = SOURCE._replace(called=("source",), suits=never), TARGET._replace(called=("target",), suits=never)
+_SCHEMA = Schema(
+    [Shape(_NAMED, doubts.OF_ANSWERS), Shape((SOURCE, TARGET), doubts.OF_ANSWERS, takes_first=True)],
+    "SOURCE,TARGET",
+    LAYOUTS,
+)
 
 
 def stream_pairs(data: Data, reading: Reading, report: LoadReport) -> Iterator[tuple[str, str, int]]:
-    """The same pairs, as they are read."""
+    """Every pair that has text on either side, without the white space round it, and its line."""
     paths = paths_of(data)
     if paths is not None and len(paths) > 2:
         raise InputError(f"give two line-aligned files or one table, not {len(paths)} files")
     if paths is not None and len(paths) == 2:
         pairs = _aligned(paths, reading)
     else:
-        choice = choose(one_table(data, reading), 2, reading.columns, reading.header)
-        report.columns = choice.used
-        pairs = ((source, target, row.number) for row, (source, target) in choice.rows)
+        rows = resolve(one_table(data, reading), _SCHEMA, reading, report).rows
+        pairs = ((source, target, row.number) for row, (source, target) in rows)
     for source, target, line in pairs:
         if source or target:
             report.rows += 1
@@ -49,8 +58,8 @@ def _aligned(paths: list[str], reading: Reading) -> Iterator[tuple[str, str, int
         raise InputError("--columns applies to one table, not to two line-aligned files")
     if all(map(is_table, paths)):
         raise InputError(
-            f"{paths[0]} and {paths[1]} are named as tables: give one table, and any validation data after "
-            "--valid. If they are line-aligned text, name them .txt"
+            f"{paths[0]} and {paths[1]} are named as tables: give one table. If they are line-aligned text, "
+            "name them .txt"
         )
     if workbooks := [path for path in paths if suffix(path) == ".xlsx"]:
         raise InputError(f"{workbooks[0]} is a workbook: give it alone, with a column for each language")

@@ -1,0 +1,58 @@
+"""Instruction records, as Alpaca and Dolly have them: the prompt is the instruction, and then its input."""
+
+from collections.abc import Iterable
+from typing import Any
+
+from numbaformer.data import names
+from numbaformer.data.labels import as_list
+from numbaformer.data.layouts import Columns, Layout
+from numbaformer.data.table import CellError, Record, cell_text
+
+
+def _parts(keys: Iterable[str]) -> list[str]:
+    """The fields of the prompt, in order."""
+    keys = list(keys)
+    prompts = [key for key in keys if names.matches(names.PROMPT, key)]
+    prompts = ["instruction"] if "instruction" in prompts else prompts
+    return [] if prompts[1:] else prompts + [key for key in ("input", "context") if key in keys]
+
+
+def _recognise(columns: Columns) -> set[str] | None:
+    parts = _parts(columns)
+    if any(columns[key].lists and columns[key].holds_structures for key in parts):
+        return None
+    read = set(parts[1:])
+    if {"text", "output"} <= columns.keys() and parts:  # the whole example again, in a template
+        both = zip(columns["output"].cells, columns["text"].cells, strict=True)
+        read |= {"text"} if all(cell_text(output).strip() in text for output, text in both) else set()
+    return read or None
+
+
+def _join(record: Record) -> list[Record]:
+    parts = _parts(record)
+    texts = (cell_text(record[key]).strip() for key in parts)
+    return [{**record, parts[0]: "\n\n".join(filter(None, texts))}]
+
+
+def _recognise_history(columns: Columns) -> set[str] | None:
+    return {"history"} if "history" in columns and _parts(columns) else None
+
+
+def _with_history(record: Record) -> list[Record]:
+    """Earlier exchanges, as LLaMA-Factory writes them, are learned too."""
+    history, turns = as_list(record.get("history") or []), list[Any]()
+    for exchange in [None] if history is None else history:
+        match exchange:
+            case [str(prompt), str(answer)]:
+                turns.append({"role": "user", "content": prompt})
+                turns.append({"role": "assistant", "content": answer, "weight": 1})
+            case {"role": _}:
+                turns.append(exchange)
+            case _:
+                raise CellError("a history that is no list of pairs")
+    key = _parts(record)[0]
+    return [{**record, key: [*turns, {"role": "user", "content": cell_text(record[key]).strip()}]}]
+
+
+INSTRUCTIONS = Layout("instructions with inputs", _recognise, _join, is_optional=True)
+HISTORY = Layout("earlier turns", _recognise_history, _with_history, is_optional=True)

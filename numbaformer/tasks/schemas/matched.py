@@ -1,0 +1,116 @@
+"""An embedder's data: pairs that match, triplets, pairs with a score, or texts with labels."""
+
+from collections.abc import Iterator
+
+from numbaformer.data import doubts, names
+from numbaformer.data.columns import Column
+from numbaformer.data.labels import is_gap, label_key, one_label
+from numbaformer.data.layouts import doccano, label_studio, prodigy
+from numbaformer.data.report import LoadReport
+from numbaformer.data.resolver import Resolved, resolve
+from numbaformer.data.roles import FIRST, SECOND, TEXT, Role, Schema, Shape, as_texts, never
+from numbaformer.data.sources import Data, Reading, one_table
+from numbaformer.data.table import CellError
+from numbaformer.errors import InputError
+from numbaformer.tasks.schemas.labelled import LABEL, complete
+from numbaformer.tasks.schemas.scored import QUESTION_AND_ANSWER, SCORE, scored_rows
+from numbaformer.text.unicode import composed
+
+Matched = tuple[tuple[str, ...], float | str | None, int]
+"""The texts, any score or label, and the line."""
+
+_QUERY = Role("text", ("query|anchor", f"{names.PROMPT}|input", *FIRST.called))
+_MATCH = Role(
+    "match", ("pos(itives?)?( passages)?|chosen", f"{names.ANSWER}|{names.CONTEXT}", *SECOND.called), as_texts
+)
+
+
+def _find_labels(columns: list[Column]) -> list[Column]:
+    """Labels recur, and are a word or a few."""
+    found = []
+    for column in columns:
+        recur = 2 * len(column.values) <= len(column.filled)
+        are_words = column.is_called(names.LABEL) or " " not in "".join(column.values)
+        is_text = column.is_called("|".join([*TEXT.called, *_QUERY.called, *_MATCH.called]))
+        if not is_text and (column.holds_numbers or column.could_be_labels or (recur and are_words)):
+            found.append(column)
+    return found
+
+
+def _find_scores(columns: list[Column]) -> list[Column]:
+    return [column for column in columns if column.holds_numbers and not column.is_called(doubts.VERDICT)]
+
+
+def _find_named_scores(columns: list[Column]) -> list[Column]:
+    """A question and its answer are whole without one."""
+    return [column for column in _find_scores(columns) if column.is_called(SCORE.called[0])]
+
+
+def _could_be_negatives(column: Column) -> bool:
+    return not column.could_be_labels
+
+
+_NEGATIVE = Role(
+    "negatives",
+    (r"(hard )?neg(atives?)?( passages| \d+)?|rejected",),
+    as_texts,
+    suits=_could_be_negatives,
+    takes_many=True,
+)
+_OF_PAIRS = doubts.labels_pairs, *doubts.OF_LABELS
+_SCHEMA = Schema(
+    [
+        Shape((FIRST, SECOND, SCORE._replace(find=_find_scores)), doubts.OF_LABELS),
+        Shape((*QUESTION_AND_ANSWER, SCORE._replace(find=_find_named_scores)), doubts.OF_LABELS),
+        Shape((TEXT, LABEL._replace(find=_find_labels, suits=never)), doubts.OF_LABELS),
+        Shape((_QUERY, _MATCH), _OF_PAIRS),
+        Shape((_QUERY, _MATCH, _NEGATIVE), _OF_PAIRS),
+    ],
+    "QUERY,MATCH or QUERY,MATCH,NEGATIVE or TEXT,TEXT,SCORE or TEXT,LABEL",
+    (*label_studio.LAYOUTS, prodigy.LAYOUT, doccano.LABELS),
+)
+
+
+def read_matched(data: Data, reading: Reading, report: LoadReport) -> Iterator[Matched]:
+    """A row with several matches or negatives gives several examples, one after another."""
+    resolved = resolve(one_table(data, reading), _SCHEMA, reading, report)
+    if "score" in resolved.binding.columns:
+        return scored_rows(resolved, report)
+    return _labelled(resolved, report) if "label" in resolved.binding.columns else _matching(resolved, report)
+
+
+def _labelled(resolved: Resolved, report: LoadReport) -> Iterator[Matched]:
+    def rows() -> Iterator[tuple[tuple[str, ...], str, int]]:
+        for row, (text, cell) in resolved.rows:
+            report.rows += 1
+            yield (composed(text),), cell, row.number
+
+    for texts, cell, line in complete(rows(), report):
+        if (label := one_label(cell)) is None:
+            raise InputError(f"row {line} of {report.origin} has several labels, but an embedder takes one")
+        if not label or is_gap(label):
+            report.left_out[f"{cell!r} stands for no label"].append(line)
+        else:
+            yield texts, label_key(label), line
+
+
+def _matching(resolved: Resolved, report: LoadReport) -> Iterator[Matched]:
+    origin = resolved.table.origin
+    for column in resolved.binding.columns.get("negatives", ()):
+        if column.filled and (column.holds_flags or column.holds_numbers or column.could_be_labels):
+            raise InputError(
+                f"{origin} has pairs with labels, such as {column.texts[0]!r:.40}. Keep only the rows that "
+                "match, and give --columns QUERY,MATCH"
+            )
+    for row, (query, matches, *columns) in resolved.rows:
+        report.rows += 1
+        negatives = [text for column in columns for texts in column for text in texts]
+        if not (query and matches):
+            raise CellError(f"no text in the column {report.columns[bool(query)]}").at(row, origin)
+        if set(matches) & set(negatives):
+            raise CellError("the same text as its match and as its negative").at(row, origin)
+        for i in range(max(len(matches), len(negatives))):
+            texts = [query, matches[i % len(matches)]]
+            if columns:  # a text is a candidate only once, so the match itself stands for no negative
+                texts.append(negatives[i % len(negatives)] if negatives else texts[1])
+            yield tuple(map(composed, texts)), None, row.number
