@@ -24,21 +24,13 @@ class ValidCommand(TyperCommand):
 class TrainCommand(ValidCommand):
     """`train TASK --help` lists only the options that apply to that task."""
 
-    task: str | None = None
-
     def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
-        self.task = args[0] if args and not args[0].startswith("-") else None
-        return super().parse_args(ctx, args)
-
-    def format_options(self, ctx: Any, formatter: Any) -> None:
-        if self.task is not None:
-            from numbaformer.pipeline.plan import applies
+        if {"--help", "-h"} & set(args) and not args[0].startswith("-"):
             from numbaformer.tasks import get_task
 
-            kind = get_task(self.task)
-            for parameter in self.params:
-                vars(parameter).update(hidden=not applies(parameter.name or "", kind))
-        super().format_options(ctx, formatter)
+            kind = get_task(args[0])
+            self.params = [each for each in self.params if kind.takes(each.name or "")]
+        return super().parse_args(ctx, args)
 
 
 @with_options(Settings)

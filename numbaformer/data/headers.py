@@ -68,8 +68,8 @@ def has_expected_header(rows: list[Row], is_expected: Callable[[str], bool]) -> 
 def _stands_out(rows: list[Row], labels: Collection[str]) -> bool:
     """Whether the first row is unlike those below it: above numbers, lists, recurring labels or sentences."""
     top = _texts(rows[0])
-    body = [cells for cells in map(_texts, rows[1:]) if len(cells) == len(top) and cells != top]
-    if not body or any(label_key(cell) in labels or as_list(cell) is not None for cell in top):
+    body = [cells for cells in map(_texts, rows[1:]) if len(cells) == len(top)]
+    if not body or top in body or any(label_key(cell) in labels or as_list(cell) is not None for cell in top):
         return False
     is_odd = False
     for first, cells in zip(top, zip(*body, strict=True), strict=True):

@@ -10,6 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from numbaformer.core.layout import Sequences
+from numbaformer.core.roles import Decodes, Translates
 from numbaformer.data import cache
 from numbaformer.data.batching import batch_by_length
 from numbaformer.data.inputs import TEXTS
@@ -17,20 +18,29 @@ from numbaformer.data.loader import Loader
 from numbaformer.data.roles import Schema
 from numbaformer.data.sources import Data, Reading, Remembered
 from numbaformer.errors import InputError
-from numbaformer.files import read_json
 from numbaformer.inference import search
 from numbaformer.models import Model
 from numbaformer.text.tokenizer import Tokenizer
 from numbaformer.training.examples import Examples
 from numbaformer.training.objectives import Objective, Verdict
 from numbaformer.training.recipe import ENCODERS, RECURRENT_ENCODERS, Preset
-from numbaformer.training.settings import Settings
+from numbaformer.training.settings import ModelOptions, Settings
 
 Text: TypeAlias = str | tuple[str, str]
 Prediction: TypeAlias = dict[str, Any]
 """`prediction`, a `confidence` from 0 to 1, any `notices`, and whatever else the task can say."""
 
 _TOKENS_AT_ONCE = 2048  # for an encoder: enough to fill the kernels, and few enough to stay in the cache
+_OF_SOME_TASKS = "balance", "label_separator", "probe", "folds", "prefix"
+_OF_LABELS = "exact_labels", "keep_labels", "rehearse"
+_OF_MODELS: dict[str, type] = {"sampled_softmax": Decodes, "decoder_layers": Translates}
+_FROM_SCRATCH = {each.name for each in fields(ModelOptions)} - {
+    "from_",
+    "freeze",
+    "lora",
+    "prefix",
+    "max_length",
+}
 TASKS: dict[str, type["Task"]] = {}
 
 
@@ -141,13 +151,15 @@ class Task(ABC):
         return cls(tokenizer, **fields)
 
     @classmethod
-    def stored_in(cls, folder: Path) -> Self:
-        """The task of a model that was saved with `describe`."""
-        tokenizer = Tokenizer.load(folder / "tokenizer.json")
-        try:
-            return cls.build(tokenizer, **read_json(folder / "config.json")["task_config"])
-        except (KeyError, TypeError) as error:
-            raise InputError(f"{folder / 'config.json'} is incomplete: {error}") from None
+    def takes(cls, option: str) -> bool:
+        """Whether an option of training means anything to this task."""
+        if option in _OF_LABELS:
+            return "labels" in {each.name for each in fields(cls)}
+        if option in _OF_MODELS:
+            return issubclass(cls.model_class, _OF_MODELS[option])
+        if option in _FROM_SCRATCH:
+            return not cls.needs_base
+        return option not in _OF_SOME_TASKS or option in cls.own_options
 
     @classmethod
     @abstractmethod

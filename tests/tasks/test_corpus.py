@@ -262,7 +262,7 @@ def test_an_entitys_offsets_are_in_the_text_as_it_was_typed(tmp_path):
             "translate",
             "d.csv",
             "id,en,de\n" + "1,a,b\n" * 3 + "2,a,\n3," + "a " * 40 + ",b\n",
-            "5 training pairs from d.csv. Columns: en, de. Left out 1: one side is empty. "
+            "5 training pairs from d.csv. Columns: en, de. Unused: id. Left out 1: one side is empty. "
             "Left out 1: longer than --max-length 32.",
         ),
         (
@@ -279,7 +279,12 @@ def test_an_entitys_offsets_are_in_the_text_as_it_was_typed(tmp_path):
             "2 training sentences from d.txt. Columns: 1, 2. Entities: loc (2), per (1).",
         ),
         ("lm", "d.txt", "one two\n\nthree\n", "3 training lines from d.txt."),
-        ("mlm", "d.csv", "id,text\n1,one\n2,two\n", "2 training lines from d.csv. Columns: text."),
+        (
+            "mlm",
+            "d.csv",
+            "id,text\n1,one\n2,two\n",
+            "2 training lines from d.csv. Columns: text. Unused: id.",
+        ),
     ],
     ids=lambda value: value if value in ACCENTED else "",
 )
