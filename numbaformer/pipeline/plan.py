@@ -1,7 +1,7 @@
 """All that comes before the first step, as a line of stages: read, tokenise, choose the recipe, build."""
 
 import logging
-from dataclasses import fields, replace
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -31,8 +31,8 @@ from numbaformer.training.settings import Settings
 
 log = logging.getLogger(__name__)
 
-_TASK_OPTIONS = "balance", "label_separator", "probe", "folds", "prefix"
-_LABEL_OPTIONS = "keep_labels", "rehearse"
+# A task that does not take one of these refuses it.
+_TASK_OPTIONS = "balance", "label_separator", "probe", "folds", "prefix", "keep_labels", "rehearse"
 _FOLDS = 5
 _FEW_PAIRS, _EPOCHS_AFTER_COMPARING = 700, 3
 _SHAPE = "width", "heads", "ffn_width", "norm", "activation", "positions", "rms_norm", "max_length"
@@ -119,12 +119,6 @@ def plan(
     return Plan(job.resumed or task, model, blueprint, dataset, settings, notes, known)
 
 
-def applies(option: str, kind: type[Task]) -> bool:
-    if option in _LABEL_OPTIONS:
-        return "labels" in {each.name for each in fields(kind)}
-    return option not in _TASK_OPTIONS or option in kind.own_options
-
-
 def _rows_that_fit(config: Config, settings: Settings, train: Examples) -> int:
     """In half of what the weights leave of a GPU. Ranks must agree, so they do not ask their own GPUs."""
     if join().size > 1 or not (spare := get_backend(settings.device).spare_memory()):
@@ -144,8 +138,8 @@ def _job(
 ) -> Job:
     """Whatever is wrong with the options fails here, before the slow work."""
     preset = kind.preset(settings.preset)
-    for name in (*_TASK_OPTIONS, *_LABEL_OPTIONS):
-        if getattr(settings, name) and not applies(name, kind):
+    for name in _TASK_OPTIONS:
+        if getattr(settings, name) and not kind.takes(name):
             raise InputError(f"{name} does not apply to {kind.name}")
     if (settings.folds or 0) > 1 and valid is not None:
         raise InputError("give only one of folds and validation data")

@@ -4,7 +4,7 @@ from pathlib import Path
 from typing import Any
 
 from numbaformer.pipeline.folders import RUN, has_weights
-from numbaformer.pipeline.plan import Plan, applies
+from numbaformer.pipeline.plan import Plan
 from numbaformer.recipes.findings import Findings, Outcome
 from numbaformer.tasks.base import Task
 from numbaformer.training.records import read_state
@@ -16,7 +16,7 @@ _OFF_UNLESS_SAVED = {"sampled_softmax": 0, "hold": 0.0, "probe": False, "folds":
 
 def stored_settings(folder: Path, kind: type[Task]) -> dict[str, Any]:
     """The run's `run.toml`."""
-    off = {name: value for name, value in _OFF_UNLESS_SAVED.items() if applies(name, kind)}
+    off = {name: value for name, value in _OFF_UNLESS_SAVED.items() if kind.takes(name)}
     return off | read_toml(folder / RUN)
 
 
