@@ -25,8 +25,8 @@ lint: .venv/dev
 	$(BIN)/lint-imports
 
 bench: .venv/dev
-	$(BIN)/python -m bench.training
-	$(BIN)/python -m bench.kernels
+	$(BIN)/python -m bench.races.training
+	$(BIN)/python -m bench.races.kernels
 
 # This one installs nothing: it uses the Python on PATH, which must have PyTorch's CUDA build.
 gpu:

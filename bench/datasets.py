@@ -1,4 +1,4 @@
-"""The public data sets of `bench.quality`, as files that the commands take. Private formats are converted."""
+"""The public data sets, as files that the commands take. Private formats are converted."""
 
 import gzip
 from pathlib import Path

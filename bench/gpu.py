@@ -95,8 +95,8 @@ def stages(results: Path) -> dict[str, list[str]]:
     else:
         print(f"The tests are left out, since they need {', '.join(TEST_PACKAGES)}.")
     races = {
-        "steps": ["bench.training", "--device", "cuda", "--scales", "1", "16"],
-        "generation": ["bench.gpu_generation"],
+        "steps": ["bench.races.training", "--device", "cuda", "--scales", "1", "16"],
+        "generation": ["bench.races.gpu_generation"],
     }
     return found | {
         f"{name} in {precision}": ["-m", *words, "--precision", precision, *out]

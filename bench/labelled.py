@@ -1,4 +1,4 @@
-"""The labelled rows that `bench.little_data` and `bench.samples` draw from.
+"""The labelled rows that `bench.races.little_data` and `bench.races.samples` draw from.
 
 A row is its texts and then its target. Those of `NLTK` need `pip install nltk` and `python -m nltk.downloader
 qc subjectivity pros_cons reuters senseval product_reviews_1 rte`.
@@ -12,7 +12,7 @@ from typing import Any
 
 import numpy as np
 
-from bench.quality import MINILM
+from bench.races.quality import MINILM
 
 MULTILINGUAL = "sentence-transformers/paraphrase-multilingual-MiniLM-L12-v2"
 NLTK = "trec", "subjectivity", "pros-cons", "reuters", "senses", "products", "rte"

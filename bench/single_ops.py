@@ -1,4 +1,4 @@
-"""The single ops that `bench.kernels` times, on each side. A pass is a forward that returns its backward."""
+"""The single ops that are timed on each side. A pass is a forward that returns its backward."""
 
 from collections.abc import Callable
 from typing import Any, NamedTuple

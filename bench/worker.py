@@ -52,7 +52,7 @@ class PyTorch:
         self.device, self.precision, self.cuda = device, precision, torch.cuda
 
     def build(self, workload: Workload) -> Callable[..., Any]:
-        from bench.peer import Peer
+        from bench.peers.pytorch import Peer
 
         if self.device == "cuda":
             self.cuda.empty_cache()

@@ -8,7 +8,7 @@ from bench.workloads import Workload
 
 torch = pytest.importorskip("torch")
 
-from bench.peer import Peer  # noqa: E402
+from bench.peers.pytorch import Peer  # noqa: E402
 
 CONFIG = nf.Config(
     vocab_size=53, width=24, heads=3, ffn_width=40, encoder_layers=2, decoder_layers=2, dropout=0

@@ -18,7 +18,11 @@ from tests.ptx.driver import EmulatedDriver
 
 sys.modules.update(dict.fromkeys(sys.argv[2:]))
 import numbaformer as nf
-from bench import gpu, gpu_generation, training, worker, workloads
+from bench import gpu
+from bench.races import gpu_generation
+from bench.races import training
+from bench import worker
+from bench import workloads
 from numbaformer.kernels import cuda
 from numbaformer.kernels.cuda.runtime.memory import Memory
 

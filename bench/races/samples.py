@@ -1,4 +1,4 @@
-"""Classifiers of 5, 10 and 50 rows a label, beside logistic regression: `python -m bench.samples DATA`.
+"""Classifiers of 5, 10 and 50 rows a label, beside logistic regression: `python -m bench.races.samples DATA`.
 
 Each has no option but `--from`, and the regression reads the same model's frozen embeddings. `--rounds`
 counts the seeded samples of 5 and of 10. Results are added to those in `--out`.

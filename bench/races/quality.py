@@ -1,4 +1,4 @@
-"""Trains each task on public data with the commands' defaults: `python -m bench.quality DATA`.
+"""Trains each task on public data with the commands' defaults: `python -m bench.races.quality DATA`.
 
 A time is the whole `train` command's, with its kernels compiled and its checkpoint downloaded beforehand.
 With `--peer`, transformers repeats each fine-tuning of MiniLM. Results are added to those in `--out`.
@@ -69,7 +69,7 @@ def measure(name: str, options: Any) -> dict[str, Any]:
         result["bare_steps_seconds"] = float(command(out, module="bench.bare_steps")[0])
     if options.peer and MINILM in settings:
         used = tomllib.loads((out / "run.toml").read_text("utf-8"))
-        answer, seconds = command(json.dumps(used), module="bench.tuning_peer", **sides.KEEP_MEMORY)
+        answer, seconds = command(json.dumps(used), module="bench.peers.tuning", **sides.KEEP_MEMORY)
         result["transformers"] = {"seconds": seconds, **json.loads(answer)}
     return result
 

@@ -1,4 +1,4 @@
-"""The models of `bench.llama`: a random Llama, and any Llama as the GGUF files that llama.cpp reads."""
+"""The models of `bench.races.llama`: a random Llama, and any Llama as the GGUF files that llama.cpp reads."""
 
 import ctypes
 import json

@@ -1,7 +1,7 @@
-"""SmolLM2 in int8 behind HTTP, for 1, 8 and 32 clients: `python -m bench.serving [--peer llama-server]`.
+"""SmolLM2 in int8, served to 1, 8 and 32 clients: `python -m bench.races.serving [--peer llama-server]`.
 
 Each client sends its next chat request when its last has been answered. The clients share the machine with
-the server. The peer needs what `bench.llama` does, and has Q8_0 weights and a slot for each client.
+the server. The peer needs what `bench.races.llama` does, and has Q8_0 weights and a slot for each client.
 """
 
 import http.client
@@ -20,7 +20,8 @@ from typing import Any, NamedTuple
 import numpy as np
 
 import numbaformer as nf
-from bench import llama_files, sides
+from bench import sides
+from bench.peers import llama as llama_files
 from numbaformer.pretrained.hub import download
 
 SMOLLM, NEW_TOKENS = "HuggingFaceTB/SmolLM2-135M-Instruct", 64

@@ -1,4 +1,4 @@
-"""Races a Transformer, an LSTM and a simple RNN of one size on Multi30k: `python -m bench.race DATA`.
+"""Races a Transformer, an LSTM and an RNN of one size on Multi30k: `python -m bench.races.recurrent DATA`.
 
 After each epoch the clock stops while the validation set is translated greedily. The epoch with the best BLEU
 is then scored on test2016, natively and through its ONNX export. Results are added to those in `--out`.

@@ -1,4 +1,4 @@
-"""Times training beside another checkout of numbaformer: `python -m bench.regression CHECKOUT`.
+"""Times training beside another checkout of numbaformer: `python -m bench.races.regression CHECKOUT`.
 
 Each side runs in a process of its own, in turns, on the same batches. A ratio is the median of the rounds'.
 """

@@ -1,4 +1,4 @@
-"""Times a training step beside PyTorch: `python -m bench.training`.
+"""Times a training step beside PyTorch: `python -m bench.races.training`.
 
 Each side runs in a process of its own, in turns, on the same batches. The warm-up is discarded.
 """

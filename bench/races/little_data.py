@@ -1,4 +1,4 @@
-"""Fine-tuning on little data, with no option but `--from`: `python -m bench.little_data DATA`.
+"""Fine-tuning on little data, with no option but `--from`: `python -m bench.races.little_data DATA`.
 
 Each job races its peer, from the start of a process to a saved model. The peers need `pip install setfit
 "sentence-transformers[train]"`, in the Python that `--peer` names. Results are added to those in `--out`.
@@ -14,7 +14,7 @@ from typing import Any
 
 from bench import sides
 from bench.labelled import base_for, rows_of, sample, written
-from bench.quality import command
+from bench.races.quality import command
 
 RACES = {  # the task, the data, and rows a label; of scores, rows in all
     "banking77-10": ("classify", "banking77", 10),
@@ -41,7 +41,7 @@ def race(name: str, options: Any) -> dict[str, Any]:
     scores = json.loads(command("evaluate", out, files[1], "--json")[0])
     result = cost | {k: round(v, 2) for k, v in scores.items() if isinstance(v, float)}
     if options.peer:
-        peer, start = Path(__file__).with_name("little_data_peer.py"), time.time()
+        peer, start = Path(__file__).parents[1] / "peers/little_data.py", time.time()
         words = [options.peer, "-P", peer, task, base, *files, out, str(options.threads)]
         done = subprocess.run(words, stdout=subprocess.PIPE, check=True, env=os.environ | sides.KEEP_MEMORY)
         theirs = json.loads(done.stdout.splitlines()[-1])

@@ -1,7 +1,7 @@
 """What awkward input costs: the seconds and the peak memory of whole commands, at a size and at ten times it.
 
-Usage: python -m bench.costs [--only NAME...] [--times 1 10] [--out FILE]. It needs Linux, and downloads two
-models.
+Usage: python -m bench.races.costs [--only NAME...] [--times 1 10] [--out FILE].
+It needs Linux, and downloads two models.
 """
 
 import csv

@@ -1,7 +1,7 @@
-"""MPI across two hosts, which are network namespaces on a 1 Gbit/s link: `python -m bench.hosts MPIEXEC`.
+"""MPI between two network namespaces, on a 1 Gbit/s link: `python -m bench.races.hosts MPIEXEC`.
 
 It needs root and iproute2. Each host has its own name and kernel cache. A run that has a rank killed must
-resume to the unbroken run's weights, and then `bench.cluster`'s step is timed over the link. MPIEXEC is
+resume to the unbroken run's weights, and then `bench.races.cluster`'s step is timed over the link. MPIEXEC is
 MPICH's or Open MPI's. Results are added to those in `--out`.
 """
 
@@ -18,7 +18,8 @@ from typing import Any
 
 import psutil
 
-from bench import cluster, sides
+from bench import sides
+from bench.races import cluster
 
 HOSTS = "10.231.0.1", "10.231.0.2"  # each is a namespace's name too
 LINK = "nflink"

@@ -1,4 +1,4 @@
-"""PyTorch's side of `bench.minutes`: `python -m bench.minutes_peer OUT MINUTES THREADS FILE...`.
+"""PyTorch's side of `bench.races.minutes`: `python -m bench.peers.minutes OUT MINUTES THREADS FILE...`.
 
 It has our tokens and first weights, batches of similar lengths, and a learning rate that follows the clock.
 It spends no time on validation. Its weights are saved as a model of ours, and it prints its seconds.
@@ -13,7 +13,7 @@ import numpy as np
 import torch
 
 import numbaformer as nf
-from bench.peer import Peer
+from bench.peers.pytorch import Peer
 from numbaformer.data.batching import batch_by_length
 from numbaformer.inference.engine import NativeEngine
 from numbaformer.pipeline.plan import plan as make_plan

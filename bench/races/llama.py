@@ -1,4 +1,4 @@
-"""Races llama.cpp at reading a prompt and at writing: `python -m bench.llama DATA`.
+"""Races llama.cpp at reading a prompt and at writing: `python -m bench.races.llama DATA`.
 
 It needs `pip install gguf llama-cpp-python`, which compiles llama.cpp for this processor. Each side runs in a
 process of its own, in turns, from text to text. Perplexity is on the same windows for all, and memory is the
@@ -21,7 +21,8 @@ from typing import Any, NamedTuple
 import numpy as np
 
 import numbaformer as nf
-from bench import datasets, llama_files, sides
+from bench import datasets, sides
+from bench.peers import llama as llama_files
 from numbaformer.pretrained.hub import download
 from numbaformer.tasks.base import log_softmax
 from numbaformer.text.tokenizer import Tokenizer

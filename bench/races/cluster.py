@@ -1,4 +1,4 @@
-"""Times a step on two one-thread ranks beside one, and estimates 64 nodes: `python -m bench.cluster`.
+"""Times a step on two one-thread ranks beside one, and estimates 64 nodes: `python -m bench.races.cluster`.
 
 The two jobs run in turns, on the same batches. The warm-up is discarded.
 """
@@ -75,7 +75,7 @@ def serve(name: str, precision: str) -> None:
 
 @contextmanager
 def job(ranks: int, options: argparse.Namespace) -> Iterator[Callable[..., Any]]:
-    command = [sys.executable, "-m", "bench.cluster", "--serve"]
+    command = [sys.executable, "-m", "bench.races.cluster", "--serve"]
     command += ["--workload", options.workload, "--precision", options.precision]
     if ranks > 1 and options.launcher:
         command = [*options.launcher, *command]

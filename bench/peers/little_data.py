@@ -1,4 +1,4 @@
-"""The other side of `bench.little_data`: TASK MODEL TRAIN TEST OUT THREADS. It imports nothing of ours.
+"""The other side of `bench.races.little_data`: TASK MODEL TRAIN TEST OUT THREADS. It imports nothing of ours.
 
 SetFit has its paper's 20 iterations of pairs, or 5 on over 500 rows. Its default, every pair, would be
 585,000 for Banking77's ten rows a label.

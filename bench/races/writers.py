@@ -1,4 +1,4 @@
-"""Fine-tuning a translator and a chat model, beside transformers and peft: `python -m bench.writers DATA`.
+"""Fine-tuning a translator and a chat model, beside their peers: `python -m bench.races.writers DATA`.
 
 A time is a whole process's, from its start to a saved model, and memory is that process's peak. The peer is
 timed with glibc keeping its memory, and its peak is that of five steps without. Both sides'
@@ -81,9 +81,9 @@ def tune(job: str, options: Any) -> dict[str, Any]:
     shutil.rmtree(out, ignore_errors=True)
     found = {"numbaformer": measured("numbaformer", "train", task, table, *words, "--out", out)}
     if options.peer:
-        found["transformers"] = peer = {"mb": measured("bench.writers_peer", out, 5)["mb"]}
+        found["transformers"] = peer = {"mb": measured("bench.peers.writers", out, 5)["mb"]}
         if job != "full":
-            peer["seconds"] = measured("bench.writers_peer", out, **sides.KEEP_MEMORY)["seconds"]
+            peer["seconds"] = measured("bench.peers.writers", out, **sides.KEEP_MEMORY)["seconds"]
     if job != "full":
         for side, folder in zip(found, (out, f"{out}-peer"), strict=False):
             found[side] |= score(folder, job, options.data)

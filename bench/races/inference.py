@@ -1,4 +1,4 @@
-"""Races ONNX Runtime, OpenVINO and CTranslate2: `python -m bench.inference DATA TRANSLATOR`.
+"""Races ONNX Runtime, OpenVINO and CTranslate2: `python -m bench.races.inference DATA TRANSLATOR`.
 
 TRANSLATOR is a Multi30k model. It needs `pip install ctranslate2 openvino nncf`. Each side runs in a
 process of its own, in turns, from text to result. A peer's fastest settings count, and its results must
@@ -19,8 +19,9 @@ from typing import Any
 import numpy as np
 
 import numbaformer as nf
-from bench import datasets, inference_sides, sides
-from bench.inference_sides import GPT2, NEW_TOKENS, Side
+from bench import datasets, sides
+from bench.peers import inference as inference_sides
+from bench.peers.inference import GPT2, NEW_TOKENS, Side
 from numbaformer.data.lines import read_lines
 from numbaformer.tasks.translate import score
 

@@ -1,4 +1,4 @@
-"""The sides of `bench.inference`. Each opens as a function from a list of texts to their results."""
+"""The sides of `bench.races.inference`. Each opens as a function from a list of texts to their results."""
 
 import os
 from collections.abc import Callable, Iterator

@@ -1,4 +1,4 @@
-"""Start-up time, and memory over a long run and over long sequences: `python -m bench.footprint`.
+"""Start-up time, and memory over a long run and over long sequences: `python -m bench.races.footprint`.
 
 Each figure comes from a new process.
 """
@@ -49,7 +49,7 @@ def attention(length: int) -> dict[str, int]:
 
 
 def in_new_process(call: str, **settings: str) -> Any:
-    code = f"import json, bench.footprint as f; print(json.dumps(f.{call}))"
+    code = f"import json, bench.races.footprint as f; print(json.dumps(f.{call}))"
     done = subprocess.run(
         [sys.executable, "-c", code], env=os.environ | settings, stdout=subprocess.PIPE, check=True
     )

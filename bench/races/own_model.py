@@ -1,4 +1,4 @@
-"""Times the example's mixture of experts beside a built-in model of its size: `python -m bench.own_model`."""
+"""Times the example's mixture of experts beside a built-in model: `python -m bench.races.own_model`."""
 
 import statistics
 import time

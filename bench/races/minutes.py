@@ -1,4 +1,4 @@
-"""Score against minutes of training from nothing: `python -m bench.minutes DATA CHECKOUT`.
+"""Score against minutes of training from nothing: `python -m bench.races.minutes DATA CHECKOUT`.
 
 CHECKOUT is release 0.1.0, whose ten epochs set the time. Each other point is a finished run with `--minutes`
 set to a share of that: today's defaults, that release's, and PyTorch with that release's model and recipe.
@@ -17,7 +17,7 @@ from bench import datasets, sides
 
 TASKS = {"multi30k": "translate", "tatoeba_cmn_eng": "translate", "tinyshakespeare": "lm"}
 SIDES = {"numbaformer": "#2b6cb0", "0.1.0": "#718096", "PyTorch": "#dd6b20"}
-ROOT = Path(__file__).parents[1]
+ROOT = Path(__file__).parents[2]
 
 
 def run(checkout: Path, module: str, *words: object) -> str:
@@ -34,7 +34,7 @@ def measure(name: str, side: str, budget: tuple[str, float], options: Any) -> di
     train, valid, test = datasets.files(name, options.data.resolve(), runs)
     out, start = runs / f"{name}-{side}-{budget[1]}", time.perf_counter()
     if side == "PyTorch":
-        seconds = float(run(ROOT, "bench.minutes_peer", out, budget[1], options.threads, *train, *valid))
+        seconds = float(run(ROOT, "bench.peers.minutes", out, budget[1], options.threads, *train, *valid))
     else:
         given = "train", TASKS[name], *train, "--valid", *valid, "--threads", options.threads
         if not (warm := runs / f"{name}-{side}-warm-up").exists():

@@ -1,4 +1,4 @@
-"""Times single ops beside PyTorch in float32, forward and backward: `python -m bench.kernels`."""
+"""Times single ops beside PyTorch in float32, forward and backward: `python -m bench.races.kernels`."""
 
 import math
 from contextlib import ExitStack

@@ -1,4 +1,4 @@
-"""Memory and time to the first steps, on Multi30k and on many times as much: `python -m bench.corpus DATA`.
+"""Memory and time to the first steps, on a small corpus and a large one: `python -m bench.races.corpus DATA`.
 
 Each figure comes from a new `numbaformer train translate`, start-up and one validation included. The second
 start resumes the first. Memory is sampled from /proc, so this needs Linux. File-backed pages are the

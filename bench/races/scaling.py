@@ -1,4 +1,4 @@
-"""Times a training step beside PyTorch on more and more threads: `python -m bench.scaling`."""
+"""Times a training step beside PyTorch on more and more threads: `python -m bench.races.scaling`."""
 
 import math
 from contextlib import ExitStack

@@ -1,4 +1,4 @@
-"""Times generation on a GPU, beside transformers if it is installed: `python -m bench.gpu_generation`.
+"""Times generation on a GPU, beside transformers if it is installed: `python -m bench.races.gpu_generation`.
 
 The model has SmolLM2-135M's shape and random weights. Both sides sample from the 50 likeliest tokens.
 """

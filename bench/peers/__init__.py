@@ -1,0 +1,1 @@
+"""The other side of each race: the same job in another library."""
