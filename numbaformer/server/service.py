@@ -20,7 +20,7 @@ from numbaformer.tasks.lm import Continue
 from numbaformer.tasks.writing import was_cut
 from numbaformer.text.chat import Message
 from numbaformer.text.stops import Stops
-from numbaformer.text.tokenizer import Speller
+from numbaformer.text.tokenizer import Detokenizer
 
 # Of the memory. With the kept prompts and its spare slots, the cache may be three times that.
 _CACHE_SHARE = 12
@@ -45,7 +45,7 @@ class Answer:
 
     def __init__(self, task: Continue, prompt: Prompt, is_streamed: bool) -> None:
         self._loop, self._pieces = asyncio.get_running_loop(), asyncio.Queue[str | BaseException | None]()
-        self._speller, self._stops = Speller(task.tokenizer, prompt.ids), Stops(prompt.stop)
+        self._detokenizer, self._stops = Detokenizer(task.tokenizer, prompt.ids), Stops(prompt.stop)
         self._held, self._is_streamed = "", is_streamed
         self.written, self.finish_reason = 0, "length"
         self.request = Request(
@@ -82,13 +82,13 @@ class Answer:
         if token in self.request.ends:
             self.finish_reason = "stop"
         else:
-            self._held += self._stops.add(self._speller.add(token))
+            self._held += self._stops.add(self._detokenizer.add(token))
         if self._is_streamed:
             self._send_held()
         return not self._stops.is_reached and not self.request.is_cancelled
 
     def _on_end(self, error: BaseException | None) -> None:
-        self._held += self._stops.add(self._speller.rest()) + self._stops.rest()
+        self._held += self._stops.add(self._detokenizer.rest()) + self._stops.rest()
         if self._stops.is_reached:
             self.finish_reason = "stop"
         self._send_held()

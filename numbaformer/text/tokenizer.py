@@ -7,13 +7,13 @@ import os
 from collections.abc import Iterable, Iterator, Sequence
 from functools import cached_property
 from pathlib import Path
-from typing import Any, Self, TypeAlias
+from typing import Any, NamedTuple, Self, TypeAlias
 
 import numpy as np
 
 from numbaformer.errors import InputError
 from numbaformer.files import parse_json, write_whole
-from numbaformer.text.unicode import check_characters
+from numbaformer.text.unicode import check_characters, composed, places_before_composing
 from numbaformer.text.vocabulary import (
     END,
     MASK,
@@ -37,6 +37,13 @@ _CONTEXT = 8  # tokens; some decoders drop the space before a first word, and a 
 Template: TypeAlias = list[tuple[int | str, int]]  # a special token's id, or "A" or "B"; and its segment
 
 
+class Located(NamedTuple):
+    """A text's tokens, and where each lies in it."""
+
+    ids: list[int]
+    offsets: list[tuple[int, int]]  # a token's first character, and the one after its last
+
+
 class Tokenizer:
     """A `tokenizer.json`. It composes accents, never pads or cuts, and keeps a literal `</s>` as text.
 
@@ -47,7 +54,7 @@ class Tokenizer:
         self.specification: dict[str, Any] = {**specification, "padding": None, "truncation": None}
         self.specification |= {"normalizer": _composing(specification), "model": _guarded(specification)}
         self._open()
-        self._single, self._pair = _templates(specification.get("post_processor"))
+        self._single, self._pair = _templates(specification.get("post_processor"), self.vocab_size)
 
     def __reduce__(self) -> tuple[Any, ...]:
         """The library's own pickle forgets that special tokens are to stay text."""
@@ -189,6 +196,25 @@ class Tokenizer:
         )
         return [encoding.ids for encoding in encodings]
 
+    def encode_with_offsets(self, texts: Sequence[str]) -> list[Located]:
+        """Each text's ids, without special tokens. Offsets count the characters of the text as it is given.
+
+        They leave out the space before a word. Tokens that share a character each have all of it.
+        """
+        for text in texts:
+            check_characters(text, "a text")
+        # The library would compose accents too, but its offsets would then leave the accents out.
+        wholes = [composed(text) for text in texts]
+        encodings = self._library.encode_batch(wholes, add_special_tokens=False, **self._options)
+        found = []
+        for text, whole, encoding in zip(texts, wholes, encodings, strict=True):
+            places, offsets = places_before_composing(text), []
+            for start, end in encoding.offsets:
+                first = end - len(whole[start:end].lstrip())
+                offsets.append((places[first], places[end]))
+            found.append(Located(encoding.ids, offsets))
+        return found
+
     def encode_with_control_tokens(self, text: str) -> list[int]:
         """For a rendered chat template, in which `</s>` is that token."""
         return list(self._trusting.encode(text, add_special_tokens=False).ids)
@@ -199,9 +225,9 @@ class Tokenizer:
 
     def spell(self, ids: Iterable[int], before: Sequence[int] = ()) -> Iterator[str]:
         """The text that `ids` add to `before`, in pieces, each given as soon as its characters are whole."""
-        speller = Speller(self, before)
-        yield from filter(None, map(speller.add, ids))
-        if rest := speller.rest():
+        detokenizer = Detokenizer(self, before)
+        yield from filter(None, map(detokenizer.add, ids))
+        if rest := detokenizer.rest():
             yield rest
 
     @cached_property
@@ -223,23 +249,30 @@ class Tokenizer:
         raise InputError(f"the vocabulary has no {role} token, such as {_ROLES[role][0]}")
 
 
-class Speller:
-    """The text that tokens add, one at a time, to those `before` them."""
+class Detokenizer:
+    """An incremental detokenizer: the text that tokens add, one at a time, to those `before` them.
+
+    The library's `DecodeStream` would lose the end of a text that stops inside a character.
+    """
 
     def __init__(self, tokenizer: Tokenizer, before: Sequence[int]) -> None:
-        self._decode, self._context, self._pending = tokenizer.decode, list(before[-_CONTEXT:]), list[int]()
+        self._decode = tokenizer.decode
+        self._context = list(before[-_CONTEXT:])  # the tokens of the latest piece that was given out
+        self._pending: list[int] = []
         while self._context[1:] and self._decode(self._context).startswith("\ufffd"):
             del self._context[0]  # it was cut inside a character
 
     def add(self, token: int) -> str:
         """Nothing, until its characters are whole."""
         self._pending.append(token)
-        if not (piece := self.rest()) or (piece.endswith("\ufffd") and len(self._pending) <= _CONTEXT):
+        piece = self.rest()
+        if not piece or (piece.endswith("\ufffd") and len(self._pending) <= _CONTEXT):
             return ""
         self._context, self._pending = self._pending, []
         return piece
 
     def rest(self) -> str:
+        """The text of the tokens that are held back."""
         return self._decode(self._context + self._pending)[len(self._decode(self._context)) :]
 
 
@@ -279,24 +312,18 @@ def _guarded(specification: dict[str, Any]) -> dict[str, Any]:
     return model
 
 
-def _templates(processor: dict[str, Any] | None) -> tuple[Template, Template]:
-    """The special tokens that a `post_processor` puts round one text, and round a pair."""
-    for each in processor.get("processors", [processor]) if processor else []:
-        if each["type"] == "TemplateProcessing":
-            parts = {name: token["ids"] for name, token in each["special_tokens"].items()} | {
-                "A": "A",
-                "B": "B",
-            }
-            single, pair = (
-                [piece for entry in each[key] for piece in entry.values()] for key in ("single", "pair")
-            )
-            return (
-                [(part, piece["type_id"]) for piece in single for part in parts[piece["id"]]],
-                [(part, piece["type_id"]) for piece in pair for part in parts[piece["id"]]],
-            )
-        if each["type"] in ("BertProcessing", "RobertaProcessing"):
-            end, is_bert = each["sep"][1], each["type"] == "BertProcessing"
-            first: Template = [(each["cls"][1], 0), ("A", 0), (end, 0)]
-            second: Template = [("B", 1), (end, 1)] if is_bert else [(end, 0), ("B", 0), (end, 0)]
-            return first, first + second
-    return [("A", 0)], [("A", 0), ("B", 1)]
+def _templates(processor: dict[str, Any] | None, vocab_size: int) -> tuple[Template, Template]:
+    """What a `post_processor` puts round one text, and round a pair.
+
+    The library post-processes only what it has just encoded, and we often have cut the ids since. So it is
+    given texts of one token each, whose ids lie past the vocabulary, and the result is kept as a template.
+    """
+    texts = {"A": vocab_size, "B": vocab_size + 1}
+    model = {"type": "WordLevel", "vocab": texts, "unk_token": "A"}
+    library = _library({"version": "1.0", "added_tokens": [], "model": model, "post_processor": processor})
+    names: dict[int, int | str] = {index: name for name, index in texts.items()}
+    single, pair = (
+        [(names.get(index, index), segment) for index, segment in zip(each.ids, each.type_ids, strict=True)]
+        for each in library.encode_batch(["A", ("A", "B")])
+    )
+    return single, pair

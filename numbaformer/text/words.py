@@ -6,7 +6,6 @@ therefore read these patterns alike.
 """
 
 import re
-import unicodedata
 from collections import Counter
 from collections.abc import Iterable, Sequence
 from functools import cache
@@ -14,7 +13,7 @@ from itertools import chain
 from typing import Any, NamedTuple
 
 from numbaformer.text.tokenizer import Tokenizer, normalizers
-from numbaformer.text.unicode import composed
+from numbaformer.text.unicode import composed, places_before_composing
 from numbaformer.text.vocabulary import MARKS
 
 # These scripts put no space where a name ends, so each of their characters stands alone.
@@ -140,9 +139,8 @@ def learn_word_rule(texts: Iterable[tuple[str, list[tuple[int, int]]]]) -> WordR
 
 def word_spans(text: str, pattern: str) -> list[tuple[int, int]]:
     """Where each word starts and ends. The words are the composed text's, and the places are in `text`."""
-    whole = composed(text)
-    places = range(len(text) + 1) if whole == text else _places_before_composing(text)
-    return [(places[word.start()], places[word.end()]) for word in re.finditer(pattern, whole)]
+    places = places_before_composing(text)
+    return [(places[word.start()], places[word.end()]) for word in re.finditer(pattern, composed(text))]
 
 
 def adds_spaces(tokenizer: Tokenizer) -> bool:
@@ -216,17 +214,3 @@ def _split(pattern: str, behaviour: str) -> dict[str, Any]:
 
 def _replace(pattern: str, content: str) -> dict[str, Any]:
     return {"type": "Replace", "pattern": {"Regex": pattern}, "content": content}
-
-
-def _places_before_composing(text: str) -> list[int]:
-    """For each character of the composed text, and for its end, the place in `text`."""
-    places, start = list[int](), 0
-    for stop in range(1, len(text) + 1):
-        letter, following = composed(text[start:stop]), composed(text[stop : stop + 1])
-        joins = following and (
-            unicodedata.combining(following[0]) or composed(letter + following) != letter + following
-        )
-        if not joins or stop - start > 30:  # Unicode's own limit on a run of combining marks
-            places += [start, *(max(start, stop - back) for back in range(len(letter) - 1, 0, -1))]
-            start = stop
-    return [*places, len(text)]

@@ -107,3 +107,13 @@ def test_the_file_alone_composes_accents(saved):
     library = tokenizers.Tokenizer.from_file(str(saved))
     library = library.compile() if hasattr(library, "compile") else library
     assert library.encode("cafe\u0301").ids == library.encode("café").ids
+
+
+@pytest.mark.parametrize("form", ["NFC", "NFD"])
+def test_offsets_are_in_the_text_as_it_was_given(tokenizer, form):
+    text = unicodedata.normalize(form, "Why café 为什么 😀 한국 work")
+    [(ids, offsets)] = tokenizer.encode_with_offsets([text])
+    assert ids == tokenizer.encode(text, special_tokens=False)
+    pieces = [text[start:end] for start, end in dict.fromkeys(offsets)]
+    assert "".join(pieces) == text.replace(" ", "")
+    assert unicodedata.normalize(form, "é") in pieces
