@@ -5,8 +5,8 @@ from collections.abc import Sequence
 from numbaformer.core.module import Parameter
 from numbaformer.inference.engine import NativeEngine
 from numbaformer.inference.rows import NativeRows
+from numbaformer.inference.sampling_parameters import GREEDY, SamplingParameters
 from numbaformer.inference.search import Rows, Tokens
-from numbaformer.inference.strategy import GREEDY, Strategy
 
 
 class RememberingEngine(NativeEngine):
@@ -19,7 +19,7 @@ class RememberingEngine(NativeEngine):
         prefixes: Sequence[Tokens],
         sources: Sequence[Tokens] | None,
         steps: int,
-        strategy: Strategy = GREEDY,
+        strategy: SamplingParameters = GREEDY,
     ) -> Rows:
         last, self._last = self._last, None
         if len(prefixes) > 1 or sources is not None or strategy.beams > 1:

@@ -5,14 +5,14 @@ import math
 import numpy as np
 from numpy.typing import NDArray
 
-from numbaformer.inference.strategy import Strategy
+from numbaformer.inference.sampling_parameters import SamplingParameters
 
 _DEPTHS = 7, 11, 200  # how far below the highest logit the sorted ones go, at each try
 _EXTREME = 1e20  # a temperature beyond this, or its inverse, draws as this does, and could overflow
 
 
 def draw_sorted(
-    log_probs: NDArray[np.float64], strategy: Strategy, uniform: NDArray[np.float64]
+    log_probs: NDArray[np.float64], strategy: SamplingParameters, uniform: NDArray[np.float64]
 ) -> NDArray[np.int64]:
     """A column of each row, whose candidates are sorted, by inverting the cumulative distribution."""
     weights = np.exp((log_probs - log_probs[:, :1]) * _inverse(strategy.temperature))
@@ -25,7 +25,9 @@ def draw_sorted(
     return choices
 
 
-def draw_unsorted(logits: NDArray[np.float32], total: float, strategy: Strategy, uniform: float) -> int:
+def draw_unsorted(
+    logits: NDArray[np.float32], total: float, strategy: SamplingParameters, uniform: float
+) -> int:
     """The token that `draw_sorted` would give, sorting no more of the vocabulary than the draw reaches.
 
     The highest logit is 0, and `total` is the sum of their exponentials at the temperature.

@@ -17,8 +17,8 @@ from numbaformer.inference.constraints import NONE, Constraints
 from numbaformer.inference.decoder import Decoder
 from numbaformer.inference.prefix_cache import PrefixCache
 from numbaformer.inference.replay import MOST_ON_DEVICE
+from numbaformer.inference.sampling_parameters import GREEDY, SamplingParameters
 from numbaformer.inference.search import Candidates, Integers, Tokens
-from numbaformer.inference.strategy import GREEDY, Strategy
 
 MOST_ROWS = 32
 _CHUNK, _CHUNK_ALONE = 128, 512  # prompt tokens in a pass, while other texts wait for it and while none does
@@ -33,7 +33,7 @@ class Request:
     on_token: Callable[[int], bool]  # says whether to go on. It is given an end token too
     on_end: Callable[[BaseException | None], None]
     ends: Sequence[int] = ()
-    strategy: Strategy = GREEDY
+    strategy: SamplingParameters = GREEDY
     constraints: Constraints = NONE
     boundaries: Sequence[int] = ()  # between a chat's messages, up to which others may reuse the prompt
     is_cancelled: bool = False  # any thread may set it
@@ -85,7 +85,11 @@ class _Row:
         return self.request.search(self)
 
     def start(
-        self, prefixes: Sequence[Tokens], sources: Sequence[Tokens] | None, steps: int, strategy: Strategy
+        self,
+        prefixes: Sequence[Tokens],
+        sources: Sequence[Tokens] | None,
+        steps: int,
+        strategy: SamplingParameters,
     ) -> "_Row":
         return self
 

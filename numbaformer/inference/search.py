@@ -16,7 +16,7 @@ from numbaformer.errors import InputError
 from numbaformer.inference.constraints import NONE, ConstrainedRows, Constraints
 from numbaformer.inference.full_beams import search_full_beams
 from numbaformer.inference.sampling import draw_sorted, draw_unsorted, exponentials
-from numbaformer.inference.strategy import GREEDY, Strategy
+from numbaformer.inference.sampling_parameters import GREEDY, SamplingParameters
 
 Tokens: TypeAlias = Sequence[int] | NDArray[np.integer[Any]]
 Integers: TypeAlias = NDArray[np.int64]
@@ -64,7 +64,11 @@ class Engine(Protocol):
         """How many positions there are."""
 
     def start(
-        self, prefixes: Sequence[Tokens], sources: Sequence[Tokens] | None, steps: int, strategy: Strategy
+        self,
+        prefixes: Sequence[Tokens],
+        sources: Sequence[Tokens] | None,
+        steps: int,
+        strategy: SamplingParameters,
     ) -> Rows:
         """One row for each prefix, none of them empty. `advance` will be called fewer than `steps` times,
         as the strategy says.
@@ -83,7 +87,7 @@ class Generation(NamedTuple):
     spare_tokens: int
     max_length: int
     constraints: Constraints = NONE
-    strategy: Strategy = GREEDY  # with its least length, n-gram blocking and repetition penalty
+    strategy: SamplingParameters = GREEDY  # with its least length, n-gram blocking and repetition penalty
 
 
 class Hypothesis(NamedTuple):
@@ -102,7 +106,7 @@ def generate(
     *,
     limits: int | Sequence[int],
     end: End,
-    strategy: Strategy = GREEDY,
+    strategy: SamplingParameters = GREEDY,
     keys: Sequence[int] | None = None,
     stop: Stop | None = None,
     constraints: Constraints = NONE,
@@ -128,7 +132,7 @@ def tokens_of(
     prefix: Tokens,
     limit: int,
     end: End,
-    strategy: Strategy,
+    strategy: SamplingParameters,
     key: int,
     constraints: Constraints,
 ) -> Iterator[int]:
@@ -148,7 +152,7 @@ def _begin(
     sources: Sequence[Tokens] | None,
     limits: int | Sequence[int],
     end: End,
-    strategy: Strategy,
+    strategy: SamplingParameters,
     constraints: Constraints,
 ) -> "Search":
     each_limit = np.broadcast_to(np.asarray(limits, np.int64), len(prefixes))
@@ -169,7 +173,7 @@ def with_rules(
     prefixes: Sequence[Tokens],
     limits: Integers,
     vocab_size: int,
-    strategy: Strategy,
+    strategy: SamplingParameters,
     constraints: Constraints,
 ) -> Rows:
     """The same rows, with repeated tokens penalised, and banned and forced ones obeyed."""
@@ -191,7 +195,7 @@ class _Penalised:
 
     rows: Rows
     seen: NDArray[np.bool_]  # [rows, vocab_size]
-    strategy: Strategy
+    strategy: SamplingParameters
 
     def candidates(self, count: int) -> Candidates:
         scores = self.logits()
@@ -223,7 +227,7 @@ class _Sliding:
     """A language model's rows past its context: one that outgrows it goes on from its newer half."""
 
     engine: Engine
-    strategy: Strategy
+    strategy: SamplingParameters
     rows: Rows
     contexts: list[list[int]]
 
@@ -239,7 +243,7 @@ class _Sliding:
         self.contexts = [ids if len(ids) <= limit else ids[-max(1, limit // 2) :] for ids in grown]
         if max(map(len, grown)) > limit:
             self.rows = self.engine.start(
-                self.contexts, None, limit, Strategy(speculate=self.strategy.may_speculate)
+                self.contexts, None, limit, SamplingParameters(speculate=self.strategy.may_speculate)
             )
         else:
             self.rows.advance(parents, tokens)
@@ -267,7 +271,7 @@ class Search:
     vocab_size: int
     limits: Integers
     ends: Integers
-    strategy: Strategy
+    strategy: SamplingParameters
     stop: Stop | None = None
 
     def stopped(self, owners: Integers, written: Iterable[list[int]]) -> NDArray[np.bool_]:

@@ -30,7 +30,7 @@ from numbaformer.pipeline.inspection import Inspection, inspect
 from numbaformer.tasks.base import Engine, Prediction, Task, Text
 from numbaformer.tasks.chat import Chat
 from numbaformer.tasks.embed import Embed
-from numbaformer.tasks.lm import Continue
+from numbaformer.tasks.lm import CausalLM
 from numbaformer.tasks.schemas.plain import IsConversationError
 from numbaformer.text.chat import Message, checked_messages
 from numbaformer.text.tokenizer import Tokenizer
@@ -116,8 +116,8 @@ class Pipeline:
         with self._remembering() as engine:
             return _predictions(task.predict(engine, [checked], [1], **{**options, "chat": True}))[0]
 
-    def check_can_chat(self) -> Continue:
-        if not isinstance(self.task, Continue) or not self.task.chat_template:
+    def check_can_chat(self) -> CausalLM:
+        if not isinstance(self.task, CausalLM) or not self.task.chat_template:
             raise InputError("this is no chat model, since it has no chat template: train chat makes one")
         return self.task
 
@@ -207,7 +207,7 @@ class Pipeline:
         try:
             return self.task.evaluate(self.engine, data, reading, **options)
         except IsConversationError:  # so that a chat model can be scored before it is tuned
-            if not isinstance(self.task, Continue) or not self.task.chat_template:
+            if not isinstance(self.task, CausalLM) or not self.task.chat_template:
                 raise
             return Chat.of(self.task).evaluate(self.engine, data, reading, **options)
 

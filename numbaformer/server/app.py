@@ -12,13 +12,13 @@ from starlette.responses import Response
 
 from numbaformer.errors import InputError
 from numbaformer.inference.engine import NativeEngine
-from numbaformer.inference.strategy import Strategy
+from numbaformer.inference.sampling_parameters import SamplingParameters
 from numbaformer.server import completions, predictions
 from numbaformer.server.guard import Guard, JsonResponse, as_request_error, refusal
 from numbaformer.server.limits import RequestError
 from numbaformer.server.schema import first_fault
 from numbaformer.server.service import Prompt, Service
-from numbaformer.tasks.lm import Continue
+from numbaformer.tasks.lm import CausalLM
 
 router = APIRouter()
 
@@ -112,7 +112,7 @@ async def warm_up(service: Service) -> None:
             options = {
                 "beams": beams,
                 "max_new_tokens": beams and 3,
-                "chat": False if isinstance(task, Continue) else None,
+                "chat": False if isinstance(task, CausalLM) else None,
             }
             with suppress(InputError):  # an embedder does not predict, and a tiny context may not hold these
                 pipe.predict(
@@ -120,9 +120,9 @@ async def warm_up(service: Service) -> None:
                 )
         with suppress(InputError):
             pipe.embed(texts)
-        if isinstance(task, Continue) and task.max_length > 8:
+        if isinstance(task, CausalLM) and task.max_length > 8:
             answers = [
-                service.write(Prompt(text, [0, 1, 2, i % 3], 3, Strategy(), []), False, [])
+                service.write(Prompt(text, [0, 1, 2, i % 3], 3, SamplingParameters(), []), False, [])
                 for i in range(len(texts))
             ]
             for answer in answers:

@@ -19,7 +19,7 @@ from numbaformer.server.guard import JsonResponse, as_request_error
 from numbaformer.server.lengths import refuse_oversized, too_long
 from numbaformer.server.limits import RequestError
 from numbaformer.server.service import Answer, Prompt, Service, notices_of
-from numbaformer.tasks.lm import Continue, TooLongError
+from numbaformer.tasks.lm import CausalLM, TooLongError
 from numbaformer.text.chat import checked_messages, checked_variables
 
 router = APIRouter(prefix="/v1", route_class=schema.JsonRoute)
@@ -38,7 +38,7 @@ async def chat(request: Request, body: schema.Chat) -> Response:
 @router.post("/completions")
 async def completions(request: Request, body: schema.Completion) -> Response:
     """Each prompt's continuation, whole or streamed."""
-    if not isinstance(task := request.app.state.service.pipe.task, Continue):
+    if not isinstance(task := request.app.state.service.pipe.task, CausalLM):
         message = f"this model's task is {task.name}, so it continues no text: use /predict"
         raise RequestError(message, "model")
     prompts = await asyncio.to_thread(_raw_prompts, task, body)
@@ -108,7 +108,7 @@ def _usage(answers: list[Answer]) -> dict[str, Any]:
     return {**usage, "prompt_tokens_details": {"cached_tokens": sum(each.request.reused for each in answers)}}
 
 
-def _chat_prompt(task: Continue, body: schema.Chat) -> Prompt:
+def _chat_prompt(task: CausalLM, body: schema.Chat) -> Prompt:
     if len(body.messages) > task.max_length:  # each takes a token at least
         raise too_long(task, "the conversation", "messages")
     with _blaming("messages"):
@@ -122,7 +122,7 @@ def _chat_prompt(task: Continue, body: schema.Chat) -> Prompt:
     return prompt._replace(boundaries=message_boundaries(messages, prompt.ids, encode))
 
 
-def _raw_prompts(task: Continue, body: schema.Completion) -> list[Prompt]:
+def _raw_prompts(task: CausalLM, body: schema.Completion) -> list[Prompt]:
     for index, text in enumerate(body.prompt):
         refuse_oversized(task, text, f"prompt {index}", "prompt")
     options = {"chat": False, "max_new_tokens": _COMPLETION_TOKENS}
@@ -138,7 +138,7 @@ def _blaming(param: str) -> Iterator[None]:
 
 
 def _prompts(
-    task: Continue, texts: list[Any], body: schema.Generation, limit: int | None, options: dict[str, Any]
+    task: CausalLM, texts: list[Any], body: schema.Generation, limit: int | None, options: dict[str, Any]
 ) -> list[Prompt]:
     """A `limit` that the client gave must fit in the context. A default one is cut to fit."""
     param = "messages" if options["chat"] else "prompt"
@@ -158,7 +158,7 @@ def _prompts(
     ]
 
 
-def _sampling(body: schema.Generation, task: Continue) -> dict[str, Any]:
+def _sampling(body: schema.Generation, task: CausalLM) -> dict[str, Any]:
     """What is not given is the checkpoint's, as in `pipe.chat`. With no seed, samples differ."""
     temperature = 0 if body.top_p == 0 else body.temperature
     asks_to_sample = body.top_k or body.min_p or body.top_p not in (None, 1)

@@ -18,7 +18,7 @@ from numbaformer.server.limits import RequestError
 from numbaformer.server.service import Service, notices_of
 from numbaformer.tasks.base import Engine, Prediction
 from numbaformer.tasks.embed import Embed
-from numbaformer.tasks.lm import Continue
+from numbaformer.tasks.lm import CausalLM
 
 router = APIRouter(route_class=schema.JsonRoute)
 
@@ -127,7 +127,7 @@ async def predict(request: Request, body: schema.Predict) -> Response:
             _check_repeated(str(value), len(texts), name[:80])
     if task.generation:
         _check_writing(body)
-    if isinstance(task, Continue):
+    if isinstance(task, CausalLM):
         for index, text in enumerate(texts):
             if len(text) > task.max_length:
                 await asyncio.to_thread(refuse_oversized, task, text, f"texts[{index}]", "texts")
@@ -186,7 +186,7 @@ def _inspect(service: Service, texts: list[str], answer: str) -> Inspection:
         or sum(map(len, pipe.tokenizer.encode_batch(parts))) > limits.SHOWN_TOKENS
     ):
         raise RequestError(f"attention is shown for up to {limits.SHOWN_TOKENS} tokens", "text")
-    if not isinstance(task, Continue):
+    if not isinstance(task, CausalLM):
         return pipe.inspect(texts[0] if len(texts) == 1 else (texts[0], texts[1]), answer or None)
     [prompt], _, _ = task.prepare(texts[:1], [1], {"chat": bool(task.chat_template)})
     ids = (prompt + pipe.tokenizer.encode(answer, special_tokens=False))[: task.max_length]

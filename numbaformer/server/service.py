@@ -9,14 +9,14 @@ from typing import Any, NamedTuple
 from numbaformer.inference import search
 from numbaformer.inference.decoder import Decoder
 from numbaformer.inference.engine import NativeEngine
+from numbaformer.inference.sampling_parameters import SamplingParameters
 from numbaformer.inference.scheduler import MOST_ROWS, Request, Scheduler
-from numbaformer.inference.strategy import Strategy
 from numbaformer.machine import memory_size
 from numbaformer.notices import with_notices
 from numbaformer.pipeline import Pipeline
 from numbaformer.server.workers import Batcher, Writer
 from numbaformer.tasks.base import Engine
-from numbaformer.tasks.lm import Continue
+from numbaformer.tasks.lm import CausalLM
 from numbaformer.tasks.writing import was_cut
 from numbaformer.text.chat import Message
 from numbaformer.text.stops import Stops
@@ -35,7 +35,7 @@ class Prompt(NamedTuple):
     text: str | list[Message]
     ids: list[int]
     limit: int
-    strategy: Strategy
+    strategy: SamplingParameters
     stop: list[str]
     boundaries: Sequence[int] = ()  # between a chat's messages
 
@@ -43,7 +43,7 @@ class Prompt(NamedTuple):
 class Answer:
     """The text that follows a prompt, which a worker writes and the event loop reads."""
 
-    def __init__(self, task: Continue, prompt: Prompt, is_streamed: bool) -> None:
+    def __init__(self, task: CausalLM, prompt: Prompt, is_streamed: bool) -> None:
         self._loop, self._pieces = asyncio.get_running_loop(), asyncio.Queue[str | BaseException | None]()
         self._detokenizer, self._stops = Detokenizer(task.tokenizer, prompt.ids), Stops(prompt.stop)
         self._held, self._is_streamed = "", is_streamed
@@ -108,7 +108,7 @@ class Service:
     def __init__(self, pipe: Pipeline, name: str) -> None:
         self.pipe, self.name, self.batcher = pipe, name, Batcher(pipe.engine)
         self.writer: Writer | None = None
-        if isinstance(pipe.task, Continue) and isinstance(engine := pipe.engine, NativeEngine):
+        if isinstance(pipe.task, CausalLM) and isinstance(engine := pipe.engine, NativeEngine):
             config = engine.model.config
             each_token = (
                 4
@@ -121,7 +121,7 @@ class Service:
 
     def write(self, prompt: Prompt, is_streamed: bool, on_leaving: list[Callable[[], Any]]) -> Answer:
         """An export, or a search with beams, is not batched: such a text is one job."""
-        assert isinstance(self.pipe.task, Continue)
+        assert isinstance(self.pipe.task, CausalLM)
         answer = Answer(self.pipe.task, prompt, is_streamed)
         on_leaving.append(answer.cancel)
         if self.writer and prompt.strategy.beams == 1:

@@ -21,7 +21,7 @@ from numbaformer.data.spool import in_blocks
 from numbaformer.errors import InputError
 from numbaformer.models.base import IGNORE_INDEX
 from numbaformer.tasks.base import Corpus, Dataset, Engine, Job, in_batches, log_softmax
-from numbaformer.tasks.lm import Continue
+from numbaformer.tasks.lm import CausalLM
 from numbaformer.tasks.schemas.conversations import read_conversations
 from numbaformer.tasks.spelling import check_spelling
 from numbaformer.tasks.truncation import most_characters
@@ -41,7 +41,7 @@ _SCORED_AT_ONCE = 512  # tokens, whose logits are held together
 
 
 @dataclass(frozen=True)
-class Chat(Continue):
+class Chat(CausalLM):
     name = "chat"
     needs_base, has_long_rows, answers = True, True, True
 
@@ -52,7 +52,7 @@ class Chat(Continue):
         return min(3, recipe.tuning_epochs(rows))
 
     @classmethod
-    def of(cls, task: Continue) -> Self:
+    def of(cls, task: CausalLM) -> Self:
         """A model with no template gets a plain one. Whatever token ends an answer there, ends a text."""
         chat = cls(**{each.name: getattr(task, each.name) for each in fields(task)})
         if not chat.ends:

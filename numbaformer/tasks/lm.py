@@ -22,8 +22,8 @@ from numbaformer.data.sources import Data, Reading
 from numbaformer.data.spool import Spool, in_blocks
 from numbaformer.errors import InputError
 from numbaformer.inference.constraints import Constraints
+from numbaformer.inference.sampling_parameters import SamplingParameters
 from numbaformer.inference.search import Generation, generate, tokens_of
-from numbaformer.inference.strategy import Strategy
 from numbaformer.models import LanguageModel
 from numbaformer.notices import Notice, list_lines, warn_of, with_notices
 from numbaformer.tasks.base import Corpus, Dataset, Engine, Job, Prediction, Task, in_batches, log_softmax
@@ -98,7 +98,7 @@ def _windows(stream: NDArray[Any], context: int, shift: int) -> Lazy:
 
 
 @dataclass(frozen=True)
-class Continue(Task):
+class CausalLM(Task):
     name, model_class, needs, template = "lm", LanguageModel, "a language model, such as GPT-2", "stream"
     presets = _PRESETS | _PRESETS["tiny"].recurrent(1, lstm=(256, 6e-3), rnn=(512, 3e-3))
     config, tuning_lr, dropout = {"encoder_layers": 0}, 3e-4, 0.0
@@ -285,9 +285,9 @@ class Continue(Task):
 
     def prepare(
         self, texts: Sequence[Any], lines: Sequence[int], options: Mapping[str, Any]
-    ) -> tuple[list[list[int]], list[int], Strategy]:
+    ) -> tuple[list[list[int]], list[int], SamplingParameters]:
         """The prompts' ids, and how far and how each is continued. In a chat, a text may be messages."""
-        searching = (each.name for each in fields(Strategy))
+        searching = (each.name for each in fields(SamplingParameters))
         self.check_options(options, "max_new_tokens", "chat", "template_variables", "stop", *searching)
         chat, variables = self.is_chatting(options), checked_variables(options.get("template_variables", {}))
         if variables and not chat:
@@ -300,7 +300,7 @@ class Continue(Task):
         for name in ("chat", "template_variables", "stop"):
             search.pop(name, None)
         limit, total = search.pop("max_new_tokens", None), search.pop("max_length", None)
-        strategy = Strategy(**search)
+        strategy = SamplingParameters(**search)
         limit = strategy.checked_limit(limit)
         prompts = self._chat_prompts(texts, lines, variables) if chat else self._bare_prompts(texts, lines)
         if long := [i for i, ids in enumerate(prompts) if len(ids) >= self.max_length]:
@@ -405,3 +405,6 @@ def _opening(tokenizer: Tokenizer) -> list[int]:
     """The special tokens that the tokenizer puts before a text."""
     ids, first, _ = tokenizer.add_special_tokens([])
     return ids[:first]
+
+
+Continue = CausalLM

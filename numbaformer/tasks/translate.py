@@ -22,8 +22,8 @@ from numbaformer.data.spool import Spool
 from numbaformer.errors import InputError
 from numbaformer.inference import search
 from numbaformer.inference.constraints import Constraints
+from numbaformer.inference.sampling_parameters import SamplingParameters
 from numbaformer.inference.search import Generation, generate
-from numbaformer.inference.strategy import Strategy
 from numbaformer.models import Seq2Seq
 from numbaformer.notices import list_lines, warn_of, with_notices
 from numbaformer.tasks.base import Corpus, Dataset, Engine, Job, Prediction, Task
@@ -226,11 +226,17 @@ class Translate(Task):
         **options: Any,
     ) -> list[Translation]:
         """A sentence's place is its line, and its number in that line."""
-        self.check_options(options, "max_new_tokens", "split", "prefix", *(f.name for f in fields(Strategy)))
+        self.check_options(
+            options, "max_new_tokens", "split", "prefix", *(f.name for f in fields(SamplingParameters))
+        )
         rules = self.generation
         options = with_defaults(self.search, options, rules.constraints)
         max_new_tokens = options.pop("max_new_tokens", None)
-        strategy, tokenizer, lines = Strategy(**options), self.tokenizer, [line for line, _ in places]
+        strategy, tokenizer, lines = (
+            SamplingParameters(**options),
+            self.tokenizer,
+            [line for line, _ in places],
+        )
         max_new_tokens, most = strategy.checked_limit(max_new_tokens), most_characters(self)
         sources = tokenizer.encode_batch([text[:most] for text in texts])
         if long := [i for i, ids in enumerate(sources) if len(ids) > self.max_length or len(texts[i]) > most]:

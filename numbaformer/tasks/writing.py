@@ -6,7 +6,7 @@ from typing import Any
 
 from numbaformer.errors import InputError
 from numbaformer.inference.constraints import Constraints
-from numbaformer.inference.strategy import Strategy
+from numbaformer.inference.sampling_parameters import SamplingParameters
 
 _UNSUPPORTED_FILTERS = "typical_p", "epsilon_cutoff", "eta_cutoff", "top_h"
 _SAMPLING_FILTERS = "top_k", "top_p", "min_p", *_UNSUPPORTED_FILTERS  # they apply only with a temperature
@@ -39,7 +39,7 @@ def was_cut(written: int, ended: bool, limit: int, rules: Constraints) -> bool:
     return written == limit and (not ended or rules.forced_last is not None)
 
 
-def greedy(search: Mapping[str, Any]) -> Strategy:
+def greedy(search: Mapping[str, Any]) -> SamplingParameters:
     """A checkpoint's defaults, without its sampling and its beams."""
     kept = "min_new_tokens", "no_repeat_ngram_size", "repetition_penalty"
-    return Strategy(**{name: search[name] for name in kept if name in search})
+    return SamplingParameters(**{name: search[name] for name in kept if name in search})

@@ -10,8 +10,8 @@ import pytest
 
 import numbaformer as nf
 from numbaformer.inference.engine import NativeEngine
+from numbaformer.inference.sampling_parameters import SamplingParameters
 from numbaformer.inference.search import best_candidates, generate
-from numbaformer.inference.strategy import Strategy
 
 CONFIG = nf.Config(
     vocab_size=70, width=24, heads=3, ffn_width=40, encoder_layers=1, decoder_layers=2, tie_embeddings=False
@@ -46,7 +46,10 @@ class Uncached:
 
 
 @pytest.mark.parametrize("kind", [nf.Seq2Seq, nf.LanguageModel])
-@pytest.mark.parametrize("strategy", [Strategy(), Strategy(beams=4), Strategy(temperature=1, top_p=0.9)])
+@pytest.mark.parametrize(
+    "strategy",
+    [SamplingParameters(), SamplingParameters(beams=4), SamplingParameters(temperature=1, top_p=0.9)],
+)
 def test_cached_batched_search_equals_full_passes_of_one_sequence(kind, strategy, device):
     model = kind(CONFIG).to(device)
     inputs = ([[1]] * 3, INPUTS) if kind is nf.Seq2Seq else (INPUTS, None)
@@ -93,7 +96,13 @@ def test_replayed_passes_give_the_bits_of_fresh_ones_as_the_cache_grows(kind, sh
 def test_beams_replay_their_passes_as_they_move_and_finish():
     model, limits = nf.Seq2Seq(CONFIG), [30, 12, 21]
     search = partial(
-        generate, NativeEngine(model), [[1]] * 3, INPUTS, limits=limits, end=None, strategy=Strategy(beams=4)
+        generate,
+        NativeEngine(model),
+        [[1]] * 3,
+        INPUTS,
+        limits=limits,
+        end=None,
+        strategy=SamplingParameters(beams=4),
     )
     with nf.Profile(), patch("numbaformer.inference.rows._PYTHON_WORK", 0):
         fresh = search()
@@ -104,7 +113,7 @@ def test_beams_replay_their_passes_as_they_move_and_finish():
 
 def test_a_replayed_pass_is_scored_again_without_python_until_the_count_changes():
     model = nf.LanguageModel(CONFIG)
-    strategy = Strategy(min_new_tokens=10)  # until then, a second candidate stands in for the end
+    strategy = SamplingParameters(min_new_tokens=10)  # until then, a second candidate stands in for the end
     search = partial(generate, NativeEngine(model), INPUTS, limits=20, end=69, strategy=strategy)
     with nf.Profile():
         fresh = search()

@@ -9,8 +9,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from numbaformer.errors import InputError
+from numbaformer.inference.sampling_parameters import SamplingParameters
 from numbaformer.inference.search import best_candidates, generate
-from numbaformer.inference.strategy import Strategy
 
 END = 0
 
@@ -58,13 +58,18 @@ def exhaustive(model, prefix, limit, penalty, least):
 @given(st.integers(0, 1000), st.sampled_from([-1.0, 0.0, 0.6, 1.0, 3.0]), st.integers(0, 2))
 def test_a_wide_beam_equals_exhaustive_search(seed, penalty, least):
     model = RandomModel(3, seed)
-    strategy = Strategy(beams=81, length_penalty=penalty, min_new_tokens=least)
+    strategy = SamplingParameters(beams=81, length_penalty=penalty, min_new_tokens=least)
     [found] = generate(model, [[1]], limits=4, end=END, strategy=strategy)
     assert found.tokens == exhaustive(model, [1], 4, penalty, least)
 
 
 @pytest.mark.parametrize(
-    "strategy", [Strategy(), Strategy(beams=3), Strategy(temperature=0.8, top_k=4, top_p=0.9, seed=5)]
+    "strategy",
+    [
+        SamplingParameters(),
+        SamplingParameters(beams=3),
+        SamplingParameters(temperature=0.8, top_k=4, top_p=0.9, seed=5),
+    ],
 )
 def test_a_result_does_not_depend_on_the_batch(strategy):
     prompts, limits = [[1], [2, 3, 4, 1], [4, 4], [3]], [3, 12, 1, 7]
@@ -91,7 +96,9 @@ def test_finished_sequences_leave_the_batch():
 
 def test_the_end_token_waits_for_the_minimum_length():
     prompts = [[1] * length for length in range(1, 30)]
-    found = generate(RandomModel(2), prompts, limits=9, end=END, strategy=Strategy(min_new_tokens=4))
+    found = generate(
+        RandomModel(2), prompts, limits=9, end=END, strategy=SamplingParameters(min_new_tokens=4)
+    )
     assert min(len(hypothesis.tokens) for hypothesis in found) == 4
 
 
@@ -101,7 +108,7 @@ def test_samples_follow_the_filtered_distribution(temperature, top_k, top_p):
     weights = np.exp(model.logits([1]) / temperature)
     kept = np.argsort(-weights)[:top_k]
     kept = kept[: np.searchsorted(weights[kept].cumsum() / weights[kept].sum(), top_p - 1e-9) + 1]
-    strategy = Strategy(temperature=temperature, top_k=top_k, top_p=top_p)
+    strategy = SamplingParameters(temperature=temperature, top_k=top_k, top_p=top_p)
     found = generate(model, [[1]] * 3000, limits=1, end=None, strategy=strategy)
     counts = Counter(hypothesis.tokens[0] for hypothesis in found)
     assert set(counts) == set(kept)
@@ -124,7 +131,7 @@ def test_min_p_keeps_the_tokens_that_transformers_does(temperature, top_k, top_p
         ]
     )
     expected = warpers(None, torch.tensor(model.logits([1]))[None])[0].softmax(0).numpy()
-    strategy = Strategy(temperature=temperature, top_k=top_k, top_p=top_p, min_p=0.4)
+    strategy = SamplingParameters(temperature=temperature, top_k=top_k, top_p=top_p, min_p=0.4)
     found = generate(model, [[1]] * 2000, limits=1, end=None, strategy=strategy)
     shares = np.bincount([hypothesis.tokens[0] for hypothesis in found], minlength=30) / 2000
     np.testing.assert_array_equal(shares > 0, expected > 0)
@@ -136,7 +143,9 @@ def test_min_p_keeps_the_tokens_that_transformers_does(temperature, top_k, top_p
 @pytest.mark.parametrize("penalty", [1000.0, -1000.0, 1e308, -1e308])
 def test_a_length_penalty_of_any_size_finds_the_best_text(penalty, early_stopping):
     model = RandomModel(3)
-    strategy = Strategy(beams=81, length_penalty=penalty, min_new_tokens=1, early_stopping=early_stopping)
+    strategy = SamplingParameters(
+        beams=81, length_penalty=penalty, min_new_tokens=1, early_stopping=early_stopping
+    )
     [found] = generate(model, [[1]], limits=4, end=END, strategy=strategy)
     assert found.tokens == exhaustive(model, [1], 4, np.sign(penalty) * 100, 1)
 
@@ -167,7 +176,7 @@ def test_candidates_are_distinct_and_prefer_the_lower_id(count):
 )
 def test_a_bad_strategy_names_its_cause(options, cause):
     with pytest.raises(InputError, match=cause):
-        Strategy(**options)
+        SamplingParameters(**options)
 
 
 @pytest.mark.parametrize(("temperature", "top_p"), [(0.05, 1), (1, 1), (1, 0.9), (30, 0.3), (1e-40, 1)])
@@ -175,7 +184,8 @@ def test_sampling_without_sorting_draws_what_sorting_the_whole_vocabulary_does(t
     found = [
         generate(RandomModel(3000), [[1], [2]], limits=20, end=[0, 5], strategy=strategy)
         for strategy in (
-            Strategy(temperature=temperature, top_p=top_p, top_k=k, min_new_tokens=3) for k in (None, 3000)
+            SamplingParameters(temperature=temperature, top_p=top_p, top_k=k, min_new_tokens=3)
+            for k in (None, 3000)
         )
     ]
     assert [each.tokens for each in found[0]] == [each.tokens for each in found[1]]

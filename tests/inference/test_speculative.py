@@ -7,8 +7,8 @@ import numbaformer as nf
 from numbaformer.inference import speculative
 from numbaformer.inference.constraints import NONE
 from numbaformer.inference.engine import NativeEngine
+from numbaformer.inference.sampling_parameters import SamplingParameters
 from numbaformer.inference.search import generate, tokens_of
-from numbaformer.inference.strategy import Strategy
 from numbaformer.kernels import get_backend
 
 CONFIG = nf.Config(
@@ -40,7 +40,7 @@ def written(model, limit, prompt=PROMPT, end=None, precision="float32", **strate
             [prompt],
             limits=limit,
             end=end,
-            strategy=Strategy(speculate=on, **strategy),
+            strategy=SamplingParameters(speculate=on, **strategy),
         )
         for on in (False, True)
     )
@@ -115,7 +115,7 @@ def test_lookups_change_no_bit_whether_they_are_right_or_wrong(precision, max_le
 
 def test_a_stream_gives_the_same_tokens(drafts):
     model = nf.LanguageModel(CONFIG)
-    tokens = tokens_of(NativeEngine(model), PROMPT, 30, None, Strategy(), 0, NONE)
+    tokens = tokens_of(NativeEngine(model), PROMPT, 30, None, SamplingParameters(), 0, NONE)
     assert list(tokens) == written(model, 30)
 
 

@@ -4,7 +4,7 @@ import shutil
 import pytest
 
 import numbaformer as nf
-from numbaformer.text.grammar import sentence_pairs
+from numbaformer.text.demo_sentences import sentence_pairs
 
 PAIRS = sentence_pairs()[:480]
 TRAIN, UNSEEN = [pair for i, pair in enumerate(PAIRS) if i % 13], PAIRS[::13]

@@ -3,7 +3,7 @@ import pytest
 import numbaformer as nf
 from numbaformer.pipeline.plan import plan as make_plan
 from numbaformer.tasks.translate import Translate, score
-from numbaformer.text.grammar import sentence_pairs
+from numbaformer.text.demo_sentences import sentence_pairs
 from numbaformer.training.settings import Settings
 
 PAIRS = sentence_pairs()

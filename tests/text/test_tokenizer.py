@@ -9,7 +9,7 @@ from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
 from numbaformer.errors import InputError
-from numbaformer.text.grammar import sentence_pairs
+from numbaformer.text.demo_sentences import sentence_pairs
 from numbaformer.text.tokenizer import Tokenizer
 from numbaformer.text.vocabulary import learn_merges
 
