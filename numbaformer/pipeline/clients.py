@@ -19,9 +19,9 @@ from numbaformer.pretrained.sentencepiece import write_models
 from numbaformer.pretrained.vocabularies import client_settings
 from numbaformer.pretrained.writer import head_settings, write_checkpoint
 from numbaformer.tasks.base import Engine, Task
+from numbaformer.tasks.classify import MultiLabel
 from numbaformer.tasks.embed import Embed
 from numbaformer.tasks.lm import Continue
-from numbaformer.tasks.multi_label import MultiLabel
 from numbaformer.tasks.score import Score
 from numbaformer.tasks.sequence import SequenceTask
 from numbaformer.tasks.tag import Tag

@@ -18,13 +18,13 @@ from numbaformer.core.tensor import Tensor
 from numbaformer.errors import InputError
 from numbaformer.inference import search
 from numbaformer.inference.engine import NativeEngine
+from numbaformer.inference.truncation import most_characters
 from numbaformer.kernels import maths
 from numbaformer.ops.attention import mask_rule
 from numbaformer.tasks.base import Task, Text
 from numbaformer.tasks.lm import Continue
 from numbaformer.tasks.sequence import SequenceTask
 from numbaformer.tasks.translate import Translate
-from numbaformer.tasks.truncation import most_characters
 from numbaformer.text.pieces import token_names
 from numbaformer.text.tokenizer import Tokenizer
 from numbaformer.text.unicode import check_characters

@@ -6,10 +6,9 @@ from typing import Any
 from numbaformer.inference.conversation import count_shared
 from numbaformer.tasks.base import Task
 from numbaformer.tasks.chat import Chat
-from numbaformer.tasks.classify import Classify
+from numbaformer.tasks.classify import Classify, MultiLabel
 from numbaformer.tasks.embed import Embed
 from numbaformer.tasks.lm import Continue
-from numbaformer.tasks.multi_label import MultiLabel
 from numbaformer.tasks.score import Score
 from numbaformer.tasks.sequence import SequenceTask
 from numbaformer.tasks.tag import Tag

@@ -68,7 +68,7 @@ class Modules:
             "default_prompt": self._whole.require("default_prompt_name", None, *prompts),
         }
 
-    def activation(self, config: SettingsFile) -> str | None:
+    def activation(self, config: SettingsFile, *supported: str) -> str | None:
         """The name of the class that a cross-encoder applies to its logits. Its place has moved twice."""
         path = (
             self._whole.get("activation_fn", None)
@@ -77,7 +77,8 @@ class Modules:
         )
         if path is None:
             return None
-        return str(path).rpartition(".")[2] if str(path).startswith("torch.") else str(path)
+        name = str(path).rpartition(".")[2] if str(path).startswith("torch.") else str(path)
+        return str(SettingsFile({"activation_fn": name}).require("activation_fn", *supported))
 
     def check_pooling_is_known(self) -> None:
         top = self._overlay.folders[0]

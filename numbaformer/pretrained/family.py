@@ -29,6 +29,18 @@ class Head(NamedTuple):
     names: Names
 
 
+class HubHead(NamedTuple):
+    """What a task's head is called in the files of transformers and peft."""
+
+    key: str  # in the families' `heads`
+    peft_task: str | None = None
+    usual: Head | None = None  # for a family of encoders whose `heads` lack the key
+
+
+BARE = Head("Model", {})  # a backbone with no head
+UNKNOWN_HEAD = HubHead("")  # one that only we can read, whose weights keep our names
+
+
 class Family(Backbone):
     """Defining a subclass registers it, under its `model_type`. A user's own takes the place of ours."""
 

@@ -1,6 +1,7 @@
 """Which task a Hugging Face checkpoint is for, and that task's fields."""
 
 import re
+from dataclasses import dataclass, field
 from typing import Any
 
 from numbaformer.data.labels import MOST_LABELS
@@ -13,6 +14,7 @@ from numbaformer.pretrained.generation import read_generation
 from numbaformer.pretrained.peft import check_settings
 from numbaformer.pretrained.settings import SettingsFile
 from numbaformer.pretrained.vocabularies import Vocabulary
+from numbaformer.text.tokenizer import Tokenizer
 from numbaformer.text.words import WordRule
 
 MULTI_LABEL = "multi_label_classification"
@@ -25,6 +27,53 @@ _PEFT_TASKS = {
     "TOKEN_CLS": "tag",
     "FEATURE_EXTRACTION": "embed",
 }
+
+
+@dataclass
+class HubFiles:
+    """What a checkpoint's settings files say, from which a task makes its fields."""
+
+    overlay: Overlay
+    family: Family
+    settings: SettingsFile  # `config.json`
+    config: Config
+    vocabulary: Vocabulary
+    modules: Modules  # sentence-transformers'
+    _tokenizer: Tokenizer | None = field(default=None, init=False)
+
+    @property
+    def max_length(self) -> int:
+        """The least of the limits that the model, its tokenizer and its modules set."""
+        options, positions = self.vocabulary.options, self.config.max_length
+        limit = self.modules.limit or options.get("model_max_length", options.get("max_len", positions))
+        return int(min(limit, positions))
+
+    def labels(self, *problem_types: str, fewest: int = 2) -> list[str]:
+        """The names of the head's outputs. `problem_types` are allowed beside a single label's."""
+        count = min(self.settings.get("num_labels", 2), MOST_LABELS)
+        names = self.settings.get("id2label", {str(i): f"LABEL_{i}" for i in range(count)})
+        if len(names) < fewest or set(names) != set(map(str, range(len(names)))):
+            raise InputError(
+                f"id2label = {names!r:.80} is not supported, only two or more labels counted from 0"
+            )
+        self.settings.require("problem_type", None, "single_label_classification", *problem_types)
+        return [str(names[str(i)]) for i in range(len(names))]
+
+    @property
+    def has_one_output(self) -> bool:
+        names = self.settings.get("id2label", None)
+        return bool((self.settings.get("num_labels", 2) if names is None else len(names)) == 1)
+
+    def generation(self, translates: bool = False) -> dict[str, Any]:
+        """The fields of a task that writes text."""
+        return read_generation(self.overlay, self.settings.values, self.config.vocab_size, translates)
+
+    def tokenizer(self, end_id: Any) -> Tokenizer:
+        """It is built once. `end_id` is the token that ends a text, or a list of them, or None."""
+        if self._tokenizer is None:
+            ends = end_id if isinstance(end_id, list) else [end_id]
+            self._tokenizer = self.vocabulary.tokenizer(ends, self.config.vocab_size)
+        return self._tokenizer
 
 
 def merged_settings(overlay: Overlay) -> dict[str, Any]:
@@ -100,7 +149,10 @@ def read_task(
     if task == "embed":
         usual = {"pooling": "last"} if isinstance(family, DecoderFamily) else {}
         return task, fields | (modules.embedder() or usual)
-    labels, activation = _labels(settings, task), modules.activation(settings)
+    labels, activation = (
+        _labels(settings, task),
+        modules.activation(settings, "Identity", "Sigmoid", "Softmax"),
+    )
     fields |= modules.prompts()
     if len(labels) == 1:
         if activation is None and modules.is_cross_encoder:

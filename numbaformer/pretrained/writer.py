@@ -1,8 +1,9 @@
 """A model back to the weights and the `config.json` that transformers loads."""
 
 import logging
+from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from numbaformer.core.tensor_files import write_tensors
 from numbaformer.files import write_json
@@ -22,6 +23,24 @@ _AVERAGING = (
     "written with {added} to compute that mean. Its logits are the same{precision}, but it is for inference "
     "only. For a model that transformers can train further, train with --no-probe."
 )
+
+
+class HubSettings(NamedTuple):
+    """A task's entries in the files that other programs read."""
+
+    config: Mapping[str, Any] = {}  # of `config.json`, such as the labels
+    tokenizer: Mapping[str, Any] = {}  # of `tokenizer_config.json`
+    generation: Mapping[str, Any] | None = None  # all of `generation_config.json`
+    # The rest is only for transformers, which keeps the keys that start with _, so that we read them back.
+    learned: Mapping[str, Any] = {}  # more of `config.json`: what the training data decided
+    notes: Sequence[str] = ()  # what its user must do that transformers does not
+
+
+def label_settings(labels: Sequence[str]) -> dict[str, Any]:
+    """What `config.json` says of the model's outputs."""
+    if not labels:
+        return {}
+    return {"id2label": dict(enumerate(labels)), "label2id": {name: i for i, name in enumerate(labels)}}
 
 
 def write_checkpoint(

@@ -1,26 +1,32 @@
-"""What a task provides: its data, its model, its predictions and its metrics."""
+"""What a task provides: its data, its model and its predictions, and all that the rest asks of it."""
 
+import json
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, fields
 from pathlib import Path
-from typing import Any, ClassVar, NamedTuple, Protocol, Self, TypeAlias
+from typing import Any, ClassVar, Literal, NamedTuple, Protocol, Self, TypeAlias
 
-import numpy as np
 from numpy.typing import NDArray
 
-from numbaformer.core.layout import Sequences
 from numbaformer.core.roles import Decodes, Translates
 from numbaformer.data import cache
-from numbaformer.data.batching import batch_by_length
-from numbaformer.data.inputs import TEXTS
+from numbaformer.data.inputs import TEXTS, checked_texts
 from numbaformer.data.loader import Loader
 from numbaformer.data.roles import Schema
 from numbaformer.data.sources import Data, Reading, Remembered
 from numbaformer.errors import InputError
 from numbaformer.inference import search
+from numbaformer.inference.passes import Forward, log_probabilities
+from numbaformer.inference.passes import in_batches as in_batches
+from numbaformer.inference.truncation import with_special_tokens
 from numbaformer.models import Model
+from numbaformer.ops.pool import Pooling
+from numbaformer.pretrained.family import UNKNOWN_HEAD, HubHead
+from numbaformer.pretrained.heads import HubFiles
+from numbaformer.pretrained.writer import HubSettings, label_settings
 from numbaformer.text.tokenizer import Tokenizer
+from numbaformer.text.unicode import composed
 from numbaformer.training.examples import Examples
 from numbaformer.training.objectives import Objective, Verdict
 from numbaformer.training.recipe import ENCODERS, RECURRENT_ENCODERS, Preset
@@ -30,7 +36,6 @@ Text: TypeAlias = str | tuple[str, str]
 Prediction: TypeAlias = dict[str, Any]
 """`prediction`, a `confidence` from 0 to 1, any `notices`, and whatever else the task can say."""
 
-_TOKENS_AT_ONCE = 2048  # for an encoder: enough to fill the kernels, and few enough to stay in the cache
 _OF_SOME_TASKS = "balance", "label_separator", "probe", "folds", "prefix"
 _OF_LABELS = "exact_labels", "keep_labels", "rehearse"
 _OF_MODELS: dict[str, type] = {"sampled_softmax": Decodes, "decoder_layers": Translates}
@@ -44,24 +49,15 @@ _FROM_SCRATCH = {each.name for each in fields(ModelOptions)} - {
 TASKS: dict[str, type["Task"]] = {}
 
 
-class Engine(search.Engine, Protocol):
+class Engine(search.Engine, Forward, Protocol):
     """A model as the tasks use it, run natively or by ONNX Runtime."""
 
     @property
     def rows_at_once(self) -> int:
         """How many short sequences it should decode together, counting each beam."""
 
-    def batch_scale(self, tokens: int) -> int:
-        """How many times larger it should make a batch that has this many tokens on a processor."""
-
     def for_each_batch(self, work: Callable[[search.Engine, Any], None], batches: Sequence[Any]) -> None:
         """Call `work` with an engine and each batch, in any order, and perhaps on several threads at once."""
-
-    def logits(self, sequences: Sequences, chosen: NDArray[np.bool_] | None = None) -> NDArray[np.float32]:
-        """A classifier's row for each sequence, or a row for each `chosen` token of the whole batch."""
-
-    def embeddings(self, sequences: Sequences) -> NDArray[np.float32]:
-        """The encoder's row for each token of the whole batch."""
 
 
 class BaseModel(NamedTuple):
@@ -108,6 +104,33 @@ class Dataset(NamedTuple):
     has_in_batch_negatives: bool = False
 
 
+class Encoded(NamedTuple):
+    """One example as the model reads it."""
+
+    inputs: Any  # ids among their special tokens, or `[length, features]` floats
+    offsets: list[tuple[int, int]] | None = None  # each id's characters in its own text, or (0, 0) for none
+
+
+class View(NamedTuple):
+    """How the server's page asks for an example, and shows its result."""
+
+    result: Literal["json", "text", "labels", "entities", "ranking", "stream", "target"] = "json"
+    first: str | None = None  # the names of its two boxes, in place of the usual ones
+    second: str | None = None
+
+
+class Program(NamedTuple):
+    """A task's part of the program in an export's README. `pipeline/export_files.py` has what comes before.
+
+    That defines `config`, `encode(text)`, `run(ids)` and `run_ids(ids, types)`; with no text, `run(rows)`.
+    """
+
+    predict: str  # the source of `predict(text)` and of its helpers
+    imports: Sequence[str] = ()
+    output: str = "logits"  # of the graph
+    closes_text: bool = True  # whether `run` adds the special tokens that follow a text
+
+
 @dataclass(frozen=True)
 class Task(ABC):
     """Besides the tokenizer, a task's fields are saved in `config.json`. The defaults suit an encoder's."""
@@ -125,6 +148,11 @@ class Task(ABC):
     has_long_rows: ClassVar[bool] = False  # whether a batch must be cut up by its tokens to save memory
     answers: ClassVar[bool] = False  # whether it learns to write one text in answer to another
     own_options: ClassVar[Sequence[str]] = ()  # the settings that only some tasks have
+    has_in_batch_negatives: ClassVar[bool] = False  # whether the size of a batch can change its loss
+    reads_text: ClassVar[bool] = True  # otherwise its tokenizer is a `NoTokenizer`
+    hub_head: ClassVar[HubHead] = UNKNOWN_HEAD
+    view: ClassVar[View] = View()
+    out_columns: ClassVar[Sequence[str]] = "prediction", "confidence"  # which `predict --out` adds to a table
 
     tokenizer: Tokenizer
     max_length: int
@@ -133,6 +161,8 @@ class Task(ABC):
     def __init_subclass__(cls) -> None:
         if "name" in vars(cls):
             TASKS[cls.name] = cls
+
+    # Training
 
     @classmethod
     def preset(cls, name: str | None) -> Preset:
@@ -175,11 +205,69 @@ class Task(ABC):
     def dataset(self, job: Job, arrays: cache.Arrays) -> Dataset:
         """From what `tokenise` wrote, perhaps in an earlier process."""
 
+    @property
+    def shape(self) -> Mapping[str, Any]:
+        """The fields of the model's `Config` that the data decides, such as `input_width`."""
+        return {}
+
+    # Inputs
+
+    @property
+    def texts_at_once(self) -> tuple[int, ...]:
+        """How many texts one prediction may be made from."""
+        return (1,)
+
+    @property
+    def inputs(self) -> Schema:
+        """The columns of a table that a prediction is made from."""
+        return TEXTS[self.texts_at_once]
+
+    def checked(self, examples: Any) -> list[Any]:
+        """What `predict` takes, from a caller's examples, a request's JSON, or a file's lines or cells."""
+        return checked_texts(examples, self.texts_at_once, self.inputs, self.columns)
+
+    def encode(self, example: Any) -> Encoded:
+        """One checked example, whole, however long it is."""
+        return self.encode_texts([example] if isinstance(example, str) else example)
+
+    def encode_texts(self, texts: Sequence[str], prefix: str = "") -> Encoded:
+        """One text or a pair, without the white space round each. A `prefix` goes before the first."""
+        parts, offsets = [], []
+        for text in texts:
+            [(ids, spans)] = self.tokenizer.encode_with_offsets([prefix + text.strip()])
+            lead = len(text) - len(text.lstrip())
+            shift = lead - len(prefix)
+            for start, end in spans:
+                offsets.append((max(lead, start + shift), end + shift) if end > len(prefix) else (0, 0))
+            parts.append(ids)
+            prefix = ""
+        return self.among_special_tokens(parts, offsets)
+
+    def among_special_tokens(self, parts: list[list[int]], offsets: list[tuple[int, int]]) -> Encoded:
+        """From each text's ids, and the offsets of them all."""
+        places = with_special_tokens(self, [[-1] * len(ids) for ids in parts])
+        spans = iter(offsets)
+        return Encoded(with_special_tokens(self, parts), [next(spans) if i < 0 else (0, 0) for i in places])
+
+    def target_ids(self, engine: Engine, source: list[int], target: str | None) -> list[int]:
+        """What a decoder reads and writes beside the `source`, for `inspect`."""
+        if target is not None:
+            raise InputError(f"only a translator takes a target, and this model's task is {self.name}")
+        return []
+
+    def sample(self, text: str) -> Any:
+        """An example made of this text, which warms a server up and checks an export; or None."""
+        if not self.reads_text:
+            return None
+        return (text, "Why do we work?") if self.texts_at_once == (2,) else text
+
+    # Predictions
+
     @abstractmethod
     def predict(
         self, engine: Engine, texts: Sequence[Any], lines: Sequence[int], /, **options: Any
     ) -> list[Prediction]:
-        """One prediction for each text, in order. `lines` are their numbers, for messages and samples."""
+        """One prediction for each example, in order. `lines` are their numbers, for messages and samples."""
 
     @abstractmethod
     def evaluate(self, engine: Engine, data: Data, reading: Reading, **options: Any) -> dict[str, Any]:
@@ -189,6 +277,12 @@ class Task(ABC):
         self, engine: Engine, texts: Sequence[Any], lines: Sequence[int], /, **options: Any
     ) -> list[Prediction]:
         """`predict`, for a caller that needs only each `prediction` and `confidence`."""
+        return self.predict(engine, texts, lines, **options)
+
+    def predict_as_json(
+        self, engine: Engine, texts: Sequence[Any], lines: Sequence[int], /, **options: Any
+    ) -> list[Prediction]:
+        """What the server's `/predict` gives."""
         return self.predict(engine, texts, lines, **options)
 
     def stream(self, engine: Engine, text: str, line: int, **options: Any) -> Iterator[str]:
@@ -204,16 +298,6 @@ class Task(ABC):
         """Of the model's outputs, if they are not tokens."""
         return list(getattr(self, "labels", []))
 
-    @property
-    def texts_at_once(self) -> tuple[int, ...]:
-        """How many texts one prediction may be made from."""
-        return (1,)
-
-    @property
-    def inputs(self) -> Schema:
-        """The columns of a table that a prediction is made from."""
-        return TEXTS[self.texts_at_once]
-
     def typed(self, result: Prediction) -> Prediction:
         """The result as a caller in Python gets it."""
         return result
@@ -223,34 +307,56 @@ class Task(ABC):
         """How it writes text, if it does."""
         return None
 
-    def own_ids(self, text: str) -> list[int]:
-        """The ids that the model reads for a text, without the special tokens round them."""
-        return self.tokenizer.encode(text, special_tokens=False)
+    @property
+    def pooler(self) -> Pooling | None:
+        """How it makes one vector of a text, if that is what its model is for."""
+        return None
+
+    def check_options(self, options: Mapping[str, Any], *known: str) -> None:
+        if unknown := options.keys() - set(known):
+            offered = f"; there are {', '.join(known)}" if known else ""
+            raise InputError(f"there is no option {min(unknown)!r} for the task {self.name}{offered}")
+
+    # Files: ours, the Hub's and an export's
 
     def describe(self) -> dict[str, Any]:
         """The task's entries of `config.json`."""
         names = [each.name for each in fields(self) if each.name != "tokenizer"]
         return {"task": self.name, "task_config": {name: getattr(self, name) for name in names}}
 
-    def check_options(self, options: Mapping[str, Any], *known: str) -> None:
-        for name in sorted(options.keys() - set(known)):
-            offered = f"; there are {', '.join(known)}" if known else ""
-            raise InputError(f"there is no option {name!r} for the task {self.name}{offered}")
+    @classmethod
+    def from_hub(cls, files: HubFiles) -> dict[str, Any] | None:
+        """Its fields, for a checkpoint with its `hub_head`. None leaves that to another task with it."""
+        return {"max_length": files.max_length}
+
+    def hub_settings(self) -> HubSettings:
+        return HubSettings(label_settings(self.label_names))
+
+    def add_hub_files(self, folder: Path, model: Model, origin: dict[str, Any]) -> None:
+        """Change a folder that has been written for transformers, if it needs more."""
+        return
+
+    def client_program(self) -> Program | None:
+        """For an export's README, if it is to have one."""
+        return None
+
+    def client_answer(self, engine: Engine, example: Any) -> Any:
+        """What that program's `predict` must give."""
+        example = composed(example) if isinstance(example, str) else example
+        return self.predict(engine, self.checked([example]), [1])[0]["prediction"]
+
+    def own_ids(self, text: str) -> list[int]:
+        """The ids that the model reads for a text, without special tokens, as that program must too."""
+        return self.tokenizer.encode(text, special_tokens=False)
+
+    def sample_outputs(self, engine: Engine, text: str, ids: list[int]) -> dict[str, Any]:
+        """What an export's `samples.json` says of a text, beside its ids."""
+        return {"argmax": engine.logits([ids]).argmax(1).tolist()}
 
 
-def encoder_batches(engine: Engine, sequences: Sequence[Any]) -> Iterator[tuple[list[int], list[Any]]]:
-    return in_batches(sequences, _TOKENS_AT_ONCE * engine.batch_scale(_TOKENS_AT_ONCE))
+def quoted(text: str) -> str:
+    """As a literal in a `Program`."""
+    return json.dumps(text, ensure_ascii=False)
 
 
-def in_batches(sequences: Sequence[Any], tokens: int) -> Iterator[tuple[list[int], list[Any]]]:
-    """Sequences of like lengths, with their indices."""
-    for batch in batch_by_length([len(ids) for ids in sequences], tokens=tokens):
-        yield batch.tolist(), [sequences[i] for i in batch]
-
-
-def log_softmax(logits: NDArray[np.float32]) -> NDArray[np.float32]:
-    shifted = logits - logits.max(1, keepdims=True)
-    if np.isnan(shifted).any():
-        raise InputError("the model's scores are not numbers: its weights are damaged or have diverged")
-    shifted -= np.log(np.exp(shifted).sum(1, keepdims=True))
-    return np.asarray(shifted)
+log_softmax = log_probabilities

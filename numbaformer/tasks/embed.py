@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from functools import partial
 from itertools import chain, groupby
 from operator import itemgetter
+from pathlib import Path
 from typing import Any, NoReturn, Self
 
 import numpy as np
@@ -14,24 +15,29 @@ from numpy.typing import NDArray
 from numbaformer.core.layout import pack
 from numbaformer.data import cache
 from numbaformer.data.report import LoadReport
+from numbaformer.data.schemas.matched import Matched, read_matched
 from numbaformer.data.sources import Data, Reading
 from numbaformer.data.spool import in_blocks
 from numbaformer.errors import InputError
-from numbaformer.models import Encoder
-from numbaformer.notices import Notice, warn_of, with_notices
-from numbaformer.ops.pool import Pooling
-from numbaformer.tasks.base import Corpus, Dataset, Engine, Job, Prediction, Task, encoder_batches
-from numbaformer.tasks.retrieval import score_embedder, similarities
-from numbaformer.tasks.schemas.matched import Matched, read_matched
-from numbaformer.tasks.truncation import (
+from numbaformer.inference.passes import by_sequence, encoder_pass, finite
+from numbaformer.inference.truncation import (
     Encode,
     cut_to_fit,
     kept,
     most_characters,
+    room,
     truncated,
     truncation,
     unknown_text,
 )
+from numbaformer.models import Encoder, Model
+from numbaformer.notices import Notice, warn_of, with_notices
+from numbaformer.ops.pool import Pooling
+from numbaformer.pretrained.embedders import write_embedder
+from numbaformer.pretrained.family import BARE, DecoderFamily, HubHead
+from numbaformer.pretrained.heads import HubFiles
+from numbaformer.pretrained.writer import HubSettings
+from numbaformer.tasks.base import Corpus, Dataset, Engine, Job, Prediction, Program, Task, View, quoted
 from numbaformer.text.packing import Packer
 from numbaformer.text.pieces import shown
 from numbaformer.text.tokenizer import Tokenizer, normalizers
@@ -39,10 +45,25 @@ from numbaformer.text.words import without_word_cuts
 from numbaformer.training import recipe
 from numbaformer.training.matches import Matches
 from numbaformer.training.objectives import Verdict, correlation_error, standard_error
+from numbaformer.training.retrieval import score_embedder, similarities
 
 log = logging.getLogger(__name__)
 
 _QUERY, _DOCUMENT = ("query",), ("document", "passage", "corpus")  # the usual names of their prompts
+
+# The program in an export's README. The graph pools all the tokens, so it cannot leave out a prefix's.
+_POOLED_BY_GRAPH = """\
+def predict(text):
+    return run(encode({prompted}.strip()){kept})
+"""
+_POOLED_BY_CLIENT = """\
+def predict(text):
+    prefix = {prefix}  # whose tokens are not pooled
+    tokens = run(encode((prefix + text).strip()){kept})[{unpooled}:]
+    vector = {pooled}
+    return {normalised}[:{features}]
+"""
+_POOLED = {"mean": "tokens.mean(0)", "first": "tokens[0]", "last": "tokens[-1]"}
 
 
 @dataclass(frozen=True)
@@ -52,6 +73,10 @@ class Embed(Task):
     name, model_class = "embed", Encoder
     own_options = "keep_start", "prefix"
     tuning_lr = 5e-5
+    has_in_batch_negatives = True
+    hub_head = HubHead("embed", "FEATURE_EXTRACTION", BARE)
+    view = View("ranking", "Query", "Texts to rank, one a line")
+
     pooling: str = "mean"
     normalise: bool = False
     lower_case: bool = False
@@ -159,6 +184,13 @@ class Embed(Task):
     ) -> NoReturn:
         raise InputError("this encoder has no head: use embed for its vectors, or train with --from")
 
+    def predict_as_json(
+        self, engine: Engine, texts: Sequence[str], lines: Sequence[int], /, **options: Any
+    ) -> list[Prediction]:
+        self.check_options(options, "prompt", "prefix")
+        found = self.details(engine, texts, lines, prefix=self.prefix(**options))
+        return [{**each, "prediction": each["prediction"].tolist()} for each in found]
+
     def evaluate(self, engine: Engine, data: Data, reading: Reading, **options: Any) -> dict[str, Any]:
         self.check_options(options)
         report, writer = LoadReport(data, "evaluation"), cache.Writer(None)
@@ -261,18 +293,13 @@ class Embed(Task):
         self, engine: Engine, sequences: Sequence[Any], per_token: bool = False, prefix: str = ""
     ) -> list[NDArray[np.float32]]:
         """The `sequences` hold the `prefix` already."""
-        found: dict[int, NDArray[np.float32]] = {}
         pooler, unpooled = self.pooler, self.unpooled(prefix)
-        for indices, batch in encoder_batches(engine, sequences):
-            embeddings = engine.embeddings(batch)
-            if not np.isfinite(embeddings).all():
-                raise InputError(
-                    "the model's embeddings are not numbers: its weights are damaged or have diverged"
-                )
-            ends = np.cumsum([len(ids) for ids in batch])
-            for index, tokens in zip(indices, np.split(embeddings, ends[:-1]), strict=True):
-                found[index] = tokens if per_token else pooler.of(tokens[unpooled:])
-        return [found[i] for i in range(len(sequences))]
+
+        def run(_: list[int], batch: list[Any]) -> list[NDArray[np.float32]]:
+            tokens = by_sequence(finite(engine.embeddings(batch), "embeddings"), list(map(len, batch)))
+            return tokens if per_token else [pooler.of(own[unpooled:]) for own in tokens]
+
+        return encoder_pass(engine, sequences, run)
 
     def unpooled(self, prefix: str) -> int:
         """How many first tokens pooling leaves out: the prefix's, and the special ones before them."""
@@ -289,6 +316,41 @@ class Embed(Task):
     def _pooler_for(self, prefixes: tuple[str, str]) -> Pooling:
         unpooled = None if self.include_prompt else (self.unpooled(prefixes[0]), self.unpooled(prefixes[1]))
         return Pooling(self.pooling, self.normalise, self.features, unpooled)
+
+    @classmethod
+    def from_hub(cls, files: HubFiles) -> dict[str, Any]:
+        files.modules.check_pooling_is_known()
+        usual = {"pooling": "last"} if isinstance(files.family, DecoderFamily) else {}
+        limits = {"max_length": files.max_length, "truncation_side": files.vocabulary.truncation_side}
+        return limits | (files.modules.embedder() or usual)
+
+    def hub_settings(self) -> HubSettings:
+        return HubSettings(tokenizer={"truncation_side": self.truncation_side})
+
+    def add_hub_files(self, folder: Path, model: Model, origin: dict[str, Any]) -> None:
+        write_embedder(folder, model.config.width, self.describe()["task_config"])
+
+    def client_program(self) -> Program:
+        prefix = self.prefix()
+        kept = f"[-{room(self)}:]" if self.truncation_side == "left" else f"[:{room(self)}]"
+        if self.include_prompt:
+            prompted = f"({quoted(prefix)} + text)" if prefix else "text"
+            return Program(_POOLED_BY_GRAPH.format(prompted=prompted, kept=kept), output="sentence_embedding")
+        source = _POOLED_BY_CLIENT.format(
+            prefix=quoted(prefix),
+            kept=kept,
+            unpooled=self.unpooled(prefix),
+            pooled=_POOLED[self.pooling],
+            normalised="(vector / np.linalg.norm(vector))" if self.normalise else "vector",
+            features=self.features or "",
+        )
+        return Program(source, output="last_hidden_state")
+
+    def client_answer(self, engine: Engine, example: str) -> Any:
+        return self.details(engine, [example], [1])[0]["prediction"]
+
+    def sample_outputs(self, engine: Engine, text: str, ids: list[int]) -> dict[str, Any]:
+        return {"embedding": self.client_answer(engine, text).tolist()}
 
 
 def _are_matches(rows: Matches) -> bool:

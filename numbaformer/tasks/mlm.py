@@ -14,18 +14,32 @@ from numbaformer.core.layout import Paired
 from numbaformer.data import cache
 from numbaformer.data.packed import Lazy
 from numbaformer.data.report import LoadReport
+from numbaformer.data.schemas.plain import stream_plain
 from numbaformer.data.sources import Data, Reading
 from numbaformer.errors import InputError
+from numbaformer.inference.passes import in_batches, likelihood, log_probabilities
 from numbaformer.inference.search import best_candidates
+from numbaformer.inference.truncation import most_characters, room, unknown_text
 from numbaformer.models import MaskedLanguageModel
 from numbaformer.models.base import IGNORE_INDEX
 from numbaformer.notices import list_lines, with_notices
-from numbaformer.tasks.base import Corpus, Dataset, Engine, Job, Prediction, Task, in_batches, log_softmax
-from numbaformer.tasks.schemas.plain import stream_plain
-from numbaformer.tasks.truncation import most_characters, room, unknown_text
+from numbaformer.pretrained.family import HubHead
+from numbaformer.tasks.base import (
+    Corpus,
+    Dataset,
+    Encoded,
+    Engine,
+    Job,
+    Prediction,
+    Program,
+    Task,
+    Text,
+    View,
+)
 from numbaformer.text.packing import Packer
 from numbaformer.text.pieces import shown
 from numbaformer.text.tokenizer import Tokenizer
+from numbaformer.text.unicode import composed
 from numbaformer.training.examples import Examples
 from numbaformer.training.recipe import ENCODERS
 
@@ -34,6 +48,16 @@ _MASK = re.compile(r"\[MASK\]|<mask>")
 _CANDIDATES = 5
 _TOKENS_AT_ONCE = 1024  # an export gives every token's logits
 _DRAWN_WHOLE = 1_000_000  # tokens
+
+# For an export's README.
+_PROGRAM = """\
+def predict(text):
+    before, after = text.split("[MASK]")
+    before = encode(before{trimmed})
+    logits = run([*before, {mask}, *encode(after)])[{first} + len(before)]
+    logits[{special}] = -np.inf  # the special tokens
+    return tokenizer.decode([int(logits[:{vocab_size}].argmax())]).strip().removeprefix("##")
+"""
 
 
 @dataclass(frozen=True)
@@ -88,6 +112,8 @@ class Masked(Examples):
 @dataclass(frozen=True)
 class FillMasks(Task):
     name, model_class, presets, dropout = "mlm", MaskedLanguageModel, ENCODERS, 0.0
+    hub_head = HubHead("mlm")
+    view = View("text", "Text, with [MASK] for a word")
 
     @classmethod
     def read(cls, job: Job) -> Corpus:
@@ -110,6 +136,24 @@ class FillMasks(Task):
         amount = f"{train.tokens.sum():,} tokens"
         return Dataset(train, self._stored(arrays, "validation"), amount, shown(tokenizer, ids, hidden))
 
+    def encode(self, example: Text) -> Encoded:
+        """A word's token includes the space before it, and so does a mask."""
+        if not isinstance(example, str) or not _MASK.search(example):
+            return super().encode(example)
+        ids, offsets, done = list[int](), list[tuple[int, int]](), 0
+        for mask in (*_MASK.finditer(example), None):
+            piece = example[done : mask.start() if mask else None]
+            if mask and not self.tokenizer.is_characters:
+                piece = piece.rstrip(" ")
+            [(own, spans)] = self.tokenizer.encode_with_offsets([piece])
+            ids += own
+            offsets += [(done + start, done + end) for start, end in spans]
+            if mask:
+                ids.append(self.tokenizer.mask_id)
+                offsets.append(mask.span())
+                done = mask.end()
+        return self.among_special_tokens([ids], offsets)
+
     def predict(
         self, engine: Engine, texts: Sequence[str], lines: Sequence[int], /, **options: Any
     ) -> list[Prediction]:
@@ -117,7 +161,7 @@ class FillMasks(Task):
         self.check_options(options)
         tokenizer, pieces = self.tokenizer, [_MASK.split(text) for text in texts]
         masked = [i for i, own in enumerate(pieces) if len(own) > 1]
-        fitting = {i: self._with_masks(pieces[i]) for i in masked if len(texts[i]) <= most_characters(self)}
+        fitting = {i: self.encode(texts[i]).inputs for i in masked if len(texts[i]) <= most_characters(self)}
         sequences = list(fitting.values())
         if long := [lines[i] for i in masked if i not in fitting or len(fitting[i]) > self.max_length]:
             raise InputError(
@@ -130,7 +174,7 @@ class FillMasks(Task):
         ]
         special = [index for index in tokenizer.special_tokens.values() if index < engine.vocab_size]
         for rows, batch in in_batches(sequences, _TOKENS_AT_ONCE):
-            log_probs = log_softmax(engine.logits(batch, np.concatenate(batch) == tokenizer.mask_id))
+            log_probs = log_probabilities(engine.logits(batch, np.concatenate(batch) == tokenizer.mask_id))
             log_probs[:, special] = log_probs[:, tokenizer.vocab_size :] = -np.inf
             ranked = best_candidates(log_probs, min(_CANDIDATES, engine.vocab_size)).ids
             choices = iter(
@@ -154,15 +198,27 @@ class FillMasks(Task):
         self.check_options(options)
         examples = self._examples(list(_documents(data, reading, LoadReport())))
         inputs, targets = examples.draw(np.random.default_rng(0))
-        loss = right = 0.0
-        for rows, batch in in_batches(inputs, _TOKENS_AT_ONCE):
-            answers = np.concatenate([targets[i] for i in rows])
-            log_probs = log_softmax(engine.logits(batch, answers != IGNORE_INDEX))
-            answers = answers[answers != IGNORE_INDEX]
-            loss -= float(log_probs[np.arange(len(answers)), answers].sum(dtype=np.float64))
-            right += int((log_probs.argmax(1) == answers).sum())
-        count = int(examples.predictions.sum())
-        return {"loss": loss / count, "accuracy": 100 * right / count}
+        found = likelihood(engine, inputs, targets, _TOKENS_AT_ONCE)
+        return {"loss": found.loss / found.targets, "accuracy": 100 * found.right / found.targets}
+
+    def sample(self, text: str) -> str:
+        return f"{text} [MASK]"
+
+    def client_program(self) -> Program:
+        tokenizer = self.tokenizer
+        source = _PROGRAM.format(
+            trimmed="" if tokenizer.is_characters else '.rstrip(" ")',
+            mask=tokenizer.mask_id,
+            first=tokenizer.add_special_tokens([])[1],
+            special=sorted(set(tokenizer.special_tokens.values())),
+            vocab_size=tokenizer.vocab_size,
+        )
+        return Program(source)
+
+    def client_answer(self, engine: Engine, example: str) -> Any:
+        """The likeliest token for its one mask."""
+        [found] = self.predict(engine, [composed(example)], [1])
+        return found["masks"][0][0]["token"].strip()
 
     def _examples(self, texts: list[str], pairs: bool = False) -> Masked:
         writer = cache.Writer(None)
@@ -190,15 +246,6 @@ class FillMasks(Task):
         hidden, lengths, seen = (arrays[f"{role} {name}"] for name in ("hidden", "lengths", "seen"))
         passages = cache.sequences(arrays, role)
         return Masked(passages, None, hidden, lengths, tokenizer=self.tokenizer, seen=seen, pairs=pairs)
-
-    def _with_masks(self, pieces: Sequence[str]) -> list[int]:
-        """A word's token includes the space before it, and so does a mask."""
-        tokenizer = self.tokenizer
-        texts = [text if tokenizer.is_characters else text.rstrip(" ") for text in pieces[:-1]]
-        first, *others = tokenizer.encode_batch([*texts, pieces[-1]], special_tokens=False)
-        return tokenizer.add_special_tokens(
-            first + [index for ids in others for index in (tokenizer.mask_id, *ids)]
-        )[0]
 
     def _spell(self, index: int) -> str:
         text = self.tokenizer.decode([index])

@@ -11,13 +11,16 @@ from numpy.typing import NDArray
 from numbaformer.data import cache
 from numbaformer.data.packed import Packed
 from numbaformer.data.report import LoadReport
+from numbaformer.data.schemas.scored import Scored, read_scored
 from numbaformer.data.sources import Data, Reading
 from numbaformer.errors import InputError
 from numbaformer.models import Scorer
-from numbaformer.tasks.base import Corpus, Dataset, Engine, Job, Prediction
-from numbaformer.tasks.metrics import correlations
-from numbaformer.tasks.schemas.scored import Scored, read_scored
+from numbaformer.pretrained.embedders import activation_settings
+from numbaformer.pretrained.heads import MULTI_LABEL, HubFiles
+from numbaformer.pretrained.writer import HubSettings, label_settings
+from numbaformer.tasks.base import Corpus, Dataset, Engine, Job, Prediction, Program, View
 from numbaformer.tasks.sequence import SequenceTask, mistake, one_each, split_rows, worst
+from numbaformer.training.metrics import correlations
 from numbaformer.training.objectives import Number
 
 log = logging.getLogger(__name__)
@@ -28,6 +31,8 @@ _FAR = 10_000  # standard deviations. That far from 0, float32 takes steps of a 
 @dataclass(frozen=True)
 class Score(SequenceTask):
     name, model_class = "score", Scorer
+    view, out_columns = View("text"), ("prediction",)
+
     activation: str | None = None  # "sigmoid", if a score is the probability and not the logit
     offset: float = 0.0  # added to the model's output, in float64
 
@@ -95,6 +100,38 @@ class Score(SequenceTask):
             raise InputError("this model scores single texts, so it cannot rank documents for a query")
         rows = [((query.strip(), each.strip()), None, line) for line, each in enumerate(documents, 1)]
         return [each for _, found in self.predict_rows(engine, rows, truncate) for each in found]
+
+    @classmethod
+    def from_hub(cls, files: HubFiles) -> dict[str, Any] | None:
+        if not files.has_one_output:
+            return None
+        files.labels("regression", MULTI_LABEL, fewest=1)
+        activation = files.modules.activation(files.settings, "Identity", "Sigmoid")
+        is_probability = activation == "Sigmoid" or (activation is None and files.modules.is_cross_encoder)
+        fields = super().from_hub(files) or {}
+        fields["activation"] = "sigmoid" if is_probability else None
+        fields["offset"] = files.settings.get("_score_offset", 0.0)
+        return fields
+
+    def hub_settings(self) -> HubSettings:
+        config = label_settings(["score"]) | activation_settings(self.activation)
+        if self.activation is None:  # or transformers' pipeline would add a sigmoid
+            config["problem_type"] = "regression"
+        settings = super().hub_settings()._replace(config=config)
+        if not self.offset:
+            return settings
+        note = (
+            f"transformers gives these scores less {self.offset!r}, since float32 cannot hold them: "
+            "add config.json's _score_offset."
+        )
+        return settings._replace(learned={"_score_offset": self.offset}, notes=[note])
+
+    def client_program(self) -> Program:
+        score = "(1 + math.tanh(score / 2)) / 2" if self.activation == "sigmoid" else "score"
+        if self.offset:
+            score += f" + {self.offset!r}"
+        combined = "score = float(logits.mean() if isinstance(text, str) else logits.max())"
+        return self.program_that(f"    {combined}\n    return {score}\n")
 
 
 def _offset(rows: Iterable[Scored]) -> float:

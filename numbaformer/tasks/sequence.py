@@ -7,6 +7,7 @@ from functools import partial
 from heapq import nlargest
 from itertools import chain
 from operator import itemgetter
+from pathlib import Path
 from typing import Any, ClassVar, Self
 
 import numpy as np
@@ -18,24 +19,42 @@ from numbaformer.data.labels import typed_label
 from numbaformer.data.packed import Packed
 from numbaformer.data.spool import Spool, in_blocks
 from numbaformer.errors import InputError
-from numbaformer.notices import Notice, list_lines, warn_of, with_notices
-from numbaformer.tasks.base import Corpus, Dataset, Engine, Job, Prediction, Task, Text, encoder_batches
-from numbaformer.tasks.metrics import SHOWN
-from numbaformer.tasks.truncation import (
+from numbaformer.inference.passes import sequence_logits
+from numbaformer.inference.truncation import (
     Encode,
     cut_to_fit,
     kept,
     most_characters,
+    room,
     truncated,
     truncation,
     unknown_text,
 )
-from numbaformer.tasks.windows import MOST_CHARACTERS, short_passage, windows_of
+from numbaformer.inference.windows import CLIENT_WINDOWS, MOST_CHARACTERS, short_passage, windows_of
+from numbaformer.models import Model
+from numbaformer.notices import Notice, list_lines, warn_of, with_notices
+from numbaformer.pretrained.embedders import write_cross_encoder
+from numbaformer.pretrained.family import HubHead
+from numbaformer.pretrained.heads import HubFiles
+from numbaformer.pretrained.writer import HubSettings
+from numbaformer.tasks.base import (
+    Corpus,
+    Dataset,
+    Encoded,
+    Engine,
+    Job,
+    Prediction,
+    Program,
+    Task,
+    Text,
+    quoted,
+)
 from numbaformer.text.packing import Packer
 from numbaformer.text.pieces import shown
 from numbaformer.text.tokenizer import Tokenizer
 from numbaformer.training import recipe
 from numbaformer.training.examples import Examples
+from numbaformer.training.metrics import SHOWN
 from numbaformer.training.objectives import Objective, Verdict
 
 Texts = Sequence[str]  # one, or a pair
@@ -43,12 +62,43 @@ Texts = Sequence[str]  # one, or a pair
 _ENOUGH_TO_SPLIT = 3000  # rows; 5% of fewer are too few to validate on
 _LOGITS_AT_ONCE, _ROWS_AT_ONCE = 1 << 22, 8192
 
+# Parts of the program in an export's README.
+_READ_TEXT = """\
+def read_text(text):  # [windows, outputs]
+    a = encode({prefixed}text.strip())
+    prompt, a = a[:{repeated}], a[{repeated}:]
+    return np.array([run(prompt + a) for [a] in windows([a], [{room} - len(prompt)], {passage})])
+
+
+"""
+_READ_PAIR = """\
+def read_pair(pair):  # [windows, outputs]
+    a, b = encode({prefixed}pair[0].strip()), encode(pair[1].strip())
+    prompt, a = a[:{repeated}], a[{repeated}:]
+    room, shorter = {room} - len(prompt), min(len(a), len(b))
+    shorter = shorter if shorter <= room * 3 // 4 else room // 2  # it stays whole if it can
+    sizes, rows = [shorter, room - shorter] if len(a) <= len(b) else [room - shorter, shorter], []
+    for a, b in windows([a, b], sizes, max({passage}, min(len(a), len(b)))):
+        first, second = [{first}], [{second}]
+        rows.append(run_ids(first + second, [0] * len(first) + [1] * len(second)))
+    return np.array(rows)
+
+
+"""
+_READS = {
+    (1,): "read_text(text)",
+    (2,): "read_pair(text)",
+    (1, 2): "read_text(text) if isinstance(text, str) else read_pair(text)",
+}
+
 
 @dataclass(frozen=True)
 class SequenceTask(Task):
     """A row is its texts, its target and its line."""
 
     own_options: ClassVar[Sequence[str]] = "probe", "folds", "keep_start"
+    hub_head = HubHead("classify", "SEQ_CLS")
+
     pairs: bool | None = field(default=None, kw_only=True)  # a checkpoint does not say
     label_type: str | None = field(default=None, kw_only=True)  # if a caller's labels were not text
     prompts: dict[str, str] = field(default_factory=dict, kw_only=True)  # a cross-encoder's, by name
@@ -132,10 +182,10 @@ class SequenceTask(Task):
 
     def _validation_logits(self, engine: Engine, arrays: cache.Arrays) -> NDArray[np.float32]:
         """Long rows are read as `evaluate` reads them."""
-        logits = logits_of(engine, _sequences(arrays, "validation"))
+        logits = sequence_logits(engine, _sequences(arrays, "validation"))
         if "windows" in arrays:
             rows, starts = np.unique(arrays["windows rows"], return_index=True)
-            found = np.split(logits_of(engine, _sequences(arrays, "windows")), starts[1:])
+            found = np.split(sequence_logits(engine, _sequences(arrays, "windows")), starts[1:])
             logits[rows] = [self.combine(each, bool(self.pairs)) for each in found]
         return logits
 
@@ -151,6 +201,9 @@ class SequenceTask(Task):
     @property
     def prefix_length(self) -> int:
         return len(self.own_ids(self.prefix.rstrip()))
+
+    def encode(self, example: Text) -> Encoded:
+        return self.encode_texts(self._fields(example, 1), self.prefix)
 
     def predict(
         self, engine: Engine, texts: Sequence[Text], lines: Sequence[int], /, **options: Any
@@ -234,7 +287,7 @@ class SequenceTask(Task):
         logits, notices = dict[int, NDArray[np.float32]](), [list[Notice]() for _ in rows]
 
         if short := [i for i in range(len(rows)) if i not in long]:
-            logits.update(zip(short, logits_of(engine, [sequences[i] for i in short]), strict=True))
+            logits.update(zip(short, sequence_logits(engine, [sequences[i] for i in short]), strict=True))
         unknown, most = self.tokenizer.unknown_id, most_characters(self)
         for i in short:
             if unknown is not None and unknown in sequences[i]:
@@ -245,7 +298,7 @@ class SequenceTask(Task):
 
         for i in sorted(long):  # one at a time, since its windows fill a batch
             windows = self._windows(rows[i])
-            found = logits_of(engine, windows)
+            found = sequence_logits(engine, windows)
             logits[i] = found[0] if len(found) == 1 else self.combine(found, len(rows[i]) == 2)
             notices[i] = self._unknown_text(rows[i], list(chain.from_iterable(windows)))
         return np.array([logits[i] for i in range(len(rows))], np.float32), notices
@@ -257,7 +310,7 @@ class SequenceTask(Task):
         self, engine: Engine, texts: Sequence[Text], lines: Sequence[int], truncate: bool, in_full: bool
     ) -> list[Prediction]:
         rows = [
-            (self._fields(text, line), i, line)
+            (tuple(map(str.strip, self._fields(text, line))), i, line)
             for i, (text, line) in enumerate(zip(texts, lines, strict=True))
         ]
         filled = [row for row in rows if any(row[0])]
@@ -268,13 +321,56 @@ class SequenceTask(Task):
 
     def _fields(self, text: Text, line: int) -> tuple[str, ...]:
         """A tab separates a pair's texts, and is only text to a model of single ones."""
-        splits = isinstance(text, str) and (self.pairs or (self.pairs is None and text.count("\t") == 1))
-        parts = (text.split("\t") if splits else [text]) if isinstance(text, str) else text
-        fields = tuple(part.strip() for part in parts)
-        if any(fields) and len(fields) not in self.texts_at_once:
+        if not isinstance(text, str):
+            parts = tuple(text)
+        elif self.pairs or (self.pairs is None and text.count("\t") == 1):
+            parts = tuple(text.split("\t"))
+        else:
+            parts = (text,)
+        if len(parts) not in self.texts_at_once and "".join(parts).strip():
             wanted = "a pair of texts, with one tab between them" if self.pairs else "one text"
-            raise InputError(f"line {line} has {len(fields)} field(s), but the model takes {wanted}")
-        return fields
+            raise InputError(f"line {line} has {len(parts)} field(s), but the model takes {wanted}")
+        return parts
+
+    @classmethod
+    def from_hub(cls, files: HubFiles) -> dict[str, Any] | None:
+        side = files.vocabulary.truncation_side
+        return {"max_length": files.max_length, "truncation_side": side, **files.modules.prompts()}
+
+    def hub_settings(self) -> HubSettings:
+        return super().hub_settings()._replace(tokenizer={"truncation_side": self.truncation_side})
+
+    def add_hub_files(self, folder: Path, model: Model, origin: dict[str, Any]) -> None:
+        if any(self.prompts.values()):
+            write_cross_encoder(folder, self.describe()["task_config"])
+
+    def sample_outputs(self, engine: Engine, text: str, ids: list[int]) -> dict[str, Any]:
+        return {"logits": engine.logits([ids])[0].tolist()}
+
+    def program_that(self, decides: str) -> Program:
+        """A client program, from the lines that make a prediction of `logits`, `[windows, outputs]`."""
+        prefixed = f"{quoted(self.prefix)} + " if self.prefix else ""
+        source = CLIENT_WINDOWS
+        if 1 in self.texts_at_once:
+            size = room(self)
+            repeated = min(self.prefix_length, size // 3)
+            source += _READ_TEXT.format(
+                prefixed=prefixed, room=size, repeated=repeated, passage=self.passage(is_pair=False)
+            )
+        if 2 in self.texts_at_once:
+            size = room(self, texts=2)
+            ids, _, second = self.tokenizer.add_special_tokens([-1], [-2])
+            spelled = [{-1: "*prompt, *a", -2: "*b"}.get(each, str(each)) for each in ids]
+            source += _READ_PAIR.format(
+                prefixed=prefixed,
+                room=size,
+                repeated=min(self.prefix_length, size // 3),
+                passage=self.passage(is_pair=True),
+                first=", ".join(spelled[:second]),
+                second=", ".join(spelled[second:]),
+            )
+        source += f"def predict(text):\n    logits = {_READS[self.texts_at_once]}\n{decides}"
+        return Program(source, ["math"])
 
 
 def split_rows(
@@ -332,15 +428,6 @@ def _max_length(job: Job, corpus: Corpus) -> int:
         return int(job.resumed.max_length)
     is_few = len(corpus.parts["training"]) < recipe.FEW_ROWS and not corpus.fields["pairs"]
     return base.task.max_length if base and is_few and not settings.max_length else job.max_length
-
-
-def logits_of(engine: Engine, sequences: Sequence[Any]) -> NDArray[np.float32]:
-    batches = encoder_batches(engine, sequences)
-    rows, parts = zip(*((rows, engine.logits(batch)) for rows, batch in batches), strict=True)
-    logits = np.concatenate(parts)[np.argsort(np.concatenate(rows))]
-    if not np.isfinite(logits).all():
-        raise InputError("the model's scores are not numbers: its weights are damaged or have diverged")
-    return np.asarray(logits)
 
 
 def worst(mistakes: Iterable[dict[str, Any]], by: str) -> list[dict[str, Any]]:

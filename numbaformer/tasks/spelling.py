@@ -5,8 +5,8 @@ from collections.abc import Callable, Iterable, Sequence
 
 from numbaformer.data.sample import sampled
 from numbaformer.errors import InputError
+from numbaformer.inference.truncation import MULTILINGUAL, is_multilingual, lost_shares
 from numbaformer.tasks.base import Job, Task
-from numbaformer.tasks.truncation import MULTILINGUAL, is_multilingual, lost_shares
 from numbaformer.text import growth
 from numbaformer.text.tokenizer import Tokenizer
 

@@ -7,8 +7,8 @@ from bisect import bisect_right
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
-from functools import cached_property
-from itertools import chain
+from functools import cached_property, partial
+from itertools import chain, islice
 from typing import Any, NamedTuple, Self
 
 import numpy as np
@@ -19,27 +19,21 @@ from numbaformer.data import cache
 from numbaformer.data.labels import Labels
 from numbaformer.data.packed import Packed
 from numbaformer.data.report import LoadReport
+from numbaformer.data.schemas.tagged import read_tagged
 from numbaformer.data.sources import Data, Reading
 from numbaformer.data.spool import in_blocks
 from numbaformer.data.tags import OUTSIDE, Mark, Scheme, Sentence, as_bio, entities, entity_spans
 from numbaformer.errors import InputError
+from numbaformer.inference.passes import encoder_pass, log_probabilities
+from numbaformer.inference.truncation import room, unknown_text
 from numbaformer.models import Tagger
 from numbaformer.models.base import IGNORE_INDEX
 from numbaformer.notices import with_notices
-from numbaformer.tasks.base import (
-    Corpus,
-    Dataset,
-    Engine,
-    Job,
-    Prediction,
-    Task,
-    encoder_batches,
-    log_softmax,
-)
+from numbaformer.pretrained.family import HubHead
+from numbaformer.pretrained.heads import HubFiles
+from numbaformer.pretrained.writer import HubSettings
+from numbaformer.tasks.base import Corpus, Dataset, Engine, Job, Prediction, Program, Task, View
 from numbaformer.tasks.label_sets import kinds_of, settle_tags
-from numbaformer.tasks.metrics import entity_scores
-from numbaformer.tasks.schemas.tagged import read_tagged
-from numbaformer.tasks.truncation import room, unknown_text
 from numbaformer.text.pieces import shown
 from numbaformer.text.tokenizer import Tokenizer
 from numbaformer.text.unicode import composed
@@ -52,11 +46,41 @@ from numbaformer.text.words import (
     word_spans,
 )
 from numbaformer.training.examples import Examples
+from numbaformer.training.metrics import entity_scores
 
 log = logging.getLogger(__name__)
 
 _SENTENCES_AT_ONCE = 4096  # in evaluation
 _WINDOWS_AT_ONCE = 4096
+
+# For an export's README.
+_PROGRAM = """\
+def read(ids, size={room}):  # a row of logits for each id. Windows overlap by half
+    rows = []
+    while (done := len(rows)) < len(ids):
+        start = max(0, min(done - size // 4, len(ids) - size))
+        stop = len(ids) if start + size >= len(ids) else start + size - size // 4
+        rows.extend(run(ids[start : start + size])[{first} + done - start : {first} + stop - start])
+    return rows
+
+
+def predict(text):
+    text = unicodedata.normalize("NFC", text)
+    logits, entities, place, before = read(encode(text)), [], 0, "O"
+    for word in re.finditer(config["word_pattern"], text):
+        count = len(encode(word[0]))  # a word's tag is read at its first token{lead_remark}
+        tag = config["bio_tags"][logits[place{lead}].argmax()] if count else "O"
+{inside_cluster}        if tag.startswith("I-") and tag[2:] == before[2:]:
+            entities[-1]["end"] = word.end()
+        elif tag != "O":
+            entities.append({{"type": tag[2:], "start": word.start(), "end": word.end()}})
+        place, before = place + count, tag
+    return [{{"text": text[each["start"] : each["end"]], **each}} for each in entities]
+"""
+_INSIDE_CLUSTER = """\
+        if re.compile({pattern}).match(text, word.start()):  # inside an emoji, say
+            tag = "O" if before == "O" else "I" + before[1:]
+"""
 
 
 class Window(NamedTuple):
@@ -70,6 +94,9 @@ class Window(NamedTuple):
 @dataclass(frozen=True)
 class Tag(Task):
     name, model_class, tuning_lr = "tag", Tagger, 2e-4
+    hub_head = HubHead("tag", "TOKEN_CLS")
+    view = View("entities")
+
     labels: list[str]
     # The fields of a `WordRule`. A stored tagger that names none was trained with this one.
     word_rule: dict[str, Any] = field(default_factory=lambda: {"groups_posts": True})
@@ -180,6 +207,29 @@ class Tag(Task):
             log.warning(f"{count:,} sentence(s) of the evaluation data: {message}")
         return scores
 
+    @classmethod
+    def from_hub(cls, files: HubFiles) -> dict[str, Any]:
+        word_rule = files.settings.get("_word_rule", WordRule.usual()._asdict())
+        return {"max_length": files.max_length, "labels": files.labels(), "word_rule": word_rule}
+
+    def hub_settings(self) -> HubSettings:
+        return super().hub_settings()._replace(learned={"_word_rule": self.word_rule})
+
+    def client_program(self) -> Program:
+        pattern, has_space_token = self.cluster_pattern, self.tokenizer.is_characters
+        source = _PROGRAM.format(
+            room=room(self),
+            first=self.tokenizer.add_special_tokens([])[1],
+            lead=" + min(1, count - 1)" if has_space_token else "",
+            lead_remark=" after the space" if has_space_token else "",
+            inside_cluster=_INSIDE_CLUSTER.format(pattern=ascii(pattern)) if pattern else "",
+        )
+        return Program(source, ["re", "unicodedata"])
+
+    def client_answer(self, engine: Engine, example: str) -> Any:
+        found = super().client_answer(engine, example)
+        return [{key: entity[key] for key in entity if key != "confidence"} for entity in found]
+
     @cached_property
     def tags(self) -> list[str]:
         return _bio_tags(self.labels)
@@ -214,24 +264,12 @@ class Tag(Task):
         """Each word's tag and its probability. A word that has no token is outside every entity."""
         tagged = [([OUTSIDE] * len(words), np.ones(len(words))) for words in texts]
 
-        def tag(windows: list[Window], rows: list[int], batch: list[Any]) -> None:
-            chosen = np.concatenate([windows[i].words for i in rows]) != IGNORE_INDEX
-            log_probs = log_softmax(engine.logits(batch, chosen))
-            places = [
-                (windows[i].text, word)
-                for i in rows
-                for word in windows[i].words.tolist()
-                if word != IGNORE_INDEX
-            ]
-            for (text, word), best, probability in zip(
-                places, log_probs.argmax(1), np.exp(log_probs.max(1)), strict=True
-            ):
-                tagged[text][0][word], tagged[text][1][word] = self.tags[best], probability
-
         for windows in in_blocks(self._windows(texts, tokens), _WINDOWS_AT_ONCE):
-            sequences = [window.ids for window in windows]
-            for rows, batch in encoder_batches(engine, sequences):
-                tag(windows, rows, batch)
+            choices = encoder_pass(engine, [each.ids for each in windows], partial(_choices, engine, windows))
+            for window, own in zip(windows, choices, strict=True):
+                tags, probabilities = tagged[window.text]
+                for word, best, probability in own:
+                    tags[word], probabilities[word] = self.tags[best], probability
         return tagged
 
     def _write(self, sentences: Sequence[Sentence], writer: cache.Writer, role: str) -> None:
@@ -279,6 +317,18 @@ class Tag(Task):
                 read[first + done - start : first + stop - start] = owners[done:stop]
                 yield Window(number, whole, read)
                 done = stop
+
+
+def _choices(
+    engine: Engine, windows: list[Window], indices: list[int], batch: list[Any]
+) -> list[list[tuple[int, int, float]]]:
+    """For each window of a batch: each word that is read there, its likeliest label, and how likely."""
+    words = np.concatenate([windows[i].words for i in indices])
+    is_read = words != IGNORE_INDEX
+    log_probs = log_probabilities(engine.logits(batch, is_read))
+    best, probabilities = log_probs.argmax(1), np.exp(log_probs.max(1))
+    found = zip(words[is_read].tolist(), best.tolist(), probabilities.tolist(), strict=True)
+    return [list(islice(found, np.count_nonzero(windows[i].words != IGNORE_INDEX))) for i in indices]
 
 
 def _bio_tags(labels: Sequence[str]) -> list[str]:

@@ -9,8 +9,8 @@ import pytest
 import numbaformer as nf
 from numbaformer import nn, ops
 from numbaformer.data import cache
+from numbaformer.data.schemas.plain import stream_plain
 from numbaformer.tasks.base import TASKS, Corpus, Dataset, Task
-from numbaformer.tasks.schemas.plain import stream_plain
 from numbaformer.training.examples import Examples
 
 ROWS = [(f"it was {word} number {i}", word) for i in range(30) for word in ("good", "bad")]

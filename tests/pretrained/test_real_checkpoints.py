@@ -8,7 +8,7 @@ import transformers
 from sentence_transformers import SentenceTransformer
 
 import numbaformer as nf
-from numbaformer.tasks.truncation import cut_to_fit
+from numbaformer.inference.truncation import cut_to_fit
 from numbaformer.text.grammar import sentence_pairs
 from tests.pretrained.checkpoints import assert_close, outputs
 

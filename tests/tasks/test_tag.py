@@ -14,10 +14,10 @@ from seqeval import metrics
 
 import numbaformer as nf
 from numbaformer.data.tags import entity_spans, of_words
-from numbaformer.tasks.metrics import entity_scores
 from numbaformer.tasks.tag import Tag
 from numbaformer.text.tokenizer import Tokenizer
 from numbaformer.text.words import WordRule, without_word_cuts, word_spans
+from numbaformer.training.metrics import entity_scores
 from tests.pretrained.checkpoints import make
 from tests.tasks.little_data import SMALL, readme_program
 

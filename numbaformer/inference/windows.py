@@ -2,19 +2,36 @@
 
 from collections.abc import Sequence
 
-from numbaformer.tasks.base import Task
-from numbaformer.tasks.truncation import room, with_special_tokens
+from numbaformer.inference.truncation import TextReader, room, with_special_tokens
 
 MOST_CHARACTERS = 1_000_000  # of a text that is read whole
 _SHORTEST_PASSAGE = 128  # tokens
 
+# The same windows, as the program in an export's README makes them.
+CLIENT_WINDOWS = """\
+def parts(ids, size, count):
+    length = size // 4 + math.ceil((len(ids) - size // 4) / count) if len(ids) > size else len(ids)
+    starts = [i * (len(ids) - length) // max(1, count - 1) for i in range(count)]
+    return [ids[start : start + length] for start in starts]
 
-def short_passage(task: Task) -> int:
+
+def windows(texts, sizes, passage):  # a long text is read in parts that overlap by a quarter
+    if sum(map(len, texts)) > sum(sizes):
+        sizes = [min(size, passage) for size in sizes]
+    long = [(len(ids), size) for ids, size in zip(texts, sizes) if len(ids) > size]
+    count = max([math.ceil((n - size // 4) / (size - size // 4)) for n, size in long], default=1)
+    return zip(*(parts(ids, size, count) for ids, size in zip(texts, sizes)))
+
+
+"""
+
+
+def short_passage(task: TextReader) -> int:
     """For windows of which the best one decides. A sentence gets lost in a full window of other text."""
     return max(_SHORTEST_PASSAGE, task.max_length // 4)
 
 
-def windows_of(task: Task, texts: Sequence[list[int]], prompt: int, passage: int) -> list[list[int]]:
+def windows_of(task: TextReader, texts: Sequence[list[int]], prompt: int, passage: int) -> list[list[int]]:
     """Sequences that together hold every id of one text or two. Their number is linear in the length.
 
     The first text starts with `prompt` ids, which every window repeats. A window holds up to `passage` ids

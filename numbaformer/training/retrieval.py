@@ -7,8 +7,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from numbaformer.errors import InputError
-from numbaformer.tasks.metrics import correlations, retrieval_scores
 from numbaformer.training.matches import Matches
+from numbaformer.training.metrics import correlations, retrieval_scores
 
 Array = NDArray[Any]
 Embedder = Callable[[Sequence[Any]], list[Array]]
