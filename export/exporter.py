@@ -72,8 +72,8 @@ def to_onnx(
 
     The graphs take any batch size and length. They are run in ONNX Runtime first, and nothing is left
     behind unless they match the model to within `tolerance` of its largest output. A module that is
-    called with a tensor, and not with tokens, needs that tensor's `input_width`. With `int8` the checked
-    graphs are then quantised, and the error is theirs.
+    called with a tensor, and not with tokens, needs that tensor's `input_width`, unless its config has it.
+    With `int8` the checked graphs are then quantised, and the error is theirs.
     """
     described = source if isinstance(source, Described) and not isinstance(source, Module) else None
     model = source if described is None else described.model
@@ -83,6 +83,8 @@ def to_onnx(
         )
     if not isinstance(opset, int) or opset not in OPSETS:
         raise InputError(f"opset must be from {OPSETS[0]} to {OPSETS[-1]}, not {opset!r}")
+    if input_width is None:
+        input_width = getattr(getattr(model, "config", None), "input_width", None)
     _check_call(model, input_width)
     folder = Path(out)
     with staged_folder(folder) as staging:

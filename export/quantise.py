@@ -15,6 +15,7 @@ from onnx import TensorProto, helper, numpy_helper
 from numbaformer.export.graph import ExportError
 
 _TABLE = "model.embedding.table"
+_ROW_PROJECTION = "model.embedding.projection"  # raw features differ too much in size to share one scale
 _ZERO = 128  # activations are unsigned bytes, which every processor multiplies fastest
 _WEIGHT_LIMIT = 64  # AVX2 adds two products in 16 bits, and 2 · 255 · 64 is the most that they hold
 _CONSTANTS = {
@@ -36,9 +37,10 @@ def quantise(path: Path, opset: int) -> None:
     for node in (node for graph in _graphs(model.graph) for node in graph.node):
         for place, name in enumerate(node.input):
             readers.setdefault(name, set()).add((node.op_type, place))
-    matrices = {
-        name for name in stored if name.endswith(".transposed") and readers.get(name) == {("MatMul", 1)}
-    }
+    weights = [
+        name for name in stored if name.endswith(".transposed") and not name.startswith(_ROW_PROJECTION)
+    ]
+    matrices = {name for name in weights if readers.get(name) == {("MatMul", 1)}}
     tables = {_TABLE} if readers.get(_TABLE) == {("Gather", 0)} else set()
     added = dict(_CONSTANTS) if matrices else {}
     for name in sorted(matrices | tables):

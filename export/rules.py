@@ -37,6 +37,11 @@ def embed(
     return graph.node("Add", out, graph.node("Gather", positions, tokens.padding.positions))
 
 
+@onnx_rule(ops.embed_positions)
+def embed_positions(graph: Graph, like: Padded, table: Parameter) -> str:
+    return graph.node("Gather", table, like.padding.positions)
+
+
 @onnx_rule(ops.embed_segments)
 def embed_segments(graph: Graph, tokens: Padded, table: Parameter) -> str:
     def given() -> str:
@@ -97,6 +102,8 @@ def select(graph: Graph, *operands: Any, **options: Any) -> str:
 @onnx_rule(ops.binary_cross_entropy)
 @onnx_rule(ops.contrastive)
 @onnx_rule(ops.cross_entropy)
+@onnx_rule(ops.position_cross_entropy)
+@onnx_rule(ops.soft_cross_entropy)
 @onnx_rule(ops.squared_error)
 @onnx_rule(ops.total)
 def loss(graph: Graph, *operands: Any, **options: Any) -> str:

@@ -10,7 +10,7 @@ import numpy as np
 import onnxruntime
 from numpy.typing import NDArray
 
-from numbaformer.core.layout import Sequences, pack, pack_segments
+from numbaformer.core.layout import Sequences, pack, pack_rows, pack_segments
 from numbaformer.errors import InputError
 from numbaformer.inference.search import Candidates, Integers, Tokens, best_candidates
 from numbaformer.inference.strategy import GREEDY, Strategy
@@ -64,8 +64,13 @@ class Session:
 
     def read(self, sequences: Sequences) -> Array:
         """An encoder's output, without its padding."""
-        ids, mask = self.pad(sequences, "sequences")
-        [out] = self.run(self.feeds(ids, mask, pack_segments(sequences)), list(self.outputs)[:1])
+        if "inputs_embeds" in self.inputs:
+            rows, mask = self._pad_rows(sequences)
+            feeds = {"inputs_embeds": rows, "attention_mask": mask}
+        else:
+            ids, mask = self.pad(sequences, "sequences")
+            feeds = self.feeds(ids, mask, pack_segments(sequences))
+        [out] = self.run(feeds, list(self.outputs)[:1])
         return out if out.ndim == 2 else np.asarray(out[mask == 1])
 
     def check_length(self, positions: int) -> None:
@@ -78,10 +83,20 @@ class Session:
         limit = self.vocab_size
         if len(outside := ids[(ids < 0) | (ids >= limit)]):
             raise InputError(f"token id {outside[0]} in {name} is outside the vocabulary: 0 to {limit - 1}")
+        return self._pad_left(ids.astype(np.int64), lengths)
+
+    def _pad_rows(self, sequences: Sequences) -> tuple[Array, Integers]:
+        rows, lengths = pack_rows(sequences)
+        width = self.inputs["inputs_embeds"][-1]
+        if rows.shape[1] != width:
+            raise InputError(f"this model reads rows of {width} floats, not rows of {rows.shape[1]}")
+        return self._pad_left(rows, lengths)
+
+    def _pad_left(self, values: Array, lengths: Array) -> tuple[Array, Integers]:
         self.check_length(int(lengths.max(initial=0)))
         mask = np.arange(lengths.max(initial=1), 0, -1) <= lengths[:, None]
-        padded = np.zeros(mask.shape, np.int64)
-        padded[mask] = ids
+        padded = np.zeros(mask.shape + values.shape[1:], values.dtype)
+        padded[mask] = values
         return padded, mask.astype(np.int64)
 
 

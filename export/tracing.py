@@ -16,7 +16,7 @@ from numbaformer.core.tensor import Tensor, Tokens
 from numbaformer.export.attention import cross_attention
 from numbaformer.export.graph import ExportError, Graph
 from numbaformer.export.padding import Cache, Padded, Padding
-from numbaformer.export.rules import embed, embed_segments, loss, pool, rotate
+from numbaformer.export.rules import embed, embed_segments, loss, pool
 from numbaformer.kernels.protocol import UNLIMITED, Buffer
 from numbaformer.ops.pool import Pooling
 
@@ -74,10 +74,9 @@ class Tracing(Run):
         trace = self._traced_layer if rule is cross_attention else self.symbol
         operands, options = list(map(trace, args)), {name: trace(each) for name, each in kwargs.items()}
         value = rule(self.graph, *operands, **options)
-        if rule is embed:
-            self._note_tables(*args, **kwargs)
-        elif rule is rotate:
-            self._note_rotations(*args, **kwargs)
+        if isinstance(args[0], Tokens) and rule is embed:
+            self.limits = self.limits._replace(vocab_size=min(self.limits.vocab_size, args[0].limit))
+        self.limits = self.limits._replace(max_length=min(self.limits.max_length, result.layout.limit))
         if result.layout not in self._paddings:
             self._paddings[result.layout] = operands[0].padding.pooled
         traced = Padded(value, self._paddings[result.layout], result.width)
@@ -120,13 +119,6 @@ class Tracing(Run):
             return self.symbol(operand)
         return lambda x: self.symbol(operand(next(key for key, each in self._traced.items() if each is x)))
 
-    def _note_tables(self, tokens: Tokens, table: Any, positions: Any = None, **options: Any) -> None:
-        sizes = table.shape[0], UNLIMITED if positions is None else positions.shape[0]
-        self.limits = Limits(*map(min, self.limits, sizes))
-
-    def _note_rotations(self, x: Tensor, table: Any, **options: Any) -> None:
-        self.limits = self.limits._replace(max_length=min(self.limits.max_length, table.shape[0]))
-
 
 def call(model: Module, *inputs: Tensor | Tokens) -> Any:
     """`model(*inputs)`. A module need not be callable, and its call may take anything."""
@@ -137,18 +129,14 @@ def call(model: Module, *inputs: Tensor | Tokens) -> Any:
 def trace_module(
     model: Module, path: Path, opset: int, input_width: int | None, pooling: Pooling | None
 ) -> Limits:
-    """One pass with no cache, from token ids or from vectors of `input_width`."""
+    """One pass with no cache, from token ids or from rows of `input_width` floats."""
     run = Tracing(model, opset)
-    if input_width is None:
-        result = call(model, masked_ids(run))
-        if pooling is not None and pooling.unpooled is None:  # a graph cannot tell where a prompt ends
-            _sentence_embedding(run.graph, run.symbol(result), pooling)
-        return run.save(path, getattr(model, "output_name", "logits"), result)
-    features = run.graph.input("inputs_embeds", np.float32, (*_BATCH, input_width))
-    padding = Padding(run.graph, run.graph.input("attention_mask", np.int64, _BATCH))
-    return run.save(
-        path, "last_hidden_state", call(model, run.given_features(features, padding, input_width))
-    )
+    inputs = masked_ids(run) if input_width is None else _masked_rows(run, input_width)
+    result = call(model, inputs)
+    if pooling is not None and pooling.unpooled is None:  # a graph cannot tell where a prompt ends
+        _sentence_embedding(run.graph, run.symbol(result), pooling)
+    usual_name = "logits" if input_width is None else "last_hidden_state"
+    return run.save(path, getattr(model, "output_name", usual_name), result)
 
 
 def _sentence_embedding(graph: Graph, tokens: Padded, pooling: Pooling) -> None:
@@ -200,3 +188,11 @@ def trace_translator(model: Module, encoder: Path, decoder: Path, opset: int) ->
 def masked_ids(run: Tracing) -> Tokens:
     ids, mask = (run.graph.input(name, np.int64, _BATCH) for name in ("input_ids", "attention_mask"))
     return run.given_ids(ids, Padding(run.graph, mask))
+
+
+def _masked_rows(run: Tracing, width: int) -> Tensor:
+    """Anything may serve as padding, even NaN."""
+    graph = run.graph
+    rows = graph.input("inputs_embeds", np.float32, (*_BATCH, width))
+    padding = Padding(graph, graph.input("attention_mask", np.int64, _BATCH))
+    return run.given_features(graph.finite_where_padded(rows, Padded(rows, padding)), padding, width)

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     import numbaformer.functional as functional
-    from numbaformer import export, nn, ops, plots, reference, testing
+    from numbaformer import export, losses, nn, ops, plots, reference, testing
     from numbaformer.core.decoding import Decoding
     from numbaformer.core.kv_cache import KVCache
     from numbaformer.core.layout import Paired
@@ -38,7 +38,9 @@ if TYPE_CHECKING:
     from numbaformer.training.profile import Profile
     from numbaformer.training.trainer import Trainer
 
-_SUBMODULES = {name: name for name in ("export", "functional", "nn", "ops", "plots", "reference", "testing")}
+_SUBMODULES = {
+    name: name for name in ("export", "functional", "losses", "nn", "ops", "plots", "reference", "testing")
+}
 _SUBMODULES["schedules"] = "training.schedules"
 _HOMES = {
     "core.decoding": ("Decoding",),
@@ -74,8 +76,8 @@ __all__ = [
     "AdamW", "Classifier", "Config", "Decoder", "Decoding", "DeviceError", "Encoder", "Error", "InputError",
     "KVCache", "LanguageModel", "Loss", "MaskedLanguageModel", "Model", "Module", "Paired", "Parameter",
     "Pipeline", "Profile", "Run", "Scorer", "Seq2Seq", "Tagger", "Tensor", "Tokens", "Trainer", "Training",
-    "custom_op", "export", "functional", "generate", "load", "load_weights", "nn", "ops", "plots",
-    "quantize", "reference", "save_weights", "schedules", "testing", "train",
+    "custom_op", "export", "functional", "generate", "load", "load_weights", "losses", "nn", "ops",
+    "plots", "quantize", "reference", "save_weights", "schedules", "testing", "train",
 ]  # fmt: skip
 
 

@@ -14,8 +14,9 @@ from numpy.typing import ArrayLike, NDArray
 __all__ = [
     "activate", "adamw", "arithmetic", "attention", "attention_weights", "best_candidates",
     "binary_cross_entropy", "contrastive", "cross_entropy", "dropout_mask", "embedding", "feed_forward",
-    "int4_rounded", "layer_norm", "linear", "log_softmax", "mean_rows", "position_bias", "recurrent",
-    "rms_norm", "rotate", "softmax", "squared_error", "swiglu",
+    "int4_rounded", "layer_norm", "linear", "log_softmax", "mean_rows", "position_bias",
+    "position_cross_entropy", "recurrent", "rms_norm", "rotate", "soft_cross_entropy", "softmax",
+    "squared_error", "swiglu",
 ]  # fmt: skip
 
 Array: TypeAlias = NDArray[np.float64]
@@ -320,6 +321,21 @@ def cross_entropy(logits: ArrayLike, targets: ArrayLike, smoothing: float = 0.0)
     classes = log_probs.shape[1]
     wanted = (1 - smoothing) * (np.asarray(targets)[:, None] == np.arange(classes)) + smoothing / classes
     return -(wanted * log_probs).sum(1), lambda dout: ((np.exp(log_probs) - wanted) * _real(dout)[:, None],)
+
+
+def soft_cross_entropy(logits: ArrayLike, targets: ArrayLike) -> Differentiated:
+    """The loss of each row, whose target is a distribution. The backward gives (dlogits,)."""
+    log_probs, wanted = log_softmax(logits), _real(targets)
+    return -(wanted * log_probs).sum(1), lambda dout: ((np.exp(log_probs) - wanted) * _real(dout)[:, None],)
+
+
+def position_cross_entropy(
+    logits: ArrayLike, targets: ArrayLike, allowed: ArrayLike = True
+) -> Differentiated:
+    """The loss of each column of one sequence's `[length, columns]`. The backward gives (dlogits,)."""
+    log_probs = log_softmax(np.where(allowed, _real(logits).T, -np.inf))
+    is_target = np.asarray(targets)[:, None] == np.arange(log_probs.shape[1])
+    return -log_probs[is_target], lambda dout: ((np.exp(log_probs) - is_target).T * _real(dout),)
 
 
 def binary_cross_entropy(logits: ArrayLike, targets: ArrayLike) -> Differentiated:

@@ -10,7 +10,8 @@ from numpy.typing import ArrayLike, NDArray
 
 from numbaformer.core.kv_cache import Appended, KVCache
 from numbaformer.core.layout import Integers, Layout, stage_spans
-from numbaformer.core.run import HostOp, Run
+from numbaformer.core.run import Run
+from numbaformer.core.tensor import HostOp
 from numbaformer.errors import InputError
 from numbaformer.kernels.protocol import Buffer, Columns, Spans
 

@@ -13,7 +13,8 @@ from numbaformer.errors import InputError
 from numbaformer.kernels.protocol import UNLIMITED, Backend, Buffer, Indices, Spans
 
 Integers: TypeAlias = NDArray[np.integer[Any]]
-Sequences: TypeAlias = Sequence[Sequence[int] | Integers] | Integers
+Sequences: TypeAlias = Sequence[Sequence[int] | NDArray[Any]] | NDArray[Any]
+"""A batch. Each sequence is ids, or a `[length, features]` array of floats."""
 
 
 class Paired(list[int]):
@@ -48,6 +49,49 @@ def pack(sequences: Sequences, name: str = "sequences") -> tuple[Integers, Integ
         found = f"{ids.dtype} values" if ids.ndim == 1 else "nested sequences"
         raise InputError(f"{name} must be a list of sequences of integers, but holds {found}")
     return ids, lengths
+
+
+def holds_rows(sequences: Sequences) -> bool:
+    """Whether a batch is rows of floats, and not ids. Its first sequence that is not empty tells."""
+    try:
+        for sequence in sequences:
+            if isinstance(sequence, np.ndarray) and sequence.ndim > 1:
+                return True
+            if len(sequence):
+                return np.ndim(sequence[0]) > 0
+    except (TypeError, ValueError, KeyError):
+        pass  # `pack` says what is wrong with it
+    return False
+
+
+def pack_rows(sequences: Sequences, name: str = "sequences") -> tuple[NDArray[np.float32], Integers]:
+    """All the rows end to end, `[tokens, features]`, and each sequence's length."""
+    arrays = [_as_rows(sequence, f"sequence {index} of {name}") for index, sequence in enumerate(sequences)]
+    widths = [array.shape[1] for array in arrays if array.shape[1]]
+    if not widths:
+        raise InputError(f"{name} must hold rows of at least one feature")
+    for index, array in enumerate(arrays):
+        if len(array) and array.shape[1] != widths[0]:
+            raise InputError(f"sequence {index} of {name} has {array.shape[1]} features, not {widths[0]}")
+    rows = np.concatenate([array.reshape(-1, widths[0]) for array in arrays])
+    return rows, np.array([len(array) for array in arrays], np.int64)
+
+
+def _as_rows(sequence: Any, name: str) -> NDArray[np.float32]:
+    try:
+        array = np.asarray(sequence)
+    except ValueError:
+        raise InputError(f"the rows of {name} differ in length") from None
+    if array.shape == (0,):
+        array = np.zeros((0, 0))
+    if array.ndim != 2 or array.dtype.kind not in "fiub":
+        raise InputError(f"{name} must be [length, features] numbers, not {array.dtype} {array.shape}")
+    with np.errstate(over="ignore"):  # what float32 cannot hold becomes infinite, and is refused
+        rows = array.astype(np.float32, copy=False)
+    if not np.isfinite(rows).all():
+        row, column = np.argwhere(~np.isfinite(rows))[0]
+        raise InputError(f"row {row} of {name} holds {array[row, column]}, which is not a finite float32")
+    return rows
 
 
 def ranges(starts: Integers | int, counts: Integers) -> Integers:
@@ -97,9 +141,8 @@ class Layout:
         self.positions = stage_indices(backend, self.host_positions, row_keys is not None)
         self.dropout_keys: Buffer | None = None
         if row_keys is not None:
-            keys = np.repeat(row_keys, lengths) + self.host_positions.astype(np.uint32) * np.uint32(
-                0x2545F491
-            )
+            offsets = self.host_positions.astype(np.uint32) * np.uint32(0x2545F491)
+            keys = np.repeat(row_keys, lengths) + offsets
             self.dropout_keys = backend.stage(keys.view(np.int32))
 
     def __len__(self) -> int:

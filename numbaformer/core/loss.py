@@ -5,7 +5,8 @@ from numbers import Real
 
 import numpy as np
 
-from numbaformer.core.run import Run, Training
+from numbaformer.core.run import Training
+from numbaformer.core.tensor import OpContext
 from numbaformer.errors import InputError
 from numbaformer.kernels.protocol import Backend, Buffer
 
@@ -25,7 +26,7 @@ class Scalar:
 class Term(Scalar, ABC):
     """What one op adds to a loss. `run` is None if it can no longer give a gradient."""
 
-    def __init__(self, run: Run, parts: list[tuple[Buffer, float]]) -> None:
+    def __init__(self, run: OpContext, parts: list[tuple[Buffer, float]]) -> None:
         super().__init__(run.backend, parts)
         self.run = run if isinstance(run, Training) else None
 

@@ -2,12 +2,12 @@
 
 from typing import Protocol, runtime_checkable
 
-from numbaformer.core.tensor import Tensor, Tokens
+from numbaformer.core.tensor import Inputs, Tensor, Tokens
 
 
 @runtime_checkable
 class Encodes(Protocol):
-    def encode(self, tokens: Tokens, /) -> Tensor:
+    def encode(self, inputs: Inputs, /) -> Tensor:
         """`[tokens, width]`. Each token sees all the others."""
 
 

@@ -1,23 +1,56 @@
-"""Runs: one pass of a batch through a model. `Run` infers; `Training` also keeps a tape.
+"""Runs: one pass of a batch through a model. `Run` infers; `Training` also keeps a tape."""
 
-`Run` makes the tensors that carry it, so it is defined beside them, in `tensor.py`.
-"""
-
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import ArrayLike
 
 from numbaformer.core.activity import announce
 from numbaformer.core.candidates import Candidates
-from numbaformer.core.layout import Integers, Layout
+from numbaformer.core.layout import Integers, Layout, Sequences, holds_rows, pack, pack_rows, pack_segments
 from numbaformer.core.module import Parameter
-from numbaformer.core.tensor import Gradient, HostOp, Run, Tensor
+from numbaformer.core.tensor import Gradient, Inputs, OpContext, Tensor, Tokens
 from numbaformer.errors import InputError
 from numbaformer.kernels import QUANTISED, maths
 from numbaformer.kernels.protocol import Buffer, Dropout
 
-__all__ = ["HostOp", "Run", "Training", "trainable_precision"]
+
+class Run(OpContext):
+    """Inference. A run makes the inputs of a model, and every tensor that follows from them carries it."""
+
+    def inputs(self, sequences: Sequences, name: str = "sequences") -> Inputs:
+        """A batch of sequences of ids, or of `[length, features]` floats. It gets no gradient."""
+        if not holds_rows(sequences):
+            return self.tokens(sequences, name)
+        rows, lengths = pack_rows(sequences, name)
+        return Tensor(self, self.layout(lengths), self.backend.upload(rows))
+
+    def tokens(self, sequences: Sequences, name: str = "sequences") -> Tokens:
+        """A batch of sequences of token ids, of any lengths. Errors call it `name`."""
+        tokens = self.packed_tokens(*pack(sequences, name))
+        tokens.segments = pack_segments(sequences)
+        return tokens
+
+    def packed_tokens(self, ids: Integers, lengths: Integers) -> Tokens:
+        return Tokens(self, self.layout(lengths), ids, ordered=self.training)
+
+    def tensor(self, sequences: Sequence[ArrayLike]) -> Tensor:
+        """A batch of `[length, width]` arrays, which gets a gradient in training."""
+        arrays = [np.asarray(sequence, np.float32) for sequence in sequences]
+        if any(a.ndim != 2 or not a.shape[1] for a in arrays) or len({a.shape[1] for a in arrays}) != 1:
+            raise InputError(f"expected [length, width] arrays of one width, not {[a.shape for a in arrays]}")
+        self._all_frozen = False
+        layout = self.layout(np.array([len(array) for array in arrays]))
+        return Tensor(self, layout, self.backend.upload(np.concatenate(arrays)))
+
+
+class _Recorded(NamedTuple):
+    """An op on the tape."""
+
+    name: str
+    gradient: Gradient  # of its result
+    backward: Callable[[Buffer], None]
 
 
 def trainable_precision(precision: str) -> str:
@@ -51,7 +84,7 @@ class Training(Run):
         self._key = maths.mix(maths.mix(np.array([seed & 0xFFFFFFFF], np.uint32)) + np.uint32(step))
         self._first_row, self.candidates = first_row, candidates
         self._dropouts = 0
-        self._tape: list[tuple[str, Gradient, Callable[[Buffer], None]]] = []
+        self._tape: list[_Recorded] = []
         self._unwound: list[Gradient] = []  # of the ops that have let go of their buffers
 
     def layout(self, lengths: Integers) -> Layout:
@@ -75,7 +108,7 @@ class Training(Run):
     ) -> Tensor:
         self.watch(*parameters)
         if not self._all_frozen:  # frozen lower layers need no backward pass
-            self._tape.append((self._op, out.gradient, backward))
+            self._tape.append(_Recorded(self._op, out.gradient, backward))
         return out
 
     def backward(self, result: Tensor, gradient: ArrayLike | None = None) -> None:
@@ -92,14 +125,14 @@ class Training(Run):
         """Play the tape backwards, letting go of each op's buffers as soon as it is done."""
         unreached = []
         while self._tape:
-            name, gradient, backward = self._tape.pop()
-            value, gradient.value = gradient.value, None
+            op = self._tape.pop()
+            value, op.gradient.value = op.gradient.value, None
             if value is None:
-                unreached.append((name, gradient, backward))
+                unreached.append(op)
             else:
-                announce(name, "backward")
-                backward(value)
-                self._unwound.append(gradient)
+                announce(op.name, "backward")
+                op.backward(value)
+                self._unwound.append(op.gradient)
         self._tape = unreached[::-1]
         if any(gradient.value is not None for gradient in self._unwound):
             raise InputError(

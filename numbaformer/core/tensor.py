@@ -1,14 +1,14 @@
-"""What ops take and give, and the run that each value carries, which decides what an op does."""
+"""What ops take and give, and what they may ask of the run that each of those values carries."""
 
-from collections.abc import Callable, Sequence
-from typing import Any
+from collections.abc import Callable
+from typing import Any, TypeAlias
 
 import numpy as np
-from numpy.typing import ArrayLike, NDArray
+from numpy.typing import NDArray
 
 from numbaformer.core.activity import announce
 from numbaformer.core.candidates import Candidates
-from numbaformer.core.layout import Integers, Layout, Sequences, pack, pack_segments, stage_indices
+from numbaformer.core.layout import Integers, Layout, stage_indices
 from numbaformer.core.module import Parameter
 from numbaformer.core.operators import OPERATORS, Operand
 from numbaformer.errors import InputError
@@ -43,7 +43,7 @@ class Tensor(Operand["Tensor"]):
 
     __slots__ = ("data", "gradient", "layout", "run")
 
-    def __init__(self, run: "Run", layout: Layout, data: Buffer) -> None:
+    def __init__(self, run: "OpContext", layout: Layout, data: Buffer) -> None:
         self.run, self.layout, self.data = run, layout, data
         self.gradient = Gradient()
 
@@ -78,7 +78,7 @@ class Tensor(Operand["Tensor"]):
 class Tokens:
     """An integer for each row of a layout: token ids, or the targets of a loss."""
 
-    def __init__(self, run: "Run", layout: Layout, ids: Integers, ordered: bool = False) -> None:
+    def __init__(self, run: "OpContext", layout: Layout, ids: Integers, ordered: bool = False) -> None:
         self.run, self.layout, self.ids = run, layout, ids
         self.indices = stage_indices(run.backend, ids, ordered)
         self.segments: Integers | None = None  # 1 in the second text of a pair
@@ -92,8 +92,12 @@ class Tokens:
             raise InputError(f"{what} {self.ids[row]} ({place}) is outside {among}: 0 to {limit - 1}")
 
 
-class Run:
-    """Inference: ops launch their kernels and keep nothing."""
+Inputs: TypeAlias = Tokens | Tensor
+"""What a model reads: token ids, or rows of floats."""
+
+
+class OpContext:
+    """All that an op may ask of its run. These methods launch kernels and keep nothing."""
 
     training = False
     candidates: Candidates | None = None  # to which the loss of the next token is limited
@@ -104,24 +108,6 @@ class Run:
     def __init__(self, device: str = "cpu", precision: str = "float32", *, for_encoder: bool = False) -> None:
         backend = get_backend(device, precision)
         self.backend = backend.for_encoders if for_encoder else backend
-
-    def tokens(self, sequences: Sequences, name: str = "sequences") -> Tokens:
-        """A batch of sequences of token ids, of any lengths. Errors call it `name`."""
-        tokens = self.packed_tokens(*pack(sequences, name))
-        tokens.segments = pack_segments(sequences)
-        return tokens
-
-    def packed_tokens(self, ids: Integers, lengths: Integers) -> Tokens:
-        return Tokens(self, self.layout(lengths), ids, ordered=self.training)
-
-    def tensor(self, sequences: Sequence[ArrayLike]) -> Tensor:
-        """A batch of `[length, width]` arrays."""
-        arrays = [np.asarray(sequence, np.float32) for sequence in sequences]
-        if any(a.ndim != 2 or not a.shape[1] for a in arrays) or len({a.shape[1] for a in arrays}) != 1:
-            raise InputError(f"expected [length, width] arrays of one width, not {[a.shape for a in arrays]}")
-        self._all_frozen = False
-        layout = self.layout(np.array([len(array) for array in arrays]))
-        return Tensor(self, layout, self.backend.upload(np.concatenate(arrays)))
 
     def layout(self, lengths: Integers) -> Layout:
         return Layout(self.backend, lengths)
@@ -164,7 +150,9 @@ class Run:
 
     def watch(self, *parameters: Parameter | None) -> None:
         """In training, give those that are trainable somewhere to gather their gradients."""
-        for parameter in filter(None, parameters) if self.training else ():
+        if not self.training:
+            return
+        for parameter in filter(None, parameters):
             if not parameter.trainable:
                 parameter.grad = None
             else:

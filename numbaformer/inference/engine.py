@@ -136,9 +136,10 @@ class NativeEngine:
 
     def _hidden(self, sequences: Sequences, is_causal: bool) -> Tensor:
         model: Any = self.model
-        tokens = Run(model.device, self.precision, for_encoder=not is_causal).tokens(sequences)
-        with tokens.run.backend.asynchronous():
-            hidden: Tensor = model.decode(tokens) if is_causal else model.encode(tokens)
+        run = Run(model.device, self.precision, for_encoder=not is_causal)
+        inputs = run.inputs(sequences)
+        with run.backend.asynchronous():
+            hidden: Tensor = model.decode(inputs) if is_causal else model.encode(inputs)
         return hidden
 
     def _drafts(self, prefixes: Sequence[Tokens], sources: object, strategy: Strategy) -> bool:

@@ -1,6 +1,5 @@
 """What the models share: each is a backbone and a head, with a loss for the trainer."""
 
-from collections.abc import Sized
 from typing import Any
 
 import numpy as np
@@ -20,8 +19,8 @@ IGNORE_INDEX = -1  # the target of a token that the loss leaves out
 class Backbone:
     """Builds all of a model but its head. This one builds our own architectures, and a `Family` another."""
 
-    def embedding(self, config: nn.Config, rng: Generator) -> nn.TokenEmbedding:
-        return nn.Embedding(config, rng)
+    def embedding(self, config: nn.Config, rng: Generator) -> nn.TokenEmbedding | nn.RowEmbedding:
+        return nn.make_embedding(config, rng)
 
     def target_embedding(self, config: nn.Config, rng: Generator) -> nn.TokenEmbedding | None:
         """A translator's second, if its target has positions of its own. The table of tokens is shared."""
@@ -55,11 +54,11 @@ class Model(Module):
         total: int | None = None,
     ) -> Loss:
         """The batch's summed loss over `total`, which by default is its own count of targets."""
-        raise InputError(f"a {type(self).__name__} has no loss, so a Trainer cannot train it")
+        raise InputError(f"a {type(self).__name__} has no loss of its own: give the Trainer one, as loss=")
 
     def count_targets(self, inputs: Sequences, targets: Any) -> int:
-        """How many predictions the loss of this batch sums over."""
-        raise NotImplementedError
+        """How many predictions the loss of this batch sums over. By default, one a sequence."""
+        return len(inputs)
 
 
 class Predictor(Model):
@@ -93,13 +92,19 @@ class CausalLanguageModel(Predictor):
 
     def __init__(self, config: nn.Config, rng: Generator, backbone: Backbone) -> None:
         self.config = config
-        self.embedding = backbone.embedding(config, rng)
+        self.embedding = with_vocabulary(backbone.embedding(config, rng))
         self.output = output_projection(config, self.embedding, rng)
         if config.output_bias:
             self.output_bias = Parameter(np.zeros(config.vocab_size), trainable=False)
 
     def _last_layer(self) -> nn.Layer:
         return nn.Linear.of(self.output, self.output_bias)
+
+
+def with_vocabulary(embedding: nn.TokenEmbedding | nn.RowEmbedding) -> nn.TokenEmbedding:
+    if isinstance(embedding, nn.RowEmbedding):
+        raise InputError("a model that predicts tokens must read them too, so it takes no input_width")
+    return embedding
 
 
 def output_projection(config: nn.Config, embedding: nn.TokenEmbedding, rng: Generator) -> Parameter:
@@ -121,9 +126,3 @@ def shift(run: Run, sequences: Sequences, name: str) -> tuple[Tokens, Tokens]:
 
 def count_shifted(sequences: Sequences, name: str) -> int:
     return int(np.maximum(pack(sequences, name)[1] - 1, 0).sum())
-
-
-def check_paired(inputs: Sized, targets: Any) -> None:
-    if not hasattr(targets, "__len__") or len(targets) != len(inputs):
-        found = len(targets) if hasattr(targets, "__len__") else repr(targets)
-        raise InputError(f"{len(inputs)} inputs need as many targets, not {found}")

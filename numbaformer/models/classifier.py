@@ -3,28 +3,23 @@
 from collections.abc import Sequence
 from typing import Any
 
-import numpy as np
 from numpy.random import Generator
-from numpy.typing import NDArray
 
-from numbaformer import nn, ops
-from numbaformer.core.layout import Sequences, pack
+from numbaformer import nn
+from numbaformer.core.layout import Sequences
 from numbaformer.core.loss import Loss
 from numbaformer.core.run import Run
-from numbaformer.core.tensor import Tokens
-from numbaformer.errors import InputError
-from numbaformer.models.base import TRANSFORMER, Backbone, check_paired
+from numbaformer.losses.labels import label_loss, multi_label_loss
+from numbaformer.losses.labels import multi_hot as multi_hot
+from numbaformer.models.base import TRANSFORMER, Backbone
 from numbaformer.models.encoder import SequencePredictor, check_labels
 
 
 class Classifier(SequencePredictor):
-    """A target is a label's index, or with `multi_label` a list of them.
+    """A target is a label's index."""
 
-    `class_weights`, if set, multiply each label's loss.
-    """
-
-    class_weights: Sequence[float] | None = None
-    multi_label = False
+    class_weights: Sequence[float] | None = None  # setting them makes `losses.weighted` the model's own loss
+    multi_label = False  # and setting this, `losses.multi_label`
 
     def __init__(
         self,
@@ -44,26 +39,6 @@ class Classifier(SequencePredictor):
         label_smoothing: float = 0.0,
         total: int | None = None,
     ) -> Loss:
-        tokens = run.tokens(inputs, "inputs")
-        check_paired(inputs, targets)
         if self.multi_label:
-            smoothed = multi_hot(targets, len(self.labels)) * (1 - label_smoothing) + label_smoothing / 2
-            return ops.binary_cross_entropy(self(tokens), smoothed, total=total)
-        labels = Tokens(run, tokens.layout.pooled, pack([targets], "[targets]")[0])
-        return self.cross_entropy(
-            self.encode(tokens),
-            labels,
-            label_smoothing=label_smoothing,
-            total=total,
-            class_weights=self.class_weights,
-        )
-
-
-def multi_hot(targets: Sequences, labels: int) -> NDArray[np.bool_]:
-    """`[rows, labels]`, from each row's indices."""
-    indices, counts = pack(targets, "targets")
-    rows, flags = np.repeat(np.arange(len(counts)), counts), np.zeros((len(counts), labels), bool)
-    for place in np.flatnonzero((indices < 0) | (indices >= labels))[:1]:
-        raise InputError(f"row {rows[place]} has the label {indices[place]}, outside 0 to {labels - 1}")
-    flags[rows, indices] = True
-    return flags
+            return multi_label_loss(self, run, inputs, targets, label_smoothing, total)
+        return label_loss(self, run, inputs, targets, label_smoothing, total, self.class_weights)

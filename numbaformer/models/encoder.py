@@ -11,23 +11,21 @@ from numbaformer.core.layout import Sequences, pack
 from numbaformer.core.loss import Loss
 from numbaformer.core.module import Constant
 from numbaformer.core.run import Run
-from numbaformer.core.tensor import Tensor, Tokens
+from numbaformer.core.tensor import Inputs, Tensor, Tokens
 from numbaformer.errors import InputError
-from numbaformer.models.base import IGNORE_INDEX, TRANSFORMER, Backbone, Model, Predictor, check_paired
-from numbaformer.models.matching import matching_loss
+from numbaformer.losses.base import check_paired
+from numbaformer.losses.matching import matching_loss
+from numbaformer.models.base import IGNORE_INDEX, TRANSFORMER, Backbone, Model, Predictor
 from numbaformer.models.sizes import check_new_model
 from numbaformer.nn.config import GATED
 from numbaformer.ops.pool import Pooling
 
 
 class Encoder(Model):
-    """`encoder_layers` blocks, which give each token an embedding.
-
-    With `sentence_pooling` set it trains as an embedder, and each target is a `Match`.
-    """
+    """`encoder_layers` blocks, which give an embedding to each token, or to each row of floats."""
 
     output_name = "last_hidden_state"  # in an ONNX graph
-    sentence_pooling: Pooling | None = None
+    sentence_pooling: Pooling | None = None  # setting it makes `losses.contrastive` the model's own loss
     transform: nn.Layer
     transform_norm: nn.Layer
 
@@ -37,15 +35,15 @@ class Encoder(Model):
         check_new_model(config, config.encoder_layers, seed)
         rng = np.random.default_rng(seed)
         self.config = config
-        self.embedding = backbone.embedding(config, rng)
+        self.embedding: Any = backbone.embedding(config, rng)
         self.encoder = backbone.encoder(config, rng)
 
-    def encode(self, tokens: Tokens) -> Tensor:
+    def encode(self, inputs: Inputs) -> Tensor:
         """`[tokens, width]`."""
-        return self.encoder(self.embedding(tokens))
+        return self.encoder(self.embedding(inputs))
 
-    def __call__(self, tokens: Tokens) -> Tensor:
-        return self.encode(tokens)
+    def __call__(self, inputs: Inputs) -> Tensor:
+        return self.encode(inputs)
 
     def _transformed(self, x: Tensor) -> Tensor:
         """For a head that has a `transform`."""
@@ -60,13 +58,9 @@ class Encoder(Model):
         label_smoothing: float = 0.0,
         total: int | None = None,
     ) -> Loss:
-        if (pooling := self.sentence_pooling) is None:
+        if self.sentence_pooling is None:
             return super().loss(run, inputs, targets)
-        check_paired(inputs, targets)
-        return matching_loss(self.encode, pooling, run, inputs, targets, total)
-
-    def count_targets(self, inputs: Sequences, targets: Any) -> int:
-        return len(inputs)
+        return matching_loss(self, run, inputs, targets, label_smoothing, total, self.sentence_pooling)
 
 
 class SequencePredictor(Encoder, Predictor):
@@ -96,8 +90,8 @@ class SequencePredictor(Encoder, Predictor):
     def _last_layer(self) -> nn.Layer:
         return self.head
 
-    def __call__(self, tokens: Tokens) -> Tensor:
-        return self.logits(self.encode(tokens))
+    def __call__(self, inputs: Inputs) -> Tensor:
+        return self.logits(self.encode(inputs))
 
 
 class TokenPredictor(Encoder, Predictor):
@@ -105,8 +99,8 @@ class TokenPredictor(Encoder, Predictor):
 
     output_name = "logits"
 
-    def __call__(self, tokens: Tokens) -> Tensor:
-        return self.logits(self.encode(tokens))
+    def __call__(self, inputs: Inputs) -> Tensor:
+        return self.logits(self.encode(inputs))
 
     def loss(
         self,
@@ -116,14 +110,14 @@ class TokenPredictor(Encoder, Predictor):
         label_smoothing: float = 0.0,
         total: int | None = None,
     ) -> Loss:
-        tokens = run.tokens(inputs, "inputs")
-        check_paired(tokens.layout.lengths, targets)
-        ids, lengths = pack(targets, "targets")
-        for row in np.flatnonzero(lengths != tokens.layout.lengths):
-            raise InputError(
-                f"sequence {row} has {tokens.layout.lengths[row]} tokens but {lengths[row]} targets"
-            )
-        hidden = ops.select(self.encode(tokens), ids != IGNORE_INDEX)
+        batch = run.inputs(inputs, "inputs")
+        check_paired(inputs, targets)
+        ids, counts = pack(targets, "targets")
+        lengths = batch.layout.lengths
+        if (counts != lengths).any():
+            row = (counts != lengths).argmax()
+            raise InputError(f"sequence {row} has {lengths[row]} tokens but {counts[row]} targets")
+        hidden = ops.select(self.encode(batch), ids != IGNORE_INDEX)
         answers = Tokens(run, hidden.layout, ids[ids != IGNORE_INDEX])
         return self.cross_entropy(hidden, answers, label_smoothing=label_smoothing, total=total)
 

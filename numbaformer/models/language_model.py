@@ -11,12 +11,12 @@ from numbaformer.core.run import Run
 from numbaformer.core.shared_prefix import SharedPrefix, count_shared
 from numbaformer.core.tensor import Tensor, Tokens
 from numbaformer.errors import InputError
+from numbaformer.losses.base import check_paired
 from numbaformer.models.base import (
     IGNORE_INDEX,
     TRANSFORMER,
     Backbone,
     CausalLanguageModel,
-    check_paired,
     count_shifted,
     shift,
 )

@@ -6,7 +6,7 @@ from numpy.random import Generator
 from numbaformer import nn
 from numbaformer.core.module import Parameter
 from numbaformer.core.tensor import Tensor
-from numbaformer.models.base import TRANSFORMER, Backbone, output_projection
+from numbaformer.models.base import TRANSFORMER, Backbone, output_projection, with_vocabulary
 from numbaformer.models.encoder import TokenPredictor
 
 
@@ -19,7 +19,7 @@ class MaskedLanguageModel(TokenPredictor):
         rng = np.random.default_rng(seed)
         super().__init__(config, rng, backbone)
         self.transform, self.transform_norm = backbone.transform(config, rng)
-        self.output = output_projection(config, self.embedding, rng)
+        self.output = output_projection(config, with_vocabulary(self.embedding), rng)
         self.output_bias = Parameter(np.zeros(config.vocab_size))
 
     def features(self, hidden: Tensor) -> Tensor:

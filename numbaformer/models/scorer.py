@@ -9,7 +9,8 @@ from numbaformer import nn, ops
 from numbaformer.core.layout import Sequences
 from numbaformer.core.loss import Loss
 from numbaformer.core.run import Run
-from numbaformer.models.base import TRANSFORMER, Backbone, check_paired
+from numbaformer.losses.base import check_paired
+from numbaformer.models.base import TRANSFORMER, Backbone
 from numbaformer.models.encoder import SequencePredictor
 
 
@@ -28,5 +29,5 @@ class Scorer(SequencePredictor):
         total: int | None = None,
     ) -> Loss:
         check_paired(inputs, targets)
-        scores = self(run.tokens(inputs, "inputs"))
+        scores = self(run.inputs(inputs, "inputs"))
         return ops.squared_error(scores, np.reshape(targets, (-1, 1)), total=total)

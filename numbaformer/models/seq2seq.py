@@ -9,11 +9,11 @@ from numbaformer.core.loss import Loss
 from numbaformer.core.module import UNFILLED
 from numbaformer.core.run import Run
 from numbaformer.core.tensor import Tensor, Tokens
+from numbaformer.losses.base import check_paired
 from numbaformer.models.base import (
     TRANSFORMER,
     Backbone,
     CausalLanguageModel,
-    check_paired,
     count_shifted,
     shift,
 )

@@ -20,7 +20,7 @@ def weight_bytes(config: Config, layers: int) -> int:
     if config.recurrence:  # as if it read both ways, with half the units for each
         gates, units = count_gates(config.recurrence), config.ffn_width
         block = gates * units * (config.width + units // 2) + units * config.width
-    return 4 * (config.vocab_size * config.width + layers * block)
+    return 4 * ((config.input_width or config.vocab_size) * config.width + layers * block)
 
 
 def check_weights(config: Config, layers: int, bits: int = 32) -> None:

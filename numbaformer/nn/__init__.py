@@ -8,9 +8,10 @@ from numbaformer.nn.blocks import (
     SelfAttention,
     Sequential,
     Stack,
+    make_embedding,
 )
 from numbaformer.nn.config import Config
-from numbaformer.nn.embedding import TokenEmbedding, distance_buckets, rotations
+from numbaformer.nn.embedding import RowEmbedding, TokenEmbedding, distance_buckets, rotations
 from numbaformer.nn.layers import MLP, EncoderDecoderAttention, MultiHeadAttention
 from numbaformer.nn.linear import Layer, Linear
 from numbaformer.nn.lora import LoRA
@@ -19,6 +20,7 @@ from numbaformer.nn.recurrent import Recurrent, make_stack
 
 __all__ = [
     "MLP", "Block", "Config", "CrossAttention", "Embedding", "EncoderDecoderAttention", "FeedForward",
-    "Layer", "LayerNorm", "Linear", "LoRA", "MultiHeadAttention", "RMSNorm", "Recurrent", "SelfAttention",
-    "Sequential", "Stack", "TokenEmbedding", "distance_buckets", "make_stack", "rotations",
+    "Layer", "LayerNorm", "Linear", "LoRA", "MultiHeadAttention", "RMSNorm", "Recurrent", "RowEmbedding",
+    "SelfAttention", "Sequential", "Stack", "TokenEmbedding", "distance_buckets", "make_embedding",
+    "make_stack", "rotations",
 ]  # fmt: skip

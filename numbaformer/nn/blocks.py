@@ -12,7 +12,7 @@ from numbaformer.core.module import Constant, Module, Parameter
 from numbaformer.core.tensor import Tensor
 from numbaformer.errors import InputError
 from numbaformer.nn.config import Config
-from numbaformer.nn.embedding import TokenEmbedding, rotations, sinusoids
+from numbaformer.nn.embedding import RowEmbedding, TokenEmbedding, rotations, sinusoids
 from numbaformer.nn.layers import MLP, EncoderDecoderAttention, MultiHeadAttention
 from numbaformer.nn.linear import Layer
 from numbaformer.nn.norms import LayerNorm, RMSNorm
@@ -20,22 +20,20 @@ from numbaformer.nn.norms import LayerNorm, RMSNorm
 
 class Embedding(TokenEmbedding):
     def __init__(self, config: Config, rng: Generator) -> None:
-        width, root = config.width, config.width**0.5
-        if config.positions == "relative":
-            raise InputError("relative positions are T5's: choose sinusoidal, learned or rotary")
-        scale = root if config.scale_embeddings else 1.0
-        # Learned positions start from the sinusoids too, at about the size of the tokens' embeddings.
-        kind = {"sinusoidal": Constant, "learned": Parameter}.get(config.positions)
+        scale = config.width**0.5 if config.scale_embeddings else 1.0
+        options = _embedding_options(config, scale)
         super().__init__(
-            config.vocab_size,
-            width,
-            rng,
-            scale=scale,
-            positions=kind(sinusoids(config.max_length, width) * scale / root) if kind else None,
-            segments=config.segments,
-            norm=make_norm(config) if config.embedding_norm else None,
-            dropout=config.dropout if config.embedding_dropout is None else config.embedding_dropout,
+            config.vocab_size, config.width, rng, scale=scale, segments=config.segments, **options
         )
+
+
+def make_embedding(config: Config, rng: Generator) -> Embedding | RowEmbedding:
+    """The layer that reads a model's inputs: ids, or rows of floats if it has an `input_width`."""
+    if config.input_width is None:
+        return Embedding(config, rng)
+    return RowEmbedding(
+        config.input_width, config.width, rng, **_embedding_options(config, config.width**0.5)
+    )
 
 
 class SelfAttention(MultiHeadAttention):
@@ -129,6 +127,20 @@ class Stack(Sequential):
 
 def make_norm(config: Config) -> LayerNorm | RMSNorm:
     return (RMSNorm if config.rms_norm else LayerNorm)(config.width, config.norm_eps)
+
+
+def _embedding_options(config: Config, scale: float) -> dict[str, Any]:
+    """Learned positions start from the sinusoids too. `scale` keeps them about as large as the embeddings."""
+    if config.positions == "relative":
+        raise InputError("relative positions are T5's: choose sinusoidal, learned or rotary")
+    positions = None
+    if kind := {"sinusoidal": Constant, "learned": Parameter}.get(config.positions):
+        positions = kind(sinusoids(config.max_length, config.width) * scale / config.width**0.5)
+    return {
+        "positions": positions,
+        "norm": make_norm(config) if config.embedding_norm else None,
+        "dropout": config.dropout if config.embedding_dropout is None else config.embedding_dropout,
+    }
 
 
 def _rotations(config: Config) -> Constant:

@@ -1,22 +1,19 @@
 """The shape of a Transformer, or of a recurrent network to set beside it."""
 
-from dataclasses import MISSING, dataclass
+from dataclasses import dataclass
 
 from numbaformer.errors import InputError
 from numbaformer.options import FLAG, FRACTION, POSITIVE, Options, one_of, option, whole
 
-GATED = {
-    "swiglu": "silu",
-    "geglu": "gelu",
-    "geglu_tanh": "gelu_tanh",
-}  # and the activation of each one's gate
+GATED = {"swiglu": "silu", "geglu": "gelu", "geglu_tanh": "gelu_tanh"}  # the activation of each one's gate
 
 
 @dataclass(frozen=True, kw_only=True)
 class Config(Options):
     """The defaults are the base model of "Attention Is All You Need" (2017)."""
 
-    vocab_size: int = option(whole(1), MISSING)
+    vocab_size: int = option(whole(0), 0)
+    input_width: int | None = option(whole(1))  # an encoder reads rows of so many floats, in place of ids
     width: int = option(whole(1), 512)
     heads: int = option(whole(1), 8)
     ffn_width: int = option(whole(1), 2048)
@@ -58,6 +55,10 @@ class Config(Options):
         if self.positions == "":
             object.__setattr__(self, "positions", "none" if self.recurrence else "sinusoidal")
         super().__post_init__()
+        if not self.vocab_size and not self.input_width:
+            raise InputError(
+                "vocab_size must be a whole number of at least 1, unless there is an input_width"
+            )
         if self.recurrence and self.positions != "none":
             raise InputError(
                 f"an {self.recurrence} reads in order, so it takes no {self.positions} positions"

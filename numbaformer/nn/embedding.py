@@ -1,4 +1,4 @@
-"""From ids to embeddings, and the ways to tell a model where a token stands."""
+"""From ids or rows of floats to embeddings, and the ways to tell a model where a token stands."""
 
 import numpy as np
 from numpy.random import Generator
@@ -6,8 +6,9 @@ from numpy.typing import ArrayLike, NDArray
 
 from numbaformer import ops
 from numbaformer.core.module import Constant, Module, Parameter
-from numbaformer.core.tensor import Tensor, Tokens
-from numbaformer.nn.linear import Layer
+from numbaformer.core.tensor import Inputs, Tensor, Tokens
+from numbaformer.errors import InputError
+from numbaformer.nn.linear import Layer, Linear, project
 
 
 class TokenEmbedding(Module):
@@ -40,6 +41,31 @@ class TokenEmbedding(Module):
         x = ops.embed(tokens, self.table, self.positions, scale=self.scale)
         if self.segments is not None:
             x = ops.add(x, ops.embed_segments(tokens, self.segments))
+        return ops.dropout(x if self.norm is None else self.norm(x), self.dropout)
+
+
+class RowEmbedding(Module):
+    """A row of floats, such as a picture's patch or a sound's frame, projected and given its position."""
+
+    def __init__(
+        self,
+        input_width: int,
+        width: int,
+        rng: Generator,
+        *,
+        positions: Parameter | None = None,  # [max_length, width]
+        norm: Layer | None = None,
+        dropout: float = 0.0,
+    ) -> None:
+        self.projection: Layer = Linear(input_width, width, rng)
+        self.input_width, self.positions, self.norm, self.dropout = input_width, positions, norm, dropout
+
+    def __call__(self, rows: Inputs) -> Tensor:
+        if not isinstance(rows, Tensor) or rows.width != self.input_width:
+            found = f"rows of {rows.width}" if isinstance(rows, Tensor) else "token ids"
+            raise InputError(f"this model reads rows of {self.input_width} floats, not {found}")
+        positions = None if self.positions is None else ops.embed_positions(rows, self.positions)
+        x = project(self.projection, rows, 0.0, positions)
         return ops.dropout(x if self.norm is None else self.norm(x), self.dropout)
 
 

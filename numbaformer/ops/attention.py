@@ -11,9 +11,8 @@ from numpy.typing import ArrayLike
 from numbaformer.core.decoding import Decoding
 from numbaformer.core.module import Module, Parameter
 from numbaformer.core.op import op
-from numbaformer.core.run import Run
 from numbaformer.core.shared_prefix import SharedPrefix
-from numbaformer.core.tensor import Tensor
+from numbaformer.core.tensor import OpContext, Tensor
 from numbaformer.errors import InputError
 from numbaformer.kernels.protocol import (
     MULTIPLY,
@@ -42,7 +41,7 @@ class PositionBias(Module):
             raise InputError(f"buckets must be an odd count of the table's rows, not {rows}")
         self.table, self.buckets = table, tuple(rows.tolist())
 
-    def for_kernel(self, run: Run, heads: int) -> DistanceBias:
+    def for_kernel(self, run: OpContext, heads: int) -> DistanceBias:
         rows = max(max(self.buckets) + 1, *self.table.shape[:1])
         run.check(self.table, "the position bias's table", (rows, heads))
         return DistanceBias(self.table, _staged(run.backend, self.buckets))

@@ -1,6 +1,7 @@
 """Checks and steps that several ops share."""
 
 import numpy as np
+from numpy.typing import ArrayLike, NDArray
 
 from numbaformer.core.layout import Integers
 from numbaformer.core.module import Parameter
@@ -17,6 +18,8 @@ from numbaformer.kernels.protocol import (
     Operand,
 )
 
+EXCLUDED = -1e9  # added to a logit, so that a softmax gives it nothing
+
 
 def activation_code(name: str | None) -> int:
     if name not in ACTIVATIONS:
@@ -30,6 +33,14 @@ def check_beside(x: Tensor, other: Tensor, name: str, width: int | None = None) 
         raise InputError(f"{name} must be a tensor of the same run and the same sequences as the input")
     if width is not None and other.width != width:
         raise InputError(f"{name} has width {other.width}, not {width}")
+
+
+def check_flags(flags: ArrayLike, x: Tensor) -> NDArray[np.bool_]:
+    """A copy of `flags`, once it is known to have a boolean for each of x's rows."""
+    array = np.array(flags)
+    if array.dtype != bool or array.shape != (x.layout.tokens,):
+        raise InputError(f"{x.layout.tokens} tokens need as many booleans, not {array.dtype} {array.shape}")
+    return array
 
 
 def check_projection(x: Tensor, width: int, weight: Parameter, bias: Parameter | None) -> int:

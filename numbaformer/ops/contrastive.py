@@ -9,9 +9,7 @@ from numbaformer.core.op import op
 from numbaformer.core.tensor import Tensor
 from numbaformer.errors import InputError
 from numbaformer.kernels.protocol import MULTIPLY, Buffer, Epilogue
-from numbaformer.ops.common import compute
-
-_EXCLUDED = -1e9  # added to a logit
+from numbaformer.ops.common import EXCLUDED, compute
 
 
 @op
@@ -35,14 +33,16 @@ def contrastive(
         raise InputError(f"queries of shape {queries.shape} cannot be matched with {candidates.shape}")
     if targets.shape != shape[:1] or targets.dtype.kind not in "iu":
         raise InputError(f"{shape[0]} queries need as many whole numbers as their matches")
-    for row in np.flatnonzero((targets < 0) | (targets >= shape[1]))[:1]:
+    is_outside = (targets < 0) | (targets >= shape[1])
+    if is_outside.any():
+        row = is_outside.argmax()
         raise InputError(f"query {row} has the match {targets[row]}, but there are {shape[1]} candidates")
     mask = np.zeros(shape, bool) if excluded is None else np.array(excluded, bool)
     if mask.shape != shape:
         raise InputError(f"excluded must have the shape {shape}, not {mask.shape}")
     mask[np.arange(shape[0]), targets] = False
     backend = queries.run.backend
-    staged = backend.stage(targets.astype(np.int32)), backend.upload(mask * np.float32(_EXCLUDED))
+    staged = backend.stage(targets.astype(np.int32)), backend.upload(mask * np.float32(EXCLUDED))
     share = 1 / max(1, shape[0] if total is None else total)
     return Loss({_Contrastive(queries, candidates, *staged, float(scale), share): 1.0})
 

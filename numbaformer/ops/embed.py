@@ -1,10 +1,11 @@
-"""From token ids to embeddings."""
+"""From token ids, positions and segments to embeddings."""
 
 import numpy as np
 
 from numbaformer.core.module import Parameter
 from numbaformer.core.op import op
 from numbaformer.core.tensor import Tensor, Tokens
+from numbaformer.errors import InputError
 from numbaformer.kernels.protocol import Buffer
 from numbaformer.ops.common import closing_backward
 
@@ -19,6 +20,8 @@ def embed(
     dropout: float = 0.0,
 ) -> Tensor:
     """dropout(scale · table[id] + positions[the token's place in its sequence])."""
+    if not isinstance(tokens, Tokens):
+        raise InputError("this model reads token ids, not rows of floats: those need a Config's input_width")
     run, layout, indices = tokens.run, tokens.layout, tokens.indices
     backend, width = run.backend, table.shape[-1]
     run.check(table, "the embedding table", (table.shape[0], width))
@@ -38,6 +41,14 @@ def embed(
             backend.embed_backward(dy, layout.positions, 1.0, positions)
 
     return run.record(Tensor(run, layout, out), backward, table, positions)
+
+
+@op
+def embed_positions(like: Tensor, table: Parameter) -> Tensor:
+    """For each row of `like`, the table's row for its place in its sequence."""
+    run, layout = like.run, like.layout
+    layout.check_reach(table.shape[0])
+    return embed(Tokens(run, layout, layout.host_positions, run.training), table)
 
 
 @op

@@ -1,14 +1,16 @@
-"""Losses with a target for each element: yes or no, or a number."""
+"""Losses with a target for each element: yes or no, a probability, or a number."""
 
 import numpy as np
-from numpy.typing import ArrayLike
+from numpy.typing import ArrayLike, NDArray
 
 from numbaformer.core.loss import Loss, Term
 from numbaformer.core.op import op
 from numbaformer.core.tensor import Tensor
 from numbaformer.errors import InputError
 from numbaformer.kernels.protocol import ADD, EXP, LOG, MULTIPLY, RELU, SIGMOID, SUBTRACT, Buffer, Epilogue
-from numbaformer.ops.common import compute
+from numbaformer.ops.common import compute, reduce_rows
+
+_ROUNDING = 0.01  # of a distribution's sum, which may have been stored in 16 bits
 
 
 @op
@@ -17,7 +19,8 @@ def binary_cross_entropy(logits: Tensor, targets: ArrayLike, *, total: int | Non
 
     `targets` has the shape of `logits`. In gradient accumulation, `total` is the count of all the rows.
     """
-    backend, x, wanted = logits.run.backend, logits.data, _staged(logits, targets, are_probabilities=True)
+    backend, x = logits.run.backend, logits.data
+    wanted = backend.upload(_checked(logits, targets, are_probabilities=True))
     # max(x, 0) - x · t + log(1 + exp(-|x|)), in which nothing overflows.
     positive = backend.empty(x.shape)
     backend.elementwise(x, positive, Epilogue(RELU))
@@ -29,15 +32,38 @@ def binary_cross_entropy(logits: Tensor, targets: ArrayLike, *, total: int | Non
 
 
 @op
+def soft_cross_entropy(logits: Tensor, targets: ArrayLike, *, total: int | None = None) -> Loss:
+    """-Σ t · log softmax(logits) in each row, averaged over rows, or over `total` of them.
+
+    Each row of `targets` is a distribution, such as a teacher's. For a temperature, divide the logits by it.
+    """
+    backend, x = logits.run.backend, logits.data
+    values = _checked(logits, targets, are_probabilities=True)
+    sums = values.sum(1, keepdims=True)
+    is_off = abs(sums[:, 0] - 1) > _ROUNDING
+    if is_off.any():
+        row = is_off.argmax()
+        raise InputError(f"the targets in row {row} add up to {sums[row, 0]:g}, but must add up to 1")
+    wanted = backend.upload(values / sums)
+
+    shifted = compute(backend, SUBTRACT, x, reduce_rows(backend, x, is_maximum=True))
+    log_total = compute(backend, LOG, reduce_rows(backend, compute(backend, EXP, shifted)))
+    log_probs = compute(backend, SUBTRACT, shifted, log_total)
+    losses = compute(backend, MULTIPLY, compute(backend, MULTIPLY, log_probs, wanted), -1.0)
+    slopes = compute(backend, SUBTRACT, compute(backend, EXP, log_probs), wanted)
+    return Loss({_Pointwise(logits, losses, slopes, total): 1.0})
+
+
+@op
 def squared_error(x: Tensor, targets: ArrayLike, *, total: int | None = None) -> Loss:
     """(x - target)², summed in each row and averaged over rows, or over `total` of them."""
     backend = x.run.backend
-    errors = compute(backend, SUBTRACT, x.data, _staged(x, targets))
+    errors = compute(backend, SUBTRACT, x.data, backend.upload(_checked(x, targets)))
     losses, slopes = compute(backend, MULTIPLY, errors, errors), compute(backend, MULTIPLY, errors, 2.0)
     return Loss({_Pointwise(x, losses, slopes, total): 1.0})
 
 
-def _staged(x: Tensor, targets: ArrayLike, are_probabilities: bool = False) -> Buffer:
+def _checked(x: Tensor, targets: ArrayLike, are_probabilities: bool = False) -> NDArray[np.float32]:
     try:
         values = np.asarray(targets, np.float32)
     except (TypeError, ValueError) as error:
@@ -45,10 +71,11 @@ def _staged(x: Tensor, targets: ArrayLike, are_probabilities: bool = False) -> B
     if values.shape != x.shape:
         raise InputError(f"outputs of shape {x.shape} need targets of that shape, not {values.shape}")
     is_valid = (values >= 0) & (values <= 1) if are_probabilities else np.isfinite(values)
-    for row, column in np.argwhere(~is_valid)[:1]:
+    if not is_valid.all():
+        row, column = np.argwhere(~is_valid)[0]
         wanted = "from 0 to 1" if are_probabilities else "finite"
         raise InputError(f"a target in row {row} is {values[row, column]}, but must be {wanted}")
-    return x.run.backend.upload(values)
+    return values
 
 
 class _Pointwise(Term):

@@ -7,13 +7,13 @@ from numbaformer.core.op import op
 from numbaformer.core.tensor import Tensor
 from numbaformer.errors import InputError
 from numbaformer.kernels.protocol import Backend, Buffer
-from numbaformer.ops.common import gather_rows
+from numbaformer.ops.common import check_flags, gather_rows
 
 
 @op
 def select(x: Tensor, chosen: ArrayLike) -> Tensor:
     """The rows of x for which `chosen`, with a boolean for each token of the batch, is true."""
-    backend, kept, x_gradient = x.run.backend, _checked(chosen, x), x.gradient
+    backend, kept, x_gradient = x.run.backend, check_flags(chosen, x), x.gradient
 
     def backward(dy: Buffer) -> None:
         x_gradient.add(backend, _scatter(backend, dy, kept))
@@ -25,7 +25,7 @@ def select(x: Tensor, chosen: ArrayLike) -> Tensor:
 @op
 def scatter(rows: Tensor, chosen: ArrayLike, like: Tensor) -> Tensor:
     """The inverse of `select(like, chosen)`: `rows` at the chosen tokens, and zeros at the others."""
-    backend, kept, gradient = rows.run.backend, _checked(chosen, like), rows.gradient
+    backend, kept, gradient = rows.run.backend, check_flags(chosen, like), rows.gradient
     if like.run is not rows.run or kept.sum() != rows.layout.tokens:
         raise InputError(
             f"{kept.sum()} chosen tokens need as many rows of their run, not {rows.layout.tokens}"
@@ -35,13 +35,6 @@ def scatter(rows: Tensor, chosen: ArrayLike, like: Tensor) -> Tensor:
         gradient.add(backend, gather_rows(backend, dy, np.flatnonzero(kept)))
 
     return rows.run.record(Tensor(rows.run, like.layout, _scatter(backend, rows.data, kept)), backward)
-
-
-def _checked(chosen: ArrayLike, x: Tensor) -> NDArray[np.bool_]:
-    kept = np.array(chosen)
-    if kept.dtype != bool or kept.shape != (x.layout.tokens,):
-        raise InputError(f"{x.layout.tokens} tokens need as many booleans, not {kept.dtype} {kept.shape}")
-    return kept
 
 
 def _scatter(backend: Backend, rows: Buffer, kept: NDArray[np.bool_]) -> Buffer:

@@ -1,4 +1,4 @@
-"""A data set as token ids, and the order in which a run meets it."""
+"""A data set as a model's inputs and targets, and the order in which a run meets it."""
 
 import hashlib
 from collections.abc import Iterator, Sequence
@@ -35,7 +35,8 @@ class Examples:
         return len(self.inputs)
 
     def among(self, rows: NDArray[np.int64]) -> "Examples":
-        inputs, targets = ([side[i] for i in rows.tolist()] for side in (self.inputs, self.targets or ()))
+        inputs = [self.inputs[i] for i in rows.tolist()]
+        targets = None if self.targets is None else [self.targets[i] for i in rows.tolist()]
         return Examples(inputs, targets, self.predictions[rows], self.tokens[rows])
 
     def draw(self, generator: np.random.Generator) -> tuple[Sequence[Any], Sequence[Any] | None]:
@@ -73,19 +74,25 @@ class Examples:
             skipped = 0
 
     def digest(self) -> str:
-        """Changes if any id does."""
+        """Changes if any id or any float does."""
         digest = hashlib.sha256()
-        for sequences in (self.inputs, self.targets or ()):
-            for ids in self._separated(sequences):
-                digest.update(ids.astype("<i4").tobytes())
+        for sequences in (self.inputs, () if self.targets is None else self.targets):
+            for words in _separated(sequences):
+                digest.update(words.astype("<i4").tobytes())
         return digest.hexdigest()
-
-    def _separated(self, sequences: Sequence[Any]) -> Iterator[NDArray[Any]]:
-        """All the ids, in parts of any size, with -1 after each sequence."""
-        if isinstance(sequences, Packed):
-            return sequences.separated()
-        return (np.append(values, -1) for values in sequences)
 
     def _groups(self, recipe: RecipeOptions, epoch: int) -> list[NDArray[np.int64]]:
         generator = np.random.default_rng([recipe.seed, epoch])
         return batch_at_random(self.tokens, generator, tokens=recipe.batch_tokens, rows=recipe.batch_size)
+
+
+def _separated(sequences: Sequence[Any]) -> Iterator[NDArray[Any]]:
+    """Every number as 32 bits, in parts of any size, with -1 after each sequence."""
+    if isinstance(sequences, Packed) and sequences.ids.dtype.kind != "f":
+        yield from sequences.separated()
+        return
+    for sequence in sequences:
+        values = np.asarray(sequence)
+        if values.dtype.kind == "f":
+            values = values.astype(np.float32).view(np.int32)
+        yield np.append(values, -1)

@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from numbaformer.data.packed import Lazy, Packed
-from numbaformer.models.matching import Match
+from numbaformer.losses import Match
 from numbaformer.training.examples import Examples
 
 

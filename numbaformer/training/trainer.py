@@ -1,4 +1,4 @@
-"""One training step: from lists of token ids to updated weights."""
+"""One training step: from a batch to updated weights."""
 
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
@@ -17,6 +17,7 @@ from numbaformer.core.shared_prefix import count_shared
 from numbaformer.core.tensor_files import Pending, Renamed, pending_weights
 from numbaformer.errors import InputError
 from numbaformer.kernels import get_backend
+from numbaformer.losses import LossFunction
 from numbaformer.machine import check_fits
 from numbaformer.models import Model
 from numbaformer.models.sizes import tape_bytes
@@ -26,7 +27,10 @@ Batches: TypeAlias = Sequence[tuple[Sequences, Any]]
 
 
 class Trainer:
-    """Trains a model on `device`, moving it there; by default, where it already is. `seed` fixes dropout."""
+    """Trains a model on `device`, moving it there; by default, where it already is. `seed` fixes dropout.
+
+    `loss` takes the place of the model's own. If it has a `count_targets`, so does that.
+    """
 
     shares_prefix = False  # as its runs do
 
@@ -35,6 +39,7 @@ class Trainer:
         model: Model,
         optimiser: AdamW,
         *,
+        loss: LossFunction | None = None,
         clip_norm: float | None = 1.0,
         label_smoothing: float = 0.0,
         precision: str = "float32",
@@ -43,6 +48,9 @@ class Trainer:
     ) -> None:
         if clip_norm is not None and not clip_norm > 0:
             raise InputError(f"clip_norm must be above 0, not {clip_norm}")
+        if loss is not None and not callable(loss):
+            raise InputError(f"loss must be a function with the arguments of Model.loss, not {loss!r:.60}")
+        self.loss = loss
         self.backend = get_backend(device or model.device, trainable_precision(precision))
         self.model, self.optimiser = model.to(self.backend.device), optimiser
         self.clip_norm, self.label_smoothing, self.seed = clip_norm, label_smoothing, seed
@@ -79,7 +87,7 @@ class Trainer:
         """The mean loss with no dropout, no label smoothing and no update."""
         run = Run(self.backend.device, self.backend.precision)
         run.shares_prefix = self.shares_prefix
-        return self.model.loss(run, inputs, targets)
+        return self._loss(run, inputs, targets)
 
     def trim(self) -> None:
         """Beside frozen weights, the pool is much of the memory, so free the blocks of earlier batches."""
@@ -98,11 +106,8 @@ class Trainer:
     def load_state(self, state: Mapping[str, NDArray[Any]]) -> None:
         if "steps" not in state:
             raise InputError("the trainer's state has no count of steps")
-        self.stored.load_weights(
-            Renamed(
-                state, {name.removeprefix("weight."): name for name in state if name.startswith("weight.")}
-            )
-        )
+        names = {name.removeprefix("weight."): name for name in state if name.startswith("weight.")}
+        self.stored.load_weights(Renamed(state, names))
         self.optimiser.load_moments(self.model, state)
         self.optimiser.steps = int(state["steps"][0])
 
@@ -111,7 +116,18 @@ class Trainer:
         return self._backward(batches, 0, total, candidates)
 
     def _count_targets(self, batches: Batches) -> int:
-        return sum(self.model.count_targets(*batch) for batch in batches)
+        count = getattr(self.loss, "count_targets", None) or self.model.count_targets
+        return sum(count(*batch) for batch in batches)
+
+    def _loss(self, run: Run, inputs: Sequences, targets: Any, *options: Any) -> Loss:
+        """In training the `options` are the label smoothing and the update's count of targets."""
+        if self.loss is None:
+            return self.model.loss(run, inputs, targets, *options)
+        label_smoothing, total = options or (0.0, None)
+        loss = self.loss(self.model, run, inputs, targets, label_smoothing, total)
+        if not isinstance(loss, Loss):
+            raise InputError(f"loss must return a Loss, not a {type(loss).__name__}: reduce it with ops.mean")
+        return loss
 
     def _backward(self, batches: Batches, row: int, total: int | None, candidates: Candidates | None) -> Loss:
         """Add the gradients of an update's rows from `row` on. The whole update has `total` targets."""
@@ -128,7 +144,7 @@ class Trainer:
             )
             run.shares_prefix = self.shares_prefix
             with backend.asynchronous():
-                loss = self.model.loss(run, inputs, targets, self.label_smoothing, total)
+                loss = self._loss(run, inputs, targets, self.label_smoothing, total)
                 loss.backward()
             summed += loss
             row += len(inputs)
