@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 from numbaformer.export.graph import Graph, Operand
 from numbaformer.inference.search import Generation
 
-_NOTHING = -1  # as an index, it reaches a spare column after the vocabulary
+_NOTHING = -1  # as an index, it reaches an unused column after the vocabulary
 _END = [2**62]
 
 

@@ -416,7 +416,7 @@ def _lowbias32(number: Any) -> Any:
 def dropout_mask(
     token_keys: ArrayLike, site: int, features: int, threshold: int, head: int = 0
 ) -> NDArray[np.bool_]:
-    """`[tokens, features]`, True where dropout at a rate of `threshold / 65536` spares a feature."""
+    """`[tokens, features]`, True where dropout at a rate of `threshold / 65536` keeps a feature."""
     keys = (np.asarray(token_keys, np.int64) % 2**32).astype(np.uint64)
     starts = _lowbias32(_lowbias32(keys + site) + head)
     feature = np.arange(features, dtype=np.uint64)

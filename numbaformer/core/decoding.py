@@ -99,7 +99,7 @@ class Decoding(Separate):
     @contextmanager
     def resume(self, states: list[Buffer], layout: Layout) -> Iterator[list[Buffer]]:
         """Gives each sequence's last recurrent states, or zeros. The block then fills `states`."""
-        backend, (sequences, past, _, _) = self.backend, self._new
+        backend, sequences, past = self.backend, self._new.sequences, self._new.past
         layers = [self._layer(each.shape[1], layout) for each in states]
         slots = np.full(len(past), -1, np.int32)
         slots[past > 0] = self.cache.block_table[sequences[past > 0], past[past > 0] - 1]
@@ -136,11 +136,14 @@ class Decoding(Separate):
         stored = [self.cache.host_layer(index, x.shape[1]) for index, x in zip(kept, inputs, strict=True)]
         for layer, x in zip(stored, inputs, strict=True):
             layer[new.slots] = x
-        for sequence, past, count in zip(*(each[new.counts > 0] for each in new[:3]), strict=True):
+        for sequence, past, count in zip(new.sequences, new.past, new.counts, strict=True):
+            if not count:
+                continue
             slots = self.cache.block_table[sequence, : past + count]
             out = forward([layer[slots] for layer in stored])
             outputs = self.cache.host_layer(output_index, out.shape[1])
-            before, outputs[slots[past:]] = outputs[slots[:past]], out[past:]
+            before = outputs[slots[:past]]
+            outputs[slots[past:]] = out[past:]
             if abs(out[:past] - before).max(initial=0) > _ROUNDING * abs(before).max(initial=0):
                 raise LooksAheadError(
                     f"{name} looks at later tokens, so each new one needs a whole pass in a plain Run"
@@ -150,7 +153,8 @@ class Decoding(Separate):
 
     def _layer(self, width: int, layout: Layout) -> Columns:
         index, layers = self._count("layers", layout), self.cache.layers
-        if layers[index].shape[1] != width if index < len(layers) else not self._is_first:
+        fits = layers[index].shape[1] == width if index < len(layers) else self._is_first
+        if not fits:
             raise InputError(_SAME_MODEL)
         return Columns.of(self.cache.layer(self.backend, index, width))
 

@@ -11,13 +11,13 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-from numbaformer.core.layout import Integers, ranges
+from numbaformer.core.layout import Integers, ranges, stage_rows
 from numbaformer.errors import InputError
 from numbaformer.kernels.protocol import Backend, Buffer, Columns
 
 _VACANT = -1  # the length of a row of the block table that no sequence has
-_SPARE_TOKENS = 32  # in each row of the block table, whose shape then seldom changes
-_SPARE_IN_ALL = 256  # of all its rows together, so that a few sequences have more
+_ROW_HEADROOM = 32  # tokens in each row of the block table, whose shape then seldom changes
+_TABLE_HEADROOM = 256  # tokens in all its rows together, so that a few sequences have more
 
 
 class Appended(NamedTuple):
@@ -70,8 +70,8 @@ class KVCache:
             raise InputError(f"{len(rows)} sequences are being decoded, but {len(counts)} were given")
         lengths = past + (1 if counts is None else counts)
         if (missing := lengths.max(initial=0) - self.block_table.shape[1]) > 0:
-            spare = max(_SPARE_TOKENS, _SPARE_IN_ALL // len(rows))
-            self.block_table = np.pad(self.block_table, ((0, 0), (0, missing + spare)))
+            headroom = max(_ROW_HEADROOM, _TABLE_HEADROOM // len(rows))
+            self.block_table = np.pad(self.block_table, ((0, 0), (0, missing + headroom)))
             self.version += 1
         places = (rows, past) if counts is None else (np.repeat(rows, counts), ranges(past, counts))
         self.block_table[places] = slots = self._take_slots(len(places[0]))
@@ -119,22 +119,18 @@ class KVCache:
     ) -> None:
         """Give new sequences their sources, whose rows are `pairs`, and drop those that no sequence has."""
         bounds, kept = np.zeros((len(self.lengths), 2), np.int64), 0
-        if len(others := np.setdiff1d(np.flatnonzero(self.lengths >= 0), sequences)) and index < len(
-            self.memories
-        ):
-            old = self.memories[index]
+        others = np.setdiff1d(np.flatnonzero(self.lengths >= 0), sequences)
+        if len(others) and index < len(self.memories):  # their sources go first in a new buffer
+            old, new = self.memories[index], pairs
             sources, owners = np.unique(old.bounds[others], axis=0, return_inverse=True)
             starts, counts = sources.T
             bounds[others] = np.stack([counts.cumsum() - counts, counts], 1)[owners.ravel()]
-            kept, new = int(counts.sum()), pairs
+            kept = int(counts.sum())
             pairs = backend.empty((kept + new.shape[0], new.shape[1]))
-            old_rows, new_rows = ranges(starts, counts), kept + np.arange(new.shape[0])
-            backend.copy_rows(
-                Columns.of(old.pairs), backend.stage(old_rows.astype(np.int32)), Columns.of(pairs), None
-            )
-            backend.copy_rows(
-                Columns.of(new), None, Columns.of(pairs), backend.stage(new_rows.astype(np.int32))
-            )
+            old_rows = stage_rows(backend, ranges(starts, counts))
+            backend.copy_rows(Columns.of(old.pairs), old_rows, Columns.of(pairs), None)
+            new_rows = stage_rows(backend, kept + np.arange(new.shape[0]))
+            backend.copy_rows(Columns.of(new), None, Columns.of(pairs), new_rows)
         bounds[sequences] = np.stack([kept + lengths.cumsum() - lengths, lengths], 1)
         self.memories[index : index + 1] = [Memory(pairs, bounds, int(bounds[:, 1].max(initial=0)))]
         self.version += 1

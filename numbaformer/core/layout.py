@@ -99,6 +99,10 @@ def ranges(starts: Integers | int, counts: Integers) -> Integers:
     return np.asarray(np.arange(counts.sum()) + np.repeat(starts - (np.cumsum(counts) - counts), counts))
 
 
+def stage_rows(backend: Backend, rows: Integers) -> Buffer:
+    return backend.stage(rows.astype(np.int32))
+
+
 def stage_spans(backend: Backend, starts: Integers, lengths: Integers) -> Spans:
     bounds = np.empty((len(lengths), 2), np.int32)
     bounds[:, 0], bounds[:, 1] = starts, lengths

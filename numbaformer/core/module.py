@@ -18,12 +18,15 @@ UNFILLED = np.random.default_rng(0)  # stands for the seed of a model whose weig
 Source: TypeAlias = Callable[[], NDArray[Any]]  # reads a weight's values, in any type of float
 
 
-class Packer(Protocol):
+class WeightPacker(Protocol):
     """What loading needs of a back end."""
 
     device: str
 
     def pack(self, weight: Weight, values: NDArray[Any]) -> str | None: ...
+
+
+Packer = WeightPacker
 
 
 class Parameter(Operand[Any]):
@@ -103,7 +106,7 @@ class Parameter(Operand[Any]):
         """Reads the exact values again."""
         return self._source or self.numpy
 
-    def load(self, source: Source, backend: Packer | None = None) -> None:
+    def load(self, source: Source, backend: WeightPacker | None = None) -> None:
         """Take the values from `source`. For a back end that only runs it, keep only the packed form."""
         values, self.packed = source(), {}
         self.mark_changed()
@@ -187,6 +190,8 @@ class Constant(Parameter):
 class Module:
     """Parameters and a forward-only `__call__` made of ops. Parameters are found among the attributes."""
 
+    is_inline = False  # whether its parameters are named as if its parent held them
+
     def parameters(self) -> dict[str, Parameter]:
         """Each distinct parameter, under the first dotted name that reaches it."""
         return {name: found for name, found in self._tables().items() if not isinstance(found, Constant)}
@@ -203,7 +208,8 @@ class Module:
 
     def check_weights(self, weights: Mapping[str, NDArray[Any]]) -> None:
         parameters = self.parameters()
-        for name in sorted(parameters.keys() ^ weights.keys()):
+        if unmatched := parameters.keys() ^ weights.keys():
+            name = min(unmatched)
             raise InputError(f"weight {name} is {'missing' if name in parameters else 'not in the model'}")
         for name, parameter in parameters.items():
             if (shape := shape_in(weights, name)) != parameter.shape:
@@ -246,7 +252,10 @@ def _walk(value: object, name: str, seen: set[int]) -> Iterator[tuple[str, Param
         return
     fields = vars(value) if isinstance(value, Module) else value
     for key, child in fields.items() if isinstance(fields, dict) else enumerate(fields):
-        yield from _walk(child, f"{name}.{key}" if name else str(key), seen)
+        if isinstance(child, Module) and child.is_inline:
+            yield from _walk(child, name, seen)
+        else:
+            yield from _walk(child, f"{name}.{key}" if name else str(key), seen)
 
 
 def _replicate(value: Any, copies: dict[int, Any]) -> Any:

@@ -6,8 +6,8 @@ the first sequence has rows for them, and the others attend to its keys and valu
 
 import numpy as np
 
-from numbaformer.core.layout import Integers, Layout, Sequences, stage_spans
-from numbaformer.kernels.protocol import Backend, Buffer
+from numbaformer.core.layout import Layout, Sequences, stage_rows, stage_spans
+from numbaformer.kernels.protocol import Backend
 
 
 def count_shared(sequences: Sequences) -> int:
@@ -26,16 +26,15 @@ class SharedPrefix(Layout):
     """
 
     def __init__(self, backend: Backend, whole: Layout, count: int) -> None:
-        def staged(rows: Integers) -> Buffer:
-            return backend.stage(rows.astype(np.int32))
-
         past = count * (np.arange(len(whole)) > 0)
         super().__init__(backend, whole.lengths - past, past, whole.row_keys)
         self.count, self.whole = count, whole
         self.has_row = whole.host_positions >= np.repeat(past, whole.lengths)  # for each token of `whole`
         # The row here of each token of `whole`, and the token of `whole` in each row here.
-        self.rows = staged(np.where(self.has_row, self.has_row.cumsum() - 1, whole.host_positions))
-        self.owners = staged(np.flatnonzero(self.has_row))
+        self.rows = stage_rows(
+            backend, np.where(self.has_row, self.has_row.cumsum() - 1, whole.host_positions)
+        )
+        self.owners = stage_rows(backend, np.flatnonzero(self.has_row))
         # The tokens of `whole` that each row of the prefix stands for.
-        self.copies = staged((np.arange(count)[:, None] + whole.starts).ravel())
+        self.copies = stage_rows(backend, (np.arange(count)[:, None] + whole.starts).ravel())
         self.copy_spans = stage_spans(backend, len(whole) * np.arange(count), np.full(count, len(whole)))

@@ -10,13 +10,6 @@ from numbaformer.models.seq2seq import Seq2Seq
 from numbaformer.models.tagger import Tagger
 
 __all__ = [
-    "Backbone",
-    "Classifier",
-    "Encoder",
-    "LanguageModel",
-    "MaskedLanguageModel",
-    "Model",
-    "Scorer",
-    "Seq2Seq",
+    "Backbone", "Classifier", "Encoder", "LanguageModel", "MaskedLanguageModel", "Model", "Scorer", "Seq2Seq",
     "Tagger",
-]
+]  # fmt: skip

@@ -17,7 +17,7 @@ IGNORE_INDEX = -1  # the target of a token that the loss leaves out
 
 
 class Backbone:
-    """Builds all of a model but its head. This one builds our own architectures, and a `Family` another."""
+    """Builds a model's parts. This one builds our own architectures, and a `Family` another."""
 
     def embedding(self, config: nn.Config, rng: Generator) -> nn.TokenEmbedding | nn.RowEmbedding:
         return nn.make_embedding(config, rng)
@@ -26,15 +26,27 @@ class Backbone:
         """A translator's second, if its target has positions of its own. The table of tokens is shared."""
         return None
 
-    def transform(self, config: nn.Config, rng: Generator) -> tuple[nn.Linear, nn.LayerNorm]:
-        """The layer and the norm with which a masked language model's head begins."""
-        return nn.Linear(config.width, config.width, rng), nn.LayerNorm(config.width, config.norm_eps)
-
     def encoder(self, config: nn.Config, rng: Generator) -> nn.Layer:
         return nn.make_stack(config, config.encoder_layers, rng)
 
     def decoder(self, config: nn.Config, rng: Generator, cross: bool) -> nn.Layer:
         return nn.make_stack(config, config.decoder_layers, rng, causal=True, cross=cross)
+
+    def sequence_head(self, config: nn.Config, rng: Generator) -> nn.Layer:
+        """From the tokens' embeddings to the row that a sequence's last projection reads."""
+        pooler = nn.Pooler(config, rng)
+        transform = self.transform(config, rng) if config.head_transform else None
+        return nn.Head(pooler, transform, config.classifier_dropout)
+
+    def token_head(self, config: nn.Config, rng: Generator) -> nn.Layer:
+        """The same for a model with outputs for each token."""
+        transform = self.transform(config, rng) if config.head_transform else None
+        return nn.Head(None, transform, config.tagger_dropout)
+
+    def transform(self, config: nn.Config, rng: Generator) -> nn.Layer:
+        """The same for a masked language model."""
+        linear = nn.Linear(config.width, config.width, rng)
+        return nn.Transform(linear, config.activation, nn.LayerNorm(config.width, config.norm_eps))
 
 
 TRANSFORMER = Backbone()
@@ -64,6 +76,9 @@ class Model(Module):
 class Predictor(Model):
     """A model whose head ends in a projection to logits."""
 
+    pre_head: nn.Layer | None = None  # the layers before that projection
+    head: nn.Layer
+
     def logits(self, hidden: Tensor) -> Tensor:
         return self._last_layer()(self.features(hidden))
 
@@ -79,10 +94,10 @@ class Predictor(Model):
 
     def features(self, hidden: Tensor) -> Tensor:
         """What the last layer reads."""
-        return hidden
+        return hidden if self.pre_head is None else self.pre_head(hidden)
 
     def _last_layer(self) -> nn.Layer:
-        raise NotImplementedError
+        return self.head
 
 
 class CausalLanguageModel(Predictor):

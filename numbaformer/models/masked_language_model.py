@@ -5,7 +5,6 @@ from numpy.random import Generator
 
 from numbaformer import nn
 from numbaformer.core.module import Parameter
-from numbaformer.core.tensor import Tensor
 from numbaformer.models.base import TRANSFORMER, Backbone, output_projection, with_vocabulary
 from numbaformer.models.encoder import TokenPredictor
 
@@ -18,12 +17,9 @@ class MaskedLanguageModel(TokenPredictor):
     ) -> None:
         rng = np.random.default_rng(seed)
         super().__init__(config, rng, backbone)
-        self.transform, self.transform_norm = backbone.transform(config, rng)
+        self.pre_head = backbone.transform(config, rng)
         self.output = output_projection(config, with_vocabulary(self.embedding), rng)
         self.output_bias = Parameter(np.zeros(config.vocab_size))
-
-    def features(self, hidden: Tensor) -> Tensor:
-        return self._transformed(hidden)
 
     def _last_layer(self) -> nn.Layer:
         return nn.Linear.of(self.output, self.output_bias)

@@ -12,10 +12,11 @@ from numbaformer.core.module import Constant, Module, Parameter
 from numbaformer.core.tensor import Tensor
 from numbaformer.errors import InputError
 from numbaformer.nn.config import Config
-from numbaformer.nn.embedding import RowEmbedding, TokenEmbedding, rotations, sinusoids
+from numbaformer.nn.embedding import RowEmbedding, TokenEmbedding, sinusoids
 from numbaformer.nn.layers import MLP, EncoderDecoderAttention, MultiHeadAttention
 from numbaformer.nn.linear import Layer
 from numbaformer.nn.norms import LayerNorm, RMSNorm
+from numbaformer.nn.rope import RoPE, rotations
 
 
 class Embedding(TokenEmbedding):
@@ -37,13 +38,11 @@ def make_embedding(config: Config, rng: Generator) -> Embedding | RowEmbedding:
 
 
 class SelfAttention(MultiHeadAttention):
-    """Layers may share one `table` of rotations."""
-
     def __init__(
-        self, config: Config, rng: Generator, causal: bool = False, table: Constant | None = None
+        self, config: Config, rng: Generator, causal: bool = False, rope: RoPE | None = None
     ) -> None:
-        table = table or _rotations(config) if config.positions == "rotary" else None
-        super().__init__(rng=rng, causal=causal, window=config.window, rotations=table, **_attention(config))
+        rope = rope or _rope(config)
+        super().__init__(rng=rng, causal=causal, window=config.window, rotations=rope, **_attention(config))
 
 
 class CrossAttention(EncoderDecoderAttention):
@@ -87,10 +86,10 @@ class Block(Residual):
         rng: Generator,
         causal: bool = False,
         cross: bool = False,
-        table: Constant | None = None,
+        rope: RoPE | None = None,
     ) -> None:
         self.pre_norm, self.cross = config.norm == "pre", cross
-        self.attention, self.attention_norm = SelfAttention(config, rng, causal, table), make_norm(config)
+        self.attention, self.attention_norm = SelfAttention(config, rng, causal, rope), make_norm(config)
         if cross:
             self.cross_attention, self.cross_norm = CrossAttention(config, rng), make_norm(config)
         self.feed_forward, self.feed_forward_norm = FeedForward(config, rng), make_norm(config)
@@ -120,8 +119,8 @@ class Stack(Sequential):
     def __init__(
         self, config: Config, layers: int, rng: Generator, causal: bool = False, cross: bool = False
     ) -> None:
-        table = _rotations(config) if config.positions == "rotary" else None
-        blocks = [Block(config, rng, causal, cross, table) for _ in range(layers)]
+        rope = _rope(config)
+        blocks = [Block(config, rng, causal, cross, rope) for _ in range(layers)]
         super().__init__(blocks, make_norm(config) if config.norm == "pre" else None)
 
 
@@ -143,8 +142,10 @@ def _embedding_options(config: Config, scale: float) -> dict[str, Any]:
     }
 
 
-def _rotations(config: Config) -> Constant:
-    return rotations(config.max_length, config.head_size, config.rotary_base)
+def _rope(config: Config) -> RoPE | None:
+    if config.positions != "rotary":
+        return None
+    return RoPE(rotations(config.max_length, config.head_size, config.rotary_base))
 
 
 def _attention(config: Config) -> dict[str, Any]:

@@ -2,10 +2,10 @@
 
 import numpy as np
 from numpy.random import Generator
-from numpy.typing import ArrayLike, NDArray
+from numpy.typing import NDArray
 
 from numbaformer import ops
-from numbaformer.core.module import Constant, Module, Parameter
+from numbaformer.core.module import Module, Parameter
 from numbaformer.core.tensor import Inputs, Tensor, Tokens
 from numbaformer.errors import InputError
 from numbaformer.nn.linear import Layer, Linear, project
@@ -76,23 +76,16 @@ def sinusoids(length: int, width: int) -> NDArray[np.float64]:
     return np.where(features % 2 == 0, np.sin(angles), np.cos(angles))
 
 
-def rotations(length: int, head_size: int, base: float = 10000.0, slowing: ArrayLike = 1.0) -> Constant:
-    """The table of `ops.rotate`. Pair i of a head turns by position / (slowing · base^(2i / head_size))."""
-    # The angles are rounded to float32 at each step, as they were when the checkpoints were trained.
-    periods = (base ** (np.arange(0, head_size, 2, dtype=np.float32) / head_size).astype(float)).astype(
-        np.float32
-    )
-    angles = (
-        np.arange(length, dtype=np.float32)[:, None] * (1 / periods / np.asarray(slowing, np.float32))
-    ).astype(float)
-    return Constant(np.hstack([np.cos(angles), np.sin(angles)]))
-
-
 def distance_buckets(count: int, reach: int, both_ways: bool) -> NDArray[np.int64]:
     """T5's, for a `PositionBias`. Half are for one distance each, and the others widen up to `reach`."""
-    ahead, own = np.arange(-reach, reach + 1), count // 2 if both_ways else count
-    distances, exact = abs(ahead) if both_ways else np.maximum(-ahead, 0), own // 2
+    offsets = np.arange(-reach, reach + 1)  # how far the key lies after the query
+    distances = abs(offsets) if both_ways else np.maximum(-offsets, 0)
+    per_side = count // 2 if both_ways else count
+    exact = per_side // 2
     # In float32, as the checkpoints were trained: some distances lie just on an edge.
     spread = np.log(np.float32(distances.clip(exact) / exact)) / np.float32(np.log(reach / exact))
-    far = np.minimum(exact + (spread * np.float32(own - exact)).astype(np.int64), own - 1)
-    return np.asarray(np.where(distances < exact, distances, far) + own * (both_ways & (ahead > 0)))
+    far = exact + (spread * np.float32(per_side - exact)).astype(np.int64)
+    buckets = np.where(distances < exact, distances, np.minimum(far, per_side - 1))
+    if both_ways:
+        buckets[offsets > 0] += per_side
+    return buckets

@@ -3,15 +3,16 @@
 from numpy.random import Generator
 
 from numbaformer import ops
-from numbaformer.core.module import Constant, Module
+from numbaformer.core.module import Module, Parameter
 from numbaformer.core.tensor import Tensor
 from numbaformer.kernels.protocol import ACTIVATIONS
 from numbaformer.nn.config import GATED
 from numbaformer.nn.linear import Layer, Linear, project
+from numbaformer.nn.rope import RoPE
 
 
 class MultiHeadAttention(Module):
-    """Each token gathers from the tokens of its own sequence. `rotations` is the table of RoPE."""
+    """Each token gathers from the tokens of its own sequence. `rotations` is a `RoPE`, or its table."""
 
     def __init__(
         self,
@@ -24,7 +25,7 @@ class MultiHeadAttention(Module):
         bias: bool = True,
         causal: bool = False,
         window: int | None = None,
-        rotations: Constant | None = None,
+        rotations: Layer | Parameter | None = None,
         scale: float | None = None,
         position_bias: ops.PositionBias | None = None,
         attention_dropout: float = 0.0,
@@ -34,15 +35,16 @@ class MultiHeadAttention(Module):
         self.query_key_value: Layer = Linear(width, (heads + 2 * self.key_heads) * size, rng, bias)
         self.output: Layer = Linear(heads * size, width, rng, bias)
         self.query_key_norm: Layer | None = None
-        self.causal, self.window, self.rotations, self.scale = causal, window, rotations, scale
+        self.rope = RoPE(rotations) if isinstance(rotations, Parameter) else rotations
+        self.causal, self.window, self.scale = causal, window, scale
         self.position_bias, self.attention_dropout, self.dropout = position_bias, attention_dropout, dropout
 
     def __call__(self, x: Tensor, residual: Tensor | None = None) -> Tensor:
         qkv = self.query_key_value(x)
         if self.query_key_norm is not None:
             qkv = self.query_key_norm(qkv)
-        if self.rotations is not None:
-            qkv = ops.rotate(qkv, self.rotations, heads=self.heads + self.key_heads)
+        if self.rope is not None:
+            qkv = self.rope(qkv, self.heads + self.key_heads)
         gathered = ops.self_attention(
             qkv,
             heads=self.heads,
@@ -120,9 +122,8 @@ class MLP(Module):
                 dropout=self.dropout,
                 residual=residual,
             )
-        return project(
-            contract, ops.dropout(self._activate(expand(x)), self.activation_dropout), self.dropout, residual
-        )
+        hidden = ops.dropout(self._activate(expand(x)), self.activation_dropout)
+        return project(contract, hidden, self.dropout, residual)
 
     def _activate(self, z: Tensor) -> Tensor:
         """In a gated one, the first half of z's features are the gates of the second."""

@@ -16,6 +16,8 @@ Layer = Callable[..., Tensor]
 class Linear(Module):
     """`[tokens, inputs]` to `[tokens, outputs]`, starting from small uniform weights, as in PyTorch."""
 
+    fuses_epilogue = True
+
     def __init__(self, inputs: int, outputs: int, rng: Generator, bias: bool = True) -> None:
         shape, bound = (outputs, inputs), inputs**-0.5
         self.weight = Parameter.drawn(shape, rng, lambda: (2 * rng.random(shape, np.float32) - 1) * bound)
@@ -36,9 +38,9 @@ class Linear(Module):
 def project(layer: Layer, x: Tensor, dropout: float, residual: Tensor | None) -> Tensor:
     """dropout(layer(x)) + residual, which a plain `Linear` does in one GEMM.
 
-    A class that sets `closes` is given both, as a `Linear` is.
+    So does any class that sets `fuses_epilogue`. A subclass must set it again, since its call may differ.
     """
-    if type(layer) is Linear or vars(type(layer)).get("closes"):
+    if vars(type(layer)).get("fuses_epilogue"):
         return layer(x, dropout, residual)
     out = ops.dropout(layer(x), dropout)
     return out if residual is None else ops.add(out, residual)

@@ -18,7 +18,7 @@ class LoRA(Module):
     A fused layer, such as the one for queries, keys and values, has an A and a B for each of its `parts`.
     """
 
-    closes = True
+    fuses_epilogue = True
 
     def __init__(self, base: Linear, rank: int, rng: Generator, parts: Sequence[int] = ()) -> None:
         outputs, inputs = base.weight.shape
@@ -37,9 +37,10 @@ class LoRA(Module):
 
 def linear_layers(module: object, name: str) -> Iterator[tuple[str, Module, str]]:
     """Each `Linear` or `LoRA` within a module: its dotted name, the module that holds it, and its key."""
-    for index, item in enumerate(module) if isinstance(module, list) else ():
-        yield from linear_layers(item, f"{name}.{index}")
-    if isinstance(module, Module):
+    if isinstance(module, list):
+        for index, item in enumerate(module):
+            yield from linear_layers(item, f"{name}.{index}")
+    elif isinstance(module, Module):
         for key, child in list(vars(module).items()):
             if type(child) in (Linear, LoRA):
                 yield f"{name}.{key}", module, key

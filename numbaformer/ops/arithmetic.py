@@ -36,15 +36,18 @@ class _Formula(Operand[Any]):
 def _operate(symbol: str, left: Any, right: Any, like: Tensor | None = None) -> Tensor | _Formula:
     """`like` has the result's rows."""
     if isinstance(left, Tensor) and isinstance(right, Tensor) and not left.layout.matches(right.layout):
-        left, right = (
-            (left, spread(right, left)) if (right.layout.lengths == 1).all() else (spread(left, right), right)
-        )
-    if (rows := next((each for each in (left, right, like) if isinstance(each, Tensor)), None)) is None:
+        if (right.layout.lengths == 1).all():
+            right = spread(right, left)
+        else:
+            left = spread(left, right)
+    tensors = [each for each in (left, right, like) if isinstance(each, Tensor)]
+    if not tensors:
         return _Formula(symbol, left, right)
-    a, b = (
-        _operate(x.symbol, x.left, x.right, rows) if isinstance(x, _Formula) else x for x in (left, right)
-    )
-    return arithmetic(rows, symbol, a, b)
+    if isinstance(left, _Formula):
+        left = _operate(left.symbol, left.left, left.right, tensors[0])
+    if isinstance(right, _Formula):
+        right = _operate(right.symbol, right.left, right.right, tensors[0])
+    return arithmetic(tensors[0], symbol, left, right)
 
 
 OPERATORS["arithmetic"] = _operate
@@ -104,9 +107,8 @@ def spread(pooled: Tensor, like: Tensor) -> Tensor:
     def backward(dy: Buffer) -> None:
         means = backend.empty((len(layout), dy.shape[1]))
         backend.mean_rows(dy, layout.spans, means)
-        gradient.add(
-            backend, compute(backend, MULTIPLY, means, backend.upload(1.0 * layout.lengths[:, None]))
-        )
+        lengths = backend.upload(layout.lengths[:, None].astype(np.float64))
+        gradient.add(backend, compute(backend, MULTIPLY, means, lengths))
 
     out = gather_rows(backend, pooled.data, np.repeat(np.arange(len(layout)), layout.lengths))
     return like.run.record(Tensor(like.run, layout, out), backward)
@@ -123,7 +125,8 @@ def _width(like: Tensor, operand: object, symbol: str) -> int:
         check_beside(like, operand, f"each side of {symbol}")
         return operand.width
     if isinstance(operand, Parameter):
-        like.run.check(operand, f"a parameter of {symbol}", (1, operand.size)[2 - len(operand.shape[:2]) :])
+        one_row = {0: (), 1: (operand.size,)}.get(len(operand.shape), (1, operand.size))
+        like.run.check(operand, f"a parameter of {symbol}", one_row)
         return operand.size
     if not isinstance(operand, Real):
         raise InputError(f"{symbol} takes tensors, parameters and numbers, not {type(operand).__name__}")
@@ -133,11 +136,9 @@ def _width(like: Tensor, operand: object, symbol: str) -> int:
 def _operand(value: Tensor | Parameter | float) -> protocol.Operand:
     if isinstance(value, Tensor):
         return protocol.Operand(value.data)
-    return (
-        protocol.Operand(weight=value)
-        if isinstance(value, Parameter)
-        else protocol.Operand(number=float(value))
-    )
+    if isinstance(value, Parameter):
+        return protocol.Operand(weight=value)
+    return protocol.Operand(number=float(value))
 
 
 def _pass_on(backend: Backend, dy: Buffer, width: int, sink: object) -> None:

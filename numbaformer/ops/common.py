@@ -3,7 +3,7 @@
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-from numbaformer.core.layout import Integers
+from numbaformer.core.layout import Integers, stage_rows
 from numbaformer.core.module import Parameter
 from numbaformer.core.tensor import Gradient, Tensor
 from numbaformer.errors import InputError
@@ -51,7 +51,7 @@ def check_projection(x: Tensor, width: int, weight: Parameter, bias: Parameter |
     return outputs
 
 
-def closing_epilogue(
+def fused_epilogue(
     x: Tensor, width: int, dropout: float, residual: Tensor | None
 ) -> tuple[Epilogue, Gradient | None]:
     """The `dropout(result) + residual` that ends a sub-layer, and where the residual's gradient goes."""
@@ -62,7 +62,9 @@ def closing_epilogue(
     return Epilogue(dropout=drop, residual=residual.data), residual.gradient
 
 
-def closing_backward(backend: Backend, dy: Buffer, drop: Dropout | None, residual: Gradient | None) -> Buffer:
+def epilogue_backward(
+    backend: Backend, dy: Buffer, drop: Dropout | None, residual: Gradient | None
+) -> Buffer:
     """Give the residual its gradient, and return the gradient from before dropout."""
     if residual is not None:
         residual.add(backend, dy)
@@ -97,7 +99,7 @@ def reduce_rows(backend: Backend, x: Buffer, is_maximum: bool = False) -> Buffer
 def gather_rows(backend: Backend, source: Buffer, rows: Integers) -> Buffer:
     """These rows of `source`, in order. Row -1 is zeros."""
     out = backend.empty((len(rows), source.shape[1]))
-    backend.copy_rows(Columns.of(source), backend.stage(rows.astype(np.int32)), Columns.of(out), None)
+    backend.copy_rows(Columns.of(source), stage_rows(backend, rows), Columns.of(out), None)
     return out
 
 

@@ -6,7 +6,7 @@ from typing import NamedTuple
 import numpy as np
 
 from numbaformer.core.activity import announce
-from numbaformer.core.layout import Integers
+from numbaformer.core.layout import Integers, stage_rows
 from numbaformer.core.loss import Loss, Term
 from numbaformer.core.module import Parameter
 from numbaformer.core.op import op
@@ -43,9 +43,7 @@ def cross_entropy(
         groups, row_weights = [], np.asarray(class_weights)[targets.ids]
         for each in np.unique(row_weights):
             rows = np.flatnonzero(row_weights == each)
-            groups.append(
-                Group(rows, x.run.backend.stage(targets.ids[rows].astype(np.int32)), scale * float(each))
-            )
+            groups.append(Group(rows, stage_rows(x.run.backend, targets.ids[rows]), scale * float(each)))
     x.run.watch(weight, bias)
     return Loss({CrossEntropy(x, weight, bias, label_smoothing, groups): 1.0})
 
@@ -112,7 +110,5 @@ class CrossEntropy(Term):
                 backend.elementwise(x, logits, Epilogue())
                 backend.softmax_loss(logits, *arguments, dx is not None)
             if rows is not None and dx is not None:
-                backend.copy_rows(
-                    Columns.of(own_dx), None, Columns.of(dx), backend.stage(rows.astype(np.int32))
-                )
+                backend.copy_rows(Columns.of(own_dx), None, Columns.of(dx), stage_rows(backend, rows))
             self.parts.append((losses, scale))

@@ -79,11 +79,10 @@ def custom(x: Tensor, definition: CustomOp, *others: Any) -> Tensor:
         return out
 
     inputs = [arrays[i] for i in tensors]
-    out = (
-        forward(inputs)
-        if definition.per_token
-        else run.on_sequences(forward, inputs, x.layout, definition.name)
-    )
+    if definition.per_token:
+        out = forward(inputs)
+    else:
+        out = run.on_sequences(forward, inputs, x.layout, definition.name)
 
     def backward(dy: Buffer) -> None:
         result = definition.backward(backend.download(dy), *arrays)

@@ -19,7 +19,7 @@ from numbaformer.kernels.protocol import (
     Buffer,
     Epilogue,
 )
-from numbaformer.ops.common import check_beside, closing_backward, closing_epilogue, compute
+from numbaformer.ops.common import check_beside, compute, epilogue_backward, fused_epilogue
 
 # Functions that no GEMM's epilogue has, and the operator that multiplies by each one's slope.
 _FUNCTIONS = {
@@ -35,7 +35,7 @@ _FUNCTIONS = {
 def add(x: Tensor, y: Tensor) -> Tensor:
     """x + y."""
     check_beside(x, y, "the second term")
-    return _close(x, 0.0, y)
+    return _drop_and_add(x, 0.0, y)
 
 
 @onnx_rule(add)
@@ -46,7 +46,7 @@ def _(graph: Graph, x: Symbol, y: Symbol) -> str:
 @op
 def dropout(x: Tensor, rate: float) -> Tensor:
     """In training, zero each element with probability `rate` and scale the rest up to match."""
-    return _close(x, rate, None) if x.run.training and rate != 0 else x
+    return _drop_and_add(x, rate, None) if x.run.training and rate != 0 else x
 
 
 @onnx_rule(dropout)
@@ -107,23 +107,23 @@ def _apply_function(x: Tensor, name: str) -> Tensor:
     def backward(dy: Buffer) -> None:
         if slope is not None:
             dx = compute(backend, slope, inputs, dy)
+        elif name == "log":
+            dx = compute(backend, DIVIDE, dy, inputs)
         else:
-            dx = compute(
-                backend, DIVIDE, dy, inputs if name == "log" else compute(backend, MULTIPLY, out, 2.0)
-            )
+            dx = compute(backend, DIVIDE, dy, compute(backend, MULTIPLY, out, 2.0))
         x_gradient.add(backend, dx)
 
     return x.run.record(Tensor(x.run, x.layout, out), backward)
 
 
-def _close(x: Tensor, rate: float, residual: Tensor | None) -> Tensor:
+def _drop_and_add(x: Tensor, rate: float, residual: Tensor | None) -> Tensor:
     backend, x_gradient = x.run.backend, x.gradient
-    epilogue, residual_gradient = closing_epilogue(x, x.width, rate, residual)
+    epilogue, residual_gradient = fused_epilogue(x, x.width, rate, residual)
     drop = epilogue.dropout
     out = backend.empty(x.data.shape)
     backend.elementwise(x.data, out, epilogue)
 
     def backward(dy: Buffer) -> None:
-        x_gradient.add(backend, closing_backward(backend, dy, drop, residual_gradient))
+        x_gradient.add(backend, epilogue_backward(backend, dy, drop, residual_gradient))
 
     return x.run.record(Tensor(x.run, x.layout, out), backward)

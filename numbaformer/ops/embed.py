@@ -7,7 +7,7 @@ from numbaformer.core.op import op
 from numbaformer.core.tensor import Tensor, Tokens
 from numbaformer.errors import InputError
 from numbaformer.kernels.protocol import Buffer
-from numbaformer.ops.common import closing_backward
+from numbaformer.ops.common import epilogue_backward
 
 
 @op
@@ -34,7 +34,7 @@ def embed(
     backend.embed(table, indices.values, scale, positions, layout.positions.values, drop, out)
 
     def backward(dy: Buffer) -> None:
-        dy = closing_backward(backend, dy, drop, None)
+        dy = epilogue_backward(backend, dy, drop, None)
         if table.grad is not None:
             backend.embed_backward(dy, indices, scale, table)
         if positions is not None and positions.grad is not None:

@@ -33,9 +33,8 @@ def take_features(x: Tensor, start: int, stop: int) -> Tensor:
         backend.copy_rows(Columns.of(dy), None, Columns(dx, start, stop - start), None)
         x_gradient.add(backend, dx)
 
-    return x.run.record(
-        Tensor(x.run, x.layout, _copy(backend, Columns(x.data, start, stop - start))), backward
-    )
+    out = _copy(backend, Columns(x.data, start, stop - start))
+    return x.run.record(Tensor(x.run, x.layout, out), backward)
 
 
 @onnx_rule(take_features)

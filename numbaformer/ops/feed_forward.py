@@ -7,8 +7,8 @@ from numbaformer.kernels.protocol import RELU, Buffer, Epilogue
 from numbaformer.ops.common import (
     activation_code,
     check_projection,
-    closing_backward,
-    closing_epilogue,
+    epilogue_backward,
+    fused_epilogue,
     projection_backward,
 )
 from numbaformer.ops.elementwise import activation_nodes
@@ -34,7 +34,7 @@ def feed_forward(
     hidden_width = check_projection(x, x.width, w1, b1)
     width = check_projection(x, hidden_width, w2, b2)
     inner_drop = x.run.dropout(activation_dropout, x.layout)
-    epilogue, residual_gradient = closing_epilogue(x, width, dropout, residual)
+    epilogue, residual_gradient = fused_epilogue(x, width, dropout, residual)
     drop = epilogue.dropout
 
     hidden = backend.empty((x.layout.tokens, hidden_width))
@@ -45,7 +45,7 @@ def feed_forward(
     backend.linear(hidden, w2, b2, out, epilogue)
 
     def backward(dy: Buffer) -> None:
-        dy = closing_backward(backend, dy, drop, residual_gradient)
+        dy = epilogue_backward(backend, dy, drop, residual_gradient)
         backend.linear_weight_gradient(dy, hidden, w2, b2)
         dhidden = backend.empty(hidden.shape)
         slope_at = hidden if saved is None else saved

@@ -4,7 +4,7 @@ from numbaformer.core.module import Parameter
 from numbaformer.core.op import Graph, Symbol, onnx_rule, op
 from numbaformer.core.tensor import Tensor
 from numbaformer.kernels.protocol import Buffer
-from numbaformer.ops.common import check_projection, closing_backward, closing_epilogue, projection_backward
+from numbaformer.ops.common import check_projection, epilogue_backward, fused_epilogue, projection_backward
 
 
 @op
@@ -19,13 +19,13 @@ def linear(
     """dropout(x · weightᵀ + bias) + residual, with `weight` as `[out, in]`."""
     backend, inputs, x_gradient = x.run.backend, x.data, x.gradient
     width = check_projection(x, x.width, weight, bias)
-    epilogue, residual_gradient = closing_epilogue(x, width, dropout, residual)
+    epilogue, residual_gradient = fused_epilogue(x, width, dropout, residual)
     drop = epilogue.dropout
     out = backend.empty((x.layout.tokens, width))
     backend.linear(inputs, weight, bias, out, epilogue)
 
     def backward(dy: Buffer) -> None:
-        dy = closing_backward(backend, dy, drop, residual_gradient)
+        dy = epilogue_backward(backend, dy, drop, residual_gradient)
         projection_backward(backend, dy, inputs, weight, bias, x_gradient)
 
     return x.run.record(Tensor(x.run, x.layout, out), backward, weight, bias)

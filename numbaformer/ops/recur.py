@@ -53,14 +53,15 @@ def recur(x: Tensor, directions: Sequence[RecurrentWeights], *, cell: str = "lst
             raise InputError("only a one-way recurrence can be decoded; run an encoder in a plain Run")
         carried = [out, problem.directions[0].cells] if cell == "lstm" else [out]
         with run.resume(carried, layout) as firsts:
-            backend.recur(Recurrence(*problem[:3], *firsts), out)
+            backend.recur(Recurrence(problem.directions, problem.spans, problem.order, *firsts), out)
     else:
         backend.recur(problem, out)
 
     def backward(dout: Buffer) -> None:
         backend.recur_backward(problem, dout)
-        for weights, (_, dz, _, previous) in zip(directions, problem.directions, strict=True):
-            backend.linear_weight_gradient(dz, previous, weights.state, None)
+        for weights, direction in zip(directions, problem.directions, strict=True):
+            dz = direction.gates
+            backend.linear_weight_gradient(dz, direction.previous, weights.state, None)
             projection_backward(backend, dz, inputs, weights.input, weights.bias, x_gradient)
 
     return run.record(Tensor(run, layout, out), backward, *chain(*directions))

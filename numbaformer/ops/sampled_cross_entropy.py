@@ -1,4 +1,4 @@
-"""`cross_entropy` over a sample of the vocabulary, which spares training most of the output projection."""
+"""`cross_entropy` over a sample of the vocabulary, so that training skips most of the output projection."""
 
 import numpy as np
 

@@ -48,17 +48,17 @@ class Examples:
         inputs, targets = self.draw(np.random.default_rng([recipe.seed, epoch, 1]))
         for rows in self._groups(recipe, epoch)[skipped:]:
             chosen = rows.tolist()
-            counts = (int(each[rows].sum()) for each in (self.predictions, self.tokens))
+            own_inputs = [inputs[i] for i in chosen]
+            own_targets = None if targets is None else [targets[i] for i in chosen]
             yield Batch(
-                [inputs[i] for i in chosen],
-                None if targets is None else [targets[i] for i in chosen],
-                *counts,
+                own_inputs, own_targets, int(self.predictions[rows].sum()), int(self.tokens[rows].sum())
             )
 
     def rows_within(self, tokens: int) -> int:
         """How many examples have at most this many tokens, even if they are the longest."""
         sources = self.inputs.lengths() if isinstance(self.inputs, Packed) else 0
-        return int(np.searchsorted(np.sort(np.maximum(self.tokens, sources))[::-1].cumsum(), tokens, "right"))
+        longest_first = np.sort(np.maximum(self.tokens, sources))[::-1]
+        return int(np.searchsorted(longest_first.cumsum(), tokens, "right"))
 
     def steps_per_epoch(self, recipe: RecipeOptions) -> int:
         return -(-len(self._groups(recipe, 0)) // (recipe.accumulate or 1))

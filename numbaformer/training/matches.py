@@ -21,7 +21,9 @@ class Matches(Examples):
 
     @classmethod
     def of(cls, columns: Sequence[Packed], labels: Any = None, cosines: Any = None) -> Self:
-        tokens = np.sum([each.lengths() for each in columns], 0) * (1 if labels is None else 2)
+        tokens = np.sum([each.lengths() for each in columns], 0)
+        if labels is not None:  # each text brings a partner
+            tokens *= 2
         return cls(columns[0], None, np.ones(len(tokens), np.int64), tokens, columns, labels, cosines)
 
     def draw(self, generator: np.random.Generator) -> tuple[Sequence[Any], Sequence[Any]]:
@@ -36,15 +38,21 @@ class Matches(Examples):
 
     def digest(self) -> str:
         digest = hashlib.sha256()
-        for part in (*(ids for each in self.columns for ids in each.separated()), self.labels, self.cosines):
-            digest.update(b"" if part is None else part.tobytes())
+        for column in self.columns:
+            for ids in column.separated():
+                digest.update(ids.tobytes())
+        for values in (self.labels, self.cosines):
+            if values is not None:
+                digest.update(values.tobytes())
         return digest.hexdigest()
 
 
 def _partners(labels: NDArray[np.int32], generator: np.random.Generator) -> NDArray[np.int64]:
     """Each label's rows stand in a ring, in random order, and each takes the next."""
     order: NDArray[Any] = np.lexsort((generator.random(len(labels)), labels))
-    firsts, counts = np.searchsorted(labels[order], labels[order]), np.bincount(labels)[labels[order]]
+    ordered = labels[order]
+    firsts = np.searchsorted(ordered, ordered)  # where each row's ring starts
+    counts = np.bincount(labels)[ordered]
     partners = np.empty_like(order)
     partners[order] = order[firsts + (np.arange(len(order)) - firsts + 1) % counts]
     return partners

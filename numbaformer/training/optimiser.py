@@ -3,7 +3,7 @@
 import math
 from collections.abc import Mapping
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -20,6 +20,20 @@ from numbaformer.training.schedules import Schedule
 
 _ALIGNMENT = 64  # elements; every parameter starts on such a boundary
 _MOMENTS = ("first_moment", "second_moment")
+
+
+class _Attachment(NamedTuple):
+    """How a parameter stood when it was gathered."""
+
+    parameter: Parameter
+    trainable: bool
+    data: Buffer
+    grad: Buffer
+
+    @property
+    def holds(self) -> bool:
+        now = self.parameter
+        return now.trainable == self.trainable and now.data is self.data and now.grad is self.grad
 
 
 class AdamW:
@@ -43,7 +57,7 @@ class AdamW:
         self.pending_norm: Scalar | float | None = None  # `gradient_norm`, perhaps still on the device
         self._model: Module | None = None
         self._places: dict[str, tuple[Parameter, int]] = {}
-        self._attached: list[tuple[Parameter, bool, Buffer, Buffer]] = []
+        self._attached: list[_Attachment] = []
         self._copied: dict[str, NDArray[np.float32]] = {}  # the moments, while they have no buffers
 
     def __getstate__(self) -> dict[str, Any]:
@@ -111,14 +125,7 @@ class AdamW:
 
     def attach(self, model: Module) -> None:
         """Gather the model's trainable parameters into the flat buffers, unless they are there already."""
-        if (
-            self._attached
-            and model is self._model
-            and all(
-                parameter.trainable == trainable and parameter.data is data and parameter.grad is grad
-                for parameter, trainable, data, grad in self._attached
-            )
-        ):
+        if self._attached and model is self._model and all(each.holds for each in self._attached):
             return
         self._check_is_own(model)
         moments, parameters, device = self.moments(), model.parameters(), model.device
@@ -145,10 +152,7 @@ class AdamW:
             if name in moments:
                 backend.write(view, moments[name])
         self._model, self._copied = model, {}
-        self._attached = [
-            (parameter, parameter.trainable, parameter.data, parameter.grad)
-            for parameter in parameters.values()
-        ]
+        self._attached = [_Attachment(p, p.trainable, p.data, p.grad) for p in parameters.values()]
 
     def moments(self) -> dict[str, NDArray[np.float32]]:
         """A copy of both moments of each parameter, by name."""

@@ -1,7 +1,7 @@
 import pytest
 
 import numbaformer as nf
-from numbaformer.text.grammar import sentence_pairs
+from numbaformer.text.demo_sentences import sentence_pairs
 
 PAIRS = sentence_pairs()[::15]
 

@@ -101,3 +101,20 @@ def test_dropout_inside_the_feed_forward_network_is_the_same_fused_or_not(activa
         run.backward(out := mlp(x, residual=x))
         found.append(np.concatenate([out.numpy(), x.grad(), expand.weight.gradient()]))
     np.testing.assert_allclose(*found, atol=1e-5)
+
+
+def test_the_layers_of_a_head_give_their_weights_the_names_that_files_hold():
+    config = nf.Config(vocab_size=9, width=8, heads=2, encoder_layers=0, pooler="tanh", head_transform=True)
+    layers = [
+        name.removesuffix(".weight") for name in nf.Scorer(config).parameters() if name.endswith("weight")
+    ]
+    assert layers == ["pooler", "transform", "transform_norm", "head"]
+
+
+def test_attention_takes_rope_as_a_module_or_as_its_table():
+    table, x = nf.nn.rotations(4, 4), nf.Run().tensor([np.arange(24).reshape(3, 8) / 10])
+    by_table, by_module, without = (
+        nf.nn.MultiHeadAttention(8, 2, np.random.default_rng(0), rotations=each)(x).numpy().tolist()
+        for each in (table, nf.nn.RoPE(table), None)
+    )
+    assert by_table == by_module != without

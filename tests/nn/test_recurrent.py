@@ -9,7 +9,7 @@ import numbaformer as nf
 from numbaformer import ops
 from numbaformer.tasks.translate import Translate
 from numbaformer.testing import check_gradients
-from numbaformer.text.grammar import sentence_pairs
+from numbaformer.text.demo_sentences import sentence_pairs
 
 CELLS = ["lstm", "rnn"]
 SOURCES, TARGETS = [[3, 4, 5, 6, 7], [], [8, 2]], [[1, 9, 4], [1, 2], [1, 5, 5, 6, 2]]

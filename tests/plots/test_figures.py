@@ -110,7 +110,7 @@ def test_positions_are_the_models_own(positions):
     pipe = untrained("lm", positions=positions, max_length=30)
     if positions == "learned":
         pipe.model.embedding.positions.assign(np.arange(480).reshape(30, 16))
-    table = pipe.model.embedding.positions or pipe.model.decoder.blocks[0].attention.rotations
+    table = pipe.model.embedding.positions or pipe.model.decoder.blocks[0].attention.rope.table
     above, below = nf.plots.positions(pipe, features=[3]).axes
     np.testing.assert_array_equal(above.images[0].get_array(), table.numpy().T)
     np.testing.assert_array_equal(below.lines[0].get_ydata(), table.numpy()[:, 3])

@@ -91,9 +91,7 @@ class Bart(Family):
         settings.require("is_encoder_decoder", True)
         settings.require("tie_word_embeddings", True)
         settings.require("is_decoder", False)
-        settings.ignore(
-            "encoder_layerdrop", "decoder_layerdrop"
-        )  # with which training skips layers at random
+        settings.ignore("encoder_layerdrop", "decoder_layerdrop")  # they only skip layers in training
         return Config(
             vocab_size=settings.get("vocab_size", 50265),
             width=settings.get("d_model", 1024),

@@ -25,7 +25,7 @@ class Block(Module):
             config.heads,
             rng,
             attention_dropout=config.attention_dropout,
-            dropout=dropout * config.drop_attention_output,
+            dropout=dropout if config.drop_attention_output else 0.0,
         )
         self.attention_norm = nn.LayerNorm(width, config.norm_eps)
         self.feed_forward = nn.MLP(width, config.ffn_width, rng, config.activation, dropout=dropout)

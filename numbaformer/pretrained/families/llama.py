@@ -5,7 +5,7 @@ from numpy.random import Generator
 from numpy.typing import ArrayLike
 
 from numbaformer import nn
-from numbaformer.core.module import Constant, Module
+from numbaformer.core.module import Module
 from numbaformer.core.tensor import Tensor
 from numbaformer.nn import Config
 from numbaformer.pretrained.family import DecoderFamily, Head
@@ -13,7 +13,7 @@ from numbaformer.pretrained.settings import SettingsFile
 
 
 class Block(Module):
-    def __init__(self, config: Config, rng: Generator, rotations: Constant, mlp_bias: bool) -> None:
+    def __init__(self, config: Config, rng: Generator, rope: nn.RoPE, mlp_bias: bool) -> None:
         self.attention = nn.MultiHeadAttention(
             config.width,
             config.heads,
@@ -22,7 +22,7 @@ class Block(Module):
             head_size=config.head_size,
             bias=config.bias,
             causal=True,
-            rotations=rotations,
+            rotations=rope,
             attention_dropout=config.attention_dropout,
             dropout=config.dropout,
         )
@@ -40,26 +40,25 @@ class Llama(DecoderFamily):
         return nn.TokenEmbedding(config.vocab_size, config.width, rng, dropout=config.dropout)
 
     def decoder(self, config: Config, rng: Generator, cross: bool) -> nn.Layer:
-        rotations = nn.rotations(
-            config.max_length, config.head_size, config.rotary_base, self._slowing(config)
-        )
-        blocks = [self.block(config, rng, rotations) for _ in range(config.decoder_layers)]
+        scaling = self._rope_scaling(config)
+        rope = nn.RoPE(nn.rotations(config.max_length, config.head_size, config.rotary_base, scaling))
+        blocks = [self.block(config, rng, rope) for _ in range(config.decoder_layers)]
         return nn.Sequential(blocks, nn.RMSNorm(config.width, config.norm_eps))
 
-    def block(self, config: Config, rng: Generator, rotations: Constant) -> Block:
-        return Block(config, rng, rotations, self.settings.get("mlp_bias", False))
+    def block(self, config: Config, rng: Generator, rope: nn.RoPE) -> Block:
+        return Block(config, rng, rope, self.settings.get("mlp_bias", False))
 
-    def _rope(self) -> SettingsFile:
-        rope = self.settings.within(
-            "rope_scaling" if self.settings.get("rope_scaling", None) else "rope_parameters"
-        )
+    def _rope_settings(self) -> SettingsFile:
+        name = "rope_scaling" if self.settings.get("rope_scaling", None) else "rope_parameters"
+        rope = self.settings.within(name)
         rope.alias(type="rope_type")
         rope.require("partial_rotary_factor", 1.0)
         return rope
 
-    def _slowing(self, config: Config) -> ArrayLike:
+    def _rope_scaling(self, config: Config) -> ArrayLike:
         """Llama 3 reaches further by slowing the pairs that turned only a few times in its first context."""
-        if (rope := self._rope()).require("rope_type", "default", "llama3") == "default":
+        rope = self._rope_settings()
+        if rope.require("rope_type", "default", "llama3") == "default":
             return 1.0
         factor, low, high = (
             rope.positive(n, None) for n in ("factor", "low_freq_factor", "high_freq_factor")
@@ -95,13 +94,13 @@ class Llama(DecoderFamily):
             bias=settings.get("attention_bias", False),
             max_length=settings.get("max_position_embeddings", 2048),
             positions="rotary",
-            rotary_base=self._rope().get("rope_theta", settings.get("rope_theta", 10000.0)),
+            rotary_base=self._rope_settings().get("rope_theta", settings.get("rope_theta", 10000.0)),
             scale_embeddings=False,
             tie_embeddings=settings.get("tie_word_embeddings", False),
             dropout=0.0,
             attention_dropout=settings.get("attention_dropout", 0.0),
         )
-        self._slowing(config)
+        self._rope_scaling(config)  # to refuse bad settings now
         return config
 
     model_type, class_name, tokenizer_class, prefix = "llama", "Llama", "PreTrainedTokenizerFast", "model."

@@ -7,7 +7,7 @@ import numpy as np
 from numpy.random import Generator
 
 from numbaformer import nn
-from numbaformer.core.module import UNFILLED, Constant, Module
+from numbaformer.core.module import UNFILLED, Module
 from numbaformer.core.tensor import Tensor
 from numbaformer.errors import InputError
 from numbaformer.models.encoder import SequencePredictor
@@ -20,7 +20,7 @@ _TRANSFORM = {"transform": "head.dense", "transform_norm": "head.norm"}
 
 class Block(Module):
     def __init__(
-        self, config: Config, rng: Generator, rotations: Constant, window: int | None, is_first: bool
+        self, config: Config, rng: Generator, rope: nn.RoPE, window: int | None, is_first: bool
     ) -> None:
         width, dropout = config.width, config.attention_dropout
         self.attention = nn.MultiHeadAttention(
@@ -29,7 +29,7 @@ class Block(Module):
             rng,
             bias=False,
             window=window,
-            rotations=rotations,
+            rotations=rope,
             attention_dropout=dropout,
             dropout=dropout,
         )
@@ -54,19 +54,19 @@ class ModernBert(Family):
         return nn.TokenEmbedding(config.vocab_size, config.width, rng, norm=_norm(config), dropout=dropout)
 
     def encoder(self, config: Config, rng: Generator) -> nn.Layer:
-        bases, windows = self._rotary_bases(), {_GLOBAL: None, _LOCAL: config.window}
-        tables = {
-            kind: nn.rotations(config.max_length, config.head_size, base) for kind, base in bases.items()
+        ropes = {
+            kind: nn.RoPE(nn.rotations(config.max_length, config.head_size, base))
+            for kind, base in self._rotary_bases().items()
         }
-        kinds = enumerate(self._layer_types(config.encoder_layers))
-        return nn.Sequential(
-            [Block(config, rng, tables[k], windows[k], i == 0) for i, k in kinds], _norm(config)
-        )
+        blocks = []
+        for number, kind in enumerate(self._layer_types(config.encoder_layers)):
+            window = config.window if kind == _LOCAL else None
+            blocks.append(Block(config, rng, ropes[kind], window, is_first=number == 0))
+        return nn.Sequential(blocks, _norm(config))
 
-    def transform(self, config: Config, rng: Generator) -> tuple[nn.Linear, nn.LayerNorm]:
-        return nn.Linear(config.width, config.width, rng, self.settings.get("classifier_bias", False)), _norm(
-            config
-        )
+    def transform(self, config: Config, rng: Generator) -> nn.Layer:
+        linear = nn.Linear(config.width, config.width, rng, self.settings.get("classifier_bias", False))
+        return nn.Transform(linear, "gelu", _norm(config))
 
     def _layer_types(self, layers: int) -> list[str]:
         every = self.settings.whole("global_attn_every_n_layers", 3, 1, 1000)

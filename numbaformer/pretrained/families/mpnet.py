@@ -30,10 +30,9 @@ class MpNet(Roberta):
     def averaging(self, model: SequencePredictor) -> tuple[SequencePredictor, dict[str, Any]]:
         """The bias by distance reaches the added block too. Beside huge scores, rounding drops it."""
         twin, changes = super().averaging(model)
-        bias = twin.parameters()[
-            f"encoder.blocks.{model.config.encoder_layers}.attention.query_key_value.bias"
-        ]
-        values, config = bias.numpy(), model.config
+        config = model.config
+        bias = twin.parameters()[f"encoder.blocks.{config.encoder_layers}.attention.query_key_value.bias"]
+        values = bias.numpy()
         values[: 2 * config.width : config.head_size] = 2.0**30  # one feature of each head's query and key
         bias.assign(values)
         return twin, changes

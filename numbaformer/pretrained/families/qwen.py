@@ -5,7 +5,7 @@ from dataclasses import replace
 from numpy.random import Generator
 
 from numbaformer import nn, ops
-from numbaformer.core.module import Constant, Module
+from numbaformer.core.module import Module
 from numbaformer.core.tensor import Tensor
 from numbaformer.errors import InputError
 from numbaformer.nn import Config
@@ -18,11 +18,8 @@ class QueryKeyNorm(Module):
     def __init__(self, config: Config) -> None:
         self.query = nn.RMSNorm(config.head_size, config.norm_eps)
         self.key = nn.RMSNorm(config.head_size, config.norm_eps)
-        self.heads, self.key_heads, self.size = (
-            config.heads,
-            config.key_heads or config.heads,
-            config.head_size,
-        )
+        self.heads, self.size = config.heads, config.head_size
+        self.key_heads = config.key_heads or config.heads
 
     def __call__(self, qkv: Tensor) -> Tensor:
         keys, values = self.heads * self.size, (self.heads + self.key_heads) * self.size  # where they start
@@ -34,8 +31,8 @@ class QueryKeyNorm(Module):
 
 
 class Qwen2(Llama):
-    def block(self, config: Config, rng: Generator, rotations: Constant) -> Block:
-        block = Block(replace(config, bias=True), rng, rotations, mlp_bias=False)
+    def block(self, config: Config, rng: Generator, rope: nn.RoPE) -> Block:
+        block = Block(replace(config, bias=True), rng, rope, mlp_bias=False)
         block.attention.output = nn.Linear(config.heads * config.head_size, config.width, rng, bias=False)
         return block
 
@@ -61,8 +58,8 @@ class Qwen2(Llama):
 
 
 class Qwen3(Qwen2):
-    def block(self, config: Config, rng: Generator, rotations: Constant) -> Block:
-        block = Block(config, rng, rotations, mlp_bias=False)
+    def block(self, config: Config, rng: Generator, rope: nn.RoPE) -> Block:
+        block = Block(config, rng, rope, mlp_bias=False)
         block.attention.query_key_norm = QueryKeyNorm(config)
         return block
 

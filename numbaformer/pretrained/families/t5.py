@@ -73,9 +73,8 @@ class T5(Family):
         return count, self.settings.whole("relative_attention_max_distance", 128, count // 2 + 1, 1 << 16)
 
     def _scales_outputs(self) -> bool:
-        return bool(
-            self.settings.get("scale_decoder_outputs", self.settings.get("tie_word_embeddings", True))
-        )
+        is_tied = self.settings.get("tie_word_embeddings", True)
+        return bool(self.settings.get("scale_decoder_outputs", is_tied))
 
     def untied(self) -> dict[str, Any]:
         return {**super().untied(), "scale_decoder_outputs": self._scales_outputs()}
@@ -84,13 +83,12 @@ class T5(Family):
         settings = self.settings
         settings.require("is_encoder_decoder", True)
         settings.require("is_decoder", False)
-        kind, dropout = (
-            settings.require("feed_forward_proj", *_ACTIVATIONS),
-            settings.get("dropout_rate", 0.1),
-        )
+        kind = settings.require("feed_forward_proj", *_ACTIVATIONS)
+        dropout = settings.get("dropout_rate", 0.1)
         settings.require("is_gated_act", kind.startswith("gated"))
         settings.require("dense_act_fn", "gelu_new" if kind == "gated-gelu" else kind.removeprefix("gated-"))
-        self._buckets(), self._scales_outputs()
+        self._buckets()  # these two refuse bad settings now, and not when the layers are built
+        self._scales_outputs()
         return Config(
             vocab_size=settings.get("vocab_size", 32128),
             width=settings.get("d_model", 512),
