@@ -62,11 +62,10 @@ def cross_attention(
         raise ExportError("a decoder's own tokens cannot be the memory of cross-attention")
 
     def project() -> list[str]:
-        pairs = (
-            linear_nodes(graph, memory.value, weight, bias)
-            if isinstance(weight, Parameter)
-            else weight(memory).value
-        )
+        if isinstance(weight, Parameter):
+            pairs = linear_nodes(graph, memory.value, weight, bias)
+        else:
+            pairs = weight(memory).value
         return _split_heads(graph, pairs, [groups, groups], head_size)
 
     def has_tokens() -> str:
@@ -101,11 +100,11 @@ def _project_apart(
     """
     found, start = [], 0
     for name, count in (("query", heads), ("key", key_heads), ("value", key_heads)):
-        rows = slice(start, start := start + count * head_size)
+        rows = slice(start, start + count * head_size)
+        start = rows.stop
         shift = None if bias is None or name == "key" else graph.part(bias, rows, name)
-        found += _split_heads(
-            graph, linear_nodes(graph, x.value, graph.part(weight, rows, name), shift), [count], head_size
-        )
+        projected = linear_nodes(graph, x.value, graph.part(weight, rows, name), shift)
+        found += _split_heads(graph, projected, [count], head_size)
     return found
 
 

@@ -89,9 +89,8 @@ def to_onnx(
     folder = Path(out)
     with staged_folder(folder) as staging:
         traced = min(opset, _UNFUSED) if int8 else opset
-        comparisons = [
-            _write_graphs(model, staging, traced, input_width, described.pooling() if described else None)
-        ]
+        pooling = described.pooling() if described else None
+        comparisons = [_write_graphs(model, staging, traced, input_width, pooling)]
         if rules := described and described.generation():
             trace_generation(model, staging / GENERATE, traced, rules)
             comparisons.append(partial(verification.compare_generation, model, staging / GENERATE, rules))
@@ -128,14 +127,12 @@ def _write_graphs(
 ) -> Callable[[], Iterator[verification.Comparison]]:
     if isinstance(model, Translates):
         paths = folder / ENCODER, folder / DECODER
-        return partial(
-            verification.compare_translator, model, paths, tracing.trace_translator(model, *paths, opset)
-        )
+        of_both = tracing.trace_translator(model, *paths, opset)
+        return partial(verification.compare_translator, model, paths, of_both)
     path = folder / MODEL
     if isinstance(model, Decodes):
-        return partial(
-            verification.compare_language_model, model, path, tracing.trace_language_model(model, path, opset)
-        )
+        limits = tracing.trace_language_model(model, path, opset)
+        return partial(verification.compare_language_model, model, path, limits)
     limits = tracing.trace_module(model, path, opset, input_width, pooling)
     return partial(verification.compare_module, model, path, limits, input_width)
 

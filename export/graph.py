@@ -5,7 +5,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass, field
 from itertools import count
 from pathlib import Path
-from typing import Any, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 import onnx
@@ -52,9 +52,8 @@ class Graph:
     def multiple(self, outputs: int, kind: str, *inputs: Operand, **attributes: Any) -> list[str]:
         """`node`, for an operator with several outputs."""
         names = [self._fresh(kind) for _ in range(outputs)]
-        self._nodes.append(
-            helper.make_node(kind, [self.value(x) for x in inputs], names, names[0], **attributes)
-        )
+        values = [self.value(operand) for operand in inputs]
+        self._nodes.append(helper.make_node(kind, values, names, names[0], **attributes))
         return names
 
     def value(self, operand: Operand) -> str:
@@ -123,27 +122,17 @@ class Graph:
         loop = Loop(self, self._fresh("turn"), self._nodes)
         self._nodes = []
         yield loop
-        starts, dtypes, ranks = zip(*loop.carried.values(), strict=True)
-        outputs = [
-            self.node("Identity", value)
-            for value in (loop.go_on, *(loop.passed[name] for name in loop.carried))
-        ]
-        kinds = [(np.bool_, []), *((dtype, [None] * rank) for dtype, rank in zip(dtypes, ranks, strict=True))]
-        ins, outs = (
-            [_described(name, *kind) for name, kind in zip(names, kinds, strict=True)]
-            for names in ([self._fresh("going"), *loop.carried], outputs)
-        )
-        body = helper.make_graph(
-            self._nodes, self._fresh("body"), [_described(loop.turn, np.int64, []), *ins], outs
-        )
+        inputs = [_described(loop.turn, np.int64, []), _described(self._fresh("going"), np.bool_, [])]
+        outputs = [_described(self.node("Identity", loop.go_on), np.bool_, [])]
+        for name, carried in loop.carried.items():
+            shape = [None] * carried.rank
+            inputs.append(_described(name, carried.dtype, shape))
+            outputs.append(_described(self.node("Identity", loop.passed[name]), carried.dtype, shape))
+        body = helper.make_graph(self._nodes, self._fresh("body"), inputs, outputs)
         self._nodes = loop.outer
-        loop.results = dict(
-            zip(
-                loop.carried,
-                self.multiple(len(starts), "Loop", iterations, True, *starts, body=body),
-                strict=True,
-            )
-        )
+        firsts = [carried.first for carried in loop.carried.values()]
+        lasts = self.multiple(len(firsts), "Loop", iterations, True, *firsts, body=body)
+        loop.results = dict(zip(loop.carried, lasts, strict=True))
 
     def input(self, name: str, dtype: DTypeLike, shape: Shape) -> str:
         self._inputs.append(_described(name, dtype, shape))
@@ -164,10 +153,8 @@ class Graph:
         """Weights too large for one protobuf go beside it, in `<name>_data`."""
         used = {output.name for output in self._outputs}
         kept = _needed(self._nodes, used)
-        weights, transposed = (
-            {parameter: name for parameter, name in names.items() if name in used}
-            for names in (self._weights, self._transposed)
-        )
+        weights = {parameter: name for parameter, name in self._weights.items() if name in used}
+        transposed = {matrix: name for matrix, name in self._transposed.items() if name in used}
         # A tied matrix is stored as it is, and the runtime transposes it once when it loads the graph.
         tied = [matrix for matrix in transposed if matrix in weights]
         nodes = [helper.make_node("Transpose", [weights[m]], [transposed[m]]) for m in tied]
@@ -204,6 +191,12 @@ class Graph:
         return f"model.{self._parameter_names[parameter]}"
 
 
+class _Carried(NamedTuple):
+    first: Operand
+    dtype: DTypeLike
+    rank: int
+
+
 @dataclass
 class Loop:
     """A loop's body, as it is built. Afterwards `results` has the last value of all that it carried."""
@@ -212,12 +205,13 @@ class Loop:
     turn: str
     outer: list[onnx.NodeProto]
     go_on: str = ""  # the condition for another turn
-    carried: dict[str, tuple[Operand, DTypeLike, int]] = field(default_factory=dict)
+    carried: dict[str, _Carried] = field(default_factory=dict)
     passed: dict[str, str] = field(default_factory=dict)  # what each is in the next turn
     results: dict[str, str] = field(default_factory=dict)
 
     def carry(self, first: Operand, dtype: DTypeLike, rank: int) -> str:
-        self.carried[name := self.graph._fresh("carried")] = first, dtype, rank
+        name = self.graph._fresh("carried")
+        self.carried[name] = _Carried(first, dtype, rank)
         return name
 
     @contextmanager
@@ -237,9 +231,8 @@ def _needed(nodes: Sequence[onnx.NodeProto], used: set[str]) -> list[onnx.NodePr
             used.update(node.input)
             for inner in (attribute.g for attribute in node.attribute if attribute.HasField("g")):
                 used.update(output.name for output in inner.output)
-                inner.CopyFrom(
-                    helper.make_graph(_needed(inner.node, used), inner.name, inner.input, inner.output)
-                )
+                body = _needed(inner.node, used)
+                inner.CopyFrom(helper.make_graph(body, inner.name, inner.input, inner.output))
     return kept[::-1]
 
 

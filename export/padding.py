@@ -47,13 +47,12 @@ class Cache:
     def resume(self, run: Callable[[list[str]], list[str]], kinds: Sequence[str], units: int) -> str:
         """`run` maps a recurrence's states, `[batch, 1, units]` each, to its output and its next states."""
         graph, node = self.graph, self.graph.node
-        lasts = []
-        for past in (pasts := self._past_states(kinds, units)).values():
+        pasts, lasts = self._past_states(kinds, units), []
+        for past in pasts.values():
             shape = node("Concat", node("Shape", past, end=1), [1, 1, units], axis=0)
-            or_zeros = node(
-                "Slice", node("Concat", past, node("ConstantOfShape", shape), axis=2), [0], [1], [2]
-            )
-            lasts.append(node("Squeeze", or_zeros, [1]))
+            then_zeros = node("Concat", past, node("ConstantOfShape", shape), axis=2)
+            first = node("Slice", then_zeros, [0], [1], [2])  # the past state, or zeros if there is none
+            lasts.append(node("Squeeze", first, [1]))
         out, *present = run(lasts)
         for name, state in zip(pasts, present, strict=True):
             self._pass_on(name, graph.node("Unsqueeze", state, [1]), units)

@@ -45,9 +45,8 @@ def quantise(path: Path, opset: int) -> None:
     added = dict(_CONSTANTS) if matrices else {}
     for name in sorted(matrices | tables):
         axis, limit = (1, 127) if name in tables else (0, _WEIGHT_LIMIT)
-        added[f"{name}.int8"], added[f"{name}.scales"] = _rounded(
-            numpy_helper.to_array(stored[name]), axis, limit
-        )
+        values = numpy_helper.to_array(stored[name])
+        added[f"{name}.int8"], added[f"{name}.scales"] = _rounded(values, axis, limit)
         model.graph.initializer.remove(stored[name])
     model.graph.initializer.extend(numpy_helper.from_array(values, name) for name, values in added.items())
     for graph in _graphs(model.graph):
@@ -73,7 +72,8 @@ def _rewrite(graph: onnx.GraphProto, matrices: set[str], tables: set[str]) -> No
     quantised: dict[str, tuple[str, str]] = {}  # queries, keys and values share theirs
 
     def emit(kind: str, *inputs: str, **attributes: Any) -> str:
-        nodes.append(helper.make_node(kind, inputs, [name := f"{node.output[0]}/{len(nodes)}"], **attributes))
+        name = f"{node.output[0]}/{len(nodes)}"
+        nodes.append(helper.make_node(kind, inputs, [name], **attributes))
         return name
 
     def in_bytes(x: str) -> tuple[str, str]:

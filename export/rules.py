@@ -49,9 +49,8 @@ def embed_segments(graph: Graph, tokens: Padded, table: Parameter) -> str:
 
     if table.shape[0] == 1 or tokens.padding.cache is not None:
         return graph.node("Gather", table, graph.node("Mul", tokens.value, 0))
-    return graph.node(
-        "Gather", table, graph.node("Mul", graph.shared(given.__name__, given), tokens.padding.mask)
-    )
+    segments = graph.node("Mul", graph.shared("token_type_ids", given), tokens.padding.mask)
+    return graph.node("Gather", table, segments)
 
 
 @onnx_rule(ops.rotate)

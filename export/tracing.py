@@ -101,9 +101,8 @@ class Tracing(Run):
             self.graph.output(name, self.graph.node("Squeeze", value, [1]), (_BATCH[0], width), first=True)
         else:
             self.graph.output(name, value, (*_BATCH, width), first=True)
-        self.graph.save(
-            path, {key: limit for key, limit in self.limits._asdict().items() if limit < UNLIMITED}
-        )
+        finite = {key: limit for key, limit in self.limits._asdict().items() if limit < UNLIMITED}
+        self.graph.save(path, finite)
         return self.limits
 
     def symbol(self, operand: Any) -> Any:

@@ -44,12 +44,15 @@ def functions(trial: Trial, shape: tuple[int, int], magnitude: float = 1.0) -> N
         x = {"exp": values.clip(-80, 80), "log": abs(values), "sqrt": abs(values)}.get(name, values)
         expected, backward = reference.activate(x, name)
         results = [(operator, Operand(number=1.0), expected)]
-        results += [(_SLOPES[name], Operand(trial.input(dy)), backward(dy)[0])] if name in _SLOPES else []
+        if name in _SLOPES:
+            results.append((_SLOPES[name], Operand(trial.input(dy)), backward(dy)[0]))
         for code, factor, wanted in results:
             trial.backend.arithmetic(code, Operand(trial.input(x)), factor, out := trial.output(*shape))
-            terms = abs(wanted) * (1 + abs(x) * (name == "exp")) + (name not in ("exp", "sqrt")) * (
-                1 + abs(dy)
-            )
+            terms = abs(wanted)
+            if name == "exp":  # an absolute error in x is a relative error in the result
+                terms = terms * (1 + abs(x))
+            elif name != "sqrt":
+                terms = terms + (1 + abs(dy))
             trial.expect(f"operator {code}, for {name}", out, wanted, terms=terms, stored=abs(wanted))
 
 

@@ -43,19 +43,19 @@ def swiglu(trial: Trial, shape: tuple[int, int], magnitude: float = 1.0) -> None
     )
 
 
-def rotate(trial: Trial, rows: int, head_size: int, heads: int, spare: int = 0, last: int = 20) -> None:
+def rotate(trial: Trial, rows: int, head_size: int, heads: int, unturned: int = 0, last: int = 20) -> None:
     """The table stays float32 in every precision, or far positions would blur together."""
     turned, positions = heads * head_size, trial.random.integers(last + 1, size=rows)
     positions[:1] = last
     angles = np.arange(last + 1)[:, None] * trial.random.random(head_size // 2)
-    table, x = trial.weight(last + 1, head_size), trial.normal(rows, turned + spare)
+    table, x = trial.weight(last + 1, head_size), trial.normal(rows, turned + unturned)
     trial.backend.write(table.data, np.hstack([np.cos(angles), np.sin(angles)]).astype(np.float32))
     table.version += 1
 
     by_head = x[:, :turned].reshape(rows, heads, head_size)
     forward, backward = reference.rotate(by_head, angles[positions, None])
     sizes = (abs(by_head) + abs(np.roll(by_head, head_size // 2, axis=2))).reshape(rows, turned)
-    terms = np.hstack([sizes, np.zeros((rows, spare))])
+    terms = np.hstack([sizes, np.zeros((rows, unturned))])
     for direction, result in ((1.0, forward), (-1.0, backward(by_head)[0])):
         out, expected = trial.output(*x.shape), np.hstack([result.reshape(rows, turned), x[:, turned:]])
         trial.backend.rotate(trial.input(x), table, trial.integers(positions), heads, direction, out)
@@ -80,8 +80,8 @@ PROPERTIES = {
     "rotate": Property(
         rotate,
         [
-            {"rows": 33, "head_size": 64, "heads": 3, "spare": 64, "last": 2048},
-            {"rows": 9, "head_size": 38, "heads": 2, "spare": 5},
+            {"rows": 33, "head_size": 64, "heads": 3, "unturned": 64, "last": 2048},
+            {"rows": 9, "head_size": 38, "heads": 2, "unturned": 5},
             {"rows": 70, "head_size": 8, "heads": 4},
             {"rows": 0, "head_size": 2, "heads": 1},
         ],

@@ -13,6 +13,11 @@ from numbaformer.testing.arithmetic_properties import OPERAND_KINDS
 from numbaformer.testing.strategies import dropout_rates, head_sizes, lengths, magnitudes, sizes
 from numbaformer.testing.trial import Case
 
+
+def _cases(**arguments: st.SearchStrategy[Any]) -> st.SearchStrategy[Case]:
+    return st.fixed_dictionaries(arguments)
+
+
 _SHAPES = st.tuples(sizes(0), sizes())
 _MARGINS = st.sampled_from([0, 8, 3])
 _WIDE_SHAPES = st.tuples(sizes(0), sizes(1, 600))
@@ -32,14 +37,7 @@ _EPILOGUES: dict[str, st.SearchStrategy[Any]] = {
 }
 _WIDEST_SHAPES = st.tuples(sizes(0), sizes(1, 1100))
 _LENGTHS, _UNITS = lengths(20, 15), sizes(4, 140)
-_RECURRENCES = st.fixed_dictionaries(
-    {
-        "lengths": _LENGTHS,
-        "units": _UNITS,
-        "directions": st.integers(1, 2),
-        "magnitude": magnitudes(),
-    }
-)
+_RECURRENCES = _cases(lengths=_LENGTHS, units=_UNITS, directions=st.integers(1, 2), magnitude=magnitudes())
 
 
 @st.composite
@@ -68,94 +66,64 @@ def _attention(draw: st.DrawFn, biased: bool = False, dropped: bool = False, cac
 
 
 STRATEGIES: dict[str, st.SearchStrategy[Case]] = {
-    "memory": st.fixed_dictionaries({"shape": _SHAPES}),
-    "layer_norm": st.fixed_dictionaries(
-        {
-            "shape": st.tuples(sizes(0), sizes(1, 1100)),
-            "residual": st.booleans(),
-            "frozen": st.sampled_from(["", "", "weight", "bias", "weight and bias"]),
-            "magnitude": magnitudes(),
-            "centre": st.sampled_from([0.0, 0.0, -3.0, 100.0]),
-            "eps": st.sampled_from([1e-5, 1e-2]),
-        }
+    "memory": _cases(shape=_SHAPES),
+    "layer_norm": _cases(
+        shape=_WIDEST_SHAPES,
+        residual=st.booleans(),
+        frozen=_FROZEN,
+        magnitude=magnitudes(),
+        centre=st.sampled_from([0.0, 0.0, -3.0, 100.0]),
+        eps=st.sampled_from([1e-5, 1e-2]),
     ),
-    "embed": st.fixed_dictionaries(
-        {
-            "shape": _SHAPES,
-            "vocabulary": sizes(),
-            "positioned": st.booleans(),
-            "dropout": dropout_rates(),
-        }
+    "embed": _cases(shape=_SHAPES, vocabulary=sizes(), positioned=st.booleans(), dropout=dropout_rates()),
+    "best_candidates": _cases(
+        shape=st.tuples(sizes(0, 40), sizes(1, 1500)),
+        count=st.integers(1, 12) | sizes(),
+        kind=st.sampled_from(["plain", "ties", "infinite", "nan"]),
+        magnitude=st.sampled_from([1.0, 30.0]),
     ),
-    "best_candidates": st.fixed_dictionaries(
-        {
-            "shape": st.tuples(sizes(0, 40), sizes(1, 1500)),
-            "count": st.integers(1, 12) | sizes(),
-            "kind": st.sampled_from(["plain", "ties", "infinite", "nan"]),
-            "magnitude": st.sampled_from([1.0, 30.0]),
-        }
+    "mean_rows": _cases(lengths=lengths(), width=sizes()),
+    "copy_rows": _cases(
+        shape=_SHAPES, gather=st.booleans(), scatter=st.booleans(), margins=st.tuples(_MARGINS, _MARGINS)
     ),
-    "mean_rows": st.fixed_dictionaries({"lengths": lengths(), "width": sizes()}),
-    "copy_rows": st.fixed_dictionaries(
-        {
-            "shape": _SHAPES,
-            "gather": st.booleans(),
-            "scatter": st.booleans(),
-            "margins": st.tuples(_MARGINS, _MARGINS),
-        }
+    "adamw": _cases(
+        blocks=sizes(1, 600),
+        decayed_share=st.floats(0, 1),
+        step=st.integers(1, 10000),
+        clip_norm=st.sampled_from([math.inf, 1.0, 100.0]),
+        magnitude=magnitudes(),
+        fault=st.sampled_from([None, None, None, math.nan, math.inf]),
     ),
-    "adamw": st.fixed_dictionaries(
-        {
-            "blocks": sizes(1, 600),
-            "decayed_share": st.floats(0, 1),
-            "step": st.integers(1, 10000),
-            "clip_norm": st.sampled_from([math.inf, 1.0, 100.0]),
-            "magnitude": magnitudes(),
-            "fault": st.sampled_from([None, None, None, math.nan, math.inf]),
-        }
+    "arithmetic": _cases(shape=_WIDE_SHAPES, kinds=st.tuples(*[st.sampled_from(OPERAND_KINDS)] * 2)),
+    "functions": _cases(shape=_WIDE_SHAPES, magnitude=magnitudes()),
+    "sums": _cases(shape=_WIDE_SHAPES, centre=st.sampled_from([0.0, -9.0])),
+    "softmax_loss": _cases(shape=_WIDE_SHAPES, smoothing=st.sampled_from([0.0, 0.1]), magnitude=magnitudes()),
+    "linear": _cases(shape=_PRODUCT_SHAPES, bias=st.booleans(), **_WEIGHTS, **_EPILOGUES),
+    "linear_for_encoders": _cases(
+        shape=_ENCODER_SHAPES, bias=st.booleans(), updated=st.booleans(), **_EPILOGUES
     ),
-    "arithmetic": st.fixed_dictionaries(
-        {"shape": _WIDE_SHAPES, "kinds": st.tuples(*[st.sampled_from(OPERAND_KINDS)] * 2)}
+    "linear_on_a_grid": _cases(shape=st.tuples(*[sizes()] * 3), extreme=st.booleans()),
+    "linear_input_gradient": _cases(shape=_PRODUCT_SHAPES, **_WEIGHTS, **_EPILOGUES),
+    "linear_weight_gradient": _cases(
+        shape=_PRODUCT_SHAPES, bias=st.booleans(), frozen=_FROZEN, magnitude=magnitudes()
     ),
-    "functions": st.fixed_dictionaries({"shape": _WIDE_SHAPES, "magnitude": magnitudes()}),
-    "sums": st.fixed_dictionaries({"shape": _WIDE_SHAPES, "centre": st.sampled_from([0.0, -9.0])}),
-    "softmax_loss": st.fixed_dictionaries(
-        {"shape": _WIDE_SHAPES, "smoothing": st.sampled_from([0.0, 0.1]), "magnitude": magnitudes()}
+    "elementwise": _cases(shape=_SHAPES, **_EPILOGUES),
+    "cross_entropy": _cases(
+        shape=st.tuples(sizes(0), sizes(), sizes(1, 700)),
+        bias=st.booleans(),
+        smoothing=st.sampled_from([0.0, 0.1, 0.9]),
+        backward=st.sampled_from([True, True, False]),
+        frozen=_FROZEN,
+        magnitude=st.sampled_from([1.0, 1e-3, 5.0, 40.0]),
+        updated=st.booleans(),
     ),
-    "linear": st.fixed_dictionaries(
-        {"shape": _PRODUCT_SHAPES, "bias": st.booleans(), **_WEIGHTS, **_EPILOGUES}
-    ),
-    "linear_for_encoders": st.fixed_dictionaries(
-        {"shape": _ENCODER_SHAPES, "bias": st.booleans(), "updated": st.booleans(), **_EPILOGUES}
-    ),
-    "linear_on_a_grid": st.fixed_dictionaries({"shape": st.tuples(*[sizes()] * 3), "extreme": st.booleans()}),
-    "linear_input_gradient": st.fixed_dictionaries({"shape": _PRODUCT_SHAPES, **_WEIGHTS, **_EPILOGUES}),
-    "linear_weight_gradient": st.fixed_dictionaries(
-        {"shape": _PRODUCT_SHAPES, "bias": st.booleans(), "frozen": _FROZEN, "magnitude": magnitudes()}
-    ),
-    "elementwise": st.fixed_dictionaries({"shape": st.tuples(sizes(0), sizes()), **_EPILOGUES}),
-    "cross_entropy": st.fixed_dictionaries(
-        {
-            "shape": st.tuples(sizes(0), sizes(), sizes(1, 700)),
-            "bias": st.booleans(),
-            "smoothing": st.sampled_from([0.0, 0.1, 0.9]),
-            "backward": st.sampled_from([True, True, False]),
-            "frozen": _FROZEN,
-            "magnitude": st.sampled_from([1.0, 1e-3, 5.0, 40.0]),
-            "updated": st.booleans(),
-        }
-    ),
-    "rms_norm": st.fixed_dictionaries(
-        {"shape": _WIDEST_SHAPES, "residual": st.booleans(), "magnitude": magnitudes()}
-    ),
-    "swiglu": st.fixed_dictionaries({"shape": _WIDEST_SHAPES, "magnitude": magnitudes()}),
-    "rotate": st.fixed_dictionaries(
-        {
-            "rows": sizes(0),
-            "head_size": sizes(1, 64).map(lambda half: 2 * half),
-            "heads": st.integers(1, 5),
-            "spare": sizes(0, 70),
-        }
+    "rms_norm": _cases(shape=_WIDEST_SHAPES, residual=st.booleans(), magnitude=magnitudes()),
+    "swiglu": _cases(shape=_WIDEST_SHAPES, magnitude=magnitudes()),
+    "rotate": _cases(
+        rows=sizes(0),
+        head_size=sizes(1, 64).map(lambda half: 2 * half),
+        heads=st.integers(1, 5),
+        unturned=sizes(0, 70),
     ),
     "attention": _attention(),
     "attention_rules": _attention().map(
@@ -169,9 +137,7 @@ STRATEGIES: dict[str, st.SearchStrategy[Case]] = {
     "attention_cache": _attention(cache=True),
     "lstm": _RECURRENCES,
     "rnn": _RECURRENCES,
-    "recur_resumed": st.fixed_dictionaries(
-        {"gates": st.sampled_from([1, 4]), "lengths": _LENGTHS, "units": _UNITS}
-    ),
+    "recur_resumed": _cases(gates=st.sampled_from([1, 4]), lengths=_LENGTHS, units=_UNITS),
 }
 
 

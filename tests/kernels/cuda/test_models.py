@@ -11,7 +11,7 @@ import numbaformer as nf
 from numbaformer.core.candidates import Candidates
 from numbaformer.kernels import get_backend
 from tests.ops.test_arithmetic import FORMULAS, compare_with_pytorch
-from tests.ops.test_sequence_losses import check_contrastive, check_pointwise
+from tests.ops.test_sequence_losses import check_contrastive, check_pointwise, check_positions
 
 CONFIG = nf.Config(
     vocab_size=29,
@@ -311,6 +311,17 @@ def test_arithmetic_follows_pytorch(name, gpu):
 
 
 def test_the_losses_of_whole_sequences_follow_their_references(gpu):
-    for name in ("binary_cross_entropy", "squared_error"):
+    for name in ("binary_cross_entropy", "soft_cross_entropy", "squared_error"):
         check_pointwise(name, 5, 9, 30.0, "cuda")
     check_contrastive(5, 7, 12, "cuda")
+    check_positions([5, 1, 9], 2, 3.0, 0.5, "cuda")
+
+
+def test_training_on_rows_of_floats_follows_the_cpu(gpu):
+    config = nf.Config(input_width=3, width=16, heads=2, ffn_width=24, encoder_layers=1, positions="learned")
+    inputs = np.split(np.random.default_rng(0).normal(size=(7, 3)), [5])
+    cpu, cuda = (nf.Scorer(config).to(device) for device in ("cpu", "cuda"))
+    for model in (cpu, cuda):
+        model.loss(nf.Training(model.device), inputs, [0.5, -1.0]).backward()
+    for name, parameter in cpu.parameters().items():
+        np.testing.assert_allclose(cuda.parameters()[name].gradient(), parameter.gradient(), atol=1e-4)
