@@ -1,82 +1,86 @@
-"""The stage between building a model and its first step: which recipe for few rows applies, if any."""
+"""The third stage of training: choose the recipe, which is every option that the user has left open."""
 
-from collections.abc import Callable
-from functools import partial
-from pathlib import Path
+from typing import Any
 
-from numbaformer.models.encoder import SequencePredictor
-from numbaformer.pipeline.inheritance import labelling_of
-from numbaformer.pipeline.plan import Plan, learns_to_compare
-from numbaformer.recipes.comparison import learn_to_compare
-from numbaformer.recipes.corrections import Correction
-from numbaformer.recipes.few_shot import HeadFitting
-from numbaformer.recipes.findings import Findings, Outcome
-from numbaformer.tasks.base import Engine
-from numbaformer.training.distributed.ranks import Ranks
+from numbaformer.kernels import get_backend
+from numbaformer.models.sizes import token_bytes, weight_bytes
+from numbaformer.nn import Config
+from numbaformer.pipeline.inheritance import family_of_base
+from numbaformer.pipeline.tokenising import EncodedData
+from numbaformer.recipes.base import Tuning
+from numbaformer.tasks.base import Job
+from numbaformer.training import recipe
+from numbaformer.training.distributed.ranks import join
 from numbaformer.training.examples import Examples
-from numbaformer.training.objectives import Verdict
-from numbaformer.training.records import CHECKPOINT
 from numbaformer.training.settings import Settings
 
 
-def has_slow_recipe(settings: Settings) -> bool:
-    """Such a run keeps its findings."""
-    return bool(settings.probe or settings.rehearse or (settings.folds or 0) > 1)
+def choose_recipe(job: Job, encoded: EncodedData) -> Settings:
+    """Each step gives defaults for its own options, and sees those of the steps before it."""
+    settings = job.settings
+    for step in (_task_options, _recipe_options, _budget, _batches, _optimiser_options):
+        settings = settings.with_defaults(**step(settings, job, encoded))
+    return settings
 
 
-def apply_recipe(planned: Plan, folder: Path, findings: Findings, ranks: Ranks) -> tuple[Examples, Outcome]:
-    """Leave the model as its first step should find it. Returns what to train on, and whether to.
-
-    Rank 0 does the work, and the others get its result.
-    """
-    model, settings, train = planned.model, planned.settings, planned.dataset.train
-    if planned.blueprint.builder or not (planned.dataset.objective or settings.rehearse):
-        return train, Outcome()
-    model.to(settings.device)
-    examples, outcome = ranks.gathered(
-        _apply(planned, folder, findings) if ranks.rank == 0 else (None, Outcome())
-    )[0]
-    if ranks.size > 1:
-        compares = learns_to_compare(planned.task, settings)
-        changed = [each for name, each in model.parameters().items() if compares or name.startswith("head.")]
-        values = ranks.gathered([each.numpy() for each in changed] if ranks.rank == 0 else [])[0]
-        for parameter, own in zip(changed, values, strict=True):
-            parameter.assign(own)
-    return examples or train, outcome
+def _task_options(settings: Settings, job: Job, encoded: EncodedData) -> dict[str, Any]:
+    return {"vocab_size": encoded.vocab_size, **encoded.task.defaults}
 
 
-def selection_metric(planned: Plan, engine: Engine) -> Callable[[], Verdict | tuple[str, float]] | None:
-    """By which the best model is kept."""
-    if (metric := planned.dataset.selection_metric) is None:
-        return None
-    if planned.settings.rehearse:  # rows that lack some of the labels cannot calibrate them all
-        return lambda: Verdict(*metric(engine))._replace(scale=1.0, shift=0.0)
-    return partial(metric, engine)
+def _recipe_options(settings: Settings, job: Job, encoded: EncodedData) -> dict[str, Any]:
+    return encoded.recipe.options(settings, encoded.setup)
 
 
-def _apply(planned: Plan, folder: Path, findings: Findings) -> tuple[Examples | None, Outcome]:
-    """Returns any examples that take the place of the data's."""
-    task, model, dataset, settings = planned.task, planned.model, planned.dataset, planned.settings
-    outcome = findings.outcome if has_slow_recipe(settings) else Outcome()
-    needs_rows = settings.rehearse and (outcome is None or outcome.tunes)
-    if outcome and (folder / CHECKPOINT).exists() and not needs_rows:  # the checkpoint has the weights
-        return None, outcome
+def _budget(settings: Settings, job: Job, encoded: EncodedData) -> dict[str, Any]:
+    validates = len(encoded.dataset.valid) > 0
+    tuning = _tuning(settings, job, encoded)
+    if not tuning.epochs or (job.base is None and validates):  # early stopping ends the run
+        return {}
+    if settings.has_budget or (settings.patience and validates):
+        return {"keep_start": False}
+    return {"keep_start": tuning.keep_start, "epochs": tuning.epochs}
 
-    examples = None
-    if settings.rehearse:
-        labelling = labelling_of(task, model)
-        examples = Correction(labelling, planned.known_labels, dataset.train, task.tokenizer, settings).run()
-        outcome = Outcome(tunes=examples is not None)
+
+def _batches(settings: Settings, job: Job, encoded: EncodedData) -> dict[str, Any]:
+    task, train = encoded.task, encoded.dataset.train
+    if settings.batch_size or settings.batch_tokens:
+        return {}
+    if job.base is None:
+        return {"batch_tokens": recipe.batch_tokens(train, task.preset(settings.preset))}
+    if encoded.dataset.has_in_batch_negatives:
+        return {"batch_size": recipe.contrasted_rows(train)}
+
+    config = job.base.model.config
+    if settings.lora or task.has_long_rows:
+        update = recipe.lean_update(settings, train, token_bytes(config), task.answers)
     else:
-        assert isinstance(model, SequencePredictor)
-        assert dataset.objective is not None
-        if learns_to_compare(task, settings):
-            learn_to_compare(model, dataset.train.inputs, task.tokenizer, settings)
-        known = planned.known_labels
-        fitting = HeadFitting(model, dataset.train, dataset.objective, dataset.hints, known, settings)
-        outcome = fitting.run(task.tokenizer, findings, partial(findings.write, folder))
-    if not has_slow_recipe(settings):
-        return examples, outcome
-    findings.outcome, findings.folds = outcome, []
-    findings.write(folder)
-    return examples, Findings.read(folder).outcome or outcome  # to the last bit as a resumed run will have it
+        update = recipe.tuning_update(train)
+    if update.accumulate > 1 and not (settings.accumulate or job.is_own_model):
+        update = update.in_fewer_batches(_rows_that_fit(config, settings, train))
+    return update._asdict()
+
+
+def _optimiser_options(settings: Settings, job: Job, encoded: EncodedData) -> dict[str, Any]:
+    task, train = encoded.task, encoded.dataset.train
+    if job.base is None:
+        return recipe.from_scratch(settings, train, task.preset(settings.preset), task.dropout)
+    lr = _tuning(settings, job, encoded).lr
+    return recipe.fine_tuning(settings, train, job.base.model.config.width, lr, task.answers)
+
+
+def _tuning(settings: Settings, job: Job, encoded: EncodedData) -> Tuning:
+    task, rows, family = encoded.task, len(encoded.dataset.train), family_of_base(job.base)
+    epochs = task.tuning_epochs(rows)
+    if settings.rehearse or not len(encoded.dataset.valid):  # validation cannot tell when to stop
+        epochs = epochs or recipe.tuning_epochs(rows)
+    lr = task.tuning_lr * (family.lr_factor if family else 1)
+    return encoded.recipe.tuning(Tuning(lr, epochs, keep_start=job.base is not None), settings, encoded.setup)
+
+
+def _rows_that_fit(config: Config, settings: Settings, train: Examples) -> int:
+    """In half of what the weights leave of a GPU. Ranks must agree, so they do not ask their own GPUs."""
+    if join().size > 1 or not (spare := get_backend(settings.device).spare_memory()):
+        return 0
+    copies = 2 if settings.lora else 5  # the weights and their 16-bit twins; gradients and two moments
+    weights = copies * weight_bytes(config, config.encoder_layers + config.decoder_layers)
+    return train.rows_within((spare - weights) // (2 * token_bytes(config)))

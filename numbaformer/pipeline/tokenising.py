@@ -1,16 +1,24 @@
-"""The first stages of training: read the data, choose a vocabulary and tokenise. A run caches the result."""
+"""The first two stages of training: read the data, and encode it. A run caches the result."""
 
 import logging
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
+from typing import Any, NamedTuple
 
 from numbaformer.data import cache
 from numbaformer.data.sample import sampled
 from numbaformer.data.sources import paths_of
 from numbaformer.errors import InputError
+from numbaformer.pipeline.inheritance import family_of_base, inherited
 from numbaformer.pipeline.new_tokens import add_rows
-from numbaformer.tasks.base import Job, Task
+from numbaformer.recipes.base import Recipe, Setup
+from numbaformer.recipes.corrections import Corrections
+from numbaformer.recipes.few_shot import FewShot
+from numbaformer.tasks.base import Corpus, Dataset, Job, Task
 from numbaformer.tasks.spelling import Texts, check_spelling
+from numbaformer.text.absent import NoTokenizer
 from numbaformer.text.tokenizer import Tokenizer
 from numbaformer.text.vocabulary import RESERVED
 from numbaformer.text.words import without_word_cuts
@@ -20,45 +28,118 @@ log = logging.getLogger(__name__)
 _SAMPLE = 10_000_000  # characters that a vocabulary is learned from
 
 
-def tokenised(kind: type[Task], job: Job) -> tuple[Task, cache.Arrays, int | None]:
-    """The task, its ids, and a learned vocabulary's size. The base model gets rows for any new tokens."""
-    task, arrays, size = _from_cache_or_data(kind, job)
+class Ids(NamedTuple):
+    """What the cache keeps."""
+
+    task: Task
+    arrays: cache.Arrays
+    vocab_size: int | None  # if the vocabulary was learned
+
+
+class Items(NamedTuple):
+    corpus: Corpus
+    key: str | None  # under which their ids may be cached. It is taken before the files are read
+
+
+class EncodedData(NamedTuple):
+    task: Task
+    dataset: Dataset
+    vocab_size: int | None
+    recipe: Recipe
+    setup: Setup
+
+
+def read(kind: type[Task], job: Job) -> Items | Ids:
+    """The data's items; or their ids, if the run's folder has those already."""
+    loader, key = job.loader, _key(kind, job)
+    if loader.folder and key and (kept := cache.load(loader.folder / cache.CACHE, key)):
+        facts, arrays = kept
+        # A run that resumes asks for the size that was chosen for it.
+        if job.settings.vocab_size in facts["vocab_sizes"]:
+            loader.notes = [*facts["notes"], f"The ids come from {loader.folder / cache.CACHE}."]
+            loader.warnings = facts["warnings"]
+            tokenizer = Tokenizer(facts["tokenizer"]) if kind.reads_text else NoTokenizer()
+            task = kind.build(tokenizer, **facts["task_config"])
+            return Ids(task, arrays, facts["vocab_sizes"][-1])
+    with _scratch_errors(job):
+        return Items(kind.read(job), key)
+
+
+def encode(kind: type[Task], job: Job, items: Items | Ids) -> EncodedData:
+    """The examples, as the model reads them. The base model gets rows for any new tokens."""
+    with _scratch_errors(job):
+        task, arrays, vocab_size = items if isinstance(items, Ids) else _tokenise(kind, job, *items)
     if job.base:
         add_rows(job.base, task.tokenizer, job.settings.seed)
-    return task, arrays, size
+    for warning in job.loader.warnings:
+        log.warning(warning)
+    dataset = task.dataset(job, arrays)
+    if dataset.train.shared and not _can_share_prefix(job):
+        dataset = dataset._replace(train=replace(dataset.train, shared=0))
+
+    setup = Setup(
+        train=dataset.train,
+        valid=dataset.valid,
+        loss=getattr(dataset, "loss", None),
+        tokenizer=task.tokenizer if task.reads_text else None,
+        labels=task.label_names,
+        texts_at_once=task.texts_at_once,
+        base=inherited(task, job.base) if job.base else None,
+        is_own_model=job.is_own_model,
+        resumes=job.resumed is not None,
+        may_hold_out=job.loader.holds_out,
+        is_valid_given=job.loader.valid is not None,
+    )
+    return EncodedData(task, dataset, vocab_size, _recipe_of(task, dataset), setup)
 
 
-def _from_cache_or_data(kind: type[Task], job: Job) -> tuple[Task, cache.Arrays, int | None]:
-    loader, asked, key = job.loader, job.settings.vocab_size, _key(kind, job)
-    path = loader.folder and loader.folder / cache.CACHE
-    # A run that resumes asks for the size that was chosen for it.
-    if path and key and (kept := cache.load(path, key)) and asked in kept[0]["vocab_sizes"]:
-        facts, arrays = kept
-        loader.notes, loader.warnings = [*facts["notes"], f"The ids come from {path}."], facts["warnings"]
-        task = kind.build(Tokenizer(facts["tokenizer"]), **facts["task_config"])
-        return task, arrays, facts["vocab_sizes"][-1]
-    writer = cache.Writer(loader.folder)
+def _recipe_of(task: Any, dataset: Any) -> Recipe:
+    if getattr(dataset, "objective", None):
+        return FewShot(dataset.objective, dataset.hints)
+    return Corrections(task.tags) if hasattr(task, "tags") else getattr(dataset, "recipe", Recipe())
+
+
+@contextmanager
+def _scratch_errors(job: Job) -> Iterator[None]:
+    """Large data is spooled to the disk, which may be full."""
     try:
-        corpus = kind.read(job)
-        tokenizer, size = _vocabulary(kind, job, corpus.texts)
-        if not kind.answers:  # such a task checks each of its two sides
-            check_spelling(kind, job, tokenizer, "texts", corpus.texts)
-        task = kind.tokenise(job, corpus, tokenizer, writer)
-        task = replace(task, columns=loader.reading.remembered)
-        loader.summarise(corpus.noun, corpus.label_noun)
-        if path and key and not writer.is_small and "validation" in corpus.parts:
-            facts = {
-                "key": key,
-                "vocab_sizes": [asked, size],
-                "notes": loader.notes,
-                "warnings": loader.warnings,
-            }
-            writer.save(path, {**facts, **task.describe(), "tokenizer": task.tokenizer.specification})
-            if kept := cache.load(path, key):
-                return task, kept[1], size
-        return task, writer.arrays(), size
+        yield
     except OSError as error:
-        raise InputError(f"cannot tokenise into {loader.folder or 'a file'}: {error.strerror}") from None
+        raise InputError(f"cannot tokenise into {job.loader.folder or 'a file'}: {error.strerror}") from None
+
+
+def _tokenise(kind: type[Task], job: Job, corpus: Corpus, key: str | None) -> Ids:
+    loader, writer = job.loader, cache.Writer(job.loader.folder)
+    tokenizer, size = _vocabulary(kind, job, corpus.texts)
+    if kind.reads_text and not kind.answers:  # a task that answers checks each of its two sides
+        check_spelling(kind, job, tokenizer, "texts", corpus.texts)
+    task = kind.tokenise(job, corpus, tokenizer, writer)
+    task = replace(task, columns=loader.reading.remembered)
+    loader.summarise(corpus.noun, corpus.label_noun)
+
+    if loader.folder and key and not writer.is_small and "validation" in corpus.parts:
+        facts = {
+            "key": key,
+            "vocab_sizes": [job.settings.vocab_size, size],
+            "notes": loader.notes,
+            "warnings": loader.warnings,
+            "tokenizer": task.tokenizer.specification,
+        }
+        writer.save(loader.folder / cache.CACHE, facts | task.describe())
+        if kept := cache.load(loader.folder / cache.CACHE, key):
+            return Ids(task, kept[1], size)
+    return Ids(task, writer.arrays(), size)
+
+
+def _can_share_prefix(job: Job) -> bool:
+    """Only if its tokens mix in self-attention alone, which a user's own layers do not promise."""
+    family = family_of_base(job.base)
+    if job.base is None or job.is_own_model or (family and not family.__module__.startswith("numbaformer.")):
+        return False
+    config = job.base.model.config
+    rates = [rate for name, rate in vars(config).items() if name.endswith("dropout")]
+    has_dropout = any(rates) if job.settings.dropout is None else job.settings.dropout > 0
+    return not (has_dropout or config.recurrence)
 
 
 def _key(kind: type[Task], job: Job) -> str | None:
@@ -68,13 +149,20 @@ def _key(kind: type[Task], job: Job) -> str | None:
     if loader.folder is None or files is None or valid_files is None:
         return None
     own = [] if settings.tokenizer in (None, "bpe", "characters") else [str(settings.tokenizer)]
+    folds: int = False
+    if loader.valid is None:  # they decide what is held out
+        folds = (1 if settings.folds is None else settings.folds) * kind.takes("folds")
     return cache.key_of(
         files + valid_files + own,
         (len(files), settings.exact_labels, settings.label_separator, settings.prefix, settings.keep_labels),
-        loader.valid is None
-        and (1 if settings.folds is None else settings.folds) * ("folds" in kind.own_options),
+        folds,
         (kind.name, loader.reading, job.max_length, settings.seed, settings.preset, settings.tokenizer),
-        base and (base.task.tokenizer.to_json(), base.task.describe(), base.model.config.segments),
+        base
+        and (
+            kind.reads_text and base.task.tokenizer.to_json(),
+            base.task.describe(),
+            base.model.config.segments,
+        ),
         (bool(settings.lora), job.is_own_model),  # which bear on how the vocabulary grows
     )
 
@@ -82,6 +170,8 @@ def _key(kind: type[Task], job: Job) -> str | None:
 def _vocabulary(kind: type[Task], job: Job, texts: Texts) -> tuple[Tokenizer, int | None]:
     """The base model's, or a file's, or one learned from the training texts, which are gone over twice."""
     choice, size = job.settings.tokenizer or "", job.settings.vocab_size
+    if not kind.reads_text:
+        return NoTokenizer(), None
     if job.resumed:
         return without_word_cuts(job.resumed.tokenizer), size
     if job.base:

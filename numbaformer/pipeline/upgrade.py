@@ -1,17 +1,40 @@
-"""All that exists only for runs that earlier releases stored. Each is brought up to date as it is loaded."""
+"""All that exists only for folders that earlier releases stored. Each is brought up to date as it loads."""
 
+from copy import deepcopy
+from dataclasses import fields
 from pathlib import Path
 from typing import Any
 
 from numbaformer.pipeline.folders import RUN, has_weights
-from numbaformer.pipeline.plan import Plan
-from numbaformer.recipes.findings import Findings, Outcome
+from numbaformer.recipes.base import Setup
+from numbaformer.recipes.findings import FINDINGS, Findings, Outcome
 from numbaformer.tasks.base import Task
+from numbaformer.text.tokenizer import Tokenizer
 from numbaformer.training.records import read_state
-from numbaformer.training.settings import read_toml
+from numbaformer.training.settings import Settings, read_toml
 
 # A run from before these options existed must not get today's defaults for them.
 _OFF_UNLESS_SAVED = {"sampled_softmax": 0, "hold": 0.0, "probe": False, "folds": 0}
+_FIELDS_UNLESS_SAVED = {
+    "word_rule": {"groups_posts": True},
+    "validates_in_windows": False,
+    "reads_message_fields": False,
+}
+
+
+def upgraded_fields(kind: type[Task], description: dict[str, Any], tokenizer: Tokenizer) -> dict[str, Any]:
+    """A task's stored fields. One that is missing gets the value with which the model was trained."""
+    stored: dict[str, Any] = dict(description["task_config"])
+    if "format_version" not in description:  # a checkpoint's, which has just been worked out
+        return stored
+    names = {each.name for each in fields(kind)}
+    for name in names & _FIELDS_UNLESS_SAVED.keys():
+        stored.setdefault(name, deepcopy(_FIELDS_UNLESS_SAVED[name]))
+    if "default_fills_in" in names and stored.get("default_prompt"):
+        stored.setdefault("default_fills_in", True)
+    if stored.get("chat_template") and stored.get("chat_variables") is None:
+        stored["chat_variables"] = _guessed_chat_variables(tokenizer)
+    return stored
 
 
 def stored_settings(folder: Path, kind: type[Task]) -> dict[str, Any]:
@@ -20,12 +43,20 @@ def stored_settings(folder: Path, kind: type[Task]) -> dict[str, Any]:
     return off | read_toml(folder / RUN)
 
 
-def missing_findings(folder: Path, planned: Plan) -> Findings:
-    """For a run that kept none. Unless it has finished, its folds are found again, dealt as before."""
-    state = read_state(folder)
-    findings = Findings(state.data_digest, read_toml(folder / RUN).get("epochs"), groups_copies=False)
-    kept_its_probe = not state.step and not len(planned.dataset.valid) and has_weights(folder)
-    per_epoch = planned.dataset.train.steps_per_epoch(planned.settings)
-    if kept_its_probe or (findings.epochs and state.step == findings.epochs * per_epoch):
+def stored_findings(folder: Path, setup: Setup, settings: Settings) -> Findings:
+    """A run may have kept none. Unless it has finished, its folds are then found again, dealt as before."""
+    if (folder / FINDINGS).exists():
+        return Findings.read(folder)
+    state, epochs = read_state(folder), read_toml(folder / RUN).get("epochs")
+    findings = Findings(folder, state.data_digest, epochs, groups_copies=False)
+    kept_its_probe = not state.step and not len(setup.valid) and has_weights(folder)
+    if kept_its_probe or (epochs and state.step == epochs * setup.train.steps_per_epoch(settings)):
         findings.outcome = Outcome(tunes=False)
     return findings
+
+
+def _guessed_chat_variables(tokenizer: Tokenizer) -> dict[str, str]:
+    names = {index: name for name, index in tokenizer.special_tokens.items()}
+    marks = tokenizer.add_special_tokens([])[0]
+    opening = names.get(marks[0], "") if marks else ""
+    return {"bos_token": opening, "eos_token": "</s>" if "</s>" in names.values() else ""}

@@ -6,7 +6,7 @@ head that is then fitted finds the likeness among its features.
 """
 
 import logging
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from itertools import groupby, islice
 from typing import Any
 
@@ -23,7 +23,8 @@ from numbaformer.models.encoder import SequencePredictor
 from numbaformer.recipes.probe import features_of
 from numbaformer.text.tokenizer import Tokenizer
 from numbaformer.training import schedules
-from numbaformer.training.fit import make_trainer
+from numbaformer.training.examples import Batch
+from numbaformer.training.loop import make_trainer, take_steps
 from numbaformer.training.settings import Settings
 
 log = logging.getLogger(__name__)
@@ -60,10 +61,8 @@ def learn_to_compare(
 ) -> None:
     """`inputs` are the run's pairs, among their special tokens."""
     rng, special = np.random.default_rng([settings.seed, 5]), tokenizer.add_special_tokens([], [])[0]
-    runs = (
-        [list(ids) for is_mark, ids in groupby(row, special.__contains__) if not is_mark] for row in inputs
-    )
-    if not (real := [texts for texts in runs if len(texts) == 2]):
+    rows = (texts_between(ids, special) for ids in inputs)
+    if not (real := [texts for texts in rows if len(texts) == 2]):
         return
     log.info("Learning to compare two texts, on pairs that are made up from yours.")
     longest = min(_LONGEST, (model.config.max_length - len(special)) // 2)
@@ -81,8 +80,16 @@ def learn_to_compare(
 
     trainer = make_trainer(_Likeness(model, rng), settings.updated({"lr": _LR_FACTOR * (settings.lr or 0.0)}))
     trainer.optimiser.schedule = schedules.linear_decay(_STEPS // 10, _STEPS)
-    for first in range(0, len(pairs), _ROWS):
-        trainer.step(joined[first : first + _ROWS], wanted[first : first + _ROWS])
+    parts = (slice(first, first + _ROWS) for first in range(0, len(pairs), _ROWS))
+    updates = (
+        [Batch(joined[rows], list(wanted[rows]), _ROWS, sum(map(len, joined[rows])))] for rows in parts
+    )
+    take_steps(trainer, updates, _STEPS)
+
+
+def texts_between(ids: Sequence[int], special: Collection[int]) -> list[Ids]:
+    """The runs of ids that the special tokens set apart."""
+    return [list(run) for is_special, run in groupby(ids, special.__contains__) if not is_special]
 
 
 def _embedding(hidden: Tensor) -> Tensor:
@@ -103,10 +110,13 @@ def _made_up(real: Sequence[Sequence[Ids]], longest: int, rng: Generator) -> Ite
     def edited(text: Ids, share: float) -> Ids:
         """That share of its tokens is deleted, replaced, or has another put before it."""
         found: Ids = []
-        for token, other, lot in zip(
-            text, rng.choice(tokens, len(text)).tolist(), rng.random(len(text)), strict=True
-        ):
-            found += [token] if lot >= share else ([], [other], [other, token])[int(3 * lot / share)]
+        others, lots = rng.choice(tokens, len(text)).tolist(), rng.random(len(text))
+        for token, other, lot in zip(text, others, lots, strict=True):
+            if lot >= share:
+                found.append(token)
+            else:
+                edits: list[Ids] = [[], [other], [other, token]]
+                found += edits[int(3 * lot / share)]
         return found[:longest] or text
 
     while True:

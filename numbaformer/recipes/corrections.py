@@ -14,15 +14,17 @@ from numbaformer.core.run import Run
 from numbaformer.data.batching import batch_by_length
 from numbaformer.data.packed import Packed
 from numbaformer.data.tags import OUTSIDE
-from numbaformer.models import Classifier, Tagger
+from numbaformer.errors import InputError
+from numbaformer.losses import multi_hot
+from numbaformer.models import Classifier, Model, Tagger
 from numbaformer.models.base import IGNORE_INDEX
-from numbaformer.models.classifier import multi_hot
+from numbaformer.recipes.base import Prepared, Recipe, Setup
+from numbaformer.recipes.findings import Findings, Outcome
 from numbaformer.recipes.least_change import Goal, Head, change_least, decisions, leads
 from numbaformer.recipes.probe import features_of
 from numbaformer.recipes.rehearsal import Breeder
-from numbaformer.text.tokenizer import Tokenizer
 from numbaformer.training.examples import Examples
-from numbaformer.training.objectives import Array
+from numbaformer.training.problem_types import Array
 from numbaformer.training.settings import Settings
 
 log = logging.getLogger(__name__)
@@ -37,15 +39,65 @@ _BLAMED_ROWS = 100
 _TOKENS_AT_ONCE = 2048
 
 
-def count_examples(train: Examples, tags: Sequence[str] | None, labels: int) -> Array:
-    """For each label. If the labels are `tags`, each gets the count of its type's words."""
-    assert isinstance(train.targets, Packed)
-    ids = train.targets.ids
-    counts = np.bincount(ids[ids != IGNORE_INDEX], minlength=labels)
-    if tags is None:
-        return counts
-    types = np.unique([tag[2:] for tag in tags], return_inverse=True)[1]
-    return np.asarray(np.bincount(types, counts)[types], int)
+class Corrections(Recipe):
+    """The recipe of a model with labels. If it labels each token, its labels are these BIO `tags`."""
+
+    def __init__(self, tags: Sequence[str] | None = None) -> None:
+        self.tags = tags
+
+    def options(self, settings: Settings, setup: Setup) -> dict[str, Any]:
+        """Whether the base model's labels are kept, and whether the data is too thin to keep them known."""
+        base = setup.base
+        if setup.resumes:
+            return {}
+        can_keep = setup.tokenizer and not setup.is_own_model and settings.keep_labels is not False
+        if not (base and base.labels and can_keep):
+            return super().options(settings, setup)
+
+        fewest = self._counts(setup)[: base.labels].min()
+        # With validation data of its own, a run's ids may come from the cache, and then no labels were read.
+        is_thin = not setup.may_hold_out or (setup.is_valid_given and fewest < ENOUGH_EXAMPLES)
+        if not (is_thin if settings.rehearse is None else settings.rehearse):
+            return {"keep_labels": True}
+
+        if settings.probes_or_folds:
+            raise InputError(
+                f"probe and folds need examples of every label of {base.name}: leave them out to correct "
+                "that model, or give --no-keep-labels"
+            )
+        if not set(setup.texts_at_once) & set(base.texts_at_once):
+            raise InputError(
+                f"{base.name} reads {base.texts_at_once[0]} text(s) a row, but the data has "
+                f"{setup.texts_at_once[0]}: check --columns, or give --no-keep-labels"
+            )
+        # A budget alone is no request to risk the labels that are absent.
+        return {"keep_labels": True, "rehearse": True, "keep_start": None if fewest else True}
+
+    def is_slow(self, settings: Settings) -> bool:
+        return bool(settings.rehearse)
+
+    def prepare(self, model: Model, settings: Settings, setup: Setup, findings: Findings) -> Prepared:
+        if not settings.rehearse:
+            return Prepared()
+        if (outcome := findings.settled()) and not outcome.tunes:  # to go on tuning, it needs its texts again
+            return Prepared(outcome)
+        assert isinstance(model, Classifier | Tagger)
+        model.to(settings.device)
+        labelling = (
+            Tagging(model, self.tags) if self.tags else Labelling(model, setup.labels, self.is_exclusive)
+        )
+        examples = Correction(labelling, self._counts(setup), settings, setup).run()
+        return Prepared(findings.conclude(Outcome(tunes=examples is not None)), ("head.",), examples)
+
+    def _counts(self, setup: Setup) -> Array:
+        """Each label's examples. A tag gets the count of its type's words."""
+        targets = setup.train.targets or ()
+        ids = targets.ids if isinstance(targets, Packed) else np.hstack(list(targets)).astype(int)
+        counts = np.bincount(ids[ids != IGNORE_INDEX], minlength=len(setup.labels))
+        if self.tags is None:
+            return counts
+        types = np.unique([tag[2:] for tag in self.tags], return_inverse=True)[1]
+        return np.asarray(np.bincount(types, counts)[types], int)
 
 
 class Labelling:
@@ -53,9 +105,8 @@ class Labelling:
 
     boldness = 1.0  # times the margins by which corrections are learned
 
-    def __init__(self, model: Classifier | Tagger, names: Sequence[str]) -> None:
-        self.model, self.names = model, list(names)
-        self.is_exclusive = not getattr(model, "multi_label", False)
+    def __init__(self, model: Classifier | Tagger, names: Sequence[str], is_exclusive: bool) -> None:
+        self.model, self.names, self.is_exclusive = model, list(names), is_exclusive
         self.is_one_answer = self.is_exclusive and isinstance(model, Classifier)  # for a whole text
 
     def features(self, inputs: Sequence[Any]) -> list[Array]:
@@ -74,9 +125,6 @@ class Labelling:
         """The data says nothing of the labels that it lacks, so what the model `said` of those stands."""
         return flags if self.is_exclusive else np.asarray(flags | (said & is_absent))
 
-    def counts(self, train: Examples) -> Array:
-        return count_examples(train, None, len(self.names))
-
     def rows_to_fit(self, counts: Array) -> Array:
         return np.flatnonzero(counts)
 
@@ -86,8 +134,8 @@ class Tagging(Labelling):
 
     boldness = 0.5  # most words are outside every entity, by a lead that no entity has
 
-    def __init__(self, model: Tagger, names: Sequence[str]) -> None:
-        super().__init__(model, names)
+    def __init__(self, model: Classifier | Tagger, names: Sequence[str]) -> None:
+        super().__init__(model, names, is_exclusive=True)
         self.is_outside = np.array(names) == OUTSIDE
 
     def features(self, inputs: Sequence[Any]) -> list[Array]:
@@ -108,9 +156,6 @@ class Tagging(Labelling):
         is_unmarked = flags[:, self.is_outside].any(1) & said[:, is_absent].any(1)
         return np.where(np.expand_dims(is_unmarked, 1), said, flags)
 
-    def counts(self, train: Examples) -> Array:
-        return count_examples(train, self.names, len(self.names))
-
     def rows_to_fit(self, counts: Array) -> Array:
         """Moving O would move every type's edge."""
         return np.flatnonzero(counts * ~self.is_outside)
@@ -119,13 +164,12 @@ class Tagging(Labelling):
 class Correction:
     """The first `known` labels are the base model's, and the head has that model's rows for them."""
 
-    def __init__(
-        self, labelling: Labelling, known: int, train: Examples, tokenizer: Tokenizer, settings: Settings
-    ) -> None:
-        self.labelling, self.known, self.train, self.tokenizer = labelling, known, train, tokenizer
+    def __init__(self, labelling: Labelling, counts: Array, settings: Settings, setup: Setup) -> None:
+        assert setup.tokenizer
+        self.labelling, self.counts, self.known = labelling, counts, setup.known_labels(settings)
+        self.train, self.tokenizer = setup.train, setup.tokenizer
         self.settings, self.rng = settings, np.random.default_rng([settings.seed, 6])
         self.head = Head(*(each.numpy() for each in labelling.model.head.parameters().values()))
-        self.counts = labelling.counts(train)
 
     def run(self) -> Examples | None:
         """Leaves the model with its corrected head. Returns what to fine-tune on, unless that is enough."""
@@ -177,18 +221,21 @@ class Correction:
         if isinstance(self.labelling, Tagging):
             are_wrong = np.concatenate([(due & ~own).any(1) for due, own in zip(wanted, said, strict=True)])
             return list(np.concatenate(inputs)[are_wrong])
-        wrong = [
-            (ids, (own & ~due)[0, : self.known]) for ids, due, own in zip(inputs, wanted, said, strict=True)
-        ]
-        wrong = [(np.asarray(ids), labels) for ids, labels in wrong if labels.any()][:_BLAMED_ROWS]
+        wrong = []  # each row's ids, with flags for the labels that it should not have got
+        for ids, due, own in zip(inputs, wanted, said, strict=True):
+            labels = (own & ~due)[0, : self.known]
+            if labels.any() and len(wrong) < _BLAMED_ROWS:
+                wrong.append((np.asarray(ids), labels))
         if not wrong:
             return []
         tokens = np.unique(np.concatenate([ids for ids, _ in wrong]))
         alone = [self.tokenizer.add_special_tokens([token])[0] for token in tokens.tolist()]
         sureness = self._sureness(np.vstack(self.labelling.features(alone)))
-        return [
-            int(ids[sureness[tokens.searchsorted(ids)][:, labels].max(1).argmax()]) for ids, labels in wrong
-        ]
+        blamed = []
+        for ids, labels in wrong:
+            of_each_token = sureness[tokens.searchsorted(ids)][:, labels].max(1)
+            blamed.append(int(ids[of_each_token.argmax()]))
+        return blamed
 
     def _breed(self, inputs: Sequence[Any], avoided: list[int]) -> list[Any]:
         def rate(sequences: list[Any]) -> Array:
@@ -229,9 +276,8 @@ class Correction:
         targets = list(train.targets or ())
         if not labelling.is_one_answer:
             for first in range(0, len(train), _MANY_ROWS):
-                for row, found in enumerate(
-                    labelling.features(train.inputs[first : first + _MANY_ROWS]), first
-                ):
+                block = labelling.features(train.inputs[first : first + _MANY_ROWS])
+                for row, found in enumerate(block, first):
                     targets[row] = labelling.target(self._wanted(row, found))
 
         answers = [labelling.target(self._said(each)) for each in features]

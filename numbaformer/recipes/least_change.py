@@ -5,7 +5,7 @@ from typing import NamedTuple
 import numpy as np
 
 from numbaformer.recipes.probe import minimise
-from numbaformer.training.objectives import Array
+from numbaformer.training.problem_types import Array
 
 # The costs, where a new example's squared shortfall costs 1.
 _ON_SHORTFALLS = 1.0  # of each rehearsed example

@@ -13,7 +13,7 @@ from numbaformer.core.run import Run
 from numbaformer.core.tensor import Tensor
 from numbaformer.data.batching import batch_by_length
 from numbaformer.models.encoder import SequencePredictor
-from numbaformer.training.objectives import Array, Objective
+from numbaformer.training.problem_types import Array, ProblemType
 
 _TOKENS_AT_ONCE = 2048
 _MOST_ITERATIONS, _MOST_MULTIPLY_ADDS = 200, 2e11  # for all of them, which bounds a fit to seconds
@@ -26,25 +26,25 @@ def features_of(
     """`[rows, width]`: what the head reads, or what `pool` makes of the encoder's output."""
     found = np.zeros((len(inputs), model.head.weight.shape[1]), np.float32)
     for rows in batch_by_length(list(map(len, inputs)), tokens=_TOKENS_AT_ONCE):
-        tokens = Run(model.device).tokens([inputs[i] for i in rows.tolist()])
+        tokens = Run(model.device).inputs([inputs[i] for i in rows.tolist()])
         found[rows] = (pool or model.features)(model.encode(tokens)).numpy()
     return found
 
 
-def fit_probe(features: Array, wanted: Array, objective: Objective) -> tuple[Array, Array]:
+def fit_probe(features: Array, wanted: Array, problem_type: ProblemType) -> tuple[Array, Array]:
     """The weight and the bias of logistic or ridge regression."""
     length = np.sqrt(np.square(features).sum(1).mean()) or np.float32(1)
     centre = features.mean(0)  # which only moves the bias, and makes the problem far better conditioned
     x = np.hstack([(features - centre) / length, np.full((len(features), 1), 0.1, np.float32)])
-    penalty = np.append(np.full(len(centre), objective.penalty), 1e-5).astype(np.float32)
+    penalty = np.append(np.full(len(centre), problem_type.penalty), 1e-5).astype(np.float32)
 
     def cost(weights: Array) -> tuple[float, Array]:
-        losses, dlogits = objective.loss(x @ weights.T, wanted)
+        losses, dlogits = problem_type.loss(x @ weights.T, wanted)
         value = losses.sum(dtype=float) + (penalty * weights**2).sum(dtype=float) / 2
         return value, dlogits.T @ x + penalty * weights
 
-    iterations = np.clip(_MOST_MULTIPLY_ADDS // (2 * x.size * objective.outputs), 5, _MOST_ITERATIONS)
-    weights = minimise(cost, np.zeros((objective.outputs, x.shape[1]), np.float32), int(iterations))
+    iterations = np.clip(_MOST_MULTIPLY_ADDS // (2 * x.size * problem_type.outputs), 5, _MOST_ITERATIONS)
+    weights = minimise(cost, np.zeros((problem_type.outputs, x.shape[1]), np.float32), int(iterations))
     weight = weights[:, :-1] / length
     return weight, 0.1 * weights[:, -1] - weight @ centre
 

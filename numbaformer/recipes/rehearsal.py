@@ -5,15 +5,15 @@ mutated. The result is no language, but its features lie where those of that lab
 """
 
 from collections.abc import Callable, Sequence
-from itertools import groupby
 from typing import Any, TypeAlias
 
 import numpy as np
 from numpy.random import Generator
 
 from numbaformer.core.layout import Paired
+from numbaformer.recipes.comparison import texts_between
 from numbaformer.text.tokenizer import Tokenizer
-from numbaformer.training.objectives import Array
+from numbaformer.training.problem_types import Array
 
 Texts: TypeAlias = list[Array]  # the ids of one text, or of a pair's two
 
@@ -69,7 +69,7 @@ class Breeder:
         return list(map(self._joined, kept))
 
     def _texts_in(self, ids: Any) -> Texts:
-        runs = [np.array(list(run)) for is_mark, run in groupby(ids, self.marks.__contains__) if not is_mark]
+        runs = [np.array(run) for run in texts_between(ids, self.marks)]
         return runs[: 2 if isinstance(ids, Paired) or len(runs) == 2 else 1] or [self.vocabulary[:1]]
 
     def _child(self, first: Texts, second: Texts, own: Array) -> Texts:

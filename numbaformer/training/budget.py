@@ -9,16 +9,23 @@ _CHECKED = 0.1  # of it, between two looks at the pace after that
 _LATEST = 1.05  # times the budget. A plan that would end later than this is shortened
 
 
+def warm_hold_decay(warmup: int, hold: float, steps: int, step: int) -> float:
+    """The share of the peak learning rate: it warms up, holds for that share of the run, and falls to 0."""
+    held = max(warmup, int(steps * hold))
+    if step <= held:
+        return min(1.0, step / max(1, warmup))
+    return schedules.linear_decay(held, steps)(step)
+
+
 class Budget:
     """Minutes become a count of steps, which the state records. A resumed run keeps to that count.
 
     `closing` is how many steps take as long as the last validation.
     """
 
-    def __init__(
-        self, settings: Settings, steps_per_epoch: int, warmup: int, closing: int, state: TrainingState
-    ) -> None:
-        self.minutes, self.warmup, self.closing, self.state = settings.minutes, warmup, closing, state
+    def __init__(self, settings: Settings, steps_per_epoch: int, closing: int, state: TrainingState) -> None:
+        self.minutes, self.warmup = settings.minutes, settings.warmup or 0
+        self.closing, self.state = closing, state
         self._steps = settings.planned_steps(steps_per_epoch)
         if state.planned_minutes != self.minutes:  # it resumes with another budget
             state.planned_minutes, state.planned_steps = self.minutes, None
@@ -36,16 +43,14 @@ class Budget:
         return min(_TIMED, self.state.seconds / (60 * self.minutes)) if self.minutes else None
 
     def rate(self, step: int) -> float:
-        """The share of the peak learning rate: it warms up, holds, and falls to 0."""
+        """The share of the peak learning rate."""
         if not (steps := self.steps):
             rising = min(1.0, step / max(1, self.warmup))
             return rising if self.minutes else schedules.inverse_square_root(self.warmup)(step)
-        held = (
-            int(steps * max(self.hold, 1 / 3)) if self.minutes else max(self.warmup, int(steps * self.hold))
-        )
-        if step <= held:
-            return min(1.0, step / max(1, min(self.warmup, held)))
-        return schedules.linear_decay(held, steps)(step)
+        if not self.minutes:
+            return warm_hold_decay(self.warmup, self.hold, steps, step)
+        hold = max(self.hold, 1 / 3)  # the plan is made while the rate holds
+        return warm_hold_decay(min(self.warmup, int(steps * hold)), hold, steps, step)
 
     def plan(self) -> None:
         """Follows each step. The pace is that since it last looked."""

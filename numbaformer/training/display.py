@@ -1,15 +1,20 @@
 """A run's progress, on standard error."""
 
+import math
 import sys
 import time
+from collections import deque
 from datetime import timedelta
 from importlib.util import find_spec
 from types import TracebackType
-from typing import Self
+from typing import Any, Self
 
 from rich.console import Console
 from rich.progress import BarColumn, Progress, TextColumn
 
+RESUME_ADVICE = "The same command with --resume goes on from there."
+
+_SHOWN_STEPS = 50  # the loss that is shown is the mean of the latest so many
 _SECONDS_BETWEEN_LINES = 30  # where there is no terminal to draw a bar on
 
 
@@ -28,6 +33,8 @@ class Display:
         self._bar = Progress(*columns, console=self._console, transient=True, refresh_per_second=4)
         self._task = self._bar.add_task("starting; kernels compile on their first use", total=None)
         self._last_line = time.monotonic()
+        self._recent: deque[dict[str, Any]] = deque(maxlen=_SHOWN_STEPS)
+        self._tokens = self._seconds = 0.0  # fading sums
         self.status = ""
 
     def __enter__(self) -> Self:
@@ -47,8 +54,17 @@ class Display:
         """What the user asked for by name, and so sees even with no progress bar."""
         print(text, file=sys.stderr)
 
-    def update(self, step: int, loss: float, speed: float, seconds: float, share: float | None) -> None:
+    def measure(self, history: list[dict[str, Any]], tokens: int, seconds: float) -> None:
+        """Take in the history's latest lines, and how many tokens were trained on in the latest seconds."""
+        self._recent.extend(record for record in history if record["loss"] is not None)
+        self._tokens = 0.8 * self._tokens + tokens
+        self._seconds = 0.8 * self._seconds + seconds
+
+    def update(self, step: int, seconds: float, share: float | None) -> None:
         """`share` is how much of the budget is spent, if there is one."""
+        tokens = sum(record["tokens"] for record in self._recent)
+        loss = sum(record["loss"] * record["tokens"] for record in self._recent) / (tokens or math.nan)
+        speed = self._tokens / self._seconds if self._seconds else 0.0
         self.status = f"step {step}  loss {loss:.3f}  {speed:,.0f} tokens/s"
         if share:
             self.status += f"  {timedelta(seconds=round(seconds * (1 - share) / share))} left"

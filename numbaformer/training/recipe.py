@@ -1,4 +1,4 @@
-"""The recipe: a batch size, a learning rate, a warm-up and a dropout rate that suit the data."""
+"""Hyperparameters: a batch size, a learning rate, a warm-up and a dropout rate that suit the data."""
 
 import math
 from collections.abc import Mapping
@@ -59,12 +59,27 @@ ENCODERS = {
 RECURRENT_ENCODERS = ENCODERS["tiny"].recurrent(1, lstm=(320, 3e-3), rnn=(640, 2e-3))
 
 
-def from_scratch(settings: Settings, train: Examples, preset: Preset, dropout: float) -> Settings:
+class Update(NamedTuple):
+    """How many rows a batch has, and how many batches a step."""
+
+    batch_size: int
+    accumulate: int
+
+    def in_fewer_batches(self, most_rows: int) -> "Update":
+        """The same rows, with as little gradient accumulation as batches of `most_rows` allow."""
+        size, count = self
+        joined = max((n for n in range(1, count + 1) if count % n == 0 and n * size <= most_rows), default=1)
+        return Update(size * joined, count // joined)
+
+
+def batch_tokens(train: Examples, preset: Preset) -> int:
+    """Little data needs steps more than it needs large batches, so an epoch gets a hundred if it can."""
+    return min(preset.batch_tokens, max(256, int(train.tokens.sum()) // 100))
+
+
+def from_scratch(settings: Settings, train: Examples, preset: Preset, dropout: float) -> dict[str, Any]:
     """The preset's recipe, scaled down for little data and short runs. `dropout` suits a short run."""
     tokens = int(train.tokens.sum())
-    if settings.batch_size is None:
-        # Little data needs steps more than it needs large batches, so an epoch gets a hundred if it can.
-        settings = settings.with_defaults(batch_tokens=min(preset.batch_tokens, max(256, tokens // 100)))
     steps_per_epoch = train.steps_per_epoch(settings)
     steps = settings.planned_steps(steps_per_epoch)
     # Smaller batches are noisier and wider layers more sensitive; both call for a lower learning rate.
@@ -74,14 +89,14 @@ def from_scratch(settings: Settings, train: Examples, preset: Preset, dropout: f
     lengthy = steps / steps_per_epoch > 15 if steps else settings.minutes is None or len(train) < 10_000
     # Sampling gives up a little of each step's gain, which only a large vocabulary repays.
     samples = (settings.vocab_size or 0) >= _SAMPLED_SHARE * preset.sampled_softmax
-    return settings.with_defaults(
-        sampled_softmax=preset.sampled_softmax if samples else 0,
-        hold=preset.hold,
-        weight_decay=preset.weight_decay,
-        lr=float(f"{lr:.2g}"),
-        warmup=min(preset.warmup, steps // 3 if steps else max(100, 4 * steps_per_epoch)),
-        dropout=dropout + 0.1 if lengthy and len(train) < 200_000 else dropout,
-    )
+    return {
+        "sampled_softmax": preset.sampled_softmax if samples else 0,
+        "hold": preset.hold,
+        "weight_decay": preset.weight_decay,
+        "lr": float(f"{lr:.2g}"),
+        "warmup": min(preset.warmup, steps // 3 if steps else max(100, 4 * steps_per_epoch)),
+        "dropout": dropout + 0.1 if lengthy and len(train) < 200_000 else dropout,
+    }
 
 
 def tuning_epochs(rows: int) -> int:
@@ -89,25 +104,31 @@ def tuning_epochs(rows: int) -> int:
     return min(6, max(2, round(6 * (1000 / rows) ** 0.5)))
 
 
-def in_small_batches(settings: Settings, train: Examples, token_bytes: int, answers: bool) -> Settings:
+def contrasted_rows(train: Examples) -> int:
+    """A batch whose rows are each other's negatives must stay whole and large."""
+    return min(_TUNING_ROWS, max(8, int(_CONTRASTED_TOKENS // train.tokens.mean())))
+
+
+def tuning_update(train: Examples) -> Update:
+    rows, accumulate = _TUNING_ROWS, 1
+    while rows > 4 and rows * 20 > len(train):  # little data needs steps
+        rows //= 2
+    while rows > 1 and rows * train.tokens.mean() > _TUNING_TOKENS:
+        rows, accumulate = rows // 2, accumulate * 2
+    return Update(rows, accumulate)
+
+
+def lean_update(settings: Settings, train: Examples, token_bytes: int, answers: bool) -> Update:
     """An update has 4 or 8 rows, or more on much data, in batches whose activations take little memory."""
-    if settings.batch_size or settings.batch_tokens:
-        return settings
     least = _LEAN_ROWS // 2 if settings.lora and answers and settings.epochs == 1 else _LEAN_ROWS
     rows = min(max(least, _LEAN_ROWS * (len(train) // 2000)), _TUNING_ROWS, max(2, len(train) // 20))
-    memory, fewest = (
-        (_LORA_BATCH_BYTES, _FEWEST_LORA_TOKENS) if settings.lora else (_BATCH_BYTES, _FEWEST_TOKENS)
-    )
-    tokens = max(fewest, memory // token_bytes)  # beside any that its rows share
-    size = min(rows, max(1, round(tokens / (train.tokens.mean() - train.shared))))
-    return settings.with_defaults(batch_size=size, accumulate=round(rows / size))
-
-
-def in_fewer_batches(settings: Settings, most_rows: int) -> Settings:
-    """The same updates, with as little gradient accumulation as batches of `most_rows` allow."""
-    size, count = settings.batch_size or 1, settings.accumulate or 1
-    joined = max((n for n in range(1, count + 1) if count % n == 0 and n * size <= most_rows), default=1)
-    return settings.updated({"batch_size": size * joined, "accumulate": count // joined})
+    if settings.lora:
+        tokens = max(_FEWEST_LORA_TOKENS, _LORA_BATCH_BYTES // token_bytes)
+    else:
+        tokens = max(_FEWEST_TOKENS, _BATCH_BYTES // token_bytes)
+    own_tokens = train.tokens.mean() - train.shared  # of a row, beside any that all rows share
+    size = min(rows, max(1, round(tokens / own_tokens)))
+    return Update(size, round(rows / size))
 
 
 def _lora_boost(rank: int, steps: int, steps_per_epoch: int) -> float:
@@ -119,30 +140,18 @@ def _lora_boost(rank: int, steps: int, steps_per_epoch: int) -> float:
     return max(1.0, _MOST_LORA_BOOST / epochs / math.sqrt(length * max(1.0, rank / _LOW_RANK)))
 
 
-def fine_tuning(
-    settings: Settings, train: Examples, width: int, lr: float, in_batch: bool, answers: bool
-) -> Settings:
-    """`lr` suits a base model of width 384. With `in_batch` negatives, a batch must stay whole and large."""
-    if in_batch and settings.batch_tokens is None:
-        rows = int(_CONTRASTED_TOKENS // train.tokens.mean())
-        settings = settings.with_defaults(batch_size=min(_TUNING_ROWS, max(8, rows)))
-    if settings.batch_size is None and settings.batch_tokens is None:
-        rows, accumulate = _TUNING_ROWS, 1
-        while rows > 4 and rows * 20 > len(train):  # little data needs steps
-            rows //= 2
-        while rows > 1 and rows * train.tokens.mean() > _TUNING_TOKENS:
-            rows, accumulate = rows // 2, accumulate * 2
-        settings = settings.with_defaults(batch_size=rows, accumulate=accumulate)
+def fine_tuning(settings: Settings, train: Examples, width: int, lr: float, answers: bool) -> dict[str, Any]:
+    """`lr` suits a base model of width 384."""
     steps_per_epoch = train.steps_per_epoch(settings)
     steps = settings.planned_steps(steps_per_epoch)
     lr = _LORA_LR * min(1.0, 768 / width) if settings.lora else lr * min(5.0, (384 / width) ** 1.5)
     if settings.lora and answers and steps:  # on labels or on running text, it would overfit
         lr *= _lora_boost(settings.lora, steps, steps_per_epoch)
-    return settings.with_defaults(
-        lr=float(f"{lr:.2g}"),
-        sampled_softmax=0,
-        hold=0.0,
-        weight_decay=_WEIGHT_DECAY,
-        warmup=steps // 10 if steps else min(200, max(10, steps_per_epoch // 2)),
-        patience=None if steps or settings.minutes else 2,
-    )
+    return {
+        "lr": float(f"{lr:.2g}"),
+        "sampled_softmax": 0,
+        "hold": 0.0,
+        "weight_decay": _WEIGHT_DECAY,
+        "warmup": steps // 10 if steps else min(200, max(10, steps_per_epoch // 2)),
+        "patience": None if steps or settings.minutes else 2,
+    }

@@ -17,6 +17,7 @@ from numbaformer.training.trainer import Trainer
 WEIGHTS, CHECKPOINT, HISTORY = "model.safetensors", "checkpoint.safetensors", "history.jsonl"
 TIMES = "times.jsonl"  # apart from the history, which is the same bytes whenever a run is repeated
 _STATE = "standing"  # the key of a checkpoint's metadata
+_BEST_SCORE = "best_merit"  # what that calls `best_score`
 
 
 @dataclass
@@ -27,7 +28,7 @@ class TrainingState:
     step: int = 0
     seconds: float = 0.0
     best_loss: float = math.inf
-    best_merit: float = -math.inf  # its score, or else minus its loss
+    best_score: float = -math.inf  # its selection metric, or else minus its loss
     best_step: int = 0
     stale: int = 0  # validations since the last real improvement
     skipped: int = 0  # steps in a row whose gradient was not finite
@@ -66,7 +67,9 @@ def save_checkpoint(folder: Path, trainer: Trainer, state: TrainingState) -> Non
     for name in (HISTORY, TIMES) if state.step else ():
         with (folder / name).open("ab") as file:
             os.fsync(file.fileno())
-    write_tensors(folder / CHECKPOINT, trainer.pending_state(), {_STATE: json.dumps(asdict(state))})
+    stored = asdict(state)
+    stored[_BEST_SCORE] = stored.pop("best_score")
+    write_tensors(folder / CHECKPOINT, trainer.pending_state(), {_STATE: json.dumps(stored)})
 
 
 def read_state(folder: Path) -> TrainingState:
@@ -90,7 +93,9 @@ def is_untrained(folder: Path) -> bool:
 def _open_checkpoint(path: Path) -> tuple[TensorFile, TrainingState]:
     try:
         file = TensorFile(path)
-        return file, TrainingState(**json.loads(file.metadata[_STATE]))
+        stored = dict(json.loads(file.metadata[_STATE]))
+        stored["best_score"] = stored.pop(_BEST_SCORE, -math.inf)
+        return file, TrainingState(**stored)
     except (KeyError, TypeError, ValueError) as error:
         raise InputError(f"{path} is damaged: {error}") from None
 

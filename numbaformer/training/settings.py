@@ -140,6 +140,10 @@ class RecipeOptions(Options):
     clip_norm: float = option(POSITIVE, 1.0, "The largest gradient norm.")
     seed: int = option(whole(0), 0, "Fixes the weights, the order and dropout.")
 
+    @property
+    def probes_or_folds(self) -> bool:
+        return bool(self.probe) or (self.folds or 0) > 1
+
 
 @dataclass(frozen=True, kw_only=True)
 class RuntimeOptions(Options):
@@ -180,7 +184,8 @@ class Settings(RuntimeOptions, RecipeOptions, ModelOptions, DataOptions):
         """A copy with the options that are not None. A new budget or batch limit replaces the old one."""
         values = asdict(self)
         options = {"from_" if name == "from" else name: value for name, value in options.items()}
-        for name in options.keys() - values.keys():
+        if unknown := options.keys() - values.keys():
+            name = min(unknown)
             hint = meant_setting(name)
             raise InputError(f"there is no setting {name!r}" + (f"; did you mean {hint}?" if hint else ""))
         given = {name: value for name, value in options.items() if value is not None}

@@ -48,3 +48,13 @@ def ratio_interval(above: NDArray[Any], below: NDArray[Any]) -> list[float]:
     ratio = above.sum() / total
     reach = _Z * math.sqrt(np.square(above - ratio * below).sum()) / total
     return [float(np.clip(100 * (ratio + side), 0, 100)) for side in (-reach, reach)]
+
+
+def standard_error(percent: float, rows: int) -> float:
+    """Of a share of the rows. It is never 0, since even a perfect score on a few rows proves little."""
+    share = (percent / 100 * rows + 1) / (rows + 2)
+    return float(100 * np.sqrt(share * (1 - share) / (rows + 2)))
+
+
+def correlation_error(percent: float, rows: int) -> float:
+    return float(100 * (1 - (percent / 100 * rows / (rows + 2)) ** 2) / np.sqrt(rows))

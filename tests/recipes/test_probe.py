@@ -8,7 +8,7 @@ from sklearn.linear_model import LogisticRegression, Ridge
 
 from numbaformer.recipes.probe import fit_probe
 from numbaformer.training import statistics
-from numbaformer.training.objectives import Number, OneLabel, SeveralLabels
+from numbaformer.training.problem_types import OneLabel, Regression, SeveralLabels
 
 random = np.random.default_rng(0)
 X = np.float32(random.normal(1, 1, (200, 12)))
@@ -16,8 +16,8 @@ X /= np.linalg.norm(X, axis=1, keepdims=True)
 TRUE = 6 * X @ random.normal(size=(12, 4)) + random.normal(size=(200, 4))
 
 
-def probed(wanted, objective):
-    weight, bias = fit_probe(X, wanted, objective)
+def probed(wanted, problem_type):
+    weight, bias = fit_probe(X, wanted, problem_type)
     return X @ weight.T + bias
 
 
@@ -34,27 +34,29 @@ def test_the_probe_is_logistic_or_ridge_regression():
         probed(flags, SeveralLabels(4))[:, 1], logistic.fit(X, flags[:, 1]).decision_function(X), atol=0.1
     )
     np.testing.assert_allclose(
-        probed(TRUE[:, :1], Number(1))[:, 0], Ridge(0.5).fit(X, TRUE[:, 0]).predict(X), atol=0.01
+        probed(TRUE[:, :1], Regression(1))[:, 0], Ridge(0.5).fit(X, TRUE[:, 0]).predict(X), atol=0.01
     )
 
 
 def test_calibration_finds_the_temperature_but_a_few_perfect_rows_do_not_make_it_sure():
-    logits, objective = random.normal(0, 2, (5000, 5)), OneLabel(5)
-    wanted = objective.dense((logits + random.gumbel(size=logits.shape)).argmax(1))
-    assert objective.judge(4 * logits, wanted).scale == pytest.approx(0.25, rel=0.05)
-    assert 1 < objective.judge(logits[:6], objective.dense(logits[:6].argmax(1))).scale < 2
+    logits, problem_type = random.normal(0, 2, (5000, 5)), OneLabel(5)
+    wanted = problem_type.dense((logits + random.gumbel(size=logits.shape)).argmax(1))
+    assert problem_type.validate(4 * logits, wanted).scale == pytest.approx(0.25, rel=0.05)
+    assert 1 < problem_type.validate(logits[:6], problem_type.dense(logits[:6].argmax(1))).scale < 2
 
 
 def test_how_far_fine_tuning_inflates_the_logits_does_not_move_the_expected_confidence():
-    probed, objective = np.random.default_rng(0).normal(size=(10, 3)), OneLabel(3)
+    probed, problem_type = np.random.default_rng(0).normal(size=(10, 3)), OneLabel(3)
     inflated = 4 * probed + np.arange(10)[:, None]  # a row's offset changes no probability
-    assert 4 * objective.usual_scale(inflated, probed) == pytest.approx(objective.usual_scale(probed, probed))
+    assert 4 * problem_type.usual_scale(inflated, probed) == pytest.approx(
+        problem_type.usual_scale(probed, probed)
+    )
 
 
 def test_a_label_gets_its_own_threshold_only_from_many_rows():
     logits = random.normal(0, 3, (4000, 3))
     wanted = logits + random.logistic(size=logits.shape) > [0, 0, -3]
-    many, few = (SeveralLabels(3).judge(logits[:n], wanted[:n]).shift for n in (4000, 12))
+    many, few = (SeveralLabels(3).validate(logits[:n], wanted[:n]).shift for n in (4000, 12))
     assert many[2] > many[0] + 1.5
     assert np.ptp(few) < 0.5
 

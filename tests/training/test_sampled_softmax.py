@@ -70,5 +70,5 @@ def test_by_default_only_a_large_vocabulary_is_sampled_and_the_decoder_is_shallo
 
 @pytest.mark.parametrize("option", ["sampled_softmax", "decoder_layers"])
 def test_a_task_that_has_no_use_for_an_option_refuses_it(option, tmp_path):
-    with pytest.raises(nf.InputError, match=f"{option} is for translate"):
+    with pytest.raises(nf.InputError, match=f"{option} does not apply"):
         nf.train("classify", [("a", "x"), ("b", "y")], out=tmp_path, **{option: 2})

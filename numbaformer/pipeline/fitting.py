@@ -1,0 +1,178 @@
+"""The last stage of training: apply the task's recipe, take the steps, and write the run's folder."""
+
+import logging
+import zlib
+from collections.abc import Callable
+from contextlib import nullcontext
+from dataclasses import asdict, replace
+from functools import partial
+from pathlib import Path
+from typing import NamedTuple
+
+from numbaformer.data.cache import CACHE
+from numbaformer.errors import InputError
+from numbaformer.files import remove_shared
+from numbaformer.inference.engine import NativeEngine
+from numbaformer.kernels.protocol import Backend
+from numbaformer.pipeline.building import Plan
+from numbaformer.pipeline.folders import RunFolder, has_weights
+from numbaformer.pipeline.loading import BaseRecord
+from numbaformer.pipeline.pipeline import Pipeline
+from numbaformer.pipeline.upgrade import stored_findings
+from numbaformer.pretrained.adapters import AdapterFile, Layout, write_settings
+from numbaformer.recipes.base import Prepared
+from numbaformer.recipes.findings import Findings, Outcome
+from numbaformer.tasks.base import Engine
+from numbaformer.training.display import RESUME_ADVICE, Display
+from numbaformer.training.distributed.data_parallel import ParallelEngine
+from numbaformer.training.distributed.ranks import Ranks
+from numbaformer.training.fit import Fit
+from numbaformer.training.guards import announced_signals, held_signals
+from numbaformer.training.loop import make_trainer
+from numbaformer.training.records import CHECKPOINT, WeightsFile, check_same_data
+from numbaformer.training.settings import Settings
+from numbaformer.training.validation import ValidationResult
+
+log = logging.getLogger(__name__)
+
+
+class Place(NamedTuple):
+    """Where a run computes and writes."""
+
+    folder: RunFolder
+    ranks: Ranks
+    backend: Backend
+    display: Display
+    record_settings: Callable[[Settings], None]
+    base: BaseRecord | None  # of a run that stores only an adapter
+
+
+def fit(plan: Plan, place: Place) -> Pipeline:
+    folder, ranks, display = place.folder, place.ranks, place.display
+    with ranks.together():
+        ranks.gathered(None)  # every rank has seen the folder as it was
+        for note in (*plan.notes, *ranks.describe()):
+            display.note(note)
+        folder.begin()
+        run = _start(plan, place)
+
+    with held_signals() as signals, ranks.together(), display:  # no rank ends before the checkpoint
+        folder.has_progress = lambda: bool(run.saved_step or run.state.best_step)
+        if folder.writes:
+            if not (folder.path / CHECKPOINT).exists():
+                run.save()  # so that a run which is killed at any later moment can resume
+            _describe(plan, place)
+        run.run(display, signals)
+        if folder.writes:
+            folder.drop_replaced()
+            if run.is_over():
+                _forget_text(folder.path)
+    return _pipeline(plan)
+
+
+def _start(plan: Plan, place: Place) -> Fit:
+    """Apply the recipe, and take up any checkpoint."""
+    model, dataset, settings, path = plan.model, plan.dataset, plan.settings, place.folder.path
+    digest = dataset.train.digest() + dataset.valid.digest() + (place.base.digest if place.base else "")
+    prepared = _apply_recipe(plan, place, digest)
+
+    store = AdapterFile(path, model, _layout(plan), place.backend) if place.base else WeightsFile(path, model)
+    trainer = make_trainer(model, settings, plan.setup.loss, place.ranks)
+    run = Fit(
+        trainer, prepared.examples or dataset.train, dataset.valid, settings, store, place.ranks, digest
+    )
+    run.cross_validated = prepared.outcome.cross_validated
+    run.tunes = prepared.outcome.tunes or run.state.step > 0
+    if dataset.selection_metric:
+        run.selection_metric = partial(
+            _validate, plan, ParallelEngine(place.ranks, model, settings.precision)
+        )
+    _check_agreement(run)
+    return run
+
+
+def _apply_recipe(plan: Plan, place: Place, digest: str) -> Prepared:
+    """Rank 0 does the work, and the others get its result."""
+    prepared, ranks = Prepared(), place.ranks
+    if ranks.rank == 0:
+        findings = _findings(plan, place, digest)
+        announce = partial(place.display.report, f"Stopped before the first step. {RESUME_ADVICE}")
+        with announced_signals(announce) if plan.recipe.is_slow(plan.settings) else nullcontext():
+            prepared = plan.recipe.prepare(plan.model, plan.settings, plan.setup, findings)
+    if ranks.size == 1:
+        return prepared
+
+    prepared = ranks.gathered(prepared)[0]
+    changed = [each for name, each in plan.model.parameters().items() if name.startswith(prepared.changed)]
+    weights = ranks.gathered([each.numpy() for each in changed] if ranks.rank == 0 else [])[0]
+    for parameter, values in zip(changed, weights, strict=True):
+        parameter.assign(values)
+    return prepared
+
+
+def _findings(plan: Plan, place: Place, digest: str) -> Findings:
+    """What the recipe has found so far. From here on, a run that has a slow one can resume."""
+    path, settings = place.folder.path, plan.settings
+    if not plan.recipe.is_slow(settings):
+        return Findings(path, digest, settings.epochs, outcome=Outcome())
+    if not place.folder.resumes:
+        findings = Findings(path, digest, settings.epochs)
+        findings.write()
+        _describe(plan, place)
+        return findings
+    findings = stored_findings(path, plan.setup, settings)
+    check_same_data(path, findings.data_digest, digest)
+    if findings.epochs != settings.epochs:  # a fold takes as many epochs as the run
+        return replace(findings, epochs=settings.epochs, folds=[], outcome=None)
+    return findings
+
+
+def _validate(plan: Plan, engine: Engine) -> ValidationResult:
+    assert plan.dataset.selection_metric
+    result = ValidationResult(*plan.dataset.selection_metric(engine))
+    if plan.settings.rehearse:  # rows that lack some of the labels cannot calibrate them all
+        return result._replace(scale=1.0, shift=0.0)
+    return result
+
+
+def _describe(plan: Plan, place: Place) -> None:
+    """Write all that a folder has but its weights and its history."""
+    path, base = place.folder.path, place.base
+    place.record_settings(plan.settings)
+    if has_weights(path):
+        return
+    _pipeline(plan).describe(path, **{"base_digest": base.digest} if base else {})
+    if base:
+        write_settings(path, plan.model, _layout(plan), base.name, base.revision)
+
+
+def _pipeline(plan: Plan) -> Pipeline:
+    return Pipeline(plan.task, NativeEngine(plan.model, plan.settings.precision), plan.model, plan.blueprint)
+
+
+def _layout(plan: Plan) -> Layout:
+    return Layout(plan.blueprint.family, plan.task.name)
+
+
+def _forget_text(folder: Path) -> None:
+    """The training text can be read back from its ids, and a finished model's folder gets shared."""
+    try:
+        remove_shared(folder / CACHE)
+    except OSError as error:
+        log.warning(f"Could not remove {folder / CACHE}, which holds the training text: {error.strerror}.")
+
+
+def _check_agreement(run: Fit) -> None:
+    """Ranks that differ would add up the gradients of different models, or wait for each other."""
+    if run.ranks.size == 1:
+        return
+    own = {"data": run.state.data_digest, "--out": run.folder, "checkpoint": run.state.step}
+    own |= {name.rstrip("_"): value for name, value in asdict(run.settings).items() if name != "threads"}
+    own["first weights"] = [zlib.crc32(each.numpy().data) for each in run.trainer.model.parameters().values()]
+    first, *others = run.ranks.gathered(own)
+    for rank, theirs in enumerate(others, 1):
+        if differing := [name for name in first if theirs[name] != first[name]]:
+            raise InputError(
+                f"ranks 0 and {rank} differ in their {differing[0]}: "
+                "every rank needs the same command, with its files and --out on a file system that all share"
+            )
