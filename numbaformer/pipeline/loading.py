@@ -12,7 +12,7 @@ from numbaformer.kernels.protocol import Backend
 from numbaformer.models.sizes import check_stored_size, check_weights
 from numbaformer.pipeline.blueprint import Blueprint, Builder
 from numbaformer.pipeline.pipeline import Pipeline
-from numbaformer.pipeline.stored_fields import upgraded_fields
+from numbaformer.pipeline.upgrade import upgraded_fields
 from numbaformer.pretrained.folders import Folder, description_file, readable
 from numbaformer.pretrained.loader import Checkpoint, digest, read_checkpoint
 from numbaformer.tasks import get_task
@@ -122,7 +122,7 @@ def _load_export(folder: Folder, device: str, precision: str, threads: int | Non
 def _task(description: dict[str, Any], tokenizer: Tokenizer) -> Task:
     kind = get_task(description.get("task"))
     try:
-        return kind.build(tokenizer, **upgraded_fields(description))
+        return kind.build(tokenizer, **upgraded_fields(kind, description, tokenizer))
     except (AttributeError, KeyError, TypeError) as error:
         raise InputError(f"config.json is incomplete: {error}") from None
 

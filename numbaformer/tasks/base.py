@@ -20,17 +20,19 @@ from numbaformer.inference import search
 from numbaformer.inference.passes import Forward, log_probabilities
 from numbaformer.inference.passes import in_batches as in_batches
 from numbaformer.inference.truncation import with_special_tokens
+from numbaformer.losses import LossFunction
 from numbaformer.models import Model
 from numbaformer.ops.pool import Pooling
 from numbaformer.pretrained.family import UNKNOWN_HEAD, HubHead
 from numbaformer.pretrained.heads import HubFiles
 from numbaformer.pretrained.writer import HubSettings, label_settings
+from numbaformer.recipes.base import Recipe
 from numbaformer.text.tokenizer import Tokenizer
 from numbaformer.text.unicode import composed
 from numbaformer.training.examples import Examples
-from numbaformer.training.objectives import Objective, Verdict
 from numbaformer.training.recipe import ENCODERS, RECURRENT_ENCODERS, Preset
 from numbaformer.training.settings import ModelOptions, Settings
+from numbaformer.training.validation import ValidationResult
 
 Text: TypeAlias = str | tuple[str, str]
 Prediction: TypeAlias = dict[str, Any]
@@ -97,10 +99,10 @@ class Dataset(NamedTuple):
     valid: Examples
     amount: str  # how much data there is, in words
     example: str  # as the model sees it
-    selection_metric: Callable[[Engine], Verdict | tuple[str, float]] | None = None  # to keep the best by
-    model_fields: Mapping[str, Any] = {}  # which its loss reads, such as class weights
-    objective: Objective | None = None  # of a head with one output row for each sequence
-    hints: Sequence[Any] = ()  # a sequence for each label, from which a linear probe learns too
+    # By which the best model is kept. Without one, that is the validation loss.
+    selection_metric: Callable[[Engine], ValidationResult | tuple[str, float]] | None = None
+    loss: LossFunction | None = None  # in place of the model's own
+    recipe: Recipe = Recipe()  # the stage before the first step
     has_in_batch_negatives: bool = False
 
 

@@ -14,6 +14,7 @@ from typing import Any, Self
 import numpy as np
 from numpy.typing import NDArray
 
+from numbaformer import losses
 from numbaformer.core.layout import pack
 from numbaformer.core.logits import log_softmax
 from numbaformer.data import cache
@@ -41,7 +42,7 @@ from numbaformer.tasks.sequence import SequenceTask, mistake, one_each, split_ro
 from numbaformer.text.packing import Packer
 from numbaformer.text.tokenizer import Tokenizer
 from numbaformer.training.metrics import label_scores, multi_label_scores, reliability
-from numbaformer.training.objectives import OneLabel, SeveralLabels
+from numbaformer.training.problem_types import OneLabel, SeveralLabels
 
 log = logging.getLogger(__name__)
 
@@ -119,9 +120,9 @@ class Classify(SequenceTask):
         found = self.make_dataset(
             job, arrays, targets, OneLabel(len(labels), weights), amount, labels[indices[0]]
         )
-        return found._replace(model_fields={"class_weights": weights} if balance else {}, hints=self._hints())
+        return found._replace(loss=losses.weighted(weights) if weights else None)
 
-    def _hints(self) -> list[list[int]]:
+    def hints(self) -> list[list[int]]:
         """A name such as `lost_card` is an example of its label."""
         if self.pairs or not all(map(_WORD.search, self.labels)):
             return []
@@ -273,16 +274,16 @@ class MultiLabel(Classify):
             raise InputError("balance is for one label a text; with several, each gets its own threshold")
         first = [self.labels[i] for i in cache.sequences(arrays, "training labels")[0]]
         amount = f"{len(arrays['training ends']):,} rows with any of {len(self.labels)} labels"
-        objective = SeveralLabels(len(self.labels))
+        problem_type = SeveralLabels(len(self.labels))
         found = self.make_dataset(
             job,
             arrays,
             lambda name: cache.sequences(arrays, name),
-            objective,
+            problem_type,
             amount,
             ", ".join(first) or "none",
         )
-        return found._replace(model_fields={"multi_label": True})
+        return found._replace(loss=losses.multi_label())
 
     def decide(self, logits: NDArray[np.float32], in_full: bool) -> list[Prediction]:
         """The thresholds are in the head's bias. The confidence is that the whole list is right."""
@@ -300,6 +301,9 @@ class MultiLabel(Classify):
     def combine(self, logits: NDArray[np.float32], is_pair: bool) -> NDArray[np.float32]:
         """A text has each label that any of its windows has."""
         return np.asarray(logits.max(0))
+
+    def hints(self) -> list[list[int]]:
+        return []
 
     def passage(self, is_pair: bool) -> int:
         """A model that learned from sentences misses a label's sentence among many others."""

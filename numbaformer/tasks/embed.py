@@ -12,6 +12,7 @@ from typing import Any, NoReturn, Self
 import numpy as np
 from numpy.typing import NDArray
 
+from numbaformer import losses
 from numbaformer.core.layout import pack
 from numbaformer.data import cache
 from numbaformer.data.report import LoadReport
@@ -44,8 +45,9 @@ from numbaformer.text.tokenizer import Tokenizer, normalizers
 from numbaformer.text.words import without_word_cuts
 from numbaformer.training import recipe
 from numbaformer.training.matches import Matches
-from numbaformer.training.objectives import Verdict, correlation_error, standard_error
 from numbaformer.training.retrieval import score_embedder, similarities
+from numbaformer.training.statistics import correlation_error, standard_error
+from numbaformer.training.validation import ValidationResult
 
 log = logging.getLogger(__name__)
 
@@ -162,11 +164,14 @@ class Embed(Task):
             if values is not None and not np.ptp(values):
                 raise InputError(f"every training row has the same {name}, so there is nothing to learn")
 
-        def selection_metric(engine: Engine) -> Verdict:
+        def selection_metric(engine: Engine) -> ValidationResult:
             # A few held-out texts seldom share a label, so they look for theirs among the training texts.
             scores = self._score(engine, valid, train)
             name, error = ("mrr", standard_error) if "mrr" in scores else ("spearman", correlation_error)
-            return Verdict(name, scores[name], error(scores[name], len(valid)) * (job.loader.valid is None))
+            is_held_out = job.loader.valid is None
+            return ValidationResult(
+                name, scores[name], error(scores[name], len(valid)) if is_held_out else 0.0
+            )
 
         kinds = "texts with labels", "pairs" if train.cosines is None else "pairs with scores", "triplets"
         return Dataset(
@@ -175,7 +180,7 @@ class Embed(Task):
             f"{len(train):,} {kinds[len(train.columns) - 1]}",
             " ↔ ".join(shown(self.tokenizer, column[0]) for column in train.columns),
             selection_metric,
-            {"sentence_pooling": self._pooler_for(self._prefixes(_are_matches(train)))},
+            losses.contrastive(self._pooler_for(self._prefixes(_are_matches(train)))),
             has_in_batch_negatives=train.cosines is None,
         )
 

@@ -21,7 +21,7 @@ from numbaformer.pretrained.writer import HubSettings, label_settings
 from numbaformer.tasks.base import Corpus, Dataset, Engine, Job, Prediction, Program, View
 from numbaformer.tasks.sequence import SequenceTask, mistake, one_each, split_rows, worst
 from numbaformer.training.metrics import correlations
-from numbaformer.training.objectives import Number
+from numbaformer.training.problem_types import Regression
 
 log = logging.getLogger(__name__)
 
@@ -61,8 +61,8 @@ class Score(SequenceTask):
             return one_each(standardised.view(np.int32), lambda bits: float(bits.view(np.float32)[0]))
 
         amount = f"{len(scores):,} rows with scores from {scores.min():.10g} to {scores.max():.10g}"
-        objective = Number(1, mean - self.offset, deviation)
-        return self.make_dataset(job, arrays, targets, objective, amount, f"{scores[0]:.10g}")
+        problem_type = Regression(1, mean - self.offset, deviation)
+        return self.make_dataset(job, arrays, targets, problem_type, amount, f"{scores[0]:.10g}")
 
     def decide(self, logits: NDArray[np.float32], in_full: bool) -> list[Prediction]:
         scores = np.array([float(str(logit)) for logit in logits[:, 0]])  # with float32's digits only

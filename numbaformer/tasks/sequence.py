@@ -37,6 +37,7 @@ from numbaformer.pretrained.embedders import write_cross_encoder
 from numbaformer.pretrained.family import HubHead
 from numbaformer.pretrained.heads import HubFiles
 from numbaformer.pretrained.writer import HubSettings
+from numbaformer.recipes.few_shot import FewShot
 from numbaformer.tasks.base import (
     Corpus,
     Dataset,
@@ -55,7 +56,8 @@ from numbaformer.text.tokenizer import Tokenizer
 from numbaformer.training import recipe
 from numbaformer.training.examples import Examples
 from numbaformer.training.metrics import SHOWN
-from numbaformer.training.objectives import Objective, Verdict
+from numbaformer.training.problem_types import ProblemType
+from numbaformer.training.validation import ValidationResult
 
 Texts = Sequence[str]  # one, or a pair
 
@@ -104,7 +106,7 @@ class SequenceTask(Task):
     prompts: dict[str, str] = field(default_factory=dict, kw_only=True)  # a cross-encoder's, by name
     default_prompt: str | None = field(default=None, kw_only=True)  # which goes before a row's first text
     truncation_side: str = field(default="right", kw_only=True)  # the end that a cut text loses, or "left"
-    validates_in_windows: bool = field(default=False, kw_only=True)  # or else on cut rows, in training
+    validates_in_windows: bool = field(default=True, kw_only=True)  # or else on cut rows, in training
 
     @classmethod
     def tuning_epochs(cls, rows: int) -> int:
@@ -162,23 +164,27 @@ class SequenceTask(Task):
         job: Job,
         arrays: cache.Arrays,
         targets: Callable[[str], Packed],
-        objective: Objective,
+        problem_type: ProblemType,
         amount: str,
         first_target: str,
     ) -> Dataset:
         """`targets` reads what `write_targets` wrote under a name."""
         train, valid = (_examples(arrays, role, targets) for role in ("training", "validation"))
 
-        def selection_metric(engine: Engine) -> Verdict:
+        def selection_metric(engine: Engine) -> ValidationResult:
             logits = self._validation_logits(engine, arrays)
-            verdict = objective.judge(logits, objective.dense(list(valid.targets or ())))
+            result = problem_type.validate(logits, problem_type.dense(list(valid.targets or ())))
             if job.is_own_model:  # whose logits may not come straight from a head
-                verdict = verdict._replace(scale=1.0, shift=0.0)
-            return verdict if job.loader.valid is None else verdict._replace(error=0.0)
+                result = result._replace(scale=1.0, shift=0.0)
+            return result if job.loader.valid is None else result._replace(error=0.0)
 
         example = f"{shown(self.tokenizer, train.inputs[0])} → {first_target}"
-        objective = replace(objective, pairs=bool(self.pairs))
-        return Dataset(train, valid, amount, example, selection_metric, objective=objective)
+        few_shot = FewShot(replace(problem_type, pairs=bool(self.pairs)), self.hints())
+        return Dataset(train, valid, amount, example, selection_metric, recipe=few_shot)
+
+    def hints(self) -> list[list[int]]:
+        """A sequence for each label, from which a linear probe learns too."""
+        return []
 
     def _validation_logits(self, engine: Engine, arrays: cache.Arrays) -> NDArray[np.float32]:
         """Long rows are read as `evaluate` reads them."""

@@ -32,6 +32,7 @@ from numbaformer.notices import with_notices
 from numbaformer.pretrained.family import HubHead
 from numbaformer.pretrained.heads import HubFiles
 from numbaformer.pretrained.writer import HubSettings
+from numbaformer.recipes.corrections import Corrections
 from numbaformer.tasks.base import Corpus, Dataset, Engine, Job, Prediction, Program, Task, View
 from numbaformer.tasks.label_sets import kinds_of, settle_tags
 from numbaformer.text.pieces import shown
@@ -98,8 +99,7 @@ class Tag(Task):
     view = View("entities")
 
     labels: list[str]
-    # The fields of a `WordRule`. A stored tagger that names none was trained with this one.
-    word_rule: dict[str, Any] = field(default_factory=lambda: {"groups_posts": True})
+    word_rule: dict[str, Any] = field(default_factory=lambda: WordRule.usual()._asdict())
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "tokenizer", with_word_cuts(self.tokenizer, self._rule))
@@ -147,6 +147,7 @@ class Tag(Task):
             f"{count:,} sentences with {len(self.labels)} tags",
             shown(self.tokenizer, train.inputs[first], [tags[t] for t in targets[first]]),
             lambda engine: ("f1", self._score(engine, validation, Counter())["f1"]),
+            recipe=Corrections(self.tags),
         )
 
     def describe(self) -> dict[str, Any]:
