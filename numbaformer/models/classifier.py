@@ -10,7 +10,6 @@ from numbaformer.core.layout import Sequences
 from numbaformer.core.loss import Loss
 from numbaformer.core.run import Run
 from numbaformer.losses.labels import label_loss, multi_label_loss
-from numbaformer.losses.labels import multi_hot as multi_hot
 from numbaformer.models.base import TRANSFORMER, Backbone
 from numbaformer.models.encoder import SequencePredictor, check_labels
 

@@ -95,3 +95,10 @@ def test_a_digest_sees_every_float():
     rows, score = np.full((2, 3), 0.25), np.float32([0.5])
     assert len({digest([rows], score), digest([rows + 0.01], score), digest([rows], score + 0.01)}) == 3
     assert digest([[7]], score) == digest([[7]], [0.5]) == digest([[7]], [score.view(np.int32)])
+
+
+def test_a_graph_ignores_whatever_pads_its_rows(engines):
+    native, exported = engines
+    rows = np.float32([[[1, 2, 3], [np.nan, np.inf, 0]]])
+    (logits,) = exported.session.run({"inputs_embeds": rows, "attention_mask": np.array([[1, 0]])})
+    np.testing.assert_allclose(logits, native.logits(rows[:, :1]), atol=1e-4)
