@@ -13,7 +13,7 @@ from numbaformer.pipeline.job import config_from_scratch
 from numbaformer.pipeline.new_tokens import train_grown_tables
 from numbaformer.pipeline.tokenising import EncodedData
 from numbaformer.pretrained.adapters import Layout, add_lora
-from numbaformer.recipes.base import Recipe, Setup
+from numbaformer.recipes.base import Setup
 from numbaformer.tasks.base import BaseModel, Dataset, Job, Task
 from numbaformer.training.guards import check_memory
 from numbaformer.training.settings import Settings
@@ -28,7 +28,6 @@ class Plan(NamedTuple):
     dataset: Dataset
     settings: Settings  # with every choice filled in
     notes: list[str]  # what the user should be told
-    recipe: Recipe
     setup: Setup
 
 
@@ -47,10 +46,9 @@ def build(job: Job, encoded: EncodedData, settings: Settings, builder: Builder |
         base and not builder and type(base.model) is task.model_class and has_same_head(task, base)
     )
     model = blueprint.build(task, UNFILLED if is_same_model and not settings.probe else settings.seed)
-    vars(model).update(getattr(dataset, "model_fields", {}))
     if base:
         known_labels = encoded.setup.known_labels(settings)
-        notes.append(adopt(model, task, base, known_labels, encoded.recipe.is_exclusive))
+        notes.append(adopt(model, task, base, known_labels, dataset.recipe.is_exclusive))
     _freeze(model, settings)
     if base and settings.lora:
         layout = Layout(blueprint.family, task.name)
@@ -64,9 +62,7 @@ def build(job: Job, encoded: EncodedData, settings: Settings, builder: Builder |
         f"Training {size / 1e6:.1f}M parameters on {dataset.amount}, with {vocabulary}"
         f"{dataset.train.steps_per_epoch(settings):,} steps an epoch.",
     ]
-    return Plan(
-        job.resumed or task, model, blueprint, dataset, settings, notes, encoded.recipe, encoded.setup
-    )
+    return Plan(job.resumed or task, model, blueprint, dataset, settings, notes, encoded.setup)
 
 
 def _inherited_config(task: Task, settings: Settings, base: BaseModel) -> Config:

@@ -97,8 +97,8 @@ def _apply_recipe(plan: Plan, place: Place, digest: str) -> Prepared:
     if ranks.rank == 0:
         findings = _findings(plan, place, digest)
         announce = partial(place.display.report, f"Stopped before the first step. {RESUME_ADVICE}")
-        with announced_signals(announce) if plan.recipe.is_slow(plan.settings) else nullcontext():
-            prepared = plan.recipe.prepare(plan.model, plan.settings, plan.setup, findings)
+        with announced_signals(announce) if plan.dataset.recipe.is_slow(plan.settings) else nullcontext():
+            prepared = plan.dataset.recipe.prepare(plan.model, plan.settings, plan.setup, findings)
     if ranks.size == 1:
         return prepared
 
@@ -113,7 +113,7 @@ def _apply_recipe(plan: Plan, place: Place, digest: str) -> Prepared:
 def _findings(plan: Plan, place: Place, digest: str) -> Findings:
     """What the recipe has found so far. From here on, a run that has a slow one can resume."""
     path, settings = place.folder.path, plan.settings
-    if not plan.recipe.is_slow(settings):
+    if not plan.dataset.recipe.is_slow(settings):
         return Findings(path, digest, settings.epochs, outcome=Outcome())
     if not place.folder.resumes:
         findings = Findings(path, digest, settings.epochs)

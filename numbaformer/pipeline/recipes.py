@@ -28,7 +28,7 @@ def _task_options(settings: Settings, job: Job, encoded: EncodedData) -> dict[st
 
 
 def _recipe_options(settings: Settings, job: Job, encoded: EncodedData) -> dict[str, Any]:
-    return encoded.recipe.options(settings, encoded.setup)
+    return encoded.dataset.recipe.options(settings, encoded.setup)
 
 
 def _budget(settings: Settings, job: Job, encoded: EncodedData) -> dict[str, Any]:
@@ -74,7 +74,9 @@ def _tuning(settings: Settings, job: Job, encoded: EncodedData) -> Tuning:
     if settings.rehearse or not len(encoded.dataset.valid):  # validation cannot tell when to stop
         epochs = epochs or recipe.tuning_epochs(rows)
     lr = task.tuning_lr * (family.lr_factor if family else 1)
-    return encoded.recipe.tuning(Tuning(lr, epochs, keep_start=job.base is not None), settings, encoded.setup)
+    return encoded.dataset.recipe.tuning(
+        Tuning(lr, epochs, keep_start=job.base is not None), settings, encoded.setup
+    )
 
 
 def _rows_that_fit(config: Config, settings: Settings, train: Examples) -> int:

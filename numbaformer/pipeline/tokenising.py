@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from numbaformer.data import cache
 from numbaformer.data.sample import sampled
@@ -13,9 +13,7 @@ from numbaformer.data.sources import paths_of
 from numbaformer.errors import InputError
 from numbaformer.pipeline.inheritance import family_of_base, inherited
 from numbaformer.pipeline.new_tokens import add_rows
-from numbaformer.recipes.base import Recipe, Setup
-from numbaformer.recipes.corrections import Corrections
-from numbaformer.recipes.few_shot import FewShot
+from numbaformer.recipes.base import Setup
 from numbaformer.tasks.base import Corpus, Dataset, Job, Task
 from numbaformer.tasks.spelling import Texts, check_spelling
 from numbaformer.text.absent import NoTokenizer
@@ -45,7 +43,6 @@ class EncodedData(NamedTuple):
     task: Task
     dataset: Dataset
     vocab_size: int | None
-    recipe: Recipe
     setup: Setup
 
 
@@ -80,7 +77,7 @@ def encode(kind: type[Task], job: Job, items: Items | Ids) -> EncodedData:
     setup = Setup(
         train=dataset.train,
         valid=dataset.valid,
-        loss=getattr(dataset, "loss", None),
+        loss=dataset.loss,
         tokenizer=task.tokenizer if task.reads_text else None,
         labels=task.label_names,
         texts_at_once=task.texts_at_once,
@@ -90,13 +87,7 @@ def encode(kind: type[Task], job: Job, items: Items | Ids) -> EncodedData:
         may_hold_out=job.loader.holds_out,
         is_valid_given=job.loader.valid is not None,
     )
-    return EncodedData(task, dataset, vocab_size, _recipe_of(task, dataset), setup)
-
-
-def _recipe_of(task: Any, dataset: Any) -> Recipe:
-    if getattr(dataset, "objective", None):
-        return FewShot(dataset.objective, dataset.hints)
-    return Corrections(task.tags) if hasattr(task, "tags") else getattr(dataset, "recipe", Recipe())
+    return EncodedData(task, dataset, vocab_size, setup)
 
 
 @contextmanager

@@ -221,7 +221,7 @@ class Correction:
         if isinstance(self.labelling, Tagging):
             are_wrong = np.concatenate([(due & ~own).any(1) for due, own in zip(wanted, said, strict=True)])
             return list(np.concatenate(inputs)[are_wrong])
-        wrong = []  # each row's ids, with flags for the labels that it should not have got
+        wrong: list[tuple[Array, Array]] = []  # ids, and flags for the labels that they should not get
         for ids, due, own in zip(inputs, wanted, said, strict=True):
             labels = (own & ~due)[0, : self.known]
             if labels.any() and len(wrong) < _BLAMED_ROWS:

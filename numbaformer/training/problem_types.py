@@ -65,10 +65,6 @@ class ProblemType(ABC):
     def validate(self, logits: Array, wanted: Array) -> ValidationResult:
         """From rows that the model has not learned."""
 
-    def judge(self, logits: Array, wanted: Array) -> ValidationResult:
-        """Another name for `validate`."""
-        return self.validate(logits, wanted)
-
     def _best_scale(self, logits: Array, wanted: Array) -> float:
         """Temperature scaling (Guo and others, 2017), with a prior that a few rows cannot overrule."""
         if len(logits) < _FEWEST_ROWS:

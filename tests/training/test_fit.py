@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 
 import numbaformer as nf
-from numbaformer.text.grammar import sentence_pairs
+from numbaformer.text.demo_sentences import sentence_pairs
 from numbaformer.training.fit import Fit
 from numbaformer.training.settings import Settings, read_toml
 

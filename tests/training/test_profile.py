@@ -5,7 +5,7 @@ import pytest
 
 import numbaformer as nf
 from bench.workloads import Workload
-from numbaformer.text.grammar import sentence_pairs
+from numbaformer.text.demo_sentences import sentence_pairs
 
 CONFIG = nf.Config(vocab_size=50, width=16, heads=2, ffn_width=24, encoder_layers=2, decoder_layers=3)
 WORKLOAD = Workload("Seq2Seq", CONFIG, 5)
