@@ -18,7 +18,7 @@ from numbaformer.pipeline.building import Plan
 from numbaformer.pipeline.folders import RunFolder, has_weights
 from numbaformer.pipeline.loading import BaseRecord
 from numbaformer.pipeline.pipeline import Pipeline
-from numbaformer.pipeline.upgrade import stored_findings
+from numbaformer.pipeline.upgrade import stored_findings, upgraded_recipe
 from numbaformer.pretrained.adapters import AdapterFile, Layout, write_settings
 from numbaformer.recipes.base import Prepared
 from numbaformer.recipes.findings import Findings, Outcome
@@ -96,9 +96,10 @@ def _apply_recipe(plan: Plan, place: Place, digest: str) -> Prepared:
     prepared, ranks = Prepared(), place.ranks
     if ranks.rank == 0:
         findings = _findings(plan, place, digest)
+        recipe = upgraded_recipe(plan.dataset.recipe, findings)
         announce = partial(place.display.report, f"Stopped before the first step. {RESUME_ADVICE}")
-        with announced_signals(announce) if plan.dataset.recipe.is_slow(plan.settings) else nullcontext():
-            prepared = plan.dataset.recipe.prepare(plan.model, plan.settings, plan.setup, findings)
+        with announced_signals(announce) if recipe.is_slow(plan.settings) else nullcontext():
+            prepared = recipe.prepare(plan.model, plan.settings, plan.setup, findings)
     if ranks.size == 1:
         return prepared
 

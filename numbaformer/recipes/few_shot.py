@@ -23,6 +23,8 @@ _EPOCHS_AFTER_COMPARING = 3
 class FewShot(Corrections):
     """`hints` has a sequence for each label, such as its name, which the probe learns as one more row."""
 
+    head_fitting = HeadFitting
+
     def __init__(self, problem_type: ProblemType, hints: Sequence[Any] = ()) -> None:
         super().__init__()
         self.problem_type, self.hints = problem_type, hints
@@ -43,11 +45,11 @@ class FewShot(Corrections):
     def tuning(self, usual: Tuning, settings: Settings, setup: Setup) -> Tuning:
         if not settings.probe:
             return usual._replace(keep_start=usual.keep_start and bool(settings.rehearse))
-        if len(setup.train) < FEW_ROWS:
-            usual = usual._replace(lr=usual.lr / 2)
-        if self.problem_type.pairs and usual.epochs:  # a short tuning always gains on a probe of pairs
-            return usual._replace(epochs=min(usual.epochs, _EPOCHS_AFTER_COMPARING), keep_start=False)
-        return usual
+        if not self.problem_type.pairs:
+            return usual
+        # Few pairs are soon memorised, but a short and gentle tuning always gains on their probe.
+        lr = usual.lr / 2 if len(setup.train) < FEW_ROWS else usual.lr
+        return Tuning(lr, usual.epochs and min(usual.epochs, _EPOCHS_AFTER_COMPARING), keep_start=False)
 
     def is_slow(self, settings: Settings) -> bool:
         return settings.probes_or_folds or super().is_slow(settings)
@@ -64,7 +66,7 @@ class FewShot(Corrections):
         if settings.probe and self.problem_type.pairs and setup.tokenizer:
             learn_to_compare(model, setup.train.inputs, setup.tokenizer, settings)
             changed = tuple(model.parameters())
-        outcome = HeadFitting(model, settings, setup, self.problem_type, self.hints).run(findings)
+        outcome = self.head_fitting(model, settings, setup, self.problem_type, self.hints).run(findings)
         return Prepared(findings.conclude(outcome) if self.is_slow(settings) else outcome, changed)
 
     def _probes(self, settings: Settings, setup: Setup) -> bool:

@@ -28,13 +28,13 @@ class Findings:
     epochs: int | None  # the budget that they hold for
     folds: list[Array] = field(default_factory=list)  # the logits of each fold that has been fine-tuned
     outcome: Outcome | None = None  # once it is known, the folds are dropped
-    groups_copies: bool = True  # whether a row's copies are held out with it
+    version: int = 2  # of the recipe with which the run began
 
     @classmethod
     def read(cls, folder: Path) -> Self:
         stored = read_json(folder / FINDINGS)
         try:
-            findings = cls(folder, **stored)
+            findings = cls(folder, stored["data_digest"], stored["epochs"], version=stored.get("version", 1))
             findings.folds = [np.array(logits, np.float32) for logits in stored["folds"]]
             if stored["outcome"]:
                 tunes, result = stored["outcome"]

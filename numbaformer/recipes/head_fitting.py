@@ -30,7 +30,6 @@ _PROBED_ROWS = 4096  # fine-tuning soon overtakes a probe of more
 _ENOUGH_HELD_OUT = 200  # rows, after which further folds would tell little more
 _ENOUGH_TO_REPORT = 50  # rows, if the score is only shown, and decides nothing
 _ENOUGH_TO_WIN = 100  # on which a clear lead ends cross-validation
-_GOOD = 80  # a probe's score
 
 
 class HeadFitting:
@@ -54,7 +53,7 @@ class HeadFitting:
         """Leaves the model with its head. Each fold joins the `findings` as it ends."""
         head, outcome = self._head(self.order), findings.outcome or Outcome()
         if (self.settings.folds or 0) > 1 and not findings.outcome:
-            folds = self._folds(self._distinct() if findings.groups_copies else self.order)
+            folds = self._folds(self._distinct())
             outcome = self._cross_validate(folds, findings) if folds else self._unvalidated(head)
             log.info("Fine-tuning on all the rows." if outcome.tunes else "Keeping the encoder frozen.")
         self.model.head.load_weights(head._asdict())
@@ -107,27 +106,19 @@ class HeadFitting:
         result = self.problem_type.uncalibrated()
         if not (self.settings.probe and self.settings.keep_start):
             return Outcome(True, result)
-        logits = head.logits(self._features_of(self._sample(self.order)))
-        return Outcome(
-            False, result._replace(scale=result.scale * self.problem_type.usual_scale(logits, logits))
-        )
+        return Outcome(False, result._replace(scale=result.scale / self.problem_type.softening))
 
     def _cross_validate(self, folds: list[Array], findings: Findings) -> Outcome:
         heads = [self._head(self._without(held)) for held in folds]
         frozen = [head.logits(self._features_of(held)) for held, head in zip(folds, heads, strict=True)]
-        is_good = self._validated(frozen, frozen, folds).score >= _GOOD
-
-        tuned: list[Array] = []
-        for held, head in zip(folds, heads, strict=True):
-            if len(tuned) == len(findings.folds):
-                log.info(f"Cross-validating: fold {len(tuned) + 1} of {len(folds)} at most.")
+        for done, (held, head) in enumerate(zip(folds, heads, strict=True), 1):
+            if len(findings.folds) < done:
+                log.info(f"Cross-validating: fold {done} of {len(folds)} at most.")
                 findings.folds.append(self._tuned_logits(held, head))
                 findings.write()
-            tuned.append(findings.folds[len(tuned)])
-            rows = sum(map(len, tuned))
-            if len(tuned) == len(folds) or (self.settings.probe and rows >= _ENOUGH_TO_WIN):
-                before = self._validated(frozen[: len(tuned)], frozen, folds)
-                after = self._validated(tuned, frozen, folds)
+            rows = sum(map(len, folds[:done]))
+            if done == len(folds) or (self.settings.probe and rows >= _ENOUGH_TO_WIN):
+                before, after = self._compare(folds, frozen, findings.folds[:done])
                 if after.score > before.score + after.error:  # more folds would only confirm it
                     break
 
@@ -136,14 +127,27 @@ class HeadFitting:
             f"On {rows:,} held-out rows, {after.name} is {rival}{after.score:.1f} ± {after.error:.1f} "
             "fine-tuned."
         )
-        # Fine-tuning usually gains much on a poor probe, which is therefore kept only if it clearly wins.
         if self.settings.keep_start and after.score < before.score:
-            if is_good or after.score < before.score - 2 * before.error:
+            if self._is_clearly_better(before, after):
                 return Outcome(False, before)
-            log.info("That gap is within chance, and fine-tuning usually gains on such a probe.")
-        # A fold takes fewer steps than the run will, so its logits are smaller.
-        shorter = (1 - len(folds[0]) / len(self.train)) ** self.problem_type.growth
-        return Outcome(True, after._replace(scale=shorter * after.scale))
+            log.info("That gap is within chance, and fine-tuning usually gains on a probe.")
+        return Outcome(True, after)
+
+    def _compare(
+        self, folds: list[Array], frozen: list[Array], tuned: list[Array]
+    ) -> tuple[ValidationResult, ValidationResult]:
+        """The results before and after fine-tuning, on the folds that have been `tuned`."""
+        unsoftened = 1 / self.problem_type.softening if self.settings.probe else 1.0
+        return self._validated(folds, frozen[: len(tuned)], unsoftened), self._validated(folds, tuned, 1.0)
+
+    def _validated(self, folds: list[Array], logits: list[Array], scale: float) -> ValidationResult:
+        """`logits` are those of the first few folds. Calibration starts from `scale`."""
+        wanted = self._wanted(np.concatenate(folds[: len(logits)]))
+        result = self.problem_type.validate(scale * np.vstack(logits), wanted)
+        return result._replace(scale=scale * result.scale)
+
+    def _is_clearly_better(self, frozen: ValidationResult, tuned: ValidationResult) -> bool:
+        return tuned.score < frozen.score - 2 * frozen.error
 
     def _tuned_logits(self, held: Array, head: Head) -> Array:
         """From the model tuned on the other rows. The model ends as it began."""
@@ -172,13 +176,6 @@ class HeadFitting:
         for row in self.order.tolist():
             self._originals[row] = firsts.setdefault(words(self.train.inputs[row]), row)
         return np.asarray(self.order[self._originals[self.order] == self.order])
-
-    def _validated(self, logits: list[Array], frozen: list[Array], folds: list[Array]) -> ValidationResult:
-        """`logits` are those of the first few folds."""
-        found, probed = np.vstack(logits), np.vstack(frozen[: len(logits)])
-        usual = self.problem_type.usual_scale(found, probed) if self.settings.probe else 1.0
-        result = self.problem_type.validate(usual * found, self._wanted(np.concatenate(folds[: len(logits)])))
-        return result._replace(scale=usual * result.scale)
 
     def _folds(self, order: Array) -> list[Array]:
         """Stratified, and only as many as give enough held-out rows. A label's only row is never held out."""

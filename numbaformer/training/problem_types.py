@@ -30,8 +30,6 @@ class ProblemType(ABC):
     outputs: int
     pairs: bool = field(default=False, kw_only=True)  # whether a row is two texts
 
-    growth = 0.0  # fine-tuned logits grow as this power of the steps
-
     @property
     def penalty(self) -> float:
         """On the squared weights of a linear probe, for features of length 1.
@@ -43,10 +41,6 @@ class ProblemType(ABC):
     @property
     def softening(self) -> float:
         """Of a probe's logits before fine-tuning."""
-        return 1.0
-
-    def usual_scale(self, logits: Array, probed: Array) -> float:
-        """The calibration that `logits` tend to need, where a probe gave `probed` for the same rows."""
         return 1.0
 
     def uncalibrated(self) -> ValidationResult:
@@ -85,7 +79,6 @@ class ProblemType(ABC):
 @dataclass(frozen=True)
 class OneLabel(ProblemType):
     class_weights: Sequence[float] | None = None
-    growth = 0.5
 
     @property
     def penalty(self) -> float:
@@ -95,11 +88,6 @@ class OneLabel(ProblemType):
     def softening(self) -> float:
         """A probe of single texts is sure of the rows that it has learned, which would leave no gradient."""
         return 1.0 if self.pairs else 0.45
-
-    def usual_scale(self, logits: Array, probed: Array) -> float:
-        """Fine-tuning inflates the logits, by a factor that depends on the model and the steps. Undo that."""
-        before, after = (np.sqrt(each.var(1).mean()) for each in (probed, logits))
-        return float(1.2 * self.outputs ** (1 / 3) * (before / after if before > 0 and after > 0 else 1))
 
     def dense(self, targets: Sequence[Any]) -> Array:
         return np.asarray(np.asarray(targets)[:, None] == np.arange(self.outputs))

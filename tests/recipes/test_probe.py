@@ -45,14 +45,6 @@ def test_calibration_finds_the_temperature_but_a_few_perfect_rows_do_not_make_it
     assert 1 < problem_type.validate(logits[:6], problem_type.dense(logits[:6].argmax(1))).scale < 2
 
 
-def test_how_far_fine_tuning_inflates_the_logits_does_not_move_the_expected_confidence():
-    probed, problem_type = np.random.default_rng(0).normal(size=(10, 3)), OneLabel(3)
-    inflated = 4 * probed + np.arange(10)[:, None]  # a row's offset changes no probability
-    assert 4 * problem_type.usual_scale(inflated, probed) == pytest.approx(
-        problem_type.usual_scale(probed, probed)
-    )
-
-
 def test_a_label_gets_its_own_threshold_only_from_many_rows():
     logits = random.normal(0, 3, (4000, 3))
     wanted = logits + random.logistic(size=logits.shape) > [0, 0, -3]
