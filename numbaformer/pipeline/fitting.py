@@ -14,10 +14,10 @@ from numbaformer.errors import InputError
 from numbaformer.files import remove_shared
 from numbaformer.inference.engine import NativeEngine
 from numbaformer.kernels.protocol import Backend
-from numbaformer.pipeline.building import Plan
 from numbaformer.pipeline.folders import RunFolder, has_weights
 from numbaformer.pipeline.loading import BaseRecord
 from numbaformer.pipeline.pipeline import Pipeline
+from numbaformer.pipeline.plan import Plan
 from numbaformer.pipeline.upgrade import stored_findings, upgraded_recipe
 from numbaformer.pretrained.adapters import AdapterFile, Layout, write_settings
 from numbaformer.recipes.base import Prepared
@@ -78,15 +78,13 @@ def _start(plan: Plan, place: Place) -> Fit:
 
     store = AdapterFile(path, model, _layout(plan), place.backend) if place.base else WeightsFile(path, model)
     trainer = make_trainer(model, settings, plan.setup.loss, place.ranks)
-    run = Fit(
-        trainer, prepared.examples or dataset.train, dataset.valid, settings, store, place.ranks, digest
-    )
+    train = prepared.examples or dataset.train
+    run = Fit(trainer, train, dataset.valid, settings, store, place.ranks, digest)
     run.cross_validated = prepared.outcome.cross_validated
     run.tunes = prepared.outcome.tunes or run.state.step > 0
     if dataset.selection_metric:
-        run.selection_metric = partial(
-            _validate, plan, ParallelEngine(place.ranks, model, settings.precision)
-        )
+        engine = ParallelEngine(place.ranks, model, settings.precision)
+        run.selection_metric = partial(_validate, plan, engine)
     _check_agreement(run)
     return run
 

@@ -1,13 +1,14 @@
 """What a run is given. Whatever is wrong with its options fails here, before the slow work."""
 
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from numbaformer.core.roles import Decodes, Encodes
 from numbaformer.data.loader import Loader
 from numbaformer.data.sources import Data, Reading
 from numbaformer.errors import InputError
 from numbaformer.nn import Config
+from numbaformer.pipeline.blueprint import Builder
 from numbaformer.pipeline.loading import stored_task
 from numbaformer.pretrained.folders import description_file
 from numbaformer.tasks.base import BaseModel, Job, Task
@@ -19,17 +20,20 @@ _OF_SOME_MODELS = "sampled_softmax", "decoder_layers"
 _SHAPE = "width", "heads", "ffn_width", "norm", "activation", "positions", "rms_norm"
 
 
+class Request(NamedTuple):
+    """What the user asks for."""
+
+    kind: type[Task]
+    data: Data
+    valid: Data | None
+    settings: Settings
+    builder: Builder | None = None
+
+
 def make_job(
-    kind: type[Task],
-    data: Data,
-    valid: Data | None,
-    settings: Settings,
-    folder: Path | None = None,
-    base: BaseModel | None = None,
-    *,
-    is_own_model: bool = False,
-    resumes: bool = False,
+    request: Request, folder: Path | None, base: BaseModel | None = None, resumes: bool = False
 ) -> Job:
+    kind, data, valid, settings, builder = request
     for name in (*_OF_SOME_TASKS, *_OF_SOME_MODELS):
         if getattr(settings, name) and not kind.takes(name):
             raise InputError(f"{name} does not apply to {kind.name}")
@@ -37,7 +41,7 @@ def make_job(
         raise InputError(f"tokenizer and vocab_size do not apply to {kind.name}, which reads no text")
     if (settings.folds or 0) > 1 and valid is not None:
         raise InputError("give only one of folds and validation data")
-    if settings.lora and is_own_model:
+    if settings.lora and builder:
         raise InputError("lora is for numbaformer's own models: wrap your layers in nn.LoRA yourself")
 
     if base:
@@ -51,7 +55,7 @@ def make_job(
     loader = Loader(data, valid, reading, settings.seed, folder)
     loader.holds_out = not settings.rehearse
     resumed = stored_task(folder) if resumes and folder and description_file(folder).exists() else None
-    return Job(loader, settings, max_length, base, resumed, is_own_model)
+    return Job(loader, settings, max_length, base, resumed, is_own_model=builder is not None)
 
 
 def config_from_scratch(kind: type[Task], settings: Settings, **inputs: Any) -> Config:

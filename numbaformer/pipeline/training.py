@@ -11,12 +11,12 @@ from numbaformer.errors import InputError
 from numbaformer.files import FilePath
 from numbaformer.kernels.protocol import Backend
 from numbaformer.pipeline.blueprint import Builder
-from numbaformer.pipeline.building import build
 from numbaformer.pipeline.fitting import Place, fit
 from numbaformer.pipeline.folders import RUN, RunFolder
-from numbaformer.pipeline.job import make_job
+from numbaformer.pipeline.job import Request, make_job
 from numbaformer.pipeline.loading import BaseRecord, load_base_model, open_device, read_blueprint
 from numbaformer.pipeline.pipeline import Pipeline
+from numbaformer.pipeline.plan import build
 from numbaformer.pipeline.recipes import choose_recipe
 from numbaformer.pipeline.tokenising import encode, read
 from numbaformer.pipeline.upgrade import stored_settings
@@ -58,8 +58,8 @@ def train(
             kind = get_task(task)
             folder = RunFolder(Path(out), held, writes=ranks.rank == 0)
             folder.open(resume, overwrite)
-            data, valid, asked = _merge_options(kind, data, valid, options, config, folder)
-            job, place = _open(kind, data, valid, asked, model, folder, ranks, progress)
+            request = _merge_options(kind, data, valid, options, config, folder)._replace(builder=model)
+            job, place = _open(request, folder, ranks, progress)
 
             items = read(kind, job)
             encoded = encode(kind, job, items)
@@ -76,7 +76,7 @@ def _merge_options(
     options: dict[str, Any],
     config: FilePath | None,
     folder: RunFolder,
-) -> tuple[Data, Data | None, Settings]:
+) -> Request:
     """The options override the TOML file, which overrides the settings of a run that resumes."""
     saved = stored_settings(folder.path, kind) if folder.resumes else {}
     configured = {} if config is None else read_toml(config)
@@ -92,20 +92,12 @@ def _merge_options(
     settings = before.updated(configured).updated(options)
     if folder.resumes:
         _check_unchanged(kind, before, settings, folder.path)
-    return data, valid, settings
+    return Request(kind, data, valid, settings)
 
 
-def _open(
-    kind: type[Task],
-    data: Data,
-    valid: Data | None,
-    settings: Settings,
-    builder: Builder | None,
-    folder: RunFolder,
-    ranks: Ranks,
-    progress: bool,
-) -> tuple[Job, Place]:
+def _open(request: Request, folder: RunFolder, ranks: Ranks, progress: bool) -> tuple[Job, Place]:
     """Open the device and the base model, and take the folder."""
+    kind, data, valid, settings, builder = request
     folder.check_is_not_read(settings.from_)
     files, valid_files = paths_of(data), None if valid is None else paths_of(valid)
     if ranks.size > 1:
@@ -121,17 +113,13 @@ def _open(
         record = BaseRecord.of(base) if settings.lora else None
     folder.lock()  # no sooner, since a new folder could hide a model of the same name on the Hub
 
-    is_own = builder is not None
-    job = make_job(
-        kind, data, valid, settings, folder.path, base, is_own_model=is_own, resumes=folder.resumes
-    )
-
     def record_settings(chosen: Settings) -> None:
-        write_toml(
-            folder.path / RUN, {"task": kind.name, "files": files, "valid": valid_files, **asdict(chosen)}
-        )
+        source = {"task": kind.name, "files": files, "valid": valid_files}
+        write_toml(folder.path / RUN, source | asdict(chosen))
 
-    return job, Place(folder, ranks, backend, Display(progress and ranks.rank == 0), record_settings, record)
+    display = Display(progress and ranks.rank == 0)
+    job = make_job(request, folder.path, base, folder.resumes)
+    return job, Place(folder, ranks, backend, display, record_settings, record)
 
 
 def _check_unchanged(kind: type[Task], before: Settings, settings: Settings, resumed: Path) -> None:

@@ -80,11 +80,12 @@ def learn_to_compare(
 
     trainer = make_trainer(_Likeness(model, rng), settings.updated({"lr": _LR_FACTOR * (settings.lr or 0.0)}))
     trainer.optimiser.schedule = schedules.linear_decay(_STEPS // 10, _STEPS)
-    parts = (slice(first, first + _ROWS) for first in range(0, len(pairs), _ROWS))
-    updates = (
-        [Batch(joined[rows], list(wanted[rows]), _ROWS, sum(map(len, joined[rows])))] for rows in parts
-    )
-    take_steps(trainer, updates, _STEPS)
+
+    def update(first: int) -> list[Batch]:
+        rows = joined[first : first + _ROWS]
+        return [Batch(rows, list(wanted[first : first + _ROWS]), len(rows), sum(map(len, rows)))]
+
+    take_steps(trainer, map(update, range(0, len(pairs), _ROWS)), _STEPS)
 
 
 def texts_between(ids: Sequence[int], special: Collection[int]) -> list[Ids]:

@@ -83,9 +83,8 @@ class Corrections(Recipe):
             return Prepared(outcome)
         assert isinstance(model, Classifier | Tagger)
         model.to(settings.device)
-        labelling = (
-            Tagging(model, self.tags) if self.tags else Labelling(model, setup.labels, self.is_exclusive)
-        )
+        tags = self.tags
+        labelling = Tagging(model, tags) if tags else Labelling(model, setup.labels, self.is_exclusive)
         examples = Correction(labelling, self._counts(setup), settings, setup).run()
         return Prepared(findings.conclude(Outcome(tunes=examples is not None)), ("head.",), examples)
 

@@ -194,9 +194,8 @@ class HeadFitting:
     def _fine_tune(self, examples: Examples) -> None:
         """As the run itself will, but for as many steps as these rows take."""
         settings = self.settings
-        steps = examples.steps_per_epoch(settings) * (
-            settings.epochs or recipe.tuning_epochs(len(self.train))
-        )
+        epochs = settings.epochs or recipe.tuning_epochs(len(self.train))
+        steps = epochs * examples.steps_per_epoch(settings)
         warmup = min(settings.warmup or 0, steps // 2)
         trainer = make_trainer(self.model, settings, self.setup.loss)
         trainer.optimiser.schedule = partial(warm_hold_decay, warmup, settings.hold or 0.0, steps)

@@ -235,9 +235,9 @@ class Fit:
         state = self.state
         if not self.tunes:
             return ", with its encoder unchanged,"
-        which = (
-            f" of step {state.best_step} of {state.step}" if state.best_step else " from before fine-tuning"
-        )
+        which = " from before fine-tuning"
+        if state.best_step:
+            which = f" of step {state.best_step} of {state.step}"
         return f"{which}, whose validation loss is {state.best_loss:.3f}," if len(self.valid) else which
 
     def _diverged(self, how: str) -> InputError:
