@@ -6,43 +6,41 @@ import sys
 from typing import Annotated, Any
 
 from numbaformer.cli.options import (
-    Device,
+    RUNNING,
     MaxNewTokens,
     ModelFolder,
-    Precision,
     TemplateVariables,
-    Threads,
+    declared,
     given,
+    open_model,
     option,
     parse_variables,
     with_options,
 )
 from numbaformer.errors import InputError
-from numbaformer.inference.strategy import Strategy
+from numbaformer.inference.sampling_parameters import SamplingParameters
 
 log = logging.getLogger(__name__)
 
-_CONTROLS = dict.fromkeys(
-    [*range(9), *range(11, 32), *range(127, 160)], "\ufffd"
-)  # a terminal would obey them
+# A terminal would obey these characters.
+_CONTROLS = dict.fromkeys([*range(9), *range(11, 32), *range(127, 160)], "\ufffd")
+_SAMPLING = declared(
+    SamplingParameters, "temperature", "top_k", "top_p", "min_p", "repetition_penalty", "seed"
+)
 
 
-@with_options(Strategy, only=("temperature", "top_k", "top_p", "min_p", "repetition_penalty", "seed"))
+@with_options(_SAMPLING, RUNNING)
 def chat(
     model: ModelFolder,
     system: Annotated[str | None, option("TEXT", "The system message. [default: the template's]")] = None,
     max_new_tokens: MaxNewTokens = None,
     template_variables: TemplateVariables = None,
-    device: Device = None,
-    precision: Precision = None,
-    threads: Threads = None,
     **options: Any,
 ) -> None:
     """Talk with a chat model. Each line is a turn, and the KV cache is kept between turns."""
-    from numbaformer import pipeline
     from numbaformer.data.lines import stream_lines
 
-    pipe = pipeline.load(model, **given(device=device, precision=precision, threads=threads))
+    pipe = open_model(model, options)
     opening = [{"role": "system", "content": system}] if system else []
     messages, is_typed = list(opening), sys.stdin.isatty()
     variables = parse_variables(template_variables)
@@ -81,7 +79,7 @@ def _typed() -> Any:
 
 def _answer(pipe: Any, messages: list[dict[str, str]], options: dict[str, Any], is_typed: bool) -> str:
     answer = ""
-    with contextlib.suppress(*[KeyboardInterrupt] * is_typed):
+    with contextlib.suppress(KeyboardInterrupt) if is_typed else contextlib.nullcontext():
         for piece in pipe.chat(messages, stream=True, **options):
             answer += piece
             print(piece.translate(_CONTROLS) if sys.stdout.isatty() else piece, end="", flush=True)

@@ -1,23 +1,24 @@
 """`numbaformer check`."""
 
 import sys
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
-from numbaformer.cli.options import Device, Precision, given
+from numbaformer.cli.options import declared, given, with_options
+from numbaformer.training.settings import Settings
 
 
+@with_options(declared(Settings, "device", "precision"))
 def check(
-    device: Device = None,
-    precision: Precision = None,
     examples: Annotated[int, typer.Option(metavar="N", min=1, help="Random cases for each kernel.")] = 25,
+    **options: Any,
 ) -> None:
     """Test every kernel on this machine against the float64 reference."""
     from numbaformer.kernels import get_backend
     from numbaformer.testing import check_kernels
 
-    backend = get_backend(**given(device=device, precision=precision))
+    backend = get_backend(**given(**options))
     print(f"Checking {backend.device} in {backend.precision}. Kernels compile on first use.", file=sys.stderr)
     print(f"{'kernel':<28}{'worst error':>12}{'bound':>10}")
     failed = []

@@ -6,7 +6,7 @@ from typing import Annotated, Any
 
 from numbaformer.cli.options import option
 from numbaformer.errors import Error, InputError
-from numbaformer.text.grammar import HELD_OUT, sentence_pairs
+from numbaformer.text.demo_sentences import HELD_OUT, sentence_pairs
 
 
 def demo(

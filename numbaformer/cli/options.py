@@ -3,13 +3,16 @@
 import inspect
 from collections.abc import Callable, Sequence
 from dataclasses import Field, fields
-from typing import Annotated, Any, TypeVar
+from typing import TYPE_CHECKING, Annotated, Any, TypeVar
 
 import typer
 
 from numbaformer.files import parse_json
 from numbaformer.options import Options
 from numbaformer.training.settings import Settings
+
+if TYPE_CHECKING:
+    from numbaformer.pipeline import Pipeline
 
 Command = TypeVar("Command", bound=Callable[..., None])
 
@@ -22,7 +25,7 @@ def switch(names: str, description: str) -> Any:
     return typer.Option(names, help=description, show_default=False)
 
 
-def _declared(field: Field[Any]) -> Any:
+def _as_option(field: Field[Any]) -> Any:
     kind = field.metadata["rule"].kind
     description = field.metadata["help"]
     metavar = field.metadata["metavar"]
@@ -42,14 +45,6 @@ ModelFolder = Annotated[
         help="A folder that train or export wrote, or a Hugging Face NAME[@REVISION] or folder.",
     ),
 ]
-_SETTINGS = {each.name: _declared(each) for each in fields(Settings)}
-Device = Annotated[str | None, _SETTINGS["device"]]
-Precision = Annotated[str | None, _SETTINGS["precision"]]
-Threads = Annotated[int | None, _SETTINGS["threads"]]
-Columns = Annotated[str | None, _SETTINGS["columns"]]
-Header = Annotated[bool | None, _SETTINGS["header"]]
-Encoding = Annotated[str | None, _SETTINGS["encoding"]]
-Delimiter = Annotated[str | None, _SETTINGS["delimiter"]]
 Prefix = Annotated[str | None, option("TEXT", "Put this before each source. [default: as in training]")]
 MaxNewTokens = Annotated[int | None, option("N", "The most tokens to write. [default: the task's]")]
 Truncate = Annotated[
@@ -70,14 +65,33 @@ def given(**options: Any) -> dict[str, Any]:
     return {name: value for name, value in options.items() if value is not None}
 
 
-def with_options(*groups: type[Options], only: Sequence[str] = ()) -> Callable[[Command], Command]:
-    """Give a command the declared options of these groups, which reach it as `**options`."""
+def declared(group: type[Options], *names: str) -> list[Field[Any]]:
+    """These options of a group, or all of them."""
+    return [each for each in fields(group) if each.name in names or not names]
+
+
+RUNNING = declared(Settings, "device", "precision", "threads")
+READING = declared(Settings, "columns", "header", "encoding", "delimiter")
+
+
+def taken(options: dict[str, Any], group: Sequence[Field[Any]]) -> dict[str, Any]:
+    """Take a group's options out of a command's."""
+    return given(**{each.name: options.pop(each.name, None) for each in group})
+
+
+def open_model(model: str, options: dict[str, Any]) -> "Pipeline":
+    """It takes the `RUNNING` options out of a command's."""
+    from numbaformer import pipeline
+
+    return pipeline.load(model, **taken(options, RUNNING))
+
+
+def with_options(*groups: Sequence[Field[Any]]) -> Callable[[Command], Command]:
+    """Give a command these declared options, which reach it as `**options`."""
 
     def decorate(command: Command) -> Command:
         *own, _ = inspect.signature(command).parameters.values()
-        added = [
-            _parameter(each) for group in groups for each in fields(group) if each.name in only or not only
-        ]
+        added = [_parameter(each) for group in groups for each in group]
         vars(command).update(__signature__=inspect.Signature([*own, *added]))
         command.__annotations__ |= {each.name: each.annotation for each in added}
         return command
@@ -85,11 +99,7 @@ def with_options(*groups: type[Options], only: Sequence[str] = ()) -> Callable[[
     return decorate
 
 
-def _parameter(declared: Field[Any]) -> inspect.Parameter:
-    kind = declared.metadata["rule"].kind
-    return inspect.Parameter(
-        declared.name,
-        inspect.Parameter.KEYWORD_ONLY,
-        default=None,
-        annotation=Annotated[kind | None, _declared(declared)],
-    )
+def _parameter(field: Field[Any]) -> inspect.Parameter:
+    kind = field.metadata["rule"].kind
+    annotation = Annotated[kind | None, _as_option(field)]  # type: ignore[valid-type]
+    return inspect.Parameter(field.name, inspect.Parameter.KEYWORD_ONLY, default=None, annotation=annotation)

@@ -2,24 +2,12 @@
 
 import io
 import logging
-from collections.abc import Callable
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from numbaformer.cli.options import (
-    Columns,
-    Delimiter,
-    Device,
-    Encoding,
-    Header,
-    ModelFolder,
-    Precision,
-    Threads,
-    given,
-    option,
-)
+from numbaformer.cli.options import READING, RUNNING, ModelFolder, given, open_model, option, with_options
 from numbaformer.errors import InputError
 
 if TYPE_CHECKING:
@@ -35,6 +23,7 @@ Labelled = Annotated[Path, typer.Argument(metavar="FILE", help="Texts with their
 Picture = Annotated[Path, option("PNG", "The picture to write: .png, .svg or .pdf.")]
 
 
+@with_options(RUNNING)
 def attention(
     model: Annotated[str, typer.Argument(metavar="MODEL", help=_NATIVE)],
     text: Annotated[str, typer.Argument(metavar="TEXT", help="What the model reads.")],
@@ -48,17 +37,15 @@ def attention(
         str | None, option("TEXT", "The translation to follow. [default: the model's own]")
     ] = None,
     pair: Annotated[str | None, option("TEXT", "A second text, for an encoder. [default: none]")] = None,
-    device: Device = None,
-    precision: Precision = None,
-    threads: Threads = None,
+    **options: Any,
 ) -> None:
     """Draw attention as a heat map for each layer and head."""
     _check_destination(out)
-    from numbaformer import pipeline, plots
+    from numbaformer import plots
 
-    pipe = pipeline.load(model, **given(device=device, precision=precision, threads=threads))
-    options = given(target=target, kind=kind, layer=layer, head=head)
-    _save(plots.attention(pipe, text if pair is None else (text, pair), **options), out)
+    pipe = open_model(model, options)
+    choices = given(target=target, kind=kind, layer=layer, head=head)
+    _save(plots.attention(pipe, text if pair is None else (text, pair), **choices), out)
 
 
 def positions(
@@ -94,30 +81,22 @@ def history(
     _save(plots.history(folders, against=against), out)
 
 
-def _from_evaluation(picture: str, summary: str) -> Callable[..., None]:
-    def command(
-        model: ModelFolder,
-        file: Labelled,
-        out: Picture,
-        columns: Columns = None,
-        header: Header = None,
-        encoding: Encoding = None,
-        delimiter: Delimiter = None,
-    ) -> None:
-        _check_destination(out)
-        from numbaformer import pipeline, plots
+@with_options(READING)
+def confusion(model: ModelFolder, file: Labelled, out: Picture, **options: Any) -> None:
+    """Draw a classifier's confusion matrix."""
+    _check_destination(out)
+    from numbaformer import pipeline, plots
 
-        scores = pipeline.load(model).evaluate(
-            file, columns=columns, header=header, encoding=encoding, delimiter=delimiter
-        )
-        _save(getattr(plots, picture)(scores), out)
-
-    command.__name__, command.__doc__ = picture, summary
-    return command
+    _save(plots.confusion(pipeline.load(model).evaluate(file, **options)), out)
 
 
-confusion = _from_evaluation("confusion", "Draw a classifier's confusion matrix.")
-reliability = _from_evaluation("reliability", "Draw a classifier's accuracy against its confidence.")
+@with_options(READING)
+def reliability(model: ModelFolder, file: Labelled, out: Picture, **options: Any) -> None:
+    """Draw a classifier's accuracy against its confidence."""
+    _check_destination(out)
+    from numbaformer import pipeline, plots
+
+    _save(plots.reliability(pipeline.load(model).evaluate(file, **options)), out)
 
 
 def _check_destination(out: Path) -> None:

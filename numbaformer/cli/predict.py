@@ -10,26 +10,25 @@ from typing import Annotated, Any
 import typer
 
 from numbaformer.cli.options import (
-    Delimiter,
-    Device,
-    Encoding,
-    Header,
+    RUNNING,
     MaxNewTokens,
     ModelFolder,
-    Precision,
     Prefix,
     TemplateVariables,
-    Threads,
     Truncate,
+    declared,
     given,
+    open_model,
     option,
     parse_variables,
     switch,
+    taken,
     with_options,
 )
 from numbaformer.errors import InputError
-from numbaformer.inference.strategy import Strategy
+from numbaformer.inference.sampling_parameters import SamplingParameters
 from numbaformer.notices import warn_of
+from numbaformer.training.settings import Settings
 
 log = logging.getLogger(__name__)
 
@@ -43,9 +42,10 @@ InputFile = Annotated[
 InputColumns = Annotated[
     str | None, option("A[,B]", "FILE is a table; read this column, or this pair. [default: detected]")
 ]
+_READING = declared(Settings, "header", "encoding", "delimiter")
 
 
-@with_options(Strategy)
+@with_options(declared(SamplingParameters), RUNNING, _READING)
 def predict(
     model: ModelFolder,
     file: InputFile = None,
@@ -78,17 +78,10 @@ def predict(
             "print]",
         ),
     ] = None,
-    device: Device = None,
-    precision: Precision = None,
-    threads: Threads = None,
     columns: InputColumns = None,
-    header: Header = None,
-    encoding: Encoding = None,
-    delimiter: Delimiter = None,
     **options: Any,
 ) -> None:
     """Translate, classify, score, tag, continue or fill in: exactly one line out for each line in."""
-    from numbaformer import pipeline
     from numbaformer.data import writers
     from numbaformer.data.inputs import read_inputs
     from numbaformer.data.sources import Reading
@@ -96,22 +89,19 @@ def predict(
 
     if out is not None:
         _check_destination(out, writers.SUFFIXES, "--json" if as_json else None)
-        writers.check_writable(out)
     if stream and (as_json or out):
         raise InputError("--stream prints plain text, so it goes with neither --json nor --out")
-    stop = [text.replace(r"\n", "\n") for text in stop] if stop else None
-    options = given(
-        max_new_tokens=max_new_tokens, chat=chat, split=split, prefix=prefix, stop=stop, **options
-    )
-    options |= given(truncate=truncate, template_variables=parse_variables(template_variables))
-    pipe = pipeline.load(model, **given(device=device, precision=precision, threads=threads))
-    task, engine, reading = (
-        pipe.task,
-        pipe.engine,
-        Reading(columns, header, encoding, delimiter, pipe.task.columns),
-    )
-    for names, rows, texts in read_inputs(file, task.inputs, reading, whole=out is not None):
+    variables = parse_variables(template_variables)
+    pipe = open_model(model, options)
+    task, engine = pipe.task, pipe.engine
+    reading = Reading(columns, **taken(options, _READING), remembered=task.columns)
+    options = given(max_new_tokens=max_new_tokens, chat=chat, split=split, prefix=prefix, **options)
+    options |= given(truncate=truncate, template_variables=variables)
+    if stop:
+        options["stop"] = [text.replace(r"\n", "\n") for text in stop]
+    for names, rows, cells in read_inputs(file, task.inputs, reading, whole=out is not None):
         lines = [row.number for row in rows]
+        texts = task.checked(cells)
         if out is None:
             _name_files(file, rows)
         if stream:
@@ -120,28 +110,26 @@ def predict(
                     print(piece if sys.stdout.isatty() else _one_line(piece), end="", flush=True)
                 print(flush=True)
         elif as_json:
-            at_once = max(1, _NUMBERS_AT_ONCE // len(getattr(task, "labels", "1")))
+            at_once = max(1, _NUMBERS_AT_ONCE // max(1, len(task.label_names)))
             for first in range(0, len(texts), at_once):
                 part = slice(first, first + at_once)
                 found = task.predict(engine, texts[part], lines[part], **options)
                 warn_of(found, lines[part])
-                for text, each in zip(texts[part], found, strict=True):
+                for text, each in zip(cells[part], found, strict=True):
                     print(_one_line(_text({"input": text, **_rounded(each)})))
         else:
             found = _rounded(task.predict_briefly(engine, texts, lines, **options))
             warn_of(found, lines)
-            predictions = [_text(each["prediction"]) for each in found]
             if out is None:
-                print("".join(f"{_one_line(text)}\n" for text in predictions), end="")
+                print("".join(f"{_one_line(_text(each['prediction']))}\n" for each in found), end="")
             else:
-                added: dict[str, list[Any]] = {"prediction": [each["prediction"] for each in found]}
-                if task.name != "score":
-                    added = {"prediction": predictions, "confidence": [each["confidence"] for each in found]}
+                added = {name: [_cell(each.get(name)) for each in found] for name in task.out_columns}
                 writers.write_table(out, names, rows, added)
                 log.info(f"Wrote {len(rows):,} rows to {out}.")
         sys.stdout.flush()
 
 
+@with_options(RUNNING, _READING)
 def embed(
     model: ModelFolder,
     file: InputFile = None,
@@ -152,23 +140,14 @@ def embed(
     prefix: Annotated[str | None, option("TEXT", "Put this before each text. [default: none]")] = None,
     out: Annotated[
         Path | None,
-        option(
-            "FILE",
-            "Write an .npy array, or a .jsonl, .json or .parquet table. [default: print]",
-        ),
+        option("FILE", "Write an .npy array, or a .jsonl, .json or .parquet table. [default: print]"),
     ] = None,
-    device: Device = None,
-    precision: Precision = None,
-    threads: Threads = None,
     columns: InputColumns = None,
-    header: Header = None,
-    encoding: Encoding = None,
-    delimiter: Delimiter = None,
+    **options: Any,
 ) -> None:
     """Print each line's sentence embedding, as a JSON array."""
     import numpy as np
 
-    from numbaformer import pipeline
     from numbaformer.data import writers
     from numbaformer.data.inputs import TEXTS, read_inputs
     from numbaformer.data.sources import Reading
@@ -177,10 +156,9 @@ def embed(
     is_table = out is not None and out.suffix.lower() != ".npy"
     if out is not None:
         _check_destination(out, (".npy", *_TYPED_TABLES), "--per-token" if per_token else None)
-        writers.check_writable(out)
-    pipe = pipeline.load(model, **given(device=device, precision=precision, threads=threads))
+    pipe = open_model(model, options)
     prefix = pipe.embedder.prefix(prompt, prefix)
-    reading, blocks = Reading(columns, header, encoding, delimiter, pipe.task.columns), []
+    reading, blocks = Reading(columns, **options, remembered=pipe.task.columns), []
     for names, rows, texts in read_inputs(file, TEXTS[1,], reading, whole=is_table):
         lines = [row.number for row in rows]
         found = pipe.embedder.details(pipe.engine, texts, lines, per_token, prefix)
@@ -212,6 +190,8 @@ def _name_files(folder: Path | None, rows: Sequence[Any]) -> None:
 
 
 def _check_destination(out: Path, suffixes: Sequence[str], rival: str | None) -> None:
+    from numbaformer.data.writers import check_writable
+
     if rival:
         raise InputError(f"give {rival} or --out, not both")
     if not out.name.lower().removesuffix("" if ".npy" in suffixes else ".gz").endswith(tuple(suffixes)):
@@ -220,6 +200,7 @@ def _check_destination(out: Path, suffixes: Sequence[str], rival: str | None) ->
         raise InputError(f"{out} exists already: choose another name")
     if not out.parent.is_dir():
         raise InputError(f"there is no folder {out.parent}")
+    check_writable(out)
 
 
 def _rounded(value: Any) -> Any:
@@ -235,6 +216,11 @@ def _rounded(value: Any) -> Any:
 
 def _text(value: Any) -> str:
     return "" if value is None else value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
+
+
+def _cell(value: Any) -> Any:
+    """A number stays one."""
+    return _text(value) if isinstance(value, list | dict) else value
 
 
 def _one_line(text: str) -> str:

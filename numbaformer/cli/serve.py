@@ -1,14 +1,15 @@
 """`numbaformer serve`."""
 
 from importlib.util import find_spec
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
-from numbaformer.cli.options import Device, ModelFolder, Precision, Threads, given
+from numbaformer.cli.options import RUNNING, ModelFolder, given, with_options
 from numbaformer.errors import InputError
 
 
+@with_options(RUNNING)
 def serve(
     model: ModelFolder,
     host: Annotated[
@@ -24,13 +25,11 @@ def serve(
             help="What clients must send. [default: $NUMBAFORMER_API_KEY, or none]",
         ),
     ] = None,
-    device: Device = None,
-    precision: Precision = None,
-    threads: Threads = None,
+    **options: Any,
 ) -> None:
     """Serve a model over HTTP, with OpenAI's API and a page to try it on."""
     if not all(map(find_spec, ("fastapi", "uvicorn"))):
         raise InputError('serve needs FastAPI and uvicorn: pip install "numbaformer[serve]"')
     from numbaformer import server
 
-    server.serve(model, host, port, api_key, **given(device=device, precision=precision, threads=threads))
+    server.serve(model, host, port, api_key, **given(**options))

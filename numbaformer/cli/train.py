@@ -6,7 +6,7 @@ from typing import Annotated, Any
 import typer
 from typer.core import TyperCommand
 
-from numbaformer.cli.options import option, with_options
+from numbaformer.cli.options import declared, option, with_options
 from numbaformer.training.settings import Settings
 
 
@@ -22,22 +22,24 @@ class ValidCommand(TyperCommand):
 
 
 class TrainCommand(ValidCommand):
-    """`train TASK --help` lists only the options that apply to that task."""
+    """`train --help` lists the tasks, and `train TASK --help` only the options that apply to that one."""
 
     def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
-        if {"--help", "-h"} & set(args) and not args[0].startswith("-"):
-            from numbaformer.tasks import get_task
+        if {"--help", "-h"} & set(args):
+            from numbaformer.tasks import all_tasks, get_task
 
-            kind = get_task(args[0])
-            self.params = [each for each in self.params if kind.takes(each.name or "")]
+            *others, last = sorted(kind.name for kind in all_tasks())
+            task: Any = self.params[0]
+            task.help = f"{', '.join(others)} or {last}."
+            if not args[0].startswith("-"):
+                kind = get_task(args[0])
+                self.params = [each for each in self.params if kind.takes(each.name or "")]
         return super().parse_args(ctx, args)
 
 
-@with_options(Settings)
+@with_options(declared(Settings))
 def train(
-    task: Annotated[
-        str, typer.Argument(metavar="TASK", help="translate, classify, score, embed, tag, chat, lm or mlm.")
-    ],
+    task: Annotated[str, typer.Argument(metavar="TASK", help="What to learn.")],
     out: Annotated[Path, option("DIR", "The folder for the model. It must not hold one already.")],
     data: Annotated[
         list[Path] | None,
@@ -65,16 +67,8 @@ def train(
 
     ranks = join()
     try:
-        pipeline.train(
-            task,
-            data or None,
-            out=out,
-            valid=valid or None,
-            config=config,
-            resume=resume,
-            overwrite=overwrite,
-            **options,
-        )
+        run: dict[str, Any] = {"out": out, "config": config, "resume": resume, "overwrite": overwrite}
+        pipeline.train(task, data or None, valid=valid or None, **run, **options)
     except Exception:
         if ranks.rank:  # every rank has the error, and rank 0 prints it
             raise typer.Exit(1) from None

@@ -8,24 +8,23 @@ from typing import Annotated, Any
 import typer
 
 from numbaformer.cli.options import (
-    Columns,
-    Delimiter,
-    Device,
-    Encoding,
-    Header,
+    READING,
+    RUNNING,
     MaxNewTokens,
     ModelFolder,
-    Precision,
     Prefix,
-    Threads,
     Truncate,
+    declared,
     given,
+    open_model,
     option,
+    taken,
     with_options,
 )
 from numbaformer.cli.scores import print_scores
 from numbaformer.errors import InputError
-from numbaformer.inference.strategy import Strategy
+from numbaformer.inference.sampling_parameters import SamplingParameters
+from numbaformer.training.settings import Settings, read_toml
 
 NativeModel = Annotated[
     str, typer.Argument(metavar="MODEL", help="A folder that train wrote, or a Hugging Face model.")
@@ -33,7 +32,7 @@ NativeModel = Annotated[
 NewFolder = Annotated[Path, option("DIR", "The folder to write. It must be new or empty.")]
 
 
-@with_options(Strategy, only=("beams", "length_penalty"))
+@with_options(declared(SamplingParameters, "beams", "length_penalty"), RUNNING, READING)
 def evaluate(
     model: ModelFolder,
     files: Annotated[list[Path], typer.Argument(metavar="FILE", help="Data in any form that train takes.")],
@@ -44,28 +43,16 @@ def evaluate(
         str | None, option("TEXT", "What stands between a text's labels. [default: as in training]")
     ] = None,
     as_json: Annotated[bool, typer.Option("--json", help="Print one JSON object.")] = False,
-    device: Device = None,
-    precision: Precision = None,
-    threads: Threads = None,
-    columns: Columns = None,
-    header: Header = None,
-    encoding: Encoding = None,
-    delimiter: Delimiter = None,
     **options: Any,
 ) -> None:
     """Score a model by its task's metrics. All but loss, perplexity and rmse run to 100."""
-    from numbaformer import pipeline
-
-    pipe = pipeline.load(model, **given(device=device, precision=precision, threads=threads))
-    options = given(max_new_tokens=max_new_tokens, prefix=prefix, label_separator=label_separator, **options)
-    options |= given(truncate=truncate)
-    scores = pipe.evaluate(
-        files, columns=columns, header=header, encoding=encoding, delimiter=delimiter, **options
-    )
+    pipe = open_model(model, options)
+    options |= given(max_new_tokens=max_new_tokens, prefix=prefix, truncate=truncate)
+    scores = pipe.evaluate(files, label_separator=label_separator, **options)
     if as_json:
         print(json.dumps(scores, ensure_ascii=False))
-        return
-    print_scores(scores)
+    else:
+        print_scores(scores)
 
 
 def quantize(
@@ -86,6 +73,7 @@ def quantize(
         _compare(valid[0], before, "in float32", pipe.evaluate(valid), f"in {precision}")
 
 
+@with_options(declared(Settings, "threads"))
 def export(
     model: NativeModel,
     out: NewFolder,
@@ -101,7 +89,7 @@ def export(
     kind: Annotated[
         str, typer.Option("--format", metavar="onnx|transformers", help="What to write.")
     ] = "onnx",
-    threads: Threads = None,
+    **options: Any,
 ) -> None:
     """Write a model as ONNX, or for the transformers library.
 
@@ -109,21 +97,20 @@ def export(
     """
     from numbaformer import pipeline
     from numbaformer.export import to_onnx
-    from numbaformer.training.settings import read_toml
 
     if kind not in ("onnx", "transformers"):
         raise InputError(f"--format must be onnx or transformers, not {kind!r}")
     if kind == "transformers":
         if int8:
             raise InputError("--int8 is for ONNX, not for --format transformers")
-        pipeline.load(model, threads=threads).to_transformers(out)
+        pipeline.load(model, **options).to_transformers(out)
         print(f"Wrote {out}, which the transformers library loads with from_pretrained.")
         return
-    pipe, run = pipeline.load(model, threads=threads), Path(model, "run.toml")
+    pipe, run = pipeline.load(model, **options), Path(model, "run.toml")
     used = read_toml(run) if run.is_file() and int8 and not valid else {}
-    data = valid or used.get("valid", [])
-    reading = {name: used.get(name) for name in ("columns", "header", "encoding", "delimiter")}
-    before = pipe.evaluate(data, **reading) if data and (valid or all(map(os.path.exists, data))) else None
+    reading, data = taken(used, READING), valid or used.get("valid", [])
+    has_data = valid or (data and all(map(os.path.exists, data)))
+    before = pipe.evaluate(data, **reading) if has_data else None
     error = to_onnx(pipe, out, opset=opset, int8=int8).error
     if int8:
         print(
@@ -132,17 +119,13 @@ def export(
     else:
         print(f"Exported to {out}. In ONNX Runtime it agrees with the native model.")
     if before is not None:
-        _compare(
-            Path(data[0]),
-            before,
-            "natively",
-            pipeline.load(out, threads=threads).evaluate(data, **reading),
-            "exported",
-        )
+        after = pipeline.load(out, **options).evaluate(data, **reading)
+        _compare(Path(data[0]), before, "natively", after, "exported")
     elif int8:
         print("--valid FILE measures what that costs on your own data.")
 
 
 def _compare(data: Path, before: dict[str, Any], first: str, after: dict[str, Any], second: str) -> None:
-    for name in (name for name, value in before.items() if isinstance(value, float)):
-        print(f"{name} on {data.name}: {before[name]:.3f} {first}, {after[name]:.3f} {second}")
+    for name, value in before.items():
+        if isinstance(value, float):
+            print(f"{name} on {data.name}: {value:.3f} {first}, {after[name]:.3f} {second}")

@@ -18,12 +18,10 @@ def batch_by_length(
     before = np.concatenate([[0], sizes[order].cumsum()])  # tokens ahead of each place in the order
     batches, start = [], 0
     while start < len(order):
-        stop = (
-            len(order)
-            if tokens is None
-            else int(np.searchsorted(before, before[start] + tokens, "right")) - 1
-        )
-        stop = max(start + 1, stop if rows is None else min(stop, start + rows))
+        stop = len(order) if rows is None else start + rows
+        if tokens is not None:
+            stop = min(stop, int(np.searchsorted(before, before[start] + tokens, "right")) - 1)
+        stop = max(start + 1, stop)
         batches.append(order[start:stop])
         start = stop
     return batches

@@ -9,14 +9,12 @@ from numbaformer.data.roles import Role, Schema, Shape
 from numbaformer.errors import InputError
 
 
-class Merit(NamedTuple):
+class Evidence(NamedTuple):
     """Of a shape as the reading of a table. The fields are compared in this order."""
 
     recalled: int = 0  # roles whose columns the model was trained on
     is_natural: bool = True  # no note was taken for a role, and no number for a text
-    keeps_objects: bool = (
-        True  # an object is an answer as a whole, even if a field of it has an answer's name
-    )
+    keeps_objects: bool = True  # an object is an answer as a whole, whatever its fields are called
     evident: int = 0  # roles that were told by their names or their cells
     certainty: int = 0  # less one for each role that was told only by its place
 
@@ -24,7 +22,7 @@ class Merit(NamedTuple):
 class Binding(NamedTuple):
     shape: Shape
     columns: dict[str, list[Column]]  # for each role. Several are joined, unless it takes many
-    merit: Merit = Merit()
+    evidence: Evidence = Evidence()
 
     @property
     def used(self) -> list[Column]:
@@ -70,7 +68,7 @@ def bind(columns: list[Column], schema: Schema, remembered: Mapping[str, list[Co
     for shape in schema.shapes:
         views = [whole, inner] if any(role.takes_objects for role in shape.roles) else [inner]
         bindings += [found for view in views if (found := _bind_shape(view, shape, remembered))]
-    return max(bindings, key=lambda binding: binding.merit, default=None)
+    return max(bindings, key=lambda binding: binding.evidence, default=None)
 
 
 def _bind_shape(
@@ -116,7 +114,9 @@ def _bind_shape(
     is_stretched = any(bound[role.name][0].is_note for role in left)
     is_stretched |= any(column.holds_numbers for column in group)
     splits_object = shape.roles[-1].takes_objects and len({group[0].parent for group in bound.values()}) > 1
-    return Binding(shape, bound, Merit(recalled, not is_stretched, not splits_object, evidence, -len(placed)))
+    return Binding(
+        shape, bound, Evidence(recalled, not is_stretched, not splits_object, evidence, -len(placed))
+    )
 
 
 def _named(role: Role, columns: list[Column]) -> list[Column]:

@@ -50,6 +50,13 @@ class Writer:
         self.append(f"{name} ends", self.count(name) + lengths.cumsum(dtype=np.int64))
         self.append_ids(name, ids, vocab_size)
 
+    def append_rows(self, name: str, sequences: Sequence[NDArray[np.float32]]) -> None:
+        """`[length, features]` arrays with the same features, for `rows` to give back."""
+        values = np.concatenate(sequences, dtype=np.float32)
+        done = self.count(name) // values.shape[1]
+        self.append(f"{name} ends", done + np.cumsum([len(each) for each in sequences], dtype=np.int64))
+        self.append(name, values)
+
     def count(self, name: str) -> int:
         if name not in self._files:
             return 0
@@ -117,6 +124,11 @@ def _open(path: Path) -> tuple[mmap.mmap, Any, int]:
 
 def sequences(arrays: Arrays, name: str) -> Packed:
     return Packed(arrays[name], arrays[f"{name} ends"])
+
+
+def rows(arrays: Arrays, name: str) -> Packed:
+    ends = arrays[f"{name} ends"]
+    return Packed(arrays[name].reshape(ends[-1], -1), ends)
 
 
 def key_of(paths: Sequence[str], *settings: object) -> str | None:

@@ -67,10 +67,6 @@ class Column:
         return found
 
     @property
-    def holds_objects(self) -> bool:
-        return any(isinstance(cell, dict) for cell in self.sample)
-
-    @property
     def holds_structures(self) -> bool:
         return not all(isinstance(cell, str) for cell in self.sample)
 

@@ -65,9 +65,8 @@ def holds_texts(column: Column) -> str | None:
 
 def may_be_context(column: Column) -> str | None:
     """A model that is not shown what its answers rest on learns to make them up."""
-    is_code = (
-        column.is_constant or (column.could_be_labels and not column.holds_structures) or column.holds_numbers
-    )
+    holds_labels = column.could_be_labels and not column.holds_structures
+    is_code = column.is_constant or holds_labels or column.holds_numbers
     return _BELONGS if _is_unknown(column) and (column.holds_sentences or not is_code) else None
 
 

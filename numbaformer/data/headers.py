@@ -15,10 +15,8 @@ TITLE_ROWS = 4
 
 _NUMBER = re.compile(r"[-+]?[\d.,]*\d")
 _SENTENCE = re.compile(r"(?!no\.$).*[.!?。！？]", re.IGNORECASE)
-_READ, _WRITTEN = (
-    f"{names.TEXT}|{names.SOURCE}|{names.PROMPT}",
-    f"{names.LABEL}|{names.TARGET}|{names.ANSWER}",
-)
+_READ = f"{names.TEXT}|{names.SOURCE}|{names.PROMPT}"
+_WRITTEN = f"{names.LABEL}|{names.TARGET}|{names.ANSWER}"
 
 
 def with_names(
@@ -77,10 +75,8 @@ def _stands_out(rows: list[Row], labels: Collection[str]) -> bool:
         distinct, sample = set(filled), filled[:200]
         if not first or is_gap(first) or not filled:
             continue
-        if (
-            sum(bool(_NUMBER.fullmatch(cell)) or as_list(cell) is not None for cell in sample)
-            > len(sample) / 2
-        ):
+        numbers = sum(bool(_NUMBER.fullmatch(cell)) or as_list(cell) is not None for cell in sample)
+        if numbers > len(sample) / 2:
             if _NUMBER.fullmatch(first):
                 return False
             is_odd = True

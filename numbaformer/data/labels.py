@@ -46,8 +46,10 @@ class Labels:
     def check_resumable(self, counts: Mapping[str, int]) -> None:
         """The ids of a run would not show that a label has been renamed."""
         values = set(map(_value, counts))
-        for name in (name for name in self.names if _value(name) not in values):
-            raise InputError(f"the run was started with the label {name!r}, so it cannot resume without it")
+        if gone := [name for name in self.names if _value(name) not in values]:
+            raise InputError(
+                f"the run was started with the label {gone[0]!r}, so it cannot resume without it"
+            )
 
 
 def as_list(cell: object) -> list[Any] | None:
@@ -67,7 +69,9 @@ def as_list(cell: object) -> list[Any] | None:
 def one_label(cell: str) -> str | None:
     """A list of one is that label, and an empty list is none. Several give None."""
     labels = as_list(cell)
-    return cell if labels is None else None if labels[1:] else "".join(map(str, labels)).strip()
+    if labels is None:
+        return cell
+    return None if len(labels) > 1 else "".join(map(str, labels)).strip()
 
 
 def labels_in(cell: str, separator: str | None) -> list[Any]:
@@ -201,10 +205,7 @@ def _grouped(spellings: Iterable[str]) -> dict[str, list[str]]:
 def _value(label: str) -> str:
     """Equal for what programs, not people, spell in several ways."""
     text = " ".join(label.split())
-    if (
-        re.fullmatch(r"-?\d{1,15}(\.\d+)?([eE]\+0\d)?", text)
-        and not text.isdecimal()
-        and float(text).is_integer()
-    ):
+    is_number = re.fullmatch(r"-?\d{1,15}(\.\d+)?([eE]\+0\d)?", text)
+    if is_number and not text.isdecimal() and float(text).is_integer():
         return str(int(float(text)))
     return text.lower() if text.lower() in ("true", "false") else text

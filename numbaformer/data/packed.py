@@ -24,15 +24,14 @@ class Lazy(Sequence[Any]):
 class Packed(Lazy):
     """Sequences that lie end to end in `ids`, which may be mapped from a file. Each stops at its `ends`.
 
-    `wrap` makes an item from a sequence's index and its ids.
+    They may be rows of floats instead. `wrap` makes an item from a sequence's index and its ids.
     """
 
     def __init__(
         self, ids: NDArray[Any], ends: NDArray[np.int64], wrap: Callable[[int, Any], Any] = lambda _, ids: ids
     ) -> None:
-        super().__init__(
-            len(ends), lambda i: wrap(i, ids[ends[i - 1] if i else 0 : ends[i]].astype(np.int32))
-        )
+        kind = np.float32 if ids.dtype.kind == "f" else np.int32
+        super().__init__(len(ends), lambda i: wrap(i, ids[ends[i - 1] if i else 0 : ends[i]].astype(kind)))
         self.ids, self.ends = ids, ends
 
     def lengths(self) -> NDArray[np.int64]:

@@ -1,11 +1,14 @@
 """What was read from a data set, and what was left out of it."""
 
+import logging
 from array import array
 from collections import Counter, defaultdict
 from collections.abc import Mapping
 
 from numbaformer.data.sources import Data, Remembered, paths_of
 from numbaformer.notices import list_lines
+
+log = logging.getLogger(__name__)
 
 _LABELS_SHOWN = 30
 
@@ -34,6 +37,10 @@ class LoadReport:
             f"Left out {count:,} {what} {place}: {why}." for (what, why), count in self.parts_left_out.items()
         ]
         return self.merges + rows + parts
+
+    def warn(self) -> None:
+        for warning in self.warnings():
+            log.warning(warning)
 
     def summary(self, noun: str, label_noun: str = "Labels") -> str:
         """`noun` is what a row is called."""

@@ -16,7 +16,7 @@ from numbaformer.data.accounting import settle
 from numbaformer.data.binding import Binding
 from numbaformer.data.columns import Column, columns_of
 from numbaformer.data.headers import with_names
-from numbaformer.data.layouts import Layout, LeftOut
+from numbaformer.data.layouts import LeftOut, ToolLayout
 from numbaformer.data.report import LoadReport
 from numbaformer.data.roles import Role, Schema
 from numbaformer.data.sources import Reading, Remembered
@@ -78,7 +78,7 @@ def expected_names(schema: Schema, reading: Reading) -> Callable[[str], bool]:
     return lambda name: names.folded(name) in remembered or (len(name) > 1 and names.matches(patterns, name))
 
 
-def _fields_read(layout: Layout, columns: list[Column], reading: Reading, origin: str) -> set[str] | None:
+def _fields_read(layout: ToolLayout, columns: list[Column], reading: Reading, origin: str) -> set[str] | None:
     """None if the table is not in this layout, or if the user has chosen what to do with its fields."""
     try:
         read = layout.recognise({column.key: column for column in columns if column.filled})
@@ -93,7 +93,7 @@ def _fields_read(layout: Layout, columns: list[Column], reading: Reading, origin
     return None if read & chosen else read
 
 
-def _rewritten(records: Records, layout: Layout, origin: str, report: LoadReport) -> Records:
+def _rewritten(records: Records, layout: ToolLayout, origin: str, report: LoadReport) -> Records:
     for row, record in records:
         try:
             yield from [(row, each) for each in layout.rewrite(record)]

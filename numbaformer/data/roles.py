@@ -7,7 +7,7 @@ from numbaformer.data import names
 from numbaformer.data.columns import Column, as_turns
 from numbaformer.data.doubts import Doubt
 from numbaformer.data.labels import as_list
-from numbaformer.data.layouts import Layout
+from numbaformer.data.layouts import ToolLayout
 from numbaformer.data.table import Cell, CellError, cell_text
 
 
@@ -63,7 +63,7 @@ class Shape(NamedTuple):
 class Schema(NamedTuple):
     shapes: Sequence[Shape]  # on a tie the first wins
     usage: str  # of `--columns`
-    layouts: Sequence[Layout] = ()
+    layouts: Sequence[ToolLayout] = ()
 
 
 def _is_no_label(column: Column) -> bool:

@@ -44,14 +44,12 @@ def write_table(
     """Write the rows, and then the `added` columns, in the format that the extension names."""
     records = bool(rows) and all(isinstance(row.stored, dict) for row in rows)
     width = len(rows[0].cells) if rows else len(names or ())
-    own = (
-        list(dict.fromkeys(key for row in rows for key in row.stored))
-        if records
-        else list(names or [""] * width)
-    )
-    is_keyed = suffix(path) in (*json_lines.SUFFIXES, ".parquet")
-    if is_keyed or not names:
-        own = _distinct([name or f"column {i}" for i, name in enumerate(own, 1)]) if not records else own
+    if records:
+        own = list(dict.fromkeys(key for row in rows for key in row.stored))
+    elif names and suffix(path) not in (*json_lines.SUFFIXES, ".parquet"):
+        own = list(names)
+    else:  # every column needs a name of its own
+        own = _distinct([name or f"column {i}" for i, name in enumerate(names or [""] * width, 1)])
     header = [*own, *_distinct([*dict.fromkeys(own), *added])[-len(added) :]]
     extras = zip(*added.values(), strict=True)
     if suffix(path) in json_lines.SUFFIXES:

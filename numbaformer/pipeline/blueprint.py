@@ -3,7 +3,7 @@
 import inspect
 from collections.abc import Callable, Iterator
 from dataclasses import asdict
-from itertools import chain, zip_longest
+from itertools import zip_longest
 from numbers import Real
 from typing import Any, NamedTuple
 
@@ -68,19 +68,17 @@ class Blueprint(NamedTuple):
 
     def check_builds(self, task: Task, model: Model) -> None:
         """Refuse a model that `build` would not give back, such as one with a block replaced."""
-        rebuilt = (self if self.builder else self._replace(config=model.config)).build(task)
-        own, usual = ({(name, p.shape) for name, p in each.parameters().items()} for each in (model, rebuilt))
-        parts = (
-            ()
-            if self.builder
-            else _differences(
-                model, rebuilt, "model" if type(model) is type(rebuilt) else type(model).__name__
-            )
-        )
-        if difference := next(chain(parts, (name for name, _ in sorted(own ^ usual))), None):
+        if self.builder:
+            rebuilt, differences = self.build(task), []
+        else:
+            rebuilt = self._replace(config=model.config).build(task)
+            name = "model" if type(model) is type(rebuilt) else type(model).__name__
+            differences = list(_differences(model, rebuilt, name))
+        differences += sorted(name for name, _ in _shapes(model) ^ _shapes(rebuilt))
+        if differences:
             raise InputError(
-                f"{difference} is not what the model's configuration builds, so a saved folder could not be "
-                "loaded. Keep its weights with nf.save_weights, or export it with nf.export.to_onnx"
+                f"{differences[0]} is not what the model's configuration builds, so a saved folder could "
+                "not be loaded. Keep its weights with nf.save_weights, or export it with nf.export.to_onnx"
             )
 
     def _check_own(self, task: Task, model: Any) -> None:
@@ -105,14 +103,19 @@ class Blueprint(NamedTuple):
             )
 
 
+def _shapes(model: Model) -> set[tuple[str, tuple[int, ...]]]:
+    return {(name, parameter.shape) for name, parameter in model.parameters().items()}
+
+
 def _differences(own: Any, usual: Any, name: str) -> Iterator[str]:
     """The names of the parts that differ in more than their weights' values or their dropout."""
     if type(own) is not type(usual) and not (isinstance(own, Real) and isinstance(usual, Real)):
         yield name
     elif isinstance(own, Module | Config):
         added = [key for key, part in vars(own).items() if callable(part)]
-        for key in (key for key in dict.fromkeys([*vars(usual), *added]) if "dropout" not in key):
-            yield from _differences(vars(own).get(key), vars(usual).get(key), f"{name}.{key}")
+        for key in dict.fromkeys([*vars(usual), *added]):
+            if "dropout" not in key:
+                yield from _differences(vars(own).get(key), vars(usual).get(key), f"{name}.{key}")
     elif isinstance(own, list | tuple):
         for index, parts in enumerate(zip_longest(own, usual)):
             yield from _differences(parts[0], parts[1], f"{name}.{index}")

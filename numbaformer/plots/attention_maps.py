@@ -39,9 +39,7 @@ def attention(
 
     `kind` is `encoder`, `decoder` or `cross`; by default the last of those that the model has.
     """
-    if (
-        isinstance(text, str) and len(text) > MOST_TOKENS
-    ):  # so that a long text is refused before the model runs
+    if isinstance(text, str) and len(text) > MOST_TOKENS:  # a long one is refused before the model runs
         count = len(pipe.tokenizer.encode(text.encode(errors="replace").decode()))
         if count > MOST_TOKENS:
             room = min(MOST_TOKENS, pipe.task.max_length)
@@ -115,9 +113,8 @@ def _labels(found: Inspection, kind: str) -> tuple[list[str], list[str]]:
     if kind == "encoder" or not target:
         return text, text
     shown = (name if name.strip(" ") else "␣" * len(name) for name in target)
-    return [f"{read} → {written}" for read, written in pairwise(shown)], text if kind == "cross" else target[
-        :-1
-    ]
+    queries = [f"{read} → {written}" for read, written in pairwise(shown)]
+    return queries, text if kind == "cross" else target[:-1]
 
 
 def _checked_side(rows: int, columns: int, queries: int, keys: int) -> int:

@@ -18,7 +18,7 @@ from numbaformer.cli import main
 from numbaformer.cli.train import train
 from numbaformer.data import lines
 from numbaformer.tasks.translate import Translate
-from numbaformer.text.grammar import sentence_pairs
+from numbaformer.text.demo_sentences import sentence_pairs
 from numbaformer.training.settings import Settings, read_toml
 
 PAIRS = sentence_pairs()[::29]

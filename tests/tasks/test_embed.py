@@ -150,16 +150,13 @@ def test_a_prompt_that_is_not_pooled_and_the_truncation_side_are_obeyed(
     assert pipe.evaluate(rows)["mrr"] == pytest.approx(100 * mrr)
 
     pipe.save(tmp_path / "saved")
-    tuned = nf.train(
-        "embed", rows, valid=rows, out=tmp_path / "run", from_=tmp_path / "saved", steps=1, lr=1e-9
-    )
+    nf.train("embed", rows, valid=rows, out=tmp_path / "run", from_=tmp_path / "saved", steps=1, lr=1e-9)
     sides = list(zip(zip(*rows, strict=True), prompts.values(), strict=True))
-    queries, documents = (tuned.tokenizer.encode_batch([p + text for text in texts]) for texts, p in sides)
     with torch.no_grad():
         batches = [theirs.preprocess(list(texts), prompt=prompt) for texts, prompt in sides]
         expected = MultipleNegativesRankingLoss(theirs)(batches, None).item()
-    loss = tuned.model.loss(nf.Run(), queries, list(map(Match, documents)))
-    assert float(loss) == pytest.approx(expected, rel=1e-4)
+    last = json.loads((tmp_path / "run" / "history.jsonl").read_text().splitlines()[-1])
+    assert last["valid_loss"] == pytest.approx(expected, rel=1e-4)
 
 
 def test_rank_gives_documents_no_prompt_if_theirs_is_empty_and_takes_prefixes(encoder, tmp_path):

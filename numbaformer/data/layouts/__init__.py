@@ -14,7 +14,7 @@ class LeftOut(Exception):
     """The record is no example. The message says why."""
 
 
-class Layout(NamedTuple):
+class ToolLayout(NamedTuple):
     """`recognise` gives None for another layout, or else the fields that `rewrite` accounts for.
 
     `rewrite` gives what the record would be in a plain table.

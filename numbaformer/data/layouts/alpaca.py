@@ -5,7 +5,7 @@ from typing import Any
 
 from numbaformer.data import names
 from numbaformer.data.labels import as_list
-from numbaformer.data.layouts import Columns, Layout
+from numbaformer.data.layouts import Columns, ToolLayout
 from numbaformer.data.table import CellError, Record, cell_text
 
 
@@ -54,5 +54,5 @@ def _with_history(record: Record) -> list[Record]:
     return [{**record, key: [*turns, {"role": "user", "content": cell_text(record[key]).strip()}]}]
 
 
-INSTRUCTIONS = Layout("instructions with inputs", _recognise, _join, is_optional=True)
-HISTORY = Layout("earlier turns", _recognise_history, _with_history, is_optional=True)
+INSTRUCTIONS = ToolLayout("instructions with inputs", _recognise, _join, is_optional=True)
+HISTORY = ToolLayout("earlier turns", _recognise_history, _with_history, is_optional=True)

@@ -3,7 +3,7 @@
 from collections import Counter
 
 from numbaformer.data.labels import as_list
-from numbaformer.data.layouts import Columns, Layout
+from numbaformer.data.layouts import Columns, ToolLayout
 from numbaformer.data.table import Record
 
 
@@ -35,5 +35,5 @@ def _each_answer(record: Record) -> list[Record]:
     return [{**record, "label": answer} for answer in as_list(record.get("label")) or [""]]
 
 
-LABELS = Layout("doccano", _recognise_joined, _split)
-ANSWERS = Layout("doccano", _recognise_answers, _each_answer)
+LABELS = ToolLayout("doccano", _recognise_joined, _split)
+ANSWERS = ToolLayout("doccano", _recognise_answers, _each_answer)

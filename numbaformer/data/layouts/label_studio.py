@@ -4,7 +4,7 @@ import json
 from contextlib import suppress
 from typing import Any
 
-from numbaformer.data.layouts import Columns, Layout, LeftOut
+from numbaformer.data.layouts import Columns, LeftOut, ToolLayout
 from numbaformer.data.names import folded
 from numbaformer.data.table import Cell, CellError, Record, cell_text
 
@@ -71,6 +71,6 @@ def _with_choices(record: Record) -> list[Record]:
     return [{key: _choices(cell) for key, cell in record.items()}]
 
 
-NESTED = Layout("Label Studio", _recognise_nested, _flatten)
-FLAT = Layout("Label Studio", _recognise_flat, _with_choices)
+NESTED = ToolLayout("Label Studio", _recognise_nested, _flatten)
+FLAT = ToolLayout("Label Studio", _recognise_flat, _with_choices)
 LAYOUTS = NESTED, FLAT

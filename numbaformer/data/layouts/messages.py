@@ -7,7 +7,7 @@ from numbaformer.data import names
 from numbaformer.data.columns import FLAGS, as_turns
 from numbaformer.data.doubts import VERDICT
 from numbaformer.data.labels import label_key
-from numbaformer.data.layouts import Columns, Layout, sharegpt
+from numbaformer.data.layouts import Columns, ToolLayout, sharegpt
 from numbaformer.data.table import CellError, cell_text
 
 _WEIGHTS = "weight", "loss_weight", "loss", "loss_mask", "train", "training", "label"
@@ -59,4 +59,4 @@ def _recognise(columns: Columns) -> set[str] | None:
     return {"prompt"}
 
 
-REPEATED_PROMPT = Layout("messages that repeat the prompt", _recognise, lambda record: [record])
+REPEATED_PROMPT = ToolLayout("messages that repeat the prompt", _recognise, lambda record: [record])

@@ -3,7 +3,7 @@
 from typing import Any
 
 from numbaformer.data.labels import as_list
-from numbaformer.data.layouts import Columns, Layout
+from numbaformer.data.layouts import Columns, ToolLayout
 from numbaformer.data.table import CellError, Record
 
 
@@ -28,4 +28,4 @@ def _places(record: Record) -> list[Record]:
     return [found]
 
 
-LAYOUT = Layout("vectors of 0 and 1", _recognise, _places)
+LAYOUT = ToolLayout("vectors of 0 and 1", _recognise, _places)

@@ -3,7 +3,7 @@
 from numbaformer.data import names
 from numbaformer.data.columns import FLAGS
 from numbaformer.data.labels import label_key
-from numbaformer.data.layouts import Columns, Layout, LeftOut
+from numbaformer.data.layouts import Columns, LeftOut, ToolLayout
 from numbaformer.data.table import CellError, Record, cell_text
 
 _ANSWERS = f"{names.ANSWER}|{names.TARGET}|summary"
@@ -38,5 +38,5 @@ def _if_liked(record: Record) -> list[Record]:
     return [record]
 
 
-PAIRS = Layout("chosen and rejected answers", _recognise_pairs, lambda record: [record])
-THUMBS = Layout("answers marked true or false", _recognise_thumbs, _if_liked)
+PAIRS = ToolLayout("chosen and rejected answers", _recognise_pairs, lambda record: [record])
+THUMBS = ToolLayout("answers marked true or false", _recognise_thumbs, _if_liked)

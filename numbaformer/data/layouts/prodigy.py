@@ -1,7 +1,7 @@
 """Prodigy's records. Each has an `answer`, which says whether the annotator accepted it."""
 
 from numbaformer.data.labels import as_list, label_key
-from numbaformer.data.layouts import Columns, Layout, LeftOut
+from numbaformer.data.layouts import Columns, LeftOut, ToolLayout
 from numbaformer.data.table import CellError, Record, cell_text
 
 _ANSWERS = {"accept", "reject", "ignore"}
@@ -28,4 +28,4 @@ def _if_accepted(record: Record) -> list[Record]:
     return [record if chosen is None else {**record, "label": chosen}]
 
 
-LAYOUT = Layout("Prodigy", _recognise, _if_accepted)
+LAYOUT = ToolLayout("Prodigy", _recognise, _if_accepted)

@@ -1,6 +1,6 @@
 """SQuAD's answers, as Hugging Face's datasets store them: `{"text": [...], "answer_start": [...]}`."""
 
-from numbaformer.data.layouts import Columns, Layout
+from numbaformer.data.layouts import Columns, ToolLayout
 from numbaformer.data.table import Record
 
 
@@ -13,4 +13,4 @@ def _first_answer(record: Record) -> list[Record]:
     return [{**record, "answers": answers.get("text", [])[:1] if isinstance(answers, dict) else ""}]
 
 
-ANSWERS = Layout("SQuAD", _recognise, _first_answer)
+ANSWERS = ToolLayout("SQuAD", _recognise, _first_answer)

@@ -24,13 +24,16 @@ def _rows(source: Source, separator: str, width: int) -> Iterator[tuple[int, lis
         cells = _cells(line, separator)
         if len(cells) == 1:
             cells = _cells(cells[0], " ")
-        elif (
-            len(cells) == width + 1 and (at := "".join(cell[:1] or "\0" for cell in cells).rfind("\0\0")) >= 0
-        ):
+        elif len(cells) == width + 1 and (at := _last_two_blanks(cells)) >= 0:
             cells[at : at + 2] = [separator]  # the word is the separator itself, with no quotes
         elif separator == " " and width == 2 < len(cells) and not line.startswith(("#", "-DOCSTART-")):
             cells = [" ".join(cells[:-1]), cells[-1]]
         yield number, cells
+
+
+def _last_two_blanks(cells: list[str]) -> int:
+    """The place of the last blank cell that another follows, or -1."""
+    return max((i for i in range(len(cells) - 1) if not cells[i] and not cells[i + 1]), default=-1)
 
 
 def _cells(line: str, separator: str) -> list[str]:

@@ -92,9 +92,8 @@ def _joined(system: str = "", messages: Any = None, text: Any = None, target: An
     if messages is None:
         prompt = [{"role": "user", "content": text}] if isinstance(text, str) else text
         answer = [{"role": "assistant", "content": target}] if isinstance(target, str) else target
-        if prompt[-1].get("content") in [
-            each.get("content") for each in answer if each.get("role") == "user"
-        ]:
+        asked = [each.get("content") for each in answer if each.get("role") == "user"]
+        if prompt[-1].get("content") in asked:
             prompt = []  # the answer is the whole conversation
         messages = [{"weight": 0, **each} for each in prompt] + answer
     has_own_system = bool(messages) and isinstance(messages[0], dict) and messages[0].get("role") == "system"
