@@ -71,9 +71,8 @@ class RunFolder:
                     f"--from reads {self.path}, so it cannot be overwritten: choose another --out"
                 )
             seen.add(base)
-            adapter = read_json(Path(base) / ADAPTER_CONFIG) or read_json(Path(base) / DESCRIPTION).get(
-                "adapter"
-            )
+            folder = Path(base)
+            adapter = read_json(folder / ADAPTER_CONFIG) or read_json(folder / DESCRIPTION).get("adapter")
             base = adapter and str(adapter.get("base_model_name_or_path"))
 
     def lock(self) -> None:

@@ -220,4 +220,5 @@ def _check_resumable(labels: Sequence[str], earlier: Sequence[str], counts: Mapp
 
 def _listed(labels: Iterable[str]) -> str:
     names = sorted(labels)
-    return ", ".join(f"{name:.40}" for name in names[:6]) + f" and {len(names) - 6:,} more" * (len(names) > 6)
+    shown = ", ".join(f"{name:.40}" for name in names[:6])
+    return f"{shown} and {len(names) - 6:,} more" if len(names) > 6 else shown

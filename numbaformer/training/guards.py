@@ -90,11 +90,8 @@ def check_memory(config: Config, settings: Settings, train: Examples, is_narrow:
     weights, each_token = ranks.host_size * weight_bytes(config, layers), token_bytes(config)
     model, batch, longest = weights, 0, int(train.tokens.max())
     if settings.device == "cpu":
-        trained = (
-            0.0
-            if settings.lora
-            else 1 - (settings.freeze or 0) / max(config.encoder_layers, config.decoder_layers)
-        )
+        depth = max(config.encoder_layers, config.decoder_layers)
+        trained = 0.0 if settings.lora else 1 - (settings.freeze or 0) / depth
         model += int(3 * weights * trained**2)  # a gradient and two moments for each
         usual = settings.batch_tokens or (settings.batch_size or 1) * train.tokens.mean()
         unshared = min(train.tokens.sum(), usual) * (1 - train.shared / train.tokens.mean())
@@ -108,9 +105,8 @@ def check_memory(config: Config, settings: Settings, train: Examples, is_narrow:
     def smaller_batch(room: int) -> str:
         """Half of what is left over allows for the estimate being low."""
         tokens = room // 2 // each_token
-        return f"--batch-tokens {tokens} with --accumulate" + f" and --max-length {tokens}" * (
-            tokens < longest
-        )
+        advice = f"--batch-tokens {tokens} with --accumulate"
+        return f"{advice} and --max-length {tokens}" if tokens < longest else advice
 
     least = 64 * each_token
     if model + least < memory:
