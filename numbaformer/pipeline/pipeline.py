@@ -13,6 +13,7 @@ from numpy.typing import NDArray
 
 from numbaformer.core.tensor_files import save_weights
 from numbaformer.data.inputs import checked_texts
+from numbaformer.data.schemas.plain import IsConversationError
 from numbaformer.data.sources import ColumnChoice, Data, Reading
 from numbaformer.errors import InputError
 from numbaformer.files import FORMAT_VERSION, FilePath, staged_folder, write_json
@@ -31,7 +32,6 @@ from numbaformer.tasks.base import Engine, Prediction, Task, Text
 from numbaformer.tasks.chat import Chat
 from numbaformer.tasks.embed import Embed
 from numbaformer.tasks.lm import CausalLM
-from numbaformer.tasks.schemas.plain import IsConversationError
 from numbaformer.text.chat import Message, checked_messages
 from numbaformer.text.tokenizer import Tokenizer
 from numbaformer.training.records import WEIGHTS

@@ -1,8 +1,8 @@
 """Finding out that a text is too long, without the time and the memory that tokenising it all would take."""
 
+from numbaformer.inference.truncation import most_characters
 from numbaformer.server.limits import RequestError
 from numbaformer.tasks.base import Task
-from numbaformer.tasks.truncation import most_characters
 
 _PART = 4096  # characters
 _TOKENS_A_CUT = 128  # a cut may add this many, as when WordPiece spells both halves of one long unknown word

@@ -16,15 +16,16 @@ from numbaformer.core.shared_prefix import count_shared
 from numbaformer.data import cache
 from numbaformer.data.packed import Packed
 from numbaformer.data.report import LoadReport
+from numbaformer.data.schemas.conversations import read_conversations
 from numbaformer.data.sources import Data, Reading
 from numbaformer.data.spool import in_blocks
 from numbaformer.errors import InputError
+from numbaformer.inference.passes import likelihood
+from numbaformer.inference.truncation import most_characters
 from numbaformer.models.base import IGNORE_INDEX
-from numbaformer.tasks.base import Corpus, Dataset, Engine, Job, in_batches, log_softmax
+from numbaformer.tasks.base import Corpus, Dataset, Engine, Job, Program
 from numbaformer.tasks.lm import CausalLM
-from numbaformer.tasks.schemas.conversations import read_conversations
 from numbaformer.tasks.spelling import check_spelling
-from numbaformer.tasks.truncation import most_characters
 from numbaformer.text.chat import PLAIN_TEMPLATE, Message, count_characters
 from numbaformer.text.pieces import shown
 from numbaformer.text.tokenizer import Tokenizer
@@ -38,6 +39,11 @@ log = logging.getLogger(__name__)
 Conversation = tuple[list[Message], int]
 
 _SCORED_AT_ONCE = 512  # tokens, whose logits are held together
+_PROGRAM = """\
+def predict(text):
+    ids = [{turn}]  # one turn, in the chat template
+    return tokenizer.decode(run_ids(ids).tolist()[len(ids) :])
+"""
 
 
 @dataclass(frozen=True)
@@ -112,15 +118,23 @@ class Chat(CausalLM):
         report, summed, count = LoadReport(data, "evaluation"), 0.0, 0
         encoded = self._encoded(read_conversations(data, reading, report), self.max_length, report)
         for block in in_blocks(encoded, 1024):
-            for rows, batch in in_batches([each.ids for each in block], _SCORED_AT_ONCE):
-                chosen = np.concatenate([block[i].is_learned[1:] for i in rows])
-                answers = np.concatenate([ids[1:] for ids in batch])[chosen]
-                log_probs = log_softmax(engine.logits([ids[:-1] for ids in batch], chosen))
-                summed -= float(log_probs[np.arange(len(answers)), answers].sum(dtype=np.float64))
-                count += len(answers)
+            targets = [np.where(each.is_learned, each.ids, IGNORE_INDEX) for each in block]
+            found = likelihood(engine, [each.ids for each in block], targets, _SCORED_AT_ONCE, causal=True)
+            summed += found.loss
+            count += found.targets
         for warning in report.warnings():
             log.warning(warning)
         return {"loss": summed / count, "perplexity": math.exp(min(summed / count, 700))}
+
+    def client_program(self) -> Program:
+        """The ids round a user's message are found as what two prompts share."""
+        first = self.chat_layout.prompt([{"role": "user", "content": "one"}])
+        second = self.chat_layout.prompt([{"role": "user", "content": "2"}])
+        before = count_shared([first, second])
+        after = count_shared([first[::-1], second[::-1]])
+        turn = [*first[:before], "*encode(text)", *first[len(first) - after :]]
+        source = _PROGRAM.format(turn=", ".join(map(str, turn)))
+        return Program(source, output="sequences", closes_text=False)
 
     def is_chatting(self, options: Mapping[str, Any]) -> bool:
         return bool(options.get("chat", True))

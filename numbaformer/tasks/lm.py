@@ -18,17 +18,22 @@ from numbaformer.data.inputs import SOURCES
 from numbaformer.data.packed import Lazy
 from numbaformer.data.report import LoadReport
 from numbaformer.data.roles import Schema
+from numbaformer.data.schemas.plain import stream_plain
 from numbaformer.data.sources import Data, Reading
 from numbaformer.data.spool import Spool, in_blocks
 from numbaformer.errors import InputError
 from numbaformer.inference.constraints import Constraints
+from numbaformer.inference.passes import likelihood
 from numbaformer.inference.sampling_parameters import SamplingParameters
 from numbaformer.inference.search import Generation, generate, tokens_of
+from numbaformer.inference.truncation import most_characters, unknown_text
 from numbaformer.models import LanguageModel
 from numbaformer.notices import Notice, list_lines, warn_of, with_notices
-from numbaformer.tasks.base import Corpus, Dataset, Engine, Job, Prediction, Task, in_batches, log_softmax
-from numbaformer.tasks.schemas.plain import stream_plain
-from numbaformer.tasks.truncation import most_characters, unknown_text
+from numbaformer.pretrained.family import HubHead
+from numbaformer.pretrained.generation import generation_config
+from numbaformer.pretrained.heads import HubFiles
+from numbaformer.pretrained.writer import HubSettings
+from numbaformer.tasks.base import Corpus, Dataset, Encoded, Engine, Job, Prediction, Program, Task, View
 from numbaformer.tasks.writing import greedy, was_cut, with_defaults
 from numbaformer.text.chat import ChatLayout, checked_variables, count_characters
 from numbaformer.text.packing import Packer
@@ -48,6 +53,10 @@ _ROWS_AT_ONCE, _TOKENS_AT_ONCE = 64, 8192  # counted over all beams; they bound 
 _USUAL_ANSWER = 256
 _STRETCH, _LINE_END = 200_000, re.compile(r"\S(?=\n)")
 _LINES_AT_ONCE = 256
+_PROGRAM = """\
+def predict(text):
+    return tokenizer.decode(run(encode(text)).tolist())  # the prompt and its continuation
+"""
 _PRESETS = {
     "tiny": Preset(128, 4, 512, 4, 64, vocab_size=4_000, batch_tokens=1024, lr=3e-3, warmup=100),
     "small": Preset(384, 6, 1536, 6, 256, vocab_size=8_000, batch_tokens=4096, lr=1e-3, warmup=200),
@@ -102,6 +111,8 @@ class CausalLM(Task):
     name, model_class, needs, template = "lm", LanguageModel, "a language model, such as GPT-2", "stream"
     presets = _PRESETS | _PRESETS["tiny"].recurrent(1, lstm=(256, 6e-3), rnn=(512, 3e-3))
     config, tuning_lr, dropout = {"encoder_layers": 0}, 3e-4, 0.0
+    hub_head = HubHead("lm", "CAUSAL_LM")
+    view = View("stream")
 
     end_id: int | list[int] | None = None  # the token, or any of the tokens, that ends a text
     chat_template: str | None = None
@@ -177,6 +188,29 @@ class CausalLM(Task):
     def generation(self) -> Generation:
         limit = self.search.get("max_new_tokens", NEW_TOKENS)
         return Generation(None, self.ends, 0, limit, self.max_length, self.rules, greedy(self.search))
+
+    def encode(self, example: str) -> Encoded:
+        """A bare prompt. It keeps its white space, and no special token closes it."""
+        opening = _opening(self.tokenizer)
+        [(ids, offsets)] = self.tokenizer.encode_with_offsets([example])
+        return Encoded(opening + ids, [(0, 0)] * len(opening) + offsets)
+
+    @classmethod
+    def from_hub(cls, files: HubFiles) -> dict[str, Any]:
+        chat = {"chat_template": files.vocabulary.chat_template, "chat_variables": files.vocabulary.named}
+        return {"max_length": files.config.max_length, **files.generation(), **chat}
+
+    def hub_settings(self) -> HubSettings:
+        chat = {"chat_template": self.chat_template, **(self.chat_variables or {})}
+        return HubSettings(tokenizer=chat if self.chat_template else {}, generation=generation_config(self))
+
+    def client_program(self) -> Program:
+        return Program(_PROGRAM, output="sequences", closes_text=False)
+
+    def sample_outputs(self, engine: Engine, text: str, ids: list[int]) -> dict[str, Any]:
+        """The greedy continuation, as `generate.onnx` writes it."""
+        [found] = self.predict(engine, [text], [1], max_new_tokens=8, temperature=0, beams=1, chat=False)
+        return {"max_new_tokens": 8, "prediction": found["prediction"]}
 
     def describe(self) -> dict[str, Any]:
         return {**super().describe(), "eos_token_id": self.end_id}
@@ -275,12 +309,8 @@ class CausalLM(Task):
         text = _read(data, reading, LoadReport(), _end_marks(self) if self.ends_documents else ())
         ids = np.concatenate(list(_encode(self.tokenizer, text, next(iter(self.ends), None))))
         windows = Windows.of(ids, min(self.max_length, _SCORING_CONTEXT))
-        summed = 0.0
-        for _, batch in in_batches(windows.inputs, _SCORING_CONTEXT):
-            log_probs = log_softmax(engine.logits([window[:-1] for window in batch]))
-            answers = np.concatenate([window[1:] for window in batch])
-            summed -= float(log_probs[np.arange(len(answers)), answers].sum(dtype=np.float64))
-        loss = summed / int(windows.predictions.sum())
+        found = likelihood(engine, windows.inputs, windows.inputs, _SCORING_CONTEXT, causal=True)
+        loss = found.loss / found.targets
         return {"loss": loss, "perplexity": math.exp(min(loss, 700))}
 
     def prepare(

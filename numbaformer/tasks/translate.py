@@ -7,6 +7,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, fields, replace
 from functools import cached_property
 from itertools import islice
+from pathlib import Path
 from typing import Any, NamedTuple, Self
 
 import numpy as np
@@ -17,19 +18,37 @@ from numbaformer.data.batching import batch_by_length
 from numbaformer.data.inputs import SOURCES
 from numbaformer.data.report import LoadReport
 from numbaformer.data.roles import Schema
+from numbaformer.data.schemas.pairs import stream_pairs
 from numbaformer.data.sources import Data, Reading
 from numbaformer.data.spool import Spool
 from numbaformer.errors import InputError
+from numbaformer.files import write_json
 from numbaformer.inference import search
 from numbaformer.inference.constraints import Constraints
 from numbaformer.inference.sampling_parameters import SamplingParameters
 from numbaformer.inference.search import Generation, generate
-from numbaformer.models import Seq2Seq
+from numbaformer.inference.truncation import most_characters, unknown_text
+from numbaformer.models import Model, Seq2Seq
 from numbaformer.notices import list_lines, warn_of, with_notices
-from numbaformer.tasks.base import Corpus, Dataset, Engine, Job, Prediction, Task
-from numbaformer.tasks.schemas.pairs import stream_pairs
+from numbaformer.pretrained.family import HubHead
+from numbaformer.pretrained.generation import generation_config
+from numbaformer.pretrained.heads import HubFiles
+from numbaformer.pretrained.sentencepiece import write_models
+from numbaformer.pretrained.writer import HubSettings
+from numbaformer.tasks.base import (
+    Corpus,
+    Dataset,
+    Encoded,
+    Engine,
+    Job,
+    Prediction,
+    Program,
+    Task,
+    Text,
+    View,
+    quoted,
+)
 from numbaformer.tasks.spelling import check_spelling, grow_vocabulary
-from numbaformer.tasks.truncation import most_characters, unknown_text
 from numbaformer.tasks.writing import greedy, was_cut, with_defaults
 from numbaformer.text.packing import Packer
 from numbaformer.text.pieces import shown
@@ -46,6 +65,10 @@ _SPACED = re.compile(r" ([.?!,]|n't|'m|'s|'ve|'re)| (') ")
 _MEANT = 0.05  # of the targets: if more have such a space before punctuation, it is no slip
 _SAMPLED_SOURCES = 500  # which show whether the training pairs are single sentences
 _SHORT = 32  # tokens. Of longer sources fewer are translated together, which bounds the KV cache
+_PROGRAM = """\
+def predict(text):
+    return tokenizer.decode(run(encode({prefixed}text.strip())).tolist())  # of one sentence
+"""
 # Pre-norm learns faster in a run of a few thousand steps. `base` stays as the paper has it.
 _TINY = Preset(128, 4, 256, 4, 1024, 10_000, 1024, 3e-3, 400, "pre", "relu", "sinusoidal")
 _PRESETS = {
@@ -74,6 +97,8 @@ class Translate(Task):
     presets = _PRESETS | _TINY.recurrent(4, lstm=(224, 6e-3), rnn=(448, 3e-3))
     config, defaults = {}, {"label_smoothing": 0.1}
     tuning_lr, own_options, answers = 1e-4, ("prefix",), True
+    hub_head = HubHead("translate", "SEQ_2_SEQ_LM")
+    view = View("target")
 
     length_ratio: int | None = None  # the most tokens that a translation gets for each token of its source
     sentence_language: str | None = None  # whose rules cut a line into sentences, if it learned single ones
@@ -166,6 +191,79 @@ class Translate(Task):
         text = self.tokenizer.decode(token for token in tokens if token not in self.hidden_ids)
         text = text.strip() if self.target_scores else text
         return _SPACED.sub(r"\1\2", text) if self.cleans_spaces else text
+
+    def encode(self, example: Text) -> Encoded:
+        return self.encode_texts([example] if isinstance(example, str) else example, self.prefix)
+
+    def target_ids(self, engine: Engine, source: list[int], target: str | None) -> list[int]:
+        """The target between its start and end tokens. By default it is the greedy translation."""
+        rule, opening = self.generation, self.opening
+        if target is None:
+            limit = min(self.max_length, rule.length_ratio * len(source) + rule.spare_tokens)
+            [found] = generate(
+                engine, [opening[:1]], [source], limits=limit, end=rule.ends, constraints=rule.constraints
+            )
+            return [opening[0], *found.tokens, *(rule.ends if found.ended else ())]
+        ids = self.target_tokenizer.encode(target.strip(), special_tokens=False)
+        if not ids:
+            raise InputError("the target is empty")
+        if (count := len(opening) + len(ids)) > self.max_length:
+            raise InputError(
+                f"the target has {count:,} tokens, but the model reads at most {self.max_length:,}"
+            )
+        return [*opening, *ids, *rule.ends]
+
+    @classmethod
+    def from_hub(cls, files: HubFiles) -> dict[str, Any]:
+        """With what one of ours learned from its data, which `--format transformers` keeps."""
+        found = {"max_length": files.max_length, **files.generation(translates=True)}
+        prefix = files.settings.get("prefix", "")
+        if prefix.strip():  # BART's summarisers have a space there, which transformers does not add
+            found["prefix"] = prefix
+        learned = files.settings.within("_translation")
+        if learned.get("length_ratio", None):
+            found["length_ratio"] = learned.whole("length_ratio", 2, 1, 1 << 20)
+            found["sentence_language"] = learned.get("sentence_language", None)
+            found["search"].pop("max_new_tokens", None)
+        return found | files.vocabulary.of_a_translator(files.tokenizer(found["end_id"]))
+
+    def hub_settings(self) -> HubSettings:
+        settings = HubSettings(tokenizer={"clean_up_tokenization_spaces": self.cleans_spaces})
+        if self.start_id is not None:  # it stems from a checkpoint
+            settings = settings._replace(generation=generation_config(self))
+        if not self.length_ratio:
+            return settings
+        learned = {
+            "_translation": {"length_ratio": self.length_ratio, "sentence_language": self.sentence_language},
+            "prefix": self.prefix or None,
+            "task_specific_params": None,  # the base model's own prefixes and lengths would replace these
+        }
+        note = f"transformers does not add a prefix by itself: put {self.prefix!r} before each source."
+        return settings._replace(learned=learned, notes=[note] if self.prefix else [])
+
+    def add_hub_files(self, folder: Path, model: Model, origin: dict[str, Any]) -> None:
+        if self.target_scores:  # Marian's tokenizer is two SentencePiece models
+            (folder / "tokenizer.json").unlink()
+            write_models(folder, self.tokenizer, self.target_tokenizer)
+            own = {"tokenizer_class": "MarianTokenizer", "clean_up_tokenization_spaces": self.cleans_spaces}
+            write_json(folder / "tokenizer_config.json", origin["tokenizer_config.json"] | own)
+            return
+        specification = self.tokenizer.specification
+        added = [
+            {**token, "special": token["special"] or token["id"] in self.hidden_ids}
+            for token in specification.get("added_tokens", [])
+        ]
+        write_json(folder / "tokenizer.json", specification | {"added_tokens": added})
+
+    def client_program(self) -> Program:
+        prefixed = f"{quoted(self.prefix)} + " if self.prefix else ""
+        return Program(_PROGRAM.format(prefixed=prefixed), output="sequences")
+
+    def sample_outputs(self, engine: Engine, text: str, ids: list[int]) -> dict[str, Any]:
+        """The greedy translation, as `generate.onnx` writes it. A checkpoint's could be long."""
+        limit: dict[str, Any] = {} if self.start_id is None else {"max_new_tokens": 8}
+        [found] = self.predict(engine, [text], [1], temperature=0, beams=1, prefix="", **limit)
+        return {**limit, "prediction": found["prediction"]}
 
     def describe(self) -> dict[str, Any]:
         start, (end,), *_ = self.generation
