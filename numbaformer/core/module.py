@@ -26,9 +26,6 @@ class WeightPacker(Protocol):
     def pack(self, weight: Weight, values: NDArray[Any]) -> str | None: ...
 
 
-Packer = WeightPacker
-
-
 class Parameter(Operand[Any]):
     """A float32 array that training updates. To tie two weights, assign the same parameter twice."""
 

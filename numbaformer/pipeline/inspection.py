@@ -1,7 +1,6 @@
 """What a model computes for one text. Ordinary runs keep none of it, so a run of its own takes copies."""
 
 from collections.abc import Callable, Sequence
-from contextlib import suppress
 from copy import copy
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -11,23 +10,17 @@ import numpy as np
 from numpy.typing import NDArray
 
 from numbaformer import ops, reference
-from numbaformer.core.layout import Paired, Sequences
 from numbaformer.core.roles import Decodes, Encodes, Translates
 from numbaformer.core.run import Run
 from numbaformer.core.tensor import Tensor
+from numbaformer.data.inputs import checked_texts
 from numbaformer.errors import InputError
-from numbaformer.inference import search
 from numbaformer.inference.engine import NativeEngine
 from numbaformer.inference.truncation import most_characters
 from numbaformer.kernels import maths
 from numbaformer.ops.attention import mask_rule
-from numbaformer.tasks.base import Task, Text
-from numbaformer.tasks.lm import Continue
-from numbaformer.tasks.sequence import SequenceTask
-from numbaformer.tasks.translate import Translate
+from numbaformer.tasks.base import Task
 from numbaformer.text.pieces import token_names
-from numbaformer.text.tokenizer import Tokenizer
-from numbaformer.text.unicode import check_characters
 
 Floats: TypeAlias = NDArray[np.float32]
 
@@ -72,13 +65,17 @@ class Inspection:
     decoder_states: list[Floats] = field(repr=False)
 
 
-def inspect(task: Task, model: Any, precision: str, text: Text, target: str | None) -> Inspection:
-    if target is not None and not isinstance(model, Translates):
-        raise InputError(f"only a translator takes a target, and this model's task is {task.name}")
-    engine = _Listening(model, precision)
-    ids = _read(task, engine, text)
-    target_ids = _write(task, engine, ids, target) if isinstance(task, Translate) else []
-    return inspect_ids(task, model, precision, ids, target_ids)
+def inspect(task: Task, model: Any, precision: str, example: Any, target: str | None) -> Inspection:
+    [example] = checked_texts([example], (1, 2)) if task.reads_text else task.checked([example])
+    if task.reads_text:
+        _check_texts(task, model, [example] if isinstance(example, str) else example)
+    inputs = task.encode(example).inputs
+    if len(inputs) > task.max_length:
+        raise InputError(
+            f"the text has {len(inputs):,} tokens, but the model reads at most {task.max_length:,}"
+        )
+    target_ids = task.target_ids(NativeEngine(model, precision), inputs, target)
+    return inspect_ids(task, model, precision, inputs, target_ids)
 
 
 def inspect_ids(task: Task, model: Any, precision: str, ids: list[int], target_ids: list[int]) -> Inspection:
@@ -92,11 +89,14 @@ def inspect_ids(task: Task, model: Any, precision: str, ids: list[int], target_i
     if not isinstance(model, Encodes):
         states["decoder"].append(model.decode(run.tokens([ids])).numpy())
     else:
-        memory = model.encode(run.tokens([ids]))
+        memory = model.encode(run.inputs([ids]))
         states["encoder"].append(memory.numpy())
         encoder, run.own = run.own, []
         if isinstance(model, Translates):
             states["decoder"].append(model.decode(run.tokens([target_ids[:-1]]), memory).numpy())
+    if not task.reads_text:  # its rows have no ids, and are named by their places
+        places = [str(place) for place in range(len(ids))]
+        return Inspection([], places, [], [], encoder, run.own, run.cross, *states.values())
     tokens, target_tokens = (token_names(task.tokenizer, each) for each in (ids, target_ids))
     return Inspection(
         list(ids), tokens, target_ids, target_tokens, encoder, run.own, run.cross, *states.values()
@@ -158,67 +158,18 @@ def _watched(stack: Any, inputs: list[Floats]) -> Any:
     return twin
 
 
-class _Listening(NativeEngine):
-    """Notes the ids that a task asks logits for: a classifier, say, cuts a pair apart at its tab."""
-
-    heard: Sequence[list[int]] = ()
-
-    def logits(self, sequences: Sequences, chosen: NDArray[np.bool_] | None = None) -> Floats:
-        lists = [ids if isinstance(ids, list) else list(map(int, ids)) for ids in sequences]
-        self.heard = [*self.heard, *lists]
-        return super().logits(sequences, chosen)
-
-
-def _read(task: Task, engine: _Listening, text: Text) -> list[int]:
-    """The ids that the model gets when it predicts from this text."""
-    texts, is_prompt = [text] if isinstance(text, str) else list(text), isinstance(task, Continue)
-    if len(texts) != 1 and (len(texts) != 2 or isinstance(engine.model, Decodes)):
+def _check_texts(task: Task, model: Any, texts: Sequence[str]) -> None:
+    if len(texts) != 1 and (len(texts) != 2 or isinstance(model, Decodes)):
         raise InputError(f"give one text, or to an encoder a pair; not {len(texts)} to a {task.name} model")
     if task.texts_at_once == (2,) and len(texts) == 1 and texts[0].count("\t") != 1:
         raise InputError(
             "this model takes a pair of texts: give the second with --pair, or in Python a tuple"
         )
-    texts = [part if is_prompt else part.strip() for part in texts]
+    if isinstance(model, Encodes):  # only a prompt keeps the white space round it
+        texts = [text.strip() for text in texts]
     if (longest := max(map(len, texts))) > most_characters(task):
         raise InputError(
             f"the text has {longest:,} characters, but the model reads at most {task.max_length:,} tokens"
         )
-    prefix = task.prefix if isinstance(task, Translate) else ""
-    encoded = [_encode(task.tokenizer, part and prefix + part, "text") for part in texts]
-    ids, first, second = task.tokenizer.add_special_tokens(*encoded)
-    ids = ids[: first + len(encoded[0])] if is_prompt else ids
-    _check_length(task, len(ids), "text")
-    if isinstance(task, SequenceTask):
-        task.predict(engine, [text], [1])
-        if len(engine.heard) > 1:  # a prompt or a pair's special tokens took it over the limit
-            raise InputError(f"the text has more than the {task.max_length:,} tokens that the model reads")
-    elif task.name == "mlm" and isinstance(text, str):
-        with suppress(InputError):  # it has no mask to fill
-            task.predict(engine, [text], [1])
-    return engine.heard[0] if engine.heard else Paired(ids, second)
-
-
-def _write(task: Translate, engine: NativeEngine, source: list[int], target: str | None) -> list[int]:
-    """The target between its start and end tokens. By default it is the model's own greedy translation."""
-    rule, opening = task.generation, task.opening
-    if target is not None:
-        ids = _encode(task.target_tokenizer, target.strip(), "target")
-        _check_length(task, len(ids) + len(opening), "target")
-        return [*opening, *ids, *rule.ends]
-    limit = min(task.max_length, rule.length_ratio * len(source) + rule.spare_tokens)
-    [found] = search.generate(
-        engine, [opening[:1]], [source], limits=limit, end=rule.ends, constraints=rule.constraints
-    )
-    return [opening[0], *found.tokens, *rule.ends * found.ended]
-
-
-def _encode(tokenizer: Tokenizer, text: str, name: str) -> list[int]:
-    check_characters(text, f"the {name}")
-    if not (ids := tokenizer.encode(text, special_tokens=False)):
-        raise InputError(f"the {name} is empty")
-    return ids
-
-
-def _check_length(task: Task, tokens: int, name: str) -> None:
-    if tokens > task.max_length:
-        raise InputError(f"the {name} has {tokens:,} tokens, but the model reads at most {task.max_length:,}")
+    if not all(task.tokenizer.encode_batch(texts, special_tokens=False)):
+        raise InputError("the text is empty")

@@ -13,10 +13,10 @@ from numbaformer.models.sizes import check_stored_size, check_weights
 from numbaformer.pipeline.blueprint import Blueprint, Builder
 from numbaformer.pipeline.pipeline import Pipeline
 from numbaformer.pipeline.upgrade import upgraded_fields
-from numbaformer.pretrained.folders import Folder, description_file, readable
-from numbaformer.pretrained.loader import Checkpoint, digest, read_checkpoint
-from numbaformer.tasks import get_task
-from numbaformer.tasks.base import BaseModel, Task
+from numbaformer.pretrained.folders import Folder, description_file
+from numbaformer.pretrained.loader import Checkpoint, digest, read_checkpoint, stored_tokenizer
+from numbaformer.tasks import all_tasks, get_task
+from numbaformer.tasks.base import LoadedModel, Task
 from numbaformer.text.tokenizer import Tokenizer
 from numbaformer.training.settings import Settings
 
@@ -50,7 +50,7 @@ def load_base_model(
     builder: Builder | None = None,
     backend: Backend | None = None,
     tuned_for: str | None = None,
-) -> tuple[BaseModel, Blueprint]:
+) -> tuple[LoadedModel, Blueprint]:
     """A native model, filled a tensor at a time. For a `backend`, its matrices are kept only packed."""
     return _load_native(Folder(path), builder, backend, tuned_for)
 
@@ -63,7 +63,7 @@ class BaseRecord(NamedTuple):
     digest: str  # of its weights
 
     @classmethod
-    def of(cls, base: BaseModel) -> "BaseRecord":
+    def of(cls, base: LoadedModel) -> "BaseRecord":
         if base.folder == Path(base.name):
             return cls(str(base.folder.resolve()), None, digest(base.folder))
         return cls(base.name.partition("@")[0], base.folder.name, digest(base.folder))
@@ -71,7 +71,8 @@ class BaseRecord(NamedTuple):
 
 def stored_task(folder: Path) -> Task:
     """That of a run or an export."""
-    return _task(read_json(description_file(folder)), Tokenizer.load(readable(folder / "tokenizer.json")))
+    description = read_json(description_file(folder))
+    return _task(description, stored_tokenizer(folder, get_task(description.get("task"))))
 
 
 def read_blueprint(folder: Path, builder: Builder | None) -> Blueprint:
@@ -92,9 +93,10 @@ def open_device(device: str, precision: str, threads: int | None) -> Backend:
 
 def _load_native(
     folder: Folder, builder: Builder | None, backend: Backend | None, tuned_for: str | None
-) -> tuple[BaseModel, Blueprint]:
+) -> tuple[LoadedModel, Blueprint]:
     try:
-        checkpoint = read_checkpoint(folder, backend, tuned_for)
+        head = get_task(tuned_for).hub_head if tuned_for else None
+        checkpoint = read_checkpoint(folder, all_tasks(), backend, head)
         task = _task(checkpoint.description, checkpoint.tokenizer)
         blueprint = Blueprint.described(checkpoint.description, builder)
         if blueprint.builder is None:
@@ -105,7 +107,8 @@ def _load_native(
     except InputError as error:
         kind = "the adapter " if folder.adapter else ""
         raise InputError(f"cannot load {kind}{folder.name}: {error}") from None
-    return BaseModel(folder.name, task, model, blueprint.origin, checkpoint.spare, folder.path), blueprint
+    loaded = LoadedModel(folder.name, task, model, blueprint.origin, checkpoint.read_unused, folder.path)
+    return loaded, blueprint
 
 
 def _load_export(folder: Folder, device: str, precision: str, threads: int | None) -> Pipeline:
@@ -145,7 +148,7 @@ def _check_size(checkpoint: Checkpoint, task: Task, blueprint: Blueprint) -> Non
 def _check_vocabulary(description: dict[str, Any], task: Task, size: int) -> None:
     """A checkpoint's table may be padded with rows that no token has."""
     tokens, is_padded = task.tokenizer.vocab_size, bool({"origin", "model_type"} & description.keys())
-    if tokens > size or (tokens < size and not is_padded):
+    if task.reads_text and (tokens > size or (tokens < size and not is_padded)):
         raise InputError(
             f"tokenizer.json has {tokens} tokens, but the model {size}: they do not belong together"
         )

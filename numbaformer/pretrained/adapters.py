@@ -9,27 +9,18 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from numbaformer.core.module import Module, Packer, Parameter
+from numbaformer.core.module import Module, Parameter, WeightPacker
 from numbaformer.core.tensor_files import Pending, write_tensors
 from numbaformer.files import read_json, remove_shared, write_json
 from numbaformer.models import Model
 from numbaformer.nn.lora import ALPHA_PER_RANK, LoRA, linear_layers
 from numbaformer.pretrained.folders import ADAPTER, ADAPTER_CONFIG, CONFIG, DESCRIPTION, Folder
 from numbaformer.pretrained.peft import WRAPPED, AdaptedWeights, Adapter
-from numbaformer.pretrained.peft import Layout as Layout
+from numbaformer.pretrained.peft import WeightNames as WeightNames
 from numbaformer.pretrained.weights import OUTPUT, TABLE, Weights, part_sizes
 
-TASK_TYPES = {
-    "lm": "CAUSAL_LM",
-    "chat": "CAUSAL_LM",
-    "translate": "SEQ_2_SEQ_LM",
-    "classify": "SEQ_CLS",
-    "score": "SEQ_CLS",
-    "tag": "TOKEN_CLS",
-    "embed": "FEATURE_EXTRACTION",
-}
-
-_HEAD = re.compile(r"(head|pooler|transform|transform_norm)\..*")  # trained in full, and stored in full
+# All else is the head, which is trained in full and stored in full.
+_BACKBONE = re.compile(r"((target_)?embedding|encoder|decoder|output|output_bias)(\..*)?")
 
 
 class Trained(Module):
@@ -42,42 +33,42 @@ class Trained(Module):
         return self._named
 
 
-def add_lora(model: Model, layout: Layout, rank: int, seed: int, frozen_layers: int) -> None:
+def add_lora(model: Model, naming: WeightNames, rank: int, seed: int, frozen_layers: int) -> None:
     """Wrap every linear layer of the blocks, and freeze all else but a head."""
     for name, parameter in model.parameters().items():
-        parameter.trainable = bool(_HEAD.fullmatch(name))
+        parameter.trainable = _is_head(name)
     rng = np.random.default_rng([seed, 4])
     for name, holder, key in _layers(model):
         base = getattr(holder, key)
         if not any(int(number) < frozen_layers for number in re.findall(r"\.(\d+)\.", name)[:1]):
-            parts = part_sizes(model.config, len(layout.names(f"{name}.weight")), base.weight.shape[0])
+            parts = part_sizes(model.config, len(naming.of(f"{name}.weight")), base.weight.shape[0])
             setattr(holder, key, LoRA(base, rank, rng, parts))
 
 
-def write_settings(folder: Path, model: Model, layout: Layout, base: str, revision: str | None) -> None:
+def write_settings(folder: Path, model: Model, naming: WeightNames, base: str, revision: str | None) -> None:
     """Make an adapter's folder of one that has just been given our `config.json`."""
     wrapped = {
         name: layer for name, holder, key in _layers(model) if isinstance(layer := getattr(holder, key), LoRA)
     }
-    heads = [name for name in model.parameters() if _HEAD.fullmatch(name)]
+    heads = [name for name in model.parameters() if _is_head(name)]
     rank = next(iter(wrapped.values())).rank
     settings = {
         "peft_type": "LORA",
-        "task_type": TASK_TYPES.get(layout.task),
+        "task_type": naming.head.peft_task,
         "base_model_name_or_path": base,
         "revision": revision,
         "r": rank,
         "lora_alpha": ALPHA_PER_RANK * rank,
         "lora_dropout": 0.0,
         "bias": "none",
-        "fan_in_fan_out": bool(layout.family and layout.family.transposed),
-        "target_modules": [_layer(each) for name in wrapped for each in layout.names(f"{name}.weight")],
-        "modules_to_save": sorted({_layer(layout.names(name)[0]) for name in heads}) or None,
+        "fan_in_fan_out": bool(naming.family and naming.family.transposed),
+        "target_modules": [_layer(each) for name in wrapped for each in naming.of(f"{name}.weight")],
+        "modules_to_save": sorted({_layer(naming.of(name)[0]) for name in heads}) or None,
         "inference_mode": True,
     }
     if (folder / CONFIG).exists():
         (folder / CONFIG).replace(folder / DESCRIPTION)
-    if layout.family and model.config.pooled_norm:
+    if naming.family and model.config.pooled_norm:
         # peft would put this head on the first token and not on the mean, so it must find no adapter here.
         write_json(folder / DESCRIPTION, {**read_json(folder / DESCRIPTION), "adapter": settings})
         remove_shared(folder / ADAPTER_CONFIG)
@@ -88,12 +79,12 @@ def write_settings(folder: Path, model: Model, layout: Layout, base: str, revisi
 class AdapterFile:
     """Where a run with LoRA keeps its best model. When the run ends, the adapter is merged into the model."""
 
-    def __init__(self, folder: Path, model: Model, layout: Layout, backend: Packer) -> None:
-        self.path, self.stored, self._model, self._layout = folder / ADAPTER, Trained(model), model, layout
+    def __init__(self, folder: Path, model: Model, naming: WeightNames, backend: WeightPacker) -> None:
+        self.path, self.stored, self._model, self._naming = folder / ADAPTER, Trained(model), model, naming
         self._packer = None if backend.device == "cpu" else backend  # a GPU may have no room for float32
 
     def write(self, weights: Mapping[str, Pending]) -> None:
-        names = self._layout.names
+        names = self._naming.of
         tensors = {names(name)[0]: each for name, each in weights.items() if _is_whole(name)}
         for name in (name.removesuffix(".down") for name in weights if name.endswith(".down")):
             parts = list(map(_layer, names(f"{name}.weight")))
@@ -109,7 +100,7 @@ class AdapterFile:
         for parameter in own.values():
             parameter.trainable = True
         folder = Folder(self.path.parent)
-        adapter = Adapter(folder.path, folder.adapter, self._layout)
+        adapter = Adapter(folder.path, folder.adapter, self._naming)
         weights = AdaptedWeights(adapter, _InMemory(own), self._model.config)
         for name, parameter in own.items():
             if weights.changes(name):
@@ -138,7 +129,15 @@ class _InMemory(Weights):
 
 def _is_whole(name: str) -> bool:
     """Whether a trained weight is stored as it is: a head's, or a vocabulary's that has grown."""
-    return bool(_HEAD.fullmatch(name)) or name in (TABLE, OUTPUT)
+    return _is_head(name) or name in (TABLE, OUTPUT)
+
+
+def _is_head(name: str) -> bool:
+    return not _BACKBONE.fullmatch(name)
+
+
+def Layout(family: Any, task: str) -> WeightNames:
+    return WeightNames(family, __import__("numbaformer.tasks").tasks.get_task(task).hub_head)
 
 
 def _layers(model: Model) -> Iterator[tuple[str, Module, str]]:

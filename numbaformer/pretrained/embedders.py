@@ -6,8 +6,11 @@ from typing import Any
 
 from numbaformer.errors import InputError
 from numbaformer.files import read_json, write_json
+from numbaformer.pretrained.family import HubHead
 from numbaformer.pretrained.folders import Overlay, readable
 from numbaformer.pretrained.settings import SettingsFile
+
+EMBEDS = "FEATURE_EXTRACTION"  # peft's name for an embedder's task
 
 _WHOLE = "config_sentence_transformers.json"
 _POOLINGS = {"mean": "mean", "cls": "first", "lasttoken": "last"}
@@ -28,7 +31,7 @@ _ACTIVATIONS = {None: "torch.nn.modules.linear.Identity", "sigmoid": "torch.nn.m
 class Modules:
     """What `modules.json` lists. A folder without that file has none."""
 
-    def __init__(self, overlay: Overlay, tuned_for: str | None) -> None:
+    def __init__(self, overlay: Overlay, tuned_for: HubHead | None) -> None:
         overlay = _without_replaced_pooling(overlay)
         self._overlay, self._folder = overlay, overlay.holding("modules.json")
         self.listed = read_json(overlay / "modules.json", list)
@@ -48,7 +51,8 @@ class Modules:
             self._read()
         except InputError:
             # Another task takes only the encoder, whatever is made of its output here.
-            if tuned_for in (None, "embed") or (self.is_cross_encoder and tuned_for in ("classify", "score")):
+            own_tasks = (EMBEDS, "SEQ_CLS") if self.is_cross_encoder else (EMBEDS,)
+            if tuned_for is None or tuned_for.peft_task in own_tasks:
                 raise
 
     @property
@@ -144,7 +148,7 @@ def _without_replaced_pooling(overlay: Overlay) -> Overlay:
     if read_json(overlay / _WHOLE).get("model_type") == "CrossEncoder":
         return overlay
     for depth, folder in enumerate(overlay.folders, 1):
-        if folder.adapter and folder.adapter.get("task_type") in ("SEQ_CLS", "TOKEN_CLS"):
+        if folder.adapter and folder.adapter.get("task_type") not in (None, EMBEDS, "CAUSAL_LM"):
             return Overlay(overlay.folders[:depth])
     return overlay
 

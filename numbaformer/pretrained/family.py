@@ -49,7 +49,7 @@ class Family(Backbone):
     tokenizer_class: ClassVar[str]  # unless the checkpoint names another
     prefix: ClassVar[str]  # of the backbone's weights, in a model that has a head
     names: ClassVar[Names]
-    heads: ClassVar[Mapping[str, Head]]  # by task
+    heads: ClassVar[Mapping[str, Head]]  # by the key of a task's `HubHead`
     transposed = False  # whether the blocks' matrices are stored `[in, out]`
     first_position = 0  # the row of the position table that a first token takes
     aliases: ClassVar[Mapping[str, tuple[str, ...]]] = {}  # other names under which a file may hold a tensor
@@ -71,20 +71,27 @@ class Family(Backbone):
         """The sizes. It refuses any setting that the layers would not obey."""
         raise NotImplementedError
 
-    def config_for(self, task: str) -> Config:
+    def config_for(self, hub: HubHead) -> Config:
         return self.read_config()
 
     def architectures(self) -> dict[str, str]:
-        """The task that each of transformers' classes loads as."""
-        tasks = {self.class_name + head.ending: task for task, head in self.heads.items()}
-        return {f"{self.class_name}Model": next(iter(self.heads)), **tasks}
+        """The key of the head that each of transformers' classes loads with."""
+        keys = {self.class_name + head.ending: key for key, head in self.heads.items()}
+        return {self.class_name + BARE.ending: next(iter(self.heads)), **keys}
 
-    def head(self, task: str) -> Head:
-        """A scorer's is a classifier's with one output, and a chat model's a language model's."""
-        if head := self.heads.get({"score": "classify", "chat": "lm"}.get(task, task)):
+    def offers(self, hub: HubHead) -> bool:
+        """Whether transformers has a class of this family with that head."""
+        is_encoder = BARE in self.heads.values()
+        return hub.key in self.heads or (is_encoder and hub.usual is not None)
+
+    def head(self, hub: HubHead) -> Head:
+        """A head that only we know stands on the family's plainest model."""
+        if hub == UNKNOWN_HEAD:
+            return next(iter(self.heads.values()))
+        if self.offers(hub) and (head := self.heads.get(hub.key, hub.usual)):
             return head
         raise InputError(
-            f"a {self.model_type} model has no head for {task} that transformers or peft would read: "
+            f"a {self.model_type} model has no head for {hub.key} that transformers or peft would read: "
             "train it without --lora, and export it as ONNX"
         )
 
@@ -122,12 +129,14 @@ class Family(Backbone):
             "Export it as ONNX, or train it with --no-probe"
         )
 
-    def their_names(self, task: str, ours: str) -> tuple[bool, list[str]]:
+    def their_names(self, hub: HubHead, ours: str) -> tuple[bool, list[str]]:
         """Whether a parameter belongs to the backbone, and what the checkpoint calls its parts."""
         numbers, pattern = re.findall(r"\d+", ours), re.sub(r"\d+", "{}", ours)
         layer, _, last = pattern.rpartition(".")
-        table: Mapping[str, Any] = {**self.names, **self.head(task).names}
+        table: Mapping[str, Any] = {**self.names, **self.head(hub).names}
         key, ending = (pattern, "") if pattern in table else (layer, f".{last}")
+        if key not in table and hub == UNKNOWN_HEAD:
+            return False, [ours]
         parts = [table[key]] if isinstance(table[key], str) else table[key]
         return key in self.names, [part.format(*numbers) + ending for part in parts]
 
@@ -138,14 +147,14 @@ class DecoderFamily(Family):
     def encoder(self, config: Config, rng: Generator) -> Layer:
         return self.decoder(replace(config, decoder_layers=config.encoder_layers), rng, cross=False)
 
-    def config_for(self, task: str) -> Config:
+    def config_for(self, hub: HubHead) -> Config:
         config = self.read_config()
-        if task in ("lm", "chat"):
+        if hub.key in self.heads:
             return config
         return replace(config, encoder_layers=config.decoder_layers, decoder_layers=0, pooling="last")
 
-    def head(self, task: str) -> Head:
-        return Head("Model", {}) if task == "embed" else super().head(task)
+    def offers(self, hub: HubHead) -> bool:
+        return hub.usual == BARE or super().offers(hub)
 
-    def their_names(self, task: str, ours: str) -> tuple[bool, list[str]]:
-        return super().their_names(task, re.sub(r"^encoder\.", "decoder.", ours))
+    def their_names(self, hub: HubHead, ours: str) -> tuple[bool, list[str]]:
+        return super().their_names(hub, re.sub(r"^encoder\.", "decoder.", ours))

@@ -7,7 +7,7 @@ from typing import Any
 from numbaformer.errors import InputError
 from numbaformer.files import read_json
 from numbaformer.inference.constraints import NONE, Constraints
-from numbaformer.inference.strategy import Strategy
+from numbaformer.inference.sampling_parameters import SamplingParameters
 from numbaformer.pretrained.folders import Overlay
 from numbaformer.pretrained.settings import SettingsFile
 
@@ -68,7 +68,7 @@ def read_generation(
     search = {name: value for name, value in search.items() if value is not None}
     limit, total = options.get("max_new_tokens", None), options.get("max_length", _TOTAL_BY_DEFAULT)
     try:
-        search |= {"max_new_tokens": limit} if Strategy(**search).checked_limit(limit) else {}
+        search |= {"max_new_tokens": limit} if SamplingParameters(**search).checked_limit(limit) else {}
         if not limit and total != _TOTAL_BY_DEFAULT:
             search |= {"max_new_tokens": int(total) - 1} if translates else {"max_length": int(total)}
     except (TypeError, ValueError) as error:
@@ -139,9 +139,8 @@ def generation_config(task: Any) -> dict[str, Any]:
         theirs = {ours: theirs for theirs, ours in _EARLY_STOPPING.items()}[rule]
         values |= {"early_stopping": theirs} if "beams" in search else {}
     sampling = {"do_sample": True, "top_k": 0} if search.get("temperature") else {}
-    if getattr(
-        task, "length_ratio", None
-    ):  # transformers has no limit by the source's length, and stops at 20
+    # transformers has no limit by the source's length, and stops at 20.
+    if getattr(task, "length_ratio", None):
         values.setdefault("max_new_tokens", task.max_length - 1)
     values |= {
         "eos_token_id": task.end_id,

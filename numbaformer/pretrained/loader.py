@@ -1,10 +1,10 @@
 """The one loader: any folder, laid over its base model's if it is an adapter, to a `Checkpoint`."""
 
 import zlib
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import asdict, replace
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol, TypeVar
 
 from numpy.typing import NDArray
 
@@ -15,14 +15,18 @@ from numbaformer.nn import Config
 from numbaformer.pretrained import heads
 from numbaformer.pretrained.embedders import Modules
 from numbaformer.pretrained.families import family_of
-from numbaformer.pretrained.family import Family
+from numbaformer.pretrained.family import Family, HubHead
 from numbaformer.pretrained.folders import Folder, Overlay, readable
 from numbaformer.pretrained.generation import GENERATION_KEYS
-from numbaformer.pretrained.peft import AdaptedWeights, Adapter, Layout
+from numbaformer.pretrained.peft import AdaptedWeights, Adapter, WeightNames
 from numbaformer.pretrained.vocabularies import Vocabulary
 from numbaformer.pretrained.weights import TABLE, OurWeights, TheirWeights, Weights
+from numbaformer.text.absent import NoTokenizer
 from numbaformer.text.tokenizer import Tokenizer
 from numbaformer.training.records import CHECKPOINT
+
+UnusedWeights = Callable[[str, tuple[int, ...]], NDArray[Any] | None]
+"""From a name and a shape to a weight that the checkpoint has and its own head does not use, or None."""
 
 
 class Checkpoint(NamedTuple):
@@ -30,15 +34,51 @@ class Checkpoint(NamedTuple):
     tokenizer: Tokenizer
     weights: Weights
     bits: int  # that a weight takes of the host's memory, once it is loaded
-    spare: Callable[[str, tuple[int, ...]], NDArray[Any] | None] | None = None  # reads another head's weight
+    read_unused: UnusedWeights | None = None
 
 
-def read_checkpoint(top: Folder, backend: Backend | None, tuned_for: str | None = None) -> Checkpoint:
-    """If it is to be `tuned_for` a task, what only its own task would read cannot stop it."""
+class Loadable(Protocol):
+    """The class of a task."""
+
+    @property
+    def name(self) -> str: ...
+
+    @property
+    def hub_head(self) -> HubHead: ...
+
+    @property
+    def reads_text(self) -> bool: ...
+
+    def from_hub(self, files: heads.HubFiles) -> dict[str, Any] | None: ...
+
+
+Task = TypeVar("Task", bound=Loadable)
+
+
+def read_checkpoint(
+    top: Folder, tasks: Sequence[Loadable], backend: Backend | None, tuned_for: HubHead | None = None
+) -> Checkpoint:
+    """As the first of the `tasks` that takes it.
+
+    If it is to be `tuned_for` another head, what only its own would read cannot stop it.
+    """
     overlay = Overlay.under(top)
     ours = next((folder for folder in overlay.folders if folder.is_ours), None)
     bits = _bits(top, backend)
-    return _read_ours(overlay, ours, bits) if ours else _read_theirs(overlay, bits, tuned_for)
+    return _read_ours(overlay, ours, tasks, bits) if ours else _read_theirs(overlay, tasks, bits, tuned_for)
+
+
+def stored_tokenizer(folder: Path, task: Loadable) -> Tokenizer:
+    """That of one of our folders."""
+    return Tokenizer.load(readable(folder / "tokenizer.json")) if task.reads_text else NoTokenizer()
+
+
+def find_task(tasks: Sequence[Task], name: object) -> Task:
+    for task in tasks:
+        if task.name == name:
+            return task
+    names = ", ".join(sorted(task.name for task in tasks))
+    raise InputError(f"there is no task {name!r}; the tasks are: {names}")
 
 
 def read_shape(description: dict[str, Any]) -> Config:
@@ -59,38 +99,39 @@ def digest(folder: Path) -> str:
     return f"{check:08x}"
 
 
-def _read_ours(overlay: Overlay, folder: Folder, bits: int) -> Checkpoint:
+def _read_ours(overlay: Overlay, folder: Folder, tasks: Sequence[Loadable], bits: int) -> Checkpoint:
     """Our description says all that there is to know."""
     description, origin = folder.config, folder.config.get("origin")
-    layout = Layout(family_of(origin["config.json"]) if origin else None, description.get("task", ""))
+    task = find_task(tasks, description.get("task"))
+    naming = WeightNames(family_of(origin["config.json"]) if origin else None, task.hub_head)
     _download(overlay)
-    weights = _weights(overlay, _adapters(overlay, layout), layout, read_shape(description))
-    return Checkpoint(description, Tokenizer.load(readable(folder.path / "tokenizer.json")), weights, bits)
+    weights = _weights(overlay, _adapters(overlay, naming), naming, read_shape(description))
+    return Checkpoint(description, stored_tokenizer(folder.path, task), weights, bits)
 
 
-def _read_theirs(overlay: Overlay, bits: int, tuned_for: str | None) -> Checkpoint:
+def _read_theirs(
+    overlay: Overlay, tasks: Sequence[Loadable], bits: int, tuned_for: HubHead | None
+) -> Checkpoint:
     """The files of transformers, sentence-transformers and peft are turned into such a description."""
     # First comes all that the settings tell, so that a model which cannot be used costs no download.
     settings = heads.merged_settings(overlay)
     family, modules = family_of(settings), Modules(overlay, tuned_for)
     try:
-        task = heads.choose_task(family, modules, overlay)
-        config = family.config_for(task)
+        head = heads.choose_head(family, [task.hub_head for task in tasks], modules, overlay)
+        config = family.config_for(head)
     except (TypeError, AttributeError) as error:
         raise InputError(f"config.json has a value of the wrong type: {error}") from None
     family.settings.finish(GENERATION_KEYS)
     check_weights(config, config.encoder_layers + config.decoder_layers, bits)
     _download(overlay)
-    if task == "embed":
-        modules.check_pooling_is_known()
 
     # The weights have the last word on the size of the head and of the vocabulary, and on what is tied.
-    layout, outputs = Layout(family, task), None
-    adapters = _adapters(overlay, layout)
+    naming, outputs = WeightNames(family, head), None
+    adapters = _adapters(overlay, naming)
     for adapter in adapters:
         outputs = adapter.count_rows("head.weight") or outputs
         config = replace(config, vocab_size=adapter.count_rows(TABLE) or config.vocab_size)
-    weights = _weights(overlay, adapters, layout, config)
+    weights = _weights(overlay, adapters, naming, config)
     if config.tie_embeddings and not weights.are_tied():
         config = replace(config, tie_embeddings=False)
     if not config.tie_embeddings:
@@ -98,18 +139,25 @@ def _read_theirs(overlay: Overlay, bits: int, tuned_for: str | None) -> Checkpoi
 
     try:
         vocabulary = Vocabulary(overlay, family.settings.get("tokenizer_class", None), family.tokenizer_class)
-        task, fields = heads.read_task(task, overlay, family, config, vocabulary, modules, outputs)
-        ends: Any = fields.get("end_id")
-        tokenizer = vocabulary.tokenizer(ends if isinstance(ends, list) else [ends], config.vocab_size)
-        if task == "translate":
-            fields |= vocabulary.of_a_translator(tokenizer)
+        own_settings = heads.for_outputs(family.settings, outputs)
+        files = heads.HubFiles(overlay, family, own_settings, config, vocabulary, modules)
+        task, fields = _choose_task([each for each in tasks if each.hub_head.key == head.key], files)
+        tokenizer = files.tokenizer(fields.get("end_id"))
     except (TypeError, AttributeError, KeyError) as error:
         raise InputError(f"the tokenizer's settings have a value of the wrong type: {error!r}") from None
     origin: dict[str, Any] = {"config.json": settings, "tokenizer_config.json": vocabulary.settings}
     if modules.is_embedder:
         origin["modules.json"] = modules.listed
     description = {"task": task, "task_config": fields, "config": asdict(config), "origin": origin}
-    return Checkpoint(description, tokenizer, weights, bits, _spare(family, weights))
+    return Checkpoint(description, tokenizer, weights, bits, _unused_weights(family, weights))
+
+
+def _choose_task(tasks: Sequence[Loadable], files: heads.HubFiles) -> tuple[str, dict[str, Any]]:
+    """Of those that share the checkpoint's head: its name, and its fields."""
+    for task in tasks:
+        if (fields := task.from_hub(files)) is not None:
+            return task.name, fields
+    raise InputError("no task takes its head")
 
 
 def _download(overlay: Overlay) -> None:
@@ -120,12 +168,12 @@ def _download(overlay: Overlay) -> None:
             raise InputError(f"the weights of its base model {base.name} have changed since it was trained")
 
 
-def _adapters(overlay: Overlay, layout: Layout) -> list[Adapter]:
+def _adapters(overlay: Overlay, naming: WeightNames) -> list[Adapter]:
     """From the lowest up."""
-    return [Adapter(each.path, each.adapter, layout) for each in reversed(overlay.folders) if each.adapter]
+    return [Adapter(each.path, each.adapter, naming) for each in reversed(overlay.folders) if each.adapter]
 
 
-def _weights(overlay: Overlay, adapters: list[Adapter], layout: Layout, config: Config) -> Weights:
+def _weights(overlay: Overlay, adapters: list[Adapter], naming: WeightNames, config: Config) -> Weights:
     lowest = overlay.folders[-1]
     weights: Weights
     if lowest.is_export:
@@ -133,13 +181,13 @@ def _weights(overlay: Overlay, adapters: list[Adapter], layout: Layout, config: 
     if lowest.is_ours:
         weights = OurWeights(lowest.path, lowest.precision)
     else:
-        weights = TheirWeights(lowest.path, family_of(lowest.config), layout.task)
+        weights = TheirWeights(lowest.path, family_of(lowest.config), naming.head)
     for adapter in adapters:
         weights = AdaptedWeights(adapter, weights, config)
     return weights
 
 
-def _spare(family: Family, weights: Weights) -> Callable[[str, tuple[int, ...]], NDArray[Any] | None]:
+def _unused_weights(family: Family, weights: Weights) -> UnusedWeights:
     def read(ours: str, shape: tuple[int, ...]) -> NDArray[Any] | None:
         """A weight of the backbone that only another head uses, such as BERT's pooler."""
         is_there = ours.rpartition(".")[0] in family.names and weights.has(ours)

@@ -10,12 +10,12 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from numbaformer.core.module import Packer, Source
+from numbaformer.core.module import Source, WeightPacker
 from numbaformer.core.tensor_files import TensorFile
 from numbaformer.errors import InputError
 from numbaformer.models import Model
 from numbaformer.nn import Config
-from numbaformer.pretrained.family import Family
+from numbaformer.pretrained.family import BARE, Family, HubHead
 from numbaformer.pretrained.folders import ADAPTER, ADAPTER_CONFIG, readable
 from numbaformer.pretrained.settings import SettingsFile
 from numbaformer.pretrained.weights import OUTPUT, TABLE, Weights, floats, part_sizes
@@ -32,23 +32,22 @@ _IRRELEVANT = re.compile(
     r"|(loftq|eva|corda|astra|lora_ga|velora|runtime|megatron)_config|megatron_core|qalora_group_size|inference_mode"
     r"|peft_version|task_type|auto_mapping|base_model_name_or_path|revision"
 )
-_INNER_COPY = re.compile(
-    r".*\.(original_module|modules_to_save)\..*"
-)  # which peft saves under its plain name too
+# peft saves these under their plain names too.
+_INNER_COPY = re.compile(r".*\.(original_module|modules_to_save)\..*")
 _POOLER = "pooler."  # transformers' bare encoders have one, though a sentence's vector does not pass it
 
 
-class Layout(NamedTuple):
+class WeightNames(NamedTuple):
     """What a checkpoint calls a model's weights. A model trained from scratch has no family, and ours."""
 
     family: Family | None
-    task: str
+    head: HubHead
 
-    def names(self, ours: str) -> list[str]:
+    def of(self, ours: str) -> list[str]:
         if self.family is None:
             return [ours]
-        in_backbone, names = self.family.their_names(self.task, ours)
-        has_prefix = in_backbone and self.family.head(self.task).ending != "Model"
+        in_backbone, names = self.family.their_names(self.head, ours)
+        has_prefix = in_backbone and self.family.head(self.head) != BARE
         return [self.family.prefix * has_prefix + name for name in names]
 
     def plain(self, theirs: str) -> str:
@@ -58,8 +57,8 @@ class Layout(NamedTuple):
 class Adapter:
     """An adapter's settings and tensors. A tensor is a layer's update, or a weight that is stored whole."""
 
-    def __init__(self, folder: Path, values: Mapping[str, Any], layout: Layout) -> None:
-        self.layout, self._settings = layout, check_settings(values)
+    def __init__(self, folder: Path, values: Mapping[str, Any], naming: WeightNames) -> None:
+        self.naming, self._settings = naming, check_settings(values)
         if not readable(folder / ADAPTER).exists():
             advice = ". adapter_model.bin is a pickle, which is never read: save it again with peft"
             is_pickled = (folder / "adapter_model.bin").exists()
@@ -67,28 +66,28 @@ class Adapter:
         file = TensorFile(folder / ADAPTER)
         self.size = file.size
         tensors: dict[str, Source] = {
-            layout.plain(key).replace(".base_layer.", "."): partial(floats, file, key)
+            naming.plain(key).replace(".base_layer.", "."): partial(floats, file, key)
             for key in file
             if not _INNER_COPY.fullmatch(key)
         }
-        self._tensors = layout.family.adapt(tensors) if layout.family else tensors
+        self._tensors = naming.family.adapt(tensors) if naming.family else tensors
 
     def names(self, ours: str) -> list[str]:
         try:
-            return [self.layout.plain(name) for name in self.layout.names(ours)]
+            return [self.naming.plain(name) for name in self.naming.of(ours)]
         except KeyError:  # this family's head has no such parameter
             return []
 
     def aliases(self, name: str) -> tuple[str, ...]:
         """The modules that the model calls for a weight. T5 has two for its table."""
-        return (self.layout.family.aliases.get(name) if self.layout.family else None) or (name,)
+        return (self.naming.family.aliases.get(name) if self.naming.family else None) or (name,)
 
     def whole(self, ours: str, name: str) -> NDArray[Any] | None:
         """The weight that replaces the base model's, if there is one."""
         if name not in self._tensors:
             return None
         values = self._tensors[name]()
-        return self.layout.family.our_layout(ours, values) if self.layout.family else values
+        return self.naming.family.our_layout(ours, values) if self.naming.family else values
 
     def count_rows(self, ours: str) -> int | None:
         """Of a weight that is stored whole."""
@@ -99,7 +98,7 @@ class Adapter:
         """peft gives each of `modules_to_save` a weight of its own, which is then tied to no other."""
         if self._settings.get("ensure_weight_tying", False):
             return False
-        modules = map(self.layout.plain, self._settings.get("modules_to_save", []))
+        modules = map(self.naming.plain, self._settings.get("modules_to_save", []))
         return any(f".{module}." in f".{name}" for module in modules)
 
     def keys_for(self, name: str) -> set[str]:
@@ -149,7 +148,7 @@ class Adapter:
 
     def _per_layer(self, setting: str, layer: str, usual: Any) -> Any:
         """The value of the first pattern that matches the end of the layer's name."""
-        prefix = self.layout.family.prefix if self.layout.family else ""
+        prefix = self.naming.family.prefix if self.naming.family else ""
         for pattern, value in self._settings.get(setting, {}).items():
             if any(re.fullmatch(rf"(.*\.)?({pattern})", name) for name in (layer, prefix + layer)):
                 return value
@@ -224,7 +223,7 @@ class AdaptedWeights(Weights):
             first += rows
         return _checked(names[0], merged[0] if len(merged) == 1 else np.concatenate(merged), shape)
 
-    def fill(self, model: Model, backend: Packer | None) -> None:
+    def fill(self, model: Model, backend: WeightPacker | None) -> None:
         super().fill(model, backend)
         self._adapter.check_all_are_used(model)
 

@@ -92,10 +92,8 @@ class Vocabulary:
         added = self._added_tokens(end_ids)
         specification = {**self.specification, "added_tokens": added}
         mask = self.named.get("mask_token")
-        if added and (added[-1]["content"], added[-1]["id"]) == (
-            mask,
-            size,
-        ):  # BART's summarisers drop its row
+        # BART's summarisers have no row for their mask.
+        if added and added[-1]["content"] == mask and added[-1]["id"] == size:
             kept = {token: index for token, index in _ids(specification).items() if token != mask}
             specification |= {"added_tokens": added[:-1], "model": {**specification["model"], "vocab": kept}}
         try:

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from numbaformer.core.module import Packer, Parameter, Source
+from numbaformer.core.module import Parameter, Source, WeightPacker
 from numbaformer.core.quantised import WEIGHTS_PER_WORD, load_quantised
 from numbaformer.core.tensor_files import Pending, TensorFile
 from numbaformer.errors import InputError
@@ -18,7 +18,7 @@ from numbaformer.files import read_json
 from numbaformer.kernels import get_backend
 from numbaformer.models import Model
 from numbaformer.nn import Config
-from numbaformer.pretrained.family import Family
+from numbaformer.pretrained.family import BARE, Family, HubHead
 from numbaformer.pretrained.folders import INDEX, readable
 from numbaformer.training.records import WEIGHTS
 
@@ -41,7 +41,7 @@ class Weights:
         """Whether the output matrix is the embedding table."""
         raise NotImplementedError
 
-    def fill(self, model: Model, backend: Packer | None) -> None:
+    def fill(self, model: Model, backend: WeightPacker | None) -> None:
         """For a `backend`, the matrices are kept only packed."""
         for name, parameter in model.parameters().items():
             parameter.load(partial(self.read, name, parameter.shape), backend)
@@ -70,7 +70,7 @@ class OurWeights(Weights):
             raise InputError(f"{self._file.name} has no weight {ours} of shape {shape}")
         return values
 
-    def fill(self, model: Model, backend: Packer | None) -> None:
+    def fill(self, model: Model, backend: WeightPacker | None) -> None:
         try:
             if self._precision:
                 return load_quantised(model, self._file, get_backend("cpu", self._precision))
@@ -93,8 +93,8 @@ class OurWeights(Weights):
 class TheirWeights(Weights):
     """The file, or the shards, that transformers wrote."""
 
-    def __init__(self, folder: Path, family: Family, task: str) -> None:
-        self._family, self._task, self._config = family, task, family.read_config()
+    def __init__(self, folder: Path, family: Family, head: HubHead) -> None:
+        self._family, self._head, self._config = family, head, family.read_config()
         files = [TensorFile(readable(path)) for path in _shards(folder)]
         self.size = sum(file.size for file in files)
         self._tensors = family.adapt(
@@ -142,7 +142,7 @@ class TheirWeights(Weights):
         return values
 
     def _names(self, ours: str) -> list[str]:
-        return self._family.their_names(self._task, ours)[1]
+        return self._family.their_names(self._head, ours)[1]
 
 
 def floats(file: TensorFile, key: str) -> NDArray[Any]:
@@ -165,12 +165,12 @@ def _shards(folder: Path) -> list[Path]:
 
 
 def as_checkpoint(
-    family: Family, task: str, model: Model, read: Callable[[Parameter], NDArray[Any]] = Parameter.numpy
+    family: Family, head: HubHead, model: Model, read: Callable[[Parameter], NDArray[Any]] = Parameter.numpy
 ) -> dict[str, Pending]:
     """What `read` gives for each parameter, named and laid out as transformers has it."""
-    tensors, prefix = {}, "" if family.head(task).ending == "Model" else family.prefix
+    tensors, prefix = {}, "" if family.head(head) == BARE else family.prefix
     for ours, parameter in model.parameters().items():
-        in_backbone, names = family.their_names(task, ours)
+        in_backbone, names = family.their_names(head, ours)
         edges = np.cumsum([0, *part_sizes(model.config, len(names), parameter.shape[0])]).tolist()
         for name, (start, stop) in zip(names, pairwise(edges), strict=True):
             part = Pending(

@@ -6,13 +6,14 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from numbaformer.core.tensor_files import write_tensors
+from numbaformer.errors import InputError
 from numbaformer.files import write_json
 from numbaformer.models import Model
 from numbaformer.models.encoder import SequencePredictor
-from numbaformer.pretrained.embedders import activation_settings
 from numbaformer.pretrained.families import family_of
+from numbaformer.pretrained.family import UNKNOWN_HEAD, HubHead
 from numbaformer.pretrained.generation import GENERATION_KEYS
-from numbaformer.pretrained.heads import MULTI_LABEL, OF_A_HEAD
+from numbaformer.pretrained.heads import OF_A_HEAD
 from numbaformer.pretrained.weights import as_checkpoint
 
 log = logging.getLogger(__name__)
@@ -44,11 +45,13 @@ def label_settings(labels: Sequence[str]) -> dict[str, Any]:
 
 
 def write_checkpoint(
-    folder: Path, task: str, model: Model, settings: dict[str, Any], own: dict[str, Any]
+    folder: Path, head: HubHead, model: Model, settings: dict[str, Any], own: HubSettings
 ) -> None:
     """`config.json` is made of the `settings` that the model came with, and its task's `own`."""
+    if head == UNKNOWN_HEAD:
+        raise InputError("this model's task names no head that transformers knows: export it as ONNX")
     family = family_of(settings)
-    architecture = family.class_name + family.head(task).ending
+    architecture = family.class_name + family.head(head).ending
     if isinstance(model, SequencePredictor) and model.config.pooled_norm:
         depth = model.config.encoder_layers
         model, changes = family.averaging(model)
@@ -56,41 +59,20 @@ def write_checkpoint(
         precision = "" if family.can_average else " in float32, though not in float16"
         _tell(folder, _AVERAGING.format(added=added, precision=precision))
         family = family_of(settings := settings | changes)
-    if prefix := own.get("prefix"):
-        _tell(folder, f"transformers does not add a prefix by itself: put {prefix!r} before each source.")
-    if offset := own.get("_score_offset"):
-        cause = f"transformers gives these scores less {offset!r}, since float32 cannot hold them"
-        _tell(folder, f"{cause}: add config.json's _score_offset.")
+    for note in own.notes:
+        _tell(folder, note)
     config = {name: value for name, value in settings.items() if not _is_stale(name)}
     config |= {"architectures": [architecture], "dtype": "float32"}
     config["vocab_size"] = model.config.vocab_size  # which may have grown
     if "decoder_vocab_size" in config:
         config["decoder_vocab_size"] = model.config.vocab_size
-    write_json(folder / "config.json", config | own)
-    write_tensors(folder / "model.safetensors", as_checkpoint(family, task, model), {"format": "pt"})
+    write_json(folder / "config.json", {**config, **own.config, **own.learned})
+    write_tensors(folder / "model.safetensors", as_checkpoint(family, head, model), {"format": "pt"})
 
 
 def _is_stale(name: str) -> bool:
     """Whether a key of a checkpoint's `config.json` may no longer hold for a model that stems from it."""
     return bool(OF_A_HEAD.fullmatch(name) or GENERATION_KEYS.fullmatch(name)) or name in _STALE
-
-
-def head_settings(task: str, labels: list[str], multi_label: bool, activation: str | None) -> dict[str, Any]:
-    """What `config.json` says of the model's outputs."""
-    labels = ["score"] if task == "score" else labels
-    if not labels:
-        return {}
-    found: dict[str, Any] = {
-        "id2label": dict(enumerate(labels)),
-        "label2id": {name: i for i, name in enumerate(labels)},
-    }
-    if task == "score":
-        found |= activation_settings(activation)
-        if activation is None:  # or transformers' pipeline would add a sigmoid
-            found["problem_type"] = "regression"
-    elif multi_label:
-        found["problem_type"] = MULTI_LABEL
-    return found
 
 
 def _tell(folder: Path, note: str) -> None:

@@ -3,9 +3,11 @@
 import pkgutil
 from importlib import import_module
 
-from numbaformer.errors import InputError
+from numbaformer.pretrained.loader import find_task
 from numbaformer.tasks.base import TASKS, Task
 from numbaformer.tasks.embed import Embed
+
+Embedder = Embed  # any model with an encoder has one, whatever its task
 
 
 def all_tasks() -> list[type[Task]]:
@@ -16,12 +18,9 @@ def all_tasks() -> list[type[Task]]:
 
 
 def get_task(name: object) -> type[Task]:
-    for kind in all_tasks():
-        if kind.name == name:
-            return kind
-    raise InputError(f"there is no task {name!r}; the tasks are: {', '.join(sorted(TASKS))}")
+    return find_task(all_tasks(), name)
 
 
-def embedder_of(task: Task) -> Embed:
+def embedder_of(task: Task) -> Embedder:
     """What embeds texts with the encoder of this task's model."""
     return Embed.of(task)

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field, fields
 from pathlib import Path
 from typing import Any, ClassVar, Literal, NamedTuple, Protocol, Self, TypeAlias
 
-from numpy.typing import NDArray
+import numpy as np
 
 from numbaformer.core.roles import Decodes, Translates
 from numbaformer.data import cache
@@ -25,6 +25,7 @@ from numbaformer.models import Model
 from numbaformer.ops.pool import Pooling
 from numbaformer.pretrained.family import UNKNOWN_HEAD, HubHead
 from numbaformer.pretrained.heads import HubFiles
+from numbaformer.pretrained.loader import UnusedWeights
 from numbaformer.pretrained.writer import HubSettings, label_settings
 from numbaformer.recipes.base import Recipe
 from numbaformer.text.tokenizer import Tokenizer
@@ -41,13 +42,9 @@ Prediction: TypeAlias = dict[str, Any]
 _OF_SOME_TASKS = "balance", "label_separator", "probe", "folds", "prefix"
 _OF_LABELS = "exact_labels", "keep_labels", "rehearse"
 _OF_MODELS: dict[str, type] = {"sampled_softmax": Decodes, "decoder_layers": Translates}
-_FROM_SCRATCH = {each.name for each in fields(ModelOptions)} - {
-    "from_",
-    "freeze",
-    "lora",
-    "prefix",
-    "max_length",
-}
+_WITH_A_BASE = {"from_", "freeze", "lora", "prefix", "max_length"}
+_FROM_SCRATCH = {each.name for each in fields(ModelOptions)} - _WITH_A_BASE
+NO_EXAMPLES = Examples([], [], np.zeros(0, np.int64), np.zeros(0, np.int64))
 TASKS: dict[str, type["Task"]] = {}
 
 
@@ -62,15 +59,22 @@ class Engine(search.Engine, Forward, Protocol):
         """Call `work` with an engine and each batch, in any order, and perhaps on several threads at once."""
 
 
-class BaseModel(NamedTuple):
-    """The model that `--from` names."""
+class LoadedModel(NamedTuple):
+    """A native model with its task, such as the one that `--from` names."""
 
     name: str
     task: "Task"
     model: Model
     origin: dict[str, Any] | None  # the settings files of the checkpoint that it stems from
-    spare: Callable[[str, tuple[int, ...]], NDArray[Any] | None] | None  # reads a weight that the model lacks
+    read_unused: UnusedWeights | None
     folder: Path = Path()
+
+    @property
+    def spare(self) -> UnusedWeights | None:
+        return self.read_unused
+
+
+BaseModel = LoadedModel
 
 
 class Job(NamedTuple):
@@ -79,7 +83,7 @@ class Job(NamedTuple):
     loader: Loader
     settings: Settings
     max_length: int
-    base: BaseModel | None
+    base: LoadedModel | None
     resumed: Any  # the task of a run that goes on, which keeps its vocabulary, its labels and its rules
     is_own_model: bool = False  # whether the user's code builds it
 

@@ -6,8 +6,9 @@ A text has one label, or with `MultiLabel` any number of them.
 import logging
 import re
 from collections import Counter
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from functools import partial
 from itertools import islice
 from typing import Any, Self
 
@@ -38,10 +39,10 @@ from numbaformer.pretrained.heads import MULTI_LABEL, HubFiles
 from numbaformer.pretrained.writer import HubSettings
 from numbaformer.tasks.base import Corpus, Dataset, Engine, Job, Prediction, Program, View
 from numbaformer.tasks.label_sets import keeps_several, settle_classes, settle_several
-from numbaformer.tasks.sequence import SequenceTask, mistake, one_each, split_rows, worst
+from numbaformer.tasks.sequence import SequenceTask, one_each, split_rows
 from numbaformer.text.packing import Packer
 from numbaformer.text.tokenizer import Tokenizer
-from numbaformer.training.metrics import label_scores, multi_label_scores, reliability
+from numbaformer.training.metrics import Mistakes, label_scores, multi_label_scores, reliability
 from numbaformer.training.problem_types import OneLabel, SeveralLabels
 
 log = logging.getLogger(__name__)
@@ -113,7 +114,7 @@ class Classify(SequenceTask):
             )
 
         def targets(name: str) -> Packed:
-            return one_each(arrays[name], lambda ids: int(ids[0]))
+            return one_each(arrays[name], int)
 
         weights = (counts.sum() / len(labels) / counts).tolist() if balance else None
         amount = f"{len(indices):,} rows with {len(labels)} labels"
@@ -162,31 +163,39 @@ class Classify(SequenceTask):
         report = LoadReport(data, "evaluation")
         cells = _single(read_labelled(data, reading, report, self.labels), report)
         rows = Spool(in_blocks(_labelled(complete(cells, report), Labels(self.labels), report), 2048))
-        for warning in report.warnings():
-            log.warning(warning)
+        report.warn()
         if not len(rows):
             raise InputError("no row of the evaluation data has a label")
         names = self._names_of(Counter(spelling for _, spelling, _ in rows))
-        truth, found, confidences, mistakes = [names[row[1]] for row in rows], [], [], []
-        for block, decided in self.evaluate_rows(engine, rows, truncate):
-            found += [each["prediction"] for each in decided]
-            confidences += [each["confidence"] for each in decided]
-            wrong = (
-                mistake(row, names[row[1]], each["prediction"], confidence=each["confidence"])
-                for row, each in zip(block, decided, strict=True)
-                if each["prediction"] != names[row[1]]
-            )
-            mistakes += worst(wrong, "confidence")
-        are_right = np.array([true == said for true, said in zip(truth, found, strict=True)])
-        scores = label_scores(truth, found, self.labels) | reliability(np.array(confidences), are_right)
-        return scores | {"mistakes": worst(mistakes, "confidence")}
+        truth, found, others = self._compare(engine, rows, truncate, names.__getitem__, str)
+        return label_scores(truth, found, self.labels) | others
+
+    def _compare(
+        self,
+        engine: Engine,
+        rows: Iterable[Any],
+        truncate: bool,
+        truth_of: Callable[[Any], Any],
+        comparable: Callable[[Any], Any],
+    ) -> tuple[list[Any], list[Any], dict[str, Any]]:
+        """Each row's truth and prediction; and the calibration and the worst mistakes, as scores."""
+        truth, found, confidences, are_right = [], [], [], []
+        mistakes = Mistakes("confidence")
+        for row, result in self.evaluate_rows(engine, rows, truncate):
+            truth.append(truth_of(row[1]))
+            found.append(result["prediction"])
+            confidences.append(result["confidence"])
+            are_right.append(comparable(truth[-1]) == comparable(found[-1]))
+            if not are_right[-1]:
+                mistakes.add(row, truth[-1], found[-1], result["confidence"])
+        calibration = reliability(np.array(confidences), np.array(are_right))
+        return truth, found, {**calibration, "mistakes": mistakes.worst()}
 
     def _names_of(self, counts: Mapping[str, int]) -> dict[str, str]:
         """For each spelling in the evaluation data, the label that it is scored as."""
         numbered = {str(i): label for i, label in enumerate(self.labels)}
-        if set(map(label_key, counts)) <= numbered.keys() and not any(
-            map(str.isdecimal, map(label_key, self.labels))
-        ):
+        has_numbers = any(label_key(label).isdecimal() for label in self.labels)
+        if set(map(label_key, counts)) <= numbered.keys() and not has_numbers:
             log.warning(
                 f"Read the labels as the model's, in order: {', '.join(map(' = '.join, numbered.items()))}."
             )
@@ -263,8 +272,8 @@ class MultiLabel(Classify):
 
     @classmethod
     def tokenise(cls, job: Job, corpus: Corpus, tokenizer: Tokenizer, writer: cache.Writer) -> Self:
-        corpus.fields["passage_length"] = _passage_length(job, corpus, tokenizer)
-        return super().tokenise(job, corpus, tokenizer, writer)
+        fields = {**corpus.fields, "passage_length": _passage_length(job, corpus, tokenizer)}
+        return super().tokenise(job, corpus._replace(fields=fields), tokenizer, writer)
 
     def write_targets(self, writer: cache.Writer, name: str, targets: Sequence[Any]) -> None:
         writer.append_sequences(name, *pack(targets), len(self.labels))
@@ -275,14 +284,8 @@ class MultiLabel(Classify):
         first = [self.labels[i] for i in cache.sequences(arrays, "training labels")[0]]
         amount = f"{len(arrays['training ends']):,} rows with any of {len(self.labels)} labels"
         problem_type = SeveralLabels(len(self.labels))
-        found = self.make_dataset(
-            job,
-            arrays,
-            lambda name: cache.sequences(arrays, name),
-            problem_type,
-            amount,
-            ", ".join(first) or "none",
-        )
+        targets = partial(cache.sequences, arrays)
+        found = self.make_dataset(job, arrays, targets, problem_type, amount, ", ".join(first) or "none")
         return found._replace(loss=losses.multi_label())
 
     def decide(self, logits: NDArray[np.float32], in_full: bool) -> list[Prediction]:
@@ -317,36 +320,25 @@ class MultiLabel(Classify):
         report, known = LoadReport(data, "evaluation"), Labels(self.labels)
         cells = read_labelled(data, reading, report, self.labels)
         rows = _listed(cells, options.get("label_separator", self.label_separator), report)
-        truth, found, mistakes, confidences = list[list[str]](), list[list[str]](), [], []
-        for block, decided in self.evaluate_rows(engine, rows, truncate):
-            wrong = []
-            for row, each in zip(block, decided, strict=True):
-                spelled = [(label, known.index(label)) for label in row[1]]
-                true = {
-                    self.labels[i] if i is not None else s
-                    for s, i in spelled
-                    if i is not None or not is_gap(s)
-                }
-                truth.append(sorted(true))
-                found.append(each["prediction"])
-                confidences.append(each["confidence"])
-                if true != set(found[-1]):
-                    wrong.append(mistake(row, truth[-1], found[-1], confidence=each["confidence"]))
-            mistakes += worst(wrong, "confidence")
-        for warning in report.warnings():
-            log.warning(warning)
+
+        def truth_of(spellings: list[str]) -> list[str]:
+            true = set()
+            for spelling in spellings:
+                if (index := known.index(spelling)) is not None:
+                    true.add(self.labels[index])
+                elif not is_gap(spelling):
+                    true.add(spelling)
+            return sorted(true)
+
+        truth, found, others = self._compare(engine, rows, truncate, truth_of, set)
+        report.warn()
         scores = multi_label_scores(truth, found, self.labels)
         if unknown := [name for name in scores["labels"] if known.index(name) is None]:
             log.warning(
                 f"The model does not know the label(s) {', '.join(unknown):.200}, which count as missed. "
                 "If a cell joins several, give --label-separator."
             )
-        are_right = np.array([set(true) == set(said) for true, said in zip(truth, found, strict=True)])
-        return (
-            scores
-            | reliability(np.array(confidences), are_right)
-            | {"mistakes": worst(mistakes, "confidence")}
-        )
+        return scores | others
 
     def hub_settings(self) -> HubSettings:
         usual = super().hub_settings()

@@ -262,16 +262,6 @@ class Embed(Task):
         """Each text's embedding as its `prediction`, with any notices."""
         return self._embed(engine, texts, self.prefix(prefix=prefix), per_token)
 
-    def embeddings(
-        self,
-        engine: Engine,
-        texts: Sequence[str],
-        lines: Sequence[int],
-        per_token: bool = False,
-        prefix: str | None = None,
-    ) -> list[NDArray[np.float32]]:
-        return [each["prediction"] for each in self.details(engine, texts, lines, per_token, prefix)]
-
     def _embed(
         self, engine: Engine, texts: Sequence[str], prefix: str, per_token: bool = False, noun: str = "text"
     ) -> list[Prediction]:

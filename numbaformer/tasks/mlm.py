@@ -47,7 +47,7 @@ HIDDEN_FRACTION, MASKED_FRACTION, SWAPPED_FRACTION = 0.15, 0.8, 0.1  # the last 
 _MASK = re.compile(r"\[MASK\]|<mask>")
 _CANDIDATES = 5
 _TOKENS_AT_ONCE = 1024  # an export gives every token's logits
-_DRAWN_WHOLE = 1_000_000  # tokens
+_DRAWN_WHOLE = 1_000_000  # tokens. A corpus up to this size is masked all at once, by one generator
 
 # For an export's README.
 _PROGRAM = """\
@@ -99,11 +99,10 @@ class Masked(Examples):
         splits = self.pairs and generator.random() < 0.5
         ends = np.flatnonzero(np.isin(passage[:-1], self._stops)) + 1 if splits else ()
         cuts = [generator.choice(ends)] if len(ends) else []
-        ids, _, second = tokenizer.add_special_tokens(*(part.tolist() for part in np.split(shown, cuts)))
-        is_text = (
-            np.array(tokenizer.add_special_tokens(*([-1] * len(part) for part in np.split(shown, cuts)))[0])
-            < 0
-        )
+        parts = [part.tolist() for part in np.split(shown, cuts)]
+        ids, _, second = tokenizer.add_special_tokens(*parts)
+        places, _, _ = tokenizer.add_special_tokens(*([-1] * len(part) for part in parts))
+        is_text = np.array(places) < 0
         targets = np.full(len(ids), IGNORE_INDEX)
         targets[is_text] = answers
         return Paired(ids, second), targets
@@ -233,8 +232,9 @@ class FillMasks(Task):
             ids, whole = packer.pack(texts)
             parts = -(-whole // size)
             places = np.arange(parts.sum()) - (parts.cumsum() - parts).repeat(parts)  # each in its own text
-            shortest, spare = np.divmod(whole.repeat(parts), parts.repeat(parts))
-            lengths, seen[ids] = shortest + (places < spare), True
+            shortest, longer = np.divmod(whole.repeat(parts), parts.repeat(parts))
+            lengths = shortest + (places < longer)
+            seen[ids] = True
             writer.append_sequences(role, ids, lengths, len(seen))
             writer.append(f"{role} lengths", lengths)
             writer.append(f"{role} hidden", np.rint(HIDDEN_FRACTION * lengths).astype(np.int64).clip(1))

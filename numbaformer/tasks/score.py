@@ -1,7 +1,6 @@
 """Regression: a number for a text, such as its rating, or for a pair, such as a reranker's relevance."""
 
-import logging
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -19,11 +18,9 @@ from numbaformer.pretrained.embedders import activation_settings
 from numbaformer.pretrained.heads import MULTI_LABEL, HubFiles
 from numbaformer.pretrained.writer import HubSettings, label_settings
 from numbaformer.tasks.base import Corpus, Dataset, Engine, Job, Prediction, Program, View
-from numbaformer.tasks.sequence import SequenceTask, mistake, one_each, split_rows, worst
-from numbaformer.training.metrics import correlations
+from numbaformer.tasks.sequence import SequenceTask, one_each, split_rows
+from numbaformer.training.metrics import Mistakes, correlations
 from numbaformer.training.problem_types import Regression
-
-log = logging.getLogger(__name__)
 
 _FAR = 10_000  # standard deviations. That far from 0, float32 takes steps of a thousandth of one
 
@@ -38,12 +35,9 @@ class Score(SequenceTask):
 
     @classmethod
     def read(cls, job: Job) -> Corpus:
-        def rows_of(data: Data, report: LoadReport) -> Iterator[Scored]:
-            return read_scored(data, job.loader.reading, report)
-
-        corpus = split_rows(job, rows_of)
-        corpus.fields["offset"] = job.resumed.offset if job.resumed else _offset(corpus.parts["training"])
-        return corpus
+        corpus = split_rows(job, lambda data, report: read_scored(data, job.loader.reading, report))
+        offset = job.resumed.offset if job.resumed else _offset(corpus.parts["training"])
+        return corpus._replace(fields={**corpus.fields, "offset": offset})
 
     def write_targets(self, writer: cache.Writer, name: str, targets: Sequence[Any]) -> None:
         writer.append(name, np.array(targets, np.float64))
@@ -56,9 +50,8 @@ class Score(SequenceTask):
         if job.is_own_model:  # which is saved with no calibration
             mean, deviation = self.offset, 1.0
 
-        def targets(name: str) -> Packed:  # as their bits, since a digest reads only integers
-            standardised = ((arrays[name] - mean) / deviation).astype(np.float32)
-            return one_each(standardised.view(np.int32), lambda bits: float(bits.view(np.float32)[0]))
+        def targets(name: str) -> Packed:
+            return one_each((arrays[name] - mean) / deviation, float)
 
         amount = f"{len(scores):,} rows with scores from {scores.min():.10g} to {scores.max():.10g}"
         problem_type = Regression(1, mean - self.offset, deviation)
@@ -79,27 +72,23 @@ class Score(SequenceTask):
 
     def evaluate(self, engine: Engine, data: Data, reading: Reading, **options: Any) -> dict[str, Any]:
         truncate = self.truncates(options)
-        report, pairs, mistakes = LoadReport(data, "evaluation"), list[tuple[float, float]](), []
-        rows = read_scored(data, reading, report)
-        for block, decided in self.evaluate_rows(engine, rows, truncate):
-            found = [(row[1], each["prediction"]) for row, each in zip(block, decided, strict=True)]
-            pairs += found
-            mistakes += worst(
-                (mistake(row, a, b, error=abs(a - b)) for row, (a, b) in zip(block, found, strict=True)),
-                "error",
-            )
-        for warning in report.warnings():
-            log.warning(warning)
+        report = LoadReport(data, "evaluation")
+        pairs, mistakes = list[tuple[float, float]](), Mistakes("error")
+        for row, result in self.evaluate_rows(engine, read_scored(data, reading, report), truncate):
+            true, found = row[1], result["prediction"]
+            pairs.append((true, found))
+            mistakes.add(row, true, found, abs(true - found))
+        report.warn()
         truth, scores = np.array(pairs).T
         rmse = float(np.sqrt(np.square(truth - scores).mean()))
-        return {**correlations(truth, scores), "rmse": rmse, "mistakes": worst(mistakes, "error")}
+        return {**correlations(truth, scores), "rmse": rmse, "mistakes": mistakes.worst()}
 
     def rank(self, engine: Engine, query: str, documents: Sequence[str], **options: Any) -> list[Prediction]:
         truncate = self.truncates(options)
         if 2 not in self.texts_at_once:
             raise InputError("this model scores single texts, so it cannot rank documents for a query")
         rows = [((query.strip(), each.strip()), None, line) for line, each in enumerate(documents, 1)]
-        return [each for _, found in self.predict_rows(engine, rows, truncate) for each in found]
+        return [found for _, found in self.predict_rows(engine, rows, truncate)]
 
     @classmethod
     def from_hub(cls, files: HubFiles) -> dict[str, Any] | None:

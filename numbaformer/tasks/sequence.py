@@ -4,9 +4,7 @@ from abc import abstractmethod
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
-from heapq import nlargest
 from itertools import chain
-from operator import itemgetter
 from pathlib import Path
 from typing import Any, ClassVar, Self
 
@@ -39,6 +37,7 @@ from numbaformer.pretrained.heads import HubFiles
 from numbaformer.pretrained.writer import HubSettings
 from numbaformer.recipes.few_shot import FewShot
 from numbaformer.tasks.base import (
+    NO_EXAMPLES,
     Corpus,
     Dataset,
     Encoded,
@@ -55,7 +54,6 @@ from numbaformer.text.pieces import shown
 from numbaformer.text.tokenizer import Tokenizer
 from numbaformer.training import recipe
 from numbaformer.training.examples import Examples
-from numbaformer.training.metrics import SHOWN
 from numbaformer.training.problem_types import ProblemType
 from numbaformer.training.validation import ValidationResult
 
@@ -132,7 +130,8 @@ class SequenceTask(Task):
                     else:
                         cut_lines.append(lines[i])
                 done += len(block)
-            job.loader.warnings += [truncation(task, cut_lines, role)] if cut_lines else []
+            if cut_lines:
+                job.loader.warnings.append(truncation(task, cut_lines, role))
         return task
 
     def _write_sequences(self, writer: cache.Writer, name: str, sequences: list[list[int]]) -> None:
@@ -231,8 +230,8 @@ class SequenceTask(Task):
 
     def predict_rows(
         self, engine: Engine, rows: Iterable[Any], truncate: bool, in_full: bool = False, role: str = ""
-    ) -> Iterator[tuple[list[Any], list[Prediction]]]:
-        """The rows a block at a time, with their predictions."""
+    ) -> Iterator[tuple[Any, Prediction]]:
+        """Each row with its prediction."""
         at_once = min(_ROWS_AT_ONCE, _LOGITS_AT_ONCE // max(1, len(self.label_names)))
         for block in in_blocks(rows, at_once):
             texts, _, lines = zip(*block, strict=True)
@@ -240,19 +239,18 @@ class SequenceTask(Task):
             if not truncate:
                 _check_lengths(texts, lines)
             logits, notices = self._read(engine, texts, truncate)
-            yield block, list(map(with_notices, self.decide(logits, in_full), notices))
+            yield from zip(block, map(with_notices, self.decide(logits, in_full), notices), strict=True)
 
     def evaluate_rows(
         self, engine: Engine, rows: Iterable[Any], truncate: bool
-    ) -> Iterator[tuple[list[Any], list[Prediction]]]:
+    ) -> Iterator[tuple[Any, Prediction]]:
         """`predict_rows`, whose notices become warnings at the end."""
         noticed, lines = [], []
-        for block, predictions in self.predict_rows(engine, rows, truncate, role="evaluation"):
-            for (_, _, line), prediction in zip(block, predictions, strict=True):
-                if "notices" in prediction:
-                    noticed.append(prediction)
-                    lines.append(line)
-            yield block, predictions
+        for row, prediction in self.predict_rows(engine, rows, truncate, role="evaluation"):
+            if "notices" in prediction:
+                noticed.append(prediction)
+                lines.append(row[2])
+            yield row, prediction
         warn_of(noticed, lines, "the evaluation data")
 
     def typed(self, result: Prediction) -> Prediction:
@@ -315,15 +313,13 @@ class SequenceTask(Task):
     def _predict(
         self, engine: Engine, texts: Sequence[Text], lines: Sequence[int], truncate: bool, in_full: bool
     ) -> list[Prediction]:
-        rows = [
-            (tuple(map(str.strip, self._fields(text, line))), i, line)
-            for i, (text, line) in enumerate(zip(texts, lines, strict=True))
-        ]
-        filled = [row for row in rows if any(row[0])]
-        found: dict[int, Prediction] = {}
-        for block, predictions in self.predict_rows(engine, filled, truncate, in_full):
-            found.update(zip((index for _, index, _ in block), predictions, strict=True))
-        return [found.get(i) or self.blank() for i in range(len(rows))]
+        rows = []
+        for index, (text, line) in enumerate(zip(texts, lines, strict=True)):
+            fields = tuple(map(str.strip, self._fields(text, line)))
+            if any(fields):
+                rows.append((fields, index, line))
+        found = {index: each for (_, index, _), each in self.predict_rows(engine, rows, truncate, in_full)}
+        return [found.get(index) or self.blank() for index in range(len(texts))]
 
     def _fields(self, text: Text, line: int) -> tuple[str, ...]:
         """A tab separates a pair's texts, and is only text to a model of single ones."""
@@ -382,19 +378,20 @@ class SequenceTask(Task):
 def split_rows(
     job: Job,
     read: Callable[..., Iterable[Any]],
-    spared: Callable[[Any], bool] = lambda _: False,
+    is_kept: Callable[[Any], bool] = lambda _: False,
     **fields: Any,
 ) -> Corpus:
-    """Few rows are all kept, for cross-validation. Otherwise some are held out, but no `spared` target."""
+    """Few rows are all kept, for cross-validation. Otherwise some are held out, but none that `is_kept`."""
     settings = job.settings
 
     def eligible(rows: Spool[Any]) -> list[int] | None:
-        is_few = len(rows) < _ENOUGH_TO_SPLIT and bool(job.base) and not (settings.steps or settings.minutes)
         if settings.folds == 0:
             return None
-        if (settings.folds or 1 + is_few) > 1 and not job.is_own_model:
+        is_few = len(rows) < _ENOUGH_TO_SPLIT and job.base and not (settings.steps or settings.minutes)
+        cross_validates = is_few if settings.folds is None else settings.folds > 1
+        if cross_validates and not job.is_own_model:
             return []
-        return [i for i, (_, target, _) in enumerate(rows) if not spared(target)] or None
+        return [i for i, (_, target, _) in enumerate(rows) if not is_kept(target)] or None
 
     parts = job.loader.split(read, "rows", eligible)
     fields["label_type"] = job.loader.reports["training"].label_type
@@ -436,22 +433,14 @@ def _max_length(job: Job, corpus: Corpus) -> int:
     return base.task.max_length if base and is_few and not settings.max_length else job.max_length
 
 
-def worst(mistakes: Iterable[dict[str, Any]], by: str) -> list[dict[str, Any]]:
-    return nlargest(SHOWN, mistakes, itemgetter(by))
-
-
-def mistake(row: Any, true: object, predicted: object, **how_bad: float) -> dict[str, Any]:
-    texts, _, line = row
-    return {"line": line, "true": true, "predicted": predicted, **how_bad, "text": "\t".join(texts)}
-
-
-def one_each(values: NDArray[np.int32], wrap: Callable[[Any], Any]) -> Packed:
-    return Packed(values, np.arange(1, len(values) + 1), lambda _, each: wrap(each))
+def one_each(values: NDArray[Any], kind: type[int | float]) -> Packed:
+    """Targets that are one number each."""
+    return Packed(values, np.arange(1, len(values) + 1), lambda _, each: kind(each[0]))
 
 
 def _examples(arrays: cache.Arrays, role: str, targets: Callable[[str], Packed]) -> Examples:
     if role not in arrays:
-        return Examples([], [], np.zeros(0, np.int64), np.zeros(0, np.int64))
+        return NO_EXAMPLES
     inputs = _sequences(arrays, role)
     return Examples(inputs, targets(f"{role} labels"), np.ones(len(inputs), np.int64), inputs.lengths())
 

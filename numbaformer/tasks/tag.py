@@ -33,7 +33,7 @@ from numbaformer.pretrained.family import HubHead
 from numbaformer.pretrained.heads import HubFiles
 from numbaformer.pretrained.writer import HubSettings
 from numbaformer.recipes.corrections import Corrections
-from numbaformer.tasks.base import Corpus, Dataset, Engine, Job, Prediction, Program, Task, View
+from numbaformer.tasks.base import NO_EXAMPLES, Corpus, Dataset, Engine, Job, Prediction, Program, Task, View
 from numbaformer.tasks.label_sets import kinds_of, settle_tags
 from numbaformer.text.pieces import shown
 from numbaformer.text.tokenizer import Tokenizer
@@ -138,8 +138,10 @@ class Tag(Task):
         return task
 
     def dataset(self, job: Job, arrays: cache.Arrays) -> Dataset:
-        train, (count, validation) = _examples(arrays, "training"), json.loads(arrays["sentences"].tobytes())
-        targets, tags = train.targets or (), [tag * (tag != OUTSIDE) for tag in self.tags] + [""]
+        train = _examples(arrays, "training")
+        count, validation = json.loads(arrays["sentences"].tobytes())
+        targets = train.targets or ()
+        tags = ["" if tag == OUTSIDE else tag for tag in (*self.tags, OUTSIDE)]  # the last is IGNORE_INDEX's
         first = next((i for i in range(min(100, len(train))) if any(tags[t] for t in targets[i])), 0)
         return Dataset(
             train,
@@ -202,8 +204,7 @@ class Tag(Task):
         sentences = read_tagged(data, reading, report)
         noticed = Counter[str]()
         scores = self._score(engine, _respelled(sentences, self.tags, "evaluation"), noticed)
-        for warning in report.warnings():
-            log.warning(warning)
+        report.warn()
         for message, count in noticed.items():
             log.warning(f"{count:,} sentence(s) of the evaluation data: {message}")
         return scores
@@ -283,9 +284,8 @@ class Tag(Task):
             np.array([*(index.get(tag, IGNORE_INDEX) for tag in own), IGNORE_INDEX], np.int16) for own in tags
         ]
         if windows := list(self._windows(words, self._tokens_of(words))):
-            targets = [
-                answers[window.text][window.words] for window in windows
-            ]  # IGNORE_INDEX picks the last answer
+            # A token with no word has IGNORE_INDEX, which picks the last of the answers.
+            targets = [answers[window.text][window.words] for window in windows]
             writer.append_sequences(
                 role, *pack([window.ids for window in windows]), self.tokenizer.vocab_size
             )
@@ -302,7 +302,8 @@ class Tag(Task):
     def _windows(self, texts: Sequence[Sequence[str]], tokens: dict[str, list[int]]) -> Iterator[Window]:
         """Windows overlap by half. Each word is read in the one whose middle half holds it."""
         tokenizer, size = self.tokenizer, room(self)
-        margin, lead = size // 4, int(tokenizer.is_characters)  # there a word's first token is that space
+        margin = size // 4
+        lead = int(tokenizer.is_characters)  # among characters, a word's first token is the space before it
         for number, words in enumerate(texts):
             ids, owners = list[int](), list[int]()
             for place, word in enumerate(words):
@@ -329,7 +330,8 @@ def _choices(
     log_probs = log_probabilities(engine.logits(batch, is_read))
     best, probabilities = log_probs.argmax(1), np.exp(log_probs.max(1))
     found = zip(words[is_read].tolist(), best.tolist(), probabilities.tolist(), strict=True)
-    return [list(islice(found, np.count_nonzero(windows[i].words != IGNORE_INDEX))) for i in indices]
+    counts = (int(np.count_nonzero(windows[i].words != IGNORE_INDEX)) for i in indices)
+    return [list(islice(found, count)) for count in counts]
 
 
 def _bio_tags(labels: Sequence[str]) -> list[str]:
@@ -352,7 +354,7 @@ def _word_rule(job: Job, sentences: Iterable[Sentence]) -> dict[str, Any]:
 
 def _examples(arrays: cache.Arrays, role: str) -> Examples:
     if role not in arrays:
-        return Examples([], [], np.zeros(0, np.int64), np.zeros(0, np.int64))
+        return NO_EXAMPLES
     inputs = cache.sequences(arrays, role)
     return Examples(
         inputs, Packed(arrays[f"{role} tags"], inputs.ends), arrays[f"{role} counts"], inputs.lengths()

@@ -21,7 +21,25 @@ from numbaformer.training.statistics import (
 
 SHOWN = 10  # confusions, and mistakes
 
+_MISTAKES_HELD = 1000
 _LARGEST_MATRIX = 100  # labels; beyond that, the confusions that never happen are left out
+
+
+class Mistakes:
+    """The worst of an evaluation's mistakes, by a `measure` such as the model's confidence in them."""
+
+    def __init__(self, measure: str) -> None:
+        self._measure, self._found = measure, list[dict[str, Any]]()
+
+    def add(self, row: Any, true: object, predicted: object, how_bad: float) -> None:
+        texts, _, line = row
+        found = {"line": line, "true": true, "predicted": predicted, self._measure: how_bad}
+        self._found.append({**found, "text": "\t".join(texts)})
+        if len(self._found) > _MISTAKES_HELD:
+            self._found = self.worst()
+
+    def worst(self) -> list[dict[str, Any]]:
+        return nlargest(SHOWN, self._found, itemgetter(self._measure))
 
 
 def label_scores(truth: Sequence[str], found: Sequence[str], order: Sequence[str] = ()) -> dict[str, Any]:

@@ -1,17 +1,23 @@
 """`model=build`, and a task that we do not ship."""
 
 import json
+from contextlib import closing
 from dataclasses import dataclass, replace
 
 import numpy as np
 import pytest
+import torch
 
 import numbaformer as nf
 from numbaformer import nn, ops
 from numbaformer.data import cache
 from numbaformer.data.schemas.plain import stream_plain
+from numbaformer.pretrained.family import Head, HubHead
+from numbaformer.server.service import Service
 from numbaformer.tasks.base import TASKS, Corpus, Dataset, Task
 from numbaformer.training.examples import Examples
+from tests.pretrained.checkpoints import assert_close, make
+from tests.server.clients import post
 
 ROWS = [(f"it was {word} number {i}", word) for i in range(30) for word in ("good", "bad")]
 TINY = {"width": 16, "heads": 2, "ffn_width": 16, "layers": 1, "progress": False}
@@ -134,3 +140,39 @@ def test_a_task_is_one_class_that_nothing_else_names(own_task, tmp_path):
     (tmp_path / "lines.txt").write_text("why is it so?\nit is so\n" * 40)
     nf.train(own_task, tmp_path / "lines.txt", out=tmp_path / "run", steps=60, **TINY)
     assert nf.load(tmp_path / "run").predict(["why is it so", "it is so"]) == ["yes", "no"]
+
+
+@pytest.mark.parametrize("family", ["Bert", "DistilBert"])
+def test_a_task_that_declares_nothing_else_is_adapted_exported_and_served(own_task, family, tmp_path):
+    make(tmp_path / "base", family, "Model")
+    (tmp_path / "lines.txt").write_text("why is it so?\nit is so\n" * 10)
+    options = {"from_": tmp_path / "base", "lora": 2, "steps": 3, "progress": False}
+    tuned = nf.train(own_task, tmp_path / "lines.txt", out=tmp_path / "run", **options)
+    loaded, ids = nf.load(tmp_path / "run"), [tuned.tokenizer.encode("it is so")]
+    np.testing.assert_allclose(loaded.engine.logits(ids), tuned.engine.logits(ids), atol=1e-6)
+    nf.export.to_onnx(loaded, tmp_path / "onnx")
+    expected = tuned.predict_details(["it is so"])
+    with closing(Service(nf.load(tmp_path / "onnx"), "own")) as service:
+        assert post(service, "/predict", {"texts": ["it is so"]}) == (200, {"results": expected})
+    with pytest.raises(nf.InputError, match="names no head that transformers knows"):
+        loaded.to_transformers(tmp_path / "back")
+
+
+def test_a_task_that_declares_a_head_loads_its_checkpoints_and_writes_them_back(tmp_path):
+    @dataclass(frozen=True)
+    class Choose(Task):
+        name, model_class = "choose", nf.Scorer
+        hub_head = HubHead("choose", usual=Head("ForMultipleChoice", {"head": "classifier"}))
+        read = tokenise = dataset = predict = evaluate = None
+
+    try:
+        theirs = make(tmp_path / "base", "Bert", "ForMultipleChoice")
+        pipe = nf.load(tmp_path / "base")
+        pipe.to_transformers(tmp_path / "back")
+        back = nf.load(tmp_path / "back")
+    finally:
+        del TASKS[Choose.name]
+    expected = theirs(torch.tensor([[[2, 9, 40, 3]]])).logits
+    for each in (pipe, back):
+        assert each.task.name == "choose"
+        assert_close(each.engine.logits([[2, 9, 40, 3]]), expected)

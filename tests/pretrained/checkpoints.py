@@ -11,8 +11,9 @@ from tokenizers.pre_tokenizers import ByteLevel
 
 import numbaformer as nf
 from numbaformer.pretrained.families import family_of
+from numbaformer.pretrained.family import HubHead
 from numbaformer.pretrained.weights import as_checkpoint
-from numbaformer.text.grammar import sentence_pairs
+from numbaformer.text.demo_sentences import sentence_pairs
 
 LETTERS = string.ascii_letters + string.digits + ".,:?好"
 ENCODER = {"hidden_size": 24, "num_attention_heads": 3, "intermediate_size": 40, "num_hidden_layers": 2}
@@ -193,7 +194,8 @@ def assert_same_gradients(ours, theirs):
         if type(theirs).__name__ == family.class_name + head.ending
     ]
     gradients = {
-        name: each.read() for name, each in as_checkpoint(family, task, ours, nf.Parameter.gradient).items()
+        name: each.read()
+        for name, each in as_checkpoint(family, HubHead(task), ours, nf.Parameter.gradient).items()
     }
     named = {
         name: p.grad for name, p in theirs.named_parameters(remove_duplicate=False) if p.grad is not None

@@ -9,7 +9,7 @@ from sentence_transformers import SentenceTransformer
 
 import numbaformer as nf
 from numbaformer.inference.truncation import cut_to_fit
-from numbaformer.text.grammar import sentence_pairs
+from numbaformer.text.demo_sentences import sentence_pairs
 from tests.pretrained.checkpoints import assert_close, outputs
 
 ENGLISH = ["Ada Lovelace wrote to Charles Babbage from London.", "It's a dull, plodding film! " * 30, "Café?"]

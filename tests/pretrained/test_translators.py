@@ -9,7 +9,7 @@ import torch
 import transformers
 
 import numbaformer as nf
-from numbaformer.text.grammar import sentence_pairs
+from numbaformer.text.demo_sentences import sentence_pairs
 from tests.pretrained.checkpoints import (
     TRANSLATORS,
     assert_close,

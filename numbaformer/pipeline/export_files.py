@@ -1,0 +1,241 @@
+"""What an export holds for other programs: settings that they know, samples, and a README that is checked."""
+
+import json
+import logging
+import math
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from numbaformer.core.roles import Decodes, Translates
+from numbaformer.errors import InputError
+from numbaformer.files import read_json, write_json
+from numbaformer.models import Model
+from numbaformer.pretrained.vocabularies import client_settings
+from numbaformer.pretrained.writer import HubSettings, write_checkpoint
+from numbaformer.tasks.base import Engine, Program, Task, quoted
+
+SAMPLES = "Why do we work?", "A warm film.", "你好，世界。"
+_SHOWN = SAMPLES[1]  # in the README
+# Clients go wrong on decomposed accents, on text that spells a special token, and on the spaces round marks.
+_AWKWARD = "Zoe\u0308's cafe\u0301", "a [SEP] </s>", "@Ada,  in #北京!"
+_STALE = (
+    "architectures",
+    "id2label",
+    "label2id",
+    "problem_type",
+    "torch_dtype",
+    "dtype",
+    "transformers.js_config",
+    "sbert_ce_default_activation_function",
+)
+
+_TEXT_FILES = """\
+| `*.onnx` | The graphs, over int64 `input_ids` and `attention_mask`: any batch size, up to {limit} tokens |
+| `tokenizer.json`, `tokenizer_config.json` | Text to ids, special tokens included, and back |
+| `config.json` | The shape and the task's settings, and any labels as `id2label` |
+| `samples.json` | A few texts with their ids and outputs, to check a client against |
+"""
+_ROW_FILES = """\
+| `model.onnx` | The graph, over float32 `inputs_embeds` and int64 `attention_mask`, up to {limit} rows long |
+| `config.json` | The shape and the task's settings, and any labels as `id2label` |
+"""
+_USAGE = """
+In this folder, with `pip install {packages}`:
+
+```python
+{program}
+
+print(predict({example}))
+```
+"""
+
+# The README's program is this opening, then one of the two ways to run the graph, then the task's part.
+_OPENING = """\
+{imports}
+from pathlib import Path
+
+import numpy as np
+from onnxruntime import InferenceSession
+{import_tokenizer}
+folder = Path({folder})
+config = json.loads((folder / "config.json").read_bytes())
+session = InferenceSession(folder / "{graph}")
+"""
+_RUN_ON_TEXT = """\
+tokenizer, options = Tokenizer.from_file(str(folder / "tokenizer.json")), {{}}
+if hasattr(tokenizer, "compile"):  # from version 1.0 on. Either way, a literal [SEP] or </s> is to stay text
+    tokenizer, options = tokenizer.compile(), {{"encode_special_tokens": True}}
+else:
+    tokenizer.encode_special_tokens = True
+
+
+def encode(text):
+    return tokenizer.encode(text, add_special_tokens=False, **options).ids
+
+
+def run_ids(ids, types=0):
+    ids = np.array([ids], np.int64)
+    inputs = {{"input_ids": ids, "attention_mask": np.ones_like(ids), "token_type_ids": 0 * ids + types}}
+    return session.run(["{output}"], {{each.name: inputs[each.name] for each in session.get_inputs()}})[0][0]
+
+
+def run(ids):
+    return run_ids([{ids}])
+
+
+"""
+_RUN_ON_ROWS = """
+
+def run(rows):
+    rows = np.array([rows], np.float32)
+    inputs = {{"inputs_embeds": rows, "attention_mask": np.ones(rows.shape[:2], np.int64)}}
+    return session.run(["{output}"], inputs)[0][0]
+
+
+"""
+
+
+def write_client_files(
+    folder: Path, task: Task, model: Model, engine: Engine, origin: dict[str, Any] | None
+) -> None:
+    """Add to a folder that holds the graphs, which `engine` runs, and our `config.json`."""
+    ours, settings = read_json(folder / "config.json"), task.hub_settings()
+    theirs = origin["config.json"] if origin else _as_hugging_face(task, model)
+    theirs = {name: value for name, value in theirs.items() if name not in _STALE}
+    write_json(folder / "config.json", {**theirs, **settings.config, **ours})
+
+    readme = f"# An ONNX export of a {ours['model_class']} (task: {task.name})\n\n"
+    readme += "| File | Holds |\n| --- | --- |\n"
+    readme += (_TEXT_FILES if task.reads_text else _ROW_FILES).format(limit=model.config.max_length)
+    with _unlogged():
+        if task.reads_text:
+            _write_text_settings(folder, task, model, origin, settings)
+            write_json(folder / "samples.json", list(_samples(task, engine)))
+        if program := task.client_program():
+            _check_program(_source(task, program, str(folder)), task, engine)
+            readme += _USAGE.format(
+                packages="onnxruntime tokenizers" if task.reads_text else "onnxruntime",
+                program=_source(task, program, "."),
+                example=json.dumps(task.sample(_SHOWN)),
+            )
+    (folder / "README.md").write_text(readme, encoding="utf-8")
+
+
+def write_transformers_files(folder: Path, task: Task, model: Model, origin: dict[str, Any]) -> None:
+    """Fill an empty folder with what transformers loads."""
+    settings = task.hub_settings()
+    write_checkpoint(folder, task.hub_head, model, origin["config.json"], settings)
+    task.tokenizer.save(folder / "tokenizer.json")
+    _write_text_settings(folder, task, model, origin, settings)
+    task.add_hub_files(folder, model, origin)
+
+
+def _write_text_settings(
+    folder: Path, task: Task, model: Model, origin: dict[str, Any] | None, settings: HubSettings
+) -> None:
+    given = origin["tokenizer_config.json"] if origin else None
+    usual = client_settings(task.tokenizer, given, task.max_length, model.config.segments > 1)
+    write_json(folder / "tokenizer_config.json", {**usual, **settings.tokenizer})
+    if settings.generation is not None:
+        write_json(folder / "generation_config.json", settings.generation)
+
+
+def _samples(task: Task, engine: Engine) -> Iterator[dict[str, Any]]:
+    """Of the texts that the model has room for."""
+    for text in SAMPLES:
+        ids = task.tokenizer.encode(text)
+        if len(ids) < task.max_length and (ids or task.generation):
+            yield {"text": text, "input_ids": ids, **task.sample_outputs(engine, text, ids)}
+
+
+def _source(task: Task, program: Program, folder: str) -> str:
+    """The whole program. It needs only ONNX Runtime and, for text, the tokenizers library."""
+    opening = _OPENING.format(
+        imports="\n".join(f"import {name}" for name in ("json", *program.imports)),
+        import_tokenizer="from tokenizers import Tokenizer\n" if task.reads_text else "",
+        folder=quoted(folder),
+        graph="generate.onnx" if task.generation else "model.onnx",
+    )
+    if not task.reads_text:
+        return opening + _RUN_ON_ROWS.format(output=program.output) + program.predict
+    special, first, _ = task.tokenizer.add_special_tokens([])
+    ids = [*special[:first], "*ids", *(special[first:] if program.closes_text else ())]
+    running = _RUN_ON_TEXT.format(output=program.output, ids=", ".join(map(str, ids)))
+    return opening + running + program.predict
+
+
+def _check_program(source: str, task: Task, engine: Engine) -> None:
+    """Run the README's program as a stranger would, with the files in the folder and a default session."""
+    from numbaformer.export import ExportError
+
+    program: dict[str, Any] = {}
+    try:
+        exec(source, program)
+        for text in (*SAMPLES, *_AWKWARD):
+            if task.reads_text:
+                ids = task.own_ids(text)
+                if len(task.tokenizer.add_special_tokens(ids)[0]) + 2 > task.max_length:
+                    continue
+                if (found := program["encode"](text)) != ids:
+                    raise ExportError(
+                        f"tokenizer.json gives {found} for {text!r}, where the model reads {ids}"
+                    )
+            example = task.sample(text)
+            if task.generation:  # what `generate.onnx` writes has been compared with the model already
+                if text == _SHOWN:
+                    program["predict"](example)
+            elif example is not None:
+                found, expected = program["predict"](example), task.client_answer(engine, example)
+                if not _agree(found, expected):
+                    raise ExportError(
+                        f"for {example!r}, the README's program gives {found!r:.200}, "
+                        f"and the model {expected!r:.200}"
+                    )
+    except (ExportError, InputError):
+        raise
+    except Exception as error:  # the libraries' errors have no common base
+        raise ExportError(f"the program in the export's README fails: {error!r}") from None
+
+
+def _agree(found: Any, expected: Any) -> bool:
+    if isinstance(expected, np.ndarray):
+        return bool(
+            found.shape == expected.shape and abs(found - expected).max() <= 1e-3 * abs(expected).max()
+        )
+    if isinstance(expected, float):
+        return math.isclose(found, expected, rel_tol=1e-3, abs_tol=1e-3)
+    return bool(found == expected)
+
+
+def _as_hugging_face(task: Task, model: Model) -> dict[str, Any]:
+    """Clients choose how to feed a graph by its `model_type`. These have the same inputs as ours."""
+    config, decodes = model.config, isinstance(model, Decodes)
+    if isinstance(model, Translates) or (decodes and config.recurrence) or not task.reads_text:
+        return {}
+    return {
+        "model_type": "llama" if decodes else "bert",
+        "vocab_size": config.vocab_size,
+        "hidden_size": config.width,
+        "num_attention_heads": config.heads,
+        "num_key_value_heads": config.key_heads or config.heads,
+        "head_dim": config.head_size,
+        "num_hidden_layers": config.decoder_layers if decodes else config.encoder_layers,
+        "max_position_embeddings": config.max_length,
+        "bos_token_id": None,
+    }
+
+
+@contextmanager
+def _unlogged() -> Iterator[None]:
+    """A task's warnings about the samples, such as one cut short, would name lines that no user gave."""
+    log = logging.getLogger("numbaformer.tasks")
+    level = log.level
+    log.setLevel(logging.ERROR)
+    try:
+        yield
+    finally:
+        log.setLevel(level)
