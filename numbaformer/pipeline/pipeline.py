@@ -25,12 +25,12 @@ from numbaformer.models import Model
 from numbaformer.notices import warn_of
 from numbaformer.ops.pool import Pooling
 from numbaformer.pipeline.blueprint import Blueprint
-from numbaformer.pipeline.clients import write_client_files, write_transformers_files
+from numbaformer.pipeline.export_files import write_client_files, write_transformers_files
 from numbaformer.pipeline.folders import CONFIG, TOKENIZER, check_vacant
 from numbaformer.pipeline.inspection import Inspection, inspect
+from numbaformer.tasks import Embedder, embedder_of
 from numbaformer.tasks.base import Engine, Prediction, Task, Text
 from numbaformer.tasks.chat import Chat
-from numbaformer.tasks.embed import Embed
 from numbaformer.tasks.lm import CausalLM
 from numbaformer.text.chat import Message, checked_messages
 from numbaformer.text.tokenizer import Tokenizer
@@ -74,8 +74,8 @@ class Pipeline:
         return self._given or Blueprint(self.model.config)
 
     @cached_property
-    def embedder(self) -> Embed:
-        return Embed.of(self.task)
+    def embedder(self) -> Embedder:
+        return embedder_of(self.task)
 
     def predict(self, texts: Iterable[Text], **options: Any) -> list[Any]:
         """For each text: a translation, label, number or continuation, or a list of labels or of entities."""
@@ -91,7 +91,7 @@ class Pipeline:
         )
 
     def _checked(self, texts: Iterable[Text]) -> list[Any]:
-        return checked_texts(texts, self.task.texts_at_once, self.task.inputs, self.task.columns)
+        return self.task.checked(texts)
 
     def stream(self, prompt: str, **options: Any) -> Iterator[str]:
         """A language model's continuation, in pieces as it is written."""
@@ -190,7 +190,7 @@ class Pipeline:
         if not isinstance(target, str | None):
             raise InputError(f"the target is {target!r:.40}, not a string")
         precision = getattr(self.engine, "precision", "float32")
-        return inspect(self.task, self.model, precision, checked_texts([text], (1, 2))[0], target)
+        return inspect(self.task, self.model, precision, text, target)
 
     def evaluate(
         self,
@@ -240,7 +240,7 @@ class Pipeline:
         return self.task.generation
 
     def pooling(self) -> Pooling | None:
-        return self.task.pooler if isinstance(self.task, Embed) else None
+        return self.task.pooler
 
     def describe_export(self, folder: Path, engine: Engine) -> None:
         self.describe(folder)

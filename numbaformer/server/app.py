@@ -99,14 +99,17 @@ def _described(service: Service) -> dict[str, Any]:
     found |= {"task": task.name, "texts": task.texts_at_once, "max_length": task.max_length}
     return found | {
         "chat": bool(getattr(task, "chat_template", None)),
-        "attention": isinstance(engine, NativeEngine),
+        "attention": isinstance(engine, NativeEngine) and task.reads_text,
+        "view": task.view._asdict(),
     }
 
 
 async def warm_up(service: Service) -> None:
     """One short text and several longer ones, since they take different kernels."""
     pipe, task = service.pipe, service.pipe.task
-    text = "a" + " [MASK]" * (task.name == "mlm")
+    text = "a"
+    if task.sample(text) is None:
+        return
     for texts in ([text], [f"{text} b" + " c" * (i % 4) for i in range(16)]):
         for beams in (1, 2) if task.generation else (None,):
             options = {
@@ -115,9 +118,7 @@ async def warm_up(service: Service) -> None:
                 "chat": False if isinstance(task, CausalLM) else None,
             }
             with suppress(InputError):  # an embedder does not predict, and a tiny context may not hold these
-                pipe.predict(
-                    [(each, each) if task.texts_at_once == (2,) else each for each in texts], **options
-                )
+                pipe.predict(list(map(task.sample, texts)), **options)
         with suppress(InputError):
             pipe.embed(texts)
         if isinstance(task, CausalLM) and task.max_length > 8:
@@ -129,4 +130,4 @@ async def warm_up(service: Service) -> None:
                 async for _ in answer:
                     pass
     with suppress(InputError):
-        pipe.inspect(text)
+        pipe.inspect(task.sample(text))

@@ -9,15 +9,13 @@ import numpy as np
 from fastapi import APIRouter, Request
 from starlette.responses import Response
 
-from numbaformer.data.inputs import checked_texts
 from numbaformer.pipeline.inspection import Inspection, inspect_ids
 from numbaformer.server import limits, schema
 from numbaformer.server.guard import JsonResponse
 from numbaformer.server.lengths import refuse_oversized, too_long
 from numbaformer.server.limits import RequestError
 from numbaformer.server.service import Service, notices_of
-from numbaformer.tasks.base import Engine, Prediction
-from numbaformer.tasks.embed import Embed
+from numbaformer.tasks.base import Engine, Prediction, Task
 from numbaformer.tasks.lm import CausalLM
 
 router = APIRouter(route_class=schema.JsonRoute)
@@ -65,7 +63,7 @@ async def embeddings(request: Request, body: schema.Embeddings) -> Response:
     return await asyncio.to_thread(respond)
 
 
-def _count_tokens(task: Embed, texts: list[str], prefix: str) -> int:
+def _count_tokens(task: Task, texts: list[str], prefix: str) -> int:
     """It refuses an input that is too long, before the model has run on any."""
     total = 0
     for index, text in enumerate(texts):
@@ -120,7 +118,7 @@ async def predict(request: Request, body: schema.Predict) -> Response:
     """For each text, what `predict_details` gives. An embedder's prediction is its vector."""
     service: Service = request.app.state.service
     task = service.pipe.task
-    texts = checked_texts(body.texts, task.texts_at_once)
+    texts = task.checked(body.texts)
     options = {name: value for name, value in body if value is not None and name not in ("texts", "model")}
     for name, value in options.items():
         if name != "stop":
@@ -133,11 +131,7 @@ async def predict(request: Request, body: schema.Predict) -> Response:
                 await asyncio.to_thread(refuse_oversized, task, text, f"texts[{index}]", "texts")
 
     def work(engine: Engine, texts: list[Any], lines: list[int]) -> list[Prediction]:
-        if not isinstance(task, Embed):
-            return task.predict(engine, texts, lines, **options)
-        task.check_options(options, "prompt", "prefix")
-        found = task.details(engine, texts, lines, prefix=task.prefix(**options))
-        return [{**each, "prediction": each["prediction"].tolist()} for each in found]
+        return task.predict_as_json(engine, texts, lines, **options)
 
     results = await service.batcher.map(repr(options), work, texts) if texts else []
     return await asyncio.to_thread(JsonResponse, {"results": results})

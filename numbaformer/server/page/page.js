@@ -41,17 +41,17 @@ function bar(name, share, value, isChosen) {
   return element("div", { className: isChosen ? "bar chosen" : "bar" }, ...parts);
 }
 
-/** For each task, what to show of a result. */
+/** For each view that a task may declare, what to show of a result. */
 const views = {
-  translate: (result) => [result.prediction],
-  score: (result) => [String(result.prediction ?? "")],
-  classify: (result) =>
+  json: (result) => [JSON.stringify(result.prediction)],
+  target: (result) => [result.prediction],
+  text: (result) => [String(result.prediction ?? "")],
+  labels: (result) =>
     Object.entries(result.probabilities)
       .sort((a, b) => b[1] - a[1])
       .filter(([label], place) => place < 8 || [result.prediction].flat().includes(label))
       .map(([label, share]) => bar(label, share, percent(share), [result.prediction].flat().includes(label))),
-  mlm: (result) => [result.prediction],
-  tag(result, text) {
+  entities(result, text) {
     const characters = Array.from(text); // offsets count code points
     const parts = [];
     let place = 0;
@@ -99,15 +99,16 @@ async function run(signal) {
   $("notes").replaceChildren();
   $("attention").hidden = true;
   shown = { text: second.trim() && model.texts.includes(2) ? [text, second] : text };
-  if (model.task === "lm" || model.task === "chat") {
+  const view = model.view.result;
+  if (view === "stream") {
     shown.answer = await write(text, signal);
-  } else if (model.task === "embed") {
+  } else if (view === "ranking") {
     await rank(text, second.split("\n").filter((line) => line.trim()), signal);
   } else {
     const [result] = (await (await call("predict", { texts: [shown.text] }, signal)).json()).results;
-    $("result").append(...(views[model.task]?.(result, text) ?? [JSON.stringify(result.prediction)]));
+    $("result").append(...views[view](result, text));
     note(result.notices);
-    if (model.task === "translate") shown.answer = result.prediction;
+    if (view === "target") shown.answer = result.prediction;
   }
   if (!model.attention) return;
   // The result stands even where its text is too long for a map of attention.
@@ -156,9 +157,9 @@ async function connect(signal) {
   $("about").textContent = `Task: ${model.chat ? "chat" : model.task}. It reads up to ${model.max_length} tokens.`;
   $("login").hidden = true;
   $("form").hidden = false;
-  $("other").hidden = model.task !== "embed" && !model.texts.includes(2);
-  if (model.task === "embed") [$("first-name").textContent, $("second-name").textContent] = ["Query", "Texts to rank, one a line"];
-  if (model.task === "mlm") $("first-name").textContent = "Text, with [MASK] for a word";
+  $("other").hidden = model.view.result !== "ranking" && !model.texts.includes(2);
+  if (model.view.first) $("first-name").textContent = model.view.first;
+  if (model.view.second) $("second-name").textContent = model.view.second;
   if (model.texts.length === 2) $("second-name").textContent = "Second text, if the model takes a pair";
   $("text").focus();
 }
