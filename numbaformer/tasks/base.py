@@ -18,7 +18,6 @@ from numbaformer.data.sources import Data, Reading, Remembered
 from numbaformer.errors import InputError
 from numbaformer.inference import search
 from numbaformer.inference.passes import Forward, log_probabilities
-from numbaformer.inference.passes import in_batches as in_batches
 from numbaformer.inference.truncation import with_special_tokens
 from numbaformer.losses import LossFunction
 from numbaformer.models import Model

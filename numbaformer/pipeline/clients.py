@@ -1,1 +1,0 @@
-from numbaformer.pipeline.export_files import *  # noqa: F403

@@ -1,1 +1,0 @@
-from numbaformer.data.schemas.conversations import *  # noqa: F403

@@ -1,1 +1,0 @@
-from numbaformer.data.schemas.pairs import *  # noqa: F403

@@ -1,1 +1,0 @@
-from numbaformer.data.schemas.plain import *  # noqa: F403

@@ -1,1 +1,0 @@
-from numbaformer.inference.truncation import *  # noqa: F403
