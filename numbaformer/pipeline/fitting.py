@@ -19,7 +19,7 @@ from numbaformer.pipeline.loading import BaseRecord
 from numbaformer.pipeline.pipeline import Pipeline
 from numbaformer.pipeline.plan import Plan
 from numbaformer.pipeline.upgrade import stored_findings, upgraded_recipe
-from numbaformer.pretrained.adapters import AdapterFile, Layout, write_settings
+from numbaformer.pretrained.adapters import AdapterFile, WeightNames, write_settings
 from numbaformer.recipes.base import Prepared
 from numbaformer.recipes.findings import Findings, Outcome
 from numbaformer.tasks.base import Engine
@@ -76,7 +76,11 @@ def _start(plan: Plan, place: Place) -> Fit:
     digest = dataset.train.digest() + dataset.valid.digest() + (place.base.digest if place.base else "")
     prepared = _apply_recipe(plan, place, digest)
 
-    store = AdapterFile(path, model, _layout(plan), place.backend) if place.base else WeightsFile(path, model)
+    store = (
+        AdapterFile(path, model, _weight_names(plan), place.backend)
+        if place.base
+        else WeightsFile(path, model)
+    )
     trainer = make_trainer(model, settings, plan.setup.loss, place.ranks)
     train = prepared.examples or dataset.train
     run = Fit(trainer, train, dataset.valid, settings, store, place.ranks, digest)
@@ -142,15 +146,15 @@ def _describe(plan: Plan, place: Place) -> None:
         return
     _pipeline(plan).describe(path, **{"base_digest": base.digest} if base else {})
     if base:
-        write_settings(path, plan.model, _layout(plan), base.name, base.revision)
+        write_settings(path, plan.model, _weight_names(plan), base.name, base.revision)
 
 
 def _pipeline(plan: Plan) -> Pipeline:
     return Pipeline(plan.task, NativeEngine(plan.model, plan.settings.precision), plan.model, plan.blueprint)
 
 
-def _layout(plan: Plan) -> Layout:
-    return Layout(plan.blueprint.family, plan.task.name)
+def _weight_names(plan: Plan) -> WeightNames:
+    return WeightNames(plan.blueprint.family, plan.task.hub_head)
 
 
 def _forget_text(folder: Path) -> None:

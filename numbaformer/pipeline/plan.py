@@ -15,7 +15,7 @@ from numbaformer.pipeline.job import Request, config_from_scratch, make_job
 from numbaformer.pipeline.new_tokens import train_grown_tables
 from numbaformer.pipeline.recipes import choose_recipe
 from numbaformer.pipeline.tokenising import EncodedData, encode, read
-from numbaformer.pretrained.adapters import Layout, add_lora
+from numbaformer.pretrained.adapters import WeightNames, add_lora
 from numbaformer.recipes.base import Setup
 from numbaformer.tasks.base import BaseModel, Dataset, Job, Task
 from numbaformer.training.guards import check_memory
@@ -53,8 +53,8 @@ def build(job: Job, encoded: EncodedData, settings: Settings, builder: Builder |
         notes.append(adopt(model, task, base, known_labels, dataset.recipe.is_exclusive))
     _freeze(model, settings)
     if base and settings.lora:
-        layout = Layout(blueprint.family, task.name)
-        add_lora(model, layout, settings.lora, settings.seed, settings.freeze or 0)
+        naming = WeightNames(blueprint.family, task.hub_head)
+        add_lora(model, naming, settings.lora, settings.seed, settings.freeze or 0)
         train_grown_tables(model, base, task.tokenizer)
 
     size = sum(parameter.size for parameter in model.parameters().values() if parameter.trainable)
