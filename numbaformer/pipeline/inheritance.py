@@ -8,33 +8,33 @@ from numbaformer.models import Model
 from numbaformer.pipeline.blueprint import Blueprint
 from numbaformer.pretrained.family import Family
 from numbaformer.recipes.base import Inherited
-from numbaformer.tasks.base import BaseModel, Task
+from numbaformer.tasks.base import LoadedModel, Task
 from numbaformer.tasks.label_sets import starts_with
 
 _UNLIKELY = -4.0  # the logit at which a new label starts, where each is a yes or a no of its own
 
 
-def has_same_head(task: Task, base: BaseModel) -> bool:
+def has_same_head(task: Task, base: LoadedModel) -> bool:
     is_same_kind = type(task) is type(base.task) or isinstance(base.model, Decodes)
     return is_same_kind and task.label_names == base.task.label_names
 
 
-def family_of_base(base: BaseModel | None) -> Family | None:
+def family_of_base(base: LoadedModel | None) -> Family | None:
     return Blueprint(base.model.config, base.origin).family if base else None
 
 
-def is_embedder(base: BaseModel) -> bool:
+def is_embedder(base: LoadedModel) -> bool:
     return "modules.json" in (base.origin or {})
 
 
-def inherited(task: Task, base: BaseModel) -> Inherited:
+def inherited(task: Task, base: LoadedModel) -> Inherited:
     earlier = base.task.label_names
     extends = type(task) is type(base.task) and starts_with(task.label_names, earlier)
     labels = len(earlier) if extends else 0
     return Inherited(base.name, labels, has_same_head(task, base), is_embedder(base), base.task.texts_at_once)
 
 
-def adopt(model: Model, task: Task, base: BaseModel, known_labels: int, is_exclusive: bool) -> str:
+def adopt(model: Model, task: Task, base: LoadedModel, known_labels: int, is_exclusive: bool) -> str:
     """Take every weight that means the same in both models. Returns what the user should be told."""
     same_head = has_same_head(task, base)
     trained, fresh = base.model.parameters(), dict[str, None]()
@@ -43,7 +43,7 @@ def adopt(model: Model, task: Task, base: BaseModel, known_labels: int, is_exclu
             parameter.take(trained[name])
         elif name in trained and known_labels:
             _extend(parameter, trained[name], is_exclusive)
-        elif base.spare and (values := base.spare(name, parameter.shape)) is not None:
+        elif base.read_unused and (values := base.read_unused(name, parameter.shape)) is not None:
             parameter.assign(values)
         else:
             fresh[name.partition(".")[0]] = None

@@ -11,7 +11,7 @@ from numbaformer.nn import Config
 from numbaformer.pipeline.blueprint import Builder
 from numbaformer.pipeline.loading import stored_task
 from numbaformer.pretrained.folders import description_file
-from numbaformer.tasks.base import BaseModel, Job, Task
+from numbaformer.tasks.base import Job, LoadedModel, Task
 from numbaformer.training.settings import Settings
 
 # A task that does not take one of these refuses it.
@@ -31,7 +31,7 @@ class Request(NamedTuple):
 
 
 def make_job(
-    request: Request, folder: Path | None, base: BaseModel | None = None, resumes: bool = False
+    request: Request, folder: Path | None, base: LoadedModel | None = None, resumes: bool = False
 ) -> Job:
     kind, data, valid, settings, builder = request
     for name in (*_OF_SOME_TASKS, *_OF_SOME_MODELS):
@@ -81,7 +81,7 @@ def _shape_options(kind: type[Task], settings: Settings) -> dict[str, Any]:
     return options | {"preset": "tiny", "tokenizer": "bpe" if kind.reads_text else None}
 
 
-def _check_base(kind: type[Task], settings: Settings, base: BaseModel) -> None:
+def _check_base(kind: type[Task], settings: Settings, base: LoadedModel) -> None:
     own, limit = type(base.model), base.model.config.max_length
     if any(issubclass(own, role) != issubclass(kind.model_class, role) for role in (Encodes, Decodes)):
         raise InputError(f"{base.name} is a {own.__name__}, but {kind.name} needs {kind.needs}")

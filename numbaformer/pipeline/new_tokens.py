@@ -8,11 +8,11 @@ from numpy.typing import NDArray
 
 from numbaformer.core.module import Parameter
 from numbaformer.models import Model, Seq2Seq
-from numbaformer.tasks.base import BaseModel
+from numbaformer.tasks.base import LoadedModel
 from numbaformer.text.tokenizer import Tokenizer
 
 
-def add_rows(base: BaseModel, tokenizer: Tokenizer, seed: int) -> None:
+def add_rows(base: LoadedModel, tokenizer: Tokenizer, seed: int) -> None:
     """Change the base model, whose weights a run is about to take. Its spare rows are used first."""
     model, known = base.model, base.task.tokenizer.vocab_size
     if not isinstance(model, Seq2Seq) or tokenizer.vocab_size == known:
@@ -40,7 +40,7 @@ def add_rows(base: BaseModel, tokenizer: Tokenizer, seed: int) -> None:
     settings.update({name: size for name in ("vocab_size", "decoder_vocab_size") if name in settings})
 
 
-def train_grown_tables(model: Model, base: BaseModel, tokenizer: Tokenizer) -> None:
+def train_grown_tables(model: Model, base: LoadedModel, tokenizer: Tokenizer) -> None:
     """For a run with LoRA, whose adapter stores only what it trains. The base model lacks the new rows."""
     if isinstance(model, Seq2Seq) and tokenizer.vocab_size > base.task.tokenizer.vocab_size:
         model.embedding.table.trainable = model.output.trainable = True

@@ -17,7 +17,7 @@ from numbaformer.pipeline.recipes import choose_recipe
 from numbaformer.pipeline.tokenising import EncodedData, encode, read
 from numbaformer.pretrained.adapters import WeightNames, add_lora
 from numbaformer.recipes.base import Setup
-from numbaformer.tasks.base import BaseModel, Dataset, Job, Task
+from numbaformer.tasks.base import Dataset, Job, LoadedModel, Task
 from numbaformer.training.guards import check_memory
 from numbaformer.training.settings import Settings
 
@@ -76,7 +76,7 @@ def plan(
     return build(job, encoded, choose_recipe(job, encoded))
 
 
-def _inherited_config(task: Task, settings: Settings, base: BaseModel) -> Config:
+def _inherited_config(task: Task, settings: Settings, base: LoadedModel) -> Config:
     config = base.model.config
     if task.tokenizer.vocab_size > config.vocab_size:
         raise InputError(f"the vocabulary of {base.name} lacks a special token that this task needs")
@@ -92,7 +92,7 @@ def _inherited_config(task: Task, settings: Settings, base: BaseModel) -> Config
     return config
 
 
-def _probes_the_mean(task: Task, base: BaseModel) -> bool:
+def _probes_the_mean(task: Task, base: LoadedModel) -> bool:
     """The mean of the tokens suits a probe best, but transformers cannot compute it for every family.
 
     Only an embedder of single texts gains enough by the mean to be worth that loss.
