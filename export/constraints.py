@@ -1,4 +1,4 @@
-"""A checkpoint's rules for the next token, as nodes of the search graph. They mirror `inference.constraints`.
+"""A checkpoint's rules for the next token, as nodes of the search graph. They mirror `inference.processors`.
 
 A row's text is its real tokens at the right, after any number of `_NOTHING`.
 """
@@ -18,7 +18,7 @@ def opening_text(graph: Graph, ids: str, mask: str, rules: Generation) -> str:
     node, length = graph.node, graph.node("Shape", ids, start=1)
     _, order = graph.multiple(2, "TopK", graph.cast(mask, np.float32), length, largest=0)  # a stable sort
     text = node("GatherElements", node("Where", node("Equal", mask, 0), _NOTHING, ids), order, axis=1)
-    reach = max([rules.strategy.no_repeat_ngram_size, *map(len, rules.constraints.banned)])
+    reach = max([rules.sampling.no_repeat_ngram_size, *map(len, rules.constraints.banned)])
     return node("Pad", text, [0, reach, 0, 0], _NOTHING)
 
 
@@ -26,21 +26,21 @@ def choose(
     graph: Graph, logits: str, size: int, rules: Generation, text: str, turn: str, is_last: str
 ) -> str:
     """`[batch, 1]`: the likeliest token that is not banned, unless one is forced."""
-    node, constraints, strategy = graph.node, rules.constraints, rules.strategy
-    if (penalty := float(strategy.repetition_penalty)) != 1:
+    node, constraints, sampling = graph.node, rules.constraints, rules.sampling
+    if (penalty := float(sampling.repetition_penalty)) != 1:
         lowered = node("Mul", logits, node("Where", node("Less", logits, 0.0), penalty, 1 / penalty))
         logits = node("Where", _flags(graph, text, size), lowered, logits)
 
     bans: list[Operand] = []
     if constraints.always_banned:
         bans.append(np.isin(np.arange(size), constraints.always_banned))
-    for ids, turns in ((constraints.banned_first, 1), (rules.ends, strategy.min_new_tokens)):
+    for ids, turns in ((constraints.banned_first, 1), (rules.ends, sampling.min_new_tokens)):
         if ids and turns:
             bans.append(node("And", node("Less", turn, turns), np.isin(np.arange(size), ids)))
     if phrases := [list(ids) for ids in constraints.banned if len(ids) > 1]:
         bans.append(_flags(graph, _completing(graph, text, phrases), size))
-    if strategy.no_repeat_ngram_size:
-        bans.append(_flags(graph, _repeating(graph, text, strategy.no_repeat_ngram_size), size))
+    if sampling.no_repeat_ngram_size:
+        bans.append(_flags(graph, _repeating(graph, text, sampling.no_repeat_ngram_size), size))
     for is_banned in bans:
         logits = node("Where", is_banned, -1e30, logits)
 

@@ -62,7 +62,7 @@ def trace_generation(model: Module, path: Path, opset: int, rules: Generation) -
     counts, ids, mask = node("ReduceSum", "attention_mask", [1]), "input_ids", "attention_mask"
     zeros, asked = node("Mul", counts, 0), graph.option("max_new_tokens", 0)
     usual = node("Add", node("Mul", counts, rules.length_ratio), rules.spare_tokens)
-    usual = node("Max", usual, rules.strategy.min_new_tokens)
+    usual = node("Max", usual, rules.sampling.min_new_tokens)
     limits = node("Where", node("Greater", asked, 0), asked, usual)  # [batch, 1]
     if isinstance(model, Translates):
         memory, ids, mask = [model.encode(given)], node("Add", zeros, rules.start), node("Add", zeros, 1)

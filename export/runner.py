@@ -10,10 +10,10 @@ import numpy as np
 import onnxruntime
 from numpy.typing import NDArray
 
-from numbaformer.core.layout import Sequences, pack, pack_rows, pack_segments
+from numbaformer.core.layout import Integers, Sequences, pack, pack_rows, pack_segments
 from numbaformer.errors import InputError
-from numbaformer.inference.search import Candidates, Integers, Tokens, best_candidates
-from numbaformer.inference.strategy import GREEDY, Strategy
+from numbaformer.inference.protocol import Tokens
+from numbaformer.inference.scores import Candidates, best_candidates
 from numbaformer.machine import allowed_cores
 
 __all__ = ["OnnxEngine", "open_engine"]
@@ -231,11 +231,7 @@ class OnnxEngine:
         return session.read(sequences)
 
     def start(
-        self,
-        prefixes: Sequence[Tokens],
-        sources: Sequence[Tokens] | None,
-        steps: int,
-        strategy: Strategy = GREEDY,
+        self, prefixes: Sequence[Tokens], sources: Sequence[Tokens] | None, steps: int, beams: int = 1
     ) -> OnnxRows:
         if self.encoder is None and not self._has_cache:
             raise InputError("this export is not a model that writes text")

@@ -15,7 +15,10 @@ from numbaformer.errors import Error
 from numbaformer.export.graph import ExportError
 from numbaformer.export.runner import Array, OnnxRows, Session
 from numbaformer.export.tracing import Limits, call
-from numbaformer.inference.search import Candidates, Generation, best_candidates, with_rules
+from numbaformer.inference.logits import Logits, without
+from numbaformer.inference.processors import Progress, logits_processors
+from numbaformer.inference.scores import Candidates, best_candidates
+from numbaformer.inference.search import Generation
 
 # (batch, length, a source's length). The last is longer than most attention windows.
 _SHAPES = ((1, 1, 2), (4, 7, 5), (2, 70, 83))
@@ -103,33 +106,34 @@ def compare_generation(model: Module, path: Path, rules: Generation) -> Iterator
         before = [*given] if rules.start is None else [rules.start]
         texts = [[*before, *written[:-1]]] if rules.start is None else [[*given], [*before, *written[:-1]]]
         logits = call(model, *(run.tokens([text]) for text in texts)).numpy()[-len(written) :]
-        rows = with_rules(
-            _Known(logits), [before], np.array([steps]), logits.shape[1], rules.strategy, rules.constraints
-        )
-        (chosen, best), is_end = np.zeros((2, len(written))), np.isin(range(logits.shape[1]), rules.ends)
+        chosen, best = np.zeros((2, len(written)))
         for place, token in enumerate(written):
-            (scores,) = rows.logits()
-            if place < rules.strategy.min_new_tokens and scores[~is_end].max() > -np.inf:
-                scores[is_end] = -np.inf
+            scores = _processed(logits[place], before, written[:place], steps, rules)
             chosen[place], best[place] = scores[token], scores.max()
-            rows.advance(np.array([0]), np.array([token]))
         yield Comparison(mask.shape, chosen, best)
+
+
+def _processed(row: Array, prefix: list[int], tokens: list[int], limit: int, rules: Generation) -> Array:
+    """The logits that follow these new tokens, after the logits processors."""
+    logits = Logits(_Known(row[None]), slice(None), len(row))
+    progress = Progress(np.array([len(tokens)]), np.array([limit]), lambda: [prefix + tokens])
+    for process in logits_processors(rules.sampling, rules.ends, rules.constraints):
+        process(logits, progress)
+    [scores] = logits.whole()
+    return scores if logits.withheld is None else without(scores, logits.withheld[0])
 
 
 @dataclass
 class _Known:
-    """One row, whose logits at every step have been computed already."""
+    """Scores that have been computed already."""
 
-    remaining: Array
+    values: Array
 
     def logits(self) -> Array:
-        return self.remaining[:1].copy()
+        return self.values
 
     def candidates(self, count: int) -> Candidates:
-        return best_candidates(self.logits(), count)
-
-    def advance(self, parents: Array, tokens: Array) -> None:
-        self.remaining = self.remaining[1:]
+        return best_candidates(self.values, count)
 
 
 def _in_runtime(function: Callable[..., Any], *arguments: Any) -> Any:

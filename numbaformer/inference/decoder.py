@@ -16,6 +16,8 @@ from numbaformer.core.tensor import Tensor, Tokens
 from numbaformer.errors import InputError
 from numbaformer.inference.replay import ReplayedScoring, ReplayedSteps
 
+_NEEDS_SOURCES = "a Seq2Seq needs sources, and a LanguageModel takes none"
+
 
 class Decoder:
     """A model with its KV cache. The caller chooses the tokens, and which sequences each step takes.
@@ -30,29 +32,30 @@ class Decoder:
         self.run = Decoding(self.model.device, precision, cache)
         self.cache, self.steps = self.run.cache, ReplayedSteps(self.run)
         self.candidates = ReplayedScoring(model.logits)
+        self._translates = isinstance(model, Translates)
         self._memory: tuple[Tensor, ...] = ()
 
     def admit(self, prompts: Sequences, sources: Sequences | None = None) -> tuple[Integers, Tensor]:
-        """Read the first tokens of new sequences (the prefill). Also gives their numbers in the cache."""
-        if isinstance(self.model, Translates) != (sources is not None):
-            raise InputError("a Seq2Seq needs sources, and a LanguageModel takes none")
+        """Prefill the first tokens of new sequences. Also gives their numbers in the cache."""
+        if self._translates != (sources is not None):
+            raise InputError(_NEEDS_SOURCES)
         backend, earlier = self.run.backend, self._memory
         if sources is not None:
             self._memory = (self.model.encode(Separate(backend.device, backend.precision).tokens(sources)),)
         sequences = self.cache.admit(len(prompts))
         try:
-            return sequences, self._read(sequences, prompts, is_first=True)
+            return sequences, self._prefill(sequences, prompts, has_new_memory=True)
         except BaseException:
             self._memory = earlier
             self.cache.free(sequences)
             raise
 
     def extend(self, sequences: ArrayLike, tokens: Sequences) -> Tensor:
-        """Read a list of further tokens for each sequence, such as the next part of a long prompt."""
-        return self._read(sequences, tokens, is_first=False)
+        """Prefill a list of further tokens for each sequence, such as the next part of a long prompt."""
+        return self._prefill(sequences, tokens, has_new_memory=False)
 
     def step(self, sequences: ArrayLike, ids: ArrayLike) -> Tensor:
-        """Read one further token for each sequence."""
+        """Decode one further token for each sequence."""
         tokens = np.asarray(ids)
         if tokens.dtype.kind not in "iu" or tokens.shape != np.shape(sequences) or not tokens.size:
             raise InputError(
@@ -62,12 +65,14 @@ class Decoder:
             return self.steps(new, tokens, self._forward)
 
     def verify(self, sequence: Integers, ids: Integers) -> Tensor:
-        """Read further tokens of one sequence, and give a row after each, with the bits that `step` would."""
+        """Feed further tokens of one sequence, and give a row after each, with the bits that `step` would."""
         whole, ones = self.cache.append(sequence, np.array([len(ids)])), np.ones_like(ids)
         one_by_one = Appended(sequence * ones, whole.past + np.arange(len(ids)), ones, whole.slots)
         return self.steps(one_by_one, ids, self._forward)
 
-    def _read(self, sequences: ArrayLike, tokens: Sequences, is_first: bool) -> Tensor:
+    def _prefill(self, sequences: ArrayLike, tokens: Sequences, has_new_memory: bool) -> Tensor:
+        if self._translates and not self._memory:
+            raise InputError(_NEEDS_SOURCES)
         ids, counts = pack(tokens)
         if not counts.all():
             raise InputError("each sequence needs at least one new token")
@@ -75,6 +80,7 @@ class Decoder:
             self._undone_on_error(self.cache.append(sequences, counts)) as new,
             self.run.backend.asynchronous(),
         ):
+            is_first = has_new_memory if self._translates else not new.past.any()
             return ops.pool(self._forward(Tokens(self.run, self.run.begin(new, is_first), ids)), "last")
 
     def _forward(self, tokens: Tokens) -> Tensor:

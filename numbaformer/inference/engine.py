@@ -13,16 +13,16 @@ from numbaformer.core.roles import Decodes, Encodes, Predicts, Translates
 from numbaformer.core.run import Run
 from numbaformer.core.tensor import Tensor
 from numbaformer.errors import InputError
-from numbaformer.inference import search, speculative
+from numbaformer.inference import search
+from numbaformer.inference.continuous import ContinuousRunner
 from numbaformer.inference.decoder import Decoder
-from numbaformer.inference.rows import CheckedRows, NativeRows
-from numbaformer.inference.search import Rows, Tokens
-from numbaformer.inference.strategy import GREEDY, Strategy
+from numbaformer.inference.protocol import Tokens
+from numbaformer.inference.rows import NativeRows
+from numbaformer.inference.sampling_parameters import SamplingParameters
 from numbaformer.kernels import get_backend
 from numbaformer.models import Model
 from numbaformer.models.sizes import check_search, inference_token_bytes
 
-_RESERVED_STEPS = 256  # a cache starts with room for this many, so it seldom has to move
 _MOST_SCALE = 8
 _CACHE_FEATURES = 1 << 20  # of one step's keys, over all the rows and layers
 
@@ -35,12 +35,12 @@ def generate(
     max_new_tokens: int,
     end: search.End = None,
     precision: str = "float32",
-    **strategy: Any,
+    **options: Any,
 ) -> list[list[int]]:
-    """The ids that follow each prefix, up to a token of `end`. The other options are `search.Strategy`'s."""
-    engine, how = NativeEngine(model, precision), Strategy(**strategy)
-    how.checked_limit(max_new_tokens)
-    found = search.generate(engine, prefixes, sources, limits=max_new_tokens, end=end, strategy=how)
+    """The ids that follow each prefix, up to a token of `end`. `options` are `SamplingParameters`."""
+    engine, sampling = NativeEngine(model, precision), SamplingParameters(**options)
+    sampling.checked_limit(max_new_tokens)
+    found = search.generate(engine, prefixes, sources, limits=max_new_tokens, end=end, sampling=sampling)
     return [hypothesis.tokens for hypothesis in found]
 
 
@@ -92,47 +92,21 @@ class NativeEngine:
         return self._hidden(sequences, is_causal=False).numpy()
 
     def start(
-        self,
-        prefixes: Sequence[Tokens],
-        sources: Sequence[Tokens] | None,
-        steps: int,
-        strategy: Strategy = GREEDY,
-    ) -> Rows:
-        return self.hasten(
-            self.prefill(prefixes, sources, steps, strategy), prefixes, sources, steps, strategy
-        )
-
-    def prefill(
-        self, prefixes: Sequence[Tokens], sources: Sequence[Tokens] | None, steps: int, strategy: Strategy
+        self, prefixes: Sequence[Tokens], sources: Sequence[Tokens] | None, steps: int, beams: int = 1
     ) -> NativeRows:
-        model, count = self.model, len(prefixes) * strategy.beams
-        # A rejected draft's slots are not free at once.
-        slots_a_step = 2 if self._drafts(prefixes, sources, strategy) else count
-        reserve = sum(map(len, prefixes)) + slots_a_step * min(steps, _RESERVED_STEPS)
-        if model.device == "cpu":
-            check_search(model.config, count, reserve)
-        return NativeRows(Decoder(model, self.precision, KVCache(reserve)), prefixes, sources)
+        rows = len(prefixes) * beams
+        tokens = sum(map(len, prefixes)) + rows * min(steps, search.USUAL_ANSWER)
+        return NativeRows(self._decoder(rows, tokens), prefixes, sources)
 
-    def hasten(
-        self,
-        rows: NativeRows,
-        prefixes: Sequence[Tokens],
-        sources: Sequence[Tokens] | None,
-        steps: int,
-        strategy: Strategy,
-    ) -> Rows:
-        """The quickest way to go on from there that is sure to be right."""
-        if rows.decoder.cache.host_layers:
-            return CheckedRows(rows, prefixes, sources)
-        if self._drafts(prefixes, sources, strategy):
-            room = min(steps - 1, self.max_length - len(prefixes[0]))
-            drafter = (
-                speculative.Int8Drafter(rows)
-                if self.precision == "float32"
-                else speculative.LookupDrafter(self.precision)
-            )
-            return speculative.SpeculativeRows(rows, prefixes[0], drafter, room)
-        return rows
+    def continuous_runner(self, rows: int, tokens: int) -> ContinuousRunner:
+        """For a language model. Its KV cache starts with room for this many tokens."""
+        # A lone row may draft, and a rejected draft's slots are not free at once.
+        return ContinuousRunner(self._decoder(rows, tokens + search.USUAL_ANSWER if rows == 1 else tokens))
+
+    def _decoder(self, rows: int, tokens: int) -> Decoder:
+        if self.model.device == "cpu":
+            check_search(self.model.config, rows, tokens)
+        return Decoder(self.model, self.precision, KVCache(tokens))
 
     def _hidden(self, sequences: Sequences, is_causal: bool) -> Tensor:
         model: Any = self.model
@@ -141,10 +115,3 @@ class NativeEngine:
         with run.backend.asynchronous():
             hidden: Tensor = model.decode(inputs) if is_causal else model.encode(inputs)
         return hidden
-
-    def _drafts(self, prefixes: Sequence[Tokens], sources: object, strategy: Strategy) -> bool:
-        if len(prefixes) > 1 or sources is not None or not strategy.may_speculate:
-            return False
-        if not get_backend(self.model.device).has_quick_int8:
-            return False
-        return sum(each.size for each in self.model.parameters().values()) >= speculative.LEAST_WEIGHTS

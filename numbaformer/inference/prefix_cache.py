@@ -11,10 +11,7 @@ from typing import NamedTuple
 
 from numbaformer.core.kv_cache import KVCache
 from numbaformer.errors import InputError
-from numbaformer.inference.conversation import count_reusable, count_shared
 from numbaformer.text.chat import Message
-
-_KEPT_PROMPTS = 16
 
 
 class _Kept(NamedTuple):
@@ -23,10 +20,16 @@ class _Kept(NamedTuple):
     sequence: int  # in the KV cache
 
     def count_known(self, prompt: list[int]) -> int:
-        """How many of its first tokens this prompt may reuse."""
+        """How many of its first tokens this prompt may reuse, and get just the bits that a prefill would.
+
+        A token that is fed by itself takes another attention kernel, which rounds differently. So at least
+        two are left to prefill, and what was generated after a prompt is never kept.
+        """
+        if len(self.prompt) == 1:
+            return 0
         shared = count_shared(self.prompt, prompt)
         known = max((end for end in (*self.boundaries, len(self.prompt)) if end <= shared), default=0)
-        return min(known, count_reusable(self.prompt, prompt))
+        return min(known, max(0, len(prompt) - 2))
 
     def is_outgrown_by(self, prompt: list[int]) -> bool:
         """A raw prompt may be a guess at the start of another's, which its eviction would confirm."""
@@ -37,6 +40,8 @@ class _Kept(NamedTuple):
 
 class PrefixCache:
     """Its prompts hold at most `budget` tokens."""
+
+    _most_prompts = 16
 
     def __init__(self, cache: KVCache, budget: int) -> None:
         self._cache, self._budget = cache, budget
@@ -52,7 +57,7 @@ class PrefixCache:
         )
         [sequence] = self._cache.fork([parent]) if reused else self._cache.admit(1)
         self._cache.truncate([sequence], [reused])
-        return sequence, reused
+        return int(sequence), reused
 
     def keep(self, prompt: list[int], boundaries: Sequence[int], sequence: int) -> None:
         """Keep a fork of a sequence that holds just this prompt. The fork shares that sequence's slots."""
@@ -68,11 +73,26 @@ class PrefixCache:
         [fork] = self._cache.fork([sequence])
         self._kept, tokens = [], 0
         for kept in (_Kept(prompt, frozenset(ends), fork), *others):
-            if len(self._kept) < _KEPT_PROMPTS and tokens + len(kept.prompt) <= self._budget:
+            if len(self._kept) < self._most_prompts and tokens + len(kept.prompt) <= self._budget:
                 self._kept.append(kept)
                 tokens += len(kept.prompt)
             else:
                 self._cache.free([kept.sequence])
+
+
+class LastPrompt(PrefixCache):
+    """For a single user, who has no secrets from themselves: any prefix of the last prompt is reused."""
+
+    _most_prompts = 1
+
+    def keep(self, prompt: list[int], boundaries: Sequence[int], sequence: int) -> None:
+        super().keep(prompt, range(len(prompt)), sequence)
+
+
+def count_shared(first: Sequence[int], second: Sequence[int]) -> int:
+    """How many tokens both begin with."""
+    pairs = enumerate(zip(first, second, strict=False))
+    return next((i for i, (a, b) in pairs if a != b), min(len(first), len(second)))
 
 
 def message_boundaries(

@@ -15,10 +15,8 @@ from numbaformer.core.kv_cache import Appended
 from numbaformer.core.layout import Integers, Layout
 from numbaformer.core.module import Parameter
 from numbaformer.core.tensor import Tensor, Tokens
-from numbaformer.inference.search import Candidates, best_candidates
-from numbaformer.kernels.protocol import Buffer, Graph
-
-MOST_ON_DEVICE = 64  # candidates. The kernel's work grows with the count; past this, the host is quicker
+from numbaformer.inference.scores import MOST_ON_DEVICE, Candidates, best_candidates
+from numbaformer.kernels.protocol import Backend, Buffer, Graph
 
 
 class _Step(NamedTuple):
@@ -83,12 +81,27 @@ def _fits(step: _Step, new: Appended, ids: Integers) -> bool:
     )
 
 
+class DeviceCandidates(NamedTuple):
+    backend: Backend
+    ids: Buffer
+    log_probs: Buffer
+
+    @classmethod
+    def find(cls, backend: Backend, logits: Buffer, count: int) -> "DeviceCandidates":
+        shape = logits.shape[0], count
+        ids, log_probs = backend.empty(shape, np.int32), backend.empty(shape, np.float32)
+        backend.best_candidates(logits, ids, log_probs)
+        return cls(backend, ids, log_probs)
+
+    def download(self) -> Candidates:
+        return Candidates(self.backend.download(self.ids), self.backend.download(self.log_probs))
+
+
 class _Scoring(NamedTuple):
     graph: Graph | None
     key: tuple[int, ...]
     hidden: Buffer
-    ids: Buffer
-    log_probs: Buffer
+    found: DeviceCandidates
 
 
 class ReplayedScoring:
@@ -97,19 +110,18 @@ class ReplayedScoring:
     def __init__(self, logits: Callable[[Tensor], Tensor]) -> None:
         self._logits = logits
         self._last: _Scoring | None = None
+        self.latest_logits: Buffer | None = None  # the next call may overwrite them
 
     def __call__(self, hidden: Tensor, count: int) -> Candidates:
-        if count > MOST_ON_DEVICE:
-            return best_candidates(self._logits(hidden).numpy(), count)
         backend, last, key = hidden.run.backend, self._last, (count, Parameter.changes)
         if last and last.hidden is hidden.data and last.key == key and last.graph and last.graph.is_valid():
             last.graph.replay()
-        else:
-            self._last = last = None  # its logits go back to the pool first
-            ids, log_probs = (
-                backend.empty((hidden.layout.tokens, count), kind) for kind in (np.int32, np.float32)
-            )
-            with backend.capture() as graph:
-                backend.best_candidates(self._logits(hidden).data, ids, log_probs)
-            self._last = last = _Scoring(graph, key, hidden.data, ids, log_probs)
-        return Candidates(backend.download(last.ids), backend.download(last.log_probs))
+            return last.found.download()
+        self._last = last = self.latest_logits = None  # its logits go back to the pool first
+        if count > MOST_ON_DEVICE:
+            return best_candidates(self._logits(hidden).numpy(), count)
+        with backend.capture() as graph:
+            self.latest_logits = self._logits(hidden).data
+            found = DeviceCandidates.find(backend, self.latest_logits, count)
+        self._last = _Scoring(graph, key, hidden.data, found)
+        return found.download()

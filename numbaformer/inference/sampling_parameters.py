@@ -1,4 +1,4 @@
-"""The options of search."""
+"""Sampling parameters: the options of greedy search, sampling and beam search."""
 
 import math
 import sys

@@ -1,188 +1,199 @@
-"""Continuous batching: texts join and leave one KV cache between steps, and share each pass of the model.
+"""The step of all generation but beam search: schedule, run the model, process the logits, choose, finish.
 
-Every kernel gives a row the same bits in any batch, so no text depends on the others.
+A request waits, is prefilled, and then runs, gaining a token at each step. With a native language model,
+requests join and leave the batch between steps (continuous batching). Every kernel gives a row the same bits
+in any batch, so no text depends on the others.
 """
 
+import sys
 from collections import deque
-from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, field
-from functools import cached_property
+from collections.abc import Iterator
+from itertools import groupby
+from operator import attrgetter
+from typing import NamedTuple
 
 import numpy as np
-from numpy.typing import NDArray
 
-from numbaformer.core.tensor import Tensor
-from numbaformer.inference import search
-from numbaformer.inference.constraints import NONE, Constraints
-from numbaformer.inference.decoder import Decoder
-from numbaformer.inference.prefix_cache import PrefixCache
-from numbaformer.inference.replay import MOST_ON_DEVICE
-from numbaformer.inference.sampling_parameters import GREEDY, SamplingParameters
-from numbaformer.inference.search import Candidates, Integers, Tokens
+from numbaformer.core.decoding import LooksAheadError
+from numbaformer.errors import InputError
+from numbaformer.inference.logits import Logits
+from numbaformer.inference.processors import Progress
+from numbaformer.inference.request import Request
+from numbaformer.inference.runner import Runner
+from numbaformer.inference.sampling import choose
+from numbaformer.inference.scores import Scores
 
-MOST_ROWS = 32
 _CHUNK, _CHUNK_ALONE = 128, 512  # prompt tokens in a pass, while other texts wait for it and while none does
 
 
-@dataclass(eq=False)
-class Request:
-    """A prompt to continue. It and its `limit` must fit in the model's context."""
+class Budget(NamedTuple):
+    """What may run at once."""
 
-    prompt: list[int]
-    limit: int
-    on_token: Callable[[int], bool]  # says whether to go on. It is given an end token too
-    on_end: Callable[[BaseException | None], None]
-    ends: Sequence[int] = ()
-    strategy: SamplingParameters = GREEDY
-    constraints: Constraints = NONE
-    boundaries: Sequence[int] = ()  # between a chat's messages, up to which others may reuse the prompt
-    is_cancelled: bool = False  # any thread may set it
-    reused: int = 0  # tokens of the prompt that the cache held already
+    rows: int = sys.maxsize
+    tokens: int = sys.maxsize  # in the KV cache
+    answer_tokens: int = sys.maxsize  # the most new tokens that a request is expected to need
 
-    def search(self, engine: search.Engine) -> Iterator[int]:
-        return search.tokens_of(
-            engine, self.prompt, self.limit, self.ends, self.strategy, 0, self.constraints
-        )
-
-
-class _Scores:
-    """What follows each row of one pass. The rows share the work, whichever of them asks first."""
-
-    def __init__(self, decoder: Decoder, hidden: Tensor) -> None:
-        self._logits: Tensor = decoder.model.logits(hidden)
-        self._candidates: dict[int, Candidates] = {}
-
-    @cached_property
-    def logits(self) -> NDArray[np.float32]:
-        return self._logits.numpy()
-
-    def candidates(self, row: int, count: int) -> Candidates:
-        if count > MOST_ON_DEVICE:
-            return search.best_candidates(self.logits[row, None], count)
-        if count not in self._candidates:
-            backend, shape = self._logits.run.backend, (self._logits.layout.tokens, count)
-            ids, log_probs = backend.empty(shape, np.int32), backend.empty(shape, np.float32)
-            backend.best_candidates(self._logits.data, ids, log_probs)
-            self._candidates[count] = Candidates(backend.download(ids), backend.download(log_probs))
-        found = self._candidates[count]
-        return Candidates(found.ids[row, None], found.log_probs[row, None])
-
-
-@dataclass(eq=False)
-class _Row:
-    """To its search it is the engine and the rows, though the scheduler has made each pass beforehand."""
-
-    request: Request
-    sequence: int  # in the KV cache
-    read: int  # tokens of the prompt
-    vocab_size: int
-    max_length: int
-    written: list[int] = field(default_factory=list)
-    scores: tuple[_Scores, int] = field(init=False)  # and its row among them
-
-    @cached_property
-    def tokens(self) -> Iterator[int]:
-        return self.request.search(self)
-
-    def start(
-        self,
-        prefixes: Sequence[Tokens],
-        sources: Sequence[Tokens] | None,
-        steps: int,
-        strategy: SamplingParameters,
-    ) -> "_Row":
-        return self
-
-    def candidates(self, count: int) -> Candidates:
-        return self.scores[0].candidates(self.scores[1], count)
-
-    def logits(self) -> NDArray[np.float32]:
-        return np.array(self.scores[0].logits[self.scores[1], None])
-
-    def advance(self, parents: Integers, tokens: Integers) -> None:
-        pass
+    def cost(self, request: Request, max_length: int) -> int:
+        return min(len(request.prompt) + min(request.limit, self.answer_tokens), max_length)
 
 
 class Scheduler:
-    """One thread calls `step` while it `is_busy`. At their limits, the texts hold `budget` tokens."""
+    """One thread calls `step` while it `is_busy`. With `chunks_prefill`, a long prompt stalls no answer."""
 
-    def __init__(self, decoder: Decoder, budget: int) -> None:
-        self.decoder, self.cache, self.budget = decoder, decoder.cache, budget
+    def __init__(self, runner: Runner, budget: Budget, chunks_prefill: bool = False) -> None:
+        self.runner, self.budget = runner, budget
         self.waiting: deque[Request] = deque()  # any thread may append to it
-        self.reading: list[_Row] = []
-        self.writing: list[_Row] = []
-        self.kept = PrefixCache(self.cache, budget // 2)
-        self.cache.free(decoder.admit([[0, 0]])[0])  # which makes the cache's layers
+        self.prefilling: list[Request] = []
+        self.running: list[Request] = []
+        self._vocab_size, self._max_length = runner.vocab_size, runner.max_length
+        self._chunks_prefill = chunks_prefill
+        self._is_decodes_turn = False
 
     @property
     def is_busy(self) -> bool:
-        return bool(self.waiting or self.reading or self.writing)
+        return bool(self.waiting or self.prefilling or self.running)
 
-    def step(self) -> None:
-        """Read a chunk of the prompts, and then write a token for every text that is under way."""
-        for row in [row for row in self.reading + self.writing if row.request.is_cancelled]:
-            self._leave(row)
-        try:
-            self._admit()
-            if self.reading:
-                self._read()
-            if rows := list(self.writing):
-                hidden = self.decoder.step([row.sequence for row in rows], [row.written[-1] for row in rows])
-                self._choose(dict(enumerate(rows)), hidden)
-        except Exception as error:
-            for row in self.reading + self.writing:
-                self._leave(row, error)
+    def step(self) -> list[Request]:
+        """One pass of the model. Returns the requests that have gained a token or have finished."""
+        # 1. Schedule: cancelled requests leave, and waiting ones take what room there is.
+        if cancelled := self._drop_cancelled():
+            return cancelled
+        self._admit()
+
+        # 2. Run the model. Prefill and decode take turns.
+        if self.prefilling and not (self.running and self._is_decodes_turn):
+            requests, scores = self._prefill()
+        else:
+            requests, scores = self._decode()
+
+        for rows, group in _sharing_rules(requests):
+            try:
+                # 3. Process the logits, and 4. choose a token for each request.
+                logits = self._processed(scores, rows, group)
+                tokens, log_probs = choose(logits, group)
+            except InputError as error:  # the others go on
+                for request in group:
+                    request.finish_reason, request.error = "error", error
+                continue
+            for request, token, log_prob in zip(group, tokens, log_probs, strict=True):
+                request.add(token, log_prob)
+
+        # 5. Finish: what has ended leaves, and what has outgrown the context restarts from its newer half.
+        self._release([request for request in requests if request.finish_reason])
+        self._restart([each for each in self.running if each.slide(len(each.tokens), self._max_length)])
+        return requests
+
+    def abort(self, error: Exception | None = None) -> list[Request]:
+        """End the requests that are under way, as after a step that raised this error. Returns them."""
+        requests = self.prefilling + self.running
+        for request in requests:
+            request.finish_reason, request.error = "error" if error else "cancelled", error
+        self._release(requests)
+        return requests
+
+    def _drop_cancelled(self) -> list[Request]:
+        cancelled = [request for request in self.prefilling + self.running if request.is_cancelled]
+        while self.waiting and self.waiting[0].is_cancelled:
+            cancelled.append(self.waiting.popleft())
+        for request in cancelled:
+            request.finish_reason = "cancelled"
+        self._release(cancelled)
+        return cancelled
 
     def _admit(self) -> None:
-        config = self.decoder.model.config
-        while self.waiting:
-            running, request = [row.request for row in self.reading + self.writing], self.waiting[0]
-            needed = sum(len(each.prompt) + each.limit for each in (*running, request))
-            if running and not request.is_cancelled and (len(running) == MOST_ROWS or needed > self.budget):
-                return
-            if self.waiting.popleft().is_cancelled:
-                request.on_end(None)
-                continue
-            sequence, request.reused = self.kept.start(request.prompt)
-            self.reading.append(_Row(request, sequence, request.reused, config.vocab_size, config.max_length))
-
-    def _read(self) -> None:
-        """The prompts take turns. No chunk is of one token, unless it is a whole prompt and read alone."""
-        room, chunks = _CHUNK if self.writing else _CHUNK_ALONE, dict[_Row, list[int]]()
-        for row in self.reading:
-            left = row.request.prompt[row.read :]
-            if room < 2 or (chunks and len(left) == 1):
+        """First come, first served. A request that passes the budget by itself runs alone."""
+        rows = len(self.prefilling) + len(self.running)
+        if not self.waiting or rows >= self.budget.rows or (rows and not self.runner.is_continuous):
+            return
+        tokens = sum(self.budget.cost(each, self._max_length) for each in self.prefilling + self.running)
+        admitted: list[Request] = []
+        while self.waiting and rows < self.budget.rows:
+            tokens += self.budget.cost(self.waiting[0], self._max_length)
+            if rows and tokens > self.budget.tokens:
                 break
-            chunks[row] = left if len(left) <= room + 1 else left[:room]
-            room = 0 if len(left) == 1 else room - len(chunks[row])
-        hidden = self.decoder.extend([row.sequence for row in chunks], list(chunks.values()))
-        done = {}
-        for index, (row, chunk) in enumerate(chunks.items()):
-            row.read += len(chunk)
-            self.reading.remove(row)
-            if row.read < len(row.request.prompt):
-                self.reading.append(row)
-            else:
-                done[index] = row
-                self.writing.append(row)
-                self.kept.keep(row.request.prompt, row.request.boundaries, row.sequence)
-        if done:
-            self._choose(done, hidden)
+            admitted.append(self.waiting.popleft())
+            rows += 1
+        if admitted:
+            self.prefilling += admitted
+            for rules in {request.rules for request in admitted}:
+                rules.constraints.check(self._vocab_size)
+            self.runner.add(admitted)
 
-    def _choose(self, rows: dict[int, _Row], hidden: Tensor) -> None:
-        scores = _Scores(self.decoder, hidden)
-        for index, row in rows.items():
-            row.scores, request = (scores, index), row.request
-            try:
-                row.written.append(token := next(row.tokens))
-                if not request.on_token(token) or token in request.ends or len(row.written) == request.limit:
-                    self._leave(row)
-            except Exception as error:
-                self._leave(row, error)
-            del row.scores
+    def _prefill(self) -> tuple[list[Request], Scores]:
+        """The requests whose prompts this pass completes, and their scores."""
+        chunks = self._chunks()
+        begun, others = self.prefilling[: len(chunks)], self.prefilling[len(chunks) :]
+        for request, chunk in zip(begun, chunks, strict=True):
+            request.prefilled += len(chunk)
+        # Only the last chunk can fall short. Its request goes to the back, so that the prompts take turns.
+        done = begun if begun[-1].prefilled == len(begun[-1].context) else begun[:-1]
+        scores = self.runner.prefill(begun, chunks)
+        self.prefilling = others + begun[len(done) :]
+        self.running += done
+        self._is_decodes_turn = True
+        return done, scores
 
-    def _leave(self, row: _Row, error: BaseException | None = None) -> None:
-        (self.reading if row in self.reading else self.writing).remove(row)
-        self.cache.free([row.sequence])
-        vars(row).pop("tokens", None)  # its search refers back to it
-        row.request.on_end(error)
+    def _chunks(self) -> list[list[int]]:
+        """The tokens to prefill now, for each of the first few requests.
+
+        A single token takes another attention kernel, which rounds differently. So no chunk is of one token,
+        unless it is a whole prompt, and that has the pass to itself.
+        """
+        if not self._chunks_prefill:
+            return [request.context[request.prefilled :] for request in self.prefilling]
+        room = _CHUNK if self.running else _CHUNK_ALONE
+        chunks: list[list[int]] = []
+        for request in self.prefilling:
+            left = request.context[request.prefilled :]
+            if len(left) == 1:
+                return chunks or [left]
+            chunks.append(left if len(left) <= room + 1 else left[:room])
+            room -= len(chunks[-1])
+            if room < 2:
+                break
+        return chunks
+
+    def _decode(self) -> tuple[list[Request], Scores]:
+        self._is_decodes_turn = False
+        try:
+            return list(self.running), self.runner.decode(self.running)
+        except LooksAheadError:  # a custom op that sees later tokens needs a whole pass for each new one
+            self._restart(self.running)
+            return self._prefill()
+
+    def _processed(self, scores: Scores, rows: slice, requests: list[Request]) -> Logits:
+        logits = Logits(scores, rows, self._vocab_size)
+        if processors := requests[0].rules.processors:
+            progress = Progress(
+                counts=np.array([len(request.tokens) for request in requests]),
+                limits=np.array([request.limit for request in requests]),
+                texts=lambda: [request.prompt + request.tokens for request in requests],
+            )
+            for process in processors:
+                process(logits, progress)
+        return logits
+
+    def _release(self, finished: list[Request]) -> None:
+        if finished:
+            self.prefilling = [request for request in self.prefilling if not request.finish_reason]
+            self.running = [request for request in self.running if not request.finish_reason]
+            self.runner.free(finished)
+
+    def _restart(self, requests: list[Request]) -> None:
+        """Prefill these again. A batch that nothing can join has to start again as a whole."""
+        if not requests:
+            return
+        restarted = list(requests if self.runner.is_continuous else self.running)
+        self.running = [request for request in self.running if request not in restarted]
+        self.prefilling += restarted
+        self.runner.free(restarted)
+        self.runner.add(restarted)
+
+
+def _sharing_rules(requests: list[Request]) -> Iterator[tuple[slice, list[Request]]]:
+    """Each run of requests that have the same rules, with its rows of the pass."""
+    start = 0
+    for _, members in groupby(requests, attrgetter("rules")):
+        group = list(members)
+        yield slice(start, start + len(group)), group
+        start += len(group)

@@ -1,19 +1,20 @@
 """Speculative decoding of one greedy text: a few tokens are drafted cheaply, and then verified together.
 
-A GEMM costs one read of its weights, whether it has one row or a few. Search sees only the verified scores,
-so a draft changes how soon they come and nothing else.
+A GEMM costs one read of its weights, whether it has one row or a few. The scheduler sees only the verified
+scores, so a draft changes how soon they come and nothing else.
 """
 
 import operator
-from typing import Protocol
+from typing import NamedTuple, Protocol
 
 import numpy as np
 from numpy.typing import NDArray
 
-from numbaformer.core.layout import Integers
 from numbaformer.inference.decoder import Decoder
-from numbaformer.inference.rows import NativeRows
-from numbaformer.inference.search import Candidates, Tokens
+from numbaformer.inference.request import Request
+from numbaformer.inference.rows import NativeScores
+from numbaformer.inference.scores import Candidates, Scores
+from numbaformer.kernels import get_backend
 
 LEAST_WEIGHTS = 16_000_000  # fewer may stay in the processor's cache, where reading them is cheap
 _DRAFTED = 4  # tokens for each verification
@@ -33,15 +34,17 @@ class Int8Drafter:
     Its drafts take time, so it gives up on a text for which too many are wrong.
     """
 
-    def __init__(self, rows: NativeRows) -> None:
-        self._decoder = Decoder(rows.decoder.model, "int8", rows.decoder.cache)
-        self._sequence, self._credit = rows.sequences, _PATIENCE * _WASTE
+    def __init__(self, decoder: Decoder, sequence: int) -> None:
+        self._decoder = Decoder(decoder.model, "int8", decoder.cache)
+        self._sequence, self._credit = np.array([sequence]), _PATIENCE * _WASTE
         self._last: tuple[int, list[int]] = 0, []  # where its latest draft began, and that draft
 
     def draft(self, text: list[int], count: int) -> list[int]:
         start, last = self._last
         accepted = sum(map(operator.eq, last, text[start:]))
-        self._credit += accepted - _WASTE * (accepted < len(last))
+        self._credit += accepted
+        if accepted < len(last):
+            self._credit -= _WASTE
         decoder, sequence, ids = self._decoder, self._sequence, text[-1:]
         for _ in range(count if self._credit > 0 else 0):
             ids.append(int(decoder.candidates(decoder.step(sequence, ids[-1:]), 1).ids[0, 0]))
@@ -60,44 +63,63 @@ class LookupDrafter:
 
     def draft(self, text: list[int], count: int) -> list[int]:
         for end in range(self._indexed, len(text)):
-            self._after[tuple(text[end - _MATCHED : end])], self._indexed = end, end + 1
-        start, count = self._after.get(tuple(text[-_MATCHED:]), len(text)), min(count, self._most)
+            self._after[tuple(text[end - _MATCHED : end])] = end
+            self._indexed = end + 1
+        start = self._after.get(tuple(text[-_MATCHED:]), len(text))
+        count = min(count, self._most)
         return (text[start : start + count] * count)[:count]  # a short loop goes round again
 
 
-class SpeculativeRows:
-    """The `search.Rows` of one prompt, which has `room` for so many more tokens."""
+def is_worth_drafting(decoder: Decoder) -> bool:
+    if not get_backend(decoder.model.device).has_quick_int8:
+        return False
+    return bool(sum(each.size for each in decoder.model.parameters().values()) >= LEAST_WEIGHTS)
 
-    def __init__(self, rows: NativeRows, prompt: Tokens, drafter: Drafter, room: int) -> None:
-        self._decoder, self._sequence, self._hidden = rows.decoder, rows.sequences, rows.hidden
-        self._text, self._drafter, self._room = list(map(int, prompt)), drafter, room
-        # Passes with a draft and passes without one alternate, so each kind keeps a graph of its own.
-        self._plain = plain = rows.decoder
-        self._verifier = Decoder(plain.model, plain.run.backend.precision, plain.cache)
-        self._row = 0  # of `_hidden`: the one that follows the text so far
-        self._drafted: list[int] = []  # the tokens that lead to the later rows
-        self._found: Candidates | None = None  # of every row
+
+class _Verified(NamedTuple):
+    """The scores after one token of a verification."""
+
+    scores: NativeScores
+    row: int
 
     def candidates(self, count: int) -> Candidates:
-        if self._found is None or self._found.ids.shape[1] != count:
-            self._found = self._decoder.candidates(self._hidden, count)
-        return Candidates(self._found.ids[self._row, None], self._found.log_probs[self._row, None])
+        return self.scores.candidates(count).of(slice(self.row, self.row + 1))
 
     def logits(self) -> NDArray[np.float32]:
-        return np.asarray(self._decoder.model.logits(self._hidden).numpy()[self._row, None])
+        return self.scores.logits()[self.row : self.row + 1]
 
-    def advance(self, parents: Integers, tokens: Integers) -> None:
-        token, text, sequence = int(tokens[0]), self._text, self._sequence
-        text.append(token)
-        self._room -= 1
-        if self._drafted[:1] == [token]:
-            self._row, self._drafted = self._row + 1, self._drafted[1:]
-            return
-        if self._drafted:
-            self._plain.cache.truncate(sequence, np.array([len(text) - 1]))
+
+class Speculation:
+    """Decodes one request. While its tokens follow the draft, their scores are at hand already."""
+
+    def __init__(self, decoder: Decoder, request: Request) -> None:
+        self.request, self._plain = request, decoder
+        self._sequence = np.array([request.sequence])
+        precision = decoder.run.backend.precision
+        # Passes with a draft and passes without one alternate, so each kind keeps a graph of its own.
+        self._verifier = Decoder(decoder.model, precision, decoder.cache)
+        self._drafter: Drafter = (
+            Int8Drafter(decoder, request.sequence) if precision == "float32" else LookupDrafter(precision)
+        )
+        self._ahead: list[tuple[int, _Verified]] = []  # each drafted token, and the scores after it
+
+    def decode(self) -> Scores:
+        request, plain = self.request, self._plain
+        if self._ahead and self._ahead[0][0] == request.tokens[-1]:
+            return self._ahead.pop(0)[1]
+        self.discard_draft()
+
+        text = request.context
+        room = min(request.limit - len(request.tokens) - 1, plain.model.config.max_length - len(text))
         # A model that can be replayed mixes its tokens only in attention, so several can be verified at once.
-        count = min(_DRAFTED, self._room) if self._plain.steps.replays else 0
-        self._drafted = self._drafter.draft(text, count)
-        self._decoder = self._verifier if self._drafted else self._plain
-        self._hidden = self._decoder.verify(sequence, np.array([token, *self._drafted]))
-        self._row, self._found = 0, None
+        draft = self._drafter.draft(text, min(_DRAFTED, room) if plain.steps.replays else 0)
+        decoder = self._verifier if draft else plain
+        scores = NativeScores(decoder, decoder.verify(self._sequence, np.array([text[-1], *draft])))
+        self._ahead = [(token, _Verified(scores, row)) for row, token in enumerate(draft, 1)]
+        return _Verified(scores, 0)
+
+    def discard_draft(self) -> None:
+        """Leave in the KV cache all the request's tokens but the latest, as plain decoding would."""
+        if self._ahead:
+            self._plain.cache.truncate(self._sequence, np.array([len(self.request.context) - 1]))
+            self._ahead = []

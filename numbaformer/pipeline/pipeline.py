@@ -17,7 +17,7 @@ from numbaformer.data.schemas.plain import IsConversationError
 from numbaformer.data.sources import ColumnChoice, Data, Reading
 from numbaformer.errors import InputError
 from numbaformer.files import FORMAT_VERSION, FilePath, staged_folder, write_json
-from numbaformer.inference.conversation import RememberingEngine
+from numbaformer.inference.conversation import PrefixCachingEngine
 from numbaformer.inference.engine import NativeEngine
 from numbaformer.inference.search import Generation
 from numbaformer.kernels.announcing import uninterrupted
@@ -31,7 +31,7 @@ from numbaformer.pipeline.inspection import Inspection, inspect
 from numbaformer.tasks import Embedder, embedder_of
 from numbaformer.tasks.base import Engine, Prediction, Task, Text
 from numbaformer.tasks.chat import Chat
-from numbaformer.tasks.lm import CausalLM
+from numbaformer.tasks.writing import ContinuingTask
 from numbaformer.text.chat import Message, checked_messages
 from numbaformer.text.tokenizer import Tokenizer
 from numbaformer.training.records import WEIGHTS
@@ -108,16 +108,16 @@ class Pipeline:
         task, checked, options = self.check_can_chat(), checked_messages(messages), _given(options)
 
         def pieces() -> Iterator[str]:
-            with self._remembering() as engine:
+            with self._caching_engine() as engine:
                 yield from task.stream(engine, checked, 1, **{**options, "chat": True})
 
         if stream:
             return uninterrupted(pieces())
-        with self._remembering() as engine:
+        with self._caching_engine() as engine:
             return _predictions(task.predict(engine, [checked], [1], **{**options, "chat": True}))[0]
 
-    def check_can_chat(self) -> CausalLM:
-        if not isinstance(self.task, CausalLM) or not self.task.chat_template:
+    def check_can_chat(self) -> ContinuingTask:
+        if not isinstance(self.task, ContinuingTask) or not self.task.chat_template:
             raise InputError("this is no chat model, since it has no chat template: train chat makes one")
         return self.task
 
@@ -137,11 +137,11 @@ class Pipeline:
         return kept
 
     @contextmanager
-    def _remembering(self) -> Iterator[Engine]:
+    def _caching_engine(self) -> Iterator[Engine]:
         """A second thread, or a second stream, gets an engine of its own."""
         engine = vars(self).pop("_idle", None)
         if engine is None and isinstance(self.engine, NativeEngine):
-            engine = RememberingEngine(self.engine.model, self.engine.precision)
+            engine = PrefixCachingEngine(self.engine.model, self.engine.precision)
         try:
             yield engine or self.engine
         finally:
@@ -207,7 +207,7 @@ class Pipeline:
         try:
             return self.task.evaluate(self.engine, data, reading, **options)
         except IsConversationError:  # so that a chat model can be scored before it is tuned
-            if not isinstance(self.task, CausalLM) or not self.task.chat_template:
+            if not isinstance(self.task, ContinuingTask) or not self.task.chat_template:
                 raise
             return Chat.of(self.task).evaluate(self.engine, data, reading, **options)
 

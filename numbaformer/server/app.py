@@ -11,14 +11,15 @@ from starlette.exceptions import HTTPException
 from starlette.responses import Response
 
 from numbaformer.errors import InputError
+from numbaformer.inference import request as inference
+from numbaformer.inference.continuous import ContinuousRunner
 from numbaformer.inference.engine import NativeEngine
-from numbaformer.inference.sampling_parameters import SamplingParameters
 from numbaformer.server import completions, predictions
 from numbaformer.server.guard import Guard, JsonResponse, as_request_error, refusal
 from numbaformer.server.limits import RequestError
 from numbaformer.server.schema import first_fault
 from numbaformer.server.service import Prompt, Service
-from numbaformer.tasks.lm import CausalLM
+from numbaformer.tasks.writing import ContinuingTask
 
 router = APIRouter()
 
@@ -74,10 +75,10 @@ async def _page(request: Request) -> Response:
 @router.get("/health")
 async def health(request: Request) -> Response:
     """`cache_rows` counts the KV cache's sequences, but for the prompts that are kept for later turns."""
-    writer, load = request.app.state.service.writer, {}
-    if writer:
-        rows = int((writer.scheduler.cache.lengths >= 0).sum()) - len(writer.scheduler.kept)
-        load = {"cache_rows": rows, "waiting": len(writer.scheduler.waiting)}
+    stepper, load = request.app.state.service.stepper, {}
+    if stepper and isinstance(runner := stepper.scheduler.runner, ContinuousRunner):
+        rows = int((runner.cache.lengths >= 0).sum()) - len(runner.prefixes or ())
+        load = {"cache_rows": rows, "waiting": len(stepper.scheduler.waiting)}
     return JsonResponse({"status": "ok", **load})
 
 
@@ -115,17 +116,19 @@ async def warm_up(service: Service) -> None:
             options = {
                 "beams": beams,
                 "max_new_tokens": beams and 3,
-                "chat": False if isinstance(task, CausalLM) else None,
+                "chat": False if isinstance(task, ContinuingTask) else None,
             }
             with suppress(InputError):  # an embedder does not predict, and a tiny context may not hold these
                 pipe.predict(list(map(task.sample, texts)), **options)
         with suppress(InputError):
             pipe.embed(texts)
-        if isinstance(task, CausalLM) and task.max_length > 8:
-            answers = [
-                service.write(Prompt(text, [0, 1, 2, i % 3], 3, SamplingParameters(), []), False, [])
-                for i in range(len(texts))
+        if isinstance(task, ContinuingTask) and task.max_length > 8:
+            # A lone text needs a few tokens before it drafts, which has kernels of its own.
+            limit = min(8, task.max_length - 4)
+            requests = [
+                inference.Request([0, 1, 2, i % 3], limit, inference.Rules()) for i in range(len(texts))
             ]
+            answers = [service.generate(Prompt(text, each, []), False, []) for each in requests]
             for answer in answers:
                 async for _ in answer:
                     pass

@@ -9,7 +9,7 @@ class ClientLeftError(Exception):
 
 
 class Cancellable:
-    """Stands for an engine, or for the rows that one is writing. Each use of it first asks `has_left`."""
+    """Stands for an engine, or for its rows or its runner. Each use of it first asks `has_left`."""
 
     def __init__(self, inner: Any, has_left: Callable[[], bool]) -> None:
         self._inner, self._has_left = inner, has_left
@@ -17,12 +17,10 @@ class Cancellable:
     def __getattr__(self, name: str) -> Any:
         if self._has_left():
             raise ClientLeftError
-        return getattr(self._inner, name)
-
-    def start(self, *args: Any, **options: Any) -> "Cancellable":
-        if self._has_left():
-            raise ClientLeftError
-        return Cancellable(self._inner.start(*args, **options), self._has_left)
+        found = getattr(self._inner, name)
+        if name in ("start", "continuous_runner"):  # what these give makes the later passes
+            return lambda *arguments: Cancellable(found(*arguments), self._has_left)
+        return found
 
     def for_each_batch(self, work: Callable[[Any, Any], None], batches: Sequence[Any]) -> None:
         def run(engine: Any, batch: Any) -> None:

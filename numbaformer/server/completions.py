@@ -19,7 +19,7 @@ from numbaformer.server.guard import JsonResponse, as_request_error
 from numbaformer.server.lengths import refuse_oversized, too_long
 from numbaformer.server.limits import RequestError
 from numbaformer.server.service import Answer, Prompt, Service, notices_of
-from numbaformer.tasks.lm import CausalLM, TooLongError
+from numbaformer.tasks.writing import ContinuingTask, TooLongError
 from numbaformer.text.chat import checked_messages, checked_variables
 
 router = APIRouter(prefix="/v1", route_class=schema.JsonRoute)
@@ -38,7 +38,7 @@ async def chat(request: Request, body: schema.Chat) -> Response:
 @router.post("/completions")
 async def completions(request: Request, body: schema.Completion) -> Response:
     """Each prompt's continuation, whole or streamed."""
-    if not isinstance(task := request.app.state.service.pipe.task, CausalLM):
+    if not isinstance(task := request.app.state.service.pipe.task, ContinuingTask):
         message = f"this model's task is {task.name}, so it continues no text: use /predict"
         raise RequestError(message, "model")
     prompts = await asyncio.to_thread(_raw_prompts, task, body)
@@ -49,7 +49,7 @@ async def _respond(
     request: Request, body: schema.Generation, prompts: list[Prompt], is_chat: bool
 ) -> Response:
     service: Service = request.app.state.service
-    answers = [service.write(prompt, body.stream, request.scope["on_leaving"]) for prompt in prompts]
+    answers = [service.generate(prompt, body.stream, request.scope["on_leaving"]) for prompt in prompts]
     counts = body.stream_options.include_usage
 
     kind = "chat.completion" if is_chat else "text_completion"
@@ -103,12 +103,13 @@ def _data(content: Any) -> bytes:
 
 
 def _usage(answers: list[Answer]) -> dict[str, Any]:
-    read, written = sum(len(each.request.prompt) for each in answers), sum(each.written for each in answers)
-    usage = {"prompt_tokens": read, "completion_tokens": written, "total_tokens": read + written}
-    return {**usage, "prompt_tokens_details": {"cached_tokens": sum(each.request.reused for each in answers)}}
+    requests = [answer.request for answer in answers]
+    given, new = sum(len(each.prompt) for each in requests), sum(len(each.tokens) for each in requests)
+    usage = {"prompt_tokens": given, "completion_tokens": new, "total_tokens": given + new}
+    return {**usage, "prompt_tokens_details": {"cached_tokens": sum(each.reused for each in requests)}}
 
 
-def _chat_prompt(task: CausalLM, body: schema.Chat) -> Prompt:
+def _chat_prompt(task: ContinuingTask, body: schema.Chat) -> Prompt:
     if len(body.messages) > task.max_length:  # each takes a token at least
         raise too_long(task, "the conversation", "messages")
     with _blaming("messages"):
@@ -119,10 +120,11 @@ def _chat_prompt(task: CausalLM, body: schema.Chat) -> Prompt:
     limit = body.max_completion_tokens or body.max_tokens
     [prompt] = _prompts(task, [messages], body, limit, {"chat": True, "template_variables": variables})
     encode = partial(task.chat_layout.prompt, variables=variables)
-    return prompt._replace(boundaries=message_boundaries(messages, prompt.ids, encode))
+    prompt.request.boundaries = message_boundaries(messages, prompt.request.prompt, encode)
+    return prompt
 
 
-def _raw_prompts(task: CausalLM, body: schema.Completion) -> list[Prompt]:
+def _raw_prompts(task: ContinuingTask, body: schema.Completion) -> list[Prompt]:
     for index, text in enumerate(body.prompt):
         refuse_oversized(task, text, f"prompt {index}", "prompt")
     options = {"chat": False, "max_new_tokens": _COMPLETION_TOKENS}
@@ -138,7 +140,11 @@ def _blaming(param: str) -> Iterator[None]:
 
 
 def _prompts(
-    task: CausalLM, texts: list[Any], body: schema.Generation, limit: int | None, options: dict[str, Any]
+    task: ContinuingTask,
+    texts: list[Any],
+    body: schema.Generation,
+    limit: int | None,
+    options: dict[str, Any],
 ) -> list[Prompt]:
     """A `limit` that the client gave must fit in the context. A default one is cut to fit."""
     param = "messages" if options["chat"] else "prompt"
@@ -146,19 +152,20 @@ def _prompts(
     if limit:
         options["max_new_tokens"] = limit
     try:
-        prompts, usual, strategy = task.prepare(texts, range(1, len(texts) + 1), options)
+        requests = task.requests(texts, range(1, len(texts) + 1), options)
     except TooLongError as error:
         raise RequestError(str(error), param, code="context_length_exceeded") from None
-    if (longest := max(map(len, prompts))) + (limit or 0) > task.max_length:
+    longest = max(len(each.prompt) for each in requests)
+    if longest + (limit or 0) > task.max_length:
         sizes = f"{task.max_length:,} tokens, but the prompt has {longest:,} and {limit:,} more are asked for"
         raise RequestError(f"the model's context is {sizes}", param, code="context_length_exceeded")
-    return [
-        Prompt(text, ids, min(own, limits.NEW_TOKENS, task.max_length - len(ids)), strategy, body.stop)
-        for text, ids, own in zip(texts, prompts, usual, strict=True)
-    ]
+    for each in requests:
+        each.limit = min(each.limit, limits.NEW_TOKENS, task.max_length - len(each.prompt))
+        each.key = 0  # so a prompt's sample does not depend on its place in the list
+    return [Prompt(text, each, body.stop) for text, each in zip(texts, requests, strict=True)]
 
 
-def _sampling(body: schema.Generation, task: CausalLM) -> dict[str, Any]:
+def _sampling(body: schema.Generation, task: ContinuingTask) -> dict[str, Any]:
     """What is not given is the checkpoint's, as in `pipe.chat`. With no seed, samples differ."""
     temperature = 0 if body.top_p == 0 else body.temperature
     asks_to_sample = body.top_k or body.min_p or body.top_p not in (None, 1)

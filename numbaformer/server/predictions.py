@@ -16,7 +16,7 @@ from numbaformer.server.lengths import refuse_oversized, too_long
 from numbaformer.server.limits import RequestError
 from numbaformer.server.service import Service, notices_of
 from numbaformer.tasks.base import Engine, Prediction, Task
-from numbaformer.tasks.lm import CausalLM
+from numbaformer.tasks.writing import ContinuingTask
 
 router = APIRouter(route_class=schema.JsonRoute)
 
@@ -125,7 +125,7 @@ async def predict(request: Request, body: schema.Predict) -> Response:
             _check_repeated(str(value), len(texts), name[:80])
     if task.generation:
         _check_writing(body)
-    if isinstance(task, CausalLM):
+    if isinstance(task, ContinuingTask):
         for index, text in enumerate(texts):
             if len(text) > task.max_length:
                 await asyncio.to_thread(refuse_oversized, task, text, f"texts[{index}]", "texts")
@@ -180,8 +180,8 @@ def _inspect(service: Service, texts: list[str], answer: str) -> Inspection:
         or sum(map(len, pipe.tokenizer.encode_batch(parts))) > limits.SHOWN_TOKENS
     ):
         raise RequestError(f"attention is shown for up to {limits.SHOWN_TOKENS} tokens", "text")
-    if not isinstance(task, CausalLM):
+    if not isinstance(task, ContinuingTask):
         return pipe.inspect(texts[0] if len(texts) == 1 else (texts[0], texts[1]), answer or None)
-    [prompt], _, _ = task.prepare(texts[:1], [1], {"chat": bool(task.chat_template)})
-    ids = (prompt + pipe.tokenizer.encode(answer, special_tokens=False))[: task.max_length]
+    [request] = task.requests(texts[:1], [1], {"chat": bool(task.chat_template)})
+    ids = (request.prompt + pipe.tokenizer.encode(answer, special_tokens=False))[: task.max_length]
     return inspect_ids(task, pipe.model, getattr(pipe.engine, "precision", "float32"), ids, [])

@@ -1,29 +1,32 @@
 """A pipeline with the threads that run it."""
 
 import asyncio
-from collections.abc import AsyncIterator, Callable, Iterable, Mapping, Sequence
+from collections.abc import AsyncIterator, Callable, Mapping
 from contextlib import suppress
 from functools import cached_property, partial
 from typing import Any, NamedTuple
 
-from numbaformer.inference import search
+from numbaformer.inference.continuous import ContinuousRunner
 from numbaformer.inference.decoder import Decoder
 from numbaformer.inference.engine import NativeEngine
-from numbaformer.inference.sampling_parameters import SamplingParameters
-from numbaformer.inference.scheduler import MOST_ROWS, Request, Scheduler
+from numbaformer.inference.prefix_cache import PrefixCache
+from numbaformer.inference.request import Request
+from numbaformer.inference.runner import BatchRunner
+from numbaformer.inference.scheduler import Budget, Scheduler
+from numbaformer.inference.search import complete
 from numbaformer.machine import memory_size
 from numbaformer.notices import with_notices
 from numbaformer.pipeline import Pipeline
-from numbaformer.server.workers import Batcher, Writer
+from numbaformer.server.workers import Batcher, Stepper
 from numbaformer.tasks.base import Engine
-from numbaformer.tasks.lm import CausalLM
-from numbaformer.tasks.writing import was_cut
+from numbaformer.tasks.writing import ContinuingTask
 from numbaformer.text.chat import Message
 from numbaformer.text.stops import Stops
 from numbaformer.text.tokenizer import Detokenizer
 
 # Of the memory. With the kept prompts and its spare slots, the cache may be three times that.
 _CACHE_SHARE = 12
+_MOST_ROWS = 32  # texts that are generated at once
 
 
 def notices_of(*results: Mapping[str, Any]) -> dict[str, Any]:
@@ -33,39 +36,29 @@ def notices_of(*results: Mapping[str, Any]) -> dict[str, Any]:
 
 class Prompt(NamedTuple):
     text: str | list[Message]
-    ids: list[int]
-    limit: int
-    strategy: SamplingParameters
+    request: Request
     stop: list[str]
-    boundaries: Sequence[int] = ()  # between a chat's messages
 
 
 class Answer:
-    """The text that follows a prompt, which a worker writes and the event loop reads."""
+    """The text that follows a prompt, which a worker generates and the event loop reads."""
 
-    def __init__(self, task: CausalLM, prompt: Prompt, is_streamed: bool) -> None:
+    def __init__(self, task: ContinuingTask, prompt: Prompt, is_streamed: bool) -> None:
+        self.request, self._task, self._text = prompt.request, task, prompt.text
         self._loop, self._pieces = asyncio.get_running_loop(), asyncio.Queue[str | BaseException | None]()
-        self._detokenizer, self._stops = Detokenizer(task.tokenizer, prompt.ids), Stops(prompt.stop)
+        self._detokenizer, self._stops = Detokenizer(task.tokenizer, self.request.prompt), Stops(prompt.stop)
         self._held, self._is_streamed = "", is_streamed
-        self.written, self.finish_reason = 0, "length"
-        self.request = Request(
-            prompt.ids,
-            prompt.limit,
-            self._on_token,
-            self._on_end,
-            task.ends,
-            prompt.strategy,
-            task.rules,
-            prompt.boundaries,
-        )
-        self._task, self._prompt = task, prompt
+        self._seen = 0  # of the request's tokens
+
+    @property
+    def finish_reason(self) -> str:
+        """In OpenAI's words."""
+        return "stop" if self.request.finish_reason in ("end", "stop") else "length"
 
     @cached_property
     def details(self) -> dict[str, Any]:
         """The field `notices`, if there are any. Ask only once the answer is finished."""
-        task, prompt, ended = self._task, self._prompt, self.finish_reason == "stop"
-        is_cut = not self._stops.is_reached and was_cut(self.written, ended, prompt.limit, task.rules)
-        return with_notices({}, task.notices(prompt.text, prompt.ids, self.written, is_cut))
+        return with_notices({}, self._task.notices(self._text, self.request))
 
     def cancel(self) -> None:
         self.request.is_cancelled = True
@@ -77,27 +70,25 @@ class Answer:
             yield piece
             await asyncio.sleep(0)  # so that a disconnection is noticed, however many pieces are waiting
 
-    def _on_token(self, token: int) -> bool:
-        self.written += 1
-        if token in self.request.ends:
-            self.finish_reason = "stop"
-        else:
+    def update(self) -> None:
+        """Pass on what the request has gained. Its worker calls this after each step that it took part in."""
+        request = self.request
+        for token in request.answer[self._seen :]:
+            self._seen += 1
             self._held += self._stops.add(self._detokenizer.add(token))
-        if self._is_streamed:
-            self._send_held()
-        return not self._stops.is_reached and not self.request.is_cancelled
-
-    def _on_end(self, error: BaseException | None) -> None:
-        self._held += self._stops.add(self._detokenizer.rest()) + self._stops.rest()
-        if self._stops.is_reached:
-            self.finish_reason = "stop"
-        self._send_held()
-        self._send(error)
-
-    def _send_held(self) -> None:
-        if self._held:
+            if self._stops.is_reached:
+                del request.tokens[self._seen :]  # beam search has gone on past the stop
+                self.cancel()
+                break
+        if request.finish_reason:
+            self._held += self._stops.add(self._detokenizer.rest()) + self._stops.rest()
+            if self._stops.is_reached:
+                request.finish_reason = "stop"
+        if self._held and (self._is_streamed or request.finish_reason):
             self._send(self._held)
-        self._held = ""
+            self._held = ""
+        if request.finish_reason:
+            self._send(request.error)
 
     def _send(self, piece: str | BaseException | None) -> None:
         with suppress(RuntimeError):  # the server has stopped
@@ -107,48 +98,44 @@ class Answer:
 class Service:
     def __init__(self, pipe: Pipeline, name: str) -> None:
         self.pipe, self.name, self.batcher = pipe, name, Batcher(pipe.engine)
-        self.writer: Writer | None = None
-        if isinstance(pipe.task, CausalLM) and isinstance(engine := pipe.engine, NativeEngine):
-            config = engine.model.config
-            each_token = (
-                4
-                * max(1, config.decoder_layers)
-                * max(2 * config.key_width, config.ffn_width * bool(config.recurrence))
-            )
-            budget = min(MOST_ROWS * config.max_length, memory_size() // _CACHE_SHARE // each_token)
-            scheduler = Scheduler(Decoder(engine.model.replica(), engine.precision), budget)
-            self.writer = None if scheduler.cache.host_layers else Writer(scheduler)
+        self.stepper = Stepper(_scheduler(pipe.engine)) if isinstance(pipe.task, ContinuingTask) else None
 
-    def write(self, prompt: Prompt, is_streamed: bool, on_leaving: list[Callable[[], Any]]) -> Answer:
-        """An export, or a search with beams, is not batched: such a text is one job."""
-        assert isinstance(self.pipe.task, CausalLM)
+    def generate(self, prompt: Prompt, is_streamed: bool, on_leaving: list[Callable[[], Any]]) -> Answer:
+        assert isinstance(self.pipe.task, ContinuingTask)
         answer = Answer(self.pipe.task, prompt, is_streamed)
         on_leaving.append(answer.cancel)
-        if self.writer and prompt.strategy.beams == 1:
-            self.writer.submit(answer.request)
+        if self.stepper and prompt.request.rules.sampling.beams == 1:
+            self.stepper.submit(prompt.request, answer.update)
         else:
-            job = asyncio.ensure_future(self.batcher.call(partial(_write_alone, answer.request)))
+            job = asyncio.ensure_future(self.batcher.call(partial(_search_beams, answer)))
             on_leaving.append(job.cancel)
         return answer
 
     def close(self) -> None:
-        for worker in filter(None, (self.writer, self.batcher)):
+        for worker in filter(None, (self.stepper, self.batcher)):
             worker.close()
 
 
-def _write_alone(request: Request, engine: Engine) -> None:
+def _scheduler(engine: Engine) -> Scheduler:
+    """An export runs one text at a time. So does a model with a custom op that mixes tokens."""
+    if isinstance(engine, NativeEngine):
+        engine = NativeEngine(engine.model.replica(), engine.precision)
+        decoder, config = Decoder(engine.model, engine.precision), engine.model.config
+        decoder.cache.free(decoder.admit([[0, 0]])[0])  # which makes the cache's layers
+        if not decoder.cache.host_layers:
+            width = max(2 * config.key_width, config.ffn_width if config.recurrence else 0)
+            token_bytes = 4 * max(1, config.decoder_layers) * width
+            tokens = min(_MOST_ROWS * config.max_length, memory_size() // _CACHE_SHARE // token_bytes)
+            runner = ContinuousRunner(decoder, PrefixCache(decoder.cache, tokens // 2))
+            return Scheduler(runner, Budget(_MOST_ROWS, tokens), chunks_prefill=True)
+    return Scheduler(BatchRunner(engine), Budget(rows=1))
+
+
+def _search_beams(answer: Answer, engine: Engine) -> None:
+    """Beam search knows its first token only at its end, so it is one job of the batcher's."""
     try:
-        for token in _tokens(request, engine):
-            if not request.on_token(token):
-                break
+        complete(engine, [answer.request])
     except Exception as error:
-        return request.on_end(error)
-    request.on_end(None)
-
-
-def _tokens(request: Request, engine: Engine) -> Iterable[int]:
-    if request.strategy.beams == 1:
-        return request.search(engine)
-    options: dict[str, Any] = {"strategy": request.strategy, "constraints": request.constraints}
-    [found] = search.generate(engine, [request.prompt], limits=request.limit, end=request.ends, **options)
-    return [*found.tokens, *request.ends[: found.ended]]
+        answer.request.finish_reason, answer.request.error = "error", error
+    answer.request.finish_reason = answer.request.finish_reason or "length"
+    answer.update()

@@ -8,7 +8,8 @@ from concurrent.futures import Future, InvalidStateError
 from contextlib import suppress
 from typing import Any, NamedTuple, TypeAlias
 
-from numbaformer.inference.scheduler import Request, Scheduler
+from numbaformer.inference.request import Request
+from numbaformer.inference.scheduler import Scheduler
 from numbaformer.server.cancellation import Cancellable
 from numbaformer.tasks.base import Engine
 
@@ -42,16 +43,28 @@ class Worker:
                 self._step()
 
 
-class Writer(Worker):
-    """Drives the scheduler."""
+class Stepper(Worker):
+    """Loops over the scheduler's step."""
 
     def __init__(self, scheduler: Scheduler) -> None:
         self.scheduler = scheduler
-        super().__init__(lambda: scheduler.is_busy, scheduler.step)
+        self._listeners: dict[Request, Callable[[], None]] = {}
+        super().__init__(lambda: scheduler.is_busy, self._step_once)
 
-    def submit(self, request: Request) -> None:
+    def submit(self, request: Request, on_progress: Callable[[], None]) -> None:
+        """`on_progress` is called whenever the request gains a token or finishes."""
+        self._listeners[request] = on_progress
         self.scheduler.waiting.append(request)
         self.wake()
+
+    def _step_once(self) -> None:
+        try:
+            requests = self.scheduler.step()
+        except Exception as error:
+            requests = self.scheduler.abort(error)
+        for request in requests:
+            on_progress = self._listeners.pop(request) if request.finish_reason else self._listeners[request]
+            on_progress()
 
 
 class _Job(NamedTuple):

@@ -4,6 +4,7 @@ import logging
 import math
 import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import closing
 from dataclasses import dataclass, field, fields, replace
 from functools import cached_property, partial
 from typing import Any, Self
@@ -13,7 +14,6 @@ from numpy.lib.stride_tricks import sliding_window_view
 from numpy.typing import NDArray
 
 from numbaformer.data import cache
-from numbaformer.data.batching import batch_by_length
 from numbaformer.data.inputs import SOURCES
 from numbaformer.data.packed import Lazy
 from numbaformer.data.report import LoadReport
@@ -24,8 +24,10 @@ from numbaformer.data.spool import Spool, in_blocks
 from numbaformer.errors import InputError
 from numbaformer.inference.constraints import Constraints
 from numbaformer.inference.passes import likelihood
+from numbaformer.inference.request import Request, Rules
 from numbaformer.inference.sampling_parameters import SamplingParameters
-from numbaformer.inference.search import Generation, generate, tokens_of
+from numbaformer.inference.scheduler import Budget
+from numbaformer.inference.search import USUAL_ANSWER, Generation, complete, stream
 from numbaformer.inference.truncation import most_characters, unknown_text
 from numbaformer.models import LanguageModel
 from numbaformer.notices import Notice, list_lines, warn_of, with_notices
@@ -34,7 +36,7 @@ from numbaformer.pretrained.generation import generation_config
 from numbaformer.pretrained.heads import HubFiles
 from numbaformer.pretrained.writer import HubSettings
 from numbaformer.tasks.base import Corpus, Dataset, Encoded, Engine, Job, Prediction, Program, Task, View
-from numbaformer.tasks.writing import greedy, was_cut, with_defaults
+from numbaformer.tasks.writing import ContinuingTask, TooLongError, greedy, was_cut, with_defaults
 from numbaformer.text.chat import ChatLayout, checked_variables, count_characters
 from numbaformer.text.packing import Packer
 from numbaformer.text.pieces import shown
@@ -50,7 +52,6 @@ _END_MARKS = "<|endoftext|>", "</s>"  # what corpora put after a document, whate
 _END = "\ud800"  # stands for the end token in a text, which cannot itself hold this
 _TUNING_CONTEXT, _SCORING_CONTEXT = 256, 1024  # the most tokens in a window, whatever the model could read
 _ROWS_AT_ONCE, _TOKENS_AT_ONCE = 64, 8192  # counted over all beams; they bound the cache
-_USUAL_ANSWER = 256
 _STRETCH, _LINE_END = 200_000, re.compile(r"\S(?=\n)")
 _LINES_AT_ONCE = 256
 _PROGRAM = """\
@@ -62,10 +63,6 @@ _PRESETS = {
     "small": Preset(384, 6, 1536, 6, 256, vocab_size=8_000, batch_tokens=4096, lr=1e-3, warmup=200),
     "base": Preset(768, 12, 3072, 12, 1024, vocab_size=32_000, batch_tokens=8192, lr=5e-4, warmup=2000),
 }
-
-
-class TooLongError(InputError):
-    """A prompt does not fit in the context."""
 
 
 @dataclass(frozen=True)
@@ -107,7 +104,7 @@ def _windows(stream: NDArray[Any], context: int, shift: int) -> Lazy:
 
 
 @dataclass(frozen=True)
-class CausalLM(Task):
+class CausalLM(ContinuingTask):
     name, model_class, needs, template = "lm", LanguageModel, "a language model, such as GPT-2", "stream"
     presets = _PRESETS | _PRESETS["tiny"].recurrent(1, lstm=(256, 6e-3), rnn=(512, 3e-3))
     config, tuning_lr, dropout = {"encoder_layers": 0}, 3e-4, 0.0
@@ -219,39 +216,19 @@ class CausalLM(Task):
         self, engine: Engine, texts: Sequence[Any], lines: Sequence[int], /, **options: Any
     ) -> list[Prediction]:
         """Each prompt's continuation."""
-        prompts, limits, strategy = self.prepare(texts, lines, options)
-        stops = Stops(options.get("stop"))
-        predictions: list[Prediction] = [{} for _ in texts]
-        # Few answers reach their limit, and the KV cache grows for those that do.
-        held = [
-            strategy.beams * min(len(ids) + min(n, _USUAL_ANSWER), self.max_length)
-            for ids, n in zip(prompts, limits, strict=True)
-        ]
-
-        def stop(rows: list[int], row: int, written: list[int]) -> bool:
-            return stops.are_reached(self.tokenizer, prompts[rows[row]], written)
-
-        growth = max([_USUAL_ANSWER, *limits]) // _USUAL_ANSWER
+        requests, stops = self.requests(texts, lines, options), Stops(options.get("stop"))
+        if stops.texts:
+            for request in requests:
+                request.stop = partial(stops.are_reached, self.tokenizer, request.prompt)
+        growth = max([USUAL_ANSWER, *(request.limit for request in requests)]) // USUAL_ANSWER
         scale = engine.batch_scale(growth * _TOKENS_AT_ONCE)
-        at_once = scale * _ROWS_AT_ONCE // strategy.beams
-        for group in batch_by_length(held, tokens=scale * _TOKENS_AT_ONCE, rows=at_once):
-            rows = group.tolist()
-            found = generate(
-                engine,
-                [prompts[i] for i in rows],
-                limits=[limits[i] for i in rows],
-                end=self.ends,
-                strategy=strategy,
-                keys=[lines[i] - 1 for i in rows],
-                stop=partial(stop, rows) if stops.texts else None,
-                constraints=self.rules,
-            )
-            for i, (tokens, log_prob, ended, stopped) in zip(rows, found, strict=True):
-                text = "".join(stops.cut(self.tokenizer.spell(tokens, prompts[i])))
-                count = len(tokens) + ended
-                is_cut = not stopped and was_cut(count, ended, limits[i], self.rules)
-                result = {"prediction": text, "confidence": math.exp(log_prob / count)}
-                predictions[i] = with_notices(result, self.notices(texts[i], prompts[i], count, is_cut))
+        complete(engine, requests, Budget(scale * _ROWS_AT_ONCE, scale * _TOKENS_AT_ONCE, USUAL_ANSWER))
+
+        predictions = []
+        for text, request in zip(texts, requests, strict=True):
+            answer = "".join(stops.cut(self.tokenizer.spell(request.answer, request.prompt)))
+            result = {"prediction": answer, "confidence": math.exp(request.log_prob / len(request.tokens))}
+            predictions.append(with_notices(result, self.notices(text, request)))
         return predictions
 
     def predict_briefly(
@@ -262,36 +239,29 @@ class CausalLM(Task):
         ]
 
     def stream(self, engine: Engine, text: Any, line: int, **options: Any) -> Iterator[str]:
-        [prompt], [limit], strategy = self.prepare([text], [line], options)
-        stops, ends, written = Stops(options.get("stop")), self.ends, list[int]()
-        tokens = tokens_of(engine, prompt, limit, ends, strategy, line - 1, self.rules)
-
-        def spoken() -> Iterator[int]:
-            for token in tokens:
-                written.append(token)
-                if token not in ends:
-                    yield token
+        [request], stops = self.requests([text], [line], options), Stops(options.get("stop"))
+        if stops.texts:
+            request.stop = partial(stops.are_reached, self.tokenizer, request.prompt)
+        tokens = stream(engine, request)
 
         def pieces() -> Iterator[str]:
-            yield from stops.cut(self.tokenizer.spell(spoken(), prompt))
-            ended, stopped = written[-1] in ends, stops.are_reached(self.tokenizer, prompt, written)
-            is_cut = not stopped and was_cut(len(written), ended, limit, self.rules)
-            result = with_notices({}, self.notices(text, prompt, len(written), is_cut))
+            with closing(tokens):
+                yield from stops.cut(self.tokenizer.spell(tokens, request.prompt))
+            result = with_notices({}, self.notices(text, request))
             warn_of([self._worth_a_warning(result, options)], [line])
 
         return pieces()
 
-    def notices(self, text: Any, prompt: Sequence[int], written: int, is_cut: bool) -> list[Notice]:
-        """What befell a text, or a conversation, whose ids were `prompt`. `written` counts an end token."""
+    def notices(self, text: Any, request: Request) -> list[Notice]:
         said = text if isinstance(text, str) else "\n".join(message["content"] for message in text)
-        [found] = unknown_text(self, [said], [prompt])
-        if len(prompt) + written - 1 > self.max_length:  # the last token is never read
+        [found] = unknown_text(self, [said], [request.prompt])
+        if request.forgotten:
             message = (
                 f"The text outgrew the model's context of {self.max_length:,} tokens, so its end was written "
                 "without the start of the prompt in view."
             )
             found.append({"code": "context", "message": message})
-        if is_cut:
+        if was_cut(request):
             message = "The text is unfinished: it stopped at the limit on new tokens."
             found.append({"code": "length", "message": message})
         return found
@@ -313,10 +283,9 @@ class CausalLM(Task):
         loss = found.loss / found.targets
         return {"loss": loss, "perplexity": math.exp(min(loss, 700))}
 
-    def prepare(
+    def requests(
         self, texts: Sequence[Any], lines: Sequence[int], options: Mapping[str, Any]
-    ) -> tuple[list[list[int]], list[int], SamplingParameters]:
-        """The prompts' ids, and how far and how each is continued. In a chat, a text may be messages."""
+    ) -> list[Request]:
         searching = (each.name for each in fields(SamplingParameters))
         self.check_options(options, "max_new_tokens", "chat", "template_variables", "stop", *searching)
         chat, variables = self.is_chatting(options), checked_variables(options.get("template_variables", {}))
@@ -330,8 +299,8 @@ class CausalLM(Task):
         for name in ("chat", "template_variables", "stop"):
             search.pop(name, None)
         limit, total = search.pop("max_new_tokens", None), search.pop("max_length", None)
-        strategy = SamplingParameters(**search)
-        limit = strategy.checked_limit(limit)
+        sampling = SamplingParameters(**search)
+        limit = sampling.checked_limit(limit)
         prompts = self._chat_prompts(texts, lines, variables) if chat else self._bare_prompts(texts, lines)
         if long := [i for i, ids in enumerate(prompts) if len(ids) >= self.max_length]:
             raise self._too_long([lines[i] for i in long], f"{len(prompts[long[0]])}")
@@ -339,9 +308,13 @@ class CausalLM(Task):
         def usual(prompt: list[int]) -> int:
             answer = min(ANSWER_TOKENS, max(NEW_TOKENS, self.max_length - len(prompt)))
             left = answer if chat else NEW_TOKENS
-            return max(min(left, total - len(prompt)) if total else left, strategy.min_new_tokens, 1)
+            return max(min(left, total - len(prompt)) if total else left, sampling.min_new_tokens, 1)
 
-        return prompts, [limit or usual(ids) for ids in prompts], strategy
+        rules = Rules(sampling, self.ends, self.rules)
+        return [
+            Request(prompt, limit or usual(prompt), rules, key=line - 1)
+            for prompt, line in zip(prompts, lines, strict=True)
+        ]
 
     def _bare_prompts(self, texts: Sequence[str], lines: Sequence[int]) -> list[list[int]]:
         self._check_characters(list(map(len, texts)), lines)

@@ -25,8 +25,9 @@ from numbaformer.errors import InputError
 from numbaformer.files import write_json
 from numbaformer.inference import search
 from numbaformer.inference.constraints import Constraints
+from numbaformer.inference.request import Request, Rules
 from numbaformer.inference.sampling_parameters import SamplingParameters
-from numbaformer.inference.search import Generation, generate
+from numbaformer.inference.search import Generation, complete, generate
 from numbaformer.inference.truncation import most_characters, unknown_text
 from numbaformer.models import Model, Seq2Seq
 from numbaformer.notices import list_lines, warn_of, with_notices
@@ -330,12 +331,12 @@ class Translate(Task):
         rules = self.generation
         options = with_defaults(self.search, options, rules.constraints)
         max_new_tokens = options.pop("max_new_tokens", None)
-        strategy, tokenizer, lines = (
+        sampling, tokenizer, lines = (
             SamplingParameters(**options),
             self.tokenizer,
             [line for line, _ in places],
         )
-        max_new_tokens, most = strategy.checked_limit(max_new_tokens), most_characters(self)
+        max_new_tokens, most = sampling.checked_limit(max_new_tokens), most_characters(self)
         sources = tokenizer.encode_batch([text[:most] for text in texts])
         if long := [i for i, ids in enumerate(sources) if len(ids) > self.max_length or len(texts[i]) > most]:
             count = f"{len(sources[long[0]])}{' or more' * (len(texts[long[0]]) > most)}"
@@ -346,31 +347,26 @@ class Translate(Task):
         filled = np.flatnonzero([bool(text) for text in texts])
         translations = [Translation()] * len(texts)
         start: Any = rules.start
+        shared = Rules(sampling, rules.ends, rules.constraints)
 
         def translate(engine: search.Engine, batch: NDArray[np.int64]) -> None:
             rows = filled[batch].tolist()
-            usual = [rules.length_ratio * len(sources[i]) + rules.spare_tokens for i in rows]
-            limits = [min(max_new_tokens or max(n, strategy.min_new_tokens), self.max_length) for n in usual]
-            prefixes, batch_sources = [[start]] * len(rows), [sources[i] for i in rows]
-            keys = [line - 1 + (number << 32) for line, number in (places[i] for i in rows)]
-            found = generate(
-                engine,
-                prefixes,
-                batch_sources,
-                limits=limits,
-                end=rules.ends,
-                strategy=strategy,
-                keys=keys,
-                constraints=rules.constraints,
-            )
-            for i, limit, (tokens, log_prob, ended, _) in zip(rows, limits, found, strict=True):
-                count = len(tokens) + ended
-                is_cut = was_cut(count, ended, limit, rules.constraints)
-                translations[i] = Translation(sources[i], self.decode(tokens), log_prob, count, is_cut)
+            requests = []
+            for i in rows:
+                usual = max(
+                    rules.length_ratio * len(sources[i]) + rules.spare_tokens, sampling.min_new_tokens
+                )
+                limit = min(max_new_tokens or usual, self.max_length)
+                line, number = places[i]
+                requests.append(Request([start], limit, shared, sources[i], key=line - 1 + (number << 32)))
+            complete(engine, requests)
+            for i, request in zip(rows, requests, strict=True):
+                text, count = self.decode(request.answer), len(request.tokens)
+                translations[i] = Translation(sources[i], text, request.log_prob, count, was_cut(request))
 
         row_tokens = _SHORT + (max_new_tokens or rules.length_ratio * _SHORT + rules.spare_tokens)
         most_rows = engine.rows_at_once * engine.batch_scale(row_tokens * engine.rows_at_once)
-        lengths, at_once = [len(sources[i]) for i in filled], most_rows // strategy.beams
+        lengths, at_once = [len(sources[i]) for i in filled], most_rows // sampling.beams
         batches = batch_by_length(lengths, tokens=_SHORT * at_once, rows=at_once)
         engine.for_each_batch(translate, batches[::-1])  # the slowest first
         return translations

@@ -1,15 +1,46 @@
-"""What the tasks that write text share: a checkpoint's defaults for search, and the limit on a text."""
+"""What the tasks that generate text share, and what a chat or a server asks of one that continues prompts."""
 
 import math
-from collections.abc import Mapping
+from abc import abstractmethod
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from numbaformer.errors import InputError
 from numbaformer.inference.constraints import Constraints
+from numbaformer.inference.request import Request
 from numbaformer.inference.sampling_parameters import SamplingParameters
+from numbaformer.notices import Notice
+from numbaformer.tasks.base import Task
+from numbaformer.text.chat import ChatLayout
 
 _UNSUPPORTED_FILTERS = "typical_p", "epsilon_cutoff", "eta_cutoff", "top_h"
 _SAMPLING_FILTERS = "top_k", "top_p", "min_p", *_UNSUPPORTED_FILTERS  # they apply only with a temperature
+
+
+class TooLongError(InputError):
+    """A prompt does not fit in the context."""
+
+
+class ContinuingTask(Task):
+    """A task that continues prompts. The server gives it OpenAI's paths, and batches it continuously."""
+
+    chat_template: str | None
+    search: dict[str, Any]  # a checkpoint's own defaults for the options
+
+    @property
+    @abstractmethod
+    def chat_layout(self) -> ChatLayout:
+        """How messages become a prompt."""
+
+    @abstractmethod
+    def requests(
+        self, texts: Sequence[Any], lines: Sequence[int], options: Mapping[str, Any]
+    ) -> list[Request]:
+        """A request for each text, with the options of `predict`. In a chat, a text may be messages."""
+
+    @abstractmethod
+    def notices(self, text: Any, request: Request) -> list[Notice]:
+        """What befell a text, or a conversation, once its request has finished."""
 
 
 def with_defaults(
@@ -34,9 +65,11 @@ def with_defaults(
     return {**usual, **options}
 
 
-def was_cut(written: int, ended: bool, limit: int, rules: Constraints) -> bool:
+def was_cut(request: Request) -> bool:
     """Whether the limit ended a text. Some checkpoints force the end token there."""
-    return written == limit and (not ended or rules.forced_last is not None)
+    if request.finish_reason == "end" and request.rules.constraints.forced_last is not None:
+        return len(request.tokens) == request.limit
+    return request.finish_reason == "length"
 
 
 def greedy(search: Mapping[str, Any]) -> SamplingParameters:

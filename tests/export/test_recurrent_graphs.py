@@ -8,8 +8,8 @@ import numbaformer as nf
 from numbaformer.export import to_onnx
 from numbaformer.export.runner import open_engine
 from numbaformer.inference.engine import NativeEngine
+from numbaformer.inference.sampling_parameters import SamplingParameters
 from numbaformer.inference.search import generate
-from numbaformer.inference.strategy import Strategy
 from tests.export.conftest import PAIRS
 from tests.export.models import Graph, assert_close, shaken, small
 
@@ -32,7 +32,10 @@ def test_beam_search_finds_the_same_in_onnx(kind, cell, tmp_path):
     assert to_onnx(model, tmp_path).error < 1e-4
     given = ([[1]] * 3, [[3, 4, 5, 6], [], [7]]) if kind is nf.Seq2Seq else ([[1, 2, 3], [4], [5, 6]], None)
     native, exported = (
-        [found.tokens for found in generate(engine, *given, limits=7, end=None, strategy=Strategy(beams=3))]
+        [
+            found.tokens
+            for found in generate(engine, *given, limits=7, end=None, sampling=SamplingParameters(beams=3))
+        ]
         for engine in (NativeEngine(model), open_engine(tmp_path, threads=1))
     )
     assert exported == native

@@ -11,7 +11,8 @@ import pytest
 import numbaformer as nf
 from numbaformer.inference.engine import NativeEngine
 from numbaformer.inference.sampling_parameters import SamplingParameters
-from numbaformer.inference.search import best_candidates, generate
+from numbaformer.inference.scores import best_candidates
+from numbaformer.inference.search import generate
 
 CONFIG = nf.Config(
     vocab_size=70, width=24, heads=3, ffn_width=40, encoder_layers=1, decoder_layers=2, tie_embeddings=False
@@ -27,7 +28,7 @@ class Uncached:
     def __init__(self, model):
         self.model = model
 
-    def start(self, prefixes, sources, steps, strategy):
+    def start(self, prefixes, sources, steps, beams):
         self.rows = [
             [prefix] if sources is None else [sources[i], prefix] for i, prefix in enumerate(prefixes)
         ]
@@ -47,14 +48,14 @@ class Uncached:
 
 @pytest.mark.parametrize("kind", [nf.Seq2Seq, nf.LanguageModel])
 @pytest.mark.parametrize(
-    "strategy",
+    "sampling",
     [SamplingParameters(), SamplingParameters(beams=4), SamplingParameters(temperature=1, top_p=0.9)],
 )
-def test_cached_batched_search_equals_full_passes_of_one_sequence(kind, strategy, device):
+def test_cached_batched_search_equals_full_passes_of_one_sequence(kind, sampling, device):
     model = kind(CONFIG).to(device)
     inputs = ([[1]] * 3, INPUTS) if kind is nf.Seq2Seq else (INPUTS, None)
     cached, expected = (
-        generate(each, *inputs, limits=[20, 3, 9], end=2, strategy=strategy)
+        generate(each, *inputs, limits=[20, 3, 9], end=2, sampling=sampling)
         for each in (NativeEngine(model), Uncached(model))
     )
     assert [found.tokens for found in cached] == [found.tokens for found in expected]
@@ -102,7 +103,7 @@ def test_beams_replay_their_passes_as_they_move_and_finish():
         INPUTS,
         limits=limits,
         end=None,
-        strategy=SamplingParameters(beams=4),
+        sampling=SamplingParameters(beams=4),
     )
     with nf.Profile(), patch("numbaformer.inference.rows._PYTHON_WORK", 0):
         fresh = search()
@@ -113,8 +114,8 @@ def test_beams_replay_their_passes_as_they_move_and_finish():
 
 def test_a_replayed_pass_is_scored_again_without_python_until_the_count_changes():
     model = nf.LanguageModel(CONFIG)
-    strategy = SamplingParameters(min_new_tokens=10)  # until then, a second candidate stands in for the end
-    search = partial(generate, NativeEngine(model), INPUTS, limits=20, end=69, strategy=strategy)
+    sampling = SamplingParameters(min_new_tokens=10)  # until then, a second candidate stands in for the end
+    search = partial(generate, NativeEngine(model), INPUTS, limits=20, end=69, sampling=sampling)
     with nf.Profile():
         fresh = search()
     with patch.object(

@@ -9,8 +9,10 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from numbaformer.errors import InputError
+from numbaformer.inference.request import Request, Rules
 from numbaformer.inference.sampling_parameters import SamplingParameters
-from numbaformer.inference.search import best_candidates, generate
+from numbaformer.inference.scores import best_candidates
+from numbaformer.inference.search import complete, generate
 
 END = 0
 
@@ -31,7 +33,7 @@ class RandomModel:
     def log_probs(self, sequence):
         return self.logits(sequence) - np.log(np.exp(self.logits(sequence)).sum())
 
-    def start(self, prefixes, sources, steps, strategy):
+    def start(self, prefixes, sources, steps, beams):
         self.sequences = [list(prefix) for prefix in prefixes]
         return self
 
@@ -58,25 +60,26 @@ def exhaustive(model, prefix, limit, penalty, least):
 @given(st.integers(0, 1000), st.sampled_from([-1.0, 0.0, 0.6, 1.0, 3.0]), st.integers(0, 2))
 def test_a_wide_beam_equals_exhaustive_search(seed, penalty, least):
     model = RandomModel(3, seed)
-    strategy = SamplingParameters(beams=81, length_penalty=penalty, min_new_tokens=least)
-    [found] = generate(model, [[1]], limits=4, end=END, strategy=strategy)
+    sampling = SamplingParameters(beams=81, length_penalty=penalty, min_new_tokens=least)
+    [found] = generate(model, [[1]], limits=4, end=END, sampling=sampling)
     assert found.tokens == exhaustive(model, [1], 4, penalty, least)
 
 
 @pytest.mark.parametrize(
-    "strategy",
+    "sampling",
     [
         SamplingParameters(),
         SamplingParameters(beams=3),
         SamplingParameters(temperature=0.8, top_k=4, top_p=0.9, seed=5),
     ],
 )
-def test_a_result_does_not_depend_on_the_batch(strategy):
+def test_a_result_does_not_depend_on_the_batch(sampling):
     prompts, limits = [[1], [2, 3, 4, 1], [4, 4], [3]], [3, 12, 1, 7]
-    together = generate(RandomModel(6), prompts, limits=limits, end=END, strategy=strategy)
+    together = generate(RandomModel(6), prompts, limits=limits, end=END, sampling=sampling)
     for i, prompt in enumerate(prompts):
-        alone = generate(RandomModel(6), [prompt], limits=limits[i], end=END, strategy=strategy, keys=[i])
-        assert alone == [together[i]]
+        alone = Request(prompt, limits[i], Rules(sampling, (END,)), key=i)
+        complete(RandomModel(6), [alone])
+        assert (alone.answer, alone.log_prob, alone.finish_reason == "end") == together[i]
 
 
 def test_greedy_search_takes_the_likeliest_token_and_reports_its_probability():
@@ -97,7 +100,7 @@ def test_finished_sequences_leave_the_batch():
 def test_the_end_token_waits_for_the_minimum_length():
     prompts = [[1] * length for length in range(1, 30)]
     found = generate(
-        RandomModel(2), prompts, limits=9, end=END, strategy=SamplingParameters(min_new_tokens=4)
+        RandomModel(2), prompts, limits=9, end=END, sampling=SamplingParameters(min_new_tokens=4)
     )
     assert min(len(hypothesis.tokens) for hypothesis in found) == 4
 
@@ -108,8 +111,8 @@ def test_samples_follow_the_filtered_distribution(temperature, top_k, top_p):
     weights = np.exp(model.logits([1]) / temperature)
     kept = np.argsort(-weights)[:top_k]
     kept = kept[: np.searchsorted(weights[kept].cumsum() / weights[kept].sum(), top_p - 1e-9) + 1]
-    strategy = SamplingParameters(temperature=temperature, top_k=top_k, top_p=top_p)
-    found = generate(model, [[1]] * 3000, limits=1, end=None, strategy=strategy)
+    sampling = SamplingParameters(temperature=temperature, top_k=top_k, top_p=top_p)
+    found = generate(model, [[1]] * 3000, limits=1, end=None, sampling=sampling)
     counts = Counter(hypothesis.tokens[0] for hypothesis in found)
     assert set(counts) == set(kept)
     np.testing.assert_allclose(
@@ -131,8 +134,8 @@ def test_min_p_keeps_the_tokens_that_transformers_does(temperature, top_k, top_p
         ]
     )
     expected = warpers(None, torch.tensor(model.logits([1]))[None])[0].softmax(0).numpy()
-    strategy = SamplingParameters(temperature=temperature, top_k=top_k, top_p=top_p, min_p=0.4)
-    found = generate(model, [[1]] * 2000, limits=1, end=None, strategy=strategy)
+    sampling = SamplingParameters(temperature=temperature, top_k=top_k, top_p=top_p, min_p=0.4)
+    found = generate(model, [[1]] * 2000, limits=1, end=None, sampling=sampling)
     shares = np.bincount([hypothesis.tokens[0] for hypothesis in found], minlength=30) / 2000
     np.testing.assert_array_equal(shares > 0, expected > 0)
     np.testing.assert_allclose(shares, expected, atol=0.04)
@@ -143,10 +146,10 @@ def test_min_p_keeps_the_tokens_that_transformers_does(temperature, top_k, top_p
 @pytest.mark.parametrize("penalty", [1000.0, -1000.0, 1e308, -1e308])
 def test_a_length_penalty_of_any_size_finds_the_best_text(penalty, early_stopping):
     model = RandomModel(3)
-    strategy = SamplingParameters(
+    sampling = SamplingParameters(
         beams=81, length_penalty=penalty, min_new_tokens=1, early_stopping=early_stopping
     )
-    [found] = generate(model, [[1]], limits=4, end=END, strategy=strategy)
+    [found] = generate(model, [[1]], limits=4, end=END, sampling=sampling)
     assert found.tokens == exhaustive(model, [1], 4, np.sign(penalty) * 100, 1)
 
 
@@ -174,7 +177,7 @@ def test_candidates_are_distinct_and_prefer_the_lower_id(count):
         ({"beams": 2, "temperature": 1}, "not both"),
     ],
 )
-def test_a_bad_strategy_names_its_cause(options, cause):
+def test_a_bad_sampling_names_its_cause(options, cause):
     with pytest.raises(InputError, match=cause):
         SamplingParameters(**options)
 
@@ -182,8 +185,8 @@ def test_a_bad_strategy_names_its_cause(options, cause):
 @pytest.mark.parametrize(("temperature", "top_p"), [(0.05, 1), (1, 1), (1, 0.9), (30, 0.3), (1e-40, 1)])
 def test_sampling_without_sorting_draws_what_sorting_the_whole_vocabulary_does(temperature, top_p):
     found = [
-        generate(RandomModel(3000), [[1], [2]], limits=20, end=[0, 5], strategy=strategy)
-        for strategy in (
+        generate(RandomModel(3000), [[1], [2]], limits=20, end=[0, 5], sampling=sampling)
+        for sampling in (
             SamplingParameters(temperature=temperature, top_p=top_p, top_k=k, min_new_tokens=3)
             for k in (None, 3000)
         )

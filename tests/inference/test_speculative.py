@@ -5,10 +5,11 @@ import pytest
 
 import numbaformer as nf
 from numbaformer.inference import speculative
-from numbaformer.inference.constraints import NONE
 from numbaformer.inference.engine import NativeEngine
+from numbaformer.inference.request import Request, Rules
 from numbaformer.inference.sampling_parameters import SamplingParameters
-from numbaformer.inference.search import generate, tokens_of
+from numbaformer.inference.scheduler import Budget, Scheduler
+from numbaformer.inference.search import generate, stream
 from numbaformer.kernels import get_backend
 
 CONFIG = nf.Config(
@@ -32,7 +33,7 @@ def drafts(monkeypatch):
     return seen
 
 
-def written(model, limit, prompt=PROMPT, end=None, precision="float32", **strategy):
+def written(model, limit, prompt=PROMPT, end=None, precision="float32", **sampling):
     """A search's result, having checked that it has the very bits of one that does not speculate."""
     expected, found = (
         generate(
@@ -40,7 +41,7 @@ def written(model, limit, prompt=PROMPT, end=None, precision="float32", **strate
             [prompt],
             limits=limit,
             end=end,
-            strategy=SamplingParameters(speculate=on, **strategy),
+            sampling=SamplingParameters(speculate=on, **sampling),
         )
         for on in (False, True)
     )
@@ -115,7 +116,7 @@ def test_lookups_change_no_bit_whether_they_are_right_or_wrong(precision, max_le
 
 def test_a_stream_gives_the_same_tokens(drafts):
     model = nf.LanguageModel(CONFIG)
-    tokens = tokens_of(NativeEngine(model), PROMPT, 30, None, SamplingParameters(), 0, NONE)
+    tokens = stream(NativeEngine(model), Request(PROMPT, 30, Rules()))
     assert list(tokens) == written(model, 30)
 
 
@@ -135,3 +136,20 @@ def test_batches_beams_sampling_and_models_that_mix_tokens_otherwise_do_not_draf
     written(model, 9)
     written(nf.LanguageModel(replace(CONFIG, positions="none", recurrence="lstm")), 9)
     assert not any(drafts)
+
+
+@pytest.mark.parametrize("joins_at", [3, 4, 5])
+def test_a_text_drafts_while_it_is_alone_and_keeps_its_bits_when_another_joins(joins_at, drafts):
+    engine, rules = NativeEngine(nf.LanguageModel(CONFIG)), Rules()
+    first, second = Request(PROMPT, 40, rules), Request([1, 2], 6, rules)
+    scheduler = Scheduler(engine.continuous_runner(1, 0), Budget())
+    scheduler.waiting.append(first)
+    for _ in range(joins_at):
+        scheduler.step()
+    before = sum(map(len, drafts))
+    scheduler.waiting.append(second)
+    while scheduler.is_busy:
+        scheduler.step()
+    assert 0 < before < sum(map(len, drafts))
+    expected = generate(engine, [PROMPT, [1, 2]], limits=[40, 6], end=None)
+    assert [(each.tokens, each.log_prob, False) for each in (first, second)] == expected

@@ -7,8 +7,8 @@ import threading
 import pytest
 
 from numbaformer.errors import InputError
+from numbaformer.inference.decoder import Decoder
 from numbaformer.inference.engine import NativeEngine
-from numbaformer.inference.rows import NativeRows
 from numbaformer.server import running
 from numbaformer.text.tokenizer import Tokenizer
 from tests.server.clients import post, request, user
@@ -105,7 +105,7 @@ def test_the_work_stops_when_its_client_leaves(task, path, body, in_process, mon
     service, passes = in_process(task), []
     has_begun, has_left = threading.Event(), threading.Event()
     owner, name = (
-        (NativeRows, "advance")
+        (Decoder, "step")
         if service.pipe.task.generation
         else (NativeEngine, "embeddings" if task == "embed" else "logits")
     )

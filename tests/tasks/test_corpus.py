@@ -229,8 +229,8 @@ class Listener:
 
 @pytest.mark.parametrize("task", ACCENTED)
 def test_decomposed_accents_train_and_predict_as_composed_ones(task, tmp_path, monkeypatch):
-    monkeypatch.setattr("numbaformer.tasks.lm.generate", lambda engine, *ids, **_: engine.listen(ids))
-    monkeypatch.setattr("numbaformer.tasks.translate.generate", lambda engine, *ids, **_: engine.listen(ids))
+    monkeypatch.setattr("numbaformer.tasks.lm.complete", lambda engine, *ids, **_: engine.listen(ids))
+    monkeypatch.setattr("numbaformer.tasks.translate.complete", lambda engine, *ids, **_: engine.listen(ids))
     found = []
     for form in ("NFC", "NFD"):
         (tmp_path / "data").write_text(unicodedata.normalize(form, ACCENTED[task] * 6), "utf-8")

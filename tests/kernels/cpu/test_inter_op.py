@@ -7,8 +7,8 @@ import pytest
 
 import numbaformer as nf
 from numbaformer.inference.engine import NativeEngine
+from numbaformer.inference.sampling_parameters import SamplingParameters
 from numbaformer.inference.search import generate
-from numbaformer.inference.strategy import Strategy
 from numbaformer.kernels.cpu.runtime.inter_op import for_each_batch
 from numbaformer.kernels.cpu.runtime.launch import THREADS
 
@@ -29,7 +29,7 @@ def test_searches_side_by_side_find_what_they_find_in_turn(precision, beams):
 
     def search(sources, engine=engine):
         return generate(
-            engine, [[1]] * len(sources), sources, limits=12, end=2, strategy=Strategy(beams=beams)
+            engine, [[1]] * len(sources), sources, limits=12, end=2, sampling=SamplingParameters(beams=beams)
         )
 
     def work(engine, index):

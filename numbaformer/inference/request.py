@@ -1,0 +1,84 @@
+"""A request: one prompt to continue, with all that has become of it."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Literal
+
+import numpy as np
+
+from numbaformer.inference.constraints import NONE, Constraints
+from numbaformer.inference.processors import Processor, logits_processors
+from numbaformer.inference.protocol import Tokens
+from numbaformer.inference.sampling_parameters import GREEDY, SamplingParameters
+
+
+@dataclass(frozen=True, eq=False)
+class Rules:
+    """How tokens are chosen. Requests that share one of these objects have their tokens chosen together."""
+
+    sampling: SamplingParameters = GREEDY
+    ends: tuple[int, ...] = ()  # any of these tokens ends a text
+    constraints: Constraints = NONE
+
+    @cached_property
+    def processors(self) -> list[Processor]:
+        return logits_processors(self.sampling, self.ends, self.constraints)
+
+
+@dataclass(eq=False, slots=True)
+class Request:
+    prompt: list[int]  # for a translator, the start token
+    limit: int  # on its new tokens, counting an end token
+    rules: Rules
+    source: Tokens | None = None  # for a translator's encoder
+    key: int = 0  # which, with the seed, fixes its random numbers
+    stop: Callable[[list[int]], bool] | None = None  # whether it ends with these new tokens
+    boundaries: Sequence[int] = ()  # between a chat's messages, up to which others may reuse the prompt
+    is_cancelled: bool = False  # any thread may set it
+
+    # Its result.
+    tokens: list[int] = field(default_factory=list)  # the new ones, with any end token
+    log_prob: float = 0.0  # of all those tokens
+    finish_reason: Literal["end", "stop", "length", "cancelled", "error"] | None = None
+    error: Exception | None = None
+    reused: int = 0  # tokens of the prompt that the prefix cache held already
+
+    # Its state while it runs.
+    sequence: int = -1  # its number in the runner's KV cache
+    prefilled: int = 0  # tokens of the context
+    forgotten: int = 0  # first tokens, which have slid out of the context
+    generator: np.random.Generator | None = None
+
+    @property
+    def context(self) -> list[int]:
+        """The tokens that the model has in view."""
+        return (self.prompt + self.tokens)[self.forgotten :]
+
+    @property
+    def answer(self) -> list[int]:
+        """The new tokens without an end token. One that brings a stop stays: text may come before that."""
+        return self.tokens[:-1] if self.finish_reason == "end" else self.tokens
+
+    def add(self, token: int, log_prob: float) -> None:
+        self.tokens.append(token)
+        self.log_prob += log_prob
+        if token in self.rules.ends:
+            self.finish_reason = "end"
+        elif self.stop and self.stop(self.tokens):
+            self.finish_reason = "stop"
+        elif len(self.tokens) == self.limit:
+            self.finish_reason = "length"
+
+    def slide(self, count: int, max_length: int) -> bool:
+        """If `count` new tokens outgrow a language model's context, keep its newer half, and say so."""
+        length = len(self.prompt) + count
+        if self.source is not None or length - self.forgotten <= max_length:
+            return False
+        self.forgotten = length - max(1, max_length // 2)
+        return True
+
+    def random(self) -> float:
+        if self.generator is None:
+            self.generator = np.random.default_rng([self.rules.sampling.seed, self.key])
+        return self.generator.random()
