@@ -4,7 +4,6 @@ from numbaformer.core.module import Parameter
 from numbaformer.inference.continuous import ContinuousRunner
 from numbaformer.inference.engine import NativeEngine
 from numbaformer.inference.prefix_cache import LastPrompt
-from numbaformer.inference.prefix_cache import count_shared as count_shared
 
 
 class PrefixCachingEngine(NativeEngine):

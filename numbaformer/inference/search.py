@@ -15,7 +15,6 @@ from numbaformer.inference.request import Request, Rules
 from numbaformer.inference.runner import BatchRunner, Runner
 from numbaformer.inference.sampling_parameters import GREEDY, SamplingParameters
 from numbaformer.inference.scheduler import Budget, Scheduler
-from numbaformer.inference.scores import best_candidates as best_candidates
 
 End: TypeAlias = int | Sequence[int] | None  # the token, or any of the tokens, that ends a text
 

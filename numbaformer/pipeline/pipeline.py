@@ -13,7 +13,6 @@ from numpy.typing import NDArray
 
 from numbaformer.core.tensor_files import save_weights
 from numbaformer.data.inputs import checked_texts
-from numbaformer.data.schemas.plain import IsConversationError
 from numbaformer.data.sources import ColumnChoice, Data, Reading
 from numbaformer.errors import InputError
 from numbaformer.files import FORMAT_VERSION, FilePath, staged_folder, write_json
@@ -30,7 +29,6 @@ from numbaformer.pipeline.folders import CONFIG, TOKENIZER, check_vacant
 from numbaformer.pipeline.inspection import Inspection, inspect
 from numbaformer.tasks import Embedder, embedder_of
 from numbaformer.tasks.base import Engine, Prediction, Task, Text
-from numbaformer.tasks.chat import Chat
 from numbaformer.tasks.writing import ContinuingTask
 from numbaformer.text.chat import Message, checked_messages
 from numbaformer.text.tokenizer import Tokenizer
@@ -204,12 +202,7 @@ class Pipeline:
     ) -> dict[str, Any]:
         """The task's metrics, on data in any form that `train` takes. The options are those of `predict`."""
         reading, options = Reading(columns, header, encoding, delimiter, self.task.columns), _given(options)
-        try:
-            return self.task.evaluate(self.engine, data, reading, **options)
-        except IsConversationError:  # so that a chat model can be scored before it is tuned
-            if not isinstance(self.task, ContinuingTask) or not self.task.chat_template:
-                raise
-            return Chat.of(self.task).evaluate(self.engine, data, reading, **options)
+        return self.task.evaluate(self.engine, data, reading, **options)
 
     def save(self, folder: FilePath) -> None:
         """Write a folder that `load` reads. It must not hold a model already."""

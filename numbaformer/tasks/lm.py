@@ -1,5 +1,6 @@
 """Language modelling: predicting the next token of one long stream of text, and continuing prompts."""
 
+import hashlib
 import logging
 import math
 import re
@@ -18,7 +19,7 @@ from numbaformer.data.inputs import SOURCES
 from numbaformer.data.packed import Lazy
 from numbaformer.data.report import LoadReport
 from numbaformer.data.roles import Schema
-from numbaformer.data.schemas.plain import stream_plain
+from numbaformer.data.schemas.plain import IsConversationError, stream_plain
 from numbaformer.data.sources import Data, Reading
 from numbaformer.data.spool import Spool, in_blocks
 from numbaformer.errors import InputError
@@ -35,7 +36,18 @@ from numbaformer.pretrained.family import HubHead
 from numbaformer.pretrained.generation import generation_config
 from numbaformer.pretrained.heads import HubFiles
 from numbaformer.pretrained.writer import HubSettings
-from numbaformer.tasks.base import Corpus, Dataset, Encoded, Engine, Job, Prediction, Program, Task, View
+from numbaformer.tasks.base import (
+    TASKS,
+    Corpus,
+    Dataset,
+    Encoded,
+    Engine,
+    Job,
+    Prediction,
+    Program,
+    Task,
+    View,
+)
 from numbaformer.tasks.writing import ContinuingTask, TooLongError, greedy, was_cut, with_defaults
 from numbaformer.text.chat import ChatLayout, checked_variables, count_characters
 from numbaformer.text.packing import Packer
@@ -83,14 +95,16 @@ class Windows(Examples):
         context = int(self.predictions[0])
         return _windows(self.stream, context, int(generator.integers(context)) if self.shifts else 0), None
 
-    def _separated(self, sequences: Sequence[Any]) -> Iterator[NDArray[Any]]:
-        if not sequences:
-            return
-        context = int(self.predictions[0])
+    def digest(self) -> str:
+        """That of any `Examples`, with -1 after each window, but found many windows at a time."""
+        digest, context = hashlib.sha256(), int(self.predictions[0])
         whole = sliding_window_view(self.stream, context + 1)[::context][: len(self) - 1]
-        for first in range(0, len(whole), rows := max(1, _STRETCH // context)):
-            yield np.insert(whole[first : first + rows].astype(np.int32), context + 1, -1, axis=1)
-        yield np.append(sequences[-1], -1)
+        at_once = max(1, _STRETCH // context)
+        for first in range(0, len(whole), at_once):
+            windows = whole[first : first + at_once].astype("<i4")
+            digest.update(np.insert(windows, context + 1, -1, axis=1).tobytes())
+        digest.update(np.append(self.inputs[-1], -1).astype("<i4").tobytes())
+        return digest.hexdigest()
 
 
 def _windows(stream: NDArray[Any], context: int, shift: int) -> Lazy:
@@ -274,8 +288,17 @@ class CausalLM(ContinuingTask):
         return with_notices({name: value for name, value in result.items() if name != "notices"}, others)
 
     def evaluate(self, engine: Engine, data: Data, reading: Reading, **options: Any) -> dict[str, Any]:
-        """Every token but the first is predicted once, from those before it in its window."""
         self.check_options(options)
+        try:
+            return self._evaluate_text(engine, data, reading)
+        except IsConversationError:  # so that a chat model can be scored before it is tuned
+            if not self.chat_template:
+                raise
+            chat: Any = TASKS["chat"]
+            return dict(chat.of(self).evaluate(engine, data, reading))
+
+    def _evaluate_text(self, engine: Engine, data: Data, reading: Reading) -> dict[str, Any]:
+        """Every token but the first is predicted once, from those before it in its window."""
         text = _read(data, reading, LoadReport(), _end_marks(self) if self.ends_documents else ())
         ids = np.concatenate(list(_encode(self.tokenizer, text, next(iter(self.ends), None))))
         windows = Windows.of(ids, min(self.max_length, _SCORING_CONTEXT))
@@ -346,18 +369,11 @@ class CausalLM(ContinuingTask):
 
     @cached_property
     def chat_layout(self) -> ChatLayout:
-        variables = self._guessed_variables() if self.chat_variables is None else self.chat_variables
-        return ChatLayout(self.tokenizer, self.chat_template, variables)
+        return ChatLayout(self.tokenizer, self.chat_template, self.chat_variables or {})
 
     @property
     def rules(self) -> Constraints:
         return Constraints(**self.constraints)
-
-    def _guessed_variables(self) -> dict[str, str]:
-        """For a stored model that names none."""
-        names = {index: name for name, index in self.tokenizer.special_tokens.items()}
-        opening = "".join(names.get(index, "") for index in self.tokenizer.add_special_tokens([])[0][:1])
-        return {"bos_token": opening, "eos_token": "</s>" if "</s>" in names.values() else ""}
 
 
 def _end_marks(task: Task | None) -> tuple[str, ...]:

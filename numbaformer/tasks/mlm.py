@@ -18,7 +18,7 @@ from numbaformer.data.schemas.plain import stream_plain
 from numbaformer.data.sources import Data, Reading
 from numbaformer.errors import InputError
 from numbaformer.inference.passes import in_batches, likelihood, log_probabilities
-from numbaformer.inference.search import best_candidates
+from numbaformer.inference.scores import best_candidates
 from numbaformer.inference.truncation import most_characters, room, unknown_text
 from numbaformer.models import MaskedLanguageModel
 from numbaformer.models.base import IGNORE_INDEX

@@ -9,7 +9,7 @@ import numbaformer as nf
 from numbaformer import reference
 from numbaformer.export import to_onnx
 from numbaformer.export.runner import open_engine
-from numbaformer.inference.search import best_candidates
+from numbaformer.inference.scores import best_candidates
 from tests.export.models import shaken, small
 
 

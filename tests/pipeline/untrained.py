@@ -1,7 +1,7 @@
 import numbaformer as nf
 from numbaformer.inference.engine import NativeEngine
 from numbaformer.tasks import get_task
-from numbaformer.text.grammar import sentence_pairs
+from numbaformer.text.demo_sentences import sentence_pairs
 from numbaformer.text.tokenizer import Tokenizer
 
 TEXTS = [text for pair in sentence_pairs()[::40] for text in pair]

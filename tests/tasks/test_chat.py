@@ -254,7 +254,7 @@ def test_a_callers_variables_and_a_messages_name_reach_the_template_as_in_transf
     base(tmp_path, template)
     pipe, theirs = nf.load(tmp_path), transformers.AutoTokenizer.from_pretrained(tmp_path)
     messages, variables = [{"role": "user", "name": "Ada", "content": "hi"}], {"enable_thinking": False}
-    [prompt], _, _ = pipe.task.prepare([messages], [1], {"chat": True, "template_variables": variables})
+    prompt = pipe.task.requests([messages], [1], {"chat": True, "template_variables": variables})[0].prompt
     assert (
         prompt == theirs.apply_chat_template(messages, add_generation_prompt=True, **variables)["input_ids"]
     )

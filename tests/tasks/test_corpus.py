@@ -16,7 +16,7 @@ from numbaformer.pipeline import tokenising
 from numbaformer.pipeline.plan import plan as make_plan
 from numbaformer.tasks import get_task, mlm
 from numbaformer.text import packing
-from numbaformer.text.grammar import sentence_pairs
+from numbaformer.text.demo_sentences import sentence_pairs
 from numbaformer.text.tokenizer import Tokenizer
 from numbaformer.training.display import Display
 from numbaformer.training.examples import Examples

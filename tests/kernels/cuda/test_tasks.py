@@ -12,7 +12,7 @@ pytest.importorskip("transformers", reason="it writes the checkpoints")
 pytest.importorskip("sentencepiece", reason="Marian's tokenizer needs it")
 
 import numbaformer as nf
-from numbaformer.text.grammar import sentence_pairs
+from numbaformer.text.demo_sentences import sentence_pairs
 from tests.pretrained.checkpoints import edit, make
 
 CASES = Path(__file__).parents[2] / "cases"
