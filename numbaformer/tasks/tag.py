@@ -330,8 +330,9 @@ def _choices(
     log_probs = log_probabilities(engine.logits(batch, is_read))
     best, probabilities = log_probs.argmax(1), np.exp(log_probs.max(1))
     found = zip(words[is_read].tolist(), best.tolist(), probabilities.tolist(), strict=True)
-    counts = (int(np.count_nonzero(windows[i].words != IGNORE_INDEX)) for i in indices)
-    return [list(islice(found, count)) for count in counts]
+    starts = np.cumsum([0, *map(len, batch[:-1])])
+    counts = np.add.reduceat(is_read, starts, dtype=np.int64)
+    return [list(islice(found, count)) for count in counts.tolist()]
 
 
 def _bio_tags(labels: Sequence[str]) -> list[str]:
