@@ -14,9 +14,9 @@ import transformers
 from seqeval.metrics import f1_score
 
 from numbaformer.data.report import LoadReport
-from numbaformer.data.schemas.labelled import read_labelled
-from numbaformer.data.schemas.tagged import read_tagged
 from numbaformer.data.sources import Reading
+from numbaformer.tasks.schemas.labelled import read_labelled
+from numbaformer.tasks.schemas.tagged import read_tagged
 
 IGNORE_INDEX = -100
 

@@ -136,10 +136,6 @@ def _is_head(name: str) -> bool:
     return not _BACKBONE.fullmatch(name)
 
 
-def Layout(family: Any, task: str) -> WeightNames:
-    return WeightNames(family, __import__("numbaformer.tasks").tasks.get_task(task).hub_head)
-
-
 def _layers(model: Model) -> Iterator[tuple[str, Module, str]]:
     for stack in ("encoder", "decoder"):
         yield from linear_layers(getattr(model, stack, None), stack)

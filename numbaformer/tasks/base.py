@@ -17,7 +17,7 @@ from numbaformer.data.roles import Schema
 from numbaformer.data.sources import Data, Reading, Remembered
 from numbaformer.errors import InputError
 from numbaformer.inference import search
-from numbaformer.inference.passes import Forward, log_probabilities
+from numbaformer.inference.passes import Forward
 from numbaformer.inference.truncation import with_special_tokens
 from numbaformer.losses import LossFunction
 from numbaformer.models import Model
@@ -67,13 +67,6 @@ class LoadedModel(NamedTuple):
     origin: dict[str, Any] | None  # the settings files of the checkpoint that it stems from
     read_unused: UnusedWeights | None
     folder: Path = Path()
-
-    @property
-    def spare(self) -> UnusedWeights | None:
-        return self.read_unused
-
-
-BaseModel = LoadedModel
 
 
 class Job(NamedTuple):
@@ -362,6 +355,3 @@ class Task(ABC):
 def quoted(text: str) -> str:
     """As a literal in a `Program`."""
     return json.dumps(text, ensure_ascii=False)
-
-
-log_softmax = log_probabilities

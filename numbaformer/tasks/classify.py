@@ -29,7 +29,6 @@ from numbaformer.data.labels import (
 )
 from numbaformer.data.packed import Packed
 from numbaformer.data.report import LoadReport
-from numbaformer.data.schemas.labelled import Labelled, complete, read_labelled
 from numbaformer.data.sources import Data, Reading
 from numbaformer.data.spool import Spool, in_blocks
 from numbaformer.errors import InputError
@@ -39,6 +38,7 @@ from numbaformer.pretrained.heads import MULTI_LABEL, HubFiles
 from numbaformer.pretrained.writer import HubSettings
 from numbaformer.tasks.base import Corpus, Dataset, Engine, Job, Prediction, Program, View
 from numbaformer.tasks.label_sets import keeps_several, settle_classes, settle_several
+from numbaformer.tasks.schemas.labelled import Labelled, complete, read_labelled
 from numbaformer.tasks.sequence import SequenceTask, one_each, split_rows
 from numbaformer.text.packing import Packer
 from numbaformer.text.tokenizer import Tokenizer

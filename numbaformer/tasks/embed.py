@@ -16,7 +16,6 @@ from numbaformer import losses
 from numbaformer.core.layout import pack
 from numbaformer.data import cache
 from numbaformer.data.report import LoadReport
-from numbaformer.data.schemas.matched import Matched, read_matched
 from numbaformer.data.sources import Data, Reading
 from numbaformer.data.spool import in_blocks
 from numbaformer.errors import InputError
@@ -39,6 +38,7 @@ from numbaformer.pretrained.family import BARE, DecoderFamily, HubHead
 from numbaformer.pretrained.heads import HubFiles
 from numbaformer.pretrained.writer import HubSettings
 from numbaformer.tasks.base import Corpus, Dataset, Engine, Job, Prediction, Program, Task, View, quoted
+from numbaformer.tasks.schemas.matched import Matched, read_matched
 from numbaformer.text.packing import Packer
 from numbaformer.text.pieces import shown
 from numbaformer.text.tokenizer import Tokenizer, normalizers

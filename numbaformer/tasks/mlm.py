@@ -14,7 +14,6 @@ from numbaformer.core.layout import Paired
 from numbaformer.data import cache
 from numbaformer.data.packed import Lazy
 from numbaformer.data.report import LoadReport
-from numbaformer.data.schemas.plain import stream_plain
 from numbaformer.data.sources import Data, Reading
 from numbaformer.errors import InputError
 from numbaformer.inference.passes import in_batches, likelihood, log_probabilities
@@ -36,6 +35,7 @@ from numbaformer.tasks.base import (
     Text,
     View,
 )
+from numbaformer.tasks.schemas.plain import stream_plain
 from numbaformer.text.packing import Packer
 from numbaformer.text.pieces import shown
 from numbaformer.text.tokenizer import Tokenizer

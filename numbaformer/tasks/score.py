@@ -10,7 +10,6 @@ from numpy.typing import NDArray
 from numbaformer.data import cache
 from numbaformer.data.packed import Packed
 from numbaformer.data.report import LoadReport
-from numbaformer.data.schemas.scored import Scored, read_scored
 from numbaformer.data.sources import Data, Reading
 from numbaformer.errors import InputError
 from numbaformer.models import Scorer
@@ -18,6 +17,7 @@ from numbaformer.pretrained.embedders import activation_settings
 from numbaformer.pretrained.heads import MULTI_LABEL, HubFiles
 from numbaformer.pretrained.writer import HubSettings, label_settings
 from numbaformer.tasks.base import Corpus, Dataset, Engine, Job, Prediction, Program, View
+from numbaformer.tasks.schemas.scored import Scored, read_scored
 from numbaformer.tasks.sequence import SequenceTask, one_each, split_rows
 from numbaformer.training.metrics import Mistakes, correlations
 from numbaformer.training.problem_types import Regression

@@ -19,7 +19,6 @@ from numbaformer.data import cache
 from numbaformer.data.labels import Labels
 from numbaformer.data.packed import Packed
 from numbaformer.data.report import LoadReport
-from numbaformer.data.schemas.tagged import read_tagged
 from numbaformer.data.sources import Data, Reading
 from numbaformer.data.spool import in_blocks
 from numbaformer.data.tags import OUTSIDE, Mark, Scheme, Sentence, as_bio, entities, entity_spans
@@ -35,6 +34,7 @@ from numbaformer.pretrained.writer import HubSettings
 from numbaformer.recipes.corrections import Corrections
 from numbaformer.tasks.base import NO_EXAMPLES, Corpus, Dataset, Engine, Job, Prediction, Program, Task, View
 from numbaformer.tasks.label_sets import kinds_of, settle_tags
+from numbaformer.tasks.schemas.tagged import read_tagged
 from numbaformer.text.pieces import shown
 from numbaformer.text.tokenizer import Tokenizer
 from numbaformer.text.unicode import composed

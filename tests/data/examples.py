@@ -4,15 +4,15 @@ import csv
 import json
 
 from numbaformer.data.report import LoadReport
-from numbaformer.data.schemas.conversations import read_conversations
-from numbaformer.data.schemas.labelled import read_labelled
-from numbaformer.data.schemas.matched import read_matched
-from numbaformer.data.schemas.pairs import stream_pairs
-from numbaformer.data.schemas.plain import stream_plain
-from numbaformer.data.schemas.scored import read_scored
-from numbaformer.data.schemas.tagged import read_tagged
 from numbaformer.data.sources import Reading
 from numbaformer.data.tags import entity_spans
+from numbaformer.tasks.schemas.conversations import read_conversations
+from numbaformer.tasks.schemas.labelled import read_labelled
+from numbaformer.tasks.schemas.matched import read_matched
+from numbaformer.tasks.schemas.pairs import stream_pairs
+from numbaformer.tasks.schemas.plain import stream_plain
+from numbaformer.tasks.schemas.scored import read_scored
+from numbaformer.tasks.schemas.tagged import read_tagged
 
 HERBS = [
     "basil",

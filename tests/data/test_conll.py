@@ -2,8 +2,8 @@ import pytest
 
 from numbaformer import InputError
 from numbaformer.data.report import LoadReport
-from numbaformer.data.schemas.tagged import read_tagged
 from numbaformer.data.sources import Reading
+from numbaformer.tasks.schemas.tagged import read_tagged
 from numbaformer.text.words import WordRule, word_spans
 
 CLEAN = '#tag\tO\nNew\tB-loc\nYork\tI-loc\n\n#\tO\n"\tO\n,\tO\nAda\tB-per\n'

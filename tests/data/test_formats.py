@@ -12,10 +12,10 @@ import pytest
 from numbaformer import InputError
 from numbaformer.data.labels import check_classes, choose_labels, find_gaps
 from numbaformer.data.report import LoadReport
-from numbaformer.data.schemas.labelled import read_labelled
-from numbaformer.data.schemas.tagged import read_tagged
 from numbaformer.data.sources import Reading
 from numbaformer.data.tags import entity_spans
+from numbaformer.tasks.schemas.labelled import read_labelled
+from numbaformer.tasks.schemas.tagged import read_tagged
 from tests.data.test_pairs import read_pairs
 
 CASES = Path(__file__).parents[1] / "cases"

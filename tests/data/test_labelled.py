@@ -5,8 +5,8 @@ import pytest
 from numbaformer import InputError
 from numbaformer.data.labels import choose_labels
 from numbaformer.data.report import LoadReport
-from numbaformer.data.schemas.labelled import read_labelled
 from numbaformer.data.sources import Reading
+from numbaformer.tasks.schemas.labelled import read_labelled
 
 ROWS = [(f"a film, number {i}", "good" if i % 2 else "bad") for i in range(8)]
 

@@ -11,11 +11,11 @@ from openpyxl import Workbook
 
 from numbaformer.data.lines import decoded, lines_in
 from numbaformer.data.report import LoadReport
-from numbaformer.data.schemas.pairs import stream_pairs
 from numbaformer.data.sources import Reading
 from numbaformer.data.table import Row
 from numbaformer.data.writers import write_table
 from numbaformer.errors import InputError
+from numbaformer.tasks.schemas.pairs import stream_pairs
 
 PAIRS = [("Hello, world.", "你好，世界。"), ('"Go," he said; 1.5', "他说：“走。”"), ("None", "没有")]
 DATA = Path(__file__).resolve().parents[3] / "shared" / "data"
@@ -160,7 +160,7 @@ def test_line_aligned_files_need_no_table_library(tmp_path):
     (tmp_path / "a").write_bytes("é\n".encode())
     code = (
         "import sys; sys.modules.update(clevercsv=None, openpyxl=None)\n"
-        "from numbaformer.data.schemas.pairs import *\n"
+        "from numbaformer.tasks.schemas.pairs import *\n"
         "assert list(stream_pairs([sys.argv[1]] * 2, Reading(), LoadReport())) == [('\\xe9', '\\xe9', 1)]"
     )
     subprocess.run([sys.executable, "-c", code, tmp_path / "a"], check=True)

@@ -13,11 +13,11 @@ from numbaformer import InputError
 from numbaformer.data import lines, table
 from numbaformer.data.inputs import TEXTS, read_inputs
 from numbaformer.data.report import LoadReport
-from numbaformer.data.schemas.labelled import read_labelled
-from numbaformer.data.schemas.plain import stream_plain
 from numbaformer.data.sources import Reading
 from numbaformer.data.table import Row
 from numbaformer.data.writers import write_table
+from numbaformer.tasks.schemas.labelled import read_labelled
+from numbaformer.tasks.schemas.plain import stream_plain
 from numbaformer.text.unicode import composed
 from numbaformer.text.words import WordRule, word_spans
 from tests.data.test_conll import words_and_tags

@@ -11,10 +11,10 @@ import torch
 import numbaformer as nf
 from numbaformer import nn, ops
 from numbaformer.data import cache
-from numbaformer.data.schemas.plain import stream_plain
 from numbaformer.pretrained.family import Head, HubHead
 from numbaformer.server.service import Service
 from numbaformer.tasks.base import TASKS, Corpus, Dataset, Task
+from numbaformer.tasks.schemas.plain import stream_plain
 from numbaformer.training.examples import Examples
 from tests.pretrained.checkpoints import assert_close, make
 from tests.server.clients import post

@@ -9,11 +9,11 @@ from numbaformer.data.layouts import doccano, label_studio, prodigy
 from numbaformer.data.report import LoadReport
 from numbaformer.data.resolver import Resolved, resolve
 from numbaformer.data.roles import FIRST, SECOND, TEXT, Role, Schema, Shape, as_texts, never
-from numbaformer.data.schemas.labelled import LABEL, complete
-from numbaformer.data.schemas.scored import QUESTION_AND_ANSWER, SCORE, scored_rows
 from numbaformer.data.sources import Data, Reading, one_table
 from numbaformer.data.table import CellError
 from numbaformer.errors import InputError
+from numbaformer.tasks.schemas.labelled import LABEL, complete
+from numbaformer.tasks.schemas.scored import QUESTION_AND_ANSWER, SCORE, scored_rows
 from numbaformer.text.unicode import composed
 
 Matched = tuple[tuple[str, ...], float | str | None, int]
