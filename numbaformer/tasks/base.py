@@ -79,6 +79,11 @@ class Job(NamedTuple):
     resumed: Any  # the task of a run that goes on, which keeps its vocabulary, its labels and its rules
     is_own_model: bool = False  # whether the user's code builds it
 
+    @property
+    def earlier(self) -> Any:
+        """The task that this run takes after: its own as it began, or else its base model's, or None."""
+        return self.resumed or (self.base and self.base.task)
+
 
 class Corpus(NamedTuple):
     """What `read` found."""

@@ -245,8 +245,7 @@ class MultiLabel(Classify):
     def read_after(cls, job: Job, training: Iterable[Labelled]) -> Corpus:
         """The `training` rows have been read already, to see whether they have several labels."""
         loader, names = job.loader, list[str]()
-        earlier = job.resumed or (job.base and job.base.task)
-        separator = job.settings.label_separator or getattr(earlier, "label_separator", None)
+        separator = job.settings.label_separator or getattr(job.earlier, "label_separator", None)
 
         def rows_of(data: Data, report: LoadReport) -> Iterator[tuple[tuple[str, ...], list[int], int]]:
             cells = read_labelled(data, loader.reading, report, names) if names else training

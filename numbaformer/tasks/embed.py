@@ -116,11 +116,10 @@ class Embed(Task):
 
         split = job.loader.split(rows_of, "rows")
         parts = {role: job.loader.spool(chain.from_iterable(rows)) for role, rows in split.items()}
-        earlier = job.resumed or (job.base and job.base.task)
-        if isinstance(earlier, Embed):
-            fields = earlier.describe()["task_config"]
+        if isinstance(job.earlier, Embed):
+            fields = job.earlier.describe()["task_config"]
         else:
-            fields = {"normalise": True, "truncation_side": getattr(earlier, "truncation_side", "right")}
+            fields = {"normalise": True, "truncation_side": getattr(job.earlier, "truncation_side", "right")}
         fields["max_length"] = job.max_length
         if prefix := job.settings.prefix:
             fields |= {"prompts": dict.fromkeys(("query", "document"), prefix), "default_prompt": "query"}

@@ -257,11 +257,9 @@ class SequenceTask(Task):
         """Labels have the type that they had in the training data."""
         if self.label_type is None or result["prediction"] == "":
             return result
-        convert, given = partial(typed_label, kind=self.label_type), result["prediction"]
-        found = {
-            **result,
-            "prediction": list(map(convert, given)) if isinstance(given, list) else convert(given),
-        }
+        convert, found = partial(typed_label, kind=self.label_type), dict(result)
+        given = result["prediction"]
+        found["prediction"] = list(map(convert, given)) if isinstance(given, list) else convert(given)
         if "probabilities" in result:
             found["probabilities"] = {convert(label): p for label, p in result["probabilities"].items()}
         return found
@@ -396,20 +394,13 @@ def split_rows(
     parts = job.loader.split(read, "rows", eligible)
     fields["label_type"] = job.loader.reports["training"].label_type
     fields["pairs"] = len(next(iter(parts["training"]))[0]) == 2
-    fields |= _how_it_reads(job)
+    # A run reads texts as it began to, and at first as its base model does.
+    fields["truncation_side"] = getattr(job.earlier, "truncation_side", "right")
+    if isinstance(job.earlier, SequenceTask):
+        fields |= {"prompts": job.earlier.prompts, "default_prompt": job.earlier.default_prompt}
+    if job.resumed:
+        fields["validates_in_windows"] = job.resumed.validates_in_windows
     return Corpus(parts, lambda: (text for row in parts["training"] for text in row[0]), fields, "rows")
-
-
-def _how_it_reads(job: Job) -> dict[str, Any]:
-    """A run reads texts as it began to, and at first as its base model does."""
-    earlier = job.resumed or (job.base and job.base.task)
-    fields = {
-        "truncation_side": getattr(earlier, "truncation_side", "right"),
-        "validates_in_windows": job.resumed.validates_in_windows if job.resumed else True,
-    }
-    if isinstance(earlier, SequenceTask):
-        fields |= {"prompts": earlier.prompts, "default_prompt": earlier.default_prompt}
-    return fields
 
 
 def _is_too_long(texts: Texts) -> bool:

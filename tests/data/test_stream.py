@@ -5,7 +5,7 @@ import pytest
 
 from numbaformer import InputError
 from numbaformer.data import lines
-from numbaformer.text.grammar import sentence_pairs
+from numbaformer.text.demo_sentences import sentence_pairs
 
 LINES = [f"{i}：{chinese}" if i % 5 else "" for i, (_, chinese) in enumerate(sentence_pairs()[:1999], 1)]
 
