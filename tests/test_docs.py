@@ -18,7 +18,7 @@ from typer.main import get_command
 
 import numbaformer as nf
 from numbaformer.cli import _app, main
-from numbaformer.text.grammar import HELD_OUT, sentence_pairs
+from numbaformer.text.demo_sentences import HELD_OUT, sentence_pairs
 from tests.compatibility.make_programs import TASK_PAGES, programs
 from tests.pretrained.checkpoints import edit, make
 

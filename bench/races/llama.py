@@ -23,8 +23,8 @@ import numpy as np
 import numbaformer as nf
 from bench import datasets, sides
 from bench.peers import llama as llama_files
+from numbaformer.core.logits import log_softmax
 from numbaformer.pretrained.hub import download
-from numbaformer.tasks.base import log_softmax
 from numbaformer.text.tokenizer import Tokenizer
 
 SMOLLM, PROMPT = "HuggingFaceTB/SmolLM2-135M-Instruct", "The history of the city begins with"

@@ -6,7 +6,7 @@ import time
 import numbaformer as nf
 from bench import sides
 from examples.mixture_of_experts import build
-from numbaformer.tasks.lm import Continue
+from numbaformer.tasks.lm import CausalLM
 
 TOKENS = 60
 
@@ -20,7 +20,7 @@ def seconds(model: nf.Model) -> float:
 if __name__ == "__main__":
     sides.print_row("Preset", "Built in, tokens a second", "Mixture of experts", "Speed", heading=True)
     for name in ("tiny", "small", "base"):
-        preset = Continue.presets[name]._asdict()
+        preset = CausalLM.presets[name]._asdict()
         shape = {key: preset[key] for key in preset.keys() & nf.Config.__dataclass_fields__.keys()}
         config = nf.Config(**shape | {"decoder_layers": preset["layers"]})
         models = nf.LanguageModel(config), build(config)
