@@ -89,19 +89,21 @@ class BeamSearch:
         ids, log_probs = logits.candidates(most, self._rules.constraints.renormalise)
 
         # The totals of all the continuations: [live requests, beams · most].
-        live, starts, places = np.unique(self._owners, return_index=True, return_inverse=True)
-        ranks = np.arange(len(places)) - starts[places]
+        ranks = _ranks(self._owners)
+        (starts,) = (ranks == 0).nonzero()
+        live = self._owners[starts]
+        places = live.searchsorted(self._owners)
         table = np.full((len(live), beams, most), -np.inf)
         table[places, ranks, : ids.shape[1]] = self._totals[:, None] + log_probs
         totals = table.reshape(len(live), -1)
 
-        order = np.argsort(-totals, kind="stable")[:, :most]
-        best = np.take_along_axis(totals, order, 1)
+        order = (-totals).argsort(kind="stable")[:, :most]
+        best = totals[np.arange(len(live))[:, None], order]
         is_kept = (np.arange(most) < self._widths[live, None]) & (best > -np.inf)
         self._parents = (starts[:, None] + order // most)[is_kept]
         chosen = ids[self._parents, order[is_kept] % most]
         self._owners, self._totals = self._owners[self._parents], best[is_kept]
-        self._tokens = np.column_stack([self._tokens[self._parents], chosen])
+        self._tokens = np.concatenate([self._tokens[self._parents], chosen[:, None]], axis=1)
 
     def _finish(self) -> None:
         """Set aside the rows that have ended, and keep those of the others that could still matter."""
@@ -110,12 +112,14 @@ class BeamSearch:
         for end in self._rules.ends:
             has_ended |= self._tokens[:, -1] == end
         if self._requests[0].stop:
-            stops = [self._requests[owner].stop for owner in owners]
-            has_ended |= [bool(s and s(ids)) for s, ids in zip(stops, self._tokens.tolist(), strict=True)]
-        for row in np.flatnonzero(has_ended & (_ranks(owners) < self._sampling.beams)):
-            self._set_aside(row)
+            for row, tokens in enumerate(self._tokens.tolist()):
+                stop = self._requests[owners[row]].stop
+                has_ended[row] |= stop is not None and stop(tokens)
+        if has_ended.any():
+            for row in np.flatnonzero(has_ended & (_ranks(owners) < self._sampling.beams)).tolist():
+                self._set_aside(row)
 
-        alive = np.flatnonzero(~has_ended)
+        (alive,) = (~has_ended).nonzero()
         alive = alive[self._goes_on(owners[alive], self._totals[alive])]
         self._owners, self._parents = owners[alive], self._parents[alive]
         self._totals, self._tokens = self._totals[alive], self._tokens[alive]
@@ -155,4 +159,4 @@ class BeamSearch:
 
 def _ranks(owners: Integers) -> Integers:
     """Each row's place among those of its request."""
-    return np.arange(len(owners)) - np.searchsorted(owners, owners)
+    return np.arange(len(owners)) - owners.searchsorted(owners)

@@ -103,16 +103,18 @@ class Pipeline:
 
     def chat(self, messages: Sequence[Any], *, stream: bool = False, **options: Any) -> Any:
         """The answer to a list of messages, whole or in pieces. The next call reuses its KV cache."""
-        task, checked, options = self.check_can_chat(), checked_messages(messages), _given(options)
+        task = self.check_can_chat()
+        checked: Any = checked_messages(messages)
+        options = {**_given(options), "chat": True}
 
         def pieces() -> Iterator[str]:
             with self._caching_engine() as engine:
-                yield from task.stream(engine, checked, 1, **{**options, "chat": True})
+                yield from task.stream(engine, checked, 1, **options)
 
         if stream:
             return uninterrupted(pieces())
         with self._caching_engine() as engine:
-            return _predictions(task.predict(engine, [checked], [1], **{**options, "chat": True}))[0]
+            return _predictions(task.predict(engine, [checked], [1], **options))[0]
 
     def check_can_chat(self) -> ContinuingTask:
         if not isinstance(self.task, ContinuingTask) or not self.task.chat_template:
