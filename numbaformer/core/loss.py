@@ -1,6 +1,6 @@
 """Losses, which add up and scale as numbers do, and from which the backward pass starts."""
 
-from abc import ABC, abstractmethod
+from collections.abc import Callable
 from numbers import Real
 
 import numpy as np
@@ -23,16 +23,23 @@ class Scalar:
         )
 
 
-class Term(Scalar, ABC):
-    """What one op adds to a loss. `run` is None if it can no longer give a gradient."""
+class Term(Scalar):
+    """What one op adds to a loss. `run` is None if it can no longer give a gradient.
 
-    def __init__(self, run: OpContext, parts: list[tuple[Buffer, float]]) -> None:
+    `backward(factor)` adds the gradient of `factor` times this term to the op's inputs.
+    """
+
+    def __init__(
+        self, run: OpContext, parts: list[tuple[Buffer, float]], backward: Callable[[float], None] | None
+    ) -> None:
         super().__init__(run.backend, parts)
         self.run = run if isinstance(run, Training) else None
+        self._backward = backward if self.run else None
 
-    @abstractmethod
     def start_backward(self, factor: float) -> None:
-        """Add the gradient of `factor` times this term to the op's inputs, and let go of them."""
+        assert self._backward
+        self._backward(factor)
+        self._backward = None  # which lets go of its buffers, since a loss may be kept for long
 
 
 class Loss:

@@ -8,7 +8,7 @@ from numbaformer.core.module import Parameter
 from numbaformer.core.op import op
 from numbaformer.core.tensor import Tensor
 from numbaformer.errors import InputError
-from numbaformer.kernels.protocol import MULTIPLY, Buffer, Epilogue
+from numbaformer.kernels.protocol import MULTIPLY, Epilogue
 from numbaformer.ops.common import EXCLUDED, compute
 
 
@@ -41,33 +41,24 @@ def contrastive(
     if mask.shape != shape:
         raise InputError(f"excluded must have the shape {shape}, not {mask.shape}")
     mask[np.arange(shape[0]), targets] = False
-    backend = queries.run.backend
-    staged = backend.stage(targets.astype(np.int32)), backend.upload(mask * np.float32(EXCLUDED))
+
+    # The candidates stand in for the weight of a linear layer, whose three GEMMs do the work.
+    backend, of_queries, of_candidates = queries.run.backend, queries.gradient, candidates.gradient
+    weight = Parameter(candidates.numpy())
+    weight.move(backend.device, weight.allocate(backend.device), weight.allocate(backend.device))
+    scaled = compute(backend, MULTIPLY, queries.data, float(scale))
+    logits, losses = backend.empty(shape), backend.empty(targets.shape, np.float32)
+    added = backend.upload(mask * np.float32(EXCLUDED))
+    backend.linear(scaled, weight, None, logits, Epilogue(residual=added))
     share = 1 / max(1, shape[0] if total is None else total)
-    return Loss({_Contrastive(queries, candidates, *staged, float(scale), share): 1.0})
+    backend.softmax_loss(logits, backend.stage(targets.astype(np.int32)), 0.0, share, losses, True)
 
+    def backward(factor: float) -> None:
+        dlogits = compute(backend, MULTIPLY, logits, factor)  # the kernel has left the gradient there
+        dscaled = backend.empty(scaled.shape)
+        backend.linear_input_gradient(dlogits, weight, dscaled, Epilogue())
+        backend.linear_weight_gradient(dlogits, scaled, weight, None)
+        of_queries.add(backend, compute(backend, MULTIPLY, dscaled, float(scale)))
+        of_candidates.add(backend, backend.upload(weight.gradient()))
 
-class _Contrastive(Term):
-    """The candidates stand in for the weight of a linear layer, whose three GEMMs do the work."""
-
-    def __init__(
-        self, queries: Tensor, candidates: Tensor, targets: Buffer, mask: Buffer, scale: float, share: float
-    ) -> None:
-        backend = queries.run.backend
-        losses = backend.empty(targets.shape, np.float32)
-        super().__init__(queries.run, [(losses, share)])
-        self._scale, self._scaled = scale, compute(backend, MULTIPLY, queries.data, scale)
-        self._gradients = queries.gradient, candidates.gradient
-        weight = self._weight = Parameter(candidates.numpy())
-        weight.move(backend.device, weight.allocate(backend.device), weight.allocate(backend.device))
-        self._logits = backend.empty(mask.shape)  # and then their gradient
-        backend.linear(self._scaled, weight, None, self._logits, Epilogue(residual=mask))
-        backend.softmax_loss(self._logits, targets, 0.0, share, losses, True)
-
-    def start_backward(self, factor: float) -> None:
-        backend, (of_queries, of_candidates) = self.backend, self._gradients
-        dlogits, dscaled = compute(backend, MULTIPLY, self._logits, factor), backend.empty(self._scaled.shape)
-        backend.linear_input_gradient(dlogits, self._weight, dscaled, Epilogue())
-        backend.linear_weight_gradient(dlogits, self._scaled, self._weight, None)
-        of_queries.add(backend, compute(backend, MULTIPLY, dscaled, self._scale))
-        of_candidates.add(backend, backend.upload(self._weight.gradient()))
+    return Loss({Term(queries.run, [(losses, share)], backward): 1.0})

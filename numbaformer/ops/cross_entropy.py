@@ -77,7 +77,7 @@ class CrossEntropy(Term):
         smoothing: float,
         groups: list[Group],
     ) -> None:
-        super().__init__(x.run, [])
+        super().__init__(x.run, [], None)
         self._x, self._gradient = x.data, x.gradient
         self._weight, self._bias, self._smoothing, self._groups = weight, bias, smoothing, groups
         if self.run is None:

@@ -28,7 +28,7 @@ def binary_cross_entropy(logits: Tensor, targets: ArrayLike, *, total: int | Non
     rest = compute(backend, LOG, compute(backend, ADD, compute(backend, EXP, minus_size), 1.0))
     linear = compute(backend, SUBTRACT, positive, compute(backend, MULTIPLY, x, wanted))
     slopes = compute(backend, SUBTRACT, compute(backend, SIGMOID, x), wanted)
-    return Loss({_Pointwise(logits, compute(backend, ADD, linear, rest), slopes, total): 1.0})
+    return _mean_over_rows(logits, compute(backend, ADD, linear, rest), slopes, total)
 
 
 @op
@@ -51,7 +51,7 @@ def soft_cross_entropy(logits: Tensor, targets: ArrayLike, *, total: int | None 
     log_probs = compute(backend, SUBTRACT, shifted, log_total)
     losses = compute(backend, MULTIPLY, compute(backend, MULTIPLY, log_probs, wanted), -1.0)
     slopes = compute(backend, SUBTRACT, compute(backend, EXP, log_probs), wanted)
-    return Loss({_Pointwise(logits, losses, slopes, total): 1.0})
+    return _mean_over_rows(logits, losses, slopes, total)
 
 
 @op
@@ -60,7 +60,7 @@ def squared_error(x: Tensor, targets: ArrayLike, *, total: int | None = None) ->
     backend = x.run.backend
     errors = compute(backend, SUBTRACT, x.data, backend.upload(_checked(x, targets)))
     losses, slopes = compute(backend, MULTIPLY, errors, errors), compute(backend, MULTIPLY, errors, 2.0)
-    return Loss({_Pointwise(x, losses, slopes, total): 1.0})
+    return _mean_over_rows(x, losses, slopes, total)
 
 
 def _checked(x: Tensor, targets: ArrayLike, are_probabilities: bool = False) -> NDArray[np.float32]:
@@ -78,11 +78,11 @@ def _checked(x: Tensor, targets: ArrayLike, are_probabilities: bool = False) -> 
     return values
 
 
-class _Pointwise(Term):
-    def __init__(self, x: Tensor, losses: Buffer, slopes: Buffer, total: int | None) -> None:
-        self._scale = 1 / max(1, x.layout.tokens if total is None else total)
-        super().__init__(x.run, [(losses, self._scale)])
-        self._slopes, self._gradient = slopes, x.gradient
+def _mean_over_rows(x: Tensor, losses: Buffer, slopes: Buffer, total: int | None) -> Loss:
+    backend, x_gradient = x.run.backend, x.gradient
+    share = 1 / max(1, x.layout.tokens if total is None else total)
 
-    def start_backward(self, factor: float) -> None:
-        self._gradient.add(self.backend, compute(self.backend, MULTIPLY, self._slopes, factor * self._scale))
+    def backward(factor: float) -> None:
+        x_gradient.add(backend, compute(backend, MULTIPLY, slopes, factor * share))
+
+    return Loss({Term(x.run, [(losses, share)], backward): 1.0})

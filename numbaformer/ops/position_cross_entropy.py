@@ -21,10 +21,33 @@ def position_cross_entropy(
     `targets` is `[sequences, columns]`: the right position for each. `allowed` has a boolean for each token
     of the batch, and only those tokens compete. In gradient accumulation, `total` counts all the targets.
     """
-    is_allowed = np.ones(logits.layout.tokens, bool) if allowed is None else check_flags(allowed, logits)
-    positions = _checked(targets, logits.layout, logits.width, is_allowed)
-    share = 1 / max(1, positions.size if total is None else total)
-    return Loss({_Positions(logits, positions, is_allowed, share): 1.0})
+    backend, layout, columns, gradient = logits.run.backend, logits.layout, logits.width, logits.gradient
+    is_allowed = np.ones(layout.tokens, bool) if allowed is None else check_flags(allowed, logits)
+    positions = _checked(targets, layout, columns, is_allowed).ravel()
+
+    # The logits are laid out as a padded table, with a row for each softmax, for the usual loss kernel.
+    longest = int(layout.lengths.max())
+    sequences = np.repeat(np.arange(len(layout)), layout.lengths)
+    table_rows = sequences[:, None] * columns + np.arange(columns)
+    cells = (table_rows * longest + ranges(0, layout.lengths)[:, None]).ravel()  # where each logit goes
+    sources = np.full(len(positions) * longest, -1)  # which logit each cell gets, if any
+    sources[cells] = np.where(is_allowed.repeat(columns), np.arange(len(cells)), -1)
+
+    shape = len(positions), longest
+    flat = backend.reshape(logits.data, (len(cells), 1))
+    table = backend.reshape(gather_rows(backend, flat, sources), shape)
+    mask = backend.upload((sources < 0).reshape(shape) * np.float32(EXCLUDED))
+    table = compute(backend, ADD, table, mask)
+    losses = backend.empty(positions.shape, np.float32)
+    share = 1 / max(1, len(positions) if total is None else total)
+    backend.softmax_loss(table, backend.stage(positions.astype(np.int32)), 0.0, share, losses, True)
+
+    def backward(factor: float) -> None:
+        slopes = backend.reshape(table, (len(sources), 1))  # the kernel has left the gradient there
+        dlogits = backend.reshape(gather_rows(backend, slopes, cells), (layout.tokens, columns))
+        gradient.add(backend, compute(backend, MULTIPLY, dlogits, factor))
+
+    return Loss({Term(logits.run, [(losses, share)], backward): 1.0})
 
 
 def _checked(targets: ArrayLike, layout: Layout, columns: int, is_allowed: NDArray[np.bool_]) -> Integers:
@@ -42,36 +65,3 @@ def _checked(targets: ArrayLike, layout: Layout, columns: int, is_allowed: NDArr
             if not is_allowed[start + position]:
                 raise InputError(f"sequence {sequence} has the target {position}, which is not allowed")
     return positions
-
-
-class _Positions(Term):
-    """The logits are laid out as a padded table, with a row for each softmax, for the usual loss kernel."""
-
-    def __init__(
-        self, logits: Tensor, targets: Integers, is_allowed: NDArray[np.bool_], share: float
-    ) -> None:
-        backend, layout, columns = logits.run.backend, logits.layout, logits.width
-        losses = backend.empty((targets.size,), np.float32)
-        super().__init__(logits.run, [(losses, share)])
-        self._shape, self._gradient = logits.shape, logits.gradient
-
-        # Where each logit goes in the flattened table, and which logit each of its cells gets, or -1.
-        longest = int(layout.lengths.max())
-        sequences = np.repeat(np.arange(len(layout)), layout.lengths)
-        table_rows = sequences[:, None] * columns + np.arange(columns)
-        self._cells = (table_rows * longest + ranges(0, layout.lengths)[:, None]).ravel()
-        sources = np.full(targets.size * longest, -1)
-        sources[self._cells] = np.where(is_allowed.repeat(columns), np.arange(len(self._cells)), -1)
-
-        shape = targets.size, longest
-        flat = backend.reshape(logits.data, (len(self._cells), 1))
-        table = backend.reshape(gather_rows(backend, flat, sources), shape)
-        mask = backend.upload((sources < 0).reshape(shape) * np.float32(EXCLUDED))
-        table = compute(backend, ADD, table, mask)
-        backend.softmax_loss(table, backend.stage(targets.astype(np.int32).ravel()), 0.0, share, losses, True)
-        self._slopes = backend.reshape(table, (len(sources), 1))  # the kernel has left the gradient there
-
-    def start_backward(self, factor: float) -> None:
-        backend = self.backend
-        dlogits = backend.reshape(gather_rows(backend, self._slopes, self._cells), self._shape)
-        self._gradient.add(backend, compute(backend, MULTIPLY, dlogits, factor))

@@ -34,18 +34,14 @@ def l2_normalise(x: Tensor, eps: float = 1e-12) -> Tensor:
 @op
 def total(x: Tensor) -> Loss:
     """The sum of all the elements, as a loss."""
-    return Loss({_Total(x): 1.0})
+    backend, shape, x_gradient = x.run.backend, x.shape, x.gradient
+
+    def backward(factor: float) -> None:
+        x_gradient.add(backend, filled(backend, shape, factor))
+
+    return Loss({Term(x.run, [(x.data, 1.0)], backward): 1.0})
 
 
 def mean(x: Tensor) -> Loss:
     """The mean of all the elements, as a loss."""
     return total(x) / max(1, x.layout.tokens * x.width)
-
-
-class _Total(Term):
-    def __init__(self, x: Tensor) -> None:
-        super().__init__(x.run, [(x.data, 1.0)])
-        self._shape, self._gradient = x.shape, x.gradient
-
-    def start_backward(self, factor: float) -> None:
-        self._gradient.add(self.backend, filled(self.backend, self._shape, factor))
