@@ -29,7 +29,8 @@ class Separate(Run):
     def on_sequences(
         self, forward: HostOp, inputs: list[Any], layout: Layout, name: str
     ) -> NDArray[np.float32]:
-        parts = [forward(own) for own in _by_sequence(inputs, layout) if len(own[0])]
+        spans = zip(layout.starts, layout.lengths, strict=True)
+        parts = [forward([x[start : start + length] for x in inputs]) for start, length in spans if length]
         return np.concatenate(parts) if parts else forward(inputs)
 
 
@@ -167,8 +168,3 @@ class Decoding(Separate):
             raise InputError(_SAME_MODEL)
         self._calls[kind] += 1
         return self._calls[kind] - 1
-
-
-def _by_sequence(arrays: list[Any], layout: Layout) -> Iterator[list[Any]]:
-    for start, length in zip(layout.starts, layout.lengths, strict=True):
-        yield [array[start : start + length] for array in arrays]

@@ -50,11 +50,11 @@ class Parameter(Operand[Any]):
         return parameter
 
     @classmethod
-    def over(cls, device: str, data: Buffer, grad: Buffer | None = None) -> Self:
-        """A parameter whose values, and gradient, are these float32 buffers."""
-        parameter = cls((), trainable=grad is not None)
+    def over(cls, device: str, data: Buffer) -> Self:
+        """A frozen parameter whose values are this float32 buffer."""
+        parameter = cls((), trainable=False)
+        parameter.device, parameter.data = device, data
         parameter.shape, parameter.size = data.shape, math.prod(data.shape)
-        parameter.device, parameter.data, parameter.grad = device, data, grad
         return parameter
 
     @classmethod
@@ -197,19 +197,25 @@ class Module:
         """A copy of every parameter's values."""
         return {name: parameter.numpy() for name, parameter in self.parameters().items()}
 
-    def load_weights(self, weights: Mapping[str, NDArray[Any]]) -> None:
-        """Replace every parameter's values, or none of them if a name or a shape is wrong."""
-        self.check_weights(weights)
-        for name, parameter in self.parameters().items():
-            parameter.assign(weights[name])
+    def load_weights(self, weights: Mapping[str, NDArray[Any]], prefix: str = "") -> None:
+        """Replace every parameter's values, or none of them if a name or a shape is wrong.
 
-    def check_weights(self, weights: Mapping[str, NDArray[Any]]) -> None:
+        Only the `weights` whose names begin with `prefix` count.
+        """
+        self.check_weights(weights, prefix)
+        for name, parameter in self.parameters().items():
+            parameter.assign(weights[prefix + name])
+
+    def check_weights(self, weights: Mapping[str, NDArray[Any]], prefix: str = "") -> None:
         parameters = self.parameters()
-        if unmatched := parameters.keys() ^ weights.keys():
+        given = {name.removeprefix(prefix) for name in weights if name.startswith(prefix)}
+        if unmatched := parameters.keys() ^ given:
             name = min(unmatched)
             raise InputError(f"weight {name} is {'missing' if name in parameters else 'not in the model'}")
+        # A file tells a tensor's shape without reading it.
+        shape_of = getattr(weights, "shape_of", lambda name: weights[name].shape)
         for name, parameter in parameters.items():
-            if (shape := shape_in(weights, name)) != parameter.shape:
+            if (shape := shape_of(prefix + name)) != parameter.shape:
                 raise InputError(f"weight {name} has shape {shape}, not {parameter.shape}")
 
     @property
@@ -232,12 +238,6 @@ class Module:
 
     def _tables(self) -> dict[str, Parameter]:
         return dict(_walk(self, "", set()))
-
-
-def shape_in(weights: Mapping[str, NDArray[Any]], name: str) -> tuple[int, ...]:
-    """A file tells a tensor's shape without reading it."""
-    shape: tuple[int, ...] = weights.shape_of(name) if hasattr(weights, "shape_of") else weights[name].shape
-    return shape
 
 
 def _walk(value: object, name: str, seen: set[int]) -> Iterator[tuple[str, Parameter]]:

@@ -5,7 +5,6 @@ import math
 import os
 import weakref
 from collections.abc import Callable, Iterator, Mapping
-from dataclasses import dataclass
 from functools import cached_property
 from importlib import import_module
 from pathlib import Path
@@ -14,7 +13,7 @@ from typing import IO, Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from numbaformer.core.module import Module, shape_in
+from numbaformer.core.module import Module
 from numbaformer.errors import InputError
 from numbaformer.files import FilePath, open_shared, read_into, whole_file
 
@@ -144,26 +143,6 @@ class TensorFile(Mapping[str, NDArray[Any]]):
 def _checksum(contents: NDArray[np.uint8]) -> int:
     """The sum of its whole 8-byte words, which takes a fraction of the time that reading them does."""
     return int(contents[: len(contents) // 8 * 8].view(np.uint64).sum())
-
-
-@dataclass(eq=False)
-class Renamed(Mapping[str, NDArray[Any]]):
-    """Some of a mapping's tensors under other names, still read one at a time."""
-
-    tensors: Mapping[str, NDArray[Any]]
-    names: dict[str, str]  # from the new to the old
-
-    def __iter__(self) -> Iterator[str]:
-        return iter(self.names)
-
-    def __len__(self) -> int:
-        return len(self.names)
-
-    def __getitem__(self, name: str) -> NDArray[Any]:
-        return self.tensors[self.names[name]]
-
-    def shape_of(self, name: str) -> tuple[int, ...]:
-        return shape_in(self.tensors, self.names[name])
 
 
 def write_tensors(path: Path, tensors: Mapping[str, Pending], metadata: dict[str, str] | None = None) -> None:

@@ -14,7 +14,7 @@ from numbaformer.core.module import Module
 from numbaformer.core.roles import Translates
 from numbaformer.core.run import Run, Training, trainable_precision
 from numbaformer.core.shared_prefix import count_shared
-from numbaformer.core.tensor_files import Pending, Renamed, pending_weights
+from numbaformer.core.tensor_files import Pending, pending_weights
 from numbaformer.errors import InputError
 from numbaformer.kernels import get_backend
 from numbaformer.losses import LossFunction
@@ -106,8 +106,7 @@ class Trainer:
     def load_state(self, state: Mapping[str, NDArray[Any]]) -> None:
         if "steps" not in state:
             raise InputError("the trainer's state has no count of steps")
-        names = {name.removeprefix("weight."): name for name in state if name.startswith("weight.")}
-        self.stored.load_weights(Renamed(state, names))
+        self.stored.load_weights(state, "weight.")
         self.optimiser.load_moments(self.model, state)
         self.optimiser.steps = int(state["steps"][0])
 
