@@ -20,7 +20,7 @@ from numbaformer.core.run import Run
 from numbaformer.core.tensor import Tensor
 from numbaformer.models import Model
 from numbaformer.models.encoder import SequencePredictor
-from numbaformer.recipes.probe import features_of
+from numbaformer.recipes.probe import read_out
 from numbaformer.text.tokenizer import Tokenizer
 from numbaformer.training import schedules
 from numbaformer.training.examples import Batch
@@ -68,10 +68,8 @@ def learn_to_compare(
     longest = min(_LONGEST, (model.config.max_length - len(special)) // 2)
     pairs = list(islice(_made_up(real, longest, rng), _STEPS * _ROWS))
 
-    u, v = (
-        features_of(model, [tokenizer.add_special_tokens(text)[0] for text in side], _embedding)
-        for side in zip(*pairs, strict=True)
-    )
+    alone = [[tokenizer.add_special_tokens(text)[0] for text in side] for side in zip(*pairs, strict=True)]
+    u, v = (np.vstack(read_out(model, side, _embedding)) for side in alone)
     cosines = (u * v).sum(1, keepdims=True)
     wanted = (cosines - cosines.mean()) / max(1e-6, cosines.std())
     joined = [

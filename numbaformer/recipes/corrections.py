@@ -10,8 +10,6 @@ from typing import Any
 
 import numpy as np
 
-from numbaformer.core.run import Run
-from numbaformer.data.batching import batch_by_length
 from numbaformer.data.packed import Packed
 from numbaformer.data.tags import OUTSIDE
 from numbaformer.errors import InputError
@@ -21,7 +19,7 @@ from numbaformer.models.base import IGNORE_INDEX
 from numbaformer.recipes.base import Prepared, Recipe, Setup
 from numbaformer.recipes.findings import Findings, Outcome
 from numbaformer.recipes.least_change import Goal, Head, change_least, decisions, leads
-from numbaformer.recipes.probe import features_of
+from numbaformer.recipes.probe import read_out
 from numbaformer.recipes.rehearsal import Breeder
 from numbaformer.training.examples import Examples
 from numbaformer.training.problem_types import Array
@@ -36,7 +34,6 @@ _FITTED_ITEMS = 8192  # the head is fitted to about so many at most
 _LEAST_LEARNED = 0.75  # the share of its mistakes that the head must mend, or the whole model is fine-tuned
 _KNOWN_MARGIN, _NEW_MARGIN = 0.4, 0.6  # of the model's usual lead. A new label has no other examples
 _BLAMED_ROWS = 100
-_TOKENS_AT_ONCE = 2048
 
 
 class Corrections(Recipe):
@@ -110,8 +107,7 @@ class Labelling:
 
     def features(self, inputs: Sequence[Any]) -> list[Array]:
         """`[items, width]` for each sequence."""
-        assert isinstance(self.model, Classifier)
-        return list(features_of(self.model, inputs)[:, None])
+        return read_out(self.model, inputs, self.model.features)
 
     def flags(self, target: Any) -> Array:
         """`[items, labels]`."""
@@ -136,14 +132,6 @@ class Tagging(Labelling):
     def __init__(self, model: Classifier | Tagger, names: Sequence[str]) -> None:
         super().__init__(model, names, is_exclusive=True)
         self.is_outside = np.array(names) == OUTSIDE
-
-    def features(self, inputs: Sequence[Any]) -> list[Array]:
-        found, lengths = dict[int, Array](), np.array(list(map(len, inputs)))
-        for rows in batch_by_length(lengths, tokens=_TOKENS_AT_ONCE):
-            tokens = Run(self.model.device).tokens([inputs[i] for i in rows.tolist()])
-            features = self.model.features(self.model.encode(tokens)).numpy()
-            found.update(zip(rows.tolist(), np.split(features, lengths[rows].cumsum()[:-1]), strict=True))
-        return [found[i] for i in range(len(inputs))]
 
     def flags(self, target: Any) -> Array:
         return np.asarray(np.asarray(target)[:, None] == np.arange(len(self.names)))

@@ -9,13 +9,11 @@ from typing import Any
 
 import numpy as np
 
-from numbaformer.data.batching import batch_by_length
-from numbaformer.inference.engine import NativeEngine
 from numbaformer.models.encoder import SequencePredictor
 from numbaformer.recipes.base import Setup
 from numbaformer.recipes.findings import Findings, Outcome
 from numbaformer.recipes.least_change import Goal, Head, change_least, leads
-from numbaformer.recipes.probe import features_of, fit_probe
+from numbaformer.recipes.probe import fit_probe, read_out
 from numbaformer.training import recipe
 from numbaformer.training.budget import warm_hold_decay
 from numbaformer.training.examples import Examples
@@ -72,7 +70,7 @@ class HeadFitting:
     def _probe(self, rows: Array) -> Head:
         features, wanted = self._features_of(rows), self._wanted(rows)
         if self.hints:
-            features = np.vstack([features, features_of(self.model, self.hints)])
+            features = np.vstack([features, *read_out(self.model, self.hints, self.model.features)])
             wanted = np.vstack([wanted, np.eye(len(self.hints), dtype=bool)])
         weight, bias = fit_probe(features, wanted, self.problem_type)
         return Head(self.problem_type.softening * weight, self.problem_type.softening * bias)
@@ -154,7 +152,7 @@ class HeadFitting:
         start = {each: each.numpy() for each in self.model.parameters().values() if each.trainable}
         self.model.head.load_weights(head._asdict())
         self._fine_tune(self.train.among(self._without(held)))
-        logits = self._logits(held)
+        logits = np.vstack(read_out(self.model, self.train.among(held).inputs, self.model.logits))
         for parameter, values in start.items():
             parameter.assign(values)
         return logits
@@ -201,18 +199,12 @@ class HeadFitting:
         trainer.optimiser.schedule = partial(warm_hold_decay, warmup, settings.hold or 0.0, steps)
         take_steps(trainer, examples.updates(settings), steps)
 
-    def _logits(self, rows: Array) -> Array:
-        engine, found = NativeEngine(self.model), np.zeros((len(rows), self.problem_type.outputs), np.float32)
-        for part in batch_by_length(self.train.tokens[rows], tokens=2048):
-            found[part] = engine.logits([self.train.inputs[i] for i in rows[part].tolist()])
-        return found
-
     def _wanted(self, rows: Array) -> Array:
         return self.problem_type.dense([self.targets[i] for i in rows.tolist()])
 
     def _features_of(self, rows: Array) -> Array:
         """Of the encoder as it started. Each row's are computed once."""
         new = [i for i in rows.tolist() if i not in self._features]
-        found = features_of(self.model, [self.train.inputs[i] for i in new])
+        found = read_out(self.model, [self.train.inputs[i] for i in new], self.model.features)
         self._features.update(zip(new, found, strict=True))
-        return np.stack([self._features[i] for i in rows.tolist()])
+        return np.vstack([self._features[i] for i in rows.tolist()])

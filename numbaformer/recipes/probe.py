@@ -12,7 +12,7 @@ import numpy as np
 from numbaformer.core.run import Run
 from numbaformer.core.tensor import Tensor
 from numbaformer.data.batching import batch_by_length
-from numbaformer.models.encoder import SequencePredictor
+from numbaformer.models import Encoder
 from numbaformer.training.problem_types import Array, ProblemType
 
 _TOKENS_AT_ONCE = 2048
@@ -20,15 +20,13 @@ _MOST_ITERATIONS, _MOST_MULTIPLY_ADDS = 200, 2e11  # for all of them, which boun
 _REMEMBERED = 8  # steps, from which L-BFGS estimates the curvature
 
 
-def features_of(
-    model: SequencePredictor, inputs: Sequence[Any], pool: Callable[[Tensor], Tensor] | None = None
-) -> Array:
-    """`[rows, width]`: what the head reads, or what `pool` makes of the encoder's output."""
-    found = np.zeros((len(inputs), model.head.weight.shape[1]), np.float32)
+def read_out(model: Encoder, inputs: Sequence[Any], finish: Callable[[Tensor], Tensor]) -> list[Array]:
+    """For each sequence, the rows that `finish` makes of the encoder's output: one, or one a token."""
+    found: dict[int, Array] = {}
     for rows in batch_by_length(list(map(len, inputs)), tokens=_TOKENS_AT_ONCE):
-        tokens = Run(model.device).inputs([inputs[i] for i in rows.tolist()])
-        found[rows] = (pool or model.features)(model.encode(tokens)).numpy()
-    return found
+        batch = Run(model.device).inputs([inputs[i] for i in rows.tolist()])
+        found.update(zip(rows.tolist(), finish(model.encode(batch)).sequences(), strict=True))
+    return [found[i] for i in range(len(inputs))]
 
 
 def fit_probe(features: Array, wanted: Array, problem_type: ProblemType) -> tuple[Array, Array]:
