@@ -2,19 +2,18 @@
 
 import logging
 import zlib
-from collections.abc import Callable
 from contextlib import nullcontext
 from dataclasses import asdict, replace
 from functools import partial
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from numbaformer.data.cache import CACHE
 from numbaformer.errors import InputError
 from numbaformer.files import remove_shared
 from numbaformer.inference.engine import NativeEngine
 from numbaformer.kernels.protocol import Backend
-from numbaformer.pipeline.folders import RunFolder, has_weights
+from numbaformer.pipeline.folders import RUN, RunFolder, has_weights
 from numbaformer.pipeline.loading import BaseRecord
 from numbaformer.pipeline.pipeline import Pipeline
 from numbaformer.pipeline.plan import Plan
@@ -29,8 +28,8 @@ from numbaformer.training.distributed.ranks import Ranks
 from numbaformer.training.fit import Fit
 from numbaformer.training.guards import announced_signals, held_signals
 from numbaformer.training.loop import make_trainer
-from numbaformer.training.records import CHECKPOINT, WeightsFile, check_same_data
-from numbaformer.training.settings import Settings
+from numbaformer.training.records import CHECKPOINT, Store, WeightsFile, check_same_data
+from numbaformer.training.settings import write_toml
 from numbaformer.training.validation import ValidationResult
 
 log = logging.getLogger(__name__)
@@ -43,7 +42,7 @@ class Place(NamedTuple):
     ranks: Ranks
     backend: Backend
     display: Display
-    record_settings: Callable[[Settings], None]
+    source: dict[str, Any]  # the task and the files, which `run.toml` has beside the settings
     base: BaseRecord | None  # of a run that stores only an adapter
 
 
@@ -76,11 +75,9 @@ def _start(plan: Plan, place: Place) -> Fit:
     digest = dataset.train.digest() + dataset.valid.digest() + (place.base.digest if place.base else "")
     prepared = _apply_recipe(plan, place, digest)
 
-    store = (
-        AdapterFile(path, model, _weight_names(plan), place.backend)
-        if place.base
-        else WeightsFile(path, model)
-    )
+    store: Store = WeightsFile(path, model)
+    if place.base:
+        store = AdapterFile(path, model, _weight_names(plan), place.backend)
     trainer = make_trainer(model, settings, plan.setup.loss, place.ranks)
     train = prepared.examples or dataset.train
     run = Fit(trainer, train, dataset.valid, settings, store, place.ranks, digest)
@@ -141,7 +138,7 @@ def _validate(plan: Plan, engine: Engine) -> ValidationResult:
 def _describe(plan: Plan, place: Place) -> None:
     """Write all that a folder has but its weights and its history."""
     path, base = place.folder.path, place.base
-    place.record_settings(plan.settings)
+    write_toml(path / RUN, place.source | asdict(plan.settings))
     if has_weights(path):
         return
     _pipeline(plan).describe(path, **{"base_digest": base.digest} if base else {})

@@ -6,18 +6,20 @@ from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
+from filelock import BaseFileLock, FileLock, Timeout
+
 from numbaformer.data.cache import CACHE, is_cache
 from numbaformer.errors import InputError
 from numbaformer.files import read_json, remove_shared
 from numbaformer.pretrained.folders import ADAPTER, ADAPTER_CONFIG, DESCRIPTION, description_file
 from numbaformer.recipes.findings import FINDINGS, has_findings
-from numbaformer.training.guards import LOCK, sole_run
 from numbaformer.training.records import CHECKPOINT, HISTORY, TIMES, WEIGHTS, is_untrained
 
 CONFIG, TOKENIZER, RUN = "config.json", "tokenizer.json", "run.toml"
 
 _MODEL_FILES = WEIGHTS, ADAPTER, ADAPTER_CONFIG, CHECKPOINT, CONFIG, DESCRIPTION, TOKENIZER
 _RECORDS = HISTORY, TIMES, FINDINGS, RUN
+_LOCK = ".numbaformer.lock"
 _REPLACED = ".numbaformer-replaced"  # where an overwritten run waits until the new one has got somewhere
 
 
@@ -108,24 +110,29 @@ class RunFolder:
             raise InputError(f"{self.path} holds {' and '.join(found)}, which {harm}: choose another --out")
 
     def _take_lock(self) -> None:
+        """The system holds the lock, so it ends with the process, however that dies."""
         self._is_locked = True
         if not self.writes:
             return
         missing = [path for path in (self.path, *self.path.parents) if not path.exists()]
+        lock = FileLock(self.path / _LOCK)
         try:
             self.path.mkdir(parents=True, exist_ok=True)
-            lock = self.held.enter_context(ExitStack())
-            lock.enter_context(sole_run(self.path))
+            lock.acquire(blocking=False)
+        except Timeout:
+            raise InputError(
+                f"another run is training in {self.path}: wait for it, or choose another --out"
+            ) from None
         except OSError as error:
             raise InputError(f"cannot write {self.path}: {error.strerror}") from None
         self.held.callback(self._leave, lock, missing)
 
-    def _leave(self, lock: ExitStack, made: list[Path]) -> None:
+    def _leave(self, lock: BaseFileLock, made: list[Path]) -> None:
         """A run that has written nothing leaves no folder."""
-        lock.close()
+        lock.release()
         with suppress(OSError):
-            if made and os.listdir(self.path) == [LOCK]:
-                (self.path / LOCK).unlink()
+            if made and os.listdir(self.path) == [_LOCK]:
+                (self.path / _LOCK).unlink()
             for path in made:
                 path.rmdir()
 

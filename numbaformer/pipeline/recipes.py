@@ -17,18 +17,11 @@ from numbaformer.training.settings import Settings
 
 def choose_recipe(job: Job, encoded: EncodedData) -> Settings:
     """Each step gives defaults for its own options, and sees those of the steps before it."""
-    settings = job.settings
-    for step in (_task_options, _recipe_options, _budget, _batches, _optimiser_options):
+    settings = job.settings.with_defaults(**{"vocab_size": encoded.vocab_size, **encoded.task.defaults})
+    settings = settings.with_defaults(**encoded.dataset.recipe.options(settings, encoded.setup))
+    for step in (_budget, _batches, _optimiser_options):
         settings = settings.with_defaults(**step(settings, job, encoded))
     return settings
-
-
-def _task_options(settings: Settings, job: Job, encoded: EncodedData) -> dict[str, Any]:
-    return {"vocab_size": encoded.vocab_size, **encoded.task.defaults}
-
-
-def _recipe_options(settings: Settings, job: Job, encoded: EncodedData) -> dict[str, Any]:
-    return encoded.dataset.recipe.options(settings, encoded.setup)
 
 
 def _budget(settings: Settings, job: Job, encoded: EncodedData) -> dict[str, Any]:

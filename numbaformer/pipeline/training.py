@@ -12,7 +12,7 @@ from numbaformer.files import FilePath
 from numbaformer.kernels.protocol import Backend
 from numbaformer.pipeline.blueprint import Builder
 from numbaformer.pipeline.fitting import Place, fit
-from numbaformer.pipeline.folders import RUN, RunFolder
+from numbaformer.pipeline.folders import RunFolder
 from numbaformer.pipeline.job import Request, make_job
 from numbaformer.pipeline.loading import BaseRecord, load_base_model, open_device, read_blueprint
 from numbaformer.pipeline.pipeline import Pipeline
@@ -26,7 +26,7 @@ from numbaformer.tasks.base import Job, Task
 from numbaformer.training.display import Display
 from numbaformer.training.distributed.ranks import Ranks, join
 from numbaformer.training.profile import Profile
-from numbaformer.training.settings import DataOptions, RuntimeOptions, Settings, read_toml, write_toml
+from numbaformer.training.settings import DataOptions, RuntimeOptions, Settings, read_toml
 
 # If the data's options change anything, the ids' digest shows it.
 _FREE_ON_RESUME = {each.name for each in fields(DataOptions) + fields(RuntimeOptions)}
@@ -113,13 +113,10 @@ def _open(request: Request, folder: RunFolder, ranks: Ranks, progress: bool) -> 
         record = BaseRecord.of(base) if settings.lora else None
     folder.lock()  # no sooner, since a new folder could hide a model of the same name on the Hub
 
-    def record_settings(chosen: Settings) -> None:
-        source = {"task": kind.name, "files": files, "valid": valid_files}
-        write_toml(folder.path / RUN, source | asdict(chosen))
-
+    source = {"task": kind.name, "files": files, "valid": valid_files}
     display = Display(progress and ranks.rank == 0)
     job = make_job(request, folder.path, base, folder.resumes)
-    return job, Place(folder, ranks, backend, display, record_settings, record)
+    return job, Place(folder, ranks, backend, display, source, record)
 
 
 def _check_unchanged(kind: type[Task], before: Settings, settings: Settings, resumed: Path) -> None:

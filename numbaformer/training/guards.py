@@ -1,35 +1,16 @@
-"""What protects a run: from a second run, from a request to stop, and from a size that cannot fit."""
+"""What protects a run: from a request to stop, and from a size that cannot fit."""
 
 import signal
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from pathlib import Path
 
-from filelock import FileLock, Timeout
-
-from numbaformer.errors import InputError
 from numbaformer.machine import check_fits, in_units, memory_size
 from numbaformer.models.sizes import token_bytes, weight_bytes
 from numbaformer.nn import Config
 from numbaformer.training.distributed.ranks import join
 from numbaformer.training.examples import Examples
 from numbaformer.training.settings import Settings
-
-LOCK = ".numbaformer.lock"
-
-
-@contextmanager
-def sole_run(folder: Path) -> Iterator[None]:
-    """The system holds the lock, so it ends with the process, however that dies."""
-    try:
-        held = FileLock(folder / LOCK).acquire(blocking=False)
-    except Timeout:
-        raise InputError(
-            f"another run is training in {folder}: wait for it, or choose another --out"
-        ) from None
-    with held:
-        yield
 
 
 @contextmanager
