@@ -6,6 +6,7 @@ from hypothesis import strategies as st
 import numbaformer as nf
 from numbaformer.core.candidates import Candidates
 from numbaformer.training.settings import read_toml
+from tests.tasks.test_chat import CHATS, base
 from tests.training.test_fit import history, interrupt_at, train
 
 
@@ -72,3 +73,12 @@ def test_by_default_only_a_large_vocabulary_is_sampled_and_the_decoder_is_shallo
 def test_a_task_that_has_no_use_for_an_option_refuses_it(option, tmp_path):
     with pytest.raises(nf.InputError, match=f"{option} does not apply"):
         nf.train("classify", [("a", "x"), ("b", "y")], out=tmp_path, **{option: 2})
+
+
+def test_a_chat_learns_its_answers_from_a_sample_of_the_vocabulary(tmp_path):
+    base(tmp_path / "base")
+    rows = [{"messages": each} for each in CHATS]
+    options = {"from_": tmp_path / "base", "steps": 30, "lr": 1e-2, "progress": False}
+    nf.train("chat", rows * 8, out=tmp_path / "run", sampled_softmax=40, **options)
+    losses = [record["loss"] for record in history(tmp_path / "run")]
+    assert losses[-1] < losses[0] / 2
