@@ -12,6 +12,7 @@ from numbaformer.core.layout import Sequences, ranges
 from numbaformer.core.loss import Loss
 from numbaformer.core.run import Run
 from numbaformer.core.tensor import Tensor
+from numbaformer.errors import InputError
 from numbaformer.losses.base import LossFunction, UnlessOverridden, check_paired
 from numbaformer.ops.pool import Pooling
 
@@ -40,6 +41,10 @@ def matching_loss(
     pooling: Pooling,
 ) -> Loss:
     check_paired(inputs, targets)
+    if not len(targets) or not all(isinstance(target, Match) for target in targets):
+        raise InputError("an embedder's targets must be a Match for each of one or more inputs")
+    if len({target.cosine is None for target in targets}) > 1:
+        raise InputError("either every Match of a batch has a cosine, or none has")
     positives = [target.ids for target in targets]
     if targets[0].cosine is not None:
         first, second = _embed_together(model, pooling, run, inputs, positives)
@@ -60,7 +65,7 @@ def _embed_together(
 ) -> tuple[Tensor, Tensor]:
     """A vector of length 1 for each sequence of either side."""
     is_first = np.arange(len(first) + len(second)) < len(first)
-    tokens = run.tokens([np.asarray(ids, np.int64) for ids in (*first, *second)], "inputs")
+    tokens = run.tokens([np.asarray(ids) for ids in (*first, *second)], "inputs")
     hidden = model.encode(tokens)
     if pooling.unpooled:
         lengths = tokens.layout.lengths

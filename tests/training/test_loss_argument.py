@@ -73,3 +73,18 @@ def test_accumulation_counts_the_targets_as_the_loss_says():
 def test_what_is_no_loss_is_refused(loss, message):
     with pytest.raises(nf.InputError, match=message):
         nf.Trainer(nf.Encoder(CONFIG), nf.AdamW(), loss=loss).step(INPUTS)
+
+
+@pytest.mark.parametrize(
+    ("inputs", "targets", "message"),
+    [
+        ([[1]], [[2]], "must be a Match"),
+        ([], [], "one or more inputs"),
+        ([[1], [2]], [losses.Match([3]), losses.Match([4], cosine=-1.0)], "or none has"),
+        ([[1], [2]], [losses.Match([3.5]), losses.Match([4])], "sequences of integers"),
+    ],
+)
+def test_an_embedder_refuses_targets_that_it_would_misread(inputs, targets, message):
+    trainer = nf.Trainer(nf.Encoder(CONFIG), nf.AdamW(), loss=losses.contrastive(Pooling()))
+    with pytest.raises(nf.InputError, match=message):
+        trainer.step(inputs, targets)
