@@ -38,15 +38,15 @@ class Budget(NamedTuple):
 
 
 class Scheduler:
-    """One thread calls `step` while it `is_busy`. With `chunks_prefill`, a long prompt stalls no answer."""
+    """One thread calls `step` while it `is_busy`. `is_interactive` puts latency before throughput."""
 
-    def __init__(self, runner: Runner, budget: Budget, chunks_prefill: bool = False) -> None:
+    def __init__(self, runner: Runner, budget: Budget, is_interactive: bool = False) -> None:
         self.runner, self.budget = runner, budget
         self.waiting: deque[Request] = deque()  # any thread may append to it
         self.prefilling: list[Request] = []
         self.running: list[Request] = []
         self._vocab_size, self._max_length = runner.vocab_size, runner.max_length
-        self._chunks_prefill = chunks_prefill
+        self._is_interactive = is_interactive
         self._is_decodes_turn = False
 
     @property
@@ -80,7 +80,9 @@ class Scheduler:
 
         # 5. Finish: what has ended leaves, and what has outgrown the context restarts from its newer half.
         self._release([request for request in requests if request.finish_reason])
-        self._restart([each for each in self.running if each.slide(len(each.tokens), self._max_length)])
+        outgrown = [each for each in self.running if each.slide(len(each.tokens), self._max_length)]
+        if outgrown:
+            self._restart()
         return requests
 
     def abort(self, error: Exception | None = None) -> list[Request]:
@@ -106,6 +108,9 @@ class Scheduler:
         if not self.waiting or rows >= self.budget.rows or (rows and not self.runner.is_continuous):
             return
         tokens = sum(self.budget.cost(each, self._max_length) for each in self.prefilling + self.running)
+        # Unless clients are waiting, refill only at half: a few large prefills are quicker than many small.
+        if not self._is_interactive and (2 * rows > self.budget.rows or 2 * tokens > self.budget.tokens):
+            return
         admitted: list[Request] = []
         while self.waiting and rows < self.budget.rows:
             tokens += self.budget.cost(self.waiting[0], self._max_length)
@@ -134,12 +139,12 @@ class Scheduler:
         return done, scores
 
     def _chunks(self) -> list[list[int]]:
-        """The tokens to prefill now, for each of the first few requests.
+        """The tokens to prefill now, for each of the first few requests. Chunked prefill stalls no answer.
 
         A single token takes another attention kernel, which rounds differently. So no chunk is of one token,
         unless it is a whole prompt, and that has the pass to itself.
         """
-        if not self._chunks_prefill:
+        if not self._is_interactive:
             return [request.context[request.prefilled :] for request in self.prefilling]
         room = _CHUNK if self.running else _CHUNK_ALONE
         chunks: list[list[int]] = []
@@ -158,7 +163,7 @@ class Scheduler:
         try:
             return list(self.running), self.runner.decode(self.running)
         except LooksAheadError:  # a custom op that sees later tokens needs a whole pass for each new one
-            self._restart(self.running)
+            self._restart()
             return self._prefill()
 
     def _processed(self, scores: Scores, rows: slice, requests: list[Request]) -> Logits:
@@ -179,12 +184,9 @@ class Scheduler:
             self.running = [request for request in self.running if not request.finish_reason]
             self.runner.free(finished)
 
-    def _restart(self, requests: list[Request]) -> None:
-        """Prefill these again. A batch that nothing can join has to start again as a whole."""
-        if not requests:
-            return
-        restarted = list(requests if self.runner.is_continuous else self.running)
-        self.running = [request for request in self.running if request not in restarted]
+    def _restart(self) -> None:
+        """Prefill all the running requests again."""
+        restarted, self.running = self.running, []
         self.prefilling += restarted
         self.runner.free(restarted)
         self.runner.add(restarted)

@@ -82,9 +82,12 @@ def _steps(engine: Engine, requests: list[Request], budget: Budget) -> Iterator[
 
 
 def _runner(engine: Engine, requests: list[Request], budget: Budget) -> Runner:
+    first, max_length = requests[: budget.rows], engine.max_length
     if requests[0].source is not None or not hasattr(engine, "continuous_runner"):
         return BatchRunner(engine)
-    first, max_length = requests[: budget.rows], engine.max_length
+    # A batch is prefilled again whenever a text outgrows the context, so such texts start together.
+    if len(requests) > 1 and any(len(each.prompt) + each.limit > max_length + 1 for each in requests):
+        return BatchRunner(engine)
     tokens = sum(budget.cost(request, max_length) for request in first)
     runner: Runner = engine.continuous_runner(len(first), min(tokens, budget.tokens))
     return runner

@@ -127,7 +127,7 @@ def _scheduler(engine: Engine) -> Scheduler:
             token_bytes = 4 * max(1, config.decoder_layers) * width
             tokens = min(_MOST_ROWS * config.max_length, memory_size() // _CACHE_SHARE // token_bytes)
             runner = ContinuousRunner(decoder, PrefixCache(decoder.cache, tokens // 2))
-            return Scheduler(runner, Budget(_MOST_ROWS, tokens), chunks_prefill=True)
+            return Scheduler(runner, Budget(_MOST_ROWS, tokens), is_interactive=True)
     return Scheduler(BatchRunner(engine), Budget(rows=1))
 
 

@@ -1,6 +1,5 @@
 """Teaching a language model to answer: conversations in its template, with a loss on the answers only."""
 
-import logging
 import math
 from bisect import bisect_right
 from collections.abc import Iterable, Iterator, Mapping
@@ -16,7 +15,6 @@ from numbaformer.core.shared_prefix import count_shared
 from numbaformer.data import cache
 from numbaformer.data.packed import Packed
 from numbaformer.data.report import LoadReport
-from numbaformer.data.schemas.conversations import read_conversations
 from numbaformer.data.sources import Data, Reading
 from numbaformer.data.spool import in_blocks
 from numbaformer.errors import InputError
@@ -25,6 +23,7 @@ from numbaformer.inference.truncation import most_characters
 from numbaformer.models.base import IGNORE_INDEX
 from numbaformer.tasks.base import Corpus, Dataset, Engine, Job, Program
 from numbaformer.tasks.lm import CausalLM
+from numbaformer.tasks.schemas.conversations import read_conversations
 from numbaformer.tasks.spelling import check_spelling
 from numbaformer.text.chat import PLAIN_TEMPLATE, Message, count_characters
 from numbaformer.text.pieces import shown
@@ -33,8 +32,6 @@ from numbaformer.text.turns import TurnEncoder, Turns, learned_answers
 from numbaformer.text.unicode import composed
 from numbaformer.training import recipe
 from numbaformer.training.examples import Examples
-
-log = logging.getLogger(__name__)
 
 Conversation = tuple[list[Message], int]
 
@@ -89,7 +86,7 @@ class Chat(CausalLM):
 
     @classmethod
     def tokenise(cls, job: Job, corpus: Corpus, tokenizer: Tokenizer, writer: cache.Writer) -> Self:
-        earlier: Any = job.resumed or (job.base and job.base.task)
+        earlier: Any = job.earlier
         task = cls.of(replace(earlier, tokenizer=tokenizer))
         for side, are_answers in (("prompts", False), ("answers", True)):
             check_spelling(
@@ -122,8 +119,7 @@ class Chat(CausalLM):
             found = likelihood(engine, [each.ids for each in block], targets, _SCORED_AT_ONCE, causal=True)
             summed += found.loss
             count += found.targets
-        for warning in report.warnings():
-            log.warning(warning)
+        report.warn()
         return {"loss": summed / count, "perplexity": math.exp(min(summed / count, 700))}
 
     def client_program(self) -> Program:

@@ -19,7 +19,6 @@ from numbaformer.data.inputs import SOURCES
 from numbaformer.data.packed import Lazy
 from numbaformer.data.report import LoadReport
 from numbaformer.data.roles import Schema
-from numbaformer.data.schemas.plain import IsConversationError, stream_plain
 from numbaformer.data.sources import Data, Reading
 from numbaformer.data.spool import Spool, in_blocks
 from numbaformer.errors import InputError
@@ -48,6 +47,7 @@ from numbaformer.tasks.base import (
     Task,
     View,
 )
+from numbaformer.tasks.schemas.plain import IsConversationError, stream_plain
 from numbaformer.tasks.writing import ContinuingTask, TooLongError, greedy, was_cut, with_defaults
 from numbaformer.text.chat import ChatLayout, checked_variables, count_characters
 from numbaformer.text.packing import Packer
@@ -134,7 +134,7 @@ class CausalLM(ContinuingTask):
 
     @classmethod
     def read(cls, job: Job) -> Corpus:
-        loader, earlier = job.loader, job.resumed or (job.base and job.base.task)
+        loader, earlier = job.loader, job.earlier
         marks = _end_marks(earlier) if not job.resumed or job.resumed.ends_documents else ()
 
         def spooled(data: Data, role: str) -> Spool[str]:
@@ -168,7 +168,7 @@ class CausalLM(ContinuingTask):
 
     @classmethod
     def tokenise(cls, job: Job, corpus: Corpus, tokenizer: Tokenizer, writer: cache.Writer) -> Self:
-        earlier: Any = job.resumed or (job.base and job.base.task)
+        earlier: Any = job.earlier
         task = cls(tokenizer, job.max_length)
         if earlier:
             task = cls(**{each.name: getattr(earlier, each.name) for each in fields(cls)})
@@ -212,7 +212,8 @@ class CausalLM(ContinuingTask):
         return {"max_length": files.config.max_length, **files.generation(), **chat}
 
     def hub_settings(self) -> HubSettings:
-        chat = {"chat_template": self.chat_template, **(self.chat_variables or {})}
+        named = {name: token for name, token in (self.chat_variables or {}).items() if token != ""}
+        chat = {"chat_template": self.chat_template, **named}
         return HubSettings(tokenizer=chat if self.chat_template else {}, generation=generation_config(self))
 
     def client_program(self) -> Program:
@@ -269,7 +270,7 @@ class CausalLM(ContinuingTask):
     def notices(self, text: Any, request: Request) -> list[Notice]:
         said = text if isinstance(text, str) else "\n".join(message["content"] for message in text)
         [found] = unknown_text(self, [said], [request.prompt])
-        if request.forgotten:
+        if len(request.prompt) + len(request.tokens) - 1 > self.max_length:  # the last token is never fed
             message = (
                 f"The text outgrew the model's context of {self.max_length:,} tokens, so its end was written "
                 "without the start of the prompt in view."
@@ -424,6 +425,3 @@ def _opening(tokenizer: Tokenizer) -> list[int]:
     """The special tokens that the tokenizer puts before a text."""
     ids, first, _ = tokenizer.add_special_tokens([])
     return ids[:first]
-
-
-Continue = CausalLM

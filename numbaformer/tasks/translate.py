@@ -18,7 +18,6 @@ from numbaformer.data.batching import batch_by_length
 from numbaformer.data.inputs import SOURCES
 from numbaformer.data.report import LoadReport
 from numbaformer.data.roles import Schema
-from numbaformer.data.schemas.pairs import stream_pairs
 from numbaformer.data.sources import Data, Reading
 from numbaformer.data.spool import Spool
 from numbaformer.errors import InputError
@@ -49,6 +48,7 @@ from numbaformer.tasks.base import (
     View,
     quoted,
 )
+from numbaformer.tasks.schemas.pairs import stream_pairs
 from numbaformer.tasks.spelling import check_spelling, grow_vocabulary
 from numbaformer.tasks.writing import greedy, was_cut, with_defaults
 from numbaformer.text.packing import Packer
@@ -125,7 +125,7 @@ class Translate(Task):
 
     @classmethod
     def tokenise(cls, job: Job, corpus: Corpus, tokenizer: Tokenizer, writer: cache.Writer) -> Self:
-        earlier: Any = job.resumed or (job.base and job.base.task)
+        earlier: Any = job.earlier
         kept = {**(earlier.describe()["task_config"] if earlier else {}), "max_length": job.max_length}
         if kept.get("start_id") is None:
             tokenizer = tokenizer.with_tokens("start", "end")
@@ -308,8 +308,7 @@ class Translate(Task):
     def evaluate(self, engine: Engine, data: Data, reading: Reading, **options: Any) -> dict[str, Any]:
         report = LoadReport(data, "evaluation")
         sources, references, lines = zip(*stream_pairs(data, reading, report), strict=True)
-        for warning in report.warnings():
-            log.warning(warning)
+        report.warn()
         if missing := [line for line, reference in zip(lines, references, strict=True) if not reference]:
             log.warning(f"There is no reference for {list_lines(missing)}, which lowers the scores.")
         found = self.predict(engine, sources, lines, **options)

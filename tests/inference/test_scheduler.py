@@ -21,7 +21,7 @@ PROMPT = np.random.default_rng(0).integers(300, size=800).tolist()
 def serving(model, tokens, precision="float32"):
     decoder = nf.Decoder(model, precision)
     runner = ContinuousRunner(decoder, PrefixCache(decoder.cache, tokens // 2))
-    return Scheduler(runner, Budget(32, tokens), chunks_prefill=True)
+    return Scheduler(runner, Budget(32, tokens), is_interactive=True)
 
 
 def submit(scheduler, prompt, limit, **sampling):
@@ -77,5 +77,5 @@ def test_a_waiting_text_takes_the_place_of_one_that_finishes():
 def test_a_text_that_outgrows_the_context_changes_no_other():
     engine = NativeEngine(nf.LanguageModel(nf.Config(**SHAPE | {"max_length": 12})))
     prompts = [PROMPT[:2], PROMPT[:7], PROMPT[:11]]
-    alone = [search.generate(engine, [prompt], limits=30, end=None)[0] for prompt in prompts]
-    assert search.generate(engine, prompts, limits=30, end=None) == alone
+    alone = [search.generate(engine, [prompt], limits=30, end=None)[0].tokens for prompt in prompts]
+    assert [each.tokens for each in search.generate(engine, prompts, limits=30, end=None)] == alone

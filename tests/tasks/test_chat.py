@@ -9,8 +9,8 @@ import transformers
 import numbaformer as nf
 from numbaformer import machine
 from numbaformer.data.report import LoadReport
-from numbaformer.data.schemas.conversations import read_conversations
 from numbaformer.data.sources import Reading
+from numbaformer.tasks.schemas.conversations import read_conversations
 from numbaformer.training import guards
 from tests.pretrained.checkpoints import assert_same_gradients, edit, make
 

@@ -1,1 +1,0 @@
-from numbaformer.tasks.schemas.conversations import *  # noqa: F403

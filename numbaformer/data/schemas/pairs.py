@@ -1,1 +1,0 @@
-from numbaformer.tasks.schemas.pairs import *  # noqa: F403

@@ -1,1 +1,0 @@
-from numbaformer.tasks.schemas.plain import *  # noqa: F403
