@@ -24,7 +24,7 @@ from tests.pretrained.checkpoints import edit, make
 
 ROOT = Path(__file__).parent.parent
 RELEASED = json.loads((ROOT / "tests/compatibility/format1/programs.json").read_bytes())
-PAGES = *TASK_PAGES, "../README.zh", "score", "chat", "training", "commands", "export", "testing"
+PAGES = *TASK_PAGES, "../README.zh", "score", "answer", "chat", "training", "commands", "export", "testing"
 EVERY_PAGE = [*sorted(ROOT.glob("README*.md")), ROOT / "CHANGELOG.md", *sorted(ROOT.glob("docs/*.md"))]
 ONE_OUTPUT = {"id2label": {0: "LABEL_0"}}
 STAND_INS = {
@@ -59,6 +59,7 @@ def write_data(folder):
             ("text", "labels"),
             *((t, ["bug", "bug, login", ""][i % 3]) for i, (t, _) in enumerate(rows)),
         ],
+        "questions.csv": [("question", "passage", "answer"), *(("Who?", t, t.split()[0]) for t, _ in rows)],
         "faq.csv": [("question", "answer"), *((text, text[::-1]) for text, _ in rows)],
     }
     for name, table in tables.items():

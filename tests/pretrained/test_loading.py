@@ -63,8 +63,8 @@ def test_a_vocabulary_is_cased_as_its_settings_say(tmp_path):
         ),
         (
             "Bert",
-            {"architectures": ["BertForQuestionAnswering"]},
-            "Answering is not supported, only BertModel",
+            {"architectures": ["BertForMultipleChoice"]},
+            "Choice is not supported, only BertModel",
         ),
         ("Bert", {"position_embedding_type": "relative_key"}, "position_embedding_type = 'relative_key'"),
         ("Bert", {"hidden_act": "mish"}, "hidden_act = 'mish' is not supported, only 'gelu' or"),

@@ -154,4 +154,5 @@ class ModernBert(Family):
         "mlm": Head("ForMaskedLM", {**_TRANSFORM, "output": "decoder.weight", "output_bias": "decoder.bias"}),
         "classify": Head("ForSequenceClassification", {**_TRANSFORM, "head": "classifier"}),
         "tag": Head("ForTokenClassification", {**_TRANSFORM, "head": "classifier"}),
+        "answer": Head("ForQuestionAnswering", {**_TRANSFORM, "head": "classifier"}),
     }
