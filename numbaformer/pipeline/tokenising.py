@@ -140,13 +140,12 @@ def _key(kind: type[Task], job: Job) -> str | None:
     if loader.folder is None or files is None or valid_files is None:
         return None
     own = [] if settings.tokenizer in (None, "bpe", "characters") else [str(settings.tokenizer)]
-    folds: int = False
-    if loader.valid is None:  # they decide what is held out
-        folds = (1 if settings.folds is None else settings.folds) * kind.takes("folds")
+    folds = 1 if settings.folds is None else settings.folds
+    holding_out = (folds if kind.takes("folds") else 0, settings.rehearse) if loader.valid is None else None
     return cache.key_of(
         files + valid_files + own,
         (len(files), settings.exact_labels, settings.label_separator, settings.prefix, settings.keep_labels),
-        folds,
+        holding_out,
         (kind.name, loader.reading, job.max_length, settings.seed, settings.preset, settings.tokenizer),
         base
         and (

@@ -7,8 +7,10 @@ import numpy as np
 import pytest
 
 import numbaformer as nf
+from numbaformer.data import cache, spool
 from tests.pretrained.checkpoints import make
 from tests.tasks.little_data import SMALL, assert_resumes_exactly
+from tests.training.test_fit import history, interrupt_at
 
 TOPICS = {"card": "c", "fees": "f", "loan": "l", "pin": "p", "other": "o"}  # and the word that tells each
 SHAPE = {**SMALL, "tokenizer": "characters", "lr": 5e-3}
@@ -153,3 +155,19 @@ def test_a_tagger_learns_a_type_and_keeps_those_that_the_data_leaves_unmarked(ki
     people = {"p": "PER"} if kind == "PER" else {}
     pipe = go_on(sentences({"k": kind, "l": None, **people}, 10), "tag", from_=tagger, **options)
     assert pipe.evaluate(sentences({"p": "PER", "l": "LOC", "k": kind}, 30, seed=9))["f1"] > 90
+
+
+def test_the_ids_of_a_stopped_run_do_not_decide_what_a_rehearsal_holds_out(classifier, tmp_path, monkeypatch):
+    monkeypatch.setattr(spool, "IN_MEMORY", 256)  # so that the ids are cached
+    data = tmp_path / "data.tsv"
+    data.write_text("".join(f"{text}\t{label}\n" for text, label in rows(TOPICS, 60)))
+    options = {"from_": classifier, "steps": 6, "progress": False}
+    with monkeypatch.context() as patch:
+        interrupt_at(patch, 3)
+        with pytest.raises(KeyboardInterrupt):
+            nf.train("classify", data, out=tmp_path / "used", folds=1, **options)
+    assert (tmp_path / "used" / cache.CACHE).exists()
+
+    for name in ("used", "new"):
+        nf.train("classify", data, out=tmp_path / name, rehearse=True, overwrite=True, **options)
+    assert history(tmp_path / "used") == history(tmp_path / "new")
