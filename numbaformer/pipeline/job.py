@@ -20,7 +20,7 @@ _OF_SOME_MODELS = "sampled_softmax", "decoder_layers"
 _SHAPE = "width", "heads", "ffn_width", "norm", "activation", "positions", "rms_norm"
 
 
-class Request(NamedTuple):
+class TrainingRequest(NamedTuple):
     """What the user asks for."""
 
     kind: type[Task]
@@ -31,7 +31,7 @@ class Request(NamedTuple):
 
 
 def make_job(
-    request: Request, folder: Path | None, base: LoadedModel | None = None, resumes: bool = False
+    request: TrainingRequest, folder: Path | None, base: LoadedModel | None = None, resumes: bool = False
 ) -> Job:
     kind, data, valid, settings, builder = request
     for name in (*_OF_SOME_TASKS, *_OF_SOME_MODELS):

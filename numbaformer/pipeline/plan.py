@@ -11,7 +11,7 @@ from numbaformer.models import Model
 from numbaformer.nn import Config
 from numbaformer.pipeline.blueprint import Blueprint, Builder
 from numbaformer.pipeline.inheritance import adopt, family_of_base, has_same_head, is_embedder
-from numbaformer.pipeline.job import Request, config_from_scratch, make_job
+from numbaformer.pipeline.job import TrainingRequest, config_from_scratch, make_job
 from numbaformer.pipeline.new_tokens import train_grown_tables
 from numbaformer.pipeline.recipes import choose_recipe
 from numbaformer.pipeline.tokenising import EncodedData, encode, read
@@ -71,7 +71,7 @@ def plan(
     kind: type[Task], data: Data, valid: Data | None, settings: Settings, folder: Path | None = None
 ) -> Plan:
     """What `train` would fit from scratch, for a benchmark that takes the steps itself."""
-    job = make_job(Request(kind, data, valid, settings), folder)
+    job = make_job(TrainingRequest(kind, data, valid, settings), folder)
     encoded = encode(kind, job, read(kind, job))
     return build(job, encoded, choose_recipe(job, encoded))
 

@@ -13,7 +13,7 @@ from numbaformer.kernels.protocol import Backend
 from numbaformer.pipeline.blueprint import Builder
 from numbaformer.pipeline.fitting import Place, fit
 from numbaformer.pipeline.folders import RunFolder
-from numbaformer.pipeline.job import Request, make_job
+from numbaformer.pipeline.job import TrainingRequest, make_job
 from numbaformer.pipeline.loading import BaseRecord, load_base_model, open_device, read_blueprint
 from numbaformer.pipeline.pipeline import Pipeline
 from numbaformer.pipeline.plan import build
@@ -76,7 +76,7 @@ def _merge_options(
     options: dict[str, Any],
     config: FilePath | None,
     folder: RunFolder,
-) -> Request:
+) -> TrainingRequest:
     """The options override the TOML file, which overrides the settings of a run that resumes."""
     saved = stored_settings(folder.path, kind) if folder.resumes else {}
     configured = {} if config is None else read_toml(config)
@@ -92,10 +92,10 @@ def _merge_options(
     settings = before.updated(configured).updated(options)
     if folder.resumes:
         _check_unchanged(kind, before, settings, folder.path)
-    return Request(kind, data, valid, settings)
+    return TrainingRequest(kind, data, valid, settings)
 
 
-def _open(request: Request, folder: RunFolder, ranks: Ranks, progress: bool) -> tuple[Job, Place]:
+def _open(request: TrainingRequest, folder: RunFolder, ranks: Ranks, progress: bool) -> tuple[Job, Place]:
     """Open the device and the base model, and take the folder."""
     kind, data, valid, settings, builder = request
     folder.check_is_not_read(settings.from_)
