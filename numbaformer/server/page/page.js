@@ -43,7 +43,10 @@ function bar(name, share, value, isChosen) {
 
 /** For each view that a task may declare, what to show of a result. */
 const views = {
-  json: (result) => [JSON.stringify(result.prediction)],
+  json: ({ prediction, notices, ...details }) => [
+    typeof prediction === "string" ? prediction : JSON.stringify(prediction),
+    ...Object.entries(details).map(([name, value]) => element("div", {}, element("small", {}, `${name}: ${JSON.stringify(value)}`))),
+  ],
   target: (result) => [result.prediction],
   text: (result) => [String(result.prediction ?? "")],
   labels: (result) =>
