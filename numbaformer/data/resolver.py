@@ -18,9 +18,9 @@ from numbaformer.data.columns import Column, columns_of
 from numbaformer.data.headers import with_names
 from numbaformer.data.layouts import LeftOut, ToolLayout
 from numbaformer.data.report import LoadReport
-from numbaformer.data.roles import Role, Schema
+from numbaformer.data.roles import Role, Schema, as_text
 from numbaformer.data.sources import Reading, Remembered
-from numbaformer.data.table import CellError, Record, Row, Table, cell_text
+from numbaformer.data.table import Cell, CellError, Record, Row, Table, cell_text
 from numbaformer.errors import InputError
 
 Records: TypeAlias = Iterable[tuple[Row, Record]]
@@ -137,17 +137,24 @@ def _reader(role: Role, columns: list[Column], is_chosen: bool) -> Callable[[Rec
     could_be_json = role.takes_objects and not columns[0].holds_turns
     could_be_json = could_be_json and any(len(items) > 1 for items in columns[0].lists)
 
-    def read(record: Record, column: Column) -> Any:
+    def read(record: Record, column: Column, convert: Callable[[Cell], Any] = role.read) -> Any:
         cell = record.get(column.key, "")
         try:
-            return role.read(cell_text(cell) if could_be_json and is_chosen else cell)
+            return convert(cell_text(cell) if could_be_json and is_chosen else cell)
         except CellError as error:
             advice = ". Give each its own row, or choose the column with --columns to learn it as JSON"
             why = error.why + advice if could_be_json else error.why
             raise CellError(f"{error.found} in the column {column.title}", why) from None
 
+    def join(record: Record) -> Any:
+        values = [read(record, column) for column in columns]
+        if all(isinstance(value, str) for value in values):
+            return " ".join(values).strip()
+        # Only texts can be joined, so a role whose values are no texts reads them once they are one.
+        return role.read(" ".join(read(record, column, as_text) for column in columns).strip())
+
     if role.takes_many:
         return lambda record: [read(record, column) for column in columns]
     if len(columns) == 1:
         return lambda record: read(record, columns[0])
-    return lambda record: " ".join(read(record, column) for column in columns).strip()
+    return join

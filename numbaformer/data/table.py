@@ -104,6 +104,14 @@ def stored_value(table: Table, row: Row, index: int) -> Any:
     return (row.stored or row.cells)[index]
 
 
+def stored_text(table: Table, row: Row, index: int | None, text: str) -> str:
+    """A cell's `text` with any carriage returns that it was stored with, which offsets count too."""
+    if index is None or "\n" not in text:
+        return text
+    stored = stored_value(table, row, index)
+    return stored if isinstance(stored, str) and cell_text(stored) == text else text
+
+
 def _cell(value: Any, text: str) -> Any:
     """A list or an object keeps its structure, in the plain types that JSON has."""
     is_structure = type(value) in (list, tuple, dict) or int(getattr(value, "ndim", 0)) > 0

@@ -23,7 +23,7 @@ from numbaformer.data.report import LoadReport
 from numbaformer.data.resolver import resolve
 from numbaformer.data.roles import Role, Schema, Shape, as_text, as_texts, never
 from numbaformer.data.sources import Data, Reading, one_table
-from numbaformer.data.table import Cell, CellError
+from numbaformer.data.table import Cell, CellError, stored_text
 from numbaformer.errors import InputError
 from numbaformer.inference.passes import Floats, by_sequence, encoder_pass, finite, log_probabilities
 from numbaformer.inference.truncation import room, unknown_text, with_special_tokens
@@ -33,7 +33,18 @@ from numbaformer.notices import Notice, warn_of, with_notices
 from numbaformer.pretrained.family import Head, HubHead
 from numbaformer.pretrained.heads import HubFiles
 from numbaformer.pretrained.writer import HubSettings
-from numbaformer.tasks.base import Corpus, Dataset, Engine, Job, Prediction, Program, Task, View
+from numbaformer.tasks.base import (
+    Corpus,
+    Dataset,
+    Encoded,
+    Engine,
+    Job,
+    Prediction,
+    Program,
+    Task,
+    Text,
+    View,
+)
 from numbaformer.text.pieces import shown
 from numbaformer.text.tokenizer import Located, Tokenizer
 from numbaformer.training import recipe
@@ -92,7 +103,9 @@ def _as_passage(cell: Cell) -> str:
 
 
 def _as_start(cell: Cell) -> int | None:
-    first = next(iter(items), None) if (items := as_list(cell)) is not None else str(cell).strip()
+    """Of several offsets, the first answer's."""
+    items = as_list(cell)
+    first = str(cell).strip() if items is None else next(iter(items), None)
     if first in (None, "", -1, "-1"):
         return None
     if not re.fullmatch(r"\d{1,9}(\.0)?", str(first)):
@@ -194,6 +207,9 @@ class Answer(Task):
     @property
     def inputs(self) -> Schema:
         return _INPUTS
+
+    def encode(self, example: Text) -> Encoded:
+        return self.encode_texts(_as_pair(example, 1))
 
     def predict(
         self, engine: Engine, texts: Sequence[Any], lines: Sequence[int], /, **options: Any
@@ -323,18 +339,23 @@ class Answer(Task):
 
 def _read(data: Data, reading: Reading, report: LoadReport) -> Iterator[Question]:
     resolved, kept = resolve(one_table(data, reading), _SCHEMA, reading, report), 0
+    passage_index = resolved.binding.columns["passage"][0].index
     for row, (question, passage, answers, *given) in resolved.rows:
         report.rows += 1
         if not question or not passage.strip():
             report.left_out[f"there is no {'passage' if question else 'question'}"].append(row.number)
             continue
+        offset = given[0] if given else None
+        if answers and offset is not None:
+            stored = stored_text(resolved.table, row, passage_index, passage)
+            if stored[offset:].lstrip().startswith(answers[0]):
+                passage = stored
         try:
             _check_length(question, passage)
-            start = _locate(answers[0], passage, given[0] if given else None) if answers else 0
+            start = _locate(answers[0], passage, offset) if answers else 0
         except CellError as error:
-            raise CellError(f"the question {question!r:.60}, with {error}").at(
-                row, resolved.table.origin
-            ) from None
+            cause = CellError(f"the question {question!r:.60}, with {error}")
+            raise cause.at(row, resolved.table.origin) from None
         kept += 1
         yield question, passage, answers, start, row.number
     if not kept:

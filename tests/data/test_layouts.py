@@ -311,3 +311,34 @@ def test_an_export_for_another_task_is_refused_with_its_fields():
     ]
     with pytest.raises(InputError, match="the column answer"):
         examples("tag", labelled)
+
+
+@pytest.mark.parametrize("columns", [None, "text,labels"])
+@pytest.mark.parametrize("is_padded", [False, True])
+def test_only_the_column_of_labels_is_read_as_vectors_of_0_and_1(columns, is_padded):
+    labels = [[0, 1], [2], [1]] * 4
+    masks = [[1, 1, 0] if is_padded else [1] * (2 + i % 3) for i in range(12)]
+    data = {"text": [f"Pick the {herb} now." for herb in HERBS], "labels": labels, "attention_mask": masks}
+    found, _ = examples("classify", data, columns=columns)
+    assert [label for _, label in found] == list(map(str, labels))
+
+
+def test_a_blank_column_with_a_prompts_name_does_not_hide_the_context():
+    rows = [{"prompt": "", "question": ASK, "context": f"It is {herb}.", "answer": GOOD} for herb in HERBS]
+    assert examples("translate", rows)[0][0] == (f"{ASK}\n\nIt is basil.", GOOD)
+
+
+@pytest.mark.parametrize("task", ["translate", "chat"])
+def test_a_stray_line_among_instructions_is_named(task, tmp_path):
+    rows = [{"id": herb, "instruction": ASK, "input": herb, "output": GOOD} for herb in HERBS]
+    with open(path := save(tmp_path / "a.csv", rows), "a") as file:
+        file.write("stray\n")
+    with pytest.raises(InputError, match=r"row 14 .* has 1 cell"):
+        examples(task, path)
+
+
+def test_columns_can_be_joined_for_a_role_that_takes_lists_too():
+    rows = [{"query": ASK, "title": herb, "body": GOOD} for herb in HERBS]
+    assert examples("embed", rows, columns="query,title+body")[0][0] == (ASK, f"basil {GOOD}")
+    with pytest.raises(InputError, match=r"row 1 .* a conversation in the column a"):
+        examples("chat", [{"a": turns(ASK), "b": ASK, "c": GOOD}], columns="a+b,c")

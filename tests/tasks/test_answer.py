@@ -207,3 +207,20 @@ def test_distilbert_gives_transformers_logits_and_spans_on_xquad(language, reque
     ids = tokenizer(*pairs[0], return_tensors="pt")["input_ids"]
     logits = torch.stack(theirs(ids).to_tuple()[:2], -1)[0].detach().numpy()
     np.testing.assert_allclose(pipe.engine.logits(ids.tolist()), logits, atol=2e-4)
+
+
+def test_offsets_count_a_passages_carriage_returns(run):
+    answers = {"text": ["x u"], "answer_start": [8]}
+    row = {"question": "# ?", "context": "c\r\nd\r\n# x u b", "answers": answers}
+    assert nf.load(run).evaluate([row]).keys() == {"exact_match", "f1"}
+
+
+def test_a_row_that_is_marked_impossible_has_no_answer(run):
+    row = {"question": "# ?", "context": "c d # x u b", "answers": {"text": ["x u"], "answer_start": [6]}}
+    pipe = nf.load(run)
+    assert [pipe.evaluate([{**row, "is_impossible": each}])["f1"] for each in (False, True)] == [100, 0]
+
+
+def test_inspect_takes_a_tab_for_the_end_of_the_question(run):
+    pipe = nf.load(run)
+    assert pipe.inspect("# ?\tc # x u").ids == pipe.inspect(("# ?", "c # x u")).ids

@@ -8,6 +8,8 @@ from numbaformer.data.labels import as_list
 from numbaformer.data.layouts import Columns, ToolLayout
 from numbaformer.data.table import CellError, Record, cell_text
 
+_NO_HISTORY = "a history that is no list of pairs"
+
 
 def _parts(keys: Iterable[str]) -> list[str]:
     """The fields of the prompt, in order."""
@@ -28,8 +30,14 @@ def _recognise(columns: Columns) -> set[str] | None:
     return read or None
 
 
+def _parts_of(record: Record) -> list[str]:
+    """A record has the table's blank columns too. If its row is cut short, it may have no part at all."""
+    return _parts(record) or _parts(key for key, cell in record.items() if cell)
+
+
 def _join(record: Record) -> list[Record]:
-    parts = _parts(record)
+    if not (parts := _parts_of(record)):
+        return [record]
     texts = (cell_text(record[key]).strip() for key in parts)
     return [{**record, parts[0]: "\n\n".join(filter(None, texts))}]
 
@@ -40,8 +48,12 @@ def _recognise_history(columns: Columns) -> set[str] | None:
 
 def _with_history(record: Record) -> list[Record]:
     """Earlier exchanges, as LLaMA-Factory writes them, are learned too."""
-    history, turns = as_list(record.get("history") or []), list[Any]()
-    for exchange in [None] if history is None else history:
+    if not (parts := _parts_of(record)):
+        return [record]
+    if (history := as_list(record.get("history") or [])) is None:
+        raise CellError(_NO_HISTORY)
+    turns: list[Any] = []
+    for exchange in history:
         match exchange:
             case [str(prompt), str(answer)]:
                 turns.append({"role": "user", "content": prompt})
@@ -49,9 +61,9 @@ def _with_history(record: Record) -> list[Record]:
             case {"role": _}:
                 turns.append(exchange)
             case _:
-                raise CellError("a history that is no list of pairs")
-    key = _parts(record)[0]
-    return [{**record, key: [*turns, {"role": "user", "content": cell_text(record[key]).strip()}]}]
+                raise CellError(_NO_HISTORY)
+    turns.append({"role": "user", "content": cell_text(record[parts[0]]).strip()})
+    return [{**record, parts[0]: turns}]
 
 
 INSTRUCTIONS = ToolLayout("instructions with inputs", _recognise, _join, is_optional=True)

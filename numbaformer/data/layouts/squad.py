@@ -2,8 +2,10 @@
 
 from typing import Any
 
+from numbaformer.data.columns import FLAGS
+from numbaformer.data.labels import label_key
 from numbaformer.data.layouts import Columns, ToolLayout
-from numbaformer.data.table import CellError, Record
+from numbaformer.data.table import CellError, Record, cell_text
 
 
 def _recognise_rows(columns: Columns) -> set[str] | None:
@@ -21,7 +23,8 @@ def _recognise_spans(columns: Columns) -> set[str] | None:
 
 def _with_spans(record: Record) -> list[Record]:
     answers = record.get("answers")
-    answers = answers if isinstance(answers, dict) else {}
+    if not isinstance(answers, dict) or FLAGS.get(label_key(cell_text(record.get("is_impossible")))):
+        answers = {}
     return [{**record, "answer": answers.get("text", []), "start": answers.get("answer_start", [])}]
 
 

@@ -3,6 +3,7 @@
 import json
 from collections.abc import Iterable, Iterator, Sequence
 from functools import partial
+from itertools import compress
 from typing import Any
 
 import numpy as np
@@ -74,7 +75,7 @@ def _schema(known: set[str]) -> Schema:
     return Schema(
         [Shape(each, doubts.OF_LABELS) for each in roles],
         "TEXT,LABEL or TEXT,TEXT,LABEL (or for LABEL, several columns of 0 and 1)",
-        (*label_studio.LAYOUTS, prodigy.LAYOUT, doccano.LABELS, one_hot.LAYOUT),
+        (*label_studio.LAYOUTS, prodigy.LAYOUT, doccano.LABELS),
     )
 
 
@@ -89,13 +90,16 @@ def read_labelled(
     resolved = resolve(one_table(data, reading), _schema(keys), reading, report, keys)
     flags = [column.title for column in resolved.binding.columns.get("flags", ())]
     report.has_flags = bool(flags)
+    has_vectors = one_hot.holds_vectors(resolved.binding.used[-1], resolved.table.origin)
+    if has_vectors:
+        report.layouts.append("vectors of 0 and 1")
     if paths_of(data) is None and not flags:
         report.label_type = _label_type(resolved)
     for row, (*texts, label) in resolved.rows:
         if flags:
-            label = json.dumps(
-                [name for name, on in zip(flags, label, strict=True) if on], ensure_ascii=False
-            )
+            label = json.dumps(list(compress(flags, label)), ensure_ascii=False)
+        elif has_vectors:
+            label = one_hot.places(label)
         report.rows += 1
         yield tuple(map(composed, texts)), composed(label), row.number
 

@@ -12,7 +12,7 @@ from numbaformer.data.report import LoadReport
 from numbaformer.data.resolver import resolve
 from numbaformer.data.roles import TEXT, Role, Schema, Shape, never
 from numbaformer.data.sources import Data, Reading, one_table, paths_of
-from numbaformer.data.table import Cell, CellError, Table, cell_text, stored_value
+from numbaformer.data.table import Cell, CellError, Table, cell_text, stored_text
 from numbaformer.data.tags import Scheme, Sentence, as_bio, of_words
 from numbaformer.errors import InputError
 from numbaformer.tasks.schemas.word_rows import TAGS, WORDS, word_sentences
@@ -88,10 +88,8 @@ def _sentence_rows(table: Table, reading: Reading, report: LoadReport) -> Iterat
         try:
             are_spans = tags is not None and all(isinstance(tag, list | dict) for tag in tags)
             if tags is not None and are_spans and isinstance(text, str) and words is None:
-                # Offsets count the characters of the text as it is stored, carriage returns too.
-                stored = stored_value(resolved.table, row, text_column.index or 0)
-                is_same = isinstance(stored, str) and cell_text(stored) == text
-                yield of_spans(stored if is_same else text, tags, report.parts_left_out)
+                stored = stored_text(resolved.table, row, text_column.index, text)
+                yield of_spans(stored, tags, report.parts_left_out)
                 continue
             words = cell_text(text).split() if words is None else words
             if tags is None or len(words) != len(tags):
