@@ -55,16 +55,10 @@ def _summary(command: Callable[..., None]) -> str:
 
 _KINDS: dict[object, type[ValidCommand]] = {train: TrainCommand, quantize: ValidCommand, export: ValidCommand}
 for _command in (demo, train, predict, chat, serve, embed, evaluate, quantize, export, check):
-    _app.command(cls=_KINDS.get(_command), short_help=_summary(_command), epilog=epilog(_command.__name__))(
-        _command
-    )
+    _kind, _examples = _KINDS.get(_command), epilog(_command.__name__)
+    _app.command(cls=_kind, short_help=_summary(_command), epilog=_examples)(_command)
 _PLOTS = "Draw a model's attention, its positional encoding, its training or its mistakes."
-_plot = typer.Typer(
-    help=_PLOTS,
-    short_help=_PLOTS,
-    epilog=epilog("plot"),
-    no_args_is_help=True,
-)
+_plot = typer.Typer(help=_PLOTS, short_help=_PLOTS, epilog=epilog("plot"), no_args_is_help=True)
 for _picture in (plot.attention, plot.positions, plot.history, plot.confusion, plot.reliability):
     _plot.command(short_help=_summary(_picture), epilog=epilog(f"plot {_picture.__name__}"))(_picture)
 _app.add_typer(_plot, name="plot")

@@ -104,9 +104,8 @@ def _check_destination(out: Path) -> None:
         raise InputError(f"--out must end in {' or '.join(_MAKER_KEYS)}, not be {out}")
     if not out.parent.is_dir():
         raise InputError(f"there is no folder {out.parent}")
-    if out.exists() and (
-        not out.is_file() or (out.stat().st_size and _MAKER.encode() not in out.read_bytes())
-    ):
+    may_replace = out.is_file() and (not out.stat().st_size or _MAKER.encode() in out.read_bytes())
+    if out.exists() and not may_replace:
         raise InputError(f"{out} exists already, and plot did not draw it: choose another name")
 
 

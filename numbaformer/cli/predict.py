@@ -194,7 +194,10 @@ def _check_destination(out: Path, suffixes: Sequence[str], rival: str | None) ->
 
     if rival:
         raise InputError(f"give {rival} or --out, not both")
-    if not out.name.lower().removesuffix("" if ".npy" in suffixes else ".gz").endswith(tuple(suffixes)):
+    name = out.name.lower()
+    if ".npy" not in suffixes:  # only `predict` compresses its table
+        name = name.removesuffix(".gz")
+    if not name.endswith(tuple(suffixes)):
         raise InputError(f"--out must end in {' or '.join(suffixes[:6])}. For plain lines, use > {out}")
     if out.exists():
         raise InputError(f"{out} exists already: choose another name")
@@ -204,6 +207,7 @@ def _check_destination(out: Path, suffixes: Sequence[str], rival: str | None) ->
 
 
 def _rounded(value: Any) -> Any:
+    """To six places, but for a predicted score, whose scale may be anything."""
     if isinstance(value, dict):
         return {
             name: part if name == "prediction" and isinstance(part, float) else _rounded(part)
@@ -215,7 +219,9 @@ def _rounded(value: Any) -> Any:
 
 
 def _text(value: Any) -> str:
-    return "" if value is None else value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
+    if value is None:
+        return ""
+    return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
 
 
 def _cell(value: Any) -> Any:

@@ -88,7 +88,7 @@ def _to_remember(binding: Binding, ignored: list[Column] | None, width: int) -> 
 def _unclear(origin: str, columns: list[Column], schema: Schema) -> str:
     if len(columns) == 1 and all(len(shape.roles) > 1 for shape in schema.shapes):
         return f"{origin} has one column, where {schema.usage} is needed: check it, or give its --delimiter"
-    shown = "; ".join(map(_shown, columns[:20])) + "; …" * (len(columns) > 20)
+    shown = "; ".join(map(_shown, columns[:20])) + ("; …" if len(columns) > 20 else "")
     return f"it is not clear which columns of {origin} to read: give --columns {schema.usage}. It has {shown}"
 
 

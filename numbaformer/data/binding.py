@@ -89,7 +89,7 @@ def _bind_shape(
         if role.name not in bound and (group := _named(role, free)):
             give(role, group)
     is_named = bool(bound)
-    evidence = len(bound)
+    evident = len(bound)
 
     # 2. By their cells.
     left = [role for role in shape.roles if role.name not in bound]
@@ -99,7 +99,7 @@ def _bind_shape(
         group = role.find(offered or free) if role.find and free else []
         if len(group) == 1 or (group and role.takes_many):
             give(role, group)
-            evidence += 1
+            evident += 1
 
     # 3. By their places, if no other column could be meant.
     placed = [role for role in left if role.name not in bound]
@@ -114,9 +114,8 @@ def _bind_shape(
     is_stretched = any(bound[role.name][0].is_note for role in left)
     is_stretched |= any(column.holds_numbers for column in group)
     splits_object = shape.roles[-1].takes_objects and len({group[0].parent for group in bound.values()}) > 1
-    return Binding(
-        shape, bound, Evidence(recalled, not is_stretched, not splits_object, evidence, -len(placed))
-    )
+    evidence = Evidence(recalled, not is_stretched, not splits_object, evident, -len(placed))
+    return Binding(shape, bound, evidence)
 
 
 def _named(role: Role, columns: list[Column]) -> list[Column]:

@@ -83,7 +83,7 @@ def checked_texts(
     for index, text in enumerate(found):
         for part in text if 2 in counts and isinstance(text, tuple | list) else [text]:
             if not isinstance(part, str):
-                pairs = " or a pair of them" * (2 in counts)
+                pairs = " or a pair of them" if 2 in counts else ""
                 raise InputError(f"texts[{index}] is {text!r:.40}, not a string{pairs}")
             check_characters(part, f"texts[{index}]" if len(found) > 1 else "the text")
     return list(found)
@@ -128,9 +128,8 @@ def _from_table(table: Table, schema: Schema, reading: Reading, whole: bool) -> 
             f"Reading the column(s) {', '.join(report.columns)} of {table.origin}; --columns chooses others."
         )
     for block in in_blocks(resolved.rows, sys.maxsize if whole else _ROWS_AT_ONCE):
-        yield Inputs(
-            resolved.table.names, [row for row, _ in block], [_text_or_pair(own) for _, own in block]
-        )
+        texts = [_text_or_pair(values) for _, values in block]
+        yield Inputs(resolved.table.names, [row for row, _ in block], texts)
 
 
 def _text_or_pair(values: list[str]) -> Any:

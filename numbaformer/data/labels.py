@@ -11,6 +11,7 @@ from functools import lru_cache
 from typing import Any
 
 from numbaformer.data.names import LANGUAGES, SCORE, matches
+from numbaformer.data.numbers import PLAIN
 from numbaformer.errors import InputError
 
 MOST_LABELS = 10_000
@@ -18,7 +19,6 @@ MOST_LABELS = 10_000
 # What data sets, pandas and spreadsheets write for no value. The doubtful ones are also names of classes.
 _GAP = re.compile(r"[-–—?]+|NaN|nan|<NA>|\\N|#N/A|#[A-Z/0]+[!?]")
 _DOUBTFUL_GAP = re.compile(r"N/?A|n/a|null|NULL")
-_NUMBER = re.compile(r"[-+]?(\d+([.,]\d*)?|\.\d+)(e[-+]?\d+)?", re.IGNORECASE)
 _PRINTED = re.compile(r"\[\d+( +\d+)+\]")  # whole numbers, as NumPy prints them
 _LONGEST_SCALE = 11  # whole numbers, as from 0 to 10, that may be classes whatever their column is called
 _RARE = 0.05  # of the rows
@@ -143,8 +143,8 @@ def find_gaps(counts: Mapping[str, int], exact: bool | None) -> set[str]:
         gaps.discard("nan")  # the language code of Southern Min
     if {"-1", "0", "1", "2"} <= others and others - {"-1"} == set(map(str, range(len(others) - 1))):
         gaps |= {"-1"} if counts["-1"] < _RARE * rows else set()  # as Hugging Face's datasets mark none
-    for gap in sorted(filter(_DOUBTFUL_GAP.fullmatch, gaps)) if exact is None else ():
-        if not _is_rare(counts[gap], rows):
+    for gap in sorted(filter(_DOUBTFUL_GAP.fullmatch, gaps)):
+        if exact is None and not _is_rare(counts[gap], rows):
             raise InputError(
                 f"{counts[gap]:,} rows have the label {gap!r}, which may mean that they have none: "
                 "--no-exact-labels leaves them out, and --exact-labels makes it a class"
@@ -158,7 +158,7 @@ def check_classes(counts: Mapping[str, int], column: str, exact: bool | None) ->
     for spelling, count in counts.items():
         keys[label_key(spelling)] += count
     examples = ", ".join(map(repr, list(counts)[:3]))
-    if not exact and len(keys) > 2 and all(map(_NUMBER.fullmatch, keys)):
+    if not exact and len(keys) > 2 and all(map(PLAIN.fullmatch, keys)):
         is_scale = len(keys) > _LONGEST_SCALE and matches(SCORE, column)
         if is_scale or not all(map(is_whole, keys)):
             raise InputError(

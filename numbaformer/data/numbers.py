@@ -5,7 +5,7 @@ from collections.abc import Iterable
 
 from numbaformer.data.table import CellError
 
-_PLAIN = re.compile(r"[-+]?(\d+([.,]\d*)?|\.\d+)(e[-+]?\d+)?", re.IGNORECASE)
+PLAIN = re.compile(r"[-+]?(\d+([.,]\d*)?|\.\d+)(e[-+]?\d+)?", re.IGNORECASE)
 _GROUPED = re.compile(r"[-+]?[1-9]\d{0,2}(?P<mark>[., '])\d{3}((?P=mark)\d{3})*((?!(?P=mark))[.,]\d+)?")
 _AS_ASCII = str.maketrans("－−．，\u00a0\u202f’", "--.,  '")  # Python reads full-width digits itself
 _LARGEST = 1e30
@@ -13,7 +13,7 @@ _LARGEST = 1e30
 
 def is_number(cell: str) -> bool:
     text = cell.translate(_AS_ASCII)
-    return bool(_PLAIN.fullmatch(text) or _GROUPED.fullmatch(text))
+    return bool(PLAIN.fullmatch(text) or _GROUPED.fullmatch(text))
 
 
 class Notation:
@@ -23,7 +23,7 @@ class Notation:
         self._grouping, self._has_decimal_commas = set[str](), False
         for cell in cells:
             text = cell.strip().translate(_AS_ASCII)
-            plain, grouped = _PLAIN.fullmatch(text), _GROUPED.fullmatch(text)
+            plain, grouped = PLAIN.fullmatch(text), _GROUPED.fullmatch(text)
             if grouped and not plain:
                 self._grouping.add(grouped["mark"])
             elif plain and not grouped and "," in text:
@@ -33,10 +33,10 @@ class Notation:
         text = cell.translate(_AS_ASCII)
         if grouped := _GROUPED.fullmatch(text):
             mark = grouped["mark"]
-            if mark in self._grouping or not _PLAIN.fullmatch(text):
+            if mark in self._grouping or not PLAIN.fullmatch(text):
                 text = text.replace(mark, "")
             elif (mark == ",") != (self._has_decimal_commas or "." in self._grouping):
                 raise CellError(f"the score {cell}, whose {mark!r} may mark thousands or decimals")
-        if not _PLAIN.fullmatch(text) or abs(number := float(text.replace(",", "."))) > _LARGEST:
+        if not PLAIN.fullmatch(text) or abs(number := float(text.replace(",", "."))) > _LARGEST:
             raise CellError(f"the score {cell!r:.60}, which is not a number within ±{_LARGEST:g}")
         return number

@@ -17,7 +17,7 @@ def as_text(cell: Cell) -> str:
         return cell.strip()
     if as_turns(cell):
         raise CellError("a conversation", ", not a text. The task chat learns from conversations")
-    if isinstance(cell, dict) or len(cell) > 1 or not all(isinstance(item, str) for item in cell):
+    if not isinstance(cell, list) or len(cell) > 1 or not all(isinstance(item, str) for item in cell):
         raise CellError(f"{cell_text(cell):.60}", ", which is not one text")
     return "".join(cell).strip()
 
@@ -33,7 +33,8 @@ def as_texts(cell: Cell) -> list[str]:
     items = as_list(cell)
     if items is None or (isinstance(cell, str) and not all(isinstance(item, str) for item in items)):
         items = [cell]
-    return list(filter(None, map(as_text, items)))
+    texts = [as_text(item) for item in items if item is not None]
+    return list(filter(None, texts))
 
 
 def never(_: Column) -> bool:
@@ -66,7 +67,7 @@ class Schema(NamedTuple):
     layouts: Sequence[ToolLayout] = ()
 
 
-def _is_no_label(column: Column) -> bool:
+def is_no_label(column: Column) -> bool:
     return not column.could_be_labels
 
 
@@ -78,8 +79,8 @@ def _sentences(columns: list[Column]) -> list[Column]:
 _TEXT = f"(({names.TEXT}) ?)+"
 TEXT = Role("text", ("text", f"(?!comment$){_TEXT}", "comment"))
 ONLY_TEXT = TEXT._replace(called=(*TEXT.called, names.PROMPT), find=_sentences)  # with no target beside it
-FIRST = Role("first", (f"premise|({_TEXT}|sent )[1a]", "query|question", _TEXT), suits=_is_no_label)
-SECOND = Role("second", (f"hypothesis|({_TEXT}|sent )(2|b|pair)", "passage|document"), suits=_is_no_label)
+FIRST = Role("first", (f"premise|({_TEXT}|sent )[1a]", "query|question", _TEXT), suits=is_no_label)
+SECOND = Role("second", (f"hypothesis|({_TEXT}|sent )(2|b|pair)", "passage|document"), suits=is_no_label)
 
 SOURCE = Role("text", (names.PROMPT, f"({names.SOURCE})( text)?|user", _TEXT), as_json, takes_objects=True)
 TARGET = Role(

@@ -123,8 +123,9 @@ def lost_shares(tokenizer: Tokenizer, text: str) -> tuple[float, float]:
     for start in range(0, len(text), _CHARACTERS_AT_ONCE):
         ids = tokenizer.encode(text[start : start + _CHARACTERS_AT_ONCE], special_tokens=False)
         spelled += tokenizer.decode(index for index in ids if index != unknown)
-    given, kept = _count_characters(text), _count_characters(spelled)
-    return max(0, given[0] - kept[0]) / max(1, given[0]), max(0, given[1] - kept[1]) / max(1, given[1])
+    counts = zip(_count_characters(text), _count_characters(spelled), strict=True)
+    letters, characters = (max(0, given - left) / max(1, given) for given, left in counts)
+    return letters, characters
 
 
 def is_multilingual(tokenizer: Tokenizer) -> bool:

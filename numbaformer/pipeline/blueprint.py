@@ -43,8 +43,9 @@ class Blueprint(NamedTuple):
             "model_class": type(model).__name__,
             "config": asdict(config),
             "labels": task.label_names,
+            "origin": self.origin,
+            "own_model": self.builder is not None,
         }
-        entries |= {"origin": self.origin, "own_model": self.builder is not None}
         return {name: value for name, value in entries.items() if value}
 
     @property
@@ -59,10 +60,8 @@ class Blueprint(NamedTuple):
         if not callable(self.builder) or isinstance(self.builder, Module):
             raise InputError(f"model must be a function from a Config to a model, not {self.builder!r:.60}")
         offered = {**labels, "seed": seed if isinstance(seed, int) else 0}
-        named = inspect.signature(self.builder)
-        model = self.builder(
-            self.config, **{name: offered[name] for name in offered.keys() & named.parameters}
-        )
+        named = offered.keys() & inspect.signature(self.builder).parameters
+        model = self.builder(self.config, **{name: offered[name] for name in named})
         self._check_own(task, model)
         return model
 
@@ -119,5 +118,8 @@ def _differences(own: Any, usual: Any, name: str) -> Iterator[str]:
     elif isinstance(own, list | tuple):
         for index, parts in enumerate(zip_longest(own, usual)):
             yield from _differences(parts[0], parts[1], f"{name}.{index}")
-    elif own.shape != usual.shape if isinstance(own, Parameter) else own != usual:
+    elif isinstance(own, Parameter):
+        if own.shape != usual.shape:
+            yield name
+    elif own != usual:
         yield name

@@ -15,23 +15,14 @@ from numbaformer.errors import InputError
 from numbaformer.files import read_json, write_json
 from numbaformer.models import Model
 from numbaformer.pretrained.vocabularies import client_settings
-from numbaformer.pretrained.writer import HubSettings, write_checkpoint
+from numbaformer.pretrained.writer import HubSettings, still_true, write_checkpoint
 from numbaformer.tasks.base import Engine, Program, Task, quoted
 
 SAMPLES = "Why do we work?", "A warm film.", "你好，世界。"
 _SHOWN = SAMPLES[1]  # in the README
 # Clients go wrong on decomposed accents, on text that spells a special token, and on the spaces round marks.
 _AWKWARD = "Zoe\u0308's cafe\u0301", "a [SEP] </s>", "@Ada,  in #北京!"
-_STALE = (
-    "architectures",
-    "id2label",
-    "label2id",
-    "problem_type",
-    "torch_dtype",
-    "dtype",
-    "transformers.js_config",
-    "sbert_ce_default_activation_function",
-)
+_OF_THEIR_WEIGHTS = "architectures", "dtype", "transformers.js_config"  # and not of these graphs
 
 _TEXT_FILES = """\
 | `*.onnx` | The graphs, over int64 `input_ids` and `attention_mask`: any batch size, up to {limit} tokens |
@@ -104,8 +95,8 @@ def write_client_files(
 ) -> None:
     """Add to a folder that holds the graphs, which `engine` runs, and our `config.json`."""
     ours, settings = read_json(folder / "config.json"), task.hub_settings()
-    theirs = origin["config.json"] if origin else _as_hugging_face(task, model)
-    theirs = {name: value for name, value in theirs.items() if name not in _STALE}
+    theirs = still_true(origin["config.json"]) if origin else _as_hugging_face(task, model)
+    theirs = {name: value for name, value in theirs.items() if name not in _OF_THEIR_WEIGHTS}
     write_json(folder / "config.json", {**theirs, **settings.config, **ours})
 
     readme = f"# An ONNX export of a {ours['model_class']} (task: {task.name})\n\n"
@@ -203,9 +194,8 @@ def _check_program(source: str, task: Task, engine: Engine) -> None:
 
 def _agree(found: Any, expected: Any) -> bool:
     if isinstance(expected, np.ndarray):
-        return bool(
-            found.shape == expected.shape and abs(found - expected).max() <= 1e-3 * abs(expected).max()
-        )
+        tolerance = 1e-3 * abs(expected).max()
+        return bool(found.shape == expected.shape and abs(found - expected).max() <= tolerance)
     if isinstance(expected, float):
         return math.isclose(found, expected, rel_tol=1e-3, abs_tol=1e-3)
     return bool(found == expected)

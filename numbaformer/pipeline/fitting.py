@@ -18,7 +18,8 @@ from numbaformer.pipeline.loading import BaseRecord
 from numbaformer.pipeline.pipeline import Pipeline
 from numbaformer.pipeline.plan import Plan
 from numbaformer.pipeline.upgrade import stored_findings, upgraded_recipe
-from numbaformer.pretrained.adapters import AdapterFile, WeightNames, write_settings
+from numbaformer.pretrained.adapters import AdapterFile, write_settings
+from numbaformer.pretrained.peft import WeightNames
 from numbaformer.recipes.base import Prepared
 from numbaformer.recipes.findings import Findings, Outcome
 from numbaformer.tasks.base import Engine

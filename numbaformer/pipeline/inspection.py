@@ -4,7 +4,7 @@ from collections.abc import Callable, Sequence
 from copy import copy
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import Any, TypeAlias
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -16,13 +16,12 @@ from numbaformer.core.tensor import Tensor
 from numbaformer.data.inputs import checked_texts
 from numbaformer.errors import InputError
 from numbaformer.inference.engine import NativeEngine
+from numbaformer.inference.passes import Floats
 from numbaformer.inference.truncation import most_characters
 from numbaformer.kernels import maths
 from numbaformer.ops.attention import mask_rule
 from numbaformer.tasks.base import Task
 from numbaformer.text.pieces import token_names
-
-Floats: TypeAlias = NDArray[np.float32]
 
 
 @dataclass(frozen=True, eq=False)
@@ -94,13 +93,11 @@ def inspect_ids(task: Task, model: Any, precision: str, ids: list[int], target_i
         encoder, run.own = run.own, []
         if isinstance(model, Translates):
             states["decoder"].append(model.decode(run.tokens([target_ids[:-1]]), memory).numpy())
+    seen = encoder, run.own, run.cross, states["encoder"], states["decoder"]
     if not task.reads_text:  # its rows have no ids, and are named by their places
-        places = [str(place) for place in range(len(ids))]
-        return Inspection([], places, [], [], encoder, run.own, run.cross, *states.values())
+        return Inspection([], [str(place) for place in range(len(ids))], [], [], *seen)
     tokens, target_tokens = (token_names(task.tokenizer, each) for each in (ids, target_ids))
-    return Inspection(
-        list(ids), tokens, target_ids, target_tokens, encoder, run.own, run.cross, *states.values()
-    )
+    return Inspection(list(ids), tokens, target_ids, target_tokens, *seen)
 
 
 class _Watching(Run):
@@ -118,16 +115,9 @@ class _Watching(Run):
             self.own.append(_in_heads(queries, pairs, out.numpy(), **kwargs))
         elif function.__name__ == "cross_attention":
             queries, memory, weight, *bias = args
-            projected = weight(memory) if callable(weight) else ops.linear(memory, weight, *bias)
-            self.cross.append(
-                _in_heads(
-                    queries.numpy(),
-                    projected.numpy(),
-                    out.numpy(),
-                    kwargs["heads"],
-                    scale=kwargs.get("scale"),
-                )
-            )
+            both = weight(memory) if callable(weight) else ops.linear(memory, weight, *bias)
+            heads, scale = kwargs["heads"], kwargs.get("scale")
+            self.cross.append(_in_heads(queries.numpy(), both.numpy(), out.numpy(), heads, scale=scale))
         return out
 
 
@@ -136,10 +126,9 @@ def _in_heads(queries: Floats, pairs: Floats, out: Floats, heads: int, **options
     size, rule = queries.shape[1] // heads, mask_rule(options.get("causal", False), options.get("window"))
     q, k, v, gathered = (x.reshape(len(x), -1, size).swapaxes(0, 1) for x in (queries, keys, values, out))
     mask = maths.visible(np.arange(len(queries))[:, None], np.arange(len(keys)), *rule)
-    bias = options.get("bias")
-    added = bias and reference.position_bias(bias.table.numpy(), bias.buckets, *mask.shape)[0].astype(
-        np.float32
-    )
+    added = None
+    if bias := options.get("bias"):
+        added = reference.position_bias(bias.table.numpy(), bias.buckets, *mask.shape)[0].astype(np.float32)
     return Attention(q, k, v, gathered, mask, options.get("scale"), added)
 
 

@@ -15,7 +15,8 @@ from numbaformer.pipeline.job import TrainingRequest, config_from_scratch, make_
 from numbaformer.pipeline.new_tokens import train_grown_tables
 from numbaformer.pipeline.recipes import choose_recipe
 from numbaformer.pipeline.tokenising import EncodedData, encode, read
-from numbaformer.pretrained.adapters import WeightNames, add_lora
+from numbaformer.pretrained.adapters import add_lora
+from numbaformer.pretrained.peft import WeightNames
 from numbaformer.recipes.base import Setup
 from numbaformer.tasks.base import Dataset, Job, LoadedModel, Task
 from numbaformer.training.guards import check_memory

@@ -15,8 +15,7 @@ from numbaformer.files import read_json, remove_shared, write_json
 from numbaformer.models import Model
 from numbaformer.nn.lora import ALPHA_PER_RANK, LoRA, linear_layers
 from numbaformer.pretrained.folders import ADAPTER, ADAPTER_CONFIG, CONFIG, DESCRIPTION, Folder
-from numbaformer.pretrained.peft import WRAPPED, AdaptedWeights, Adapter
-from numbaformer.pretrained.peft import WeightNames as WeightNames
+from numbaformer.pretrained.peft import WRAPPED, AdaptedWeights, Adapter, WeightNames
 from numbaformer.pretrained.weights import OUTPUT, TABLE, Weights, part_sizes
 
 # All else is the head, which is trained in full and stored in full.
@@ -40,7 +39,8 @@ def add_lora(model: Model, naming: WeightNames, rank: int, seed: int, frozen_lay
     rng = np.random.default_rng([seed, 4])
     for name, holder, key in _layers(model):
         base = getattr(holder, key)
-        if not any(int(number) < frozen_layers for number in re.findall(r"\.(\d+)\.", name)[:1]):
+        block = re.search(r"\.(\d+)\.", name)
+        if block is None or int(block[1]) >= frozen_layers:
             parts = part_sizes(model.config, len(naming.of(f"{name}.weight")), base.weight.shape[0])
             setattr(holder, key, LoRA(base, rank, rng, parts))
 
@@ -95,7 +95,8 @@ class AdapterFile:
 
     def restore(self) -> None:
         for _, holder, key in _layers(self._model):
-            setattr(holder, key, getattr(layer := getattr(holder, key), "base", layer))
+            if isinstance(layer := getattr(holder, key), LoRA):
+                setattr(holder, key, layer.base)
         own = self._model.parameters()
         for parameter in own.values():
             parameter.trainable = True

@@ -46,7 +46,7 @@ class Modules:
 
         self.is_cross_encoder = self._whole.get("model_type", None) == "CrossEncoder"
         self.is_embedder = "Pooling" in self._names and not self.is_cross_encoder
-        self._embedder: dict[str, Any] = {}
+        self.embedder: dict[str, Any] = {}  # the task's fields, but for its limit
         try:
             self._read()
         except InputError:
@@ -58,10 +58,6 @@ class Modules:
     @property
     def limit(self) -> Any:
         return self._own.get("max_seq_length", None)
-
-    def embedder(self) -> dict[str, Any]:
-        """The task's fields, but for its limit."""
-        return self._embedder
 
     def prompts(self) -> dict[str, Any]:
         prompts = self._whole.get("prompts", {})
@@ -104,7 +100,7 @@ class Modules:
         self._whole.require("model_type", "SentenceTransformer", "CrossEncoder")
         names.require("modules", ["Transformer", "Pooling"], ["Transformer", "Pooling", "Normalize"])
         self._check_transformer("feature-extraction", "last_hidden_state", "token_embeddings")
-        self._embedder = self._read_embedder()
+        self.embedder = self._read_embedder()
         self._own.ignore("max_seq_length")
         for settings in (self._own, self._whole):
             settings.report_unread(_IRRELEVANT)
@@ -177,7 +173,8 @@ def activation_settings(activation: str | None) -> dict[str, Any]:
 
 def write_embedder(folder: Path, width: int, task: dict[str, Any]) -> None:
     """In the older layout, which every version of sentence-transformers reads."""
-    _write_modules(folder, ["Transformer", "Pooling", *["Normalize"] * task["normalise"]])
+    modules = ["Transformer", "Pooling", "Normalize"] if task["normalise"] else ["Transformer", "Pooling"]
+    _write_modules(folder, modules)
     pooling = {flag: _POOLINGS[mode] == task["pooling"] for mode, flag in _FLAGS.items()}
     pooling |= {"word_embedding_dimension": width, "include_prompt": task["include_prompt"]}
     (folder / "1_Pooling").mkdir()

@@ -47,8 +47,8 @@ class WeightNames(NamedTuple):
         if self.family is None:
             return [ours]
         in_backbone, names = self.family.their_names(self.head, ours)
-        has_prefix = in_backbone and self.family.head(self.head) != BARE
-        return [self.family.prefix * has_prefix + name for name in names]
+        prefix = self.family.prefix if in_backbone and self.family.head(self.head) != BARE else ""
+        return [prefix + name for name in names]
 
     def plain(self, theirs: str) -> str:
         return theirs.removeprefix(WRAPPED).removeprefix(self.family.prefix if self.family else "")
@@ -82,6 +82,10 @@ class Adapter:
         """The modules that the model calls for a weight. T5 has two for its table."""
         return (self.naming.family.aliases.get(name) if self.naming.family else None) or (name,)
 
+    def all_names(self, ours: str) -> list[str]:
+        """Each of a weight's names, and then that name's aliases."""
+        return [each for name in self.names(ours) for each in (name, *self.aliases(name))]
+
     def whole(self, ours: str, name: str) -> NDArray[Any] | None:
         """The weight that replaces the base model's, if there is one."""
         if name not in self._tensors:
@@ -91,8 +95,8 @@ class Adapter:
 
     def count_rows(self, ours: str) -> int | None:
         """Of a weight that is stored whole."""
-        names = [each for name in self.names(ours) for each in (name, *self.aliases(name))]
-        return next((len(self._tensors[name]()) for name in names if name in self._tensors), None)
+        stored = [name for name in self.all_names(ours) if name in self._tensors]
+        return len(self._tensors[stored[0]]()) if stored else None
 
     def is_a_copy(self, name: str) -> bool:
         """peft gives each of `modules_to_save` a weight of its own, which is then tied to no other."""
@@ -138,8 +142,8 @@ class Adapter:
     def check_all_are_used(self, model: Model) -> None:
         unused = {name for name in self._tensors if not name.startswith(_POOLER)}
         for ours in (*model.parameters(), OUTPUT):
-            for name in self.names(ours):
-                unused = unused.difference(*map(self.keys_for, (name, *self.aliases(name))))
+            for name in self.all_names(ours):
+                unused -= self.keys_for(name)
         if unused:
             raise InputError(f"{ADAPTER} has {min(unused)}, which is not supported or not in the base model")
 
@@ -194,9 +198,7 @@ class AdaptedWeights(Weights):
         return self._base.has(ours) or self._adapter.count_rows(ours) is not None
 
     def changes(self, ours: str) -> bool:
-        adapter = self._adapter
-        names = [each for name in adapter.names(ours) for each in (name, *adapter.aliases(name))]
-        return any(map(adapter.keys_for, names))
+        return any(map(self._adapter.keys_for, self._adapter.all_names(ours)))
 
     def are_tied(self) -> bool:
         if not self._base.are_tied():
@@ -248,8 +250,8 @@ class AdaptedWeights(Weights):
         """A stored matrix that is no copy replaces the base model's in every module that is tied to it."""
         adapter, other = self._adapter, OUTPUT if ours == TABLE else TABLE
         tied = [ours, other] if self.changes(other) and self._base.are_tied() else [ours]
-        for name in (name for each in tied for name in adapter.names(each)):
-            for module in (name, *adapter.aliases(name)):
+        for weight in tied:
+            for module in adapter.all_names(weight):
                 if not adapter.is_a_copy(module) and (values := adapter.whole(ours, module)) is not None:
                     return values
         return self._base.read(ours, shape)

@@ -173,9 +173,8 @@ def as_checkpoint(
         in_backbone, names = family.their_names(head, ours)
         edges = np.cumsum([0, *part_sizes(model.config, len(names), parameter.shape[0])]).tolist()
         for name, (start, stop) in zip(names, pairwise(edges), strict=True):
-            part = Pending(
-                (stop - start, *parameter.shape[1:]), partial(_rows, partial(read, parameter), start, stop)
-            )
+            shape = stop - start, *parameter.shape[1:]
+            part = Pending(shape, partial(_rows, partial(read, parameter), start, stop))
             tensors[prefix + name if in_backbone else name] = family.their_layout(ours, part)
     return family.unadapt(tensors)
 

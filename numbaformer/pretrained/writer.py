@@ -61,7 +61,7 @@ def write_checkpoint(
         family = family_of(settings := settings | changes)
     for note in own.notes:
         _tell(folder, note)
-    config = {name: value for name, value in settings.items() if not _is_stale(name)}
+    config = {key: value for key, value in still_true(settings).items() if not GENERATION_KEYS.fullmatch(key)}
     config |= {"architectures": [architecture], "dtype": "float32"}
     config["vocab_size"] = model.config.vocab_size  # which may have grown
     if "decoder_vocab_size" in config:
@@ -70,9 +70,9 @@ def write_checkpoint(
     write_tensors(folder / "model.safetensors", as_checkpoint(family, head, model), {"format": "pt"})
 
 
-def _is_stale(name: str) -> bool:
-    """Whether a key of a checkpoint's `config.json` may no longer hold for a model that stems from it."""
-    return bool(OF_A_HEAD.fullmatch(name) or GENERATION_KEYS.fullmatch(name)) or name in _STALE
+def still_true(settings: Mapping[str, Any]) -> dict[str, Any]:
+    """A checkpoint's `config.json`, without what may no longer hold for a model that stems from it."""
+    return {key: value for key, value in settings.items() if not (OF_A_HEAD.fullmatch(key) or key in _STALE)}
 
 
 def _tell(folder: Path, note: str) -> None:

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple, Self
 import numpy as np
 
 from numbaformer import ops
-from numbaformer.core.layout import Paired, Sequences, pack
+from numbaformer.core.layout import Sequences
 from numbaformer.core.loss import Loss
 from numbaformer.core.run import Run
 from numbaformer.data import cache, doubts, names
@@ -44,6 +44,8 @@ from numbaformer.tasks.base import (
     Task,
     Text,
     View,
+    stored_inputs,
+    write_inputs,
 )
 from numbaformer.text.pieces import shown
 from numbaformer.text.tokenizer import Located, Tokenizer
@@ -282,9 +284,8 @@ class Answer(Task):
         overlap = min(_OVERLAP, size // 2)
         for start in range(0, len(passage.ids), size - overlap):
             part = slice(start, start + size)
-            yield Window(
-                with_special_tokens(self, [question, passage.ids[part]]), first, passage.offsets[part]
-            )
+            ids = with_special_tokens(self, [question, passage.ids[part]])
+            yield Window(ids, first, passage.offsets[part])
             if part.stop >= len(passage.ids):
                 return
 
@@ -295,9 +296,7 @@ class Answer(Task):
                 sequences.append(window.ids)
                 spans.append(_positions(window, start, start + len(answers[0])) if answers else (0, 0))
         if sequences:
-            seconds = [ids.second if isinstance(ids, Paired) else len(ids) for ids in sequences]
-            writer.append_sequences(role, *pack(sequences), self.tokenizer.vocab_size)
-            writer.append(f"{role} seconds", np.array(seconds, np.int32))
+            write_inputs(writer, role, sequences, self.tokenizer.vocab_size)
             writer.append(f"{role} spans", np.array(spans, np.int32))
 
     def _answer(self, engine: Engine, pairs: Sequence[Sequence[Any]], no_answer: bool) -> list[Prediction]:
@@ -415,8 +414,7 @@ def _positions(window: Window, start: int, end: int) -> tuple[int, int]:
 
 
 def _examples(arrays: cache.Arrays, role: str) -> Examples:
-    windows, seconds = cache.sequences(arrays, role), arrays[f"{role} seconds"]
-    inputs = Packed(windows.ids, windows.ends, lambda i, ids: Paired(ids.tolist(), int(seconds[i])))
+    inputs = stored_inputs(arrays, role)
     targets = Packed(arrays[f"{role} spans"], 2 * np.arange(1, len(inputs) + 1))
     return Examples(inputs, targets, np.full(len(inputs), 2), inputs.lengths())
 

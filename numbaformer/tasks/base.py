@@ -9,10 +9,12 @@ from typing import Any, ClassVar, Literal, NamedTuple, Protocol, Self, TypeAlias
 
 import numpy as np
 
+from numbaformer.core.layout import Paired, pack
 from numbaformer.core.roles import Decodes, Translates
 from numbaformer.data import cache
 from numbaformer.data.inputs import TEXTS, checked_texts
 from numbaformer.data.loader import Loader
+from numbaformer.data.packed import Packed
 from numbaformer.data.roles import Schema
 from numbaformer.data.sources import Data, Reading, Remembered
 from numbaformer.errors import InputError
@@ -360,3 +362,16 @@ class Task(ABC):
 def quoted(text: str) -> str:
     """As a literal in a `Program`."""
     return json.dumps(text, ensure_ascii=False)
+
+
+def write_inputs(writer: cache.Writer, name: str, sequences: Sequence[list[int]], vocab_size: int) -> None:
+    """An encoder's ids, with the place where each pair's second text starts."""
+    writer.append_sequences(name, *pack(sequences), vocab_size)
+    writer.append(f"{name} seconds", np.array([getattr(ids, "second", 0) for ids in sequences], np.int32))
+
+
+def stored_inputs(arrays: cache.Arrays, name: str) -> Packed:
+    inputs, seconds = cache.sequences(arrays, name), arrays[f"{name} seconds"]
+    if not seconds.any():
+        return inputs
+    return Packed(inputs.ids, inputs.ends, lambda i, ids: Paired(ids.tolist(), int(seconds[i])))

@@ -19,14 +19,7 @@ from numbaformer import losses
 from numbaformer.core.layout import pack
 from numbaformer.core.logits import log_softmax
 from numbaformer.data import cache
-from numbaformer.data.labels import (
-    Labels,
-    choose_labels,
-    is_gap,
-    label_key,
-    labels_in,
-    one_label,
-)
+from numbaformer.data.labels import Labels, as_list, choose_labels, is_gap, label_key, labels_in, one_label
 from numbaformer.data.packed import Packed
 from numbaformer.data.report import LoadReport
 from numbaformer.data.sources import Data, Reading
@@ -118,9 +111,8 @@ class Classify(SequenceTask):
 
         weights = (counts.sum() / len(labels) / counts).tolist() if balance else None
         amount = f"{len(indices):,} rows with {len(labels)} labels"
-        found = self.make_dataset(
-            job, arrays, targets, OneLabel(len(labels), weights), amount, labels[indices[0]]
-        )
+        problem_type = OneLabel(len(labels), weights)
+        found = self.make_dataset(job, arrays, targets, problem_type, amount, labels[indices[0]])
         return found._replace(loss=losses.weighted(weights) if weights else None)
 
     def hints(self) -> list[list[int]]:
@@ -210,10 +202,11 @@ class Classify(SequenceTask):
                 f"The model does not know the label(s) {', '.join(others):.200}; their rows count as wrong."
             )
         spelled = {label_key(label): label for label in others}
-        indices = {spelling: known.index(spelling) for spelling in counts}
-        return {
-            each: spelled[label_key(each)] if i is None else self.labels[i] for each, i in indices.items()
-        }
+        names = {}
+        for spelling in counts:
+            index = known.index(spelling)
+            names[spelling] = spelled[label_key(spelling)] if index is None else self.labels[index]
+        return names
 
     @classmethod
     def from_hub(cls, files: HubFiles) -> dict[str, Any] | None:
@@ -388,8 +381,8 @@ def _with_known_labels(
 
 def _passage_length(job: Job, corpus: Corpus, tokenizer: Tokenizer) -> int | None:
     """What nearly all of the first training rows fit in. Corrections to a model leave it as it was."""
-    if earlier := job.resumed or (job.base and not job.loader.holds_out and job.base.task):
-        return getattr(earlier, "passage_length", None)
+    if job.resumed or (job.base and not job.loader.holds_out):
+        return getattr(job.earlier, "passage_length", None)
     rows = islice(corpus.parts["training"], _MEASURED_ROWS)
     texts = [max(row[0], key=len)[:_MEASURED_CHARACTERS] for row in rows]
     lengths = list(map(len, tokenizer.encode_batch(texts, special_tokens=False)))
@@ -405,7 +398,7 @@ def _listed(rows: Iterable[Labelled], separator: str | None, report: LoadReport)
     kept = 0
     for texts, cell, line in rows:
         labels = labels_in(cell, separator)
-        is_broken = cell.startswith(("['", '["')) and labels == labels_in(f" {cell}", separator)
+        is_broken = cell.startswith(("['", '["')) and as_list(cell) is None
         if is_broken or not all(isinstance(label, str | int) for label in labels):
             raise InputError(f"row {line} of {report.origin} has the labels {cell:.80}, not a list of names")
         if any(texts):

@@ -167,10 +167,8 @@ class Embed(Task):
             # A few held-out texts seldom share a label, so they look for theirs among the training texts.
             scores = self._score(engine, valid, train)
             name, error = ("mrr", standard_error) if "mrr" in scores else ("spearman", correlation_error)
-            is_held_out = job.loader.valid is None
-            return ValidationResult(
-                name, scores[name], error(scores[name], len(valid)) if is_held_out else 0.0
-            )
+            score, is_held_out = scores[name], job.loader.valid is None
+            return ValidationResult(name, score, error(score, len(valid)) if is_held_out else 0.0)
 
         kinds = "texts with labels", "pairs" if train.cosines is None else "pairs with scores", "triplets"
         return Dataset(
@@ -246,9 +244,7 @@ class Embed(Task):
 
     def _prefix_among(self, names: Sequence[str]) -> str:
         prompts = [self.prompts[name] for name in names if name in self.prompts]
-        if self.default_fills_in:
-            return next(filter(None, prompts), self.prefix())
-        return next(filter(None, prompts), "")
+        return next(filter(None, prompts), self.prefix() if self.default_fills_in else "")
 
     def details(
         self,
@@ -316,7 +312,7 @@ class Embed(Task):
         files.modules.check_pooling_is_known()
         usual = {"pooling": "last"} if isinstance(files.family, DecoderFamily) else {}
         limits = {"max_length": files.max_length, "truncation_side": files.vocabulary.truncation_side}
-        return limits | (files.modules.embedder() or usual)
+        return limits | (files.modules.embedder or usual)
 
     def hub_settings(self) -> HubSettings:
         return HubSettings(tokenizer={"truncation_side": self.truncation_side})

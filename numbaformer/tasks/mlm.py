@@ -96,9 +96,10 @@ class Masked(Examples):
         swapped = places[fates >= 1 - SWAPPED_FRACTION]
         shown[swapped] = generator.choice(self.seen, len(swapped))
         # Two segments meet where a sentence ends, which teaches the model what a pair looks like.
-        splits = self.pairs and generator.random() < 0.5
-        ends = np.flatnonzero(np.isin(passage[:-1], self._stops)) + 1 if splits else ()
-        cuts = [generator.choice(ends)] if len(ends) else []
+        cuts = []
+        if self.pairs and generator.random() < 0.5:
+            ends = np.flatnonzero(np.isin(passage[:-1], self._stops)) + 1
+            cuts = [generator.choice(ends)] if len(ends) else []
         parts = [part.tolist() for part in np.split(shown, cuts)]
         ids, _, second = tokenizer.add_special_tokens(*parts)
         places, _, _ = tokenizer.add_special_tokens(*([-1] * len(part) for part in parts))
@@ -166,6 +167,7 @@ class FillMasks(Task):
             raise InputError(
                 f"too long: {list_lines(long)}. The model reads at most {self.max_length} tokens"
             )
+        # Only at the start of the input, which is line 2 under a header: a later block may well have no mask.
         if not masked and any(text.strip() for text in texts) and lines[0] <= 2:
             raise InputError("there is no [MASK] to fill in the text")
         predictions: list[Prediction] = [
@@ -195,8 +197,9 @@ class FillMasks(Task):
     def evaluate(self, engine: Engine, data: Data, reading: Reading, **options: Any) -> dict[str, Any]:
         """The same tokens are hidden every time."""
         self.check_options(options)
-        examples = self._examples(list(_documents(data, reading, LoadReport())))
-        inputs, targets = examples.draw(np.random.default_rng(0))
+        writer = cache.Writer(None)
+        self._write([list(_documents(data, reading, LoadReport()))], writer, "all", pairs=False)
+        inputs, targets = self._stored(writer.arrays(), "all").draw(np.random.default_rng(0))
         found = likelihood(engine, inputs, targets, _TOKENS_AT_ONCE)
         return {"loss": found.loss / found.targets, "accuracy": 100 * found.right / found.targets}
 
@@ -218,11 +221,6 @@ class FillMasks(Task):
         """The likeliest token for its one mask."""
         [found] = self.predict(engine, [composed(example)], [1])
         return found["masks"][0][0]["token"].strip()
-
-    def _examples(self, texts: list[str], pairs: bool = False) -> Masked:
-        writer = cache.Writer(None)
-        self._write([texts], writer, "all", pairs)
-        return self._stored(writer.arrays(), "all", pairs)
 
     def _write(self, blocks: Iterable[list[str]], writer: cache.Writer, role: str, pairs: bool) -> None:
         """A text that is too long becomes several passages of about one length, the longer ones first."""

@@ -11,7 +11,6 @@ from typing import Any, ClassVar, Self
 import numpy as np
 from numpy.typing import NDArray
 
-from numbaformer.core.layout import Paired, pack
 from numbaformer.data import cache
 from numbaformer.data.labels import typed_label
 from numbaformer.data.packed import Packed
@@ -48,6 +47,8 @@ from numbaformer.tasks.base import (
     Task,
     Text,
     quoted,
+    stored_inputs,
+    write_inputs,
 )
 from numbaformer.text.packing import Packer
 from numbaformer.text.pieces import shown
@@ -120,12 +121,12 @@ class SequenceTask(Task):
                 texts, targets, lines = zip(*block, strict=True)
                 task.check_count(len(texts[0]), role)
                 sequences, cut = task.cut(texts, packer.encode)
-                task._write_sequences(writer, role, sequences)
+                write_inputs(writer, role, sequences, task.tokenizer.vocab_size)
                 task.write_targets(writer, f"{role} labels", targets)
                 for i in cut:
                     if role == "validation" and task.validates_in_windows and not _is_too_long(texts[i]):
                         windows = task._windows(texts[i])
-                        task._write_sequences(writer, "windows", windows)
+                        write_inputs(writer, "windows", windows, task.tokenizer.vocab_size)
                         writer.append("windows rows", np.full(len(windows), done + i, np.int64))
                     else:
                         cut_lines.append(lines[i])
@@ -133,11 +134,6 @@ class SequenceTask(Task):
             if cut_lines:
                 job.loader.warnings.append(truncation(task, cut_lines, role))
         return task
-
-    def _write_sequences(self, writer: cache.Writer, name: str, sequences: list[list[int]]) -> None:
-        seconds = [getattr(ids, "second", 0) for ids in sequences]
-        writer.append_sequences(name, *pack(sequences), self.tokenizer.vocab_size)
-        writer.append(f"{name} seconds", np.array(seconds, np.int32))
 
     @abstractmethod
     def write_targets(self, writer: cache.Writer, name: str, targets: Sequence[Any]) -> None: ...
@@ -187,10 +183,10 @@ class SequenceTask(Task):
 
     def _validation_logits(self, engine: Engine, arrays: cache.Arrays) -> NDArray[np.float32]:
         """Long rows are read as `evaluate` reads them."""
-        logits = sequence_logits(engine, _sequences(arrays, "validation"))
+        logits = sequence_logits(engine, stored_inputs(arrays, "validation"))
         if "windows" in arrays:
             rows, starts = np.unique(arrays["windows rows"], return_index=True)
-            found = np.split(sequence_logits(engine, _sequences(arrays, "windows")), starts[1:])
+            found = np.split(sequence_logits(engine, stored_inputs(arrays, "windows")), starts[1:])
             logits[rows] = [self.combine(each, bool(self.pairs)) for each in found]
         return logits
 
@@ -295,8 +291,9 @@ class SequenceTask(Task):
             if unknown is not None and unknown in sequences[i]:
                 read = [text[kept(text, most, self.truncation_side)] for text in rows[i]]
                 notices[i] = self._unknown_text(read, sequences[i])
-        for i in cut if truncate else ():
-            notices[i].append(truncated(self))
+        if truncate:
+            for i in cut:
+                notices[i].append(truncated(self))
 
         for i in sorted(long):  # one at a time, since its windows fill a batch
             windows = self._windows(rows[i])
@@ -432,12 +429,5 @@ def one_each(values: NDArray[Any], kind: type[int | float]) -> Packed:
 def _examples(arrays: cache.Arrays, role: str, targets: Callable[[str], Packed]) -> Examples:
     if role not in arrays:
         return NO_EXAMPLES
-    inputs = _sequences(arrays, role)
+    inputs = stored_inputs(arrays, role)
     return Examples(inputs, targets(f"{role} labels"), np.ones(len(inputs), np.int64), inputs.lengths())
-
-
-def _sequences(arrays: cache.Arrays, name: str) -> Packed:
-    inputs, seconds = cache.sequences(arrays, name), arrays[f"{name} seconds"]
-    if not seconds.any():
-        return inputs
-    return Packed(inputs.ids, inputs.ends, lambda i, ids: Paired(ids.tolist(), int(seconds[i])))

@@ -175,10 +175,9 @@ class Tag(Task):
         tokens = self._tokens_of(words)
         sequences = [list(chain.from_iterable(tokens[word] for word in own)) for own in words]
         notices = unknown_text(self, texts, sequences)
+        tagged = self._tag(engine, words, tokens)
         predictions = []
-        for text, own, (tags, probabilities) in zip(
-            texts, spans, self._tag(engine, words, tokens), strict=True
-        ):
+        for text, own, (tags, probabilities) in zip(texts, spans, tagged, strict=True):
             self._keep_clusters_whole(text, own, tags)
             found = []
             for kind, word, stop in entities(tags):
@@ -286,9 +285,8 @@ class Tag(Task):
         if windows := list(self._windows(words, self._tokens_of(words))):
             # A token with no word has IGNORE_INDEX, which picks the last of the answers.
             targets = [answers[window.text][window.words] for window in windows]
-            writer.append_sequences(
-                role, *pack([window.ids for window in windows]), self.tokenizer.vocab_size
-            )
+            sequences = [window.ids for window in windows]
+            writer.append_sequences(role, *pack(sequences), self.tokenizer.vocab_size)
             writer.append(f"{role} tags", np.concatenate(targets))
             writer.append(f"{role} counts", np.array([(each != IGNORE_INDEX).sum() for each in targets]))
 
@@ -357,9 +355,8 @@ def _examples(arrays: cache.Arrays, role: str) -> Examples:
     if role not in arrays:
         return NO_EXAMPLES
     inputs = cache.sequences(arrays, role)
-    return Examples(
-        inputs, Packed(arrays[f"{role} tags"], inputs.ends), arrays[f"{role} counts"], inputs.lengths()
-    )
+    targets = Packed(arrays[f"{role} tags"], inputs.ends)
+    return Examples(inputs, targets, arrays[f"{role} counts"], inputs.lengths())
 
 
 def _spaced(words: Iterable[str], rule: WordRule, markers: Sequence[str] = ()) -> list[str]:

@@ -342,3 +342,9 @@ def test_columns_can_be_joined_for_a_role_that_takes_lists_too():
     assert examples("embed", rows, columns="query,title+body")[0][0] == (ASK, f"basil {GOOD}")
     with pytest.raises(InputError, match=r"row 1 .* a conversation in the column a"):
         examples("chat", [{"a": turns(ASK), "b": ASK, "c": GOOD}], columns="a+b,c")
+
+
+def test_a_list_of_matches_may_hold_a_null_but_no_number():
+    assert examples("embed", [{"query": ASK, "pos": [GOOD, None]}])[0] == [(ASK, GOOD)]
+    with pytest.raises(InputError, match=r"row 1 .* 17 in the column pos, which is not one text"):
+        examples("embed", [{"query": ASK, "pos": [17, 18]}])

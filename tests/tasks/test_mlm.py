@@ -3,6 +3,7 @@ import pytest
 import transformers
 
 import numbaformer as nf
+from numbaformer.data import cache
 from numbaformer.tasks.mlm import FillMasks
 from numbaformer.text.tokenizer import Tokenizer
 from tests.pretrained.checkpoints import make
@@ -45,7 +46,9 @@ def test_text_with_no_mask_or_past_the_limit_is_refused(run):
 def test_each_epoch_hides_other_tokens_in_berts_shares_and_loses_none():
     text = "abcdefghij. klmnopqrst. " * 9
     tokenizer = Tokenizer.learn([text], 300, characters=True, template="encoder")
-    examples = FillMasks(tokenizer, 128)._examples([text] * 200, pairs=True)
+    task, writer = FillMasks(tokenizer, 128), cache.Writer(None)
+    task._write([[text] * 200], writer, "all", pairs=True)
+    examples = task._stored(writer.arrays(), "all", pairs=True)
     (inputs, targets), (other, _) = (examples.draw(np.random.default_rng(seed)) for seed in (0, 1))
     assert inputs != other
     shown, answers = np.concatenate(inputs), np.concatenate(targets)

@@ -8,7 +8,7 @@ from numbaformer.data.labels import is_gap, label_key, one_label
 from numbaformer.data.layouts import doccano, label_studio, prodigy
 from numbaformer.data.report import LoadReport
 from numbaformer.data.resolver import Resolved, resolve
-from numbaformer.data.roles import FIRST, SECOND, TEXT, Role, Schema, Shape, as_texts, never
+from numbaformer.data.roles import FIRST, SECOND, TEXT, Role, Schema, Shape, as_texts, is_no_label, never
 from numbaformer.data.sources import Data, Reading, one_table
 from numbaformer.data.table import CellError
 from numbaformer.errors import InputError
@@ -51,17 +51,8 @@ def _find_named_matches(columns: list[Column]) -> list[Column]:
     return [column for column in columns if column.is_called("|".join(_MATCH.called))]
 
 
-def _could_be_negatives(column: Column) -> bool:
-    return not column.could_be_labels
-
-
-_NEGATIVE = Role(
-    "negatives",
-    (r"(hard )?neg(atives?)?( passages| \d+)?|rejected",),
-    as_texts,
-    suits=_could_be_negatives,
-    takes_many=True,
-)
+_NEGATIVE_NAMES = r"(hard )?neg(atives?)?( passages| \d+)?|rejected"
+_NEGATIVE = Role("negatives", (_NEGATIVE_NAMES,), as_texts, suits=is_no_label, takes_many=True)
 _OF_PAIRS = doubts.labels_pairs, *doubts.OF_LABELS
 _SCHEMA = Schema(
     [
@@ -118,7 +109,8 @@ def _matching(resolved: Resolved, report: LoadReport) -> Iterator[Matched]:
         report.rows += 1
         negatives = [text for column in columns for texts in column for text in texts]
         if not (query and matches):
-            raise CellError(f"no text in the column {report.columns[bool(query)]}").at(row, origin)
+            blank = report.columns[1 if query else 0]
+            raise CellError(f"no text in the column {blank}").at(row, origin)
         if set(matches) & set(negatives):
             raise CellError("the same text as its match and as its negative").at(row, origin)
         for i in range(max(len(matches), len(negatives))):

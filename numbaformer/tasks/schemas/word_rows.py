@@ -52,8 +52,8 @@ def word_sentences(table: Table, reading: Reading, report: LoadReport) -> Iterat
 
     rows, titles, started, latest = list[Row](), list[Row](), False, ""
     for row in all_rows(table):
-        mark = "".join(row.cells[at.sentence :][:1]).strip() if at.sentence is not None else ""
-        if rows and (mark not in ("", latest) if at.sentence is not None else _begins(row, rows[-1], at)):
+        mark = _cell(row, at.sentence)
+        if rows and (_begins(row, rows[-1], at) if at.sentence is None else mark not in ("", latest)):
             yield sentence(rows)
             rows = []
         latest, line = mark or latest, " ".join(row.cells)
@@ -75,9 +75,14 @@ def word_sentences(table: Table, reading: Reading, report: LoadReport) -> Iterat
     yield sentence(rows)
 
 
+def _cell(row: Row, index: int | None) -> str:
+    """Blank if there is no such column, or if the row is too short for it."""
+    return "" if index is None or index >= len(row.cells) else str(row.cells[index]).strip()
+
+
 def _untagged(row: Row, at: _Places, origin: str) -> InputError:
-    is_number = "".join(row.cells[at.tag :][:1]).strip().isdecimal()
-    numbers = "Numbers do not say where an entity begins: use the tags' names. " * is_number
+    is_number = _cell(row, at.tag).isdecimal()
+    numbers = "Numbers do not say where an entity begins: use the tags' names. " if is_number else ""
     return InputError(
         f"line {row.number} of {origin} is not a word and a BIO tag (O, B-type or I-type): "
         f"{' '.join(row.cells)!r:.60}. {numbers}If the tag is elsewhere, give --columns WORD,TAG"
@@ -86,10 +91,8 @@ def _untagged(row: Row, at: _Places, origin: str) -> InputError:
 
 def _begins(row: Row, before: Row, at: _Places) -> bool:
     """The words' numbers say where a sentence begins, if there are any. Otherwise a blank row does."""
-    numbers = [
-        "".join(each.cells[at.counter :][:1]).strip() for each in (before, row) if at.counter is not None
-    ]
-    if numbers and all(map(_NUMBER.fullmatch, numbers)) and (step := float(numbers[1]) - float(numbers[0])):
+    earlier, own = _cell(before, at.counter), _cell(row, at.counter)
+    if _NUMBER.fullmatch(earlier) and _NUMBER.fullmatch(own) and (step := float(own) - float(earlier)):
         return step < 0 or (step > 1 and row.number > before.number + 1)
     return row.number > before.number + 1 or row.cells[0].startswith("-DOCSTART-")
 
@@ -141,10 +144,9 @@ _SCHEMA = Schema([Shape((_WORD, _TAG), [doubts.judges])], "WORD,TAG")
 def _find_places(table: Table, reading: Reading, report: LoadReport) -> tuple[_Places, list[Column]]:
     """Beside the word and its tag, a column may number the sentences, or each sentence's words."""
     sample = [row for row in table.rows[:_SAMPLE] if not row.cells[0].startswith(("#", "-DOCSTART-"))]
-    width = Counter(len(row.cells) for row in sample or table.rows).most_common(1)[0][0]
-    columns = columns_of(
-        table._replace(rows=[row for row in sample or table.rows if len(row.cells) == width])
-    )
+    sample = sample or table.rows
+    width = Counter(len(row.cells) for row in sample).most_common(1)[0][0]
+    columns = columns_of(table._replace(rows=[row for row in sample if len(row.cells) == width]))
     word, tag = settle(table.origin, columns, _SCHEMA, reading, report).used[-2:]
     if word.name and not reading.columns and word.holds_sentences:
         raise InputError(
