@@ -94,6 +94,8 @@ def _of_records(records: list[dict[Any, Any]], schema: Schema, remembered: Remem
     table, texts = tabulate("the data frame", enumerate(records)), list[Any]([""] * len(records))
     if table.rows:
         for row, values in resolve(table, schema, Reading(remembered=remembered), LoadReport()).rows:
+            if texts[row.number]:
+                raise InputError("a row of the data frame holds several examples: give each its own row")
             texts[row.number] = _text_or_pair(values)
     return texts
 
@@ -127,9 +129,14 @@ def _from_table(table: Table, schema: Schema, reading: Reading, whole: bool) -> 
         log.info(
             f"Reading the column(s) {', '.join(report.columns)} of {table.origin}; --columns chooses others."
         )
+    # A layout may make many examples of a row, as of one of SQuAD's articles. Then each is a row itself.
+    is_unpacked = all(column.index is None for column in resolved.binding.used)
     for block in in_blocks(resolved.rows, sys.maxsize if whole else _ROWS_AT_ONCE):
         texts = [_text_or_pair(values) for _, values in block]
-        yield Inputs(resolved.table.names, [row for row, _ in block], texts)
+        if is_unpacked:
+            yield Inputs(report.columns, [Row(row.number, values) for row, values in block], texts)
+        else:
+            yield Inputs(resolved.table.names, [row for row, _ in block], texts)
 
 
 def _text_or_pair(values: list[str]) -> Any:

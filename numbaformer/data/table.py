@@ -6,11 +6,14 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from itertools import chain, islice
 from typing import Any, NamedTuple, TypeAlias
 
+import numpy as np
+
 from numbaformer.errors import InputError
 from numbaformer.text.unicode import check_characters
 
 _HEAD = 50_000  # rows
 _MANY_KEYS, _RARE_KEY = 200, 0.01  # among more keys than this, one in fewer of the records is no column
+_GAPS = "NoneType", "NAType", "NaTType"  # the types of no value, in Python and in pandas
 
 Cell: TypeAlias = str | list[Any] | dict[str, Any]
 Record: TypeAlias = dict[str, Cell]
@@ -49,7 +52,7 @@ class Table(NamedTuple):
 def cell_text(cell: object) -> str:
     if isinstance(cell, str):
         return cell.replace("\r\n", "\n")
-    if cell is None or (isinstance(cell, float) and cell != cell):  # pandas marks a gap with NaN
+    if type(cell).__name__ in _GAPS or (isinstance(cell, float | np.floating) and cell != cell):  # NaN
         return ""
     if isinstance(cell, list | tuple | dict):
         return json.dumps(cell, ensure_ascii=False, default=_plain)

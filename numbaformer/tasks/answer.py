@@ -379,8 +379,10 @@ def _as_pair(text: Any, line: int) -> tuple[str, str]:
     pair = text.split("\t", 1) if isinstance(text, str) else text
     if not "".join(pair).strip():
         return "", ""
-    if len(pair) != 2 or not pair[0].strip():
+    if len(pair) != 2:
         raise InputError(f"line {line} is not a question and a passage, with a tab between them")
+    if not pair[0].strip():
+        raise InputError(f"line {line} has a passage but no question")
     try:
         _check_length(*pair)
     except CellError as error:

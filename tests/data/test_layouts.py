@@ -1,5 +1,6 @@
 """Other tools' files give the examples that they mean."""
 
+import pandas as pd
 import pytest
 
 from numbaformer import InputError
@@ -348,3 +349,8 @@ def test_a_list_of_matches_may_hold_a_null_but_no_number():
     assert examples("embed", [{"query": ASK, "pos": [GOOD, None]}])[0] == [(ASK, GOOD)]
     with pytest.raises(InputError, match=r"row 1 .* 17 in the column pos, which is not one text"):
         examples("embed", [{"query": ASK, "pos": [17, 18]}])
+
+
+def test_a_missing_value_of_pandas_is_no_text():
+    frame = pd.DataFrame({"text": pd.array([ASK, None], dtype="string"), "label": ["ask", "none"]})
+    assert examples("classify", frame)[0] == [(ASK, "ask"), ("", "none")]

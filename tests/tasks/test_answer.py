@@ -10,6 +10,7 @@ import torch
 import transformers
 
 import numbaformer as nf
+from numbaformer.cli import main
 from numbaformer.server.service import Service
 from tests.data.examples import save
 from tests.pretrained.checkpoints import make
@@ -224,3 +225,21 @@ def test_a_row_that_is_marked_impossible_has_no_answer(run):
 def test_inspect_takes_a_tab_for_the_end_of_the_question(run):
     pipe = nf.load(run)
     assert pipe.inspect("# ?\tc # x u").ids == pipe.inspect(("# ?", "c # x u")).ids
+
+
+def test_each_question_of_an_article_is_a_row_of_the_predictions(run, tmp_path):
+    paragraph = {"context": "c # x u b 好 y v", "qas": [{"question": "# ?"}, {"question": "好 ?"}]}
+    (tmp_path / "a.json").write_text(json.dumps({"data": [{"title": "t", "paragraphs": [paragraph]}]}))
+    with pytest.raises(SystemExit, match="0"):
+        main(["predict", str(run), str(tmp_path / "a.json"), "--out", str(tmp_path / "b.json")])
+    rows = json.loads((tmp_path / "b.json").read_bytes())
+    assert [(row["question"], row["context"]) for row in rows] == [
+        (asked["question"], paragraph["context"]) for asked in paragraph["qas"]
+    ]
+    with pytest.raises(nf.InputError, match="holds several examples"):
+        nf.load(run).predict({"paragraphs": [[paragraph]]})
+
+
+def test_a_passage_with_no_question_is_named(run):
+    with pytest.raises(nf.InputError, match="line 2 has a passage but no question"):
+        nf.load(run).predict([("# ?", "c # x u"), ("", "c # x u")])

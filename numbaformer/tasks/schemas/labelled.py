@@ -124,7 +124,7 @@ def _label_type(resolved: Resolved) -> str | None:
         return None
     values: list[Any] = []
     for row in table.rows:
-        if len(row.cells) > column.index and row.cells[column.index] not in ("", "<NA>"):
+        if len(row.cells) > column.index and row.cells[column.index] != "":
             value = stored_value(table, row, column.index)
             values += list(value) if isinstance(row.cells[column.index], list) else [value]
     kinds = {np.asarray(each).dtype.kind for each in {type(value): value for value in values}.values()}
