@@ -65,8 +65,9 @@ def test_a_run_leaves_the_other_files_of_its_folder_alone(command):
 
 
 def test_a_start_that_was_killed_after_its_first_file_is_no_obstacle(command):
-    code = "import os, numbaformer.pipeline.training as t; t.write_toml = lambda *_: os._exit(9)\n"
-    subprocess.run([sys.executable, "-c", code + "t.train('classify', 'small.csv', out='run')"])
+    code = "import os, numbaformer as nf, numbaformer.pipeline.fitting as f\n"
+    code += "f.write_toml = lambda *_: os._exit(9)\n"
+    subprocess.run([sys.executable, "-c", code + "nf.train('classify', 'small.csv', out='run')"])
     assert Path("run/checkpoint.safetensors").exists()
     assert command(TRAIN.format("classify small.csv")).status == 0
 
