@@ -109,7 +109,7 @@ def write_client_files(
         if program := task.client_program():
             _check_program(_source(task, program, str(folder)), task, engine)
             readme += _USAGE.format(
-                packages="onnxruntime tokenizers" if task.reads_text else "onnxruntime",
+                packages=f"onnxruntime {program.tokenizers}" if task.reads_text else "onnxruntime",
                 program=_source(task, program, "."),
                 example=json.dumps(task.sample(_SHOWN)),
             )

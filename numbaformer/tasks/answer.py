@@ -259,7 +259,7 @@ class Answer(Task):
             overlap=_OVERLAP,
             answer=f'"" if null > best[0] else {found}' if self.no_answer else found,
         )
-        return Program(source, ["unicodedata"])
+        return Program(source, ["unicodedata"], tokenizers='"tokenizers<1"')  # 1.0 gives no offsets
 
     def _windows(self, pairs: Sequence[Sequence[Any]]) -> tuple[list[list[Window]], list[list[Notice]]]:
         """For each question and passage, its windows and its notices."""

@@ -134,6 +134,7 @@ class Program(NamedTuple):
     imports: Sequence[str] = ()
     output: str = "logits"  # of the graph
     closes_text: bool = True  # whether `run` adds the special tokens that follow a text
+    tokenizers: str = "tokenizers"  # as pip is asked for it
 
 
 @dataclass(frozen=True)

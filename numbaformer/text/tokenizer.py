@@ -53,7 +53,9 @@ class Tokenizer:
     def __init__(self, specification: dict[str, Any]) -> None:
         self.specification: dict[str, Any] = {**specification, "padding": None, "truncation": None}
         self.specification |= {"normalizer": _composing(specification), "model": _guarded(specification)}
-        self._open()
+        self._library = _library(self.specification)
+        self._library.encode_special_tokens = True
+        self._vocab_size: int = max(self._library.get_vocab().values()) + 1
         self._single, self._pair = _templates(specification.get("post_processor"), self.vocab_size)
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -191,9 +193,7 @@ class Tokenizer:
         """`encode` for each text."""
         for text in texts:
             check_characters(text, "a text")
-        encodings = self._library.encode_batch(
-            list(texts), add_special_tokens=special_tokens, **self._options
-        )
+        encodings = self._library.encode_batch(list(texts), add_special_tokens=special_tokens)
         return [encoding.ids for encoding in encodings]
 
     def encode_with_offsets(self, texts: Sequence[str]) -> list[Located]:
@@ -205,7 +205,7 @@ class Tokenizer:
             check_characters(text, "a text")
         # The library would compose accents too, but its offsets would then leave the accents out.
         wholes = [composed(text) for text in texts]
-        encodings = self._library.encode_batch(wholes, add_special_tokens=False, **self._options)
+        encodings = self._library.encode_batch(wholes, add_special_tokens=False)
         found = []
         for text, whole, encoding in zip(texts, wholes, encodings, strict=True):
             places, offsets = places_before_composing(text), []
@@ -233,14 +233,6 @@ class Tokenizer:
     @cached_property
     def _trusting(self) -> Any:
         return _library(self.specification)
-
-    def _open(self) -> None:
-        self._library, self._options = _library(self.specification), dict[str, bool]()
-        if hasattr(self._library, "encode_special_tokens"):  # before version 1.0
-            self._library.encode_special_tokens = True
-        else:
-            self._options["encode_special_tokens"] = True
-        self._vocab_size: int = max(self._library.get_vocab().values()) + 1
 
     def _id_of(self, role: str) -> int:
         for name in _ROLES[role]:
@@ -289,8 +281,7 @@ def normalizers(specification: dict[str, Any]) -> list[dict[str, Any]]:
 def _library(specification: dict[str, Any]) -> Any:
     import tokenizers
 
-    library = tokenizers.Tokenizer.from_str(json.dumps(specification))
-    return library.compile() if hasattr(library, "compile") else library  # from version 1.0 on
+    return tokenizers.Tokenizer.from_str(json.dumps(specification))
 
 
 def _composing(specification: dict[str, Any]) -> dict[str, Any]:
