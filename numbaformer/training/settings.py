@@ -114,7 +114,7 @@ class RecipeOptions(Options):
         FRACTION, None, "Label smoothing. [default: 0, or 0.1 to translate]"
     )
     sampled_softmax: int | None = option(
-        whole(0), None, f"Train translate or lm on N tokens of the vocabulary a step; 0 is all. {_DATA}"
+        whole(0), None, f"Train a text generator on N tokens of the vocabulary a step; 0 is all. {_DATA}"
     )
     balance: bool | None = option(FLAG, None, "In classify, weight rare labels up. [default: off]")
     probe: bool | None = option(

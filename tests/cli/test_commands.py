@@ -156,7 +156,7 @@ def test_evaluate_prints_one_object_and_an_export_scores_the_same(run, tmp_path)
         ("train translate t.en t.zh --out new --tokenizer words", "bpe, characters or a file"),
         ("train translate t.en t.zh --out new --config t.en", "not valid TOML"),
         ("train translate --out new", "nothing to train on"),
-        ("train poetry t.en --out new", "the tasks are: chat, classify"),
+        ("train poetry t.en --out new", "the tasks are: answer, chat, classify"),
         ("predict new", "there is no folder new"),
         ("predict model t.en --beams 0", "beams must be"),
         ("predict model t.en --threads 0", "threads must be"),

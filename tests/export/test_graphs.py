@@ -211,6 +211,7 @@ def test_every_op_has_a_rule_with_its_own_arguments():
     composed, without_a_graph = {"l2_normalise", "mean"}, {"total", "select", "scatter"}
     without_a_graph |= {"cross_entropy", "sampled_cross_entropy"}  # losses, which only training uses
     without_a_graph |= {"binary_cross_entropy", "squared_error", "contrastive"}
+    without_a_graph |= {"soft_cross_entropy", "position_cross_entropy"}
     for name in (
         set(ops.__all__) - {"custom_op", "RecurrentWeights", "PositionBias"} - composed - without_a_graph
     ):
