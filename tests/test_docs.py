@@ -46,8 +46,8 @@ def write_data(folder):
     )
     for name in ("train", "test"):
         (folder / f"{name}.en").write_text(english, "utf-8")
-        for language in ("zh", "de"):
-            (folder / f"{name}.{language}").write_text(chinese, "utf-8")
+        (folder / f"{name}.zh").write_text(chinese, "utf-8")
+        (folder / f"{name}.de").write_text(english.replace("e", "ä"), "utf-8")
     (folder / "plays.txt").write_text("ROMEO:\n" + english)
     (folder / "entities.conll").write_text("Ada\tB-PER\nLovelace\tI-PER\nwrote\tO\n\n" * 8)
     with (folder / "reviews.csv").open("w", newline="") as file:

@@ -34,10 +34,11 @@ def serve(
     if not api_key and not is_loopback(host):
         raise InputError(f"other machines could reach {host or 'every address'}, so it needs an --api-key")
     with _bound(host, port) as listener:
-        # The tasks' warnings are for whoever reads a file, and a client gets notices.
-        logging.getLogger("numbaformer.tasks").setLevel(logging.ERROR)
         service = Service(load(model, **loading), model if is_hub_name(model) else Path(model).resolve().name)
+        tasks_log = logging.getLogger("numbaformer.tasks")
+        level = tasks_log.level
         try:
+            tasks_log.setLevel(logging.ERROR)  # a client gets notices in place of its warnings
             asyncio.run(warm_up(service))
             options: dict[str, Any] = {"log_level": "error", "access_log": False, "server_header": False}
             options |= {"lifespan": "off", "ws": "none", "proxy_headers": False}
@@ -55,6 +56,7 @@ def serve(
             server.run([listener])
         finally:
             service.close()
+            tasks_log.setLevel(level)
 
 
 @contextmanager

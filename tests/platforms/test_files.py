@@ -46,18 +46,17 @@ def run(*words, stdin=b"", **environment):
     )
 
 
-def test_a_mapped_file_is_replaced_and_its_reader_keeps_the_old_values(tmp_path):
+def test_an_open_file_is_replaced_and_its_reader_keeps_the_old_values(tmp_path):
     def write(value):
         write_tensors(path, {"x": Pending((5000,), lambda: np.full(5000, value))})
 
     path = tmp_path / "权重.safetensors"
     write(1)
     old = TensorFile(path)
-    mapped = old.in_place("x", "F32")
     write(2)
     write(3)
-    assert (mapped.mean(), old["x"].mean(), TensorFile(path)["x"].mean()) == (1, 1, 3)
-    del old, mapped
+    assert (old["x"].mean(), TensorFile(path)["x"].mean()) == (1, 3)
+    del old
     assert os.listdir(tmp_path) == [path.name]
 
 

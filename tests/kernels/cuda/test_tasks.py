@@ -22,7 +22,7 @@ TEMPLATE = "{% for m in messages %}<s>{{ m.content }}</s>{% endfor %}{{ '<s>' if
 JOBS = {
     "translate": ("translate", PAIRS, None, {"sampled_softmax": 16, "batch_size": 2}),
     "lstm": ("translate", PAIRS, None, {"preset": "lstm", "layers": 1}),
-    "t5": ("translate", PAIRS, T5, {"accumulate": 2}),
+    "t5": ("translate", [(english, english[::-1]) for english, _ in PAIRS], T5, {"accumulate": 2}),
     "classify": ("classify", CASES / "small.csv", BERT, {}),
     "several labels": ("classify", CASES / "several.jsonl", BERT, {"lora": 4}),
     "score": ("score", CASES / "scores.tsv", BERT, {}),
