@@ -98,7 +98,7 @@ def _bind_shape(
     for role in reversed(left):  # a target is the easier to tell
         useful = [column for column in free if not column.is_harmless]
         offered = useful if len(useful) >= len(left) else [column for column in free if not column.is_id]
-        group = role.find(offered) if role.find and offered else []
+        group = role.find(offered or free) if role.find and free else []
         if len(group) == 1 or (group and role.takes_many):
             give(role, group)
             evidence += 1

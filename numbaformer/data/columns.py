@@ -16,7 +16,7 @@ from numbaformer.data.table import Cell, Table, cell_text
 FLAGS = dict.fromkeys(["1", "true", "yes", "是"], True) | dict.fromkeys(["0", "false", "no", "否", ""], False)
 
 _SAMPLE = 1000  # cells, from all over the column
-_NOTE = re.compile(r"\d{4}[-/]\d\d?[-/]\d\d?([ T][\d:.]+\S*)?|https?://\S+|[0-9a-f-]{32,64}|CC[- ]BY.*")
+_STAMP = re.compile(r"\d{4}[-/]\d\d?[-/]\d\d?([ T][\d:.]+\S*)?|https?://\S+|[0-9a-f-]{32,64}|CC[- ]BY.*")
 
 
 @dataclass(frozen=True, eq=False)
@@ -121,7 +121,12 @@ class Column:
     def is_note(self) -> bool:
         """Whether it is an id, a date, a link or a remark."""
         is_named = self.is_called(names.NOTE) or self.parent in ("meta", "metadata")
-        return self.is_id or is_named or all(map(_NOTE.fullmatch, self.texts))
+        return self.is_id or is_named or self.holds_stamps
+
+    @property
+    def holds_stamps(self) -> bool:
+        """Dates, links, hashes or a licence."""
+        return all(map(_STAMP.fullmatch, self.texts))
 
     @property
     def is_harmless(self) -> bool:

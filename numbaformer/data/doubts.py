@@ -18,9 +18,11 @@ VERDICT = (
 _VERDICTS = {"accept", "accepted", "approved", "reject", "rejected", "ignore", "skip", "skipped", "correct"}
 _VERDICTS |= {"incorrect", "wrong", "invalid", "discard", "chosen", "👍", "👎", "通过", "拒绝", "不通过"}
 _RATING = f"{names.SCORE}|.*(votes?|rank|grade|feedback|helpful|label).*"
-_PARTS = f"{names.PROMPT}|{names.ANSWER}|{names.CONTEXT}|input|system|history|hypothesis|text pair"
+_PARTS = (
+    f"{names.PROMPT}|{names.ANSWER}|{names.CONTEXT}|input|prefix|task|system|history|hypothesis|text pair"
+)
 _DESCRIBES = (
-    "(.* )?(category|topic|subject|domain|type|tags?|title|section|source|dataset|model|类别|分类|来源)"
+    "(.* )?(category|topic|subject|domain|type|tags?|title|section|source|dataset|model|parse|类别|分类|来源)"
 )
 
 

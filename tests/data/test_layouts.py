@@ -130,6 +130,12 @@ def test_remarks_beside_an_embedders_pairs_are_passed_over(name, tmp_path):
     assert examples("embed", save(tmp_path / "a.csv", records))[0] == pairs
 
 
+def test_an_embedders_pairs_keep_their_order_and_need_no_category():
+    pairs = [(f"When is {herb} sown?", f"Sow {herb} in May.") for herb in HERBS]
+    faq = [{"question": q, "answer": a, "category": "ab"[i % 2]} for i, (q, a) in enumerate(pairs)]
+    assert examples("embed", faq)[0] == examples("embed", [("title", "text"), *pairs])[0] == pairs
+
+
 LABELS = [["light"], ["pests"], ["light", "pests"], ["water"]]
 
 
@@ -283,3 +289,17 @@ def test_a_table_inside_a_cell_does_not_choose_the_delimiter_and_the_option_does
     assert examples("mlm", path, columns="answer")[0] == [cell, "Yes."]
     path.write_text("a, b:c, d\ne, f:g, h\n")
     assert examples("translate", path, delimiter=":")[0] == [("a, b", "c, d"), ("e, f", "g, h")]
+
+
+def test_an_export_for_another_task_is_refused_with_its_fields():
+    marked = {"from_name": "label", "to_name": "text", "type": "labels", "value": span(4, 8)}
+    spans = [{**nested(f"sow {herb} today", marked), "created_at": "2024-03-01"} for herb in HERBS[1:]]
+    with pytest.raises(InputError, match=r"not clear which columns .* label \(such as '\[\{"):
+        examples("classify", spans)
+    labelled = [
+        {"text": f"the {herb} looks dry", "label": label, "answer": answer}
+        for herb in HERBS
+        for label, answer in (("water", "accept"), ("pests", "reject"))
+    ]
+    with pytest.raises(InputError, match="the column answer"):
+        examples("tag", labelled)

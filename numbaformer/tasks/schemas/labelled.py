@@ -36,7 +36,8 @@ def _flag(cell: Cell) -> bool:
 
 
 def _holds_names(column: Column) -> bool:
-    return not any(isinstance(item, dict) for items in column.lists for item in items)
+    holds_spans = any(isinstance(item, dict) for items in column.lists for item in items)
+    return not (holds_spans or column.holds_stamps)
 
 
 def _find_label(known: set[str], columns: list[Column]) -> list[Column]:

@@ -19,7 +19,7 @@ from numbaformer.text.unicode import composed
 Matched = tuple[tuple[str, ...], float | str | None, int]
 """The texts, any score or label, and the line."""
 
-_QUERY = Role("text", ("query|anchor", f"{names.PROMPT}|input", *FIRST.called))
+_QUERY = Role("text", ("query|anchor", f"{names.PROMPT}|input", *FIRST.called[:2]))
 _MATCH = Role(
     "match", ("pos(itives?)?( passages)?|chosen", f"{names.ANSWER}|{names.CONTEXT}", *SECOND.called), as_texts
 )
@@ -46,6 +46,11 @@ def _find_named_scores(columns: list[Column]) -> list[Column]:
     return [column for column in _find_scores(columns) if column.is_called(SCORE.called[0])]
 
 
+def _find_named_matches(columns: list[Column]) -> list[Column]:
+    """Beside a question and its answer, a category is no label."""
+    return [column for column in columns if column.is_called("|".join(_MATCH.called))]
+
+
 def _could_be_negatives(column: Column) -> bool:
     return not column.could_be_labels
 
@@ -62,6 +67,7 @@ _SCHEMA = Schema(
     [
         Shape((FIRST, SECOND, SCORE._replace(find=_find_scores)), doubts.OF_LABELS),
         Shape((*QUESTION_AND_ANSWER, SCORE._replace(find=_find_named_scores)), doubts.OF_LABELS),
+        Shape((_QUERY, _MATCH._replace(find=_find_named_matches, suits=never)), _OF_PAIRS),
         Shape((TEXT, LABEL._replace(find=_find_labels, suits=never)), doubts.OF_LABELS),
         Shape((_QUERY, _MATCH), _OF_PAIRS),
         Shape((_QUERY, _MATCH, _NEGATIVE), _OF_PAIRS),

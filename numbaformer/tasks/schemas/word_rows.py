@@ -130,7 +130,8 @@ def _find_tags(columns: list[Column]) -> list[Column]:
 
 
 def _find_words(columns: list[Column]) -> list[Column]:
-    return [column for column in columns if not (column.holds_numbers or _is_sentence_id(column))][:1]
+    likely = [column for column in columns if not (column.holds_numbers or _is_sentence_id(column))]
+    return likely[:1] or [column for column in columns if column.is_called(f"{WORDS}|text")]
 
 
 _WORD, _TAG = Role("words", (WORDS, "text"), find=_find_words), Role("tags", (TAGS,), find=_find_tags)
