@@ -136,6 +136,14 @@ def test_an_embedders_pairs_keep_their_order_and_need_no_category():
     assert examples("embed", faq)[0] == examples("embed", [("title", "text"), *pairs])[0] == pairs
 
 
+def test_the_classes_of_entailment_are_no_scores_for_an_embedder():
+    rows = [
+        {"premise": f"I sow {herb}.", "hypothesis": "I sow.", "label": i % 3} for i, herb in enumerate(HERBS)
+    ]
+    with pytest.raises(InputError, match=r"the column label .* classes of entailment"):
+        examples("embed", rows)
+
+
 LABELS = [["light"], ["pests"], ["light", "pests"], ["water"]]
 
 

@@ -81,6 +81,12 @@ def read_matched(data: Data, reading: Reading, report: LoadReport) -> Iterator[M
     """A row with several matches or negatives gives several examples, one after another."""
     resolved = resolve(one_table(data, reading), _SCHEMA, reading, report)
     if "score" in resolved.binding.columns:
+        first, *_, score = resolved.binding.used
+        if first.is_called("premise") and score.is_called(names.LABEL) and not reading.columns:
+            raise InputError(
+                f"the column {score.title} of {resolved.table.origin} numbers the classes of entailment, "
+                f"which are no similarities. If they are, give --columns {','.join(report.columns)}"
+            )
         return scored_rows(resolved, report)
     return _labelled(resolved, report) if "label" in resolved.binding.columns else _matching(resolved, report)
 
