@@ -9,7 +9,7 @@ import statistics
 import subprocess
 import sys
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from importlib.metadata import version
 from pathlib import Path
@@ -118,6 +118,16 @@ def saved(options: argparse.Namespace) -> dict[str, Any]:
 def save(options: argparse.Namespace, results: Any) -> None:
     if options.out:
         options.out.write_text(json.dumps({"machine": machine(options), "results": results}, indent=1) + "\n")
+
+
+def run_each(options: argparse.Namespace, measure: Callable[[str, Any], Any]) -> None:
+    """Measure the jobs that `--only` names, and save after each."""
+    options.runs.mkdir(parents=True, exist_ok=True)
+    results = saved(options)
+    for name in options.only:
+        results[name] = measure(name, options)
+        print(name, results[name], flush=True)
+        save(options, results)
 
 
 def summary(seconds: list[float]) -> dict[str, Any]:

@@ -54,12 +54,7 @@ def main() -> None:
     parser.add_argument("--only", nargs="+", choices=RACES, default=RACES)
     parser.add_argument("--peer", metavar="PYTHON")
     options = parser.parse_args()
-    options.runs.mkdir(parents=True, exist_ok=True)
-    results = sides.saved(options)
-    for name in options.only:
-        results[name] = race(name, options)
-        print(name, results[name], flush=True)
-        sides.save(options, results)
+    sides.run_each(options, race)
 
 
 if __name__ == "__main__":

@@ -79,12 +79,7 @@ def main() -> None:
     parser.add_argument("--only", nargs="+", choices=list(RUNS), default=list(RUNS))
     parser.add_argument("--peer", action="store_true")
     options = parser.parse_args()
-    options.runs.mkdir(parents=True, exist_ok=True)
-    results = sides.saved(options)
-    for name in options.only:
-        results[name] = measure(name, options)
-        print(name, results[name], flush=True)
-        sides.save(options, results)
+    sides.run_each(options, measure)
 
 
 if __name__ == "__main__":

@@ -54,11 +54,7 @@ def main() -> None:
     parser.set_defaults(rounds=3)
     options = parser.parse_args()
     logging.getLogger("numbaformer").setLevel(logging.ERROR)
-    options.runs.mkdir(parents=True, exist_ok=True)
-    results = sides.saved(options)
-    for name in options.only:
-        results[name] = samples(name, options)
-        sides.save(options, results)
+    sides.run_each(options, samples)
 
 
 if __name__ == "__main__":

@@ -133,17 +133,16 @@ def decode(options: Any) -> dict[str, Any]:
     return found
 
 
+def measure(name: str, options: Any) -> dict[str, Any]:
+    return decode(options) if name == "decode" else tune(name, options)
+
+
 def main() -> None:
     parser = sides.data_parser(__doc__)
     parser.add_argument("--only", nargs="+", choices=[*JOBS, "decode"], default=[*JOBS, "decode"])
     parser.add_argument("--peer", action="store_true")
     options = parser.parse_args()
-    options.runs.mkdir(parents=True, exist_ok=True)
-    results = sides.saved(options)
-    for name in options.only:
-        results[name] = decode(options) if name == "decode" else tune(name, options)
-        print(name, results[name], flush=True)
-        sides.save(options, results)
+    sides.run_each(options, measure)
 
 
 if __name__ == "__main__":
