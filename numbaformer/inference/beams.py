@@ -17,7 +17,7 @@ from numbaformer.core.layout import Integers
 from numbaformer.inference.logits import Logits
 from numbaformer.inference.processors import Progress
 from numbaformer.inference.protocol import Engine, Rows
-from numbaformer.inference.request import Request
+from numbaformer.inference.request import Request, add_tokens
 from numbaformer.inference.runner import start_batch
 
 
@@ -131,7 +131,7 @@ class BeamSearch:
         if not finished or score > finished[0]:
             *request.tokens, last = self._tokens[row].tolist()
             request.log_prob = 0.0
-            request.add(last, total)
+            add_tokens([request], [last], [total])
         kept = self._sampling.beams if self._stays_full else 1
         finished[:] = nlargest(kept, [*finished, score])
         if len(finished) == kept:

@@ -6,6 +6,7 @@ from numbaformer.inference.decoder import Decoder
 from numbaformer.inference.prefix_cache import PrefixCache
 from numbaformer.inference.request import Request
 from numbaformer.inference.rows import FilledSteps, NativeScores
+from numbaformer.inference.runner import latest_tokens
 from numbaformer.inference.scores import Scores
 from numbaformer.inference.speculative import Speculation, is_worth_drafting
 
@@ -51,7 +52,7 @@ class ContinuousRunner:
                 return self._speculation.decode()
             self._speculation.discard_draft()
         sequences = np.array([request.sequence for request in requests])
-        return self._steps(sequences, np.array([request.tokens[-1] for request in requests]))
+        return self._steps(sequences, latest_tokens(requests))
 
     def free(self, requests: list[Request]) -> None:
         sequences = [request.sequence for request in requests if request.sequence >= 0]

@@ -60,20 +60,14 @@ class Request:
         """The new tokens without an end token. One that brings a stop stays: text may come before that."""
         return self.tokens[:-1] if self.finish_reason == "end" else self.tokens
 
-    def add(self, token: int, log_prob: float) -> None:
-        self.tokens.append(token)
-        self.log_prob += log_prob
-        if token in self.rules.ends:
-            self.finish_reason = "end"
-        elif self.stop and self.stop(self.tokens):
-            self.finish_reason = "stop"
-        elif len(self.tokens) == self.limit:
-            self.finish_reason = "length"
+    def may_outgrow(self, max_length: int) -> bool:
+        """Whether a language model could be fed more tokens than it has positions. The last is never fed."""
+        return self.source is None and len(self.prompt) + self.limit - 1 > max_length
 
     def slide(self, count: int, max_length: int) -> bool:
         """If `count` new tokens outgrow a language model's context, keep its newer half, and say so."""
         length = len(self.prompt) + count
-        if self.source is not None or length - self.forgotten <= max_length:
+        if length - self.forgotten <= max_length:
             return False
         self.forgotten = length - max(1, max_length // 2)
         return True
@@ -82,3 +76,21 @@ class Request:
         if self.generator is None:
             self.generator = np.random.default_rng([self.rules.sampling.seed, self.key])
         return self.generator.random()
+
+
+def add_tokens(requests: list[Request], tokens: list[int], log_probs: list[float]) -> list[Request]:
+    """Give a token to each of these requests, which share their rules. Returns those that it finishes."""
+    ends, finished = set(requests[0].rules.ends), []
+    for request, token, log_prob in zip(requests, tokens, log_probs, strict=True):
+        request.tokens.append(token)
+        request.log_prob += log_prob
+        if token in ends:
+            request.finish_reason = "end"
+        elif request.stop and request.stop(request.tokens):
+            request.finish_reason = "stop"
+        elif len(request.tokens) == request.limit:
+            request.finish_reason = "length"
+        else:
+            continue
+        finished.append(request)
+    return finished

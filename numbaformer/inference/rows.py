@@ -95,7 +95,7 @@ class NativeRows:
 
     def advance(self, parents: Integers, tokens: Integers) -> None:
         cache, old = self.decoder.cache, self._sequences
-        if parents.tolist() != list(range(len(old))):
+        if len(parents) != len(old) or np.count_nonzero(parents != np.arange(len(old))):
             self._sequences = cache.fork(old[parents])
             cache.free(old)
         self._scores = self._steps(self._sequences, tokens)

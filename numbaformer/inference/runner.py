@@ -4,6 +4,7 @@ from typing import Protocol
 
 import numpy as np
 
+from numbaformer.core.layout import Integers
 from numbaformer.inference.protocol import Engine, Rows
 from numbaformer.inference.request import Request
 from numbaformer.inference.scores import Scores
@@ -38,9 +39,10 @@ class BatchRunner:
         self._engine, self.vocab_size, self.max_length = engine, engine.vocab_size, engine.max_length
         self._rows: Rows | None = None
         self._live = 0  # requests
+        self._row_count = 0  # in the latest pass
 
     def add(self, requests: list[Request]) -> None:
-        self._live = len(requests)
+        self._live = self._row_count = len(requests)
         for row, request in enumerate(requests):
             request.sequence, request.prefilled = row, 0
 
@@ -50,17 +52,23 @@ class BatchRunner:
 
     def decode(self, requests: list[Request]) -> Scores:
         assert self._rows is not None
-        parents = np.array([request.sequence for request in requests])
-        self._rows.advance(parents, np.array([request.tokens[-1] for request in requests]))
-        if parents[-1] >= len(requests):  # some have left, so the later ones have moved up
+        parents = np.arange(len(requests))
+        if len(requests) < self._row_count:  # some have left, so the later ones move up
+            parents = np.array([request.sequence for request in requests])
+            self._row_count = len(requests)
             for row, request in enumerate(requests):
                 request.sequence = row
+        self._rows.advance(parents, latest_tokens(requests))
         return self._rows
 
     def free(self, requests: list[Request]) -> None:
         self._live -= sum(request.sequence >= 0 for request in requests)
         if not self._live:
             self._rows = None
+
+
+def latest_tokens(requests: list[Request]) -> Integers:
+    return np.fromiter([request.tokens[-1] for request in requests], np.int64, len(requests))
 
 
 def start_batch(engine: Engine, requests: list[Request], contexts: list[list[int]], beams: int = 1) -> Rows:

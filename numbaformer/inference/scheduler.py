@@ -18,7 +18,7 @@ from numbaformer.core.decoding import LooksAheadError
 from numbaformer.errors import InputError
 from numbaformer.inference.logits import Logits
 from numbaformer.inference.processors import Progress
-from numbaformer.inference.request import Request
+from numbaformer.inference.request import Request, add_tokens
 from numbaformer.inference.runner import Runner
 from numbaformer.inference.sampling import choose
 from numbaformer.inference.scores import Scores
@@ -48,6 +48,7 @@ class Scheduler:
         self._vocab_size, self._max_length = runner.vocab_size, runner.max_length
         self._is_interactive = is_interactive
         self._is_decodes_turn = False
+        self._may_outgrow: list[Request] = []  # the few that are under way and could pass the context's end
 
     @property
     def is_busy(self) -> bool:
@@ -66,6 +67,7 @@ class Scheduler:
         else:
             requests, scores = self._decode()
 
+        finished: list[Request] = []
         for rows, group in _sharing_rules(requests):
             try:
                 # 3. Process the logits, and 4. choose a token for each request.
@@ -74,13 +76,13 @@ class Scheduler:
             except InputError as error:  # the others go on
                 for request in group:
                     request.finish_reason, request.error = "error", error
-                continue
-            for request, token, log_prob in zip(group, tokens, log_probs, strict=True):
-                request.add(token, log_prob)
+                finished += group
+            else:
+                finished += add_tokens(group, tokens, log_probs)
 
         # 5. Finish: what has ended leaves, and what has outgrown the context restarts from its newer half.
-        self._release([request for request in requests if request.finish_reason])
-        outgrown = [each for each in self.running if each.slide(len(each.tokens), self._max_length)]
+        self._release(finished)
+        outgrown = [each for each in self._may_outgrow if each.slide(len(each.tokens), self._max_length)]
         if outgrown:
             self._restart()
         return requests
@@ -120,6 +122,7 @@ class Scheduler:
             rows += 1
         if admitted:
             self.prefilling += admitted
+            self._may_outgrow += [request for request in admitted if request.may_outgrow(self._max_length)]
             for rules in {request.rules for request in admitted}:
                 rules.constraints.check(self._vocab_size)
             self.runner.add(admitted)
@@ -182,6 +185,7 @@ class Scheduler:
         if finished:
             self.prefilling = [request for request in self.prefilling if not request.finish_reason]
             self.running = [request for request in self.running if not request.finish_reason]
+            self._may_outgrow = [request for request in self._may_outgrow if not request.finish_reason]
             self.runner.free(finished)
 
     def _restart(self) -> None:

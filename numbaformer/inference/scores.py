@@ -35,7 +35,7 @@ class Scores(Protocol):
 
 
 def check_numbers(scores: NDArray[Any] | np.floating[Any]) -> None:
-    if np.isnan(scores).any():
+    if np.count_nonzero(np.isnan(scores)):  # which is quicker than `any` on a few
         raise InputError("the model's scores are not numbers: its weights are damaged or have diverged")
 
 

@@ -50,7 +50,8 @@ def complete(engine: Engine, requests: list[Request], budget: Budget = _ALL_AT_O
     costs = [budget.cost(request, max_length) for request in requests]
     if beams == 1:
         # Where a batch cannot be joined, it should hold requests of like lengths.
-        for _ in _steps(engine, [requests[i] for i in np.argsort(costs, kind="stable").tolist()], budget):
+        order = sorted(range(len(requests)), key=costs.__getitem__)
+        for _ in _steps(engine, [requests[i] for i in order], budget):
             pass
         return
     for batch in batch_by_length(costs, tokens=budget.tokens // beams, rows=budget.rows // beams):
@@ -86,7 +87,7 @@ def _runner(engine: Engine, requests: list[Request], budget: Budget) -> Runner:
     if requests[0].source is not None or not hasattr(engine, "continuous_runner"):
         return BatchRunner(engine)
     # A batch is prefilled again whenever a text outgrows the context, so such texts start together.
-    if len(requests) > 1 and any(len(each.prompt) + each.limit > max_length + 1 for each in requests):
+    if len(requests) > 1 and any(each.may_outgrow(max_length) for each in requests):
         return BatchRunner(engine)
     tokens = sum(budget.cost(request, max_length) for request in first)
     runner: Runner = engine.continuous_runner(len(first), min(tokens, budget.tokens))
