@@ -1,10 +1,12 @@
-"""Rewrites what the manual takes from the code: `python docs/refresh.py`.
+"""Rewrites what the manual takes from the code and from the benchmarks: `python docs/refresh.py`.
 
-That is options.md, and the line numbers in every link whose text names a function or a class.
+That is options.md, the line numbers in every link whose text names a function or a class, and the tables
+that bench/tables makes of bench/results.
 """
 
 import ast
 import re
+import sys
 from pathlib import Path
 
 from typer.main import get_command
@@ -12,6 +14,7 @@ from typer.main import get_command
 from numbaformer.cli import _app
 
 DOCS = Path(__file__).parent
+sys.path.append(str(DOCS.parent))  # for bench/, which is not installed
 LINK = re.compile(r"\[`([\w.]+)`\]\(([^)#]+\.py)#L[-L\d]*\)")
 HEAD = """# Options
 
@@ -48,9 +51,13 @@ def with_lines(page):
 
 def pages():
     """Each page, with what it should hold."""
+    from bench.tables import with_tables
+
     group = get_command(_app)
     options = HEAD + "".join(sections(group, group.context_class(group)))
-    return {page: with_lines(page) for page in DOCS.glob("*.md")} | {DOCS / "options.md": options}
+    return {page: with_tables(with_lines(page)) for page in DOCS.glob("*.md")} | {
+        DOCS / "options.md": options
+    }
 
 
 if __name__ == "__main__":

@@ -17,6 +17,7 @@ import pytest
 from typer.main import get_command
 
 import numbaformer as nf
+from bench.tables import with_tables
 from numbaformer.cli import _app, main
 from numbaformer.text.demo_sentences import HELD_OUT, sentence_pairs
 from tests.compatibility.make_programs import TASK_PAGES, programs
@@ -209,6 +210,18 @@ def test_the_serving_pages_commands_work_on_a_free_port(hub):
 def test_the_options_and_the_links_to_lines_are_up_to_date():
     for page, text in runpy.run_path(str(ROOT / "docs/refresh.py"))["pages"]().items():
         assert page.read_text("utf-8") == text, "run python docs/refresh.py"
+
+
+@pytest.mark.parametrize("page", ["performance.md", "gpu.md", "clusters.md"])
+def test_the_tables_of_figures_are_those_of_the_results(page):
+    text = (ROOT / "docs" / page).read_text("utf-8")
+    emptied, count = re.subn(r"(?s)(?<=-->\n)\|.*?(?=<!--end-->)", "", text)
+    assert count
+    assert with_tables(emptied) == text, "run python docs/refresh.py"
+
+
+def test_the_performance_page_is_short():
+    assert len((ROOT / "docs/performance.md").read_text("utf-8").split()) <= 2500
 
 
 def test_the_python_references_snippets_run_in_order():
