@@ -30,7 +30,7 @@ RACERS = {  # the preset, the label and the colour
 
 def train(name: str, files: list[Path], valid: list[Path], out: Path, options: Any, **settings: Any) -> Any:
     shared = {"preset": RACERS[name][0], "threads": options.threads, "precision": options.precision}
-    shared |= {"sampled_softmax": 0, "hold": 0.0, "weight_decay": 0.01}  # one recipe for all
+    shared |= {"sampled_softmax": 0, "hold": 0.0, "weight_decay": 0.01}
     shared |= {"layers": 4, "lr": 3e-3, "warmup": 400} if name == "transformer" else {}
     return nf.train("translate", files, valid=valid, out=out, progress=False, **shared | settings)
 

@@ -46,8 +46,8 @@ def _demonstrate(folder: Path) -> None:
     Tokenizer.learn(texts, vocab_size=1000).save(vocabulary)
     print(f"1. Training on {len(pairs):,} synthetic English-Chinese pairs from a small grammar.")
     print(f'   "{question}" is not among them. The first run also compiles the kernels.', flush=True)
-    recipe: dict[str, Any] = {"epochs": 5, "lr": 3e-3, "hold": 0.0, "weight_decay": 0.01}
-    native = pipeline.train("translate", data, out=model, tokenizer=vocabulary, width=64, layers=2, **recipe)
+    options: dict[str, Any] = {"epochs": 5, "lr": 3e-3, "hold": 0.0, "weight_decay": 0.01}
+    native = pipeline.train("translate", data, out=model, tokenizer=vocabulary, width=64, layers=2, **options)
     print("2. Exporting to ONNX, and checking the graphs in ONNX Runtime.", flush=True)
     to_onnx(native, exported)
     print("3. Translating the sentence that the model never saw.\n")

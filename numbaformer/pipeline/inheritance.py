@@ -9,7 +9,7 @@ from numbaformer.pipeline.blueprint import Blueprint
 from numbaformer.pretrained.family import Family
 from numbaformer.recipes.base import Inherited
 from numbaformer.tasks.base import LoadedModel, Task
-from numbaformer.tasks.label_sets import starts_with
+from numbaformer.tasks.common.label_sets import starts_with
 
 _UNLIKELY = -4.0  # the logit at which a new label starts, where each is a yes or a no of its own
 

@@ -29,7 +29,7 @@ from numbaformer.pipeline.folders import CONFIG, TOKENIZER, check_vacant
 from numbaformer.pipeline.inspection import Inspection, inspect
 from numbaformer.tasks import Embedder, embedder_of
 from numbaformer.tasks.base import Engine, Prediction, Task, Text
-from numbaformer.tasks.writing import ContinuingTask
+from numbaformer.tasks.common.writing import ContinuingTask
 from numbaformer.text.chat import Message, checked_messages
 from numbaformer.text.tokenizer import Tokenizer
 from numbaformer.training.records import WEIGHTS

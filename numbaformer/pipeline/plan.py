@@ -10,10 +10,10 @@ from numbaformer.errors import InputError
 from numbaformer.models import Model
 from numbaformer.nn import Config
 from numbaformer.pipeline.blueprint import Blueprint, Builder
+from numbaformer.pipeline.hyperparameters import choose_hyperparameters
 from numbaformer.pipeline.inheritance import adopt, family_of_base, has_same_head, is_embedder
 from numbaformer.pipeline.job import TrainingRequest, config_from_scratch, make_job
 from numbaformer.pipeline.new_tokens import train_grown_tables
-from numbaformer.pipeline.recipes import choose_recipe
 from numbaformer.pipeline.tokenising import EncodedData, encode, read
 from numbaformer.pretrained.adapters import add_lora
 from numbaformer.pretrained.peft import WeightNames
@@ -74,7 +74,7 @@ def plan(
     """What `train` would fit from scratch, for a benchmark that takes the steps itself."""
     job = make_job(TrainingRequest(kind, data, valid, settings), folder)
     encoded = encode(kind, job, read(kind, job))
-    return build(job, encoded, choose_recipe(job, encoded))
+    return build(job, encoded, choose_hyperparameters(job, encoded))
 
 
 def _inherited_config(task: Task, settings: Settings, base: LoadedModel) -> Config:

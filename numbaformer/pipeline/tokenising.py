@@ -15,7 +15,7 @@ from numbaformer.pipeline.inheritance import family_of_base, inherited
 from numbaformer.pipeline.new_tokens import add_rows
 from numbaformer.recipes.base import Setup
 from numbaformer.tasks.base import Corpus, Dataset, Job, Task
-from numbaformer.tasks.spelling import Texts, check_spelling
+from numbaformer.tasks.common.spelling import Texts, check_spelling
 from numbaformer.text.absent import NoTokenizer
 from numbaformer.text.tokenizer import Tokenizer
 from numbaformer.text.vocabulary import RESERVED

@@ -13,11 +13,11 @@ from numbaformer.kernels.protocol import Backend
 from numbaformer.pipeline.blueprint import Builder
 from numbaformer.pipeline.fitting import Place, fit
 from numbaformer.pipeline.folders import RunFolder
+from numbaformer.pipeline.hyperparameters import choose_hyperparameters
 from numbaformer.pipeline.job import TrainingRequest, make_job
 from numbaformer.pipeline.loading import BaseRecord, load_base_model, open_device, read_blueprint
 from numbaformer.pipeline.pipeline import Pipeline
 from numbaformer.pipeline.plan import build
-from numbaformer.pipeline.recipes import choose_recipe
 from numbaformer.pipeline.tokenising import encode, read
 from numbaformer.pipeline.upgrade import stored_settings
 from numbaformer.pretrained.folders import description_file
@@ -63,7 +63,7 @@ def train(
 
             items = read(kind, job)
             encoded = encode(kind, job, items)
-            settings = choose_recipe(job, encoded)
+            settings = choose_hyperparameters(job, encoded)
             plan = build(job, encoded, settings, model)
             del job, items  # which hold the base model and the texts
         return fit(plan, place)

@@ -35,7 +35,7 @@ _USUAL_CONTROLS = {*_BERT.values(), *_ROBERTA.values(), *_GPT2.values()}
 _FLAGS = dict.fromkeys(("single_word", "lstrip", "rstrip", "normalized", "special"), False)
 
 Specification = dict[str, Any]
-Recipe = Callable[["Vocabulary", Specification], Specification]  # gives the parts that a class builds anew
+Rebuilder = Callable[["Vocabulary", Specification], Specification]  # gives the parts that a class builds anew
 
 
 class Vocabulary:
@@ -58,7 +58,7 @@ class Vocabulary:
         self.named = {name: _content(token) for name, token in named.items() if name.endswith("_token")}
         self.named = {name: token for name, token in self.named.items() if isinstance(token, str)}
 
-    def _choose_class(self, default: str, usual_class: str) -> tuple[Recipe, dict[str, str]]:
+    def _choose_class(self, default: str, usual_class: str) -> tuple[Rebuilder, dict[str, str]]:
         """How to build the tokenizer, and the special tokens that it has unless the settings name others."""
         kind = str(self.options.get("tokenizer_class", default)).removesuffix("Fast")
         is_byte_level = "ByteLevel" in str(self.specification.get("pre_tokenizer"))
@@ -379,7 +379,7 @@ def _one_segment(processor: Specification | None) -> Specification | None:
     }
 
 
-_CLASSES: dict[str, tuple[Recipe, dict[str, str]]] = {
+_CLASSES: dict[str, tuple[Rebuilder, dict[str, str]]] = {
     GENERIC: (_generic, {}),
     "BertTokenizer": (_bert, _BERT),
     "DistilBertTokenizer": (_bert, _BERT),

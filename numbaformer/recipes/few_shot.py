@@ -11,8 +11,8 @@ from numbaformer.recipes.comparison import learn_to_compare
 from numbaformer.recipes.corrections import Corrections
 from numbaformer.recipes.findings import Findings
 from numbaformer.recipes.head_fitting import HeadFitting
+from numbaformer.training.hyperparameters import FEW_ROWS
 from numbaformer.training.problem_types import ProblemType, SeveralLabels
-from numbaformer.training.recipe import FEW_ROWS
 from numbaformer.training.settings import Settings
 
 _FOLDS = 5

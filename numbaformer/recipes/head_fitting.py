@@ -14,7 +14,7 @@ from numbaformer.recipes.base import Setup
 from numbaformer.recipes.findings import Findings, Outcome
 from numbaformer.recipes.least_change import Goal, Head, change_least, leads
 from numbaformer.recipes.probe import fit_probe, read_out
-from numbaformer.training import recipe
+from numbaformer.training import hyperparameters
 from numbaformer.training.budget import warm_hold_decay
 from numbaformer.training.examples import Examples
 from numbaformer.training.loop import make_trainer, take_steps
@@ -192,7 +192,7 @@ class HeadFitting:
     def _fine_tune(self, examples: Examples) -> None:
         """As the run itself will, but for as many steps as these rows take."""
         settings = self.settings
-        epochs = settings.epochs or recipe.tuning_epochs(len(self.train))
+        epochs = settings.epochs or hyperparameters.tuning_epochs(len(self.train))
         steps = epochs * examples.steps_per_epoch(settings)
         warmup = min(settings.warmup or 0, steps // 2)
         trainer = make_trainer(self.model, settings, self.setup.loss)

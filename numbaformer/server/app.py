@@ -19,7 +19,7 @@ from numbaformer.server.guard import Guard, JsonResponse, as_request_error, refu
 from numbaformer.server.limits import RequestError
 from numbaformer.server.schema import first_fault
 from numbaformer.server.service import Prompt, Service
-from numbaformer.tasks.writing import ContinuingTask
+from numbaformer.tasks.common.writing import ContinuingTask
 
 router = APIRouter()
 
@@ -113,11 +113,7 @@ async def warm_up(service: Service) -> None:
         return
     for texts in ([text], [f"{text} b" + " c" * (i % 4) for i in range(16)]):
         for beams in (1, 2) if task.generation else (None,):
-            options = {
-                "beams": beams,
-                "max_new_tokens": beams and 3,
-                "chat": False if isinstance(task, ContinuingTask) else None,
-            }
+            options = {"beams": beams, "max_new_tokens": beams and 3, **task.sample_options}
             with suppress(InputError):  # an embedder does not predict, and a tiny context may not hold these
                 pipe.predict(list(map(task.sample, texts)), **options)
         with suppress(InputError):

@@ -19,7 +19,7 @@ from numbaformer.server.guard import JsonResponse, as_request_error
 from numbaformer.server.lengths import refuse_oversized, too_long
 from numbaformer.server.limits import RequestError
 from numbaformer.server.service import Answer, Prompt, Service, notices_of
-from numbaformer.tasks.writing import ContinuingTask, TooLongError
+from numbaformer.tasks.common.writing import ContinuingTask, TooLongError
 from numbaformer.text.chat import checked_messages, checked_variables
 
 router = APIRouter(prefix="/v1", route_class=schema.JsonRoute)

@@ -16,7 +16,7 @@ from numbaformer.server.lengths import refuse_oversized, too_long
 from numbaformer.server.limits import RequestError
 from numbaformer.server.service import Service, notices_of
 from numbaformer.tasks.base import Engine, Prediction, Task
-from numbaformer.tasks.writing import ContinuingTask
+from numbaformer.tasks.common.writing import ContinuingTask
 
 router = APIRouter(route_class=schema.JsonRoute)
 

@@ -19,7 +19,7 @@ from numbaformer.notices import with_notices
 from numbaformer.pipeline import Pipeline
 from numbaformer.server.workers import Batcher, Stepper
 from numbaformer.tasks.base import Engine
-from numbaformer.tasks.writing import ContinuingTask
+from numbaformer.tasks.common.writing import ContinuingTask
 from numbaformer.text.chat import Message
 from numbaformer.text.stops import Stops
 from numbaformer.text.tokenizer import Detokenizer

@@ -49,7 +49,7 @@ from numbaformer.tasks.base import (
 )
 from numbaformer.text.pieces import shown
 from numbaformer.text.tokenizer import Located, Tokenizer
-from numbaformer.training import recipe
+from numbaformer.training import hyperparameters
 from numbaformer.training.examples import Examples
 
 _OVERLAP = 128  # tokens that neighbouring windows share, so that any shorter answer lies whole in one
@@ -155,7 +155,7 @@ class Answer(Task):
 
     @classmethod
     def tuning_epochs(cls, rows: int) -> int:
-        return min(3, recipe.tuning_epochs(rows))
+        return min(3, hyperparameters.tuning_epochs(rows))
 
     @classmethod
     def read(cls, job: Job) -> Corpus:

@@ -32,7 +32,7 @@ from numbaformer.recipes.base import Recipe
 from numbaformer.text.tokenizer import Tokenizer
 from numbaformer.text.unicode import composed
 from numbaformer.training.examples import Examples
-from numbaformer.training.recipe import ENCODERS, RECURRENT_ENCODERS, Preset
+from numbaformer.training.hyperparameters import ENCODERS, RECURRENT_ENCODERS, Preset
 from numbaformer.training.settings import ModelOptions, Settings
 from numbaformer.training.validation import ValidationResult
 
@@ -147,7 +147,7 @@ class Task(ABC):
     template: ClassVar[str] = "encoder"  # of the special tokens that a learned vocabulary puts round a text
     presets: ClassVar[Mapping[str, Preset]] = ENCODERS | RECURRENT_ENCODERS
     config: ClassVar[Mapping[str, Any]] = {"decoder_layers": 0, "segments": 2}  # whatever the preset
-    defaults: ClassVar[Mapping[str, Any]] = {}  # of the recipe's options
+    defaults: ClassVar[Mapping[str, Any]] = {}  # of the hyperparameters
     tuning_lr: ClassVar[float] = 1e-4  # for a base model of width 384
     dropout: ClassVar[float] = 0.1  # for a short run from scratch
     needs_base: ClassVar[bool] = False
@@ -158,6 +158,7 @@ class Task(ABC):
     reads_text: ClassVar[bool] = True  # otherwise its tokenizer is a `NoTokenizer`
     hub_head: ClassVar[HubHead] = UNKNOWN_HEAD
     view: ClassVar[View] = View()
+    sample_options: ClassVar[Mapping[str, Any]] = {}  # which `predict` needs for what `sample` gives
     out_columns: ClassVar[Sequence[str]] = "prediction", "confidence"  # which `predict --out` adds to a table
 
     tokenizer: Tokenizer

@@ -22,15 +22,15 @@ from numbaformer.inference.passes import likelihood
 from numbaformer.inference.truncation import most_characters
 from numbaformer.models.base import IGNORE_INDEX
 from numbaformer.tasks.base import Corpus, Dataset, Engine, Job, Program
+from numbaformer.tasks.common.spelling import check_spelling
 from numbaformer.tasks.lm import CausalLM
 from numbaformer.tasks.schemas.conversations import read_conversations
-from numbaformer.tasks.spelling import check_spelling
 from numbaformer.text.chat import PLAIN_TEMPLATE, Message, count_characters
 from numbaformer.text.pieces import shown
 from numbaformer.text.tokenizer import Tokenizer
 from numbaformer.text.turns import TurnEncoder, Turns, learned_answers
 from numbaformer.text.unicode import composed
-from numbaformer.training import recipe
+from numbaformer.training import hyperparameters
 from numbaformer.training.examples import Examples
 
 Conversation = tuple[list[Message], int]
@@ -52,7 +52,7 @@ class Chat(CausalLM):
 
     @classmethod
     def tuning_epochs(cls, rows: int) -> int:
-        return min(3, recipe.tuning_epochs(rows))
+        return min(3, hyperparameters.tuning_epochs(rows))
 
     @classmethod
     def of(cls, task: CausalLM) -> Self:

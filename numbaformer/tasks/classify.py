@@ -30,9 +30,9 @@ from numbaformer.models import Classifier
 from numbaformer.pretrained.heads import MULTI_LABEL, HubFiles
 from numbaformer.pretrained.writer import HubSettings
 from numbaformer.tasks.base import Corpus, Dataset, Engine, Job, Prediction, Program, View
-from numbaformer.tasks.label_sets import keeps_several, settle_classes, settle_several
+from numbaformer.tasks.common.label_sets import keeps_several, settle_classes, settle_several
+from numbaformer.tasks.common.sequence import SequenceTask, one_each, split_rows
 from numbaformer.tasks.schemas.labelled import Labelled, complete, read_labelled
-from numbaformer.tasks.sequence import SequenceTask, one_each, split_rows
 from numbaformer.text.packing import Packer
 from numbaformer.text.tokenizer import Tokenizer
 from numbaformer.training.metrics import Mistakes, label_scores, multi_label_scores, reliability

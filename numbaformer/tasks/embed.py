@@ -43,7 +43,7 @@ from numbaformer.text.packing import Packer
 from numbaformer.text.pieces import shown
 from numbaformer.text.tokenizer import Tokenizer, normalizers
 from numbaformer.text.words import without_word_cuts
-from numbaformer.training import recipe
+from numbaformer.training import hyperparameters
 from numbaformer.training.matches import Matches
 from numbaformer.training.retrieval import score_embedder, similarities
 from numbaformer.training.statistics import correlation_error, standard_error
@@ -105,7 +105,7 @@ class Embed(Task):
 
     @classmethod
     def tuning_epochs(cls, rows: int) -> int:
-        return max(1, recipe.tuning_epochs(rows) - 1)
+        return max(1, hyperparameters.tuning_epochs(rows) - 1)
 
     @classmethod
     def read(cls, job: Job) -> Corpus:

@@ -8,7 +8,7 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import closing
 from dataclasses import dataclass, field, fields, replace
 from functools import cached_property, partial
-from typing import Any, Self
+from typing import Any, ClassVar, Self
 
 import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
@@ -47,15 +47,15 @@ from numbaformer.tasks.base import (
     Task,
     View,
 )
+from numbaformer.tasks.common.writing import ContinuingTask, TooLongError, greedy, was_cut, with_defaults
 from numbaformer.tasks.schemas.plain import IsConversationError, stream_plain
-from numbaformer.tasks.writing import ContinuingTask, TooLongError, greedy, was_cut, with_defaults
 from numbaformer.text.chat import ChatLayout, checked_variables, count_characters
 from numbaformer.text.packing import Packer
 from numbaformer.text.pieces import shown
 from numbaformer.text.stops import Stops
 from numbaformer.text.tokenizer import Tokenizer
 from numbaformer.training.examples import Examples
-from numbaformer.training.recipe import Preset
+from numbaformer.training.hyperparameters import Preset
 
 log = logging.getLogger(__name__)
 
@@ -124,6 +124,7 @@ class CausalLM(ContinuingTask):
     config, tuning_lr, dropout = {"encoder_layers": 0}, 3e-4, 0.0
     hub_head = HubHead("lm", "CAUSAL_LM")
     view = View("stream")
+    sample_options: ClassVar[Mapping[str, Any]] = {"chat": False}
 
     end_id: int | list[int] | None = None  # the token, or any of the tokens, that ends a text
     chat_template: str | None = None

@@ -41,7 +41,7 @@ from numbaformer.text.pieces import shown
 from numbaformer.text.tokenizer import Tokenizer
 from numbaformer.text.unicode import composed
 from numbaformer.training.examples import Examples
-from numbaformer.training.recipe import ENCODERS
+from numbaformer.training.hyperparameters import ENCODERS
 
 HIDDEN_FRACTION, MASKED_FRACTION, SWAPPED_FRACTION = 0.15, 0.8, 0.1  # the last two are shares of the first
 _MASK = re.compile(r"\[MASK\]|<mask>")

@@ -17,8 +17,8 @@ from numbaformer.pretrained.embedders import activation_settings
 from numbaformer.pretrained.heads import MULTI_LABEL, HubFiles
 from numbaformer.pretrained.writer import HubSettings, label_settings
 from numbaformer.tasks.base import Corpus, Dataset, Engine, Job, Prediction, Program, View
+from numbaformer.tasks.common.sequence import SequenceTask, one_each, split_rows
 from numbaformer.tasks.schemas.scored import Scored, read_scored
-from numbaformer.tasks.sequence import SequenceTask, one_each, split_rows
 from numbaformer.training.metrics import Mistakes, correlations
 from numbaformer.training.problem_types import Regression
 

@@ -33,7 +33,7 @@ from numbaformer.pretrained.heads import HubFiles
 from numbaformer.pretrained.writer import HubSettings
 from numbaformer.recipes.corrections import Corrections
 from numbaformer.tasks.base import NO_EXAMPLES, Corpus, Dataset, Engine, Job, Prediction, Program, Task, View
-from numbaformer.tasks.label_sets import kinds_of, settle_tags
+from numbaformer.tasks.common.label_sets import kinds_of, settle_tags
 from numbaformer.tasks.schemas.tagged import read_tagged
 from numbaformer.text.pieces import shown
 from numbaformer.text.tokenizer import Tokenizer

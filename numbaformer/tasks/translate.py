@@ -48,15 +48,15 @@ from numbaformer.tasks.base import (
     View,
     quoted,
 )
+from numbaformer.tasks.common.spelling import check_spelling, grow_vocabulary
+from numbaformer.tasks.common.writing import greedy, was_cut, with_defaults
 from numbaformer.tasks.schemas.pairs import stream_pairs
-from numbaformer.tasks.spelling import check_spelling, grow_vocabulary
-from numbaformer.tasks.writing import greedy, was_cut, with_defaults
 from numbaformer.text.packing import Packer
 from numbaformer.text.pieces import shown
 from numbaformer.text.sentences import join_sentences, sentence_language, split_sentences
 from numbaformer.text.tokenizer import Tokenizer, encoded_scores
 from numbaformer.training.examples import Examples
-from numbaformer.training.recipe import Preset
+from numbaformer.training.hyperparameters import Preset
 
 log = logging.getLogger(__name__)
 

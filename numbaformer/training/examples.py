@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 
 from numbaformer.data.batching import batch_at_random
 from numbaformer.data.packed import Packed
-from numbaformer.training.settings import RecipeOptions
+from numbaformer.training.settings import Hyperparameters
 
 
 class Batch(NamedTuple):
@@ -43,10 +43,10 @@ class Examples:
         """One epoch's inputs and targets. A subclass may vary them, but not their counts of predictions."""
         return self.inputs, self.targets
 
-    def batches(self, recipe: RecipeOptions, epoch: int = 0, skipped: int = 0) -> Iterator[Batch]:
+    def batches(self, options: Hyperparameters, epoch: int = 0, skipped: int = 0) -> Iterator[Batch]:
         """Every example once, in an order that the seed and the epoch fix, but for `skipped` batches."""
-        inputs, targets = self.draw(np.random.default_rng([recipe.seed, epoch, 1]))
-        for rows in self._groups(recipe, epoch)[skipped:]:
+        inputs, targets = self.draw(np.random.default_rng([options.seed, epoch, 1]))
+        for rows in self._groups(options, epoch)[skipped:]:
             chosen = rows.tolist()
             own_inputs = [inputs[i] for i in chosen]
             own_targets = None if targets is None else [targets[i] for i in chosen]
@@ -60,15 +60,15 @@ class Examples:
         longest_first = np.sort(np.maximum(self.tokens, sources))[::-1]
         return int(np.searchsorted(longest_first.cumsum(), tokens, "right"))
 
-    def steps_per_epoch(self, recipe: RecipeOptions) -> int:
-        return -(-len(self._groups(recipe, 0)) // (recipe.accumulate or 1))
+    def steps_per_epoch(self, options: Hyperparameters) -> int:
+        return -(-len(self._groups(options, 0)) // (options.accumulate or 1))
 
-    def updates(self, recipe: RecipeOptions, done: int = 0) -> Iterator[list[Batch]]:
+    def updates(self, options: Hyperparameters, done: int = 0) -> Iterator[list[Batch]]:
         """The batches of each step after the first `done`, without end. The seed alone fixes them."""
-        first_epoch, skipped = divmod(done, self.steps_per_epoch(recipe))
-        accumulate = recipe.accumulate or 1
+        first_epoch, skipped = divmod(done, self.steps_per_epoch(options))
+        accumulate = options.accumulate or 1
         for epoch in count(first_epoch):
-            batches = self.batches(recipe, epoch, skipped * accumulate)
+            batches = self.batches(options, epoch, skipped * accumulate)
             while update := list(islice(batches, accumulate)):
                 yield update
             skipped = 0
@@ -81,9 +81,9 @@ class Examples:
                 digest.update(words.astype("<i4").tobytes())
         return digest.hexdigest()
 
-    def _groups(self, recipe: RecipeOptions, epoch: int) -> list[NDArray[np.int64]]:
-        generator = np.random.default_rng([recipe.seed, epoch])
-        return batch_at_random(self.tokens, generator, tokens=recipe.batch_tokens, rows=recipe.batch_size)
+    def _groups(self, options: Hyperparameters, epoch: int) -> list[NDArray[np.int64]]:
+        generator = np.random.default_rng([options.seed, epoch])
+        return batch_at_random(self.tokens, generator, tokens=options.batch_tokens, rows=options.batch_size)
 
 
 def _separated(sequences: Sequence[Any]) -> Iterator[NDArray[Any]]:

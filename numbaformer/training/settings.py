@@ -100,7 +100,7 @@ class ModelOptions(Options):
 
 
 @dataclass(frozen=True, kw_only=True)
-class RecipeOptions(Options):
+class Hyperparameters(Options):
     lr: float | None = option(POSITIVE, None, f"The peak learning rate. {_DATA}")
     warmup: int | None = option(whole(0), None, f"Steps until the learning rate reaches its peak. {_DATA}")
     hold: float | None = option(
@@ -171,7 +171,7 @@ class RuntimeOptions(Options):
 
 
 @dataclass(frozen=True, kw_only=True)
-class Settings(RuntimeOptions, RecipeOptions, ModelOptions, DataOptions):
+class Settings(RuntimeOptions, Hyperparameters, ModelOptions, DataOptions):
     def __post_init__(self) -> None:
         if isinstance(self.columns, list | tuple):
             object.__setattr__(self, "columns", ",".join(map(str, self.columns)))

@@ -13,7 +13,7 @@ def plan(pairs, valid=None, **options):
     return make_plan(Translate, pairs, valid, Settings(**options))
 
 
-def test_the_recipe_follows_the_size_of_the_data():
+def test_the_hyperparameters_follow_the_size_of_the_data():
     tiny = Translate.presets["tiny"]
     large = plan([(source, target * 20) for source, target in PAIRS * 2], epochs=10).settings
     small = plan(PAIRS[::10], epochs=30).settings

@@ -133,7 +133,7 @@ def test_the_times_go_on_from_the_checkpoint_past_lost_steps_and_a_torn_line(tmp
     assert seconds[-1] > 0
 
 
-def test_resuming_may_extend_the_budget_but_not_change_the_data_or_the_recipe(tmp_path):
+def test_resuming_may_extend_the_budget_but_not_change_the_data_or_the_hyperparameters(tmp_path):
     train(tmp_path, steps=3)
     with pytest.raises(nf.InputError, match="other data"):
         train(tmp_path, PAIRS[1:], resume=True)

@@ -53,7 +53,7 @@ from numbaformer.tasks.base import (
 from numbaformer.text.packing import Packer
 from numbaformer.text.pieces import shown
 from numbaformer.text.tokenizer import Tokenizer
-from numbaformer.training import recipe
+from numbaformer.training import hyperparameters
 from numbaformer.training.examples import Examples
 from numbaformer.training.problem_types import ProblemType
 from numbaformer.training.validation import ValidationResult
@@ -109,7 +109,7 @@ class SequenceTask(Task):
 
     @classmethod
     def tuning_epochs(cls, rows: int) -> int:
-        return recipe.tuning_epochs(rows)
+        return hyperparameters.tuning_epochs(rows)
 
     @classmethod
     def tokenise(cls, job: Job, corpus: Corpus, tokenizer: Tokenizer, writer: cache.Writer) -> Self:
@@ -417,7 +417,7 @@ def _max_length(job: Job, corpus: Corpus) -> int:
     settings, base = job.settings, job.base
     if job.resumed:
         return int(job.resumed.max_length)
-    is_few = len(corpus.parts["training"]) < recipe.FEW_ROWS and not corpus.fields["pairs"]
+    is_few = len(corpus.parts["training"]) < hyperparameters.FEW_ROWS and not corpus.fields["pairs"]
     return base.task.max_length if base and is_few and not settings.max_length else job.max_length
 
 

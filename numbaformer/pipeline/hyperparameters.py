@@ -1,4 +1,4 @@
-"""The third stage of training: choose the recipe, which is every option that the user has left open."""
+"""The third stage of training: choose a value for every option that the user has left open."""
 
 from typing import Any
 
@@ -9,13 +9,13 @@ from numbaformer.pipeline.inheritance import family_of_base
 from numbaformer.pipeline.tokenising import EncodedData
 from numbaformer.recipes.base import Tuning
 from numbaformer.tasks.base import Job
-from numbaformer.training import recipe
+from numbaformer.training import hyperparameters
 from numbaformer.training.distributed.ranks import join
 from numbaformer.training.examples import Examples
 from numbaformer.training.settings import Settings
 
 
-def choose_recipe(job: Job, encoded: EncodedData) -> Settings:
+def choose_hyperparameters(job: Job, encoded: EncodedData) -> Settings:
     """Each step gives defaults for its own options, and sees those of the steps before it."""
     settings = job.settings.with_defaults(**{"vocab_size": encoded.vocab_size, **encoded.task.defaults})
     settings = settings.with_defaults(**encoded.dataset.recipe.options(settings, encoded.setup))
@@ -39,15 +39,15 @@ def _batches(settings: Settings, job: Job, encoded: EncodedData) -> dict[str, An
     if settings.batch_size or settings.batch_tokens:
         return {}
     if job.base is None:
-        return {"batch_tokens": recipe.batch_tokens(train, task.preset(settings.preset))}
+        return {"batch_tokens": hyperparameters.batch_tokens(train, task.preset(settings.preset))}
     if encoded.dataset.has_in_batch_negatives:
-        return {"batch_size": recipe.contrasted_rows(train)}
+        return {"batch_size": hyperparameters.contrasted_rows(train)}
 
     config = job.base.model.config
     if settings.lora or task.has_long_rows:
-        update = recipe.lean_update(settings, train, token_bytes(config), task.answers)
+        update = hyperparameters.lean_update(settings, train, token_bytes(config), task.answers)
     else:
-        update = recipe.tuning_update(train)
+        update = hyperparameters.tuning_update(train)
     if update.accumulate > 1 and not (settings.accumulate or job.is_own_model):
         update = update.in_fewer_batches(_rows_that_fit(config, settings, train))
     return update._asdict()
@@ -56,16 +56,16 @@ def _batches(settings: Settings, job: Job, encoded: EncodedData) -> dict[str, An
 def _optimiser_options(settings: Settings, job: Job, encoded: EncodedData) -> dict[str, Any]:
     task, train = encoded.task, encoded.dataset.train
     if job.base is None:
-        return recipe.from_scratch(settings, train, task.preset(settings.preset), task.dropout)
+        return hyperparameters.from_scratch(settings, train, task.preset(settings.preset), task.dropout)
     lr = _tuning(settings, job, encoded).lr
-    return recipe.fine_tuning(settings, train, job.base.model.config.width, lr, task.answers)
+    return hyperparameters.fine_tuning(settings, train, job.base.model.config.width, lr, task.answers)
 
 
 def _tuning(settings: Settings, job: Job, encoded: EncodedData) -> Tuning:
     task, rows, family = encoded.task, len(encoded.dataset.train), family_of_base(job.base)
     epochs = task.tuning_epochs(rows)
     if settings.rehearse or not len(encoded.dataset.valid):  # validation cannot tell when to stop
-        epochs = epochs or recipe.tuning_epochs(rows)
+        epochs = epochs or hyperparameters.tuning_epochs(rows)
     lr = task.tuning_lr * (family.lr_factor if family else 1)
     return encoded.dataset.recipe.tuning(
         Tuning(lr, epochs, keep_start=job.base is not None), settings, encoded.setup

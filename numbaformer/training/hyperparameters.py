@@ -20,7 +20,7 @@ _SAMPLED_SHARE = 3  # times the sample, which a vocabulary must be
 
 
 class Preset(NamedTuple):
-    """A shape, and the recipe that suits it when there is plenty of data."""
+    """A shape, and the hyperparameters that suit it when there is plenty of data."""
 
     width: int
     heads: int
@@ -78,7 +78,7 @@ def batch_tokens(train: Examples, preset: Preset) -> int:
 
 
 def from_scratch(settings: Settings, train: Examples, preset: Preset, dropout: float) -> dict[str, Any]:
-    """The preset's recipe, scaled down for little data and short runs. `dropout` suits a short run."""
+    """The preset's values, scaled down for little data and short runs. `dropout` suits a short run."""
     tokens = int(train.tokens.sum())
     steps_per_epoch = train.steps_per_epoch(settings)
     steps = settings.planned_steps(steps_per_epoch)
