@@ -201,6 +201,7 @@ PROPERTIES = {
             {"queries": [0], "keys": [5], "head_size": 8},
             {"queries": [5], "keys": [0], "head_size": 1},
             {"queries": [520, 257], "head_size": 80, "causal": True},
+            {"queries": [13, 14, 17, 2, 7, 0, 19, 9] * 2, "head_size": 24, "heads": (6, 3)},
         ],
     ),
     "attention_rules": Property(

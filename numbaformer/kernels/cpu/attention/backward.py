@@ -14,28 +14,49 @@ from numbaformer.kernels.cpu.attention import distances
 from numbaformer.kernels.cpu.attention.blocks import (
     CHUNK,
     KEYS,
+    LOG2_E,
     QUERIES,
-    WIDE_ROW,
     AttentionJob,
     attention_job,
     bias_offset,
-    exp,
+    heads_per_task,
+    kept_pair,
     key_range,
-    prefetch_next,
-    product,
+    lay_across,
     readable,
     restrict,
 )
-from numbaformer.kernels.cpu.epilogue import hash_rows
+from numbaformer.kernels.cpu.attention.prefetching import (
+    NO_ROWS,
+    SHORT,
+    next_keys_of,
+    next_span,
+    prefetch_block,
+    prefetch_share,
+)
+from numbaformer.kernels.cpu.attention.product import WIDE_ROW, Rows, Strided, product
+from numbaformer.kernels.cpu.epilogue import DropoutJob, hash_rows
 from numbaformer.kernels.cpu.partials import add_partials
 from numbaformer.kernels.cpu.runtime.launch import THREADS, Kernel, ceil_div
 from numbaformer.kernels.cpu.runtime.memory import empty
-from numbaformer.kernels.cpu.simd.blocks import ONE, Matrix, clear, copy_transposed, corner, matrix, round_up
+from numbaformer.kernels.cpu.simd.blocks import Matrix, clear, corner, matrix, round_up
 from numbaformer.kernels.cpu.simd.functions import inline, subroutine
-from numbaformer.kernels.cpu.simd.pointer import Bits, Floats, as_bits, load, load_part, store, store_part
+from numbaformer.kernels.cpu.simd.pointer import (
+    LINE,
+    Bits,
+    Floats,
+    as_bits,
+    load,
+    load_part,
+    store,
+    store_part,
+)
 from numbaformer.kernels.cpu.simd.target import LANES
-from numbaformer.kernels.cpu.simd.tile import VECTOR, full, lane_sum
+from numbaformer.kernels.cpu.simd.tile import VECTOR, Tile, full, lane_sum
 from numbaformer.kernels.protocol import UNLIMITED, Attention, Buffer, Columns
+
+_BAND = 64  # queries whose weights are kept until one product adds them all to the keys' gradients
+_STRIDE = _BAND + LINE  # of the weights' rows, which then fall into all of L1's sets
 
 
 class BackwardJob(NamedTuple):
@@ -46,6 +67,7 @@ class BackwardJob(NamedTuple):
     dvalues: Matrix
     dbias: Floats  # [sequences · chunks, the size of the forward's bias by distance], or absent
     key_parts: int  # tasks for the chunks of the keys, after those for the queries; or 0 for one task in all
+    task_heads: int  # key heads
 
     def flop(self) -> float:
         """Of the four products that the gradients need. Finding the scores again does not count."""
@@ -53,8 +75,14 @@ class BackwardJob(NamedTuple):
 
 
 @inline
+def _weight(score: Tile, log_sum_exp: Tile) -> Tile:
+    excess = score - log_sum_exp
+    return maths.exp2(maths.where(excess > 0.0, 0.0, excess))  # only rounding puts it above 0
+
+
+@inline
 def _differentiate(
-    job: AttentionJob,
+    dropout: DropoutJob,
     scores: Floats,
     slopes: Floats,
     key: int,
@@ -64,22 +92,35 @@ def _differentiate(
     hashes: Bits,
 ) -> None:
     """For a vector of queries, scores become weights, and the weights' gradients those of queries · keysᵀ."""
-    log_sum_exp, mean, dropout = load(logs, VECTOR), load(means, VECTOR), job.dropout
-    for j in range(keys):
-        excess = load(scores + j * QUERIES, VECTOR) - log_sum_exp
-        used = weight = exp(maths.where(excess > 0.0, 0.0, excess))  # only rounding puts it above 0
+    store(scores + keys * _STRIDE, full(0.0, VECTOR))  # the partner of an odd last key
+    store(slopes + keys * _STRIDE, full(0.0, VECTOR))
+    log_sum_exp, mean, row_hashes = load(logs, VECTOR), load(means, VECTOR), load(hashes, VECTOR)
+    for j in range(0, keys, 2):
+        at, slope = scores + j * _STRIDE, slopes + j * _STRIDE
+        used_even = even = _weight(load(at, VECTOR), log_sum_exp)
+        used_odd = odd = _weight(load(at + _STRIDE, VECTOR), log_sum_exp)
         if dropout.keys:
-            kept = maths.keeps(load(hashes, VECTOR), key + j, dropout.threshold)
-            used = maths.where(kept, weight * dropout.scale, 0.0)
-        store(scores + j * QUERIES, used)
-        store(slopes + j * QUERIES, (used * load(slopes + j * QUERIES, VECTOR) - weight * mean) * job.scale)
+            keeps_even, keeps_odd = kept_pair(dropout, row_hashes, key + j)
+            used_even = maths.where(keeps_even, even * dropout.scale, 0.0)
+            used_odd = maths.where(keeps_odd, odd * dropout.scale, 0.0)
+        store(at, used_even)
+        store(at + _STRIDE, used_odd)
+        store(slope, used_even * load(slope, VECTOR) - even * mean)
+        store(slope + _STRIDE, used_odd * load(slope + _STRIDE, VECTOR) - odd * mean)
 
 
 @subroutine
 def _add_by_distance(dbias: Floats, slopes: Floats, queries: int, keys: int) -> None:
     for j in range(keys):
         own = dbias + -j
-        store_part(own, load_part(own, WIDE_ROW, queries) + load(slopes + j * QUERIES, WIDE_ROW), queries)
+        store_part(own, load_part(own, WIDE_ROW, queries) + load(slopes + j * _STRIDE, WIDE_ROW), queries)
+
+
+@inline
+def _seen(job: AttentionJob, position: int, queries: int, key: int, keys: int) -> int:
+    """How many of a block of keys some queries need, from its first."""
+    low, high = key_range(job, position, queries, key + keys)
+    return max(0, high - key) if low < high else 0
 
 
 @subroutine
@@ -108,97 +149,108 @@ def _chunk_backward(
         if begin >= end:
             return
 
-    scores = scratch  # [KEYS, QUERIES]
-    slopes = scores + KEYS * QUERIES
-    spare_keys = slopes + KEYS * QUERIES  # [KEYS, pitch]
+    scores = scratch  # [KEYS + 1, _STRIDE]
+    slopes = scores + (KEYS + 1) * _STRIDE
+    spare_keys = slopes + (KEYS + 1) * _STRIDE  # [KEYS, pitch]
     spare_values = spare_keys + KEYS * pitch
     spare_queries = spare_values + KEYS * pitch  # [chunk, pitch]
     spare_douts = spare_queries + chunk * pitch
-    queries_across = spare_douts + chunk * pitch  # a block after another, each [pitch, QUERIES]
+    queries_across = spare_douts + chunk * pitch  # as `lay_across` leaves them
     douts_across = queries_across + chunk * pitch
     logs = douts_across + chunk * pitch  # [chunk]
     means = logs + chunk  # of the gradients of a query's weights, under those weights: dout · out
     hashes = as_bits(means + chunk)
 
-    column, last, reused = head * size, head + 1 == forward.heads, key_length > KEYS
-    queries, query_stride = readable(
-        forward, forward.queries, first_row, count, column, reused, spare_queries
-    )
-    douts, dout_stride = readable(forward, job.dout, first_row, count, column, reused, spare_douts)
-    for i in range(0, count, QUERIES):
-        at, block = i * pitch, min(QUERIES, count - i)
-        lanes, source = round_up(block, LANES), queries + i * query_stride
-        copy_transposed(
-            source, query_stride, lanes, pitch, forward.scale, queries_across + at, QUERIES, scores
-        )
-        copy_transposed(
-            douts + i * dout_stride, dout_stride, lanes, pitch, ONE, douts_across + at, QUERIES, scores
-        )
-        low, high = key_range(forward, first + i + shift, block, key_length)
-        if for_queries & (low >= high):
+    # The prefetches are spread between the steps, since a burst of them would stall.
+    next_queries = next_span(forward, forward.query_spans, sequence)
+    next_keys = next_span(forward, forward.key_spans, sequence)
+    column, reused = head * size, key_length > KEYS
+    queries = readable(forward, forward.queries, first_row, count, column, reused, spare_queries)
+    douts = readable(forward, job.dout, first_row, count, column, reused, spare_douts)
+    prefetch_share(forward.out, next_queries, column, size)
+    lay_across(queries, count, pitch, forward.scale * LOG2_E, queries_across)
+    lay_across(douts, count, pitch, forward.scale, douts_across)  # so the slopes hold the scale
+    for i in range(0, count if for_queries else 0, QUERIES):
+        block = min(QUERIES, count - i)
+        if not _seen(forward, first + i + shift, block, 0, key_length):
             clear(corner(job.dqueries, first_row + i, column), job.dqueries.stride, block, size)
-    prefetch_next(forward.queries, first_row, count, column, size, last)
+    prefetch_share(job.dout, next_queries, column, size)
     for i in range(count):
-        products, out = full(0.0, VECTOR), corner(forward.out, first_row + i, column)
+        products = full(0.0, VECTOR)
+        dout, out = douts.first + i * douts.stride, corner(forward.out, first_row + i, column)
         for j in range(0, size, LANES):
-            products += load(douts + (i * dout_stride + j), VECTOR) * load_part(out + j, VECTOR, size - j)
-        means[i] = lane_sum(products)
+            products += load(dout + j, VECTOR) * load_part(out + j, VECTOR, size - j)
+        means[i] = lane_sum(products) * forward.scale
         logs[i] = forward.log_sum_exp[(first_row + i) * forward.heads + head]
     hash_rows(forward.dropout, first_row, count, head, hashes)
-    prefetch_next(job.dout, first_row, count, column, size, last)
 
     for start in range(begin - begin % KEYS, end, KEYS):
-        row, rows, reused = key_row + start, min(KEYS, end - start), count > 2 * QUERIES
-        keys, key_stride = readable(forward, forward.keys, row, rows, key_column, reused, spare_keys)
-        values, value_stride = readable(forward, forward.values, row, rows, key_column, reused, spare_values)
-        dkeys, dvalues = corner(job.dkeys, row, key_column), corner(job.dvalues, row, key_column)
+        row, rows, reused = key_row + start, min(KEYS, end - start), count > 4 * QUERIES
+        keys = readable(forward, forward.keys, row, rows, key_column, reused, spare_keys)
+        values = readable(forward, forward.values, row, rows, key_column, reused, spare_values)
+        dkeys = Rows(corner(job.dkeys, row, key_column), job.dkeys.stride)
+        dvalues = Rows(corner(job.dvalues, row, key_column), job.dvalues.stride)
         written = 0 if fresh else rows
+        waiting = 0  # queries whose weights have not yet reached the keys' gradients
+        next_key, next_column = next_keys_of(start, end, key_column, size)
         for i in range(round_up(count, QUERIES) - QUERIES, -1, -QUERIES):  # the last queries see furthest
-            at, block = i * pitch, min(QUERIES, count - i)
-            low, high = key_range(forward, first + i + shift, block, start + rows)
-            seen, add = high - start, written > 0
-            if seen <= 0 or low >= high:
+            if key_length > SHORT and i < KEYS:
+                for source in (forward.keys, forward.values, job.dkeys, job.dvalues):
+                    prefetch_block(source, key_row + next_key + i, next_column, size)
+            if length > SHORT and start <= begin:
+                for source in (forward.queries, forward.out, job.dout, job.dqueries):
+                    prefetch_block(source, first_row + i, column + size, size)
+            block, position = min(QUERIES, count - i), first + i + shift
+            seen = _seen(forward, position, block, start, rows)
+            if not seen:
                 continue
-            # The prefetches are spread between the steps, since a burst of them would stall.
-            early = rows if key_length <= KEYS and not add else 0
-            shape = seen, round_up(block, LANES), size
-            product((scores, QUERIES), False, shape, (keys, key_stride, 1), (queries_across + at, QUERIES))
-            prefetch_next(forward.keys, row, early, key_column, size, last)
-            product((slopes, QUERIES), False, shape, (values, value_stride, 1), (douts_across + at, QUERIES))
-            prefetch_next(forward.values, row, early, key_column, size, last)
-            restrict(forward, scores, sequence, head, first + i, block, shift, start, seen)
+            own_scores, own_slopes = Rows(scores + i % _BAND, _STRIDE), Rows(slopes + i % _BAND, _STRIDE)
+            lanes = round_up(block, LANES)
+            prefetch_share(forward.queries, next_queries, column, size)
+            across = Rows(queries_across + i * pitch, QUERIES)
+            product(own_scores, False, seen, lanes, size, Strided(keys.first, keys.stride, 1), across)
+            prefetch_share(forward.keys, next_keys, key_column, size)
+            across = Rows(douts_across + i * pitch, QUERIES)
+            product(own_slopes, False, seen, lanes, size, Strided(values.first, values.stride, 1), across)
+            restrict(forward, own_scores, sequence, head, first + i, block, shift, start, seen)
+            prefetch_share(forward.values, next_keys, key_column, size)
             for j in range(i, i + block, LANES):
-                lane = j - i
+                at = j % _BAND
                 _differentiate(
-                    forward, scores + lane, slopes + lane, start, seen, logs + j, means + j, hashes + j
+                    forward.dropout, scores + at, slopes + at, start, seen, logs + j, means + j, hashes + j
                 )
-            prefetch_next(forward.out, first_row, count if early else 0, column, size, last)
 
-            if start < for_keys[1]:
-                shape, right = (seen, size, block), (douts + i * dout_stride, dout_stride)
-                product((dvalues, job.dvalues.stride), add, shape, (scores, QUERIES, 1), right)
-                prefetch_next(job.dvalues, row, early, key_column, size, last)
-                right = queries + i * query_stride, query_stride
-                product((dkeys, job.dkeys.stride), add, shape, (slopes, QUERIES, 1), right)
-                prefetch_next(job.dkeys, row, early, key_column, size, last)
             if for_queries & bool(job.dbias):
                 at = bias_offset(forward.bias, sequence, head, first + i, shift, start)
                 part = (sequence * forward.chunks + first // CHUNK) * forward.heads * forward.bias.per_head
-                _add_by_distance(job.dbias + (part + at), slopes, block, seen)
+                _add_by_distance(job.dbias + (part + at), own_slopes.first, block, seen)
             if for_queries:
-                dqueries = corner(job.dqueries, first_row + i, column), job.dqueries.stride
-                product(dqueries, low < start, (block, size, seen), (slopes, 1, QUERIES), (keys, key_stride))
-                prefetch_next(job.dqueries, first_row, count if early else 0, column, size, last)
-            written = max(written, seen)
-        if start < for_keys[1]:
-            clear(dkeys + written * job.dkeys.stride, job.dkeys.stride, rows - written, size)
-            clear(dvalues + written * job.dvalues.stride, job.dvalues.stride, rows - written, size)
+                dqueries = Rows(corner(job.dqueries, first_row + i, column), job.dqueries.stride)
+                begun = max(0, position - forward.behind + 1) < start
+                prefetch_share(job.dqueries, next_queries, column, size)
+                product(dqueries, begun, block, size, seen, Strided(own_slopes.first, 1, _STRIDE), keys)
+
+            waiting += block
+            goes_on = i % _BAND != 0 and _seen(forward, position - QUERIES, QUERIES, start, rows) == seen
+            if start < for_keys[1] and not goes_on:
+                add = written > 0
+                prefetch_share(job.dkeys, next_keys, key_column, size)
+                right = Rows(douts.first + i * douts.stride, douts.stride)
+                product(dvalues, add, seen, size, waiting, Strided(own_scores.first, _STRIDE, 1), right)
+                prefetch_share(job.dvalues, next_keys, key_column, size)
+                right = Rows(queries.first + i * queries.stride, queries.stride)
+                product(dkeys, add, seen, size, waiting, Strided(own_slopes.first, _STRIDE, 1), right)
+                written, waiting = max(written, seen), 0
+                next_keys = NO_ROWS
+            next_queries = NO_ROWS
+        if start < for_keys[1] and written < rows:
+            clear(dkeys.first + written * dkeys.stride, dkeys.stride, rows - written, size)
+            clear(dvalues.first + written * dvalues.stride, dvalues.stride, rows - written, size)
 
 
-@Kernel
-def _attend_backward(job: BackwardJob, task: int, scratch: Floats) -> None:
+@inline
+def _key_head_backward(job: BackwardJob, owner: int, part: int, scratch: Floats) -> None:
     forward = job.forward
-    owner, part = divmod(task, forward.chunks + job.key_parts if job.key_parts else 1)
     sequence, first_head = divmod(owner * forward.group, forward.heads)
     length = max(1, forward.query_spans[2 * sequence + 1])  # with no queries, the keys still get their zeros
     queries, keys, for_queries = (0, length), (0, UNLIMITED), part < forward.chunks
@@ -212,6 +264,15 @@ def _attend_backward(job: BackwardJob, task: int, scratch: Floats) -> None:
             _chunk_backward(job, sequence, head, first, for_queries, keys, fresh, scratch)
 
 
+@Kernel
+def _attend_backward(job: BackwardJob, task: int, scratch: Floats) -> None:
+    forward = job.forward
+    share, part = divmod(task, forward.chunks + job.key_parts if job.key_parts else 1)
+    first, owners = share * job.task_heads, forward.sequences * forward.heads // forward.group
+    for owner in range(first, min(first + job.task_heads, owners)):
+        _key_head_backward(job, owner, part, scratch)
+
+
 def attention_backward(
     problem: Attention,
     out: Buffer,
@@ -220,18 +281,19 @@ def attention_backward(
     gradients: tuple[Columns, Columns, Columns],
 ) -> None:
     forward = attention_job(problem, out, log_sum_exp)
-    tasks = len(problem.query_spans.bounds) * forward.heads // forward.group
+    key_heads = forward.sequences * forward.heads // forward.group
+    task_heads = heads_per_task(forward, key_heads)
+    tasks = ceil_div(key_heads, task_heads)
     key_parts = ceil_div(problem.key_spans.longest, CHUNK)
     if 2 * tasks > THREADS.size or min(key_parts, forward.chunks) < 2:  # the parts would not repay their cost
         key_parts = 0
-    scratch = KEYS * (2 * QUERIES + 2 * forward.pitch) + forward.chunk * (4 * forward.pitch + 3)
+    scratch = 2 * (KEYS + 1) * _STRIDE + 2 * KEYS * forward.pitch + forward.chunk * (4 * forward.pitch + 3)
     dqueries, dkeys, dvalues = map(matrix, gradients)
     bias, dbias = problem.distance_bias, None
     if bias and bias.table.grad is not None and tasks:
-        dbias = np.zeros(
-            (len(problem.query_spans.bounds) * forward.chunks, forward.bias.data.size), np.float32
-        )
-    job = BackwardJob(forward, forward.out._replace(data=dout), dqueries, dkeys, dvalues, dbias, key_parts)
+        dbias = np.zeros((forward.sequences * forward.chunks, forward.bias.data.size), np.float32)
+    douts = forward.out._replace(data=dout)
+    job = BackwardJob(forward, douts, dqueries, dkeys, dvalues, dbias, key_parts, task_heads)
     _attend_backward(job, tasks * (forward.chunks + key_parts if key_parts else 1), scratch)
     if bias and dbias is not None:
         add_partials(dbias, None, by_distance := empty(forward.bias.data.shape))

@@ -1,45 +1,46 @@
 """What the attention kernels share: their job, and the work on one block of keys by queries.
 
 A block of scores is `[keys, QUERIES]`. With the queries along the lanes, a softmax never reduces across them.
+Scores and their log-sum-exp are to base 2, as the cheapest exponential is.
 """
 
 import math
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from numbaformer.kernels import maths
 from numbaformer.kernels.cpu.attention import distances
+from numbaformer.kernels.cpu.attention.product import COLUMNS, WIDE_ROW, Rows
 from numbaformer.kernels.cpu.epilogue import DropoutJob, dropout_job
-from numbaformer.kernels.cpu.runtime.launch import ceil_div
-from numbaformer.kernels.cpu.simd.blocks import Matrix, corner, matrix, round_up
+from numbaformer.kernels.cpu.runtime.launch import THREADS, ceil_div
+from numbaformer.kernels.cpu.simd.blocks import Matrix, corner, matrix
 from numbaformer.kernels.cpu.simd.functions import inline, subroutine
 from numbaformer.kernels.cpu.simd.pointer import (
-    CACHE_LINE,
-    LINE,
     Floats,
     Integers,
     load,
-    load_column,
     load_part,
-    prefetch,
     store,
-    store_corner,
 )
-from numbaformer.kernels.cpu.simd.target import LANES, TUNING
-from numbaformer.kernels.cpu.simd.tile import VECTOR, Tile, TileType, count_from, full, multiply_add
+from numbaformer.kernels.cpu.simd.target import LANES
+from numbaformer.kernels.cpu.simd.tile import (
+    SQUARE,
+    VECTOR,
+    Tile,
+    count_from,
+    nearest_exponent,
+    row_offsets,
+    transposed,
+)
 from numbaformer.kernels.protocol import UNLIMITED, Attention, Buffer, Columns
 
-TILE_ROWS = TUNING.attention_rows
-QUERIES = 2 * LANES  # in a block
+QUERIES = COLUMNS  # in a block
 KEYS = 64  # in a block: its keys, values and scores stay in L1
 CHUNK = 256  # queries that stay in L2 while the blocks of keys pass by
 LOWEST = -3.4028234e38  # the running maximum starts finite, so that -inf minus it is not NaN
-
-PADDING = max(TILE_ROWS, LANES)  # rows are read in whole tiles and whole squares
-
-WIDE, WIDE_ROW = TileType(TILE_ROWS, QUERIES), TileType(1, QUERIES)
-NARROW = TileType(TILE_ROWS, LANES)
+LOG2_E: Any = np.float32(maths.LOG2_E)  # a plain float would make its products float64
+_THREAD_TASKS = 8  # enough to keep the threads equally busy
 
 
 class Bias(NamedTuple):
@@ -60,6 +61,7 @@ class AttentionJob(NamedTuple):
     log_sum_exp: Floats  # [query tokens, heads], or absent
     query_spans: Integers
     key_spans: Integers
+    sequences: int
     heads: int
     group: int  # query heads that share a key head
     head_size: int
@@ -96,6 +98,7 @@ def attention_job(problem: Attention, out: Buffer, log_sum_exp: Buffer) -> Atten
         log_sum_exp,
         problem.query_spans.bounds,
         problem.key_spans.bounds,
+        sequences=len(problem.query_spans.bounds),
         heads=heads,
         group=problem.queries.width // problem.keys.width,
         head_size=problem.head_size,
@@ -111,9 +114,20 @@ def attention_job(problem: Attention, out: Buffer, log_sum_exp: Buffer) -> Atten
     )
 
 
+def heads_per_task(job: AttentionJob, heads: int) -> int:
+    """Of so many in all. Taking a task waits for the last one's stores, so short sequences share one."""
+    return max(1, min(CHUNK // job.chunk, heads // (_THREAD_TASKS * THREADS.size)))
+
+
 @inline
-def exp(x: Tile) -> Tile:
-    return maths.exp2(x * maths.LOG2_E)
+def log2(x: Tile) -> Tile:
+    """Of numbers from 1 up. The series is that of 2 · atanh(t), which is ln((1 + t) / (1 - t))."""
+    exponent = nearest_exponent(x)
+    near_one = x * maths.exp2(0.0 - exponent)
+    t = (near_one - 1.0) / (near_one + 1.0)
+    square = t * t
+    series = (((square * (1 / 9) + 1 / 7) * square + 1 / 5) * square + 1 / 3) * square + 1.0
+    return series * t * (2 * maths.LOG2_E) + exponent
 
 
 @inline
@@ -122,77 +136,45 @@ def key_range(job: AttentionJob, position: int, queries: int, keys: int) -> tupl
     return max(0, position - job.behind + 1), min(keys, position + queries - 1 + job.ahead)
 
 
-@subroutine
-def readable(
-    job: AttentionJob, source: Matrix, row: int, rows: int, column: int, reused: bool, spare: Floats
-) -> tuple[Floats, int]:
-    """The address and stride of some rows of a head, in a place where whole tiles of them can be read.
-
-    That is a padded copy in `spare` if it must be, or if they are `reused` often enough to repay it.
-    Otherwise the padding is the rows that follow, which only ever reach results that nothing uses.
-    """
-    size, pitch, padded = job.head_size, job.pitch, round_up(rows, PADDING)
-    first = corner(source, row, column)
-    if size == pitch and row + padded <= source.rows and not reused:
-        return first, source.stride
-    for i in range(padded):
-        for j in range(0, pitch, LANES):
-            values = load_part(first + (i * source.stride + j), VECTOR, size - j if i < rows else 0)
-            store(spare + (i * pitch + j), values)
-    return spare, pitch
+@inline
+def kept_pair(dropout: DropoutJob, hashes: Tile, key: int) -> tuple[Tile, Tile]:
+    """Whether dropout spares an even key and the next. Told that it is even, LLVM hashes once for both."""
+    even, threshold = key & ~1, dropout.threshold & 0x1FFFF
+    return maths.keeps(hashes, even, threshold), maths.keeps(hashes, even | 1, threshold)
 
 
 @subroutine
-def prefetch_next(source: Matrix, row: int, rows: int, column: int, size: int, last: bool) -> None:
-    """Fetch what the next task will want: the next head, or after the `last` the next sequence's first."""
-    first = corner(source, row + rows, 0) if last else corner(source, row, column + size)
-    for i in range(min(rows, KEYS)):
-        for j in range(0, size, LINE):
-            prefetch(first + (i * source.stride + j), CACHE_LINE)
+def _copy_head(job: AttentionJob, source: Rows, rows: int, target: Floats) -> None:
+    for i in range(rows):
+        for j in range(0, job.pitch, LANES):
+            values = load_part(source.first + (i * source.stride + j), VECTOR, job.head_size - j)
+            store(target + (i * job.pitch + j), values)
 
 
 @inline
-def _tile_product(
-    shape: TileType,
-    row: TileType,
-    count: int,
-    a: Floats,
-    row_step: int,
-    k_step: int,
-    b: Floats,
-    stride: int,
-) -> Tile:
-    sums = full(0.0, shape)
-    for k in range(count):
-        sums = multiply_add(load_column(a + k * k_step, shape, row_step), load(b + k * stride, row), sums)
-    return sums
+def readable(
+    job: AttentionJob, source: Matrix, row: int, rows: int, column: int, reused: bool, spare: Floats
+) -> Rows:
+    """Some rows of a head, in a place where they can be read in whole vectors.
+
+    That is a padded copy in `spare` if it must be, or if they are `reused` often enough to repay it.
+    """
+    in_place = Rows(corner(source, row, column), source.stride)
+    if job.head_size == job.pitch and not reused:
+        return in_place
+    _copy_head(job, in_place, rows, spare)
+    return Rows(spare, job.pitch)
 
 
 @subroutine
-def product(
-    out: tuple[Floats, int],
-    add: bool,
-    shape: tuple[int, int, int],
-    a: tuple[Floats, int, int],
-    b: tuple[Floats, int],
-) -> None:
-    """Set `out` to A · B, or add that to it. The operands are read in whole tiles.
-
-    `shape` is the rows, columns and K. Each matrix is an address and the stride of its rows; `a`
-    has that of its columns too, so that it can be a transpose.
-    """
-    (rows, columns, count), (source, row_step, k_step) = shape, a
-    for row in range(0, rows, TILE_ROWS):
-        for column in range(0, columns, QUERIES):
-            target = out[0] + (row * out[1] + column)
-            first = source + row * row_step
-            vectors = b[0] + column
-            if columns - column > LANES:
-                wide = _tile_product(WIDE, WIDE_ROW, count, first, row_step, k_step, vectors, b[1])
-                store_corner(target, wide, out[1], rows - row, columns - column, add)
-            else:
-                narrow = _tile_product(NARROW, VECTOR, count, first, row_step, k_step, vectors, b[1])
-                store_corner(target, narrow, out[1], rows - row, columns - column, add)
+def lay_across(source: Rows, rows: int, pitch: int, scale: float, target: Floats) -> None:
+    """Put scaled rows along the lanes: a block after another, each `[pitch, QUERIES]`."""
+    for i in range(0, rows, LANES):
+        first, offsets = source.first + i * source.stride, row_offsets(SQUARE, rows - i, source.stride)
+        lane = i % QUERIES
+        block = target + ((i - lane) * pitch + lane)
+        for j in range(0, pitch, LANES):
+            store(block + j * QUERIES, transposed(load(first + j, SQUARE, offsets)) * scale, QUERIES)
 
 
 @inline
@@ -204,7 +186,7 @@ def bias_offset(bias: Bias, sequence: int, head: int, query: int, shift: int, ke
 @subroutine
 def restrict(
     job: AttentionJob,
-    scores: Floats,
+    scores: Rows,
     sequence: int,
     head: int,
     query: int,
@@ -221,15 +203,16 @@ def restrict(
     if bias.data:
         first = bias.data + bias_offset(bias, sequence, head, query, shift, key)
         for j in range(keys):
-            row, own = scores + j * QUERIES, first + j * bias.per_key
+            row, own = scores.first + j * scores.stride, first + j * bias.per_key
             if bias.per_query == 1:
-                store(row, load(row, WIDE_ROW) + load_part(own, WIDE_ROW, queries))
+                store(row, load(row, WIDE_ROW) + load_part(own, WIDE_ROW, queries) * LOG2_E)
             for i in range(0 if bias.per_query == 1 else queries):
-                row[i] += own[i * bias.per_query]
-    if position + queries - 1 - key >= job.behind or key + keys - 1 - position >= job.ahead:
-        for i in range(0, queries, LANES):
-            positions = count_from(position + i, VECTOR)
-            for j in range(keys):
-                at = scores + (j * QUERIES + i)
-                shown = maths.visible(positions, key + j, job.behind, job.ahead)
-                store(at, maths.where(shown, load(at, VECTOR), -math.inf))
+                row[i] += own[i * bias.per_query] * LOG2_E
+    for i in range(0, queries, LANES):
+        positions, column = count_from(position + i, VECTOR), scores.first + i
+        sees_the_first = position + i + LANES - 1 - key < job.behind
+        seen_by_all = max(0, position + i + job.ahead - key) if sees_the_first else 0
+        for j in range(seen_by_all, keys):
+            at = column + j * scores.stride
+            shown = maths.visible(positions, key + j, job.behind, job.ahead)
+            store(at, maths.where(shown, load(at, VECTOR), -math.inf))

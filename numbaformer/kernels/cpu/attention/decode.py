@@ -5,13 +5,14 @@ from typing import NamedTuple
 
 import numpy as np
 
+from numbaformer.kernels import maths
 from numbaformer.kernels.cpu.attention.blocks import (
+    LOG2_E,
     LOWEST,
     AttentionJob,
     Bias,
     attention_job,
     bias_offset,
-    exp,
     key_range,
 )
 from numbaformer.kernels.cpu.runtime.launch import THREADS, Kernel, ceil_div, rows_per_task
@@ -93,7 +94,7 @@ def _prefetch_keys(job: AttentionJob, sequence: int, width: int, rows: Integers,
 def _score(job: AttentionJob, query: Floats, column: int, count: int, rows: Integers, scores: Floats) -> None:
     size = job.head_size
     for i in range(0, size, _FEATURES):
-        part = load_part(query + i, _PART, size - i) * job.scale
+        part = load_part(query + i, _PART, size - i) * (job.scale * LOG2_E)
         for j in range(count):
             score = lane_sum(part * load_part(corner(job.keys, rows[j], column + i), _PART, size - i))
             scores[j] = score + scores[j] if i else score
@@ -106,7 +107,7 @@ def _add_bias(bias: Bias, sequence: int, head: int, begin: int, count: int, scor
     """The query stands at the last key."""
     own = bias.data + bias_offset(bias, sequence, head, 0, begin + count - 1, begin)
     for j in range(count):
-        scores[j] += own[j * bias.per_key]
+        scores[j] += own[j * bias.per_key] * LOG2_E
 
 
 @inline
@@ -117,7 +118,7 @@ def _exponentiate(scores: Floats, count: int) -> tuple[float, float]:
         running_max = maximum(load(scores + j, VECTOR), running_max)
     peak = lane_maximum(running_max)
     for j in range(0, count, LANES):
-        weights = exp(load(scores + j, VECTOR) - peak)
+        weights = maths.exp2(load(scores + j, VECTOR) - peak)
         store(scores + j, weights)
         running_sum += weights
     return peak, lane_sum(running_sum)
@@ -167,7 +168,7 @@ def _attend_once(job: SingleJob, task: int, scratch: Floats) -> None:
         for head in range(low, high if attention.log_sum_exp else low):
             total = running_sum[head]
             attention.log_sum_exp[row * heads + head] = (
-                running_max[head] + math.log(total) if total != 0 else total
+                running_max[head] + math.log(total) * LOG2_E if total != 0 else total
             )
 
 

@@ -16,7 +16,7 @@ from numba import types
 from numba.extending import models, register_model
 
 from numbaformer.kernels import maths
-from numbaformer.kernels.cpu.simd.primitive import FLOAT, INT32, Emitter, Value, define, primitive
+from numbaformer.kernels.cpu.simd.primitive import FLOAT, INT32, INT64, Emitter, Value, define, primitive
 from numbaformer.kernels.cpu.simd.target import LANES, NR
 
 Tile: TypeAlias = Any
@@ -153,6 +153,16 @@ def _exp2(emitter: Emitter, element: Any, x: Any) -> Any:
 define(maths.exp2, _common, partial(_by_row, _exp2), (TileType,))
 
 
+@primitive(lambda tile: tile)
+def nearest_exponent(emitter: Emitter, tile: Value) -> Any:
+    """The base 2 logarithm of each positive lane, rounded to a whole number."""
+    builder, integers = emitter.builder, tile.type.of(types.int32).vector
+    lowest = emitter.splat(INT32(int(np.float32(0.5**0.5).view(np.int32))), tile.type.columns)
+    above = (builder.sub(builder.bitcast(row, integers), lowest) for row in rows_of(emitter, tile, tile.type))
+    exponents = (builder.ashr(row, emitter.splat(INT32(23), tile.type.columns)) for row in above)
+    return emitter.pack([builder.sitofp(row, tile.type.vector) for row in exponents])
+
+
 def larger(emitter: Emitter, _: Any, left: Any, right: Any) -> Any:
     return emitter.builder.select(emitter.builder.fcmp_ordered(">", left, right), left, right)
 
@@ -220,12 +230,35 @@ def any_lane(emitter: Emitter, truths: Value) -> Any:
     return emitter.builder.icmp_unsigned("!=", bits, bits.type(0))
 
 
+def _interleaved(emitter: Emitter, rows: list[Any], unit: int, span: int) -> list[Any]:
+    """Transpose a matrix of pieces of `unit` lanes, within each `span` lanes of the rows.
+
+    Interleaving the top half of the rows with the bottom half does that, if repeated log2(rows) times.
+    """
+    size, half = rows[0].type.count, len(rows) // 2
+    zips = []
+    for start in (0, span // 2):
+        firsts = [base + start + i for base in range(0, size, span) for i in range(0, span // 2, unit)]
+        zips.append([first + side + i for first in firsts for side in (0, size) for i in range(unit)])
+    for _ in range(len(rows).bit_length() - 1):
+        rows = [emitter.shuffle(rows[r], rows[r + half], lanes) for r in range(half) for lanes in zips]
+    return rows
+
+
 @primitive(lambda square: square)
 def transposed(emitter: Emitter, square: Value) -> Any:
-    """Interleaving the top half of the rows with the bottom half, log2(size) times, transposes them."""
+    """Blocks of 4 x 4 change places, and then each is transposed: shuffles within four lanes are cheapest."""
     size, rows = square.type.rows, rows_of(emitter, square, square.type)
-    half = size // 2
-    zips = [[start + lane // 2 + lane % 2 * size for lane in range(size)] for start in (0, half)]
-    for _ in range(size.bit_length() - 1):
-        rows = [emitter.shuffle(rows[r], rows[r + half], lanes) for r in range(half) for lanes in zips]
+    for r in range(4):
+        rows[r::4] = _interleaved(emitter, rows[r::4], 4, size)
+    for r in range(0, size, 4):
+        rows[r : r + 4] = _interleaved(emitter, rows[r : r + 4], 1, 4)
     return emitter.pack(rows)
+
+
+@primitive(lambda shape, *_: types.UniTuple(types.int64, shape.instance_type.rows))
+def row_offsets(emitter: Emitter, shape: Value, rows: Value, stride: Value) -> Any:
+    """Where a tile's rows lie, if there are only so many. The last is repeated in place of the others."""
+    builder, last = emitter.builder, emitter.builder.sub(emitter.integer(rows), INT64(1))
+    numbers = [emitter.call("llvm.smin.i64", INT64, INT64(r), last) for r in range(1, emitter.result.count)]
+    return emitter.pack([INT64(0), *(builder.mul(number, emitter.integer(stride)) for number in numbers)])
