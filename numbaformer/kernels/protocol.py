@@ -6,7 +6,7 @@ An output never overlaps an input. Gradients of weights are added to; every othe
 
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
-from typing import Any, NamedTuple, Protocol, TypeAlias
+from typing import Any, Literal, NamedTuple, Protocol, TypeAlias
 
 import numpy as np
 from numpy.typing import DTypeLike, NDArray
@@ -14,6 +14,8 @@ from numpy.typing import DTypeLike, NDArray
 Buffer: TypeAlias = Any
 """A C-contiguous array in a device's memory. Above the back end, only its `shape` may be read.
 Activations are `[tokens, width]`, in the back end's precision."""
+
+Pass: TypeAlias = Literal["forward", "backward", "decode"]
 
 IDENTITY, RELU, GELU, GELU_TANH, TANH = range(5)
 ACTIVATIONS = {None: IDENTITY, "relu": RELU, "gelu": GELU, "gelu_tanh": GELU_TANH, "tanh": TANH}
@@ -301,6 +303,9 @@ class Backend(Protocol):
 
     def set_threads(self, count: int) -> None:
         """Use this many of the processor's threads, where that applies."""
+
+    def compile_ahead(self, *passes: Pass) -> None:
+        """A hint that these are coming. The back end may begin to compile their kernels, on other cores."""
 
     def linear(self, x: Buffer, weight: Weight, bias: Weight | None, out: Buffer, epilogue: Epilogue) -> None:
         """out = epilogue(x · weightᵀ + bias)."""

@@ -88,6 +88,7 @@ def open_device(device: str, precision: str, threads: int | None) -> Backend:
     backend = get_backend(device, precision)
     if threads is not None:
         backend.set_threads(threads)
+    backend.compile_ahead("forward")
     return backend
 
 
@@ -102,6 +103,8 @@ def _load_native(
         if blueprint.builder is None:
             _check_size(checkpoint, task, blueprint)
         model = blueprint.build(task)
+        if backend and not tuned_for and isinstance(model, Decodes):
+            backend.compile_ahead("decode")
         checkpoint.weights.fill(model, backend)
         _check_vocabulary(checkpoint.description, task, blueprint.config.vocab_size)
     except InputError as error:

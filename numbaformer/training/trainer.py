@@ -52,6 +52,7 @@ class Trainer:
             raise InputError(f"loss must be a function with the arguments of Model.loss, not {loss!r:.60}")
         self.loss = loss
         self.backend = get_backend(device or model.device, trainable_precision(precision))
+        self.backend.compile_ahead("forward", "backward")
         self.model, self.optimiser = model.to(self.backend.device), optimiser
         self.clip_norm, self.label_smoothing, self.seed = clip_norm, label_smoothing, seed
         self.stored: Module = model  # the weights that its state holds

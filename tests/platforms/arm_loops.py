@@ -11,7 +11,7 @@ from numbaformer.kernels.cpu.attention.forward import _attend
 from numbaformer.kernels.cpu.gemm.blocked import gemm_float32
 from numbaformer.kernels.cpu.gemm.int4 import gemv_int4
 from numbaformer.kernels.cpu.gemm.int8 import gemm_int8
-from numbaformer.kernels.cpu.runtime.jit import compile_function
+from numbaformer.kernels.cpu.simd.compiler import compile_function
 
 KERNELS = {
     gemm_float32: "fmla",

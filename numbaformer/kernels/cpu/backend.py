@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 
 from numbaformer.kernels.cpu import (
     adamw,
+    ahead,
     arithmetic,
     candidates,
     cross_entropy,
@@ -34,6 +35,7 @@ from numbaformer.kernels.protocol import (
     INT8_WIDE_GROUP,
     Attention,
     Buffer,
+    Pass,
     Weight,
     with_keys_gathered,
 )
@@ -120,6 +122,9 @@ class CpuBackend:
 
     def set_threads(self, count: int) -> None:
         THREADS.resize(count)
+
+    def compile_ahead(self, *passes: Pass) -> None:
+        ahead.compile_ahead(self.precision, *passes)
 
     trim = staticmethod(memory.trim)
     reduce_rows = staticmethod(arithmetic.reduce_rows)

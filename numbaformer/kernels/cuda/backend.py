@@ -100,6 +100,9 @@ class CudaBackend(Gpu):
     def set_threads(self, count: int) -> None:
         """One host thread feeds the GPU."""
 
+    def compile_ahead(self, *passes: str) -> None:
+        """Each kernel is compiled at its first launch."""
+
     linear_input_gradient = linear.linear_input_gradient
     linear_weight_gradient = linear.linear_weight_gradient
     linear = linear.linear

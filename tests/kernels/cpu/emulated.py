@@ -41,6 +41,7 @@ def _dot(emitter: Any, sums: Any, *operands: Any) -> Any:
 
 def emulate() -> None:
     from numbaformer.kernels import cpu
+    from numbaformer.kernels.cpu.runtime.background import COMPILERS
     from numbaformer.kernels.cpu.simd import primitive, target
 
     real = primitive.Emitter.call
@@ -51,6 +52,7 @@ def emulate() -> None:
         return _dot(emitter, *arguments) if "dpbf16ps" in name else real(emitter, name, result, *arguments)
 
     primitive.Emitter.call = call
+    COMPILERS.start = lambda _: None  # another process would compile the real instructions
     cpu.HAS_BFLOAT16 = target.HAS_BFLOAT16 = True
 
 

@@ -87,7 +87,7 @@ def test_training_in_int8_is_refused_before_anything_is_written(tmp_path):
 )
 def test_a_processor_with_the_dot_product_gets_it_with_no_spills(python, features, register):
     code = """
-        from numbaformer.kernels.cpu.runtime.jit import compile_function
+        from numbaformer.kernels.cpu.simd.compiler import compile_function
         from numbaformer.kernels.cpu.gemm.int8 import gemm_int8 as kernel
 
         print(compile_function(kernel.function, kernel.arguments, False)[1].get_asm_str())

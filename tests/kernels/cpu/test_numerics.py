@@ -5,8 +5,8 @@ import numpy as np
 import pytest
 
 from numbaformer.kernels import get_backend, maths
-from numbaformer.kernels.cpu.runtime.jit import compile_function
 from numbaformer.kernels.cpu.runtime.launch import Kernel
+from numbaformer.kernels.cpu.simd.compiler import compile_function
 from numbaformer.kernels.cpu.simd.pointer import Floats, load_part, store_part
 from numbaformer.kernels.cpu.simd.target import LANES
 from numbaformer.kernels.cpu.simd.tile import VECTOR
@@ -29,7 +29,7 @@ def exp2():
     # The disk cache does not watch this file, so the kernel is compiled directly.
     kernel = Kernel(powers)
     symbol, library = compile_function(powers, kernel.arguments, False)
-    kernel._code = library.get_pointer_to_function(symbol)
+    kernel.code = library.get_pointer_to_function(symbol)
 
     def run(values):
         x = np.array(values, np.float32)

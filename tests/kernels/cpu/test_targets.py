@@ -88,7 +88,7 @@ def test_every_portable_kernel_compiles_for_arm64_and_tiles_fit_its_registers(py
     code = r"""
         import gc, re
         import llvmlite.binding as llvm
-        from numbaformer.kernels.cpu.runtime.jit import compile_function
+        from numbaformer.kernels.cpu.simd.compiler import compile_function
         from numbaformer.kernels.cpu.runtime.launch import Kernel
 
         llvm.initialize_all_targets()

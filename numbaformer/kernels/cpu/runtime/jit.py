@@ -4,13 +4,14 @@ Numba's own cache notices neither a changed callee in another file nor changed f
 file's name holds a digest of all the kernel sources and of everything else that shapes the machine code.
 """
 
+import gc
 import hashlib
 import os
 import pickle
 import sys
 import tempfile
-from collections.abc import Callable, Iterable
-from contextlib import suppress
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager, suppress
 from functools import cache
 from pathlib import Path
 from typing import Any
@@ -22,7 +23,7 @@ from numba.misc.appdirs import user_cache_dir
 
 from numbaformer.forks import hold_during_fork
 from numbaformer.kernels.announcing import announce
-from numbaformer.kernels.cpu.simd.functions import OPTIONS
+from numbaformer.kernels.cpu.simd.compiler import compile_function
 from numbaformer.kernels.cpu.simd.target import CODEGEN, PROCESSOR
 
 
@@ -35,7 +36,6 @@ _SOURCES = _digest(map(Path.read_bytes, sorted([*_PACKAGE.parent.glob("*.py"), *
 _SETTINGS = _digest(
     repr(setting).encode()
     for setting in (
-        OPTIONS,
         PROCESSOR,
         sys.implementation.cache_tag,
         numba.__version__,
@@ -78,6 +78,16 @@ def _readable_folders() -> list[Path]:
     return [folder for folder in existing if folder == writable or not _is_writable(folder)]
 
 
+def _file_name(function: Callable[..., Any]) -> str:
+    return f"{function.__module__}.{function.__name__}-{_SETTINGS}-{_SOURCES}.bin"
+
+
+def should_be_cached(function: Callable[..., Any]) -> bool:
+    """Whether the cache lacks a function, and can be written to."""
+    is_cached = any(os.path.exists(folder / _file_name(function)) for folder in _readable_folders())
+    return not is_cached and _writable_folder() is not None
+
+
 def _read(path: Path) -> tuple[str, Any] | None:
     try:
         contents = path.read_bytes()
@@ -112,14 +122,16 @@ def _announce() -> None:
         )
 
 
-def compile_function(
-    function: Callable[..., Any], arguments: tuple[Any, ...], for_c: bool
-) -> tuple[str, Any]:
-    """A symbol and the Numba library that defines it, in C's calling convention or else in Numba's."""
-    dispatcher = numba.njit(numba.void(*arguments), **{**OPTIONS, "no_cfunc_wrapper": not for_c})(function)
-    (result,) = dispatcher.overloads.values()
-    names = result.fndesc
-    return names.llvm_cfunc_wrapper_name if for_c else names.llvm_func_name, result.library
+@contextmanager
+def _collector_paused() -> Iterator[None]:
+    """The compiler makes millions of objects, and Python would search them for cycles again and again."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
 
 
 _libraries: list[Any] = []  # machine code lasts only as long as its library
@@ -128,13 +140,14 @@ hold_during_fork(global_compiler_lock)
 
 def machine_code(function: Callable[..., Any], arguments: tuple[Any, ...], for_c: bool = False) -> int:
     """The address of a function, loaded from the cache or compiled into it."""
-    name = f"{function.__module__}.{function.__name__}-{_SETTINGS}-{_SOURCES}.bin"
+    name = _file_name(function)
     with global_compiler_lock:
         cached = (_read(folder / name) for folder in _readable_folders())
         found = next(filter(None, cached), None)
         if found is None:
             _announce()
-            found = compile_function(function, arguments, for_c)
+            with _collector_paused():
+                found = compile_function(function, arguments, for_c)
             if folder := _writable_folder():
                 _write(folder / name, *found)
         symbol, library = found

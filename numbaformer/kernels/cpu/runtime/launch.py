@@ -19,11 +19,20 @@ from numpy.typing import NDArray
 
 from numbaformer.errors import InputError
 from numbaformer.forks import at_fork
-from numbaformer.kernels.cpu.runtime.jit import machine_code
+from numbaformer.kernels.cpu.runtime.background import COMPILERS
+from numbaformer.kernels.cpu.runtime.jit import machine_code, should_be_cached
 from numbaformer.kernels.cpu.runtime.job import address_of, job_type, lister, writer
 from numbaformer.kernels.cpu.runtime.memory import aligned_zeros
 from numbaformer.kernels.cpu.runtime.stream import Stream
-from numbaformer.kernels.cpu.runtime.workers import COUNTERS, FAILED, FINISHED, JOB, PITCH, Workers
+from numbaformer.kernels.cpu.runtime.workers import (
+    COUNTERS,
+    FAILED,
+    FINISHED,
+    JOB,
+    PITCH,
+    Workers,
+    has_never_launched,
+)
 from numbaformer.kernels.cpu.simd.pointer import CHECKED, LINE, PointerType
 from numbaformer.kernels.protocol import LaunchListener
 from numbaformer.machine import performance_cores, processor_quota
@@ -170,12 +179,25 @@ class Kernel(Generic[Job]):
 
     @cached_property
     def code(self) -> int:
+        if should_be_cached(self.function):
+            COMPILERS.claim(self)
+            COMPILERS.start(THREADS.shared.size)
         return machine_code(self.function, self.arguments)
 
     def __call__(self, job: Job, tasks: int, scratch: int = 0) -> None:
         """Run tasks 0 to `tasks` - 1 in any order, lending each `scratch` elements of unwritten memory."""
         if tasks:
             THREADS.run(self, job, tasks, scratch)
+
+
+def expect(kernels: list[Kernel[Any]]) -> None:
+    """Compile these on the other cores: at once if the cache is empty, or else when any kernel is missed.
+
+    So a job that finds all that it needs starts no process.
+    """
+    COMPILERS.expect(kernel for kernel in kernels if should_be_cached(kernel.function))
+    if has_never_launched():
+        COMPILERS.start(THREADS.shared.size)
 
 
 def ceil_div(size: int, piece: int) -> int:

@@ -12,7 +12,7 @@ from typing import Any
 from llvmlite import ir
 from numba import types
 
-from numbaformer.kernels.cpu.runtime.jit import machine_code
+from numbaformer.kernels.cpu.runtime.jit import machine_code, should_be_cached
 from numbaformer.kernels.cpu.runtime.job import run_task
 from numbaformer.kernels.cpu.simd.functions import inline, subroutine
 from numbaformer.kernels.cpu.simd.primitive import INT32, INT64, Emitter, Value, nothing, primitive
@@ -140,6 +140,11 @@ def _serve(mailbox: Any) -> None:
             # A launch that has just come either shows here, or has seen the flag and releases the lock.
             if _read(mailbox, _POSTED) == seen or not _exchange(mailbox, asleep, 0):
                 _call(mailbox[_ACQUIRE], mailbox[worker * PITCH + _LOCK])
+
+
+def has_never_launched() -> bool:
+    """Whether the kernel cache is empty, since every launch needs this."""
+    return should_be_cached(_launch)
 
 
 def _python(name: str, *arguments: Any) -> Any:

@@ -9,9 +9,9 @@ from typing import Any
 
 from llvmlite import ir
 from numba import types
-from numba.extending import models, overload, register_model
+from numba.extending import models, register_model
 
-from numbaformer.kernels.cpu.simd.functions import OPTIONS
+from numbaformer.kernels.cpu.simd.functions import define_call
 from numbaformer.kernels.cpu.simd.pointer import PointerType
 from numbaformer.kernels.cpu.simd.primitive import FLOAT, INT32, Emitter, Value, primitive
 from numbaformer.kernels.cpu.simd.target import LANES
@@ -109,6 +109,7 @@ def by_kind(for_floats: Callable[..., Any], for_pairs: Callable[..., Any]) -> Ca
     def either(*_: Any) -> Any:
         raise TypeError("this exists only inside kernels")
 
-    choose = overload(either, jit_options=OPTIONS, strict=False, target="cpu", prefer_literal=False)
-    choose(lambda target, *_: for_pairs if target.element == PAIR else for_floats)
-    return either
+    def choose(target: PointerType, *_: Any) -> Callable[..., Any]:
+        return for_pairs if target.element == PAIR else for_floats
+
+    return define_call(either, choose, inlined=False)

@@ -1,51 +1,42 @@
-"""How the functions that make up a kernel are compiled: inlined into their caller, or as subroutines."""
+"""How the functions that make up a kernel are compiled: inlined into their caller, or as subroutines.
+
+Only kernels call them, and only by position. Each is compiled once for each combination of types.
+"""
 
 from collections.abc import Callable
-from typing import Any, TypeVar, cast
+from typing import Any, TypeVar
 
-import numba
-from numba.core.registry import CPUDispatcher
-from numba.extending import overload
-
-from numbaformer.errors import DeviceError
 from numbaformer.kernels import maths
+from numbaformer.kernels.cpu.simd.compiler import translated
+from numbaformer.kernels.cpu.simd.primitive import Emitter, Value, define
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
-if numba.config.DISABLE_JIT:
-    raise DeviceError("the CPU kernels exist only as compiled code; unset NUMBA_DISABLE_JIT")
 
-OPTIONS = {
-    # Fusing a multiply with an add is the only liberty: the others lose NaN, or reorder exp2 and the sums.
-    "fastmath": {"contract"},
-    "error_model": "numpy",
-    "no_cpython_wrapper": True,
-    "no_cfunc_wrapper": True,
-    "_nrt": False,
-}
+def define_call(name: Function, choose: Callable[..., Callable[..., Any]], inlined: bool) -> Function:
+    """In a kernel, `name` calls the function that `choose` gives for the types of its arguments."""
+
+    def callee(*types: Any) -> Any:
+        return translated(choose(*types), types, inlined)
+
+    def call(emitter: Emitter, *values: Value) -> Any:
+        found, context = callee(*(value.type for value in values)), emitter.context
+        context.add_linking_libs([found.library])
+        return context.call_internal(emitter.builder, found.fndesc, found.signature, [v.code for v in values])
+
+    define(name, lambda *types: callee(*types).signature.return_type, call)
+    return name
 
 
 def inline(function: Function) -> Function:
     """Part of a kernel, merged into its caller so that tiles stay in registers."""
-    return cast(Function, numba.njit(**OPTIONS, forceinline=True)(function))
-
-
-class _Subroutine(CPUDispatcher):  # type: ignore[misc]
-    """Compiled once, where Numba would compile a copy for each constant among the arguments."""
-
-    def get_call_template(self, arguments: tuple[Any, ...], keywords: dict[str, Any]) -> Any:
-        return super().get_call_template(tuple(map(numba.types.unliteral, arguments)), keywords)
+    return define_call(function, lambda *_: function, inlined=True)
 
 
 def subroutine(function: Function) -> Function:
     """Part of a kernel that takes no tiles, and so may stay a call."""
-    return cast(Function, _Subroutine(function, targetoptions={**OPTIONS, "nopython": True}))
-
-
-def _share(function: Callable[..., Any]) -> None:
-    options = {**OPTIONS, "forceinline": True}
-    overload(function, jit_options=options, strict=False, target="cpu")(lambda *_: function)
+    return define_call(function, lambda *_: function, inlined=False)
 
 
 for _function in maths.SHARED:
-    _share(_function)
+    inline(_function)
