@@ -122,7 +122,13 @@ def test_squads_json_and_tables_train_the_same_model(tmp_path):
         }
         for row in rows
     ]
-    sources = rows, tmp_path / "a.json", save(tmp_path / "a.jsonl", flat), save(tmp_path / "a.csv", rows)
+    listed = [{**record, "answers": spans(row)} for record, row in zip(flat, rows, strict=True)]
+    files = (
+        save(tmp_path / "a.jsonl", flat),
+        save(tmp_path / "b.jsonl", listed),
+        save(tmp_path / "a.csv", rows),
+    )
+    sources = rows, listed, tmp_path / "a.json", *files
     first, *others = (
         nf.train("answer", data, out=tmp_path / str(i), steps=2, **SMALL) for i, data in enumerate(sources)
     )
