@@ -1,9 +1,10 @@
 """A run's training and validation data, and what the user should be told of them."""
 
+from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
 from pathlib import Path
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import numpy as np
 
@@ -15,6 +16,12 @@ from numbaformer.errors import InputError
 Item = TypeVar("Item")
 
 _ITEMS_AT_ONCE = 2048
+_FEW_COPIES = 4  # with more, an item may be all that its label has
+
+
+def _without_number(row: Any) -> str:
+    """The content of a row that ends with its line's number."""
+    return repr(row[:-1])
 
 
 class Loader:
@@ -30,16 +37,19 @@ class Loader:
         }
         self.notes, self.warnings = list[str](), list[str]()
         self.holds_out = True  # False if reading finds that every row must be learned
+        self.drops_copies = True  # of the held-out items, from the training part
 
     def split(
         self,
         read: Callable[[Data, LoadReport], Iterable[Item]],
         noun: str,
         eligible: Callable[[Spool[Item]], Sequence[int] | None] | None = None,
+        content: Callable[[Item], str] = _without_number,
     ) -> dict[str, Spool[Item]]:
         """The items of each role. With no validation data, one in twenty is held out, up to 1,000.
 
         `eligible` says which items may be, if not all. If none may, there is no validation part.
+        Items with the same `content` are copies.
         """
         items = self.spool(read(self.data, self.reports["training"]))
         self.remember_columns()
@@ -55,7 +65,25 @@ class Loader:
             return {"training": items}
         self.notes.append(f"Held out {count:,} {noun} for validation; --valid gives your own.")
         held = np.random.default_rng(self.seed).choice(len(choices), count, replace=False)
-        return {"training": items, "validation": items.withhold({choices[i] for i in held.tolist()})}
+        validation = items.withhold({choices[i] for i in held.tolist()})
+        if self.drops_copies:
+            self._drop_copies(items, list(map(content, validation)), content, noun)
+        return {"training": items, "validation": validation}
+
+    def _drop_copies(
+        self, items: Spool[Item], held: list[str], content: Callable[[Item], str], noun: str
+    ) -> None:
+        """A copy of a held-out item would flatter validation. One with many is worth learning, though."""
+        wanted = set(held)
+        copies = Counter(each for each in map(content, items) if each in wanted)
+        dropped = {each: count for each, count in copies.items() if count <= _FEW_COPIES}
+        if 0 < (count := sum(dropped.values())) < len(items):
+            items.drop(lambda item: content(item) in dropped)
+            self.notes.append(f"Left out the copies of those {noun}, {count:,} in all.")
+        if common := sum(copies[each] > _FEW_COPIES for each in held):
+            self.notes.append(
+                f"Many copies of {common:,} of the held-out {noun} are trained on, which flatters validation."
+            )
 
     def remember_columns(self) -> None:
         """Once the training data is read, its columns are looked for in the validation data."""

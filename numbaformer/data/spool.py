@@ -3,7 +3,7 @@
 import marshal
 import os
 import weakref
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from itertools import islice
 from pathlib import Path
 from tempfile import SpooledTemporaryFile
@@ -63,3 +63,7 @@ class Spool(Generic[Item]):
         held = Spool([[item for i, item in enumerate(self) if i in indices]])
         self._withheld = indices
         return held
+
+    def drop(self, is_unwanted: Callable[[Item], bool]) -> None:
+        withheld, self._withheld = self._withheld, set()  # so that the places count every item
+        self._withheld = withheld | {i for i, item in enumerate(self) if is_unwanted(item)}

@@ -54,6 +54,7 @@ def make_job(
     reading = Reading(settings.columns, settings.header, settings.encoding, settings.delimiter)
     loader = Loader(data, valid, reading, settings.seed, folder)
     loader.holds_out = not settings.rehearse
+    loader.drops_copies = settings.drop_copies
     resumed = stored_task(folder) if resumes and folder and description_file(folder).exists() else None
     return Job(loader, settings, max_length, base, resumed, is_own_model=builder is not None)
 

@@ -141,11 +141,11 @@ def _key(kind: type[Task], job: Job) -> str | None:
         return None
     own = [] if settings.tokenizer in (None, "bpe", "characters") else [str(settings.tokenizer)]
     folds = 1 if settings.folds is None else settings.folds
-    holding_out = (folds if kind.takes("folds") else 0, settings.rehearse) if loader.valid is None else None
+    holding_out = folds if kind.takes("folds") else 0, settings.rehearse, settings.drop_copies
     return cache.key_of(
         files + valid_files + own,
         (len(files), settings.exact_labels, settings.label_separator, settings.prefix, settings.keep_labels),
-        holding_out,
+        holding_out if loader.valid is None else None,
         (kind.name, loader.reading, job.max_length, settings.seed, settings.preset, settings.tokenizer),
         base
         and (

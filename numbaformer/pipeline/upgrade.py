@@ -20,7 +20,7 @@ from numbaformer.training.settings import Settings, read_toml
 from numbaformer.training.validation import ValidationResult
 
 # A run from before these options existed must not get today's defaults for them.
-_OFF_UNLESS_SAVED = {"sampled_softmax": 0, "hold": 0.0, "probe": False, "folds": 0}
+_OFF_UNLESS_SAVED = {"sampled_softmax": 0, "hold": 0.0, "probe": False, "folds": 0, "drop_copies": False}
 _FIELDS_UNLESS_SAVED = {
     "word_rule": {"groups_posts": True},
     "validates_in_windows": False,

@@ -114,7 +114,7 @@ class Embed(Task):
             examples = read_matched(data, job.loader.reading, report)
             return (list(own) for _, own in groupby(examples, itemgetter(2)))
 
-        split = job.loader.split(rows_of, "rows")
+        split = job.loader.split(rows_of, "rows", content=lambda own: repr([each[:-1] for each in own]))
         parts = {role: job.loader.spool(chain.from_iterable(rows)) for role, rows in split.items()}
         if isinstance(job.earlier, Embed):
             fields = job.earlier.describe()["task_config"]

@@ -118,7 +118,7 @@ class FillMasks(Task):
     @classmethod
     def read(cls, job: Job) -> Corpus:
         parts = job.loader.split(
-            lambda data, report: _documents(data, job.loader.reading, report), "passages"
+            lambda data, report: _documents(data, job.loader.reading, report), "passages", content=repr
         )
         return Corpus(parts, lambda: parts["training"], {}, "lines")
 

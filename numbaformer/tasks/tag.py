@@ -118,7 +118,7 @@ class Tag(Task):
                 counts.update(kind for _, _, kind in entity_spans(sentence[1]))
                 yield sentence
 
-        parts = loader.split(sentences_of, "sentences")
+        parts = loader.split(sentences_of, "sentences", content=repr)
         rule = WordRule(**found["word_rule"])
         words = (_tagged_words(sentence, rule.pattern())[0] for sentence in parts["training"])
         texts = loader.spool("".join(_spaced(own, rule)) for own in words)

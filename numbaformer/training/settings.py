@@ -68,6 +68,9 @@ class DataOptions(Options):
         "Take labels as they are spelled, or merge those such as Pos and pos. [default: ask if in doubt]",
     )
     label_separator: str | None = option(TEXT, None, "What stands between a text's several labels.", "TEXT")
+    drop_copies: bool = option(
+        FLAG, True, "Leave out the copies of held-out rows, if they are few. [default: on]"
+    )
 
 
 @dataclass(frozen=True, kw_only=True)

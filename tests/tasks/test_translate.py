@@ -39,6 +39,29 @@ def test_a_seeded_share_is_held_out_and_the_user_is_told():
     assert "Held out 10" in first.notes[1]
 
 
+def test_a_held_out_rows_copies_are_left_out_unless_they_are_many():
+    twice = plan(PAIRS[:200] * 2)
+    train, valid = ({tuple(map(int, target)) for target in part.targets} for part in twice.dataset[:2])
+    assert len(twice.dataset.train) == 2 * len(train) == 2 * (200 - len(valid))
+    assert not train & valid
+    assert "Left out the copies of those pairs" in twice.notes[2]
+
+    often = plan(PAIRS[:10] * 20)
+    assert len(often.dataset.train) == 190
+    assert "Many copies of 10 of the held-out pairs" in often.notes[2]
+    assert len(plan(PAIRS[:1] * 3).dataset.train) == 2
+
+
+def test_a_run_from_before_copies_were_dropped_resumes_with_its_split(tmp_path):
+    data, small = PAIRS[:40] * 3, {"width": 16, "heads": 2, "layers": 1, "progress": False}
+    nf.train("translate", data, out=tmp_path, steps=1, drop_copies=False, **small)
+    saved = tmp_path / "run.toml"
+    saved.write_text(saved.read_text().replace("drop_copies = false", ""))
+    nf.train("translate", data, out=tmp_path, steps=2, resume=True, progress=False)
+    with pytest.raises(nf.InputError, match="data"):
+        nf.train("translate", data, out=tmp_path, steps=3, resume=True, drop_copies=True)
+
+
 def test_pairs_that_are_left_out_are_reported_by_line(caplog):
     pairs = [*PAIRS[:20], ("work " * 50, "工作"), ("Alone.", "")]
     assert len(plan(pairs, PAIRS[:2], max_length=30).dataset.train) == 20
