@@ -48,9 +48,8 @@ class Session:
             value.name: value.shape for value in self._session.get_outputs()
         }
         limits = self._session.get_modelmeta().custom_metadata_map
-        self.vocab_size, self.max_length = (
-            int(limits.get(key, 2**31)) for key in ("vocab_size", "max_length")
-        )
+        self.vocab_size = int(limits.get("vocab_size", 2**31))
+        self.max_length = int(limits.get("max_length", 2**31))
 
     def run(self, feeds: dict[str, Array], outputs: list[str] | None = None) -> list[Array]:
         return list(self._session.run(outputs, feeds))
@@ -195,15 +194,8 @@ class OnnxEngine:
 
     def __init__(self, session: Session, encoder: Session | None = None) -> None:
         self.session, self.encoder = session, encoder
+        self.vocab_size, self.max_length = session.vocab_size, session.max_length
         self._has_cache = "total_sequence_length" in session.inputs.get("attention_mask", ())
-
-    @property
-    def vocab_size(self) -> int:
-        return self.session.vocab_size
-
-    @property
-    def max_length(self) -> int:
-        return self.session.max_length
 
     def batch_scale(self, tokens: int) -> int:
         return 1

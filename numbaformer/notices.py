@@ -2,7 +2,8 @@
 
 import logging
 from collections import defaultdict
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from typing import Any, Literal, TypedDict
 
 log = logging.getLogger(__name__)
@@ -43,7 +44,23 @@ def warn_of(results: Iterable[Mapping[str, Any]], lines: Iterable[int], place: s
         log.warning(f"{where} of {place}: {message}" if place else f"{where}: {message}")
 
 
+@contextmanager
+def unlogged_tasks() -> Iterator[None]:
+    """Within it, the tasks log only their errors."""
+    tasks_log = logging.getLogger("numbaformer.tasks")
+    level = tasks_log.level
+    tasks_log.setLevel(logging.ERROR)
+    try:
+        yield
+    finally:
+        tasks_log.setLevel(level)
+
+
 def list_lines(numbers: Sequence[int]) -> str:
     """The first few line numbers, for a message."""
-    more = f" and {len(numbers) - 5:,} more" if len(numbers) > 5 else ""
-    return f"line{'s' * (len(numbers) > 1)} {', '.join(map(str, numbers[:5]))}{more}"
+    return f"line{'s' * (len(numbers) > 1)} {first_few(numbers, 5)}"
+
+
+def first_few(items: Sequence[object], most: int, separator: str = ", ") -> str:
+    shown = separator.join(map(str, items[:most]))
+    return f"{shown} and {len(items) - most:,} more" if len(items) > most else shown

@@ -6,7 +6,7 @@ from collections import Counter, defaultdict
 from collections.abc import Mapping
 
 from numbaformer.data.sources import Data, Remembered, paths_of
-from numbaformer.notices import list_lines
+from numbaformer.notices import first_few, list_lines
 
 log = logging.getLogger(__name__)
 
@@ -49,8 +49,7 @@ class LoadReport:
             if listed:
                 parts.append(f"{title}: {', '.join(listed):.500}.")
         if counts := sorted(self.labels.items(), key=lambda item: -item[1]):
-            shown = ", ".join(f"{label} ({count:,})" for label, count in counts[:_LABELS_SHOWN])
-            more = f" and {len(counts) - _LABELS_SHOWN:,} more" if len(counts) > _LABELS_SHOWN else ""
-            parts.append(f"{label_noun}: {shown}{more}.")
+            counted = [f"{label} ({count:,})" for label, count in counts]
+            parts.append(f"{label_noun}: {first_few(counted, _LABELS_SHOWN)}.")
         parts += [f"Left out {len(lines):,}: {reason}." for reason, lines in self.left_out.items()]
         return " ".join(parts)

@@ -10,6 +10,7 @@ from contextlib import suppress
 from typing import NamedTuple
 
 from numbaformer.core.kv_cache import KVCache
+from numbaformer.core.shared_prefix import count_shared
 from numbaformer.errors import InputError
 from numbaformer.text.chat import Message
 
@@ -27,7 +28,7 @@ class _Kept(NamedTuple):
         """
         if len(self.prompt) == 1:
             return 0
-        shared = count_shared(self.prompt, prompt)
+        shared = count_shared([self.prompt, prompt])
         known = max((end for end in (*self.boundaries, len(self.prompt)) if end <= shared), default=0)
         return min(known, max(0, len(prompt) - 2))
 
@@ -89,12 +90,6 @@ class LastPrompt(PrefixCache):
         super().keep(prompt, range(len(prompt)), sequence)
 
 
-def count_shared(first: Sequence[int], second: Sequence[int]) -> int:
-    """How many tokens both begin with."""
-    pairs = enumerate(zip(first, second, strict=False))
-    return next((i for i, (a, b) in pairs if a != b), min(len(first), len(second)))
-
-
 def message_boundaries(
     messages: Sequence[Message], prompt: list[int], encode: Callable[[list[Message]], list[int]]
 ) -> list[int]:
@@ -112,5 +107,5 @@ def message_boundaries(
                 encode([*messages[:count], *({"role": role, "content": text} for role in roles)])
                 for text in ("a", "1")
             )
-            boundaries.append(min(count_shared(first, second), count_shared(first, prompt)))
+            boundaries.append(count_shared([first, second, prompt]))
     return boundaries

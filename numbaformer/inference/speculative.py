@@ -5,7 +5,7 @@ scores, so a draft changes how soon they come and nothing else.
 """
 
 import operator
-from typing import NamedTuple, Protocol
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -23,11 +23,6 @@ _WASTE = 2  # a rejected token loses about what this many accepted ones gain
 _PATIENCE = 3  # rejections that are forgiven at the start
 
 
-class Drafter(Protocol):
-    def draft(self, text: list[int], count: int) -> list[int]:
-        """Up to `count` tokens that may follow. Each call's text goes on from the last call's."""
-
-
 class Int8Drafter:
     """The same model in int8, which reads a byte a weight, on the same KV cache.
 
@@ -40,6 +35,7 @@ class Int8Drafter:
         self._last: tuple[int, list[int]] = 0, []  # where its latest draft began, and that draft
 
     def draft(self, text: list[int], count: int) -> list[int]:
+        """Up to `count` tokens that may follow. Each call's text goes on from the last call's."""
         start, last = self._last
         accepted = sum(map(operator.eq, last, text[start:]))
         self._credit += accepted
@@ -98,7 +94,7 @@ class Speculation:
         precision = decoder.run.backend.precision
         # Passes with a draft and passes without one alternate, so each kind keeps a graph of its own.
         self._verifier = Decoder(decoder.model, precision, decoder.cache)
-        self._drafter: Drafter = (
+        self._drafter = (
             Int8Drafter(decoder, request.sequence) if precision == "float32" else LookupDrafter(precision)
         )
         self._ahead: list[tuple[int, _Verified]] = []  # each drafted token, and the scores after it

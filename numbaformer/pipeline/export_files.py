@@ -1,10 +1,8 @@
 """What an export holds for other programs: settings that they know, samples, and a README that is checked."""
 
 import json
-import logging
 import math
 from collections.abc import Iterator
-from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -14,6 +12,7 @@ from numbaformer.core.roles import Decodes, Translates
 from numbaformer.errors import InputError
 from numbaformer.files import read_json, write_json
 from numbaformer.models import Model
+from numbaformer.notices import unlogged_tasks
 from numbaformer.pretrained.vocabularies import client_settings
 from numbaformer.pretrained.writer import HubSettings, still_true, write_checkpoint
 from numbaformer.tasks.base import Engine, Program, Task, quoted
@@ -102,7 +101,7 @@ def write_client_files(
     readme = f"# An ONNX export of a {ours['model_class']} (task: {task.name})\n\n"
     readme += "| File | Holds |\n| --- | --- |\n"
     readme += (_TEXT_FILES if task.reads_text else _ROW_FILES).format(limit=model.config.max_length)
-    with _unlogged():
+    with unlogged_tasks():  # whose warnings about the samples would name lines that no user gave
         if task.reads_text:
             _write_text_settings(folder, task, model, origin, settings)
             write_json(folder / "samples.json", list(_samples(task, engine)))
@@ -217,15 +216,3 @@ def _as_hugging_face(task: Task, model: Model) -> dict[str, Any]:
         "max_position_embeddings": config.max_length,
         "bos_token_id": None,
     }
-
-
-@contextmanager
-def _unlogged() -> Iterator[None]:
-    """A task's warnings about the samples, such as one cut short, would name lines that no user gave."""
-    log = logging.getLogger("numbaformer.tasks")
-    level = log.level
-    log.setLevel(logging.ERROR)
-    try:
-        yield
-    finally:
-        log.setLevel(level)

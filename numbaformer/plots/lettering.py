@@ -35,7 +35,7 @@ class Lettering:
                     families.append(simplified if simplified in font_manager.get_font_names() else name)
                     self._missing -= held
         if self._missing:
-            some = " ".join(sorted(self._missing)[:8]) + " …" * (len(self._missing) > 8)
+            some = " ".join(sorted(self._missing)[:8]) + (" …" if len(self._missing) > 8 else "")
             log.warning(f"No installed font has {some}, so the picture shows code points instead. {_ADVICE}")
         self.style: dict[str, Any] = {"fontfamily": families, "parse_math": False, "usetex": False}
 
@@ -43,9 +43,12 @@ class Lettering:
         """The text, with a stand-in for whatever could not be seen."""
         if not text.strip(" "):
             return "␣" * len(text)
-        return "".join(
-            f"<{ord(c):X}>" if c in self._missing else c if c.isprintable() else repr(c)[1:-1] for c in text
-        )
+        return "".join(map(self._visible, text))
+
+    def _visible(self, character: str) -> str:
+        if character in self._missing:
+            return f"<{ord(character):X}>"
+        return character if character.isprintable() else repr(character)[1:-1]
 
     def _held_by(self, path: str) -> set[str]:
         font = FT2Font(path)

@@ -46,12 +46,12 @@ def read_generation(
 ) -> dict[str, Any]:
     """The task's `end_id`, `constraints` and defaults for `search`. Old ones are in `config.json`."""
     file = overlay / "generation_config.json"
-    values = (
-        read_json(file)
-        if file.exists()
-        else {k: v for k, v in config.items() if GENERATION_KEYS.fullmatch(k)}
-    )
-    options, search = SettingsFile(values, file.name if file.exists() else "config.json"), dict[str, Any]()
+    if file.exists():
+        options = SettingsFile(read_json(file), file.name)
+    else:
+        old = {key: value for key, value in config.items() if GENERATION_KEYS.fullmatch(key)}
+        options = SettingsFile(old, "config.json")
+    search = dict[str, Any]()
     for name, neutral in _NEUTRAL.items():
         options.require(name, *neutral)
     if options.get("num_beams", 1) != 1:
@@ -68,7 +68,8 @@ def read_generation(
     search = {name: value for name, value in search.items() if value is not None}
     limit, total = options.get("max_new_tokens", None), options.get("max_length", _TOTAL_BY_DEFAULT)
     try:
-        search |= {"max_new_tokens": limit} if SamplingParameters(**search).checked_limit(limit) else {}
+        if SamplingParameters(**search).checked_limit(limit):
+            search["max_new_tokens"] = limit
         if not limit and total != _TOTAL_BY_DEFAULT:
             search |= {"max_new_tokens": int(total) - 1} if translates else {"max_length": int(total)}
     except (TypeError, ValueError) as error:
@@ -76,11 +77,9 @@ def read_generation(
     search |= _sampling(options)
     options.report_unread(GENERATION_KEYS, _IRRELEVANT)
     end = options.get("eos_token_id", config.get("eos_token_id"))
-    if not all(
-        isinstance(each, int) and each >= 0 for each in (end if isinstance(end, list) else [end or 0])
-    ):
-        raise InputError(f"eos_token_id must be an id or a list of ids, not {end!r:.80}")
     ends = end if isinstance(end, list) else [end]
+    if end and not all(isinstance(each, int) and each >= 0 for each in ends):
+        raise InputError(f"eos_token_id must be an id or a list of ids, not {end!r:.80}")
     found = {"end_id": end if end != [] else None, "search": search}
     found["constraints"] = _constraints(options, ends, vocab_size)
     if translates:

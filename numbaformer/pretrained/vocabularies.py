@@ -16,6 +16,7 @@ from numbaformer.files import read_json
 from numbaformer.pretrained.folders import Overlay, readable
 from numbaformer.pretrained.sentencepiece import SOURCE, TARGET, read_model
 from numbaformer.pretrained.settings import SettingsFile
+from numbaformer.text.steps import NO_FLAGS, replacing, splitting
 from numbaformer.text.tokenizer import Tokenizer, encoded_scores, normalizers
 
 GENERIC = "PreTrainedTokenizerFast"
@@ -32,7 +33,6 @@ _QWEN_WORDS = (
     r"|\s+(?!\S)|\s+"
 )
 _USUAL_CONTROLS = {*_BERT.values(), *_ROBERTA.values(), *_GPT2.values()}
-_FLAGS = dict.fromkeys(("single_word", "lstrip", "rstrip", "normalized", "special"), False)
 
 Specification = dict[str, Any]
 Rebuilder = Callable[["Vocabulary", Specification], Specification]  # gives the parts that a class builds anew
@@ -50,7 +50,7 @@ class Vocabulary:
         options.require("fast_tokenizer_files", [])
         self.specification = _read_files(self.folder)
         self._build, usual = self._choose_class(named_class or usual_class, usual_class)
-        inputs = options.get("model_input_names", ["token_type_ids"] * (usual is _BERT))
+        inputs = options.get("model_input_names", ["token_type_ids"] if usual is _BERT else [])
         self._has_segments = "token_type_ids" in inputs
         named = {f"{name}_token": token for name, token in usual.items()} | self.settings
         extra = options.get("extra_special_tokens", {})
@@ -62,9 +62,8 @@ class Vocabulary:
         """How to build the tokenizer, and the special tokens that it has unless the settings name others."""
         kind = str(self.options.get("tokenizer_class", default)).removesuffix("Fast")
         is_byte_level = "ByteLevel" in str(self.specification.get("pre_tokenizer"))
-        if kind in ("PreTrainedTokenizer", "TokenizersBackend") or (
-            kind == "LlamaTokenizer" and is_byte_level
-        ):
+        is_generic = kind in ("PreTrainedTokenizer", "TokenizersBackend")
+        if is_generic or (kind == "LlamaTokenizer" and is_byte_level):
             return _CLASSES[GENERIC]
         if kind in _CLASSES:
             return _CLASSES[kind]
@@ -124,34 +123,25 @@ class Vocabulary:
     def ends(self, specification: Specification, first: str, last: str) -> tuple[list[Any], list[Any]]:
         """Two named tokens, each with its id."""
         ids = _ids(specification) | {token["content"]: token["id"] for token in specification["added_tokens"]}
-        start, end = (
-            [token, ids[token]] for token in (self.named[f"{name}_token"] for name in (first, last))
-        )
-        return start, end
+        start, end = self.named[f"{first}_token"], self.named[f"{last}_token"]
+        return [start, ids[start]], [end, ids[end]]
 
     def _added_tokens(self, end_ids: list[int]) -> list[dict[str, Any]]:
         options, ids = self.options, _ids(self.specification)
         added = {token["content"]: dict(token) for token in self.specification.get("added_tokens") or ()}
         for content, index in read_json(self.folder / "added_tokens.json").items():
-            added.setdefault(content, {**_FLAGS, "id": index, "content": content, "normalized": True})
+            added.setdefault(content, {**NO_FLAGS, "id": index, "content": content, "normalized": True})
         for index, token in options.get("added_tokens_decoder", {}).items():
-            added[token["content"]] = {
-                **_FLAGS,
-                **{k: v for k, v in token.items() if k != "__type"},
-                "id": int(index),
-            }
+            given = {key: value for key, value in token.items() if key != "__type"}
+            added[token["content"]] = {**NO_FLAGS, **given, "id": int(index)}
         extra = [*options.get("additional_special_tokens", []), *options.get("extra_special_tokens", [])]
         extra = [token for token in map(_content, extra) if token not in self.named]
         usual = [] if (self.folder / "tokenizer.json").exists() else sorted(_USUAL_CONTROLS & ids.keys())
         for content in (*self.named.values(), *extra, *usual):
             if content not in added and (content in ids or content in extra):
                 fresh = max([len(ids) - 1, *(token["id"] for token in added.values())]) + 1
-                added[content] = {
-                    **_FLAGS,
-                    "id": ids.get(content, fresh),
-                    "content": content,
-                    "special": True,
-                }
+                index = ids.get(content, fresh)
+                added[content] = {**NO_FLAGS, "id": index, "content": content, "special": True}
         self._hidden_ids = sorted(token["id"] for token in added.values() if token["special"])
         template, processor = self.chat_template or "", str(self.specification.get("post_processor"))
         for content, token in added.items():
@@ -202,7 +192,9 @@ def _read_files(folder: Path) -> Specification:
         raise InputError("there is no tokenizer.json, vocab.txt, or vocab.json with merges.txt")
     if (folder / SOURCE).exists():
         ids = read_json(folder / "vocab.json")
-        tags = [{**_FLAGS, "id": i, "content": tag} for tag, i in ids.items() if re.fullmatch(">>.*<<", tag)]
+        tags = [
+            {**NO_FLAGS, "id": i, "content": tag} for tag, i in ids.items() if re.fullmatch(">>.*<<", tag)
+        ]
         return {"version": "1.0", "added_tokens": tags, "model": {"vocab": ids}}
     lines = read_lines(readable(folder / "merges.txt"), "utf-8")
     merges = [line.split(" ") for line in lines if line and not line.startswith("#version")]
@@ -265,8 +257,7 @@ def _gpt2(vocabulary: Vocabulary, specification: Specification) -> Specification
 
 def _qwen(vocabulary: Vocabulary, specification: Specification) -> Specification:
     parts = _gpt2(vocabulary, specification)
-    words = {"type": "Split", "pattern": {"Regex": _QWEN_WORDS}, "behavior": "Isolated", "invert": False}
-    steps = [words, {**parts["pre_tokenizer"], "use_regex": False}]
+    steps = [splitting(_QWEN_WORDS), {**parts["pre_tokenizer"], "use_regex": False}]
     return {
         **parts,
         "normalizer": {"type": "NFC"},
@@ -289,11 +280,8 @@ def _xlm_roberta(vocabulary: Vocabulary, specification: Specification) -> Specif
 
 
 def _t5(vocabulary: Vocabulary, specification: Specification, unknown: int = 2) -> Specification:
-    token, index = vocabulary.ends(specification, "eos", "eos")[0]
-    first, second = ([{"Sequence": {"id": name}}, {"SpecialToken": {"id": token}}] for name in "AB")
-    ends = {"type": "TemplateProcessing", "single": first, "pair": first + second}
-    ends["special_tokens"] = {token: {"id": token, "ids": [index], "tokens": [token]}}  # type: ignore[assignment]
-    return {**_unigram(specification, unknown, True), "post_processor": ends}
+    end, _ = vocabulary.ends(specification, "eos", "eos")
+    return {**_unigram(specification, unknown, True), "post_processor": _template(end)}
 
 
 def _marian(vocabulary: Vocabulary, specification: Specification) -> Specification:
@@ -320,13 +308,10 @@ def _unigram(specification: Specification, unknown: int, spaced: bool) -> Specif
 
 def _llama(vocabulary: Vocabulary, specification: Specification) -> Specification:
     spaced = vocabulary.options.get("add_prefix_space", True)
-    scheme = "never" if not spaced else "always" if vocabulary.options.get("legacy", False) else "first"
-    decoders = [
-        {"type": "Replace", "pattern": {"String": "▁"}, "content": " "},
-        {"type": "ByteFallback"},
-        {"type": "Fuse"},
-    ]
-    decoders += [{"type": "Strip", "content": " ", "start": 1, "stop": 0}] * spaced
+    scheme, decoders = "never", [replacing("▁", " "), {"type": "ByteFallback"}, {"type": "Fuse"}]
+    if spaced:
+        scheme = "always" if vocabulary.options.get("legacy", False) else "first"
+        decoders.append({"type": "Strip", "content": " ", "start": 1, "stop": 0})
     model = {"type": "BPE", "vocab": _ids(specification), "merges": _merges(vocabulary, specification)}
     return {
         "normalizer": None,
@@ -358,19 +343,19 @@ def _post_processor(start: list[Any], end: list[Any], spaced: bool) -> Specifica
     }
 
 
+def _template(end: list[Any], start: list[Any] | None = None) -> Specification:
+    """It puts `end` after each text, and any `start` before the first. Each is a token with its id."""
+    first, second = ([{"Sequence": {"id": name}}, {"SpecialToken": {"id": end[0]}}] for name in "AB")
+    if start:
+        first.insert(0, {"SpecialToken": {"id": start[0]}})
+    tokens = {name: {"id": name, "ids": [i], "tokens": [name]} for name, i in filter(None, (start, end))}
+    return {"type": "TemplateProcessing", "single": first, "pair": first + second, "special_tokens": tokens}
+
+
 def _one_segment(processor: Specification | None) -> Specification | None:
     """transformers gives such a model no `token_type_ids`, so a pair's second text is in segment 0 too."""
     if processor and processor["type"] == "BertProcessing":
-        start, end = processor["cls"], processor["sep"]
-        cls, sep = ({"SpecialToken": {"id": token[0]}} for token in (start, end))
-        single = [cls, {"Sequence": {"id": "A"}}, sep]
-        tokens = {name: {"id": name, "ids": [index], "tokens": [name]} for name, index in (start, end)}
-        processor = {
-            "type": "TemplateProcessing",
-            "single": single,
-            "pair": [*single, {"Sequence": {"id": "B"}}, sep],
-        }
-        processor["special_tokens"] = tokens
+        processor = _template(processor["sep"], start=processor["cls"])
     if not processor or processor["type"] != "TemplateProcessing":
         return processor
     return processor | {
@@ -403,7 +388,9 @@ def client_settings(
     usual = (item for each in (_GPT2, _ROBERTA, _BERT) for item in each.items() if item[1] in special)
     named = {f"{name}_token": token for name, token in usual if origin is not None or name == "pad"}
     pair, _, second = tokenizer.add_special_tokens([0], [0])
-    inputs = ["input_ids", *["token_type_ids"] * (segments and second < len(pair)), "attention_mask"]
+    inputs = ["input_ids", "attention_mask"]
+    if segments and second < len(pair):
+        inputs.insert(1, "token_type_ids")
     settings = {**named, "clean_up_tokenization_spaces": False, **(origin or {}), "model_input_names": inputs}
     if steps != ["BertNormalizer"]:  # another class would build its own normalizer, which composes no accents
         settings["tokenizer_class"] = GENERIC

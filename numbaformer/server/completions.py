@@ -52,20 +52,19 @@ async def _respond(
     answers = [service.generate(prompt, body.stream, request.scope["on_leaving"]) for prompt in prompts]
     counts = body.stream_options.include_usage
 
-    kind = "chat.completion" if is_chat else "text_completion"
-    head: dict[str, Any] = {"id": f"{'chat' * is_chat}cmpl-{secrets.token_hex(12)}", "object": kind}
+    prefix, kind = ("chatcmpl", "chat.completion") if is_chat else ("cmpl", "text_completion")
+    head: dict[str, Any] = {"id": f"{prefix}-{secrets.token_hex(12)}", "object": kind}
     head |= {"created": int(time.time()), "model": service.name}
     if body.stream:
-        chunk = {**head, "object": kind + ".chunk" * is_chat, **({"usage": None} if counts else {})}
+        chunk = {**head, "object": f"{kind}.chunk" if is_chat else kind}
+        if counts:
+            chunk["usage"] = None
         return StreamingResponse(_events(answers, chunk, is_chat, counts), media_type="text/event-stream")
     choices = []
     for index, answer in enumerate(answers):
         text = "".join([piece async for piece in answer])
-        said = (
-            {"message": {"role": "assistant", "content": text, "refusal": None}}
-            if is_chat
-            else {"text": text}
-        )
+        message = {"role": "assistant", "content": text, "refusal": None}
+        said = {"message": message} if is_chat else {"text": text}
         choice = {"index": index, **said, "logprobs": None, "finish_reason": answer.finish_reason}
         choices.append(choice | answer.details)
     return JsonResponse({**head, "choices": choices, "usage": _usage(answers), **notices_of(*choices)})

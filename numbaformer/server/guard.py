@@ -99,9 +99,8 @@ class Guard:
             raise RequestError(
                 "the Host header must be localhost or a loopback address, unless there is an --api-key"
             )
-        if (origin := headers.get("origin")) is not None and origin.partition("://")[
-            2
-        ].lower() != host.lower():
+        _, _, origin_host = headers.get("origin", "").partition("://")
+        if "origin" in headers and origin_host.lower() != host.lower():
             raise RequestError("calls from another origin are not allowed", status=403)
         if self._key and scope["path"] not in OPEN_PATHS:
             given = headers.get("authorization", "").encode("latin-1")
@@ -118,10 +117,8 @@ class Guard:
         """The handler is cancelled if its client disconnects."""
         messages = asyncio.Queue[Message]()
         messages.put_nowait({"type": "http.request", "body": body})
-        handler, leaving = (
-            asyncio.ensure_future(self.app(scope, messages.get, send)),
-            asyncio.ensure_future(receive()),
-        )
+        handler = asyncio.ensure_future(self.app(scope, messages.get, send))
+        leaving = asyncio.ensure_future(receive())
         try:
             await asyncio.wait([handler, leaving], return_when=asyncio.FIRST_COMPLETED)
         finally:

@@ -2,16 +2,18 @@
 
 import asyncio
 import logging
+import re
 import signal
 import socket
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import closing, contextmanager
 from pathlib import Path
 from typing import Any
 
 import uvicorn
 
 from numbaformer.errors import InputError
+from numbaformer.notices import unlogged_tasks
 from numbaformer.pipeline import load
 from numbaformer.pretrained.hub import is_hub_name
 from numbaformer.server.app import make_app, warm_up
@@ -27,18 +29,13 @@ def serve(
     model: str, host: str = "127.0.0.1", port: int = 8000, api_key: str | None = None, **loading: Any
 ) -> None:
     """Until SIGTERM or Ctrl-C, after which the requests under way are finished."""
-    if api_key is not None and not (
-        api_key.isascii() and api_key.isprintable() and api_key.strip() == api_key != ""
-    ):
+    if api_key is not None and not re.fullmatch("[!-~]+( +[!-~]+)*", api_key):
         raise InputError("the API key must be printable ASCII, with no space at either end")
     if not api_key and not is_loopback(host):
         raise InputError(f"other machines could reach {host or 'every address'}, so it needs an --api-key")
     with _bound(host, port) as listener:
         service = Service(load(model, **loading), model if is_hub_name(model) else Path(model).resolve().name)
-        tasks_log = logging.getLogger("numbaformer.tasks")
-        level = tasks_log.level
-        try:
-            tasks_log.setLevel(logging.ERROR)  # a client gets notices in place of its warnings
+        with unlogged_tasks(), closing(service):  # a client gets notices in place of their warnings
             asyncio.run(warm_up(service))
             options: dict[str, Any] = {"log_level": "error", "access_log": False, "server_header": False}
             options |= {"lifespan": "off", "ws": "none", "proxy_headers": False}
@@ -54,9 +51,6 @@ def serve(
             address = f"[{host}]" if ":" in host else host
             log.info(f"Serving {service.name} at http://{address}:{listener.getsockname()[1]}")
             server.run([listener])
-        finally:
-            service.close()
-            tasks_log.setLevel(level)
 
 
 @contextmanager

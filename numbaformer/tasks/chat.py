@@ -69,11 +69,9 @@ class Chat(CausalLM):
             [{"role": role, "content": "x"} for role in ("user", "assistant")]
         )
         controls = [token for token in answer if token in chat.tokenizer.special_tokens.values()]
-        return (
-            chat
-            if not controls or set(controls) & set(chat.ends)
-            else replace(chat, end_id=[controls[-1], *chat.ends])
-        )
+        if controls and set(controls).isdisjoint(chat.ends):
+            return replace(chat, end_id=[controls[-1], *chat.ends])
+        return chat
 
     @classmethod
     def read(cls, job: Job) -> Corpus:

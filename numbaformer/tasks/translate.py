@@ -330,18 +330,16 @@ class Translate(Task):
         rules = self.generation
         options = with_defaults(self.search, options, rules.constraints)
         max_new_tokens = options.pop("max_new_tokens", None)
-        sampling, tokenizer, lines = (
-            SamplingParameters(**options),
-            self.tokenizer,
-            [line for line, _ in places],
-        )
+        sampling = SamplingParameters(**options)
+        tokenizer, lines = self.tokenizer, [line for line, _ in places]
         max_new_tokens, most = sampling.checked_limit(max_new_tokens), most_characters(self)
         sources = tokenizer.encode_batch([text[:most] for text in texts])
         if long := [i for i, ids in enumerate(sources) if len(ids) > self.max_length or len(texts[i]) > most]:
-            count = f"{len(sources[long[0]])}{' or more' * (len(texts[long[0]]) > most)}"
+            count = len(sources[long[0]])
+            length = f"{count} or more" if len(texts[long[0]]) > most else count
             raise InputError(
                 f"too long to translate: {list_lines(sorted({lines[i] for i in long}))}. The model reads at "
-                f"most {self.max_length} tokens, not {count}; split long lines into sentences"
+                f"most {self.max_length} tokens, not {length}; split long lines into sentences"
             )
         filled = np.flatnonzero([bool(text) for text in texts])
         translations = [Translation()] * len(texts)
@@ -381,8 +379,8 @@ def score(translations: Sequence[str], references: Sequence[str]) -> dict[str, A
         return len(re.findall(f"[{characters}]", text)) / max(1, len(re.findall(r"\w", text)))
 
     unspaced = share("\u0e00-\u109f\u1780-\u17ff\u3040-\u30ff")  # Thai to Burmese, Khmer, Japanese kana
-    words = "char" if unspaced > 0.1 else "zh" if share("\u3400-\u9fff") > 0.1 else "13a"
-    bleu = BLEU(tokenize=words, force=True)
+    words = "zh" if share("\u3400-\u9fff") > 0.1 else "13a"
+    bleu = BLEU(tokenize="char" if unspaced > 0.1 else words, force=True)
     return {
         "bleu": min(100.0, bleu.corpus_score(list(translations), [list(references)]).score),
         "chrf": CHRF().corpus_score(list(translations), [list(references)]).score,

@@ -1,7 +1,7 @@
 """What stands in the place of a tokenizer, for a model whose inputs are not text."""
 
 import os
-from typing import Any, NoReturn
+from typing import NoReturn
 
 from numbaformer.errors import InputError
 from numbaformer.text.tokenizer import Tokenizer
@@ -10,7 +10,7 @@ from numbaformer.text.tokenizer import Tokenizer
 class NoTokenizer(Tokenizer):
     """It has no tokens and no file, and it refuses whatever is asked of it that needs a vocabulary."""
 
-    def __init__(self, specification: dict[str, Any] | None = None) -> None:
+    def __init__(self) -> None:
         self.specification = {}
 
     @property

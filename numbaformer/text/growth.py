@@ -8,6 +8,7 @@ import re
 from collections.abc import Sequence
 from typing import Any
 
+from numbaformer.text.steps import NO_FLAGS, replacing, substituting
 from numbaformer.text.tokenizer import NEVER, Tokenizer, normalizers
 
 _BLANK = re.compile(r"\s{2,}|[^\S ]")  # any white space but a single space
@@ -18,8 +19,8 @@ _DECODER = {
     "type": "Sequence",
     "decoders": [
         {"type": "Fuse"},
-        {"type": "Replace", "pattern": {"Regex": rf"(?<!\S){_WORD_START}"}, "content": ""},
-        {"type": "Replace", "pattern": {"String": _WORD_START}, "content": " "},
+        substituting(rf"(?<!\S){_WORD_START}", ""),
+        replacing(_WORD_START, " "),
     ],
 }
 
@@ -55,9 +56,8 @@ def grown(tokenizer: Tokenizer, symbols: Sequence[str]) -> Tokenizer:
     specification["model"] = {**specification["model"], "vocab": pieces}
 
     # The library finds an added token before it normalises a text, or cuts it at white space.
-    flags = dict.fromkeys(("single_word", "lstrip", "rstrip", "normalized", "special"), False)
     ids = {piece: index for index, (piece, _) in enumerate(pieces)}
-    if blanks := [{"id": ids[symbol], "content": symbol, **flags} for symbol in symbols if symbol.isspace()]:
+    if blanks := [{"id": ids[each], "content": each, **NO_FLAGS} for each in symbols if each.isspace()]:
         specification["added_tokens"] = [*specification.get("added_tokens", []), *blanks]
         specification["decoder"] = _DECODER
 
@@ -79,10 +79,6 @@ def _sparing(specification: dict[str, Any], characters: Sequence[str]) -> dict[s
     """Its normalizer, past which these characters go in disguise."""
     steps = [step for step in normalizers(specification) if step["type"] != "NFC"]
     disguises = {each: chr(_PRIVATE_USE + len(steps) + i) for i, each in enumerate(characters)}
-    hide = [_replacing(character, disguise) for character, disguise in disguises.items()]
-    reveal = [_replacing(disguise, character) for character, disguise in disguises.items()]
+    hide = [replacing(character, disguise) for character, disguise in disguises.items()]
+    reveal = [replacing(disguise, character) for character, disguise in disguises.items()]
     return {"type": "Sequence", "normalizers": [{"type": "NFC"}, *hide, *steps, *reveal]}
-
-
-def _replacing(old: str, new: str) -> dict[str, Any]:
-    return {"type": "Replace", "pattern": {"String": old}, "content": new}

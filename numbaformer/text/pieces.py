@@ -28,4 +28,4 @@ def shown(tokenizer: Tokenizer, ids: Sequence[int], notes: Sequence[str] = ()) -
     names = token_names(tokenizer, list(map(int, ids[:_SHOWN])))
     names = [name if name.isprintable() and name.strip() else repr(name) for name in names]
     noted = [f"{name}/{note}" if note else name for name, note in zip_longest(names, notes[: len(names)])]
-    return " ".join(noted + ["…"] * (len(ids) > _SHOWN))
+    return " ".join([*noted, "…"] if len(ids) > _SHOWN else noted)

@@ -29,6 +29,6 @@ def join_sentences(sentences: Sequence[str]) -> str:
     """With a space between them, unless their script has none."""
     first, *others = sentences
     return first + "".join(
-        " " * (not _UNSPACED.search(before[-2:])) + text
+        text if _UNSPACED.search(before[-2:]) else " " + text
         for before, text in zip(sentences, others, strict=False)
     )

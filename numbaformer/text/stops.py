@@ -9,8 +9,8 @@ from numbaformer.text.tokenizer import Tokenizer
 
 class Stops:
     def __init__(self, stop: str | Sequence[str] | None) -> None:
-        given: Any = stop if isinstance(stop, list | tuple) else [] if stop is None else [stop]
-        self.texts: list[str] = list(given)
+        given: Any = [] if stop is None else stop
+        self.texts: list[str] = list(given) if isinstance(given, list | tuple) else [given]
         if not all(text and isinstance(text, str) for text in self.texts):
             raise InputError(f"stop must be a text that is not empty, or a list of them, not {stop!r:.80}")
         self.is_reached, self._held = False, ""  # of the text that `add` is given

@@ -13,6 +13,8 @@ from collections import Counter, defaultdict
 from collections.abc import Iterable, Mapping
 from typing import Any, NamedTuple
 
+from numbaformer.text.steps import replacing, splitting
+
 PAD, START, END, UNKNOWN = "<pad>", "<s>", "</s>", "<unk>"
 CLS, SEP, MASK = "[CLS]", "[SEP]", "[MASK]"
 BYTES = [f"<0x{byte:02X}>" for byte in range(256)]
@@ -23,7 +25,7 @@ SMALLEST_WITH_BYTES = 300  # below this the bytes would leave no room for anythi
 # special token. Python's `re` and the library's engine must read this pattern alike.
 MARKS = r"!-/:-@\[-`{-~" + "¡«»¿\u2010-\u2027\u3001-\u3003\u3008-\u3011！（），．：；？"
 _PIECE = f" ?[^ \n{MARKS}]+| ?[{MARKS}]|[ \n]"
-_SPLITTER = {"type": "Split", "pattern": {"Regex": _PIECE}, "behavior": "Isolated", "invert": False}
+_SPLITTER = splitting(_PIECE)
 _SPACER = {"type": "Prepend", "prepend": " "}
 
 Pair = tuple[str, str]
@@ -70,7 +72,9 @@ def space_before(specification: dict[str, Any]) -> str | None:
         and (specification.get("post_processor") or {}).get("type") == "TemplateProcessing"
         and all(token["special"] for token in specification.get("added_tokens", []))
     )
-    return " " * (_SPACER in steps) if ours else None
+    if not ours:
+        return None
+    return " " if _SPACER in steps else ""
 
 
 def learn_merges(word_counts: Mapping[str, int], most: int) -> list[Pair]:
@@ -141,7 +145,7 @@ def _specification(tokens: list[str], merges: list[Pair], prefix: str, template:
         ]
 
     decoders: list[dict[str, Any]] = [
-        *({"type": "Replace", "pattern": {"String": token}, "content": ""} for token in template.specials),
+        *(replacing(token, "") for token in template.specials),
         {"type": "ByteFallback"},
         {"type": "Fuse"},
         {"type": "Strip", "content": " ", "start": len(prefix), "stop": 0},

@@ -12,6 +12,7 @@ from functools import cache
 from itertools import chain
 from typing import Any, NamedTuple
 
+from numbaformer.text.steps import splitting, substituting
 from numbaformer.text.tokenizer import Tokenizer, normalizers
 from numbaformer.text.unicode import composed, places_before_composing
 from numbaformer.text.vocabulary import MARKS
@@ -38,7 +39,7 @@ _SPACES = "\t-\r\x1c-\x20\x85\xa0\u1680\u2000-\u200a\u2028\u2029\u202f\u205f\u30
 _MOST_AFFIXES, _COMMON = 50, 0.02  # and the share of the entities that must have one
 _GAP = "\ue0ff"  # stands between characters while a `tokenizer.json` finds the words
 
-_TIDY = {"type": "Replace", "pattern": {"Regex": f"[{_SPACES}]+"}, "content": " "}
+_TIDY = substituting(f"[{_SPACES}]+", " ")
 
 
 class WordRule(NamedTuple):
@@ -76,7 +77,8 @@ class WordRule(NamedTuple):
         letter, endings = self.letter(), "|".join(self.suffixes)
         runs = (f"[{self.prefixes}]" * count for count in (1, 2, 3))
         cuts = [f"(?<={run})(?<!{letter}{run})" for run in runs if self.prefixes]
-        cuts += [f"(?=(?:{endings}){{1,3}}(?!{letter}))"] * bool(endings)
+        if endings:
+            cuts.append(f"(?=(?:{endings}){{1,3}}(?!{letter}))")
         return "|".join(cuts)
 
     def pattern(self, markers: Iterable[str] = ()) -> str:
@@ -109,10 +111,11 @@ class WordRule(NamedTuple):
         if self.groups_posts:
             # The library can only replace what it matches, so each character is first given a gap to replace.
             last_gap = f"(?:{self._post_pattern(_GAP)})\\K{_GAP}"
-            return [_TIDY, _replace("(?<=[^ ])", _GAP), _replace(last_gap, " "), _replace(_GAP, ""), *tidy]
+            gaps = ("(?<=[^ ])", _GAP), (last_gap, " "), (_GAP, "")
+            return [_TIDY, *(substituting(pattern, new) for pattern, new in gaps), *tidy]
         cut = "|".join(filter(None, [f"(?<!{self.letter()})|(?!{self.letter()})", self.affix()]))
         outside_cluster = f"(?!{self.inside_cluster()})" if self.extenders else ""
-        return [*tidy, _replace(f"(?<=[^ ])(?=[^ ])(?:{cut}){outside_cluster}", " ")]
+        return [*tidy, substituting(f"(?<=[^ ])(?=[^ ])(?:{cut}){outside_cluster}", " ")]
 
 
 def learn_word_rule(texts: Iterable[tuple[str, list[tuple[int, int]]]]) -> WordRule:
@@ -156,7 +159,7 @@ def for_single_words(tokenizer: Tokenizer, rule: WordRule) -> Tokenizer:
     has_metaspace = any(step.get("type") == "Metaspace" for step in splitter.get("pretokenizers", [splitter]))
     if not (rule.drops_metaspace and has_metaspace and adds_spaces(tokenizer)):
         return tokenizer
-    dropping = _split(f"▁(?=[{rule.unspaced}{_CLOSING}])", "Removed")
+    dropping = splitting(f"▁(?=[{rule.unspaced}{_CLOSING}])", "Removed")
     splitter = {"type": "Sequence", "pretokenizers": [splitter, dropping]}
     return Tokenizer({**tokenizer.specification, "pre_tokenizer": splitter})
 
@@ -169,10 +172,10 @@ def with_word_cuts(tokenizer: Tokenizer, rule: WordRule) -> Tokenizer:
     if not adds_spaces(tokenizer):
         steps.append({"type": "Prepend", "prepend": " "})
         if rule.extenders:  # a word may hold several unspaced characters, so only its space shows its start
-            apart = _split(f" (?=[{rule.unspaced}])", "Removed")
+            apart = splitting(f" (?=[{rule.unspaced}])", "Removed")
         else:
-            steps.append(_replace(f" (?=[{rule.unspaced}])", ""))
-            apart = _split(f"[{rule.unspaced}]", "Isolated")
+            steps.append(substituting(f" (?=[{rule.unspaced}])", ""))
+            apart = splitting(f"[{rule.unspaced}]")
         splitter = {"type": "Sequence", "pretokenizers": [apart, *filter(None, [splitter])]}
     own = [step for step in normalizers(specification) if step["type"] != "NFC"]
     normalizer = {"type": "Sequence", "normalizers": [{"type": "Sequence", "normalizers": steps}, *own]}
@@ -206,11 +209,3 @@ def _extenders() -> str:
     characters = "".join(map(chr, chain(range(0x20000), range(0xE0000, 0xE1000))))
     runs = regex.findall(r"[\p{GCB=Extend}\p{GCB=SpacingMark}\p{GCB=ZWJ}\p{GCB=V}\p{GCB=T}]+", characters)
     return "".join(run if len(run) == 1 else f"{run[0]}-{run[-1]}" for run in runs)
-
-
-def _split(pattern: str, behaviour: str) -> dict[str, Any]:
-    return {"type": "Split", "pattern": {"Regex": pattern}, "behavior": behaviour, "invert": False}
-
-
-def _replace(pattern: str, content: str) -> dict[str, Any]:
-    return {"type": "Replace", "pattern": {"Regex": pattern}, "content": content}

@@ -23,9 +23,8 @@ def read(source: Source) -> Table:
     try:
         rows = _rows(parse_json(text, source.name), source.name)
     except InputError as error:
-        if not (
-            isinstance(error.__context__, json.JSONDecodeError) and error.__context__.msg == "Extra data"
-        ):
+        cause = error.__context__
+        if not isinstance(cause, json.JSONDecodeError) or cause.msg != "Extra data":
             raise
         # JSON Lines, whose first record is too long for its end to have been seen
         lines = enumerate(text.split("\n"), 1)

@@ -61,7 +61,8 @@ def shown(cell: Cell) -> str:
         return f"{value:.15g}"
     groups, digits, decimals, percent = parts.groups("")
     width = len(digits) + len(decimals) + bool(decimals)
-    return f"{value * (100 if percent else 1):0{width}{',' * bool(groups)}.{len(decimals)}f}{percent}"
+    shown, separator = value * 100 if percent else value, "," if groups else ""
+    return f"{shown:0{width}{separator}.{len(decimals)}f}{percent}"
 
 
 def _table(file: IO[bytes], origin: str) -> dict[int, dict[int, Cell]]:

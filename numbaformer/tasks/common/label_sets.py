@@ -20,6 +20,7 @@ from numbaformer.data.labels import (
 from numbaformer.data.report import LoadReport
 from numbaformer.data.tags import OUTSIDE, Scheme, Sentence
 from numbaformer.errors import InputError
+from numbaformer.notices import first_few
 from numbaformer.recipes.corrections import ENOUGH_EXAMPLES
 from numbaformer.tasks.base import Job
 
@@ -219,6 +220,4 @@ def _check_resumable(labels: Sequence[str], earlier: Sequence[str], counts: Mapp
 
 
 def _listed(labels: Iterable[str]) -> str:
-    names = sorted(labels)
-    shown = ", ".join(f"{name:.40}" for name in names[:6])
-    return f"{shown} and {len(names) - 6:,} more" if len(names) > 6 else shown
+    return first_few([f"{name:.40}" for name in sorted(labels)], 6)

@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterable, Sequence
 from numbaformer.data.sample import sampled
 from numbaformer.errors import InputError
 from numbaformer.inference.truncation import MULTILINGUAL, is_multilingual, lost_shares
+from numbaformer.notices import first_few
 from numbaformer.tasks.base import Job, Task
 from numbaformer.text import growth
 from numbaformer.text.tokenizer import Tokenizer
@@ -95,5 +96,4 @@ def _is_needed(tokenizer: Tokenizer, symbol: str) -> bool:
 
 
 def _listed(symbols: Sequence[str]) -> str:
-    more = f" and {len(symbols) - _NAMED:,} more" if len(symbols) > _NAMED else ""
-    return " ".join(f"{symbol!r:.20}" for symbol in symbols[:_NAMED]) + more
+    return first_few([f"{symbol!r:.20}" for symbol in symbols], _NAMED, " ")
