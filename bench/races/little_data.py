@@ -28,13 +28,18 @@ RACES = {  # the task, the data, and rows a label; of scores, rows in all
 }
 
 
+def prepare(name: str, options: Any) -> tuple[str, str, Path, Path]:
+    """The task, the base model, and the files to train on and to score."""
+    task, data, count = RACES[name]
+    train, test = rows_of(data, options.data)
+    train = sample(train, count, 0) if count else train
+    files = written(train, options.runs / "train.jsonl"), written(test, options.runs / "test.jsonl")
+    return task, base_for(data), *files
+
+
 def race(name: str, options: Any) -> dict[str, Any]:
-    (task, data, count), out = RACES[name], options.runs / name
-    (train, test), base = rows_of(data, options.data), base_for(data)
-    files = [
-        written(rows, options.runs / f"{role}.jsonl")
-        for role, rows in (("train", sample(train, count, 0) if count else train), ("test", test))
-    ]
+    task, base, *files = prepare(name, options)
+    out = options.runs / name
     shutil.rmtree(out, ignore_errors=True)
     words = "train", task, files[0], "--from", base, "--out", out, "--threads", options.threads
     cost = sides.measured("numbaformer", *words)

@@ -73,11 +73,16 @@ def same_in_peft(folder: Path, prompts: list[str]) -> int:
     return same
 
 
-def tune(job: str, options: Any) -> dict[str, Any]:
-    (task, *words), out, table = JOBS[job], options.runs / job, options.runs / f"{job}.csv"
+def table_for(job: str, options: Any) -> Path:
+    table = options.runs / f"{job}.csv"
     rows = multi30k(options.data, "train", 3000) if job == "t5" else e2e(options.data, "train")
     with table.open("w", encoding="utf-8", newline="") as file:
         csv.writer(file).writerows([("input", "output"), *rows])
+    return table
+
+
+def tune(job: str, options: Any) -> dict[str, Any]:
+    (task, *words), out, table = JOBS[job], options.runs / job, table_for(job, options)
     shutil.rmtree(out, ignore_errors=True)
     found = {"numbaformer": measured("numbaformer", "train", task, table, *words, "--out", out)}
     if options.peer:

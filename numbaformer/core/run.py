@@ -12,7 +12,7 @@ from numbaformer.core.layout import Integers, Layout, Sequences, holds_rows, pac
 from numbaformer.core.module import Parameter
 from numbaformer.core.tensor import Gradient, Inputs, OpContext, Tensor, Tokens
 from numbaformer.errors import InputError
-from numbaformer.kernels import QUANTISED, maths
+from numbaformer.kernels import maths
 from numbaformer.kernels.protocol import Buffer, Dropout
 
 
@@ -54,10 +54,8 @@ class _Recorded(NamedTuple):
 
 
 def trainable_precision(precision: str) -> str:
-    if precision in QUANTISED:
-        raise InputError(
-            f"{precision} is for inference: train in float32 or bfloat16, and then predict in {precision}"
-        )
+    if precision == "int4":
+        raise InputError("int4 is for inference: train in float32 or int8, and then predict in int4")
     return precision
 
 

@@ -12,7 +12,8 @@ from numbaformer.core.layout import Integers, Layout, stage_indices
 from numbaformer.core.module import Parameter
 from numbaformer.core.operators import OPERATORS, Operand
 from numbaformer.errors import InputError
-from numbaformer.kernels import get_backend
+from numbaformer.kernels import get_backend, training_projections
+from numbaformer.kernels.projections import Projections
 from numbaformer.kernels.protocol import UNLIMITED, Backend, Buffer, Dropout, Epilogue
 
 HostOp = Callable[[list[Any]], NDArray[np.float32]]
@@ -106,8 +107,12 @@ class OpContext:
     _all_frozen = True  # so far, nothing that wants a gradient has entered the run
 
     def __init__(self, device: str = "cpu", precision: str = "float32", *, for_encoder: bool = False) -> None:
-        backend = get_backend(device, precision)
-        self.backend = backend.for_encoders if for_encoder else backend
+        if self.training:
+            self.projections = training_projections(device, precision)
+        else:
+            backend = get_backend(device, precision)
+            self.projections = Projections(backend.for_encoders if for_encoder else backend)
+        self.backend = self.projections.backend
 
     def layout(self, lengths: Integers) -> Layout:
         return Layout(self.backend, lengths)

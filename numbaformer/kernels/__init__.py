@@ -4,6 +4,7 @@ from functools import cache
 from importlib import import_module
 
 from numbaformer.errors import InputError
+from numbaformer.kernels.projections import Projections
 from numbaformer.kernels.protocol import Backend
 
 QUANTISED = "int8", "int4"
@@ -18,6 +19,17 @@ def get_backend(device: str = "cpu", precision: str = "float32") -> Backend:
         offered = ", ".join(PRECISIONS[device])
         raise InputError(f"precision {precision!r} is not available on {device}, which offers {offered}")
     return _open(device, precision)
+
+
+def training_projections(device: str = "cpu", precision: str = "float32") -> Projections:
+    """In training, int8 is mixed precision: the float32 back end, with 8-bit products in linear layers."""
+    backend = get_backend(device, precision)
+    if precision != "int8":
+        return Projections(backend)
+    mixed: Projections = import_module(f"{__name__}.{device}.mixed.projections").MixedProjections(
+        get_backend(device)
+    )
+    return mixed
 
 
 @cache

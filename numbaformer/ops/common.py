@@ -5,8 +5,9 @@ from numpy.typing import ArrayLike, NDArray
 
 from numbaformer.core.layout import Integers, stage_rows
 from numbaformer.core.module import Parameter
-from numbaformer.core.tensor import Gradient, Tensor
+from numbaformer.core.tensor import Gradient, OpContext, Tensor
 from numbaformer.errors import InputError
+from numbaformer.kernels.projections import Backward
 from numbaformer.kernels.protocol import (
     ACTIVATIONS,
     ADD,
@@ -103,11 +104,16 @@ def gather_rows(backend: Backend, source: Buffer, rows: Integers) -> Buffer:
     return out
 
 
-def projection_backward(
-    backend: Backend, dy: Buffer, x: Buffer, weight: Parameter, bias: Parameter | None, into: Gradient
-) -> None:
-    """The backward pass of x · weightᵀ + bias. x's gradient so far joins in as the residual."""
-    backend.linear_weight_gradient(dy, x, weight, bias)
-    dx = backend.empty(x.shape)
-    backend.linear_input_gradient(dy, weight, dx, Epilogue(residual=into.value))
+def project(
+    run: OpContext, x: Buffer, weight: Parameter, bias: Parameter | None, out: Buffer, epilogue: Epilogue
+) -> Backward:
+    """out = epilogue(x · weightᵀ + bias). Returns its backward pass."""
+    run.watch(weight, bias)  # first, so that it is known which gradients will be wanted
+    return run.projections.linear(x, weight, bias, out, epilogue)
+
+
+def pass_back(backend: Backend, backward: Backward, dy: Buffer, width: int, into: Gradient) -> None:
+    """Run a projection's backward pass. The gradient that its input has so far joins in as the residual."""
+    dx = backend.empty((dy.shape[0], width))
+    backward(dy, dx, Epilogue(residual=into.value))
     into.value = dx

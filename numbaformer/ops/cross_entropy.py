@@ -79,6 +79,7 @@ class CrossEntropy(Term):
     ) -> None:
         super().__init__(x.run, [], None)
         self._x, self._gradient = x.data, x.gradient
+        self._projections = x.run.projections
         self._weight, self._bias, self._smoothing, self._groups = weight, bias, smoothing, groups
         if self.run is None:
             self._compute(None, 1.0)
@@ -104,7 +105,7 @@ class CrossEntropy(Term):
             losses = backend.empty((x.shape[0],), np.float32)
             arguments = targets, self._smoothing, scale * factor, losses
             if self._weight is not None:
-                backend.cross_entropy(x, self._weight, self._bias, *arguments, own_dx)
+                self._projections.cross_entropy(x, self._weight, self._bias, *arguments, own_dx)
             else:
                 logits = backend.empty(x.shape) if own_dx is None else own_dx
                 backend.elementwise(x, logits, Epilogue())

@@ -9,7 +9,8 @@ from numbaformer.ops.common import (
     check_projection,
     epilogue_backward,
     fused_epilogue,
-    projection_backward,
+    pass_back,
+    project,
 )
 from numbaformer.ops.elementwise import activation_nodes
 from numbaformer.ops.linear import linear_nodes
@@ -29,7 +30,7 @@ def feed_forward(
     residual: Tensor | None = None,
 ) -> Tensor:
     """dropout(activation_dropout(activation(x · w1ᵀ + b1)) · w2ᵀ + b2) + residual."""
-    backend, inputs, x_gradient = x.run.backend, x.data, x.gradient
+    backend, x_width, x_gradient = x.run.backend, x.width, x.gradient
     code = activation_code(activation)
     hidden_width = check_projection(x, x.width, w1, b1)
     width = check_projection(x, hidden_width, w2, b2)
@@ -40,17 +41,16 @@ def feed_forward(
     hidden = backend.empty((x.layout.tokens, hidden_width))
     # ReLU's slope can be read from its output; the others need their input kept.
     saved = backend.empty(hidden.shape) if x.run.training and code != RELU else None
-    backend.linear(inputs, w1, b1, hidden, Epilogue(code, saved, dropout=inner_drop))
+    slope_at = hidden if saved is None else saved
+    first_backward = project(x.run, x.data, w1, b1, hidden, Epilogue(code, saved, dropout=inner_drop))
     out = backend.empty((x.layout.tokens, width))
-    backend.linear(hidden, w2, b2, out, epilogue)
+    second_backward = project(x.run, hidden, w2, b2, out, epilogue)
 
     def backward(dy: Buffer) -> None:
         dy = epilogue_backward(backend, dy, drop, residual_gradient)
-        backend.linear_weight_gradient(dy, hidden, w2, b2)
-        dhidden = backend.empty(hidden.shape)
-        slope_at = hidden if saved is None else saved
-        backend.linear_input_gradient(dy, w2, dhidden, Epilogue(code, slope_at=slope_at, dropout=inner_drop))
-        projection_backward(backend, dhidden, inputs, w1, b1, x_gradient)
+        dhidden = backend.empty(slope_at.shape)
+        second_backward(dy, dhidden, Epilogue(code, slope_at=slope_at, dropout=inner_drop))
+        pass_back(backend, first_backward, dhidden, x_width, x_gradient)
 
     return x.run.record(Tensor(x.run, x.layout, out), backward, w1, b1, w2, b2)
 

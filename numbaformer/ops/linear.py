@@ -4,7 +4,7 @@ from numbaformer.core.module import Parameter
 from numbaformer.core.op import Graph, Symbol, onnx_rule, op
 from numbaformer.core.tensor import Tensor
 from numbaformer.kernels.protocol import Buffer
-from numbaformer.ops.common import check_projection, epilogue_backward, fused_epilogue, projection_backward
+from numbaformer.ops.common import check_projection, epilogue_backward, fused_epilogue, pass_back, project
 
 
 @op
@@ -17,16 +17,16 @@ def linear(
     residual: Tensor | None = None,
 ) -> Tensor:
     """dropout(x · weightᵀ + bias) + residual, with `weight` as `[out, in]`."""
-    backend, inputs, x_gradient = x.run.backend, x.data, x.gradient
+    backend, x_width, x_gradient = x.run.backend, x.width, x.gradient
     width = check_projection(x, x.width, weight, bias)
     epilogue, residual_gradient = fused_epilogue(x, width, dropout, residual)
     drop = epilogue.dropout
     out = backend.empty((x.layout.tokens, width))
-    backend.linear(inputs, weight, bias, out, epilogue)
+    project_backward = project(x.run, x.data, weight, bias, out, epilogue)
 
     def backward(dy: Buffer) -> None:
         dy = epilogue_backward(backend, dy, drop, residual_gradient)
-        projection_backward(backend, dy, inputs, weight, bias, x_gradient)
+        pass_back(backend, project_backward, dy, x_width, x_gradient)
 
     return x.run.record(Tensor(x.run, x.layout, out), backward, weight, bias)
 

@@ -10,7 +10,7 @@ from numbaformer.core.op import op
 from numbaformer.core.tensor import Tensor
 from numbaformer.errors import InputError
 from numbaformer.kernels.protocol import Buffer, Direction, Epilogue, Recurrence
-from numbaformer.ops.common import projection_backward
+from numbaformer.ops.common import pass_back, project
 
 GATES = {"lstm": 4, "rnn": 1}
 
@@ -36,12 +36,13 @@ def recur(x: Tensor, directions: Sequence[RecurrentWeights], *, cell: str = "lst
     In an `rnn`, h = tanh(z); `maths.lstm` has an `lstm`'s. A second direction reads each sequence from its
     end, and its states lie beside the first's.
     """
-    run, layout, inputs, x_gradient = x.run, x.layout, x.data, x.gradient
+    run, layout, x_width, x_gradient = x.run, x.layout, x.width, x.gradient
     backend, units = run.backend, _check(x, directions, count_gates(cell))
+    input_backwards = []
 
     def prepare(weights: RecurrentWeights) -> Direction:
         gates = backend.empty((layout.tokens, GATES[cell] * units))
-        backend.linear(inputs, weights.input, weights.bias, gates, Epilogue())
+        input_backwards.append(project(run, x.data, weights.input, weights.bias, gates, Epilogue()))
         cells = backend.empty((layout.tokens, units)) if cell == "lstm" else None
         previous = backend.empty((layout.tokens, units)) if run.training else None
         return Direction(weights.state, gates, cells, previous)
@@ -59,10 +60,12 @@ def recur(x: Tensor, directions: Sequence[RecurrentWeights], *, cell: str = "lst
 
     def backward(dout: Buffer) -> None:
         backend.recur_backward(problem, dout)
-        for weights, direction in zip(directions, problem.directions, strict=True):
+        for weights, direction, input_backward in zip(
+            directions, problem.directions, input_backwards, strict=True
+        ):
             dz = direction.gates
             backend.linear_weight_gradient(dz, direction.previous, weights.state, None)
-            projection_backward(backend, dz, inputs, weights.input, weights.bias, x_gradient)
+            pass_back(backend, input_backward, dz, x_width, x_gradient)
 
     return run.record(Tensor(run, layout, out), backward, *chain(*directions))
 

@@ -16,7 +16,7 @@ from numbaformer.core.run import Run, Training, trainable_precision
 from numbaformer.core.shared_prefix import count_shared
 from numbaformer.core.tensor_files import Pending, pending_weights
 from numbaformer.errors import InputError
-from numbaformer.kernels import get_backend
+from numbaformer.kernels import training_projections
 from numbaformer.losses import LossFunction
 from numbaformer.machine import check_fits
 from numbaformer.models import Model
@@ -51,7 +51,8 @@ class Trainer:
         if loss is not None and not callable(loss):
             raise InputError(f"loss must be a function with the arguments of Model.loss, not {loss!r:.60}")
         self.loss = loss
-        self.backend = get_backend(device or model.device, trainable_precision(precision))
+        self.precision = trainable_precision(precision)
+        self.backend = training_projections(device or model.device, precision).backend
         self.backend.compile_ahead("forward", "backward")
         self.model, self.optimiser = model.to(self.backend.device), optimiser
         self.clip_norm, self.label_smoothing, self.seed = clip_norm, label_smoothing, seed
@@ -62,10 +63,11 @@ class Trainer:
         self._tape_bytes = tape_bytes(model) if self.backend.device == "cpu" else 0  # a GPU refuses by itself
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**vars(self), "backend": (self.backend.device, self.backend.precision)}
+        return {**vars(self), "backend": (self.backend.device, self.precision)}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        vars(self).update(state, backend=get_backend(*state["backend"]))
+        device, precision = state["backend"]
+        vars(self).update(state, precision=precision, backend=training_projections(device, precision).backend)
 
     def step(self, inputs: Sequences, targets: Any = None) -> Loss:
         """One update. Returns the mean loss from before it; only `float(loss)` waits for the device."""
@@ -136,7 +138,7 @@ class Trainer:
             self._check_size(inputs, targets)
             run = Training(
                 backend.device,
-                backend.precision,
+                self.precision,
                 seed=self.seed,
                 step=step,
                 first_row=row,

@@ -1,6 +1,7 @@
 """The vocabulary projection and its loss, a chunk of rows at a time, so that all the logits never exist."""
 
 import math
+from collections.abc import Iterator
 from typing import NamedTuple
 
 from numbaformer.kernels import maths
@@ -78,6 +79,18 @@ def softmax_loss(
     _softmax_loss(job, ceil_div(rows, job.task_rows))
 
 
+def chunks_of_logits(tokens: int, classes: int, unit: int) -> Iterator[tuple[slice, Buffer]]:
+    """Each chunk's rows, and room for their logits. All but the last are a multiple of `unit` rows."""
+    if not tokens:
+        return
+    most = max(_FEWEST_ROWS, _CHUNK_LOGITS // classes)
+    chunk = ceil_div(ceil_div(tokens, ceil_div(tokens, most)), unit) * unit
+    # One size serves all but small batches, or the pool would keep a large block for each.
+    block = empty((ceil_div(most, unit) * unit if 4 * tokens > most else tokens, classes))
+    for first in range(0, tokens, chunk):
+        yield slice(first, first + chunk), block[: min(chunk, tokens - first)]
+
+
 def cross_entropy(
     gemm: Gemm,
     storage: Storage,
@@ -90,16 +103,7 @@ def cross_entropy(
     losses: Buffer,
     dx: Buffer | None,
 ) -> None:
-    tokens, classes = len(x), weight.shape[0]
-    if not tokens:
-        return
-    most = max(_FEWEST_ROWS, _CHUNK_LOGITS // classes)
-    chunk = ceil_div(ceil_div(tokens, ceil_div(tokens, most)), 2 * MR) * 2 * MR
-    # One size serves all but small batches, or the pool would keep a large block for each.
-    block = empty((most + 2 * MR if 4 * tokens > most else tokens, classes))
-    for first in range(0, tokens, chunk):
-        part, rows = slice(first, first + chunk), min(chunk, tokens - first)
-        logits = block[:rows]
+    for part, logits in chunks_of_logits(len(x), weight.shape[0], 2 * MR):
         storage.linear(x[part], weight, bias, logits, Epilogue())
         softmax_loss(logits, targets[part], smoothing, scale, losses[part], dx is not None)
         if dx is not None:

@@ -14,6 +14,7 @@ from numpy.typing import NDArray
 
 from numbaformer.forks import free_in_child
 from numbaformer.kernels.cpu.gemm import int4, int8
+from numbaformer.kernels.cpu.gemm.b_operand import PANELS, B
 from numbaformer.kernels.cpu.gemm.int4_panels import LEVELS, count_words, int4_weight, pack_int4
 from numbaformer.kernels.cpu.gemm.int8_panels import pack_int8
 from numbaformer.kernels.cpu.gemm.linear import Gemm
@@ -71,6 +72,12 @@ class Storage(NamedTuple):
         own = self.reading(weight)
         values = own.packed(weight) if weight.data is None else weight.data
         Gemm(self.bits == 16, widens=own is _WIDENED).linear_input_gradient(dy, values, dx, epilogue)
+
+    def transposed(self, weight: Weight) -> B:
+        """A weight that exists only packed, as `[inputs, outputs]`. For float32."""
+        own = self.reading(weight)
+        panels = own.packed(weight).panels
+        return B(panels, weight.shape[0], PANELS, panels.shape[1], 32 // own.bits)
 
     def reading(self, weight: Weight) -> "Storage":
         """The form in which this precision's GEMM reads a weight."""

@@ -129,3 +129,17 @@ def widened(emitter: Emitter, sums: Value) -> Any:
     rows = (emitter.split(row, LANES) for row in rows_of(emitter, sums, sums.type))
     words = (emitter.join([_total(emitter, each) for each in row]) for row in rows)
     return emitter.pack([emitter.builder.sitofp(row, emitter.result.vector) for row in words])
+
+
+@primitive(lambda tile: tile.of(types.int32))
+def bits_of(emitter: Emitter, tile: Value) -> Any:
+    """Each float's bits, as an integer."""
+    rows = rows_of(emitter, tile, tile.type)
+    return emitter.pack([emitter.builder.bitcast(row, emitter.result.vector) for row in rows])
+
+
+@primitive(lambda tile: tile.of(types.float32))
+def as_floats(emitter: Emitter, tile: Value) -> Any:
+    """Each signed integer's value."""
+    rows = rows_of(emitter, tile, tile.type)
+    return emitter.pack([emitter.builder.sitofp(row, emitter.result.vector) for row in rows])

@@ -1,0 +1,49 @@
+"""The matrix products of linear layers, forward and backward. Mixed precision changes only these."""
+
+from collections.abc import Callable
+from typing import TypeAlias
+
+from numbaformer.kernels.protocol import Backend, Buffer, Epilogue, Weight
+
+Backward: TypeAlias = Callable[[Buffer, Buffer, Epilogue], None]
+"""Given dy, dx and an epilogue: dx = epilogue(dy · weight). It adds to the weight's and the bias's `grad`."""
+
+
+def has_gradient(weight: Weight | None) -> bool:
+    return weight is not None and weight.grad is not None
+
+
+class Projections:
+    """They run in the back end's own precision."""
+
+    def __init__(self, backend: Backend) -> None:
+        self.backend, self.precision = backend, backend.precision
+
+    def linear(
+        self, x: Buffer, weight: Weight, bias: Weight | None, out: Buffer, epilogue: Epilogue
+    ) -> Backward:
+        """out = epilogue(x · weightᵀ + bias). The backward pass holds x only if a gradient needs it."""
+        backend = self.backend
+        backend.linear(x, weight, bias, out, epilogue)
+        saved = x if has_gradient(weight) or has_gradient(bias) else None
+
+        def backward(dy: Buffer, dx: Buffer, dx_epilogue: Epilogue) -> None:
+            if saved is not None:
+                backend.linear_weight_gradient(dy, saved, weight, bias)
+            backend.linear_input_gradient(dy, weight, dx, dx_epilogue)
+
+        return backward
+
+    def cross_entropy(
+        self,
+        x: Buffer,
+        weight: Weight,
+        bias: Weight | None,
+        targets: Buffer,
+        smoothing: float,
+        scale: float,
+        losses: Buffer,
+        dx: Buffer | None,
+    ) -> None:
+        """The vocabulary's projection and its loss, as `Backend.cross_entropy` describes them."""
+        self.backend.cross_entropy(x, weight, bias, targets, smoothing, scale, losses, dx)
