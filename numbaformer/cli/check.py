@@ -5,11 +5,10 @@ from typing import Annotated, Any
 
 import typer
 
-from numbaformer.cli.options import declared, given, with_options
-from numbaformer.training.settings import Settings
+from numbaformer.cli.options import COMPUTING, given, with_options
 
 
-@with_options(declared(Settings, "device", "precision"))
+@with_options(COMPUTING)
 def check(
     examples: Annotated[int, typer.Option(metavar="N", min=1, help="Random cases for each kernel.")] = 25,
     **options: Any,

@@ -2,13 +2,14 @@
 
 import inspect
 from collections.abc import Callable, Sequence
-from dataclasses import Field, fields
+from dataclasses import Field, dataclass, fields
 from typing import TYPE_CHECKING, Annotated, Any, TypeVar
 
 import typer
 
 from numbaformer.files import parse_json
-from numbaformer.options import Options
+from numbaformer.options import TEXT, Options
+from numbaformer.options import option as declare
 from numbaformer.training.settings import Settings
 
 if TYPE_CHECKING:
@@ -70,7 +71,15 @@ def declared(group: type[Options], *names: str) -> list[Field[Any]]:
     return [each for each in fields(group) if each.name in names or not names]
 
 
-RUNNING = declared(Settings, "device", "precision", "threads")
+@dataclass(frozen=True)
+class _Arithmetic(Options):
+    """Outside training, where the precision is chosen for the job."""
+
+    precision: str = declare(TEXT, "float32", "float32 or bfloat16; tf32 on cuda; int8 or int4 on the cpu.")
+
+
+COMPUTING = [*declared(Settings, "device"), *declared(_Arithmetic)]
+RUNNING = [*COMPUTING, *declared(Settings, "threads")]
 READING = declared(Settings, "columns", "header", "encoding", "delimiter")
 
 

@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from typing import TypeAlias
 
-from numbaformer.kernels.protocol import Backend, Buffer, Epilogue, Weight
+from numbaformer.kernels.protocol import RELU, Backend, Buffer, Epilogue, Weight
 
 Backward: TypeAlias = Callable[[Buffer, Buffer, Epilogue], None]
 """Given dy, dx and an epilogue: dx = epilogue(dy · weight). It adds to the weight's and the bias's `grad`."""
@@ -19,6 +19,10 @@ class Projections:
     def __init__(self, backend: Backend) -> None:
         self.backend, self.precision = backend, backend.precision
 
+    def suiting(self, *weights: Weight) -> "Projections":
+        """Those with which to multiply by these weights."""
+        return self
+
     def linear(
         self, x: Buffer, weight: Weight, bias: Weight | None, out: Buffer, epilogue: Epilogue
     ) -> Backward:
@@ -33,6 +37,10 @@ class Projections:
             backend.linear_input_gradient(dy, weight, dx, dx_epilogue)
 
         return backward
+
+    def room_for_activation(self, activation: int, hidden: Buffer) -> Buffer | None:
+        """For what an activation saves for the backward pass. None if its output will do, as ReLU's does."""
+        return None if activation == RELU else self.backend.empty(hidden.shape)
 
     def cross_entropy(
         self,

@@ -109,7 +109,7 @@ def project(
 ) -> Backward:
     """out = epilogue(x · weightᵀ + bias). Returns its backward pass."""
     run.watch(weight, bias)  # first, so that it is known which gradients will be wanted
-    return run.projections.linear(x, weight, bias, out, epilogue)
+    return run.projections.suiting(weight).linear(x, weight, bias, out, epilogue)
 
 
 def pass_back(backend: Backend, backward: Backward, dy: Buffer, width: int, into: Gradient) -> None:

@@ -105,7 +105,8 @@ class CrossEntropy(Term):
             losses = backend.empty((x.shape[0],), np.float32)
             arguments = targets, self._smoothing, scale * factor, losses
             if self._weight is not None:
-                self._projections.cross_entropy(x, self._weight, self._bias, *arguments, own_dx)
+                projections = self._projections.suiting(self._weight)
+                projections.cross_entropy(x, self._weight, self._bias, *arguments, own_dx)
             else:
                 logits = backend.empty(x.shape) if own_dx is None else own_dx
                 backend.elementwise(x, logits, Epilogue())

@@ -3,14 +3,13 @@
 from numbaformer.core.module import Parameter
 from numbaformer.core.op import Graph, Symbol, onnx_rule, op
 from numbaformer.core.tensor import Tensor
-from numbaformer.kernels.protocol import RELU, Buffer, Epilogue
+from numbaformer.kernels.protocol import Buffer, Epilogue
 from numbaformer.ops.common import (
     activation_code,
     check_projection,
     epilogue_backward,
     fused_epilogue,
     pass_back,
-    project,
 )
 from numbaformer.ops.elementwise import activation_nodes
 from numbaformer.ops.linear import linear_nodes
@@ -38,17 +37,19 @@ def feed_forward(
     epilogue, residual_gradient = fused_epilogue(x, width, dropout, residual)
     drop = epilogue.dropout
 
-    hidden = backend.empty((x.layout.tokens, hidden_width))
-    # ReLU's slope can be read from its output; the others need their input kept.
-    saved = backend.empty(hidden.shape) if x.run.training and code != RELU else None
+    x.run.watch(w1, b1, w2, b2)
+    projections = x.run.projections.suiting(w1, w2)
+    hidden_shape = x.layout.tokens, hidden_width
+    hidden = backend.empty(hidden_shape)
+    saved = projections.room_for_activation(code, hidden) if x.run.training else None
     slope_at = hidden if saved is None else saved
-    first_backward = project(x.run, x.data, w1, b1, hidden, Epilogue(code, saved, dropout=inner_drop))
+    first_backward = projections.linear(x.data, w1, b1, hidden, Epilogue(code, saved, dropout=inner_drop))
     out = backend.empty((x.layout.tokens, width))
-    second_backward = project(x.run, hidden, w2, b2, out, epilogue)
+    second_backward = projections.linear(hidden, w2, b2, out, epilogue)
 
     def backward(dy: Buffer) -> None:
         dy = epilogue_backward(backend, dy, drop, residual_gradient)
-        dhidden = backend.empty(slope_at.shape)
+        dhidden = backend.empty(hidden_shape)
         second_backward(dy, dhidden, Epilogue(code, slope_at=slope_at, dropout=inner_drop))
         pass_back(backend, first_backward, dhidden, x_width, x_gradient)
 

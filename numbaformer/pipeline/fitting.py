@@ -31,6 +31,7 @@ from numbaformer.training.guards import announced_signals, held_signals
 from numbaformer.training.loop import make_trainer
 from numbaformer.training.records import CHECKPOINT, Store, WeightsFile, check_same_data
 from numbaformer.training.settings import write_toml
+from numbaformer.training.trainer import validation_precision
 from numbaformer.training.validation import ValidationResult
 
 log = logging.getLogger(__name__)
@@ -85,7 +86,7 @@ def _start(plan: Plan, place: Place) -> Fit:
     run.cross_validated = prepared.outcome.cross_validated
     run.tunes = prepared.outcome.tunes or run.state.step > 0
     if dataset.selection_metric:
-        engine = ParallelEngine(place.ranks, model, settings.precision)
+        engine = ParallelEngine(place.ranks, model, validation_precision(model))
         run.selection_metric = partial(_validate, plan, engine)
     _check_agreement(run)
     return run
@@ -148,7 +149,8 @@ def _describe(plan: Plan, place: Place) -> None:
 
 
 def _pipeline(plan: Plan) -> Pipeline:
-    return Pipeline(plan.task, NativeEngine(plan.model, plan.settings.precision), plan.model, plan.blueprint)
+    engine = NativeEngine(plan.model, validation_precision(plan.model))
+    return Pipeline(plan.task, engine, plan.model, plan.blueprint)
 
 
 def _weight_names(plan: Plan) -> WeightNames:

@@ -1,7 +1,7 @@
 """From files and options to a trained model in a folder."""
 
 from contextlib import ExitStack
-from dataclasses import asdict, fields
+from dataclasses import asdict, fields, replace
 from pathlib import Path
 from typing import Any
 
@@ -9,6 +9,7 @@ from numbaformer.core.run import trainable_precision
 from numbaformer.data.sources import Data, paths_of
 from numbaformer.errors import InputError
 from numbaformer.files import FilePath
+from numbaformer.kernels import training_projections
 from numbaformer.kernels.protocol import Backend
 from numbaformer.pipeline.blueprint import Builder
 from numbaformer.pipeline.fitting import Place, fit
@@ -18,6 +19,7 @@ from numbaformer.pipeline.job import TrainingRequest, make_job
 from numbaformer.pipeline.loading import BaseRecord, load_base_model, open_device, read_blueprint
 from numbaformer.pipeline.pipeline import Pipeline
 from numbaformer.pipeline.plan import build
+from numbaformer.pipeline.precision import choose_precision, opening_precision
 from numbaformer.pipeline.tokenising import encode, read
 from numbaformer.pipeline.upgrade import stored_settings
 from numbaformer.pretrained.folders import description_file
@@ -26,7 +28,7 @@ from numbaformer.tasks.base import Job, Task
 from numbaformer.training.display import Display
 from numbaformer.training.distributed.ranks import Ranks, join
 from numbaformer.training.profile import Profile
-from numbaformer.training.settings import DataOptions, RuntimeOptions, Settings, read_toml
+from numbaformer.training.settings import AUTO, DataOptions, RuntimeOptions, Settings, read_toml
 
 # If the data's options change anything, the ids' digest shows it.
 _FREE_ON_RESUME = {each.name for each in fields(DataOptions) + fields(RuntimeOptions)}
@@ -64,7 +66,7 @@ def train(
             items = read(kind, job)
             encoded = encode(kind, job, items)
             settings = choose_hyperparameters(job, encoded)
-            plan = build(job, encoded, settings, model)
+            plan = choose_precision(build(job, encoded, settings, model))
             del job, items  # which hold the base model and the texts
         return fit(plan, place)
 
@@ -92,7 +94,15 @@ def _merge_options(
     settings = before.updated(configured).updated(options)
     if folder.resumes:
         _check_unchanged(kind, before, settings, folder.path)
+        asked = options.get("precision") or configured.get("precision")
+        if asked in (None, AUTO):
+            settings = replace(settings, precision=_resumed_precision(before, settings.device))
     return TrainingRequest(kind, data, valid, settings)
+
+
+def _resumed_precision(before: Settings, device: str) -> str:
+    """A run goes on as it began, unless it moves to a device that may not have its precision."""
+    return before.precision if device == before.device or before.precision == "float32" else AUTO
 
 
 def _open(request: TrainingRequest, folder: RunFolder, ranks: Ranks, progress: bool) -> tuple[Job, Place]:
@@ -148,11 +158,13 @@ def _refuse_pipes(paths: list[str]) -> None:
 
 
 def _open_device(settings: Settings, ranks: Ranks) -> Backend:
+    precision = trainable_precision(opening_precision(settings))
     if settings.profile:
-        Profile(settings.device, settings.precision)  # which refuses a device that it cannot time
+        Profile(settings.device, precision)  # which refuses a device that it cannot time
     if settings.device == "cuda":
         from numbaformer.kernels.cuda import choose_gpu
 
         choose_gpu(ranks.host_rank)
     threads = settings.threads or ranks.threads()
-    return open_device(settings.device, trainable_precision(settings.precision), threads)
+    open_device(settings.device, precision, threads)
+    return training_projections(settings.device, precision).backend

@@ -8,7 +8,7 @@ from typing import Self
 
 from numbaformer.core import activity
 from numbaformer.errors import InputError
-from numbaformer.kernels import get_backend
+from numbaformer.kernels import training_projections
 
 
 @dataclass
@@ -38,9 +38,10 @@ class Profile:
     """Times the CPU's kernels inside `with`, which may be entered again and again. `str` gives the table."""
 
     def __init__(self, device: str = "cpu", precision: str = "float32") -> None:
-        if device != "cpu" or (profiler := get_backend(device, precision).profiler) is None:
+        backend = training_projections(device, precision).backend if device == "cpu" else None
+        if backend is None or (profiler := backend.profiler) is None:
             raise InputError(f"only the cpu can be profiled, not {device}; on a GPU, use Nsight Systems")
-        self._profiler, self._precision = profiler, precision
+        self._profiler, self._precision = profiler, backend.precision
         self.ops: dict[tuple[str, str], OpRecord] = defaultdict(OpRecord)  # by name and direction
 
     def __enter__(self) -> Self:

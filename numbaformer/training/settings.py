@@ -17,6 +17,7 @@ from numbaformer.options import FLAG, FRACTION, POSITIVE, TEXT, Options, option,
 
 _ALTERNATIVES = ("epochs", "steps", "minutes"), ("batch_size", "batch_tokens")
 # What transformers, peft, Keras, scikit-learn and mlx-lm call our options.
+AUTO = "auto"  # the precision that `train` chooses
 _PEERS_NAMES = {
     "lr": "learning_rate",
     "epochs": "num_train_epochs num_epochs n_epochs max_epochs",
@@ -159,7 +160,10 @@ class RuntimeOptions(Options):
     save_every: int | None = option(whole(1), None, "Checkpoint every N steps, besides at validations.")
     device: str = option(TEXT, "cpu", "Where to compute.", "cpu|cuda")
     precision: str = option(
-        TEXT, "float32", "float32 or bfloat16; tf32 on cuda; int8 or int4 on the cpu, not for training."
+        TEXT,
+        AUTO,
+        "Of the products: float32, bfloat16, int8 on the cpu or tf32 on cuda. auto is the fastest that is "
+        "known to keep the score.",
     )
     threads: int | None = option(whole(1), None, "How many processor threads to use. [default: all]")
     profile: bool | None = option(FLAG, None, "At the end, show each op's time. [default: off]")

@@ -26,6 +26,12 @@ from numbaformer.training.optimiser import AdamW
 Batches: TypeAlias = Sequence[tuple[Sequences, Any]]
 
 
+def validation_precision(model: Module) -> str:
+    """float32, unless there are frozen weights in bfloat16, which it would have to hold a second time."""
+    is_narrow = any(each.storage == "bfloat16" for each in model.parameters().values())
+    return "bfloat16" if is_narrow else "float32"
+
+
 class Trainer:
     """Trains a model on `device`, moving it there; by default, where it already is. `seed` fixes dropout.
 
@@ -88,7 +94,7 @@ class Trainer:
 
     def evaluate(self, inputs: Sequences, targets: Any = None) -> Loss:
         """The mean loss with no dropout, no label smoothing and no update."""
-        run = Run(self.backend.device, self.backend.precision)
+        run = Run(self.backend.device, validation_precision(self.model))
         run.shares_prefix = self.shares_prefix
         return self._loss(run, inputs, targets)
 

@@ -8,11 +8,14 @@ k, and each element of C is written once. k alone fixes the order of its terms.
 from functools import lru_cache
 from typing import NamedTuple
 
-from numbaformer.kernels.cpu.epilogue import EpilogueJob, epilogue_job, finish, hash_rows
+from numbaformer.kernels.cpu.epilogue import EpilogueJob, epilogue_job, hash_rows
 from numbaformer.kernels.cpu.gemm.int8_microkernel import eight_steps
 from numbaformer.kernels.cpu.gemm.microkernel import Strided
+from numbaformer.kernels.cpu.mixed.epilogue import SLOPE_WORDS, finish
 from numbaformer.kernels.cpu.mixed.operand import A_WIDTH, GROUP, RECORD, SCALE, START, Operand, record_at
 from numbaformer.kernels.cpu.runtime.launch import THREADS, Kernel, ceil_div
+from numbaformer.kernels.cpu.runtime.memory import empty
+from numbaformer.kernels.cpu.simd.blocks import round_up
 from numbaformer.kernels.cpu.simd.functions import inline, subroutine
 from numbaformer.kernels.cpu.simd.int8 import widened
 from numbaformer.kernels.cpu.simd.pointer import (
@@ -34,6 +37,7 @@ from numbaformer.kernels.protocol import Buffer, Epilogue
 _HEIGHT = 4
 _TILE = TileType(_HEIGHT, NR)
 _SUMS = A_WIDTH * NR
+_TILE_SLOPES = TileType(1, A_WIDTH * SLOPE_WORDS)
 _BLOCK_WORDS = 1 << 16  # of a task's panels of B: 256 kB, which stay in L2 while the panels of A pass by
 _TASK_WORK = 1 << 21  # multiply-adds that are worth a task
 _TASKS_A_THREAD = 8
@@ -74,22 +78,23 @@ def _add_products(a: Floats, b: Floats, groups: int, sums: Floats) -> None:
 
 
 @inline
-def _prefetch_output(job: MixedGemmJob, at: int) -> None:
-    prefetch(job.out + at, ROW)
-    if job.epilogue.residual:
-        prefetch(job.epilogue.residual + at, ROW)
-    if job.epilogue.saved:
-        prefetch(job.epilogue.saved + at, ROW)
-    if job.epilogue.slope_at:
-        prefetch(job.epilogue.slope_at + at, ROW)
+def _slopes_at(job: MixedGemmJob, row: int, column: int) -> int:
+    """A tile's slopes lie together, in the order in which a task takes the tiles."""
+    return (row * round_up(job.columns, NR) + column * A_WIDTH) // 4
 
 
 @subroutine
 def _start_sums(job: MixedGemmJob, row: int, column: int, sums: Floats) -> None:
+    """Start from the bias, and fetch all that writing the results will touch."""
     bias = load_part(job.bias + column, ROW, job.columns - column) if job.bias else full(0.0, ROW)
     for i in range(A_WIDTH):
+        at = (row + i) * job.columns + column
         store(sums + i * NR, bias)
-        _prefetch_output(job, (row + i) * job.columns + column)
+        prefetch(job.out + at, ROW)
+        if job.epilogue.residual:
+            prefetch(job.epilogue.residual + at, ROW)
+    if job.epilogue.slope_at:
+        prefetch(job.epilogue.slope_at + _slopes_at(job, row, column), _TILE_SLOPES)
 
 
 @subroutine
@@ -102,8 +107,11 @@ def _write_sums(job: MixedGemmJob, row: int, column: int, sums: Floats, hashes: 
             store(job.out + at, z + load(residual + at, ROW) if residual else z)
             at += job.columns
         return
+    slopes = _slopes_at(job, row, column)
     for i in range(rows):
-        z = finish(job.epilogue, load(sums + i * NR, ROW), at, column, count, hashes[i])
+        z = finish(
+            job.epilogue, load(sums + i * NR, ROW), at, slopes + i * SLOPE_WORDS, column, count, hashes[i]
+        )
         store_part(job.out + at, z, count)
         at += job.columns
 
@@ -131,10 +139,19 @@ def _task_shape(rows: int, columns: int, k: int, threads: int) -> tuple[int, int
     return ceil_div(row_panels, down) * A_WIDTH, ceil_div(column_panels, across) * NR
 
 
+def room_for_slopes(rows: int, columns: int) -> Buffer:
+    """For the `saved` of one product's epilogue, which is then the `slope_at` of another's."""
+    return empty((ceil_div(rows, A_WIDTH) * A_WIDTH, ceil_div(columns, NR) * SLOPE_WORDS))
+
+
 def multiply(a: Operand, b: Operand, k: int, bias: Buffer | None, out: Buffer, epilogue: Epilogue) -> None:
     rows, columns = out.shape
+    if not rows:
+        return
     height, width = _task_shape(rows, columns, k, THREADS.size)
     across = ceil_div(columns, width)
     sizes = rows, columns, height, width, across
-    job = MixedGemmJob(a, b, bias, out, *sizes, epilogue.is_plain, epilogue_job(epilogue), k)
+    job = MixedGemmJob(
+        a, b, bias, out, *sizes, epilogue.is_plain and epilogue.slope_at is None, epilogue_job(epilogue), k
+    )
     _multiply(job, ceil_div(rows, height) * across, _SUMS + A_WIDTH)

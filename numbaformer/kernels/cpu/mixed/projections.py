@@ -13,7 +13,7 @@ from typing import NamedTuple
 from numbaformer.kernels.cpu.cross_entropy import chunks_of_logits, softmax_loss
 from numbaformer.kernels.cpu.gemm.b_operand import B
 from numbaformer.kernels.cpu.gemm.storage import STORAGES
-from numbaformer.kernels.cpu.mixed.gemm import multiply
+from numbaformer.kernels.cpu.mixed.gemm import multiply, room_for_slopes
 from numbaformer.kernels.cpu.mixed.operand import GROUP, UNWANTED, Operand, a_operand, b_operand
 from numbaformer.kernels.cpu.mixed.quantise import quantise
 from numbaformer.kernels.cpu.partials import add_partials
@@ -23,11 +23,6 @@ from numbaformer.kernels.projections import Backward, Projections, has_gradient
 from numbaformer.kernels.protocol import Backend, Buffer, Epilogue, Weight
 
 _PLAIN = Epilogue()
-
-
-def _is_narrow(weight: Weight) -> bool:
-    """With a side under one group, as an adapter or a classifier's head has, float32 is as quick."""
-    return min(weight.shape) < GROUP
 
 
 class _QuantisedWeight(NamedTuple):
@@ -85,11 +80,14 @@ class MixedProjections(Projections):
     def __init__(self, backend: Backend) -> None:
         self.backend, self.precision = backend, "int8"
 
+    def suiting(self, *weights: Weight) -> Projections:
+        """With a side under one group, as an adapter or a classifier's head has, float32 is as quick."""
+        is_narrow = any(min(weight.shape) < GROUP for weight in weights)
+        return Projections(self.backend) if is_narrow else self
+
     def linear(
         self, x: Buffer, weight: Weight, bias: Weight | None, out: Buffer, epilogue: Epilogue
     ) -> Backward:
-        if _is_narrow(weight) or not len(x):
-            return super().linear(x, weight, bias, out, epilogue)
         forward, kept = _quantise_weight(weight, True, has_gradient(weight))
         saved = _forward(x, weight, forward, bias, out, epilogue)
 
@@ -98,6 +96,9 @@ class MixedProjections(Projections):
             _backward(dy, saved, weight, quantised, bias, dx, dx_epilogue)
 
         return backward
+
+    def room_for_activation(self, activation: int, hidden: Buffer) -> Buffer | None:
+        return room_for_slopes(*hidden.shape)
 
     def cross_entropy(
         self,
@@ -110,8 +111,6 @@ class MixedProjections(Projections):
         losses: Buffer,
         dx: Buffer | None,
     ) -> None:
-        if _is_narrow(weight):
-            return super().cross_entropy(x, weight, bias, targets, smoothing, scale, losses, dx)
         quantised = _quantise_weight(weight, True, dx is not None)
         for part, logits in chunks_of_logits(len(x), weight.shape[0], GROUP):
             saved = _forward(x[part], weight, quantised.forward, bias, logits, _PLAIN)

@@ -34,6 +34,14 @@ def as_quads(emitter: Emitter, row: Value) -> Any:
     )
 
 
+@primitive(lambda quads: TileType(1, 4 * quads.columns))
+def from_quads(emitter: Emitter, quads: Value) -> Any:
+    """Each signed byte, as a float."""
+    builder, count = emitter.builder, emitter.result.columns
+    levels = builder.bitcast(rows_of(emitter, quads, quads.type)[0], ir.VectorType(ir.IntType(8), count))
+    return emitter.pack([builder.sitofp(levels, emitter.result.vector)])
+
+
 def _strands(emitter: Emitter, row: Value) -> Any:
     """Two lanes for each group: the sum of its even pairs, and that of its odd pairs."""
     return fold_lanes(emitter, emitter.builder.fadd, *rows_of(emitter, row, row.type), 16, 8, 4, 1)
