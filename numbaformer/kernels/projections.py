@@ -1,4 +1,4 @@
-"""The matrix products of linear layers, forward and backward. Mixed precision changes only these."""
+"""All that mixed precision changes: the products of linear layers, and what is saved for going backward."""
 
 from collections.abc import Callable
 from typing import TypeAlias
@@ -17,7 +17,7 @@ class Projections:
     """They run in the back end's own precision."""
 
     def __init__(self, backend: Backend) -> None:
-        self.backend, self.precision = backend, backend.precision
+        self.backend = backend
 
     def suiting(self, *weights: Weight) -> "Projections":
         """Those with which to multiply by these weights."""
@@ -41,6 +41,10 @@ class Projections:
     def room_for_activation(self, activation: int, hidden: Buffer) -> Buffer | None:
         """For what an activation saves for the backward pass. None if its output will do, as ReLU's does."""
         return None if activation == RELU else self.backend.empty(hidden.shape)
+
+    def save(self, values: Buffer) -> Callable[[], Buffer]:
+        """A function that gives the values to the backward pass, perhaps rounded."""
+        return lambda: values
 
     def cross_entropy(
         self,

@@ -40,13 +40,14 @@ def _normalise(
     def view(buffer: Buffer, wanted: tuple[int, int] = by_head) -> Buffer:
         return buffer if heads == 1 or buffer is None else backend.reshape(buffer, wanted)
 
-    norm, inputs = Norm(weight, bias, eps, centred), view(x.data)
+    norm = Norm(weight, bias, eps, centred)
     out, statistics = backend.empty(by_head), backend.empty((by_head[0], 2), np.float32)
-    backend.layer_norm(inputs, norm, out, statistics)
+    backend.layer_norm(view(x.data), norm, out, statistics)
+    inputs = x.run.projections.save(view(x.data))
 
     def backward(dy: Buffer) -> None:
         dx = backend.empty(by_head)
-        backend.layer_norm_backward(view(dy), inputs, norm, statistics, dx, view(x_gradient.value))
+        backend.layer_norm_backward(view(dy), inputs(), norm, statistics, dx, view(x_gradient.value))
         x_gradient.value = view(dx, shape)
 
     return x.run.record(Tensor(x.run, x.layout, view(out, shape)), backward, weight, bias)

@@ -12,13 +12,14 @@ def swiglu(x: Tensor) -> Tensor:
     """g · sigmoid(g) · v, where x holds the gates g and then the values v. The result is half as wide."""
     if x.width % 2:
         raise InputError(f"a width of {x.width} does not divide into gates and values")
-    backend, inputs, x_gradient = x.run.backend, x.data, x.gradient
+    backend, shape, x_gradient = x.run.backend, x.shape, x.gradient
     out = backend.empty((x.layout.tokens, x.width // 2))
-    backend.swiglu(inputs, out)
+    backend.swiglu(x.data, out)
+    inputs = x.run.projections.save(x.data)
 
     def backward(dy: Buffer) -> None:
-        dx = backend.empty(inputs.shape)
-        backend.swiglu_backward(dy, inputs, dx)
+        dx = backend.empty(shape)
+        backend.swiglu_backward(dy, inputs(), dx)
         x_gradient.add(backend, dx)
 
     return x.run.record(Tensor(x.run, x.layout, out), backward)

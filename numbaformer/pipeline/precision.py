@@ -68,6 +68,7 @@ def _int8_cosine(plan: Plan) -> float:
     finally:
         for parameter in trained:
             parameter.trainable, parameter.grad = True, None
+        get_backend(plan.settings.device).trim()
     lengths = float(np.linalg.norm(exact) * np.linalg.norm(rounded))
     return float(exact @ rounded) / lengths if lengths else 1.0
 
@@ -75,6 +76,7 @@ def _int8_cosine(plan: Plan) -> float:
 def _gradient(plan: Plan, watched: list[Parameter], precision: str) -> NDArray[np.float64]:
     examples = plan.dataset.train
     count = max(2, int(_TRIAL_TOKENS // examples.tokens.mean()))
+    count = min(count, plan.settings.batch_size or count)
     batch = next(examples.batches(replace(plan.settings, batch_size=count, batch_tokens=None)))
     run = Training(plan.settings.device, precision)
     loss_of = plan.setup.loss or type(plan.model).loss
