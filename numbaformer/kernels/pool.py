@@ -11,7 +11,8 @@ _SMALLEST = 512
 _CLASSES_PER_DOUBLING = 8
 _SHARED_FROM = 1 << 14  # bytes. Smaller classes keep blocks of their own, since sharing them saves nothing
 _NEAR = 1.3  # times a request, up to which any idle block serves it
-_CHEAP = 1 << 20  # bytes, up to which a block wastes too little to be held back
+_CHEAP = 1 << 18  # bytes, up to which a block wastes too little to be held back
+_PASSING = 3  # short-lived buffers of one size that a layer may have at once
 _PLENTY = 0.2  # of the pool. With so much idle, a larger batch than this one has been through it
 
 GIVE_BACK: Any = property(attrgetter("give_back"))
@@ -47,8 +48,8 @@ class Pool(Generic[Block]):
         """A block of at least `size` bytes, and its shelf."""
         size = size_class(size)
         for shelf, wastes_little in self._choices.get(size) or self._shelves_for(size):
-            # Each layer's short-lived buffer would come back for a last block, and have to get a new one.
-            if shelf and (wastes_little or len(shelf) > 1 or self.idle > _PLENTY * self.reserved):
+            # Each layer's short-lived buffers would come back for the last blocks, and have to get new ones.
+            if shelf and (wastes_little or len(shelf) > _PASSING or self.idle > _PLENTY * self.reserved):
                 return shelf.pop(), shelf
         least = max(size // 2, _SHARED_FROM)
         if outgrown := [other for other, shelf in self._shelves.items() if shelf and least < other < size]:
