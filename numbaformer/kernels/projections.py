@@ -5,6 +5,13 @@ from typing import TypeAlias
 
 from numbaformer.kernels.protocol import RELU, Backend, Buffer, Epilogue, Weight
 
+# In int8 this many neighbours along k share a scale. With 32, scaling the sums makes GEMM a fifth slower.
+MIXED_GROUP = 64
+# AVX2 sums a group in 16 bits, as two strands: its even pairs and its odd pairs. These limits on the levels
+# keep that exact, however each value is rounded, and every processor observes them.
+PAIR_LEVELS = 126  # in the magnitudes of a pair together
+STRAND_LEVELS = 175.3  # in a strand's length. Rounding adds at most √32, and 181² is under 2**15
+
 Backward: TypeAlias = Callable[[Buffer, Buffer, Epilogue], None]
 """Given dy, dx and an epilogue: dx = epilogue(dy · weight). It adds to the weight's and the bias's `grad`."""
 
@@ -18,6 +25,10 @@ class Projections:
 
     def __init__(self, backend: Backend) -> None:
         self.backend = backend
+
+    def compile_ahead(self) -> None:
+        """Start on the kernels of a training step."""
+        self.backend.compile_ahead("forward", "backward")
 
     def suiting(self, *weights: Weight) -> "Projections":
         """Those with which to multiply by these weights."""

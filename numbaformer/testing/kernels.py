@@ -10,6 +10,7 @@ from numbaformer.testing import (
     attention_properties,
     linear_properties,
     llama_properties,
+    mixed_properties,
     recurrent_properties,
     row_properties,
 )
@@ -44,19 +45,25 @@ def check_kernel(name: str, backend: Backend, examples: int = 25) -> float:
 
 def check_kernels(backend: Backend, examples: int = 25) -> Iterator[KernelReport]:
     """A report on each property in turn, passed or not."""
-    for name in KERNEL_PROPERTIES:
+    for name in _properties_of(backend):
         worst = _worst_finding(name, backend, examples)
         yield KernelReport(name, worst.error, worst.bound, worst.severity <= 1)
 
 
+def _properties_of(backend: Backend) -> dict[str, Property]:
+    """In int8, training has kernels of its own."""
+    return KERNEL_PROPERTIES | (mixed_properties.PROPERTIES if backend.precision == "int8" else {})
+
+
 def _worst_finding(name: str, backend: Backend, examples: int) -> Finding:
     """Stops at the first failure."""
-    if name not in KERNEL_PROPERTIES:
-        raise InputError(f"there is no property {name!r}; choose from {', '.join(KERNEL_PROPERTIES)}")
+    properties = _properties_of(backend)
+    if name not in properties:
+        raise InputError(f"there is no property {name!r}; choose from {', '.join(properties)}")
     if examples < 1:
         raise InputError(f"examples must be at least 1, not {examples}")
-    claim, worst = KERNEL_PROPERTIES[name], Finding()
-    for number, case in enumerate(_cases(name, examples)):
+    claim, worst = properties[name], Finding()
+    for number, case in enumerate(_cases(name, claim, examples)):
         trial, label = Trial(backend, seed=number), f"{name}, example {number}, {case}"
         try:
             claim.run(trial, **case)
@@ -71,8 +78,8 @@ def _worst_finding(name: str, backend: Backend, examples: int) -> Finding:
     return worst
 
 
-def _cases(name: str, examples: int) -> list[Case]:
-    fixed = list(KERNEL_PROPERTIES[name].fixed)
+def _cases(name: str, claim: Property, examples: int) -> list[Case]:
+    fixed = list(claim.fixed)
     if examples <= len(fixed):
         return fixed[:examples]
     from numbaformer.testing.random_cases import draw_cases  # so the fixed ones need no Hypothesis

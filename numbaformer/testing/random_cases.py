@@ -107,6 +107,17 @@ STRATEGIES: dict[str, st.SearchStrategy[Case]] = {
     "linear_weight_gradient": _cases(
         shape=_PRODUCT_SHAPES, bias=st.booleans(), frozen=_FROZEN, magnitude=magnitudes()
     ),
+    "mixed_linear": _cases(
+        shape=_PRODUCT_SHAPES,
+        values=st.sampled_from(["normal", "normal", "outliers", "parallel"]),
+        frozen=_FROZEN,
+        loaded=st.sampled_from(["", "", "float32", "bfloat16"]),
+        dropout=dropout_rates(),
+        magnitude=magnitudes(),
+    ),
+    "mixed_activation": _cases(shape=_SHAPES, activation=st.sampled_from(list(ACTIVATIONS))),
+    "mixed_gradients_unbiased": _cases(small=st.floats(0.05, 0.45)),
+    "mixed_cross_entropy": _cases(shape=st.tuples(sizes(), sizes(), sizes(2)), frozen=_FROZEN),
     "elementwise": _cases(shape=_SHAPES, **_EPILOGUES),
     "cross_entropy": _cases(
         shape=st.tuples(sizes(0), sizes(), sizes(1, 700)),

@@ -58,8 +58,9 @@ class Trainer:
             raise InputError(f"loss must be a function with the arguments of Model.loss, not {loss!r:.60}")
         self.loss = loss
         self.precision = trainable_precision(precision)
-        self.backend = training_projections(device or model.device, precision).backend
-        self.backend.compile_ahead("forward", "backward")
+        projections = training_projections(device or model.device, precision)
+        projections.compile_ahead()
+        self.backend = projections.backend
         self.model, self.optimiser = model.to(self.backend.device), optimiser
         self.clip_norm, self.label_smoothing, self.seed = clip_norm, label_smoothing, seed
         self.stored: Module = model  # the weights that its state holds

@@ -2,13 +2,21 @@ import itertools
 
 import pytest
 
-from numbaformer.testing import KERNEL_PROPERTIES, check_kernel
+from numbaformer.kernels import get_backend
+from numbaformer.testing import KERNEL_PROPERTIES, check_kernel, mixed_properties
 from numbaformer.testing.trial import Trial
 
 
 @pytest.mark.parametrize("name", KERNEL_PROPERTIES)
 def test_kernel_matches_the_reference(name, backend, examples):
     check_kernel(name, backend, examples)
+
+
+@pytest.mark.parametrize("name", mixed_properties.PROPERTIES)
+def test_training_in_int8_is_within_its_bounds(name, device, examples):
+    if device != "cpu":
+        pytest.skip("only the CPU has int8")
+    check_kernel(name, get_backend("cpu", "int8"), examples)
 
 
 @pytest.mark.parametrize("name", ["linear", "linear_input_gradient", "elementwise"])

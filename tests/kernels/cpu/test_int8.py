@@ -75,9 +75,9 @@ def test_a_weight_that_is_not_finite_shows_in_its_output_alone(fault):
     assert np.isfinite(linear(np.ones((3, 70)), weight)).tolist() == [[True, False, True, True, True]] * 3
 
 
-def test_training_in_int8_is_refused_before_anything_is_written(tmp_path):
-    with pytest.raises(nf.InputError, match="int8 is for inference"):
-        nf.train("translate", [("a", "b")] * 9, out=tmp_path / "run", precision="int8")
+def test_training_in_int4_is_refused_before_anything_is_written(tmp_path):
+    with pytest.raises(nf.InputError, match="int4 is for inference"):
+        nf.train("translate", [("a", "b")] * 9, out=tmp_path / "run", precision="int4")
     assert not (tmp_path / "run").exists()
 
 

@@ -16,7 +16,8 @@ assert LANES == {lanes}
 for precision in PRECISIONS:
     run_every_kernel(precision=precision)
     options = ["-q", "-x", "-p", "no:cacheprovider", "--precision", precision]
-    options += [] if precision == "float32" else ["-k", "linear or cross_entropy"]  # the rest are the same
+    # The other properties are the same in every precision.
+    options += [] if precision == "float32" else ["-k", "not mixed and (linear or cross_entropy)"]
     assert pytest.main([*options, "tests/kernels/test_properties.py"]) == 0
 """
 AVX2 = {"NUMBA_CPU_NAME": "haswell", "NUMBA_CPU_FEATURES": "+avx,+avx2,+fma"}

@@ -6,7 +6,7 @@ from types import SimpleNamespace
 import numpy as np
 from ml_dtypes import bfloat16
 
-from numbaformer.kernels import QUANTISED, get_backend
+from numbaformer.kernels import QUANTISED, get_backend, training_projections
 from numbaformer.kernels.cpu.simd.target import HAS_BFLOAT16
 from numbaformer.kernels.protocol import (
     DIVIDE,
@@ -101,6 +101,16 @@ def run_every_kernel(
         backend.linear_input_gradient(wide, frozen, output(f"dx of {frozen.storage}", *x.shape), Epilogue())
     backend.embed_backward(dy, Indices(ids, hold(np.argsort(ids, kind="stable"), np.int32)), 2.0, matrix)
     backend.cross_entropy(x, matrix, bias, ids, 0.1, 0.5, output("losses", tokens), output("dloss", *x.shape))
+    if precision == "int8":
+        mixed, plain = training_projections("cpu", "int8"), Epilogue(dropout=dropout, residual=wide)
+        stored = SimpleNamespace(**{**vars(matrix), "data": None, "grad": None, "packed": {}})
+        stored.storage = get_backend().pack(stored, matrix.data.astype(bfloat16))
+        for name, each in (("trained", matrix), ("frozen", stored)):
+            backward = mixed.linear(x, each, bias, output(f"mixed, {name}", *wide.shape), plain)
+            backward(wide, output(f"mixed dx, {name}", *x.shape), Epilogue(residual=dy))
+        results["halved"] = mixed.save(x)()
+        losses, dx = output("mixed losses", tokens), output("mixed dloss", *x.shape)
+        mixed.cross_entropy(x, matrix, bias, ids, 0.1, 0.5, losses, dx)
     best = output("best", tokens, 3, dtype=np.int32)
     backend.best_candidates(wide, best, output("log_probs", tokens, 3))
 

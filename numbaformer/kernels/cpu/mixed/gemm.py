@@ -6,59 +6,35 @@ k, and each element of C is written once. k alone fixes the order of its terms.
 """
 
 from functools import lru_cache
-from typing import NamedTuple
 
-from numbaformer.kernels.cpu.epilogue import EpilogueJob, epilogue_job, hash_rows
+from numbaformer.kernels.cpu.epilogue import epilogue_job, hash_rows
 from numbaformer.kernels.cpu.gemm.int8_microkernel import eight_steps
 from numbaformer.kernels.cpu.gemm.microkernel import Strided
-from numbaformer.kernels.cpu.mixed.epilogue import SLOPE_WORDS, finish
-from numbaformer.kernels.cpu.mixed.operand import A_WIDTH, GROUP, RECORD, SCALE, START, Operand, record_at
+from numbaformer.kernels.cpu.mixed.amx_gemm import BY_ROW, gemm_amx_mixed
+from numbaformer.kernels.cpu.mixed.operand import A_WIDTH, RECORD, SCALE, START, Operand, record_at
+from numbaformer.kernels.cpu.mixed.tiles import SUMS, MixedGemmJob, start_sums, write_sums
 from numbaformer.kernels.cpu.runtime.launch import THREADS, Kernel, ceil_div
-from numbaformer.kernels.cpu.runtime.memory import empty
-from numbaformer.kernels.cpu.simd.blocks import round_up
-from numbaformer.kernels.cpu.simd.functions import inline, subroutine
+from numbaformer.kernels.cpu.simd import amx
+from numbaformer.kernels.cpu.simd.functions import subroutine
 from numbaformer.kernels.cpu.simd.int8 import widened
 from numbaformer.kernels.cpu.simd.pointer import (
-    Bits,
     Floats,
     as_bits,
     as_integers,
     load,
     load_column,
-    load_part,
-    prefetch,
     store,
-    store_part,
 )
 from numbaformer.kernels.cpu.simd.target import NR
-from numbaformer.kernels.cpu.simd.tile import ROW, TileType, full, multiply_add
+from numbaformer.kernels.cpu.simd.tile import ROW, TileType, multiply_add
+from numbaformer.kernels.projections import MIXED_GROUP as GROUP
 from numbaformer.kernels.protocol import Buffer, Epilogue
 
 _HEIGHT = 4
 _TILE = TileType(_HEIGHT, NR)
-_SUMS = A_WIDTH * NR
-_TILE_SLOPES = TileType(1, A_WIDTH * SLOPE_WORDS)
 _BLOCK_WORDS = 1 << 16  # of a task's panels of B: 256 kB, which stay in L2 while the panels of A pass by
 _TASK_WORK = 1 << 21  # multiply-adds that are worth a task
 _TASKS_A_THREAD = 8
-
-
-class MixedGemmJob(NamedTuple):
-    a: Operand
-    b: Operand
-    bias: Floats
-    out: Floats
-    rows: int
-    columns: int
-    task_rows: int
-    task_columns: int
-    across: int
-    is_plain: bool  # whether the epilogue is at most a residual, which may then be `out` itself
-    epilogue: EpilogueJob
-    k: int
-
-    def flop(self) -> float:
-        return 2 * self.rows * self.columns * self.k
 
 
 @subroutine
@@ -77,55 +53,16 @@ def _add_products(a: Floats, b: Floats, groups: int, sums: Floats) -> None:
         b += RECORD * NR
 
 
-@inline
-def _slopes_at(job: MixedGemmJob, row: int, column: int) -> int:
-    """A tile's slopes lie together, in the order in which a task takes the tiles."""
-    return (row * round_up(job.columns, NR) + column * A_WIDTH) // 4
-
-
-@subroutine
-def _start_sums(job: MixedGemmJob, row: int, column: int, sums: Floats) -> None:
-    """Start from the bias, and fetch all that writing the results will touch."""
-    bias = load_part(job.bias + column, ROW, job.columns - column) if job.bias else full(0.0, ROW)
-    for i in range(A_WIDTH):
-        at = (row + i) * job.columns + column
-        store(sums + i * NR, bias)
-        prefetch(job.out + at, ROW)
-        if job.epilogue.residual:
-            prefetch(job.epilogue.residual + at, ROW)
-    if job.epilogue.slope_at:
-        prefetch(job.epilogue.slope_at + _slopes_at(job, row, column), _TILE_SLOPES)
-
-
-@subroutine
-def _write_sums(job: MixedGemmJob, row: int, column: int, sums: Floats, hashes: Bits) -> None:
-    rows, count = min(A_WIDTH, job.rows - row), job.columns - column
-    at, residual = row * job.columns + column, job.epilogue.residual
-    if job.is_plain and count >= NR:
-        for i in range(rows):
-            z = load(sums + i * NR, ROW)
-            store(job.out + at, z + load(residual + at, ROW) if residual else z)
-            at += job.columns
-        return
-    slopes = _slopes_at(job, row, column)
-    for i in range(rows):
-        z = finish(
-            job.epilogue, load(sums + i * NR, ROW), at, slopes + i * SLOPE_WORDS, column, count, hashes[i]
-        )
-        store_part(job.out + at, z, count)
-        at += job.columns
-
-
 @Kernel
-def _multiply(job: MixedGemmJob, task: int, scratch: Floats) -> None:
+def gemm_mixed(job: MixedGemmJob, task: int, scratch: Floats) -> None:
     top, left = task // job.across * job.task_rows, task % job.across * job.task_columns
-    sums, hashes = scratch, as_bits(scratch + _SUMS)
+    sums, hashes = scratch, as_bits(scratch + SUMS)
     for row in range(top, min(top + job.task_rows, job.rows), A_WIDTH):
         hash_rows(job.epilogue.dropout, row, min(A_WIDTH, job.rows - row), 0, hashes)
         for column in range(left, min(left + job.task_columns, job.columns), NR):
-            _start_sums(job, row, column, sums)
+            start_sums(job, row, column, sums)
             _add_products(record_at(job.a, row, 0), record_at(job.b, column, 0), job.a.groups, sums)
-            _write_sums(job, row, column, sums, hashes)
+            write_sums(job, row, column, sums, hashes)
 
 
 @lru_cache(maxsize=4096)
@@ -139,11 +76,6 @@ def _task_shape(rows: int, columns: int, k: int, threads: int) -> tuple[int, int
     return ceil_div(row_panels, down) * A_WIDTH, ceil_div(column_panels, across) * NR
 
 
-def room_for_slopes(rows: int, columns: int) -> Buffer:
-    """For the `saved` of one product's epilogue, which is then the `slope_at` of another's."""
-    return empty((ceil_div(rows, A_WIDTH) * A_WIDTH, ceil_div(columns, NR) * SLOPE_WORDS))
-
-
 def multiply(a: Operand, b: Operand, k: int, bias: Buffer | None, out: Buffer, epilogue: Epilogue) -> None:
     rows, columns = out.shape
     if not rows:
@@ -154,4 +86,8 @@ def multiply(a: Operand, b: Operand, k: int, bias: Buffer | None, out: Buffer, e
     job = MixedGemmJob(
         a, b, bias, out, *sizes, epilogue.is_plain and epilogue.slope_at is None, epilogue_job(epilogue), k
     )
-    _multiply(job, ceil_div(rows, height) * across, _SUMS + A_WIDTH)
+    tasks = ceil_div(rows, height) * across
+    if amx.is_granted():
+        gemm_amx_mixed(job, tasks, BY_ROW + a.groups * amx.AREA)
+    else:
+        gemm_mixed(job, tasks, SUMS + A_WIDTH)

@@ -16,8 +16,8 @@ from numbaformer.kernels.cpu.runtime.memory import empty
 from numbaformer.kernels.cpu.simd.functions import inline
 from numbaformer.kernels.cpu.simd.pointer import LINE, Floats
 from numbaformer.kernels.cpu.simd.target import NR
+from numbaformer.kernels.projections import MIXED_GROUP as GROUP
 
-GROUP = 64  # scaling a group's sums costs a fifth of finding them, and more with shorter groups
 QUADS = GROUP // 4
 SCALE, START, RECORD = QUADS, QUADS + 1, QUADS + 2
 A_WIDTH, B_WIDTH = LINE, NR  # lanes in a panel

@@ -14,13 +14,15 @@ from typing import NamedTuple
 from numbaformer.kernels.cpu.cross_entropy import chunks_of_logits, softmax_loss
 from numbaformer.kernels.cpu.gemm.b_operand import B
 from numbaformer.kernels.cpu.gemm.storage import STORAGES
-from numbaformer.kernels.cpu.mixed.gemm import multiply, room_for_slopes
+from numbaformer.kernels.cpu.mixed.gemm import gemm_mixed, multiply
 from numbaformer.kernels.cpu.mixed.halving import halved
-from numbaformer.kernels.cpu.mixed.operand import GROUP, UNWANTED, Operand, a_operand, b_operand
-from numbaformer.kernels.cpu.mixed.quantise import quantise
+from numbaformer.kernels.cpu.mixed.operand import UNWANTED, Operand, a_operand, b_operand
+from numbaformer.kernels.cpu.mixed.quantise import quantise, quantise_blocks
+from numbaformer.kernels.cpu.mixed.tiles import room_for_slopes
 from numbaformer.kernels.cpu.partials import add_partials
-from numbaformer.kernels.cpu.runtime.launch import ceil_div
+from numbaformer.kernels.cpu.runtime.launch import ceil_div, expect
 from numbaformer.kernels.cpu.runtime.memory import empty
+from numbaformer.kernels.projections import MIXED_GROUP as GROUP
 from numbaformer.kernels.projections import Backward, Projections, has_gradient
 from numbaformer.kernels.protocol import Backend, Buffer, Epilogue, Weight
 
@@ -82,11 +84,12 @@ def _backward(
     dx: Buffer,
     epilogue: Epilogue,
 ) -> None:
-    by_token = a_operand(*dy.shape, is_stochastic=True)
+    tokens, outputs = dy.shape
+    by_token = a_operand(tokens, outputs, is_stochastic=True)
     _add_gradients(dy, saved, weight, bias, by_token)
     if quantised is UNWANTED:
         quantised = _quantise_weight(weight, backward=True).backward
-    multiply(by_token, quantised, dy.shape[1], None, dx, epilogue)
+    multiply(by_token, quantised, outputs, None, dx, epilogue)
 
 
 _AS_NEEDED = _QuantisedWeight(UNWANTED, UNWANTED)
@@ -98,6 +101,10 @@ class MixedProjections(Projections):
     def __init__(self, backend: Backend) -> None:
         self.backend = backend
         self._is_frozen = False  # whether the latest wide layer was
+
+    def compile_ahead(self) -> None:
+        expect([quantise_blocks, gemm_mixed])
+        super().compile_ahead()
 
     def suiting(self, *weights: Weight) -> Projections:
         """With a side under one group, as an adapter or a classifier's head has, float32 is as quick."""

@@ -12,7 +12,7 @@ import math
 from typing import NamedTuple
 
 from numbaformer.kernels.cpu.gemm.b_operand import ROWS, B, b_at
-from numbaformer.kernels.cpu.mixed.operand import B_WIDTH, GROUP, QUADS, SCALE, START, Operand, record_at
+from numbaformer.kernels.cpu.mixed.operand import B_WIDTH, QUADS, SCALE, START, Operand, record_at
 from numbaformer.kernels.cpu.runtime.launch import Kernel, ceil_div
 from numbaformer.kernels.cpu.simd.bfloat16 import widened as half_of
 from numbaformer.kernels.cpu.simd.functions import inline, subroutine
@@ -37,11 +37,9 @@ from numbaformer.kernels.cpu.simd.pointer import (
 )
 from numbaformer.kernels.cpu.simd.target import LANES
 from numbaformer.kernels.cpu.simd.tile import SQUARE, Tile, TileType, full, maximum, multiply_add, transposed
+from numbaformer.kernels.projections import MIXED_GROUP as GROUP
+from numbaformer.kernels.projections import PAIR_LEVELS, STRAND_LEVELS
 from numbaformer.kernels.protocol import Buffer
-
-# The limits that keep AVX2's 16-bit sums exact, as in `gemm.int8`, less what stochastic rounding may add.
-PAIR_LEVELS = 126  # in two neighbours' magnitudes together
-STRAND_LEVELS = 175.3  # in the length of a group's even pairs, and in that of its odd pairs
 
 _LANES, _GROUP_ROW = TileType(1, LINE), TileType(1, GROUP)
 # In scratch memory a block is `[GROUP, LINE]` strips. A spare line sets them apart in the cache's sets.
@@ -176,7 +174,7 @@ def _transpose_rows(rows: Floats, strip: Floats) -> None:
 
 
 @Kernel
-def _quantise(job: QuantiseJob, task: int, scratch: Floats) -> None:
+def quantise_blocks(job: QuantiseJob, task: int, scratch: Floats) -> None:
     block, spare = scratch, scratch + _STRIPS * _STRIP
     top, left = task // job.across * job.task_rows, task % job.across * job.task_columns
     for row in range(top, min(top + job.task_rows, job.rows), GROUP):
@@ -199,4 +197,4 @@ def quantise(source: B, rows: int, down: Operand, along: Operand, sums: Buffer |
     task_rows = _TASK_SIZE // (task_columns * GROUP) * GROUP
     across = ceil_div(source.columns, task_columns)
     job = QuantiseJob(source, rows, down, along, sums, task_rows, task_columns, across)
-    _quantise(job, ceil_div(rows, task_rows) * across, (_STRIPS + 1) * _STRIP)
+    quantise_blocks(job, ceil_div(rows, task_rows) * across, (_STRIPS + 1) * _STRIP)
