@@ -31,7 +31,12 @@ def llama(tmp_path_factory):
         hidden_size=128,
         intermediate_size=128,
     )
-    return folder
+    pipe = nf.load(folder)
+    for parameter in pipe.model.parameters().values():
+        if len(parameter.shape) == 2:  # at this width the random weights would make attention all but hard
+            parameter.assign(parameter.numpy() / 3)
+    pipe.save(folder / "ours")
+    return folder / "ours"
 
 
 def recorded(folder):
@@ -102,4 +107,4 @@ def test_lora_in_int8_finds_the_gradients_of_float32(tmp_path, llama):
         for each in trained:
             each.zero_gradient()
     for rounded, exact in zip(*found, strict=True):
-        assert 0 < np.linalg.norm(rounded - exact) < 0.15 * np.linalg.norm(exact)
+        assert 0 < np.linalg.norm(rounded - exact) < 0.08 * np.linalg.norm(exact)
