@@ -14,19 +14,20 @@ import numpy as np
 import numbaformer as nf
 from bench import single_ops
 from bench.workloads import WORKLOADS, Workload
-from numbaformer.kernels import get_backend
+from numbaformer.kernels import training_projections
 
 LR = 1e-4
 
 
 class Ours:
     def __init__(self, device: str, precision: str, threads: int) -> None:
-        self.backend: Any = get_backend(device, precision)
+        self.precision = precision
+        self.backend: Any = training_projections(device, precision).backend
         self.set_threads = self.backend.set_threads
         self.set_threads(threads)
 
     def build(self, workload: Workload) -> Callable[..., Any]:
-        device, precision = self.backend.device, self.backend.precision
+        device, precision = self.backend.device, self.precision
         if device == "cuda":
             self.backend.memory.pool.release()
         smoothing, optimiser = workload.label_smoothing, nf.AdamW(lr=LR)
@@ -35,7 +36,7 @@ class Ours:
         ).step
 
     def single_op(self, case: single_ops.Case) -> single_ops.Pass:
-        return single_ops.ours(case, self.backend.precision)
+        return single_ops.ours(case, self.precision)
 
     def device_bytes(self) -> int:
         """The pool never shrinks, so what is held now is the peak."""
