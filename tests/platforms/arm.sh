@@ -31,16 +31,19 @@ TEST=(-m pytest -q -p no:cacheprovider)
 
 float32() {
     n1 -c 'from numbaformer.kernels.cpu.simd.target import *; assert ARM_DOT == "sdot", PROCESSOR'
-    n1 "${TEST[@]}" tests/kernels/test_properties.py tests/platforms/test_job.py
+    n1 "${TEST[@]}" tests/kernels/test_properties.py tests/platforms/test_job.py -k "not mixed"
 }
 
 quantised() {
     v1 -c 'from numbaformer.kernels.cpu.simd.target import *; assert ARM_DOT == "usdot", PROCESSOR'
     for precision in int8 int4; do
-        ONLY=(tests/kernels/test_properties.py --precision $precision -k "linear and not gradient")
+        ONLY=(tests/kernels/test_properties.py --precision $precision -k "linear and not gradient and not mixed")
         n1 "${TEST[@]}" "${ONLY[@]}"  # sdot
         v1 "${TEST[@]}" "${ONLY[@]}"  # i8mm
     done
+    TRAINING=(tests/kernels/test_properties.py -k mixed --examples 8)
+    n1 "${TEST[@]}" "${TRAINING[@]}"
+    v1 "${TEST[@]}" "${TRAINING[@]}"
     n1 -m tests.platforms.arm_loops "$ARM/loops"
     "$PYTHON" tests/platforms/arm_throughput.py "$ARM/llvm/bin/llvm-mca" "$ARM/loops"
 }
