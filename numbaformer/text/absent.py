@@ -1,7 +1,7 @@
 """What stands in the place of a tokenizer, for a model whose inputs are not text."""
 
 import os
-from typing import NoReturn
+from typing import Any, NoReturn
 
 from numbaformer.errors import InputError
 from numbaformer.text.tokenizer import Tokenizer
@@ -12,6 +12,9 @@ class NoTokenizer(Tokenizer):
 
     def __init__(self) -> None:
         self.specification = {}
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return NoTokenizer, ()
 
     @property
     def vocab_size(self) -> int:

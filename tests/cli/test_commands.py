@@ -152,7 +152,7 @@ def test_evaluate_prints_one_object_and_an_export_scores_the_same(run, tmp_path)
         ("train translate t.en t.zh --out t.en", "is a file"),
         ("train translate t.en t.zh --out new --width 30", "not divisible by 4 heads"),
         ("train translate t.en t.zh --out new --preset huge", "tiny, small, base"),
-        ("train translate t.en t.zh --out new --precision int8", "int8"),
+        ("train translate t.en t.zh --out new --precision int4", "int4"),
         ("train translate t.en t.zh --out new --tokenizer words", "bpe, characters or a file"),
         ("train translate t.en t.zh --out new --config t.en", "not valid TOML"),
         ("train translate --out new", "nothing to train on"),
