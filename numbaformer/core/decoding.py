@@ -43,6 +43,15 @@ class CacheIndices(NamedTuple):
     memory_spans: list[Spans]
 
 
+class Past(NamedTuple):
+    """The keys and values that self-attention reads."""
+
+    pairs: Columns
+    spans: Spans
+    rows: Buffer | None = None
+    is_int16: bool = False
+
+
 class Decoding(Separate):
     """Each call of `tokens` continues the same sequences, and is followed by one pass of the model.
 
@@ -91,11 +100,18 @@ class Decoding(Separate):
         )
         return self._layout
 
-    def extend(self, new: Columns, layout: Layout) -> tuple[Columns, Spans, Buffer | None]:
+    def extend(self, new: Columns, head_size: int, layout: Layout) -> Past:
         """Store new tokens' keys and values. Gives all the sequences', as `Attention` takes them."""
-        stored, indices = self._layer(new.width, layout), self.indices
+        indices, int16 = self.indices, self.cache.int16_for(self.backend)
+        int16_width = int16.width(new.width // (2 * head_size), head_size) if int16 else new.width
+        if int16 and int16_width < new.width:
+            stored = self._layer(int16_width, layout)
+            int16.store(new, head_size, stored.buffer, indices.slots)
+            # A first pass sees them rounded too, so that a prompt gives the same bits whole or in chunks.
+            return Past(stored._replace(width=new.width), indices.spans, indices.block_table, is_int16=True)
+        stored = self._layer(new.width, layout)
         self.backend.copy_rows(new, None, stored, indices.slots)
-        return (new, layout.spans, None) if self._is_first else (stored, indices.spans, indices.block_table)
+        return Past(new, layout.spans) if self._is_first else Past(stored, indices.spans, indices.block_table)
 
     @contextmanager
     def resume(self, states: list[Buffer], layout: Layout) -> Iterator[list[Buffer]]:

@@ -3,6 +3,8 @@
 Each layer has a buffer with a *slot* for each token's keys and values. A sequence is a row of the *block
 table*, which lists its tokens' slots in order, as in PagedAttention with blocks of one token. So forked
 sequences share their past, and nothing is copied when one joins, forks or leaves.
+
+Where a model's weights are quantised, the back end may hold its keys and values in 16 bits.
 """
 
 from dataclasses import dataclass
@@ -13,8 +15,9 @@ from numpy.typing import ArrayLike, NDArray
 
 from numbaformer.core.layout import Integers, ranges, stage_rows
 from numbaformer.errors import InputError
-from numbaformer.kernels.protocol import Backend, Buffer, Columns
+from numbaformer.kernels.protocol import Backend, Buffer, Columns, Int16Cache
 
+_QUANTISED = "int8", "int4"
 _VACANT = -1  # the length of a row of the block table that no sequence has
 _ROW_HEADROOM = 32  # tokens in each row of the block table, whose shape then seldom changes
 _TABLE_HEADROOM = 256  # tokens in all its rows together, so that a few sequences have more
@@ -49,6 +52,7 @@ class KVCache:
         self.host_layers: list[NDArray[np.float32]] = []  # the same for custom ops' inputs and results
         self.memories: list[Memory] = []
         self.version = 0  # changes when a buffer is replaced, which outdates a captured graph
+        self._int16: Int16Cache | None = None
         self._free_slots = np.arange(reserve, dtype=np.int32)
 
     def admit(self, count: int) -> Integers:
@@ -97,6 +101,12 @@ class KVCache:
     def free(self, sequences: ArrayLike) -> None:
         """Their numbers, and the slots that no other sequence shares, will be used again."""
         self.lengths[self._checked(sequences)] = _VACANT
+
+    def int16_for(self, backend: Backend) -> Int16Cache | None:
+        """The first back end to fill the cache chooses its type: a draft in int8 shares a float32 model's."""
+        if not self.layers:
+            self._int16 = backend.int16_cache if backend.precision in _QUANTISED else None
+        return self._int16
 
     def layer(self, backend: Backend, index: int, width: int) -> Buffer:
         """The buffer of the model's `index`th layer that keeps anything, made or enlarged if need be."""

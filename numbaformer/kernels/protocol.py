@@ -30,6 +30,9 @@ INT8_LENGTH = 179  # in levels, of a group's even pairs as one vector, and of it
 INT4_LEVELS = -44, -36, -29, -23, -17, -12, -8, -4, 0, 4, 8, 13, 18, 24, 31, 39
 INT4_TARGETS = -48, -46, -44, -42, -40, -37, 41, 39, 37  # where a group's largest weight is tried
 INT4_RANGE = 44 * 120  # an output's largest weight over its scale, which leaves the byte room to vary
+# In an int16 KV cache each head's key is scaled to this length, so that no dot product of two overflows.
+INT16_KEY_LENGTH = 32767
+INT16_VALUE_LENGTH = 8191  # and its value to this, which leaves room for the weights that multiply it
 WIDENED = "widened"  # the storage of a checkpoint's bfloat16 weight, on which the arithmetic is float32
 LOSSLESS = "float32", WIDENED
 
@@ -153,6 +156,7 @@ class Attention(NamedTuple):
     dropout: Dropout | None = None  # on the attention weights, keyed by the query
     key_rows: Buffer | None = None  # int32: a KV cache's block table, flat. The key spans then count in it
     distance_bias: DistanceBias | None = None  # in place of `bias`; no sequence has more queries than keys
+    is_int16: bool = False  # whether an `Int16Cache` wrote the keys' buffer. Its columns then count features
 
 
 def with_keys_gathered(backend: "Backend", problem: Attention) -> Attention:
@@ -163,6 +167,16 @@ def with_keys_gathered(backend: "Backend", problem: Attention) -> Attention:
     for source, target in zip((problem.keys, problem.values), copies, strict=True):
         backend.copy_rows(source, problem.key_rows, target, None)
     return problem._replace(keys=copies[0], values=copies[1], key_rows=None)
+
+
+class Int16Cache(Protocol):
+    """Keys and values in 16 bits, with a scale for each head of each token. Only `attention` reads them."""
+
+    def width(self, key_heads: int, head_size: int) -> int:
+        """Of a buffer that has a row for each token."""
+
+    def store(self, pairs: Columns, head_size: int, cache: Buffer, slots: Buffer) -> None:
+        """Round row i of `pairs`, its keys and then its values, into row `slots[i]` of the cache."""
 
 
 class Direction(NamedTuple):
@@ -241,6 +255,10 @@ class Backend(Protocol):
     widest_group: int  # of the activations that share a scale in int8
 
     def __hash__(self) -> int: ...
+
+    @property
+    def int16_cache(self) -> Int16Cache | None:
+        """None if the KV cache can only hold activations as they are."""
 
     @property
     def for_encoders(self) -> "Backend":

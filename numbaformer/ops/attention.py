@@ -8,7 +8,7 @@ from numbers import Real
 import numpy as np
 from numpy.typing import ArrayLike
 
-from numbaformer.core.decoding import Decoding
+from numbaformer.core.decoding import Decoding, Past
 from numbaformer.core.module import Module, Parameter
 from numbaformer.core.op import op
 from numbaformer.core.shared_prefix import SharedPrefix
@@ -77,23 +77,24 @@ def self_attention(
     if not isinstance(bias, PositionBias | None):
         raise InputError(f"attention's bias must be a PositionBias, not {type(bias).__name__}")
 
-    pairs, key_spans, key_rows = Columns(fused, width, 2 * key_width), layout.spans, None
+    past = Past(Columns(fused, width, 2 * key_width), layout.spans)
     if isinstance(run, Decoding):
         if not causal:
             raise InputError("only causal self-attention can be decoded; run an encoder in a plain Run")
-        pairs, key_spans, key_rows = run.extend(pairs, layout)
+        past = run.extend(past.pairs, head_size, layout)
     elif isinstance(layout, SharedPrefix):
-        key_spans, key_rows = layout.whole.spans, layout.rows
+        past = Past(past.pairs, layout.whole.spans, layout.rows)
     problem = Attention(
         Columns(fused, 0, width),
-        *_halves(pairs),
+        *_halves(past.pairs),
         layout.spans,
-        key_spans,
+        past.spans,
         head_size,
         _scale(scale, head_size),
         *mask_rule(causal, window),
         dropout=run.dropout(dropout, layout),
-        key_rows=key_rows,
+        key_rows=past.rows,
+        is_int16=past.is_int16,
         distance_bias=bias.for_kernel(run, heads) if bias else None,
     )
     out, log_sum_exp = attend(backend, problem, run.training)

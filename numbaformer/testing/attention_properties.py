@@ -6,8 +6,15 @@ from typing import Any
 import numpy as np
 
 from numbaformer import reference
-from numbaformer.kernels.protocol import UNLIMITED, Attention, Columns, DistanceBias
-from numbaformer.testing.trial import Array, Property, Trial
+from numbaformer.kernels.protocol import (
+    INT16_KEY_LENGTH,
+    INT16_VALUE_LENGTH,
+    UNLIMITED,
+    Attention,
+    Columns,
+    DistanceBias,
+)
+from numbaformer.testing.trial import FLOAT32_BOUND, Array, Property, Trial
 
 _NAMES = ("queries", "keys", "values")
 _LAYOUTS: dict[str, list[tuple[int, ...]]] = {
@@ -186,6 +193,72 @@ def attention(
         expect(name, (dq, dk, dv)[group[0]].buffer, *sides)
 
 
+def int16_attention(
+    trial: Trial,
+    queries: list[int],
+    keys: list[int],
+    head_size: int,
+    heads: tuple[int, int] = (2, 2),
+    window: int | None = None,
+    outlier: float = 0.0,
+    reach: int | None = None,
+) -> None:
+    """Causal attention to keys and values that were stored in 16 bits, if the back end can do so.
+
+    An `outlier` is added to one feature of every key, and multiplies one of every value.
+    """
+    backend, tokens, slots = trial.backend, sum(queries), sum(keys)
+    if (int16 := backend.int16_cache) is None:
+        return
+    q = trial.normal(tokens, heads[0], head_size)
+    k, v = trial.normal(2, slots, heads[1], head_size)
+    k[..., -1], v[..., 0] = trial.rounded(k[..., -1] + outlier), trial.rounded(v[..., 0] * (1 + outlier**2))
+    v[::7] = 0
+    width, scale = heads[1] * head_size, float(np.float32(head_size**-0.5))
+    pairs = trial.input(np.concatenate([k, v], axis=1).reshape(slots, 2 * width))
+    order = trial.integers(trial.random.permutation(slots + 3)[:slots])
+    cache = trial.output(slots + 3, int16.width(heads[1], head_size))
+    int16.store(Columns.of(pairs), head_size, cache, order)
+
+    table = trial.weight(5, heads[0])
+    buckets = trial.random.integers(5, size=2 * (reach or 0) + 1)
+    problem = Attention(
+        Columns.of(trial.input(q.reshape(tokens, heads[0] * head_size))),
+        Columns(cache, 0, width),
+        Columns(cache, width, width),
+        trial.spans(queries),
+        trial.spans(keys),
+        head_size,
+        scale,
+        behind=window or UNLIMITED,
+        ahead=1,
+        key_rows=order,
+        distance_bias=None if reach is None else DistanceBias(table, trial.integers(buckets)),
+        is_int16=True,
+    )
+    backend.attention(problem, out := trial.output(tokens, heads[0] * head_size), None)
+
+    expected, errors = np.zeros((2, *q.shape))
+    for i, (query_count, key_count) in enumerate(zip(queries, keys, strict=True)):
+        own, seen = slice(sum(queries[:i]), sum(queries[: i + 1])), slice(sum(keys[:i]), sum(keys[: i + 1]))
+        own_q = q[own].swapaxes(0, 1)
+        own_k, own_v = (np.repeat(each[seen].swapaxes(0, 1), heads[0] // heads[1], 0) for each in (k, v))
+        bias = reference.position_bias(table.values, buckets, query_count, key_count)[0] * (reach is not None)
+        rules: dict[str, Any] = {"causal": True, "window": window, "bias": bias}
+        weights = reference.attention_weights(own_q[None], own_k[None], scale=scale, **rules)[0]
+        expected[own] = (weights @ own_v).swapaxes(0, 1)
+        errors[own] = _int16_errors(own_q * scale, own_k, own_v, weights).swapaxes(0, 1)
+    trial.expect("out", out, expected.reshape(out.shape), terms=errors.reshape(out.shape) / FLOAT32_BOUND)
+
+
+def _int16_errors(q: Array, k: Array, v: Array, weights: Array) -> Array:
+    """A bound for each output. A feature is off by half a step at most, and such errors add in squares."""
+    q_lengths, k_lengths, v_lengths = (np.linalg.norm(each, axis=-1, keepdims=True) for each in (q, k, v))
+    score_errors = 3 * q_lengths * k_lengths.swapaxes(1, 2) / INT16_KEY_LENGTH
+    shifts = weights * (score_errors + (weights * score_errors).sum(-1, keepdims=True))
+    return np.asarray(shifts @ abs(v) + 2 * weights @ v_lengths / INT16_VALUE_LENGTH)
+
+
 PROPERTIES = {
     "attention": Property(
         attention,
@@ -258,6 +331,18 @@ PROPERTIES = {
                 "cache": True,
             },
             {"queries": [66, 5, 5], "keys": [67, 20, 20], "head_size": 24, "margin": 3, "cache": True},
+            {"queries": [1, 0, 1], "keys": [1100, 600, 512], "head_size": 40, "heads": (3, 1), "cache": True},
+        ],
+    ),
+    "attention_int16": Property(
+        int16_attention,
+        [
+            {"queries": [1, 1, 0, 1], "keys": [70, 1, 5, 1030], "head_size": 64, "heads": (6, 2)},
+            {"queries": [300, 0, 17], "keys": [331, 2, 17], "head_size": 64, "heads": (3, 1)},
+            {"queries": [1, 1], "keys": [131, 9], "head_size": 80, "window": 40, "outlier": 300.0},
+            {"queries": [90, 3], "keys": [131, 9], "head_size": 41, "window": 40, "outlier": 300.0},
+            {"queries": [1, 1], "keys": [30, 3], "head_size": 32, "reach": 9},
+            {"queries": [20, 2], "keys": [30, 3], "head_size": 128, "reach": 9},
         ],
     ),
 }

@@ -65,6 +65,14 @@ def _attention(draw: st.DrawFn, biased: bool = False, dropped: bool = False, cac
     return case
 
 
+@st.composite
+def _int16_attention(draw: st.DrawFn) -> Case:
+    case = draw(_attention(cache=True))
+    keys = [new + past for new, past in zip(case["queries"], case["keys"], strict=True)]
+    kept = {name: case[name] for name in ("queries", "head_size", "heads", "window")}
+    return {**kept, "keys": keys, "outlier": draw(st.sampled_from([0.0, 0.0, 30.0, 1000.0]))}
+
+
 STRATEGIES: dict[str, st.SearchStrategy[Case]] = {
     "memory": _cases(shape=_SHAPES),
     "layer_norm": _cases(
@@ -146,6 +154,7 @@ STRATEGIES: dict[str, st.SearchStrategy[Case]] = {
     ),
     "attention_dropout": _attention(dropped=True) | _attention(dropped=True, biased=True),
     "attention_cache": _attention(cache=True),
+    "attention_int16": _int16_attention(),
     "lstm": _RECURRENCES,
     "rnn": _RECURRENCES,
     "recur_resumed": _cases(gates=st.sampled_from([1, 4]), lengths=_LENGTHS, units=_UNITS),

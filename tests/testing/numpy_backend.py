@@ -43,6 +43,7 @@ def log_softmax(logits):
 
 
 class NumpyBackend:
+    int16_cache = None
     device = "cpu"
 
     def __init__(self, precision="float32"):

@@ -22,9 +22,9 @@ from numbaformer.kernels.cpu import (
     rows,
     swiglu,
 )
+from numbaformer.kernels.cpu.attention import dispatch
 from numbaformer.kernels.cpu.attention.backward import attention_backward
-from numbaformer.kernels.cpu.attention.decode import attend_once
-from numbaformer.kernels.cpu.attention.forward import attention
+from numbaformer.kernels.cpu.attention.int16_cache import Int16Slots
 from numbaformer.kernels.cpu.gemm import amx_int8, linear, peak, storage
 from numbaformer.kernels.cpu.runtime import graph, inter_op, memory
 from numbaformer.kernels.cpu.runtime.launch import THREADS
@@ -33,11 +33,9 @@ from numbaformer.kernels.cpu.simd.target import HAS_INT8_DOT, HAS_INT8_PAIRS
 from numbaformer.kernels.protocol import (
     INT8_GROUP,
     INT8_WIDE_GROUP,
-    Attention,
     Buffer,
     Pass,
     Weight,
-    with_keys_gathered,
 )
 
 
@@ -147,9 +145,5 @@ class CpuBackend:
     mean_rows_backward = staticmethod(rows.mean_rows_backward)
     copy_rows = staticmethod(rows.copy_rows)
     adamw = staticmethod(adamw.adamw)
-
-    def attention(self, problem: Attention, out: Buffer, log_sum_exp: Buffer) -> None:
-        if problem.query_spans.longest == 1 and problem.dropout is None:
-            attend_once(problem, out, log_sum_exp)
-        else:
-            attention(with_keys_gathered(self, problem), out, log_sum_exp)
+    attention = dispatch.attention
+    int16_cache = Int16Slots()

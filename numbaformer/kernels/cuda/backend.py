@@ -36,6 +36,7 @@ class CudaBackend(Gpu):
     has_quick_int8 = False
     widest_group = INT8_GROUP
     profiler = None
+    int16_cache = None
     asynchronous = staticmethod(nullcontext)  # as every launch is
 
     @property

@@ -63,7 +63,7 @@ def reach(emitter: Emitter, pointer: Value, offset: Any, count: Any, kind: Any) 
     return builder.bitcast(address, kind.as_pointer())
 
 
-def _advance(emitter: Emitter, pointer: Value, offset: Value) -> Any:
+def advance(emitter: Emitter, pointer: Value, offset: Value) -> Any:
     return emitter.builder.insert_value(pointer.code, _address(emitter, pointer, emitter.integer(offset)), 0)
 
 
@@ -94,7 +94,7 @@ def _scalar(pointer: PointerType) -> Any:
 
 
 for _operator in (operator.add, operator.iadd):
-    define(_operator, _on_pointers(lambda pointer: pointer), _advance, (PointerType, types.Integer))
+    define(_operator, _on_pointers(lambda pointer: pointer), advance, (PointerType, types.Integer))
 define(operator.getitem, _on_pointers(_scalar), _get, (PointerType, types.Integer))
 define(operator.setitem, _on_pointers(nothing), _set, (PointerType, types.Integer, types.Number))
 for _truth in (bool, operator.truth):
@@ -207,7 +207,7 @@ def store_corner(
     vectors = rows_of(emitter, value, value.type)
     for number, offset in enumerate(_offsets(emitter, value.type, stride)):
         with builder.if_then(builder.icmp_signed(">", emitter.integer(rows), INT64(number)), likely=True):
-            place = Value(pointer.type, _advance(emitter, pointer, Value(types.int64, offset)))
+            place = Value(pointer.type, advance(emitter, pointer, Value(types.int64, offset)))
             skipped = builder.block
             with builder.if_then(add.code):
                 earlier = load_part(emitter._replace(result=shape), place, None, columns)

@@ -8,6 +8,7 @@ import math
 import operator
 from collections.abc import Callable
 from functools import partial
+from itertools import product
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -222,6 +223,20 @@ def lane_sum(emitter: Emitter, row: Value) -> Any:
 @primitive(lambda _: types.float32)
 def lane_maximum(emitter: Emitter, row: Value) -> Any:
     return _fold(larger, emitter, row)
+
+
+@primitive(lambda square: TileType(1, square.columns, square.element))
+def row_sums(emitter: Emitter, square: Value) -> Any:
+    """Lane r is the sum of row r. Each round adds neighbours, and so fits two rows into one vector."""
+    add = emitter.builder.fadd if square.type.element == types.float32 else emitter.builder.add
+    size, rows = square.type.rows, rows_of(emitter, square, square.type)
+    for unit, span in [(1, 4), (1, 4), (4, size), (4, size)][: size.bit_length() - 1]:
+        starts = product(range(0, size, span), (0, size), range(0, span, 2 * unit), range(unit))
+        firsts = [sum(parts) for parts in starts]
+        seconds = [lane + unit for lane in firsts]
+        pairs = zip(rows[::2], rows[1::2], strict=True)
+        rows = [add(emitter.shuffle(*pair, firsts), emitter.shuffle(*pair, seconds)) for pair in pairs]
+    return emitter.pack(rows)
 
 
 @primitive(lambda _: types.boolean)
