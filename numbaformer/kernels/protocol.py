@@ -30,9 +30,7 @@ INT8_LENGTH = 179  # in levels, of a group's even pairs as one vector, and of it
 INT4_LEVELS = -44, -36, -29, -23, -17, -12, -8, -4, 0, 4, 8, 13, 18, 24, 31, 39
 INT4_TARGETS = -48, -46, -44, -42, -40, -37, 41, 39, 37  # where a group's largest weight is tried
 INT4_RANGE = 44 * 120  # an output's largest weight over its scale, which leaves the byte room to vary
-# In an int16 KV cache each head's key is scaled to this length, so that no dot product of two overflows.
-INT16_KEY_LENGTH = 32767
-INT16_VALUE_LENGTH = 8191  # and its value to this, which leaves room for the weights that multiply it
+INT16_LENGTH = 32767  # in levels, of a head's key or value in an int16 KV cache: no dot product overflows
 WIDENED = "widened"  # the storage of a checkpoint's bfloat16 weight, on which the arithmetic is float32
 LOSSLESS = "float32", WIDENED
 
@@ -156,7 +154,9 @@ class Attention(NamedTuple):
     dropout: Dropout | None = None  # on the attention weights, keyed by the query
     key_rows: Buffer | None = None  # int32: a KV cache's block table, flat. The key spans then count in it
     distance_bias: DistanceBias | None = None  # in place of `bias`; no sequence has more queries than keys
-    is_int16: bool = False  # whether an `Int16Cache` wrote the keys' buffer. Its columns then count features
+    # Whether an `Int16Cache` wrote the keys' buffer, whose columns then count features. There are `key_rows`,
+    # and no `bias`, dropout or log-sum-exp.
+    is_int16: bool = False
 
 
 def with_keys_gathered(backend: "Backend", problem: Attention) -> Attention:

@@ -7,8 +7,7 @@ import numpy as np
 
 from numbaformer import reference
 from numbaformer.kernels.protocol import (
-    INT16_KEY_LENGTH,
-    INT16_VALUE_LENGTH,
+    INT16_LENGTH,
     UNLIMITED,
     Attention,
     Columns,
@@ -254,9 +253,10 @@ def int16_attention(
 def _int16_errors(q: Array, k: Array, v: Array, weights: Array) -> Array:
     """A bound for each output. A feature is off by half a step at most, and such errors add in squares."""
     q_lengths, k_lengths, v_lengths = (np.linalg.norm(each, axis=-1, keepdims=True) for each in (q, k, v))
-    score_errors = 3 * q_lengths * k_lengths.swapaxes(1, 2) / INT16_KEY_LENGTH
+    score_errors = 3 * q_lengths * k_lengths.swapaxes(1, 2) / INT16_LENGTH
     shifts = weights * (score_errors + (weights * score_errors).sum(-1, keepdims=True))
-    return np.asarray(shifts @ abs(v) + 2 * weights @ v_lengths / INT16_VALUE_LENGTH)
+    steps = weights @ v_lengths / INT16_LENGTH  # the weights may be rounded too, 64 with one scale
+    return np.asarray(shifts @ abs(v) + 8 * steps)
 
 
 PROPERTIES = {

@@ -21,7 +21,7 @@ from numbaformer.kernels.cpu.attention.blocks import (
     bias_offset,
     key_range,
 )
-from numbaformer.kernels.cpu.attention.int16_cache import GROUP, WORDS, round_head, words_of
+from numbaformer.kernels.cpu.attention.int16_cache import GROUP, WORDS, locate_values, round_head, words_of
 from numbaformer.kernels.cpu.runtime.launch import GRAIN, THREADS, Kernel, ceil_div
 from numbaformer.kernels.cpu.runtime.memory import empty
 from numbaformer.kernels.cpu.simd.blocks import Matrix, corner, round_up
@@ -59,7 +59,7 @@ from numbaformer.kernels.cpu.simd.tile import (
     multiply_add,
     row_sums,
 )
-from numbaformer.kernels.protocol import INT16_KEY_LENGTH, Attention, Buffer
+from numbaformer.kernels.protocol import Attention, Buffer
 
 PART = 512  # keys. The order of the sums depends on it, and not on the count of threads
 _THREAD_TASKS = 8  # enough to keep the threads equally busy
@@ -150,7 +150,7 @@ def _prepare_queries(job: DecodeJob, sequence: int, heads: Range, queries: Float
         source = corner(attention.queries, attention.query_spans[2 * sequence], head * size)
         query, scale = queries + head * (job.pitch + LANES), attention.scale * LOG2_E
         if job.is_int16:
-            scale *= round_head(source, size, INT16_KEY_LENGTH, as_integers(query))
+            scale *= round_head(source, size, as_integers(query))
         else:
             for i in range(0, size, LANES):
                 store(query + i, load_part(source + i, VECTOR, size - i))
@@ -411,8 +411,7 @@ def attend_once(problem: Attention, out: Buffer, log_sum_exp: Buffer) -> None:
     sequences, heads, size = attention.sequences, attention.heads, attention.head_size
     key_heads, pitch, words = heads // attention.group, ceil_div(size, GROUP) * GROUP, size
     if problem.is_int16:
-        words = words_of(size)
-        attention = attention._replace(values=attention.values._replace(start=key_heads * words))
+        attention, words = locate_values(attention), words_of(size)
     parts = ceil_div(longest, PART)
     partials = empty((sequences * parts * heads, pitch + _STATE)) if parts > 1 else None
     task_sequences, slices = _share_out(sequences, max(1, longest) * heads * size)

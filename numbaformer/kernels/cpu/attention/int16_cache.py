@@ -10,6 +10,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from numbaformer.kernels.cpu.attention.blocks import AttentionJob
 from numbaformer.kernels.cpu.runtime.launch import Kernel, ceil_div, rows_per_task
 from numbaformer.kernels.cpu.runtime.memory import empty
 from numbaformer.kernels.cpu.simd.blocks import Matrix, corner, matrix
@@ -27,7 +28,7 @@ from numbaformer.kernels.cpu.simd.pointer import (
 )
 from numbaformer.kernels.cpu.simd.target import LANES
 from numbaformer.kernels.cpu.simd.tile import TileType, full, lane_sum
-from numbaformer.kernels.protocol import INT16_KEY_LENGTH, INT16_VALUE_LENGTH, Attention, Buffer, Columns
+from numbaformer.kernels.protocol import INT16_LENGTH, Attention, Buffer, Columns
 
 GROUP = 32  # features
 GROUP_WORDS = GROUP // 2
@@ -39,13 +40,13 @@ def words_of(head_size: int) -> int:
 
 
 @subroutine
-def round_head(features: Floats, size: int, length: int, words: Integers) -> float:
-    """Scale a head to this length, and round it. Gives what a step of the result stands for."""
+def round_head(features: Floats, size: int, words: Integers) -> float:
+    """Scale a head to INT16_LENGTH, and round it. Gives what a step of the result stands for."""
     squares = full(0.0, WORDS)
     for i in range(0, size, GROUP_WORDS):
         part = load_part(features + i, WORDS, size - i)
         squares += part * part
-    step: float = (math.sqrt(lane_sum(squares)) + np.float32(LEAST_STEP)) / np.float32(length)
+    step: float = (math.sqrt(lane_sum(squares)) + np.float32(LEAST_STEP)) / np.float32(INT16_LENGTH)
     factor = np.float32(1) / step
     for i in range(0, size, GROUP):
         lower = load_part(features + i, WORDS, size - i)
@@ -75,10 +76,9 @@ def _store(job: SlotsJob, task: int, scratch: Floats) -> None:
     for row in range(task * job.task_rows, min((task + 1) * job.task_rows, job.rows)):
         slot = corner(job.cache, job.slots[row], 0)
         for head in range(2 * job.key_heads):
-            length = INT16_KEY_LENGTH if head < job.key_heads else INT16_VALUE_LENGTH
             features = corner(job.pairs, row, head * job.head_size)
             words = as_integers(slot + head * job.words)
-            _scales(job, slot)[head] = round_head(features, job.head_size, length, words)
+            _scales(job, slot)[head] = round_head(features, job.head_size, words)
 
 
 @Kernel
@@ -97,6 +97,12 @@ def _launch(kernel: Kernel[SlotsJob], pairs: Columns, head_size: int, cache: Buf
     rows, key_heads, task_rows = len(slots), pairs.width // (2 * head_size), rows_per_task(pairs.width)
     sizes = rows, key_heads, head_size, words_of(head_size), task_rows
     kernel(SlotsJob(matrix(pairs), matrix(Columns.of(cache)), slots, *sizes), ceil_div(rows, task_rows))
+
+
+def locate_values(job: AttentionJob) -> AttentionJob:
+    """A problem's columns count features, and a kernel's count words. The scales follow the values."""
+    start = job.heads // job.group * words_of(job.head_size)
+    return job._replace(values=job.values._replace(start=start))
 
 
 class Int16Slots:

@@ -9,10 +9,10 @@ from numbaformer.kernels.cpu.simd.tile import VECTOR, Tile, TileType, full, mult
 
 COLUMNS = 2 * LANES  # of a wide tile
 TALL_ROWS = 6 if TUNING is AVX2 else 8  # AVX2's 16 registers hold no more beside the operands
-_SHORT_ROWS, _NARROW_ROWS = 4, 8  # eight sums are the fewest that keep two FMA units busy
+SHORT_ROWS, _NARROW_ROWS = 4, 8  # eight sums are the fewest that keep two FMA units busy
 
 WIDE_ROW = TileType(1, COLUMNS)
-_TALL, _SHORT = TileType(TALL_ROWS, COLUMNS), TileType(_SHORT_ROWS, COLUMNS)
+_TALL, _SHORT = TileType(TALL_ROWS, COLUMNS), TileType(SHORT_ROWS, COLUMNS)
 _NARROW = TileType(_NARROW_ROWS, LANES)
 
 
@@ -54,6 +54,12 @@ def _wide_tiles(
         store(out.first + column, sums, offsets)
 
 
+@inline
+def is_short(rows: int) -> bool:
+    """Whether the next tile of so many rows is a short one, which then wastes fewer."""
+    return rows <= SHORT_ROWS or TALL_ROWS < rows <= 2 * SHORT_ROWS
+
+
 @subroutine
 def product(out: Rows, add: bool, rows: int, columns: int, depth: int, a: Strided, b: Rows) -> None:
     """Set `out` [rows, columns] to A · B, or add that to it. B's rows are read in whole vectors."""
@@ -63,9 +69,9 @@ def product(out: Rows, add: bool, rows: int, columns: int, depth: int, a: Stride
         left = rows - row
         target = Rows(out.first + row * out.stride, out.stride)
         source = Strided(a.first + row * a.row_stride, a.row_stride, a.k_stride)
-        if left <= _SHORT_ROWS or TALL_ROWS < left <= 2 * _SHORT_ROWS:
+        if is_short(left):
             _wide_tiles(_SHORT, target, add, left, wide, depth, source, b)
-            row += _SHORT_ROWS
+            row += SHORT_ROWS
         else:
             _wide_tiles(_TALL, target, add, left, wide, depth, source, b)
             row += TALL_ROWS
