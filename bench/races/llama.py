@@ -177,14 +177,14 @@ def main() -> None:
             found, long = entrants(name, scratch, options.threads), tokenizer.decode(ids["plays"][:WINDOW])
             results[name] = race(name, found, ids, long, options.rounds)
             for each in results[name]:
-                rates = (_spread(each[job]) if job in each else "" for job in jobs)
+                rates = (spread(each[job]) if job in each else "" for job in jobs)
                 sides.print_row(
                     each["side"], each["precision"], *rates, each["mb"], each.get("perplexity", "")
                 )
             sides.save(options, results)
 
 
-def _spread(rates: list[float]) -> str:
+def spread(rates: list[float]) -> str:
     return f"{statistics.median(rates):,.1f} ({min(rates):,.1f}–{max(rates):,.1f})"
 
 
