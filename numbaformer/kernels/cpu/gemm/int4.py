@@ -26,8 +26,8 @@ from numbaformer.kernels.cpu.gemm.int8 import (
 from numbaformer.kernels.cpu.runtime.launch import Kernel
 from numbaformer.kernels.cpu.simd.blocks import clear
 from numbaformer.kernels.cpu.simd.functions import inline
-from numbaformer.kernels.cpu.simd.int4 import highest_byte, levels_of
-from numbaformer.kernels.cpu.simd.int8 import accumulate_quads, widened
+from numbaformer.kernels.cpu.simd.int4 import group_factors, levels_of, times_factors
+from numbaformer.kernels.cpu.simd.int8 import accumulate_quads
 from numbaformer.kernels.cpu.simd.pointer import Floats, Integers, as_integers, load, load_column, store
 from numbaformer.kernels.cpu.simd.target import NR
 from numbaformer.kernels.cpu.simd.tile import ROW, multiply_add
@@ -35,7 +35,7 @@ from numbaformer.kernels.cpu.simd.tile import ROW, multiply_add
 
 @inline
 def _expand(panel: Integers, group: int, quads: Integers, factors: Floats) -> None:
-    store(factors, highest_byte(load(panel + factor_at(group) * NR, ROW) << factor_shift(group)))
+    store(factors, group_factors(load(panel + factor_at(group) * NR, ROW) << factor_shift(group)))
     for p in range(OCTETS):
         octets = load(panel + (octets_at(group) + p) * NR, ROW)
         store(quads + 2 * p * NR, levels_of(octets))
@@ -79,7 +79,8 @@ def gemv_int4(job: Int8Job, task: int, scratch: Floats) -> None:
                     products = accumulate_quads(load_column(x + 2 * p, ROW, 0), levels_of(octets), products)
                     upper = levels_of(octets >> 4)
                     products = accumulate_quads(load_column(x + (2 * p + 1), ROW, 0), upper, products)
-                scaled = widened(products) * highest_byte(load(factor, STREAMED, at) << factor_shift(group))
+                factors = group_factors(load(factor, STREAMED, at) << factor_shift(group))
+                scaled = times_factors(products, factors)
                 store(sums, multiply_add(scaled, record[SCALE], load(sums, STREAMED, NR)), NR)
         write_streams(job, column, end, width, scratch)
 

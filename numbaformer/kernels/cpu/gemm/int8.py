@@ -28,6 +28,7 @@ from numbaformer.kernels.cpu.gemm.panels import Packed
 from numbaformer.kernels.cpu.runtime.launch import THREADS, Kernel, ceil_div
 from numbaformer.kernels.cpu.simd.blocks import clear, round_up
 from numbaformer.kernels.cpu.simd.functions import inline, subroutine
+from numbaformer.kernels.cpu.simd.int4 import times_factors
 from numbaformer.kernels.cpu.simd.int8 import (
     LEAST_STEP,
     OFFSET,
@@ -178,10 +179,12 @@ def _add_groups(
         prefetch(coming, CACHE_LINE)
         quads = as_integers(record)
         products = _four_steps(load_column(quads + START, TILE, _RECORD), quads, panel)
-        products = widened(_four_steps(products, quads + UNROLL, panel + UNROLL * NR))
-        if factors is not None:
-            products = products * load(factors + i * NR, ROW)
-        sums = multiply_add(products, load_column(record + SCALE, TILE, _RECORD), sums)
+        products = _four_steps(products, quads + UNROLL, panel + UNROLL * NR)
+        if factors is None:
+            totals = widened(products)
+        else:
+            totals = times_factors(products, load(factors + i * NR, ROW))
+        sums = multiply_add(totals, load_column(record + SCALE, TILE, _RECORD), sums)
         record, panel, coming = record + HEIGHT * _RECORD, panel + GROUP_WORDS, coming + block.pace
     return sums
 

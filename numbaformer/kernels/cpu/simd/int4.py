@@ -5,13 +5,15 @@ from typing import Any
 from llvmlite import ir
 from numba import types
 
-from numbaformer.kernels.cpu.simd.int8 import BYTES, OFFSET, WORDS, x86
+from numbaformer.kernels.cpu.simd.int8 import BYTES, OFFSET, WORDS, widened, x86
 from numbaformer.kernels.cpu.simd.primitive import INT32, Emitter, Value, primitive
-from numbaformer.kernels.cpu.simd.target import HAS_INT8_PAIRS, LANES, NEON, TUNING
+from numbaformer.kernels.cpu.simd.target import HAS_INT8_DOT, HAS_INT8_PAIRS, LANES, NEON, TUNING
 from numbaformer.kernels.cpu.simd.tile import rows_of
 from numbaformer.kernels.protocol import INT4_LEVELS
 
 _TABLE = [level + OFFSET for level in INT4_LEVELS]
+# With no dot product, the instruction that adds a lane's two 16-bit sums can multiply them too.
+_FACTORS_ARE_PAIRS = HAS_INT8_PAIRS and not HAS_INT8_DOT
 
 
 def _look_up(emitter: Emitter, words: Any) -> Any:
@@ -36,8 +38,34 @@ def levels_of(emitter: Emitter, words: Value) -> Any:
 
 
 @primitive(lambda words: words.of(types.float32))
-def highest_byte(emitter: Emitter, words: Value) -> Any:
-    """Of each lane, as a signed number."""
-    builder, shift = emitter.builder, ir.VectorType(INT32, words.type.columns)([24] * words.type.columns)
-    rows = rows_of(emitter, words, words.type)
-    return emitter.pack([builder.sitofp(builder.ashr(row, shift), emitter.result.vector) for row in rows])
+def group_factors(emitter: Emitter, words: Value) -> Any:
+    """Each lane's highest byte, signed, as `times_factors` takes it: a float, or twice in 16 bits."""
+    builder, columns, rows = emitter.builder, words.type.columns, rows_of(emitter, words, words.type)
+    if not _FACTORS_ARE_PAIRS:
+        shift = emitter.splat(INT32(24), columns)
+        return emitter.pack([builder.sitofp(builder.ashr(row, shift), emitter.result.vector) for row in rows])
+    kind, uppers = ir.VectorType(ir.IntType(16), 2 * columns), [lane | 1 for lane in range(2 * columns)]
+    halves = (builder.bitcast(row, kind) for row in rows)
+    pairs = (builder.ashr(emitter.shuffle(row, row, uppers), kind([8] * 2 * columns)) for row in halves)
+    return emitter.pack([builder.bitcast(row, emitter.result.vector) for row in pairs])
+
+
+def _weighted_total(emitter: Emitter, strands: Any, factors: Any) -> Any:
+    kind = ir.VectorType(ir.IntType(16), 2 * LANES)
+    halves = (emitter.builder.bitcast(each, kind) for each in (strands, factors))
+    return emitter.call(x86("pmadd.wd", "pmaddw.d"), WORDS, *halves)
+
+
+@primitive(lambda sums, _: sums.of(types.float32))
+def times_factors(emitter: Emitter, sums: Value, factors: Value) -> Any:
+    """Each lane's whole sum times its factor, which a float holds exactly."""
+    builder, shape = emitter.builder, emitter.result
+    if not _FACTORS_ARE_PAIRS:
+        totals = rows_of(emitter, Value(shape, widened(emitter, sums)), shape)
+        return emitter.pack(list(map(builder.fmul, totals, rows_of(emitter, factors, shape))))
+    rows = []
+    for row, own in zip(rows_of(emitter, sums, shape), rows_of(emitter, factors, shape), strict=True):
+        registers = zip(emitter.split(row, LANES), emitter.split(own, LANES), strict=True)
+        totals = [_weighted_total(emitter, *each) for each in registers]
+        rows.append(builder.sitofp(emitter.join(totals), shape.vector))
+    return emitter.pack(rows)
