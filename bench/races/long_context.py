@@ -54,7 +54,8 @@ def race(entrants: dict[str, subprocess.Popen[str]], prompts: dict[int, str], ro
     for side in entrants.values():
         one_round(side, {length: prompts[length] for length in LENGTHS[:2]})
     first = {name: one_round(side, prompts) for name, side in entrants.items()}
-    winners = {max(LLAMA_CPP, key=lambda name: first[name][job]) for job in JOBS}
+    peers = [name for name in entrants if name in LLAMA_CPP]
+    winners = {max(peers, key=lambda name: first[name][job], default=None) for job in JOBS}
     results = {name: {job: [rate] for job, rate in rates.items()} for name, rates in first.items()}
     for _ in range(rounds - 1):
         for name, side in entrants.items():
@@ -68,6 +69,7 @@ def main() -> None:
     parser = sides.parser(__doc__)
     parser.add_argument("data", type=Path)
     parser.add_argument("--other", type=Path, help="another checkout of numbaformer")
+    parser.add_argument("--peers", nargs="*", choices=list(LLAMA_CPP), default=list(LLAMA_CPP))
     parser.set_defaults(precision="int4")
     options, folder = parser.parse_args(), download(SMOLLM, contents=True)
     tokenizer = Tokenizer.load(folder / "tokenizer.json")
@@ -84,7 +86,7 @@ def main() -> None:
         entrants = {"numbaformer": start(ours, held)}
         if options.other:
             entrants["the other checkout"] = start(ours, held | {"PYTHONPATH": str(options.other)})
-        entrants |= {name: start(theirs | settings, {}) for name, settings in LLAMA_CPP.items()}
+        entrants |= {name: start(theirs | LLAMA_CPP[name], {}) for name in options.peers}
         for side in entrants.values():
             stack.enter_context(side)
         results = race(entrants, prompts, options.rounds)

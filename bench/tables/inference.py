@@ -82,6 +82,15 @@ def llama(results: Results) -> Iterator[Any]:
                 yield "From a float32 file", *speeds, number(wide["mb"]), ""
 
 
+def long_context(results: Results) -> Iterator[Any]:
+    sides = results.latest("long_context-avx2", "smollm2")
+    peers = [rates for side, rates in sides.items() if side.startswith("llama.cpp")]
+    yield "Job, in int4", "Tokens a second", "Speed"
+    for job, rates in sides["numbaformer"].items():
+        best = max(median(peer[job]) for peer in peers)
+        yield job.capitalize(), with_spread(rates), speed(median(rates) / best)
+
+
 def serving(results: Results) -> Iterator[Any]:
     yield "Clients", "Tokens a second", "First token, ms", "Answer's p99, ms"
     for name, rounds in results.latest("serving").items():

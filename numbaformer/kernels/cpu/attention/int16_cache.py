@@ -6,7 +6,7 @@ fixed length, so no range is assumed, and a feature's error is always the same s
 """
 
 import math
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -40,13 +40,13 @@ def words_of(head_size: int) -> int:
 
 
 @subroutine
-def round_head(features: Floats, size: int, words: Integers) -> float:
+def round_head(features: Floats, size: int, words: Integers) -> Any:
     """Scale a head to INT16_LENGTH, and round it. Gives what a step of the result stands for."""
     squares = full(0.0, WORDS)
     for i in range(0, size, GROUP_WORDS):
         part = load_part(features + i, WORDS, size - i)
         squares += part * part
-    step: float = (math.sqrt(lane_sum(squares)) + np.float32(LEAST_STEP)) / np.float32(INT16_LENGTH)
+    step = (math.sqrt(lane_sum(squares)) + np.float32(LEAST_STEP)) / np.float32(INT16_LENGTH)
     factor = np.float32(1) / step
     for i in range(0, size, GROUP):
         lower = load_part(features + i, WORDS, size - i)
@@ -117,7 +117,8 @@ class Int16Slots:
 def in_float32(problem: Attention) -> Attention:
     """The same problem, with a float32 copy of the keys and values in the order of its `key_rows`."""
     width = problem.keys.width
-    pairs = empty((len(problem.key_rows), 2 * width))
-    _launch(_fetch, Columns.of(pairs), problem.head_size, problem.keys.buffer, problem.key_rows)
+    slots: Buffer = problem.key_rows
+    pairs = empty((len(slots), 2 * width))
+    _launch(_fetch, Columns.of(pairs), problem.head_size, problem.keys.buffer, slots)
     keys, values = Columns(pairs, 0, width), Columns(pairs, width, width)
     return problem._replace(keys=keys, values=values, key_rows=None, is_int16=False)
