@@ -1,4 +1,4 @@
-"""Times whole `train` commands with their defaults: `python -m bench.races.commands DATA --released CHECKOUT`.
+"""Times `train` commands with their defaults: `python -m bench.races.commands DATA --released CHECKOUT`.
 
 A time is a process's, from its start to a saved model, and memory is its peak. Fill the kernel caches first.
 """

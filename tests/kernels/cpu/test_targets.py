@@ -111,7 +111,7 @@ def test_every_portable_kernel_compiles_for_arm64_and_tiles_fit_its_registers(py
     lines = python(code, NUMBA_CPU_NAME="generic").stdout.splitlines()
     loops = {name: (int(multiply_adds), int(spills)) for name, multiply_adds, spills in map(str.split, lines)}
     assert loops["gemm_float32"] == (target.PORTABLE.mr * target.PORTABLE.nr, 0)  # four steps of four lanes
-    assert loops["_attend"] == loops["_attend_backward"] == (2 * target.PORTABLE.attention_rows, 0)
+    assert loops["_attend"] == loops["_attend_backward"] == (16, 0)
 
 
 def test_no_misuse_of_the_public_calls_reaches_outside_a_buffer(python):

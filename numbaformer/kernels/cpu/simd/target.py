@@ -12,7 +12,6 @@ class Tuning(NamedTuple):
     lanes: int  # in one vector register
     mr: int  # rows of GEMM's tile; even
     nr: int  # columns of that tile, of a panel of B, and of the row that most other kernels step by
-    attention_rows: int  # of attention's tile, which is two vectors wide
     mc: int  # an mc x kc block of A stays in L2, beside two panels of B
     kc: int
     packs_a: bool = False  # whether a wide float32 GEMM packs A too, into panels of `mr` rows
@@ -20,9 +19,9 @@ class Tuning(NamedTuple):
     gemv_prefetch: int = 0  # how far ahead GEMV prefetches its weights, if it does
 
 
-AVX512 = Tuning(lanes=16, mr=6, nr=64, attention_rows=8, mc=264, kc=384, gemv_prefetch=512)
-AVX2 = Tuning(lanes=8, mr=6, nr=16, attention_rows=4, mc=192, kc=384, packs_a=True)
-NEON = Tuning(lanes=4, mr=6, nr=16, attention_rows=8, mc=192, kc=256, gemv_streams=2)
+AVX512 = Tuning(lanes=16, mr=6, nr=64, mc=264, kc=384, gemv_prefetch=512)
+AVX2 = Tuning(lanes=8, mr=6, nr=16, mc=192, kc=384, packs_a=True)
+NEON = Tuning(lanes=4, mr=6, nr=16, mc=192, kc=256, gemv_streams=2)
 PORTABLE = NEON._replace(mr=4)
 
 
