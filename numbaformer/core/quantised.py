@@ -1,6 +1,7 @@
 """A file of quantised weights, which lie as the kernels read them, so that loading only reads them.
 
 A quantised weight is two tensors: `NAME.panels` and `NAME.scales`. Any other is float32, under its name.
+A standardised output projection has its features' means and spreads at the end of its scales.
 """
 
 import math

@@ -84,6 +84,15 @@ class Tokens:
         self.indices = stage_indices(run.backend, ids, ordered)
         self.segments: Integers | None = None  # 1 in the second text of a pair
         self.limit = UNLIMITED  # the shortest table that the ids have been checked against
+        self._segment_ids: dict[int, Tokens] = {}
+
+    def segment_ids(self, count: int) -> "Tokens":
+        """Each token's row in a table of `count` segments. A table of one row serves both texts of a pair."""
+        count = min(count, 2)
+        if count not in self._segment_ids:
+            rows = np.zeros_like(self.ids) if self.segments is None or count == 1 else self.segments
+            self._segment_ids[count] = Tokens(self.run, self.layout, rows, self.run.training)
+        return self._segment_ids[count]
 
     def check_below(self, limit: int, what: str, among: str) -> None:
         self.limit = min(self.limit, limit)

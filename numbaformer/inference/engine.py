@@ -1,6 +1,7 @@
 """A native model as an engine for the tasks and for search."""
 
 from collections.abc import Callable, Sequence
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -16,6 +17,7 @@ from numbaformer.errors import InputError
 from numbaformer.inference import search
 from numbaformer.inference.continuous import ContinuousRunner
 from numbaformer.inference.decoder import Decoder
+from numbaformer.inference.encoder_replay import ReplayedEncoder
 from numbaformer.inference.protocol import Tokens
 from numbaformer.inference.rows import NativeRows
 from numbaformer.inference.sampling_parameters import SamplingParameters
@@ -108,9 +110,15 @@ class NativeEngine:
             check_search(self.model.config, rows, tokens)
         return Decoder(self.model, self.precision, KVCache(tokens))
 
+    @cached_property
+    def _replayed(self) -> ReplayedEncoder:
+        return ReplayedEncoder()
+
     def _hidden(self, sequences: Sequences, is_causal: bool) -> Tensor:
         model: Any = self.model
         run = Run(model.device, self.precision, for_encoder=not is_causal)
+        if not is_causal and (replayed := self._replayed(model, run, sequences)) is not None:
+            return replayed
         inputs = run.inputs(sequences)
         with run.backend.asynchronous():
             hidden: Tensor = model.decode(inputs) if is_causal else model.encode(inputs)

@@ -1,6 +1,7 @@
 """Whole sequences through a model, in batches of like lengths: an encoder's outputs, and likelihoods."""
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from itertools import accumulate, pairwise
 from typing import Any, NamedTuple, Protocol, TypeVar
 
 import numpy as np
@@ -43,6 +44,8 @@ def encoder_pass(
     engine: Forward, sequences: Sequence[Any], run: Callable[[list[int], list[Any]], Iterable[Result]]
 ) -> list[Result]:
     """A result for each sequence, in order. `run(indices, batch)` gives those of one batch."""
+    if len(sequences) == 1:
+        return list(run([0], list(sequences)))
     results: dict[int, Result] = {}
     for indices, batch in in_batches(sequences, _TOKENS_AT_ONCE * engine.batch_scale(_TOKENS_AT_ONCE)):
         results.update(zip(indices, run(indices, batch), strict=True))
@@ -56,7 +59,7 @@ def sequence_logits(engine: Forward, sequences: Sequence[Any]) -> Floats:
 
 def by_sequence(rows: NDArray[Any], lengths: Sequence[int]) -> list[NDArray[Any]]:
     """A batch's rows, cut where each of its sequences ends."""
-    return np.split(rows, np.cumsum(lengths)[:-1])
+    return [rows[start:end] for start, end in pairwise(accumulate(lengths, initial=0))]
 
 
 def likelihood(

@@ -1,7 +1,5 @@
 """From token ids, positions and segments to embeddings."""
 
-import numpy as np
-
 from numbaformer.core.module import Parameter
 from numbaformer.core.op import op
 from numbaformer.core.tensor import Tensor, Tokens
@@ -54,6 +52,4 @@ def embed_positions(like: Tensor, table: Parameter) -> Tensor:
 @op
 def embed_segments(tokens: Tokens, table: Parameter) -> Tensor:
     """Row 1 of the table for the second text of a `Paired` sequence, if it has that row; else row 0."""
-    rows = np.zeros_like(tokens.ids) if tokens.segments is None else tokens.segments
-    run = tokens.run
-    return embed(Tokens(run, tokens.layout, rows.clip(max=table.shape[0] - 1), run.training), table)
+    return embed(tokens.segment_ids(table.shape[0]), table)

@@ -193,7 +193,9 @@ class Tokenizer:
         """`encode` for each text."""
         for text in texts:
             check_characters(text, "a text")
-        encodings = self._library.encode_batch(list(texts), add_special_tokens=special_tokens)
+        if len(texts) == 1:  # a batch would wake the library's threads
+            return [self._library.encode(texts[0], add_special_tokens=special_tokens).ids]
+        encodings = self._library.encode_batch_fast(list(texts), add_special_tokens=special_tokens)
         return [encoding.ids for encoding in encodings]
 
     def encode_with_offsets(self, texts: Sequence[str]) -> list[Located]:

@@ -25,7 +25,7 @@ from numbaformer.kernels.cpu import (
 from numbaformer.kernels.cpu.attention import dispatch
 from numbaformer.kernels.cpu.attention.backward import attention_backward
 from numbaformer.kernels.cpu.attention.int16_cache import Int16Slots
-from numbaformer.kernels.cpu.gemm import amx_int8, linear, peak, storage
+from numbaformer.kernels.cpu.gemm import amx_int8, int8_wide, linear, peak, storage
 from numbaformer.kernels.cpu.runtime import graph, inter_op, memory
 from numbaformer.kernels.cpu.runtime.launch import THREADS
 from numbaformer.kernels.cpu.simd import amx
@@ -46,6 +46,7 @@ class CpuBackend:
     listeners = THREADS.listeners
     asynchronous = THREADS.asynchronous
     capture = staticmethod(graph.capture)
+    lasting_graphs = graph.LastingGraphs
     for_each_batch = staticmethod(inter_op.for_each_batch)
 
     def __init__(self, precision: str) -> None:
@@ -62,11 +63,12 @@ class CpuBackend:
 
     @cached_property
     def for_encoders(self) -> "CpuBackend":
-        """The same, but in AMX `linear` saves time by giving more int8 activations one scale."""
-        if self.precision != "int8" or not amx.is_granted():
+        """The same, but with a dot product or AMX, `linear` gives more int8 activations one scale."""
+        if self.precision != "int8" or not HAS_INT8_DOT:
             return self
         backend = copy.copy(self)
-        backend.linear = self._storage._replace(gemm=amx_int8.linear).linear
+        gemm = amx_int8.linear if amx.is_granted() else int8_wide.linear
+        backend.linear = self._storage._replace(gemm=gemm).linear
         backend.widest_group = INT8_WIDE_GROUP
         return backend
 
@@ -108,7 +110,7 @@ class CpuBackend:
         own = self._storage.for_values(weight, values)
         if not weight.is_matrix and own is self._storage:
             return None
-        weight.packed[own.name] = weight.version, own.pack_in_parts(values)
+        weight.packed[own.name] = weight.version, own.pack_in_parts(weight, values)
         return own.name
 
     def adopt(self, weight: Weight, panels: NDArray[np.int32], scales: NDArray[np.float32]) -> str | None:

@@ -5,18 +5,17 @@ import pytest
 
 import numbaformer as nf
 from numbaformer.kernels.cpu.simd import amx
-from numbaformer.kernels.cpu.simd.target import PROCESSOR
+from numbaformer.kernels.cpu.simd.target import HAS_INT8_DOT, PROCESSOR
 
 needs_amx = pytest.mark.skipif(not amx.is_granted(), reason="this processor or system has no AMX")
 
 
 def encoders_linear(x, weight):
-    run = nf.Run(precision="int8")
-    run.backend = run.backend.for_encoders
+    run = nf.Run(precision="int8", for_encoder=True)
     return nf.ops.linear(run.tensor([x]), nf.Parameter(weight)).numpy()
 
 
-@needs_amx
+@pytest.mark.skipif(not HAS_INT8_DOT, reason="this processor has only the short groups")
 @pytest.mark.parametrize(
     ("rows", "inputs", "outputs"), [(1, 128, 1), (17, 384, 65), (301, 1536, 70), (33, 256, 1601)]
 )

@@ -26,7 +26,7 @@ def copy_sources(folder):
     shutil.copytree(
         source / "kernels", package / "kernels", ignore=shutil.ignore_patterns("__pycache__", "cuda")
     )
-    for name in ("__init__.py", "errors.py", "forks.py", "machine.py"):
+    for name in ("__init__.py", "collector.py", "errors.py", "forks.py", "machine.py"):
         shutil.copy(source / name, package)
     return folder
 

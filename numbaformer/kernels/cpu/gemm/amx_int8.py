@@ -1,7 +1,7 @@
 """An encoder's linear layer in int8, in AMX's registers, on the weights of `int8`.
 
-Sums must leave the registers to be scaled, which takes longer than finding 32 terms of them. So here a group
-of activations with one scale is four times as long. Its sums have 32 bits, so only ±127 limits the scale.
+Sums must leave the registers to be scaled, which takes longer than finding 32 terms of them. So the groups
+of activations are the long ones of `int8_wide`. Half of one fills a register's row.
 """
 
 import numpy as np
@@ -9,13 +9,14 @@ import numpy as np
 from numbaformer.kernels.cpu.epilogue import hash_rows
 from numbaformer.kernels.cpu.gemm import int8
 from numbaformer.kernels.cpu.gemm.int8 import Int8Job, int8_job, prefetch_output, write_rows
+from numbaformer.kernels.cpu.gemm.int8_wide import quantise_group
 from numbaformer.kernels.cpu.gemm.linear import plan_blocks
 from numbaformer.kernels.cpu.gemm.panels import Packed
 from numbaformer.kernels.cpu.runtime.launch import THREADS, Kernel
 from numbaformer.kernels.cpu.simd import amx
 from numbaformer.kernels.cpu.simd.amx import AREA, GRID, SIDE
 from numbaformer.kernels.cpu.simd.functions import inline, subroutine
-from numbaformer.kernels.cpu.simd.int8 import LEAST_STEP, OFFSET, ROUNDER, as_quads, widened
+from numbaformer.kernels.cpu.simd.int8 import OFFSET, widened
 from numbaformer.kernels.cpu.simd.pointer import (
     LINE,
     Floats,
@@ -31,15 +32,11 @@ from numbaformer.kernels.cpu.simd.tile import (
     ROW,
     TileType,
     full,
-    lane_maximum,
-    lane_sum,
-    maximum,
     multiply_add,
 )
-from numbaformer.kernels.protocol import INT8_LEVELS, Buffer, Epilogue
 from numbaformer.kernels.protocol import INT8_WIDE_GROUP as GROUP
+from numbaformer.kernels.protocol import Buffer, Epilogue
 
-_HALF = TileType(1, GROUP // 2)  # of a group: the bytes in a register's row
 _WORDS = GROUP // 4 * NR  # of a group in a panel
 _MOST_ROWS = 3 * GRID  # of a task. With more, writing a column of results touches too many pages
 _FETCHED_ROWS = 8  # of the results, in an iteration
@@ -69,15 +66,8 @@ def _quantise_rows(job: Int8Job, top: int, rows: int, scratch: Floats) -> None:
     for row in range(rows):
         for group in range(job.groups):
             x = job.x + ((top + row) * job.k + group * GROUP)
-            first, second = load(x, _HALF), load(x + GROUP // 2, _HALF)
-            largest = lane_maximum(maximum(abs(first), abs(second)))
-            step = max(largest * np.float32(1 / INT8_LEVELS), np.float32(LEAST_STEP))
-            inverse = np.float32(1) / step
-            first, second = first * inverse + ROUNDER, second * inverse + ROUNDER
             quads, scale = _quads(job, scratch, row, group), _scale(job, scratch, row, group)
-            store(quads, as_quads(first))
-            store(quads + AREA, as_quads(second))
-            total = lane_sum((first - ROUNDER) + (second - ROUNDER))  # NaN if a value is not finite
+            step, total = quantise_group(x, quads, quads + AREA)
             scale[0], scale[1] = step, total * np.float32(-OFFSET)
 
 

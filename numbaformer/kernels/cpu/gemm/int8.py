@@ -25,6 +25,7 @@ from numbaformer.kernels.cpu.gemm.gemv import (
 )
 from numbaformer.kernels.cpu.gemm.microkernel import UNROLL
 from numbaformer.kernels.cpu.gemm.panels import Packed
+from numbaformer.kernels.cpu.gemm.standardised import inputs_for
 from numbaformer.kernels.cpu.runtime.launch import THREADS, Kernel, ceil_div
 from numbaformer.kernels.cpu.simd.blocks import clear, round_up
 from numbaformer.kernels.cpu.simd.functions import inline, subroutine
@@ -69,12 +70,12 @@ SCALE, START, _RECORD = QUADS, QUADS + 1, QUADS + 2  # a group in scratch memory
 
 _TOGETHER = 4  # groups whose scales are found at once
 _GROUPS = TileType(1, _TOGETHER * GROUP)
-_MOST_ROWS = 96  # of a task: their groups stay in L2 while the panels pass by
+MOST_ROWS = 96  # of a task: their groups stay in L2 while the panels pass by
 KC_GROUPS = 6144 // GROUP_WORDS  # groups of a panel that stay in L1 while the rows pass by
 _TASK_WORK = 1 << 20
 # Scratch memory, in order: sums, the rows' dropout hashes, and `[rows / HEIGHT, groups, HEIGHT]` records.
-_HASHES = max(MR * SUMS, _MOST_ROWS * NR)
-_RECORDS = _HASHES + _MOST_ROWS + LINE
+_HASHES = max(MR * SUMS, MOST_ROWS * NR)
+_RECORDS = _HASHES + MOST_ROWS + LINE
 
 
 class Int8Job(NamedTuple):
@@ -82,6 +83,7 @@ class Int8Job(NamedTuple):
     panels: Integers  # [columns / NR, groups · GROUP / 4, NR]
     scales: Floats  # [columns / NR, NR]
     bias: Floats
+    offsets: Floats  # [rows], if the weight is standardised
     out: Floats
     rows: int
     columns: int
@@ -125,17 +127,24 @@ def quantise_rows(job: Int8Job, top: int, rows: int, height: int, scratch: Float
 
 
 @inline
-def _scaled(job: Int8Job, sums: Tile, column: int) -> Tile:
+def scaled(job: Int8Job, sums: Tile, column: int) -> Tile:
     bias = load_part(job.bias + column, ROW, job.columns - column) if job.bias else full(0.0, ROW)
     return multiply_add(sums, load(job.scales + column, ROW), bias)
 
 
+@inline
+def _write_row(job: Int8Job, sums: Floats, row: int, column: int, row_hash: int) -> None:
+    at, count = row * job.columns + column, job.columns - column
+    z = scaled(job, load(sums, ROW), column)
+    if job.offsets:
+        z += job.offsets[row]
+    store_part(job.out + at, finish(job.epilogue, z, at, column, count, row_hash), count)
+
+
 @subroutine
 def write_rows(job: Int8Job, sums: Floats, row: int, rows: int, column: int, hashes: Floats) -> None:
-    count = job.columns - column
     for i in range(rows):
-        at, z = (row + i) * job.columns + column, _scaled(job, load(sums + i * NR, ROW), column)
-        store_part(job.out + at, finish(job.epilogue, z, at, column, count, as_bits(hashes)[i]), count)
+        _write_row(job, sums + i * NR, row + i, column, as_bits(hashes)[i])
 
 
 @inline
@@ -201,7 +210,7 @@ def multiply_block(job: Int8Job, top: int, rows: int, block: Block, factors: Flo
         line = tile * LINE % GROUP_WORDS  # each tile fetches one from each group of the next block
         sums = _add_groups(job, sums, record, block, factors, line, at if last else -1)
         if last and row < direct:
-            z = _scaled(job, sums, column)
+            z = scaled(job, sums, column)
             if residual:
                 z = z + load(residual + at, TILE, job.columns)
             store(job.out + at, z, job.columns)
@@ -229,7 +238,7 @@ def gemm_int8(job: Int8Job, task: int, scratch: Floats) -> None:
 def write_streams(job: Int8Job, column: int, end: int, width: int, scratch: Floats) -> None:
     for row in range(job.rows):
         for i, own in enumerate(range(column, end, width)):
-            write_rows(job, scratch + (row * SUMS + i * NR), row, 1, own, scratch + (_HASHES + row))
+            _write_row(job, scratch + (row * SUMS + i * NR), row, own, as_bits(scratch)[_HASHES + row])
 
 
 @Kernel
@@ -257,15 +266,15 @@ def gemv_int8(job: Int8Job, task: int, scratch: Floats) -> None:
 
 
 @lru_cache(maxsize=256)
-def _task_shape(rows: int, columns: int, k: int, threads: int) -> tuple[int, int]:
+def task_shape(rows: int, columns: int, k: int, threads: int, tile_rows: int) -> tuple[int, int]:
     """A task quantises its own rows, so the columns are shared out only where rows are few."""
     if rows < MR:
         return MR, task_columns(columns, ceil_div(k, 4), threads)
-    threads, down = max(1, min(threads, rows * columns * k // _TASK_WORK)), ceil_div(rows, _MOST_ROWS)
+    threads, down = max(1, min(threads, rows * columns * k // _TASK_WORK)), ceil_div(rows, MOST_ROWS)
     if rows >= 8 * HEIGHT * threads:
         down = ceil_div(down, threads) * threads
     width = ceil_div(columns, 1 if down >= threads else threads)
-    return ceil_div(ceil_div(rows, down), HEIGHT) * HEIGHT, ceil_div(width, NR) * NR
+    return ceil_div(ceil_div(rows, down), tile_rows) * tile_rows, ceil_div(width, NR) * NR
 
 
 def int8_job(
@@ -275,14 +284,16 @@ def int8_job(
     out: Buffer,
     epilogue: Epilogue,
     group: int,
-    task_shape: tuple[int, int],
+    shape: tuple[int, int],
 ) -> tuple[Int8Job, int]:
     """The job, for groups of this length, and its count of tasks."""
     (rows, columns), k = out.shape, x.shape[1]
-    height, width = task_shape
+    height, width = shape
     across = ceil_div(columns, width)
     sizes = rows, columns, k, ceil_div(k, group), height, width, across
-    job = Int8Job(x, *weight, bias, out, *sizes, epilogue.is_plain, epilogue_job(epilogue))
+    x, offsets = inputs_for(weight, x)
+    plain = epilogue.is_plain and offsets is None
+    job = Int8Job(x, *weight, bias, offsets, out, *sizes, plain, epilogue_job(epilogue))
     return job, ceil_div(rows, height) * across
 
 
@@ -302,8 +313,8 @@ def launch(
 ) -> None:
     """A GEMV or a GEMM, with `spare` words of scratch memory after `scratch_end`."""
     rows, columns = out.shape
-    task_shape = _task_shape(rows, columns, x.shape[1], THREADS.size)
-    job, tasks = int8_job(x, weight, bias, out, epilogue, GROUP, task_shape)
+    shape = task_shape(rows, columns, x.shape[1], THREADS.size, HEIGHT)
+    job, tasks = int8_job(x, weight, bias, out, epilogue, GROUP, shape)
     kernels[rows >= MR](job, tasks, _RECORDS + job.task_rows * job.groups * _RECORD + LINE + spare)
 
 

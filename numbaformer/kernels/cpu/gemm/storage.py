@@ -19,6 +19,7 @@ from numbaformer.kernels.cpu.gemm.int4_panels import LEVELS, count_words, int4_w
 from numbaformer.kernels.cpu.gemm.int8_panels import pack_int8
 from numbaformer.kernels.cpu.gemm.linear import Gemm
 from numbaformer.kernels.cpu.gemm.panels import Packed, pack_halves, pack_panels
+from numbaformer.kernels.cpu.gemm.standardised import feature_statistics, stored_statistics
 from numbaformer.kernels.cpu.runtime.graph import outside_capture
 from numbaformer.kernels.cpu.runtime.launch import THREADS, Kernel, ceil_div, rows_per_task
 from numbaformer.kernels.cpu.runtime.memory import aligned, aligned_zeros
@@ -45,11 +46,16 @@ class Storage(NamedTuple):
             with _PACKING, outside_capture():
                 version, found = weight.packed.get(self.name, (None, None))
                 if version != (latest := weight.version):  # read first, since the values may change meanwhile
-                    found = self.pack(values_of(weight), found)
+                    values = values_of(weight)
+                    is_whole = not self._may_standardise(weight)
+                    found = self.pack(values, found) if is_whole else self.pack_in_parts(weight, values)
                     weight.packed[self.name] = latest, found
         return cast(Packed, found)
 
-    def pack_in_parts(self, values: NDArray[Any]) -> Packed:
+    def _may_standardise(self, weight: Weight) -> bool:
+        return self.bits == 8 and weight.is_table and weight.is_matrix
+
+    def pack_in_parts(self, weight: Weight, values: NDArray[Any]) -> Packed:
         """From any type of float, with no float32 copy of the whole."""
         (outputs, inputs), kind = values.shape, values.dtype if self is _WIDENED else np.float32
         sample = self.pack(np.zeros((1, inputs), kind), None)
@@ -57,10 +63,14 @@ class Storage(NamedTuple):
         size = ceil_div(outputs, nr) * nr
         panels = aligned_zeros(size * words).reshape(-1, words, nr)
         scales = None if sample.scales is None else aligned_zeros(size)
+        statistics = feature_statistics(values) if self._may_standardise(weight) else None
         for first in range(0, outputs, step):
             rows = slice(first, first + step)
             part = Packed(panels[first // nr : rows.stop // nr], None if scales is None else scales[rows])
-            self.pack(np.require(values[rows], kind, ["C", "A"]), part)
+            own = np.require(values[rows], kind, ["C", "A"])
+            self.pack(own if statistics is None else (own - statistics[0]) / statistics[1], part)
+        if statistics is not None and scales is not None:
+            scales = aligned(np.append(scales, statistics))
         return Packed(panels, scales)
 
     def linear(self, x: Buffer, weight: Weight, bias: Weight | None, out: Buffer, epilogue: Epilogue) -> None:
@@ -101,22 +111,25 @@ class Storage(NamedTuple):
         words = count_words(groups) if self.bits == 4 else groups * QUADS
         their_nr = max((1, *panels.shape[2:]))
         count = ceil_div(outputs, their_nr)
-        if self.bits > 8 or panels.shape != (count, words, their_nr) or scales.shape != (count * their_nr,):
+        size = count * their_nr
+        shapes = [(size,), (size + 2 * inputs,)] if self._may_standardise(weight) else [(size,)]
+        if self.bits > 8 or panels.shape != (count, words, their_nr) or scales.shape not in shapes:
             return False
         nr = 1 if self is _INT8_ROWS else NR
         if their_nr != nr:
             padding = 0, -outputs % nr
             rows = panels.transpose(0, 2, 1).reshape(-1, words)[:outputs]
             panels = np.pad(rows, (padding, (0, 0))).reshape(-1, nr, words).transpose(0, 2, 1)
-            scales = np.pad(scales[:outputs], padding)
+            scales = np.append(np.pad(scales[:outputs], padding), scales[size:])
         weight.packed[self.name] = weight.version, Packed(aligned(panels), aligned(scales))
         return True
 
     def gather(self, table: Weight, ids: Buffer, out: Buffer) -> None:
         """These rows of a packed weight, as float32."""
-        (panels, scales), (rows, width) = self.packed(table), out.shape
+        packed, (rows, width) = self.packed(table), out.shape
+        panels, scales = packed
         sizes = rows, width, *panels.shape[1:], self.bits, rows_per_task(8 * width)
-        job = GatherJob(panels, scales, LEVELS, ids, out, *sizes)
+        job = GatherJob(panels, scales, stored_statistics(packed), LEVELS, ids, out, *sizes)
         _gather(job, ceil_div(rows, job.task_rows))
 
 
@@ -149,6 +162,7 @@ def unpack(weight: Weight) -> NDArray[Any]:
 class GatherJob(NamedTuple):
     panels: Integers  # [outputs / nr, words, nr]
     scales: Floats
+    statistics: Floats  # of a standardised table
     levels: Floats  # of int4
     ids: Integers
     out: Floats
@@ -175,3 +189,6 @@ def _gather(job: GatherJob, task: int, scratch: Floats) -> None:
         else:
             for p in range(job.width):  # bfloat16 is the upper half of a float32
                 as_bits(out)[p] = words[(p * job.bits >> 5) * nr] >> (p * job.bits & 31) << (32 - job.bits)
+        if job.statistics:
+            for p in range(job.width):
+                out[p] = out[p] * job.statistics[job.width + p] + job.statistics[p]

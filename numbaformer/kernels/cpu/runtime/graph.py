@@ -1,8 +1,8 @@
 """Graph capture and replay: a pass's launches are noted once, and made again with no Python between them."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from functools import cached_property
+from functools import cache, cached_property
 from typing import Any
 
 import numpy as np
@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 
 from numbaformer.kernels.cpu.runtime.job import address_of
 from numbaformer.kernels.cpu.runtime.launch import THREADS, Launches
-from numbaformer.kernels.cpu.runtime.memory import aligned_zeros
+from numbaformer.kernels.cpu.runtime.memory import GraphPool, aligned_zeros, borrowing_from
 from numbaformer.kernels.cpu.runtime.workers import (
     FAILED,
     FINISHED,
@@ -25,8 +25,9 @@ from numbaformer.kernels.protocol import Buffer
 
 
 class Graph:
-    def __init__(self) -> None:
+    def __init__(self, scratch_of: Callable[[int], Buffer]) -> None:
         self.launches: Launches = []
+        self._scratch_of = scratch_of
         self._threads = THREADS.size
 
     def is_valid(self) -> bool:
@@ -47,21 +48,38 @@ class Graph:
     def _chain(self) -> tuple[NDArray[np.int64], int, Any]:
         """Plans that each lead to the next, so the threads are started once; their workers; their scratch."""
         plans = np.stack([plan for plan, _ in self.launches])
+        self.launches = [(plan, held) for plan, (_, held) in zip(plans, self.launches, strict=True)]
         plans[0, WORKERS] = workers = int(plans[:, WORKERS].max())
-        scratch = aligned_zeros(workers * int(plans[:, SCRATCH_BYTES].max()) // 4)
+        scratch = self._scratch_of(workers * int(plans[:, SCRATCH_BYTES].max()) // 4)
         plans[:, SCRATCH], plans[:-1, NEXT] = address_of(scratch), plans.shape[1]
         return plans, workers, scratch
 
 
 @contextmanager
-def capture() -> Iterator[Graph]:
+def capture(scratch_of: Callable[[int], Buffer] = aligned_zeros) -> Iterator[Graph]:
     """Note this Python thread's launches as it makes them."""
-    graph, THREADS.caller.captured = Graph(), []
+    graph, THREADS.caller.captured = Graph(scratch_of), []
     try:
         yield graph
         graph.launches = THREADS.caller.captured or []
     finally:
         cancel_capture()
+
+
+class LastingGraphs:
+    """Many graphs that are kept, and never run at once. So they share their buffers and scratch memory."""
+
+    def __init__(self) -> None:
+        self._pool, scratch = GraphPool(), cache(aligned_zeros)
+        self._scratch_of = lambda size: scratch(1 << size.bit_length())
+
+    @contextmanager
+    def capture(self) -> Iterator[Graph]:
+        with (
+            borrowing_from(self._pool),
+            capture(self._scratch_of) as graph,
+        ):
+            yield graph
 
 
 def cancel_capture() -> None:

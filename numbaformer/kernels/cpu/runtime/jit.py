@@ -4,14 +4,13 @@ Numba's own cache notices neither a changed callee in another file nor changed f
 file's name holds a digest of all the kernel sources and of everything else that shapes the machine code.
 """
 
-import gc
 import hashlib
 import os
 import pickle
 import sys
 import tempfile
-from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager, suppress
+from collections.abc import Callable, Iterable
+from contextlib import suppress
 from functools import cache
 from pathlib import Path
 from typing import Any
@@ -21,6 +20,7 @@ import numba
 from numba.core.compiler_lock import global_compiler_lock
 from numba.misc.appdirs import user_cache_dir
 
+from numbaformer.collector import collector_paused
 from numbaformer.forks import hold_during_fork
 from numbaformer.kernels.announcing import announce
 from numbaformer.kernels.cpu.simd.compiler import compile_function
@@ -122,18 +122,6 @@ def _announce() -> None:
         )
 
 
-@contextmanager
-def _collector_paused() -> Iterator[None]:
-    """The compiler makes millions of objects, and Python would search them for cycles again and again."""
-    was_enabled = gc.isenabled()
-    gc.disable()
-    try:
-        yield
-    finally:
-        if was_enabled:
-            gc.enable()
-
-
 _libraries: list[Any] = []  # machine code lasts only as long as its library
 hold_during_fork(global_compiler_lock)
 
@@ -146,7 +134,7 @@ def machine_code(function: Callable[..., Any], arguments: tuple[Any, ...], for_c
         found = next(filter(None, cached), None)
         if found is None:
             _announce()
-            with _collector_paused():
+            with collector_paused():
                 found = compile_function(function, arguments, for_c)
             if folder := _writable_folder():
                 _write(folder / name, *found)

@@ -22,7 +22,7 @@ from numbaformer.forks import at_fork
 from numbaformer.kernels.cpu.runtime.background import COMPILERS
 from numbaformer.kernels.cpu.runtime.jit import machine_code, should_be_cached
 from numbaformer.kernels.cpu.runtime.job import address_of, job_type, lister, writer
-from numbaformer.kernels.cpu.runtime.memory import aligned_zeros
+from numbaformer.kernels.cpu.runtime.memory import aligned_zeros, held_by_graph
 from numbaformer.kernels.cpu.runtime.stream import Stream
 from numbaformer.kernels.cpu.runtime.workers import (
     COUNTERS,
@@ -38,7 +38,7 @@ from numbaformer.kernels.protocol import LaunchListener
 from numbaformer.machine import performance_cores, processor_quota
 
 Job = TypeVar("Job", bound=tuple[Any, ...])
-Launches: TypeAlias = list[tuple[NDArray[np.int64], Any]]  # plans, and jobs that keep their buffers alive
+Launches: TypeAlias = list[tuple[NDArray[np.int64], Any]]  # plans, and what keeps their buffers alive
 
 _HEADER = struct.Struct("q" * JOB)
 GRAIN = 1 << 14  # elements of light work that are worth a task
@@ -145,7 +145,7 @@ class ThreadPool:
             if context is self.shared and stream.end:
                 stream.synchronise()
             if (captured := caller.captured) is not None:
-                captured.append((context.plan.copy(), job))
+                captured.append((context.plan.copy(), held_by_graph(kernel.arrays(job))))
             start = time.perf_counter()
             self.start(context.plan_address, workers)
             for listener in self.listeners:

@@ -5,7 +5,8 @@ import math
 import mmap
 import sys
 import threading
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from functools import partial
 from typing import Any
 
@@ -63,7 +64,24 @@ class _Loan(ctypes.c_char * (sys.maxsize // 2)):  # type: ignore[misc]
     __del__ = GIVE_BACK
 
 
+class GraphPool(Pool[NDArray[np.uint8]]):
+    """For graphs that never run at once. Its blocks are powers of two, so graphs of many sizes share them."""
+
+    def __init__(self) -> None:
+        super().__init__(_block)
+
+    def take(self, size: int) -> tuple[NDArray[np.uint8], list[NDArray[np.uint8]]]:
+        return super().take(1 << (size - 1).bit_length())
+
+
 POOL = Pool(_block)
+
+
+class _Borrower(threading.local):
+    pool = POOL
+
+
+_borrower = _Borrower()
 _lock = threading.Lock()
 hold_during_fork(_lock)
 
@@ -72,11 +90,25 @@ def empty(shape: tuple[int, ...], dtype: DTypeLike | None = None) -> NDArray[Any
     """An unwritten array from the pool: float32, unless another type is named."""
     kind = _FLOAT32 if dtype is None else np.dtype(dtype)
     with _lock:
-        block, shelf = POOL.take(int(math.prod(shape)) * kind.itemsize)
+        block, shelf = _borrower.pool.take(int(math.prod(shape)) * kind.itemsize)
     loan = _Loan.from_address(address_of(block))
     loan.block = block
     loan.give_back = partial(shelf.append, block)
     return np.ndarray(shape, kind, loan)
+
+
+@contextmanager
+def borrowing_from(pool: GraphPool) -> Iterator[None]:
+    try:
+        _borrower.pool = pool
+        yield
+    finally:
+        _borrower.pool = POOL
+
+
+def held_by_graph(arrays: list[Any]) -> list[Any]:
+    """What a captured launch must keep. Only a graph's own pool may lend the same memory again."""
+    return arrays if _borrower.pool is POOL else list(map(memory_of, arrays))
 
 
 def trim() -> None:
