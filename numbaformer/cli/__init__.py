@@ -1,5 +1,7 @@
 """The command line. Commands import what they use when they run, so that `--help` is instant."""
 
+import atexit
+import gc
 import io
 import logging
 import os
@@ -77,6 +79,7 @@ def main(arguments: Sequence[str] | None = None) -> None:
     for stream in (sys.stdout, sys.stderr):
         if isinstance(stream, io.TextIOWrapper):  # a pipe on Windows would get a code page with no Chinese
             stream.reconfigure(encoding="utf-8", errors=stream.errors)
+    atexit.register(gc.freeze)  # or Python would take a third of a second to dismantle Numba as it exits
     logger, notes = logging.getLogger("numbaformer"), _Notes()
     level = logger.level
     logger.setLevel(logging.INFO)

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Annotated, Any, TypeVar
 
 import typer
 
+from numbaformer.collector import collector_paused
 from numbaformer.files import parse_json
 from numbaformer.options import TEXT, Options
 from numbaformer.options import option as declare
@@ -90,9 +91,10 @@ def taken(options: dict[str, Any], group: Sequence[Field[Any]]) -> dict[str, Any
 
 def open_model(model: str, options: dict[str, Any]) -> "Pipeline":
     """It takes the `RUNNING` options out of a command's."""
-    from numbaformer import pipeline
+    with collector_paused():
+        from numbaformer import pipeline
 
-    return pipeline.load(model, **taken(options, RUNNING))
+        return pipeline.load(model, **taken(options, RUNNING))
 
 
 def with_options(*groups: Sequence[Field[Any]]) -> Callable[[Command], Command]:

@@ -2,8 +2,9 @@
 
 import asyncio
 import base64
+from collections.abc import Callable
 from functools import partial
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 from fastapi import APIRouter, Request
@@ -18,11 +19,22 @@ from numbaformer.server.service import Service, notices_of
 from numbaformer.tasks.base import Engine, Prediction, Task
 from numbaformer.tasks.common.writing import ContinuingTask
 
+Result = TypeVar("Result")
 router = APIRouter(route_class=schema.JsonRoute)
 
 _USUAL_NEW_TOKENS = 256  # what a text is taken to need, if its request sets no limit
 _QUERY_CHARACTERS_AT_ONCE = 1 << 19
+_FEW_TEXTS, _FEW_CHARACTERS = 2, 1000
 _REFUSED_NOTICES = {"truncated": "context_length_exceeded", "unknown_text": "unknown_text"}  # errors' codes
+
+
+def _is_small(texts: list[Any]) -> bool:
+    return len(texts) <= _FEW_TEXTS and sum(len(str(text)) for text in texts) <= _FEW_CHARACTERS
+
+
+async def _beside_loop(is_small: bool, function: Callable[..., Result], *arguments: Any) -> Result:
+    """Call it on a thread, so that other clients do not wait. A small request's work takes less than that."""
+    return function(*arguments) if is_small else await asyncio.to_thread(function, *arguments)
 
 
 @router.post("/v1/embeddings")
@@ -32,7 +44,8 @@ async def embeddings(request: Request, body: schema.Embeddings) -> Response:
     task = service.pipe.embedder
     prefix = task.prefix(body.prompt, body.prefix)
     _check_repeated(prefix, len(body.input), "prefix")
-    tokens = await asyncio.to_thread(_count_tokens, task, body.input, prefix)
+    is_small = _is_small([prefix + text for text in body.input[: _FEW_TEXTS + 1]])
+    tokens = await _beside_loop(is_small, _count_tokens, task, body.input, prefix)
 
     def work(engine: Engine, texts: list[str], lines: list[int]) -> list[Prediction]:
         return task.details(engine, texts, lines, prefix=prefix)
@@ -60,7 +73,7 @@ async def embeddings(request: Request, body: schema.Embeddings) -> Response:
         whole = {"object": "list", "data": data, "model": service.name, "usage": usage}
         return JsonResponse(whole | notices_of(*results))
 
-    return await asyncio.to_thread(respond)
+    return await _beside_loop(is_small, respond)
 
 
 def _count_tokens(task: Task, texts: list[str], prefix: str) -> int:
@@ -134,7 +147,7 @@ async def predict(request: Request, body: schema.Predict) -> Response:
         return task.predict_as_json(engine, texts, lines, **options)
 
     results = await service.batcher.map(repr(options), work, texts) if texts else []
-    return await asyncio.to_thread(JsonResponse, {"results": results})
+    return await _beside_loop(_is_small(texts), JsonResponse, {"results": results})
 
 
 def _check_writing(body: schema.Predict) -> None:
