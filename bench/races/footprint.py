@@ -9,12 +9,14 @@ import subprocess
 import sys
 import tempfile
 import time
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 import numbaformer as nf
 from bench import sides, single_ops
+from bench.races.serving import SMOLLM
 from bench.worker import peak_resident
 from bench.workloads import WORKLOADS
 
@@ -56,17 +58,36 @@ def in_new_process(call: str, **settings: str) -> Any:
     return json.loads(done.stdout)
 
 
+def memory(cache: str) -> dict[str, Any]:
+    found = {"MB by step": in_new_process("long_run()", NUMBA_CACHE_DIR=cache)}
+    for length in (1024, 2048, 4096, 8192, 16384):
+        found[f"attention over {length}, MB"] = in_new_process(f"attention({length})", NUMBA_CACHE_DIR=cache)
+    return found
+
+
+def first_commands() -> dict[str, list[float]]:
+    """The seconds of whole commands, with the kernel cache empty and then warm."""
+    with tempfile.TemporaryDirectory() as folder:
+        prompt, found = Path(folder, "prompt.txt"), {}
+        prompt.write_text("Why is the sky blue?\n")
+        predict = "predict", SMOLLM, prompt, "--chat", "--precision", "int8", "--max-new-tokens", 20
+        for words in (predict, ("demo",)):
+            cache = os.path.join(folder, words[0])
+            runs = [sides.measured("numbaformer", *words, NUMBA_CACHE_DIR=cache) for _ in range(2)]
+            found[words[0]] = [run["seconds"] for run in runs]
+    return found
+
+
 def main() -> None:
-    options, results = sides.parser(__doc__).parse_args(), {}
+    parser = sides.parser(__doc__)
+    parser.add_argument("--start-only", action="store_true", help="leave out the memory")
+    options, results = parser.parse_args(), {"first commands, s": first_commands()}
     with tempfile.TemporaryDirectory() as cache:
         for name in ("first step, empty cache, s", "first step, warm cache, s"):
             start = time.time()
             results[name] = round(in_new_process("first_step()", NUMBA_CACHE_DIR=cache) - start, 2)
-        results["MB by step"] = in_new_process("long_run()", NUMBA_CACHE_DIR=cache)
-        for length in (1024, 2048, 4096, 8192, 16384):
-            results[f"attention over {length}, MB"] = in_new_process(
-                f"attention({length})", NUMBA_CACHE_DIR=cache
-            )
+        if not options.start_only:
+            results |= memory(cache)
     for name, value in results.items():
         print(f"{name}: {value}")
     sides.save(options, results)

@@ -18,14 +18,12 @@ from typing import Any
 
 import numpy as np
 
-import numbaformer as nf
 from bench import datasets, sides
 from bench.peers import inference as inference_sides
 from bench.peers.inference import GPT2, NEW_TOKENS, Side
 from numbaformer.data.lines import read_lines
 from numbaformer.tasks.translate import score
 
-SENTIMENT = "distilbert/distilbert-base-uncased-finetuned-sst-2-english"
 PROMPT = "The history of the city begins with"
 # Searches break ties and stop differently, and int8 rounds differently, so text may part ways.
 LEAST_AGREEMENT = {"embed": (0.9999, 0.9), "generate": (1.0, 0.0), "translate": (0.9, 0.5)}
@@ -80,17 +78,6 @@ def race(
     ]
 
 
-def int8_costs(data: Path, scratch: Path) -> dict[str, dict[str, float]]:
-    """Besides the races' cosine and BLEU."""
-    plays, sst2 = (datasets.files(name, data, scratch)[2] for name in ("tinyshakespeare", "sst2"))
-    return {
-        f"{name}, {key}": {
-            each: round(nf.load(name, precision=each).evaluate(files)[key], 3) for each in ("float32", "int8")
-        }
-        for name, files, key in ((GPT2, plays, "perplexity"), (SENTIMENT, sst2, "accuracy"))
-    }
-
-
 def speculation_gains(prompts: list[str], precision: str, threads: int) -> list[float]:
     """For each prompt, our speed over our speed with no speculation, in one turn each."""
     both = (
@@ -117,7 +104,7 @@ def print_race(job: str, results: list[dict[str, Any]]) -> None:
 
 
 def main() -> None:
-    parser, jobs = sides.parser(__doc__), [*LEAST_AGREEMENT, "int8", "speculation"]
+    parser, jobs = sides.parser(__doc__), [*LEAST_AGREEMENT, "speculation"]
     parser.add_argument("data", type=Path)
     parser.add_argument("translator", type=Path)
     parser.add_argument("--only", nargs="+", choices=jobs, default=jobs)
@@ -138,10 +125,7 @@ def main() -> None:
             "translate": sources,
         }
         for job in options.only:
-            if job == "int8":
-                results[job] = int8_costs(options.data, scratch)
-                print(results[job])
-            elif job == "speculation":
+            if job == "speculation":
                 prompts = sources[:10] + texts["embed"][:10]
                 results[job] = {
                     each: speculation_gains(prompts, each, options.threads)

@@ -12,7 +12,7 @@ import sys
 import time
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager, suppress
+from contextlib import closing, contextmanager, suppress
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any, NamedTuple
@@ -59,6 +59,12 @@ def ask(port: int, prompt: str) -> Answer:
     return Answer(text, tokens, first, time.perf_counter() - start)
 
 
+def _is_healthy(port: int) -> bool:
+    with closing(http.client.HTTPConnection("127.0.0.1", port)) as connection:
+        connection.request("GET", "/health")
+        return connection.getresponse().status == 200
+
+
 @contextmanager
 def server(*words: object) -> Iterator[int]:
     with socket.create_server(("127.0.0.1", 0)) as probe:
@@ -68,9 +74,9 @@ def server(*words: object) -> Iterator[int]:
         try:
             while process.poll() is None:
                 with suppress(OSError):
-                    if ask(port, "Hello").tokens:
+                    if _is_healthy(port):
                         break
-                time.sleep(0.5)
+                time.sleep(0.1)
             yield port
         finally:
             process.kill()
@@ -79,6 +85,7 @@ def server(*words: object) -> Iterator[int]:
 def load(words: list[Any], clients: int) -> tuple[dict[str, float], list[str]]:
     """A new server, so that it knows none of the prompts."""
     with server(*words) as port, ThreadPoolExecutor(clients) as pool:
+        ask(port, "Hello")
         start = time.perf_counter()
         answers = list(pool.map(lambda prompt: ask(port, prompt), PROMPTS[: LOADS[clients]]))
         seconds = time.perf_counter() - start

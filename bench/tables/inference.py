@@ -39,16 +39,47 @@ def jobs(results: Results) -> Iterator[Any]:
 
 
 def rounding(results: Results) -> Iterator[Any]:
-    cosine = _sides(results.latest("inference", "embed"), "int8")["numbaformer"]["agreement"]
-    translated = results.latest("inference", "translate")
-    bleu = (_sides(translated, precision)["numbaformer"]["bleu"] for precision in ("float32", "int8"))
-    yield "Score", "float32", "int8"
-    yield "MiniLM's cosine with float32", 1, f"{cosine:.4f}"
-    yield "The translator's BLEU", *(f"{score:.1f}" for score in bleu)
-    for name, found in results.latest("inference", "int8").items():
-        model, *measure = name.split(", ")
-        model = model.rpartition("/")[2].partition("-")[0]
-        yield f"{model}'s {', '.join(measure)}", f"{found['float32']:.1f}", f"{found['int8']:.1f}"
+    cosines, bleu = results.latest("rounding", "MiniLM"), results.latest("rounding", "t5-small")
+    yield "int8 beside float32", *cosines
+    for model in ("distilgpt2", "SmolLM2"):
+        found = results.latest("rounding", model).values()
+        yield f"{model}'s perplexity", *(f"{each['int8'] / each['float32'] - 1:+.1%}" for each in found)
+    yield "MiniLM's mean cosine", *(f"{each['mean']:.4f}" for each in cosines.values())
+    change = f"{bleu['int8'] - bleu['float32']:+.1f}"
+    yield "t5-small's BLEU", *(change if kind == "German" else "" for kind in cosines)
+
+
+def public_export(results: Results) -> Iterator[Any]:
+    yield "MiniLM", "One sentence", "Batches"
+    for name, held in (("public-export", ""), ("public-export-avx2", ", ours held to AVX2")):
+        for precision, found in results.latest(name).items():
+            yield precision + held, *(speed(found[size]["speed"]) for size in ("one", "batch"))
+
+
+def tasks(results: Results) -> Iterator[Any]:
+    yield "Task", "One", "Many", "Long"
+    ways = {"Python": "peer", "server": "peer", "command": "peer's command"}
+    for task, found in results.latest("tasks").items():
+        if task != "batching":
+            sizes = (found[size] for size in ("one", "many", "long"))
+            ratios = ([ms[peer] / ms[way] for way, peer in ways.items() if way in ms] for ms in sizes)
+            yield f"`{task}`", *("/".join(f"{ratio:.1f}" for ratio in each) for each in ratios)
+
+
+def batching(results: Results) -> Iterator[Any]:
+    found = dict(results.latest("tasks", "batching"))
+    yield "Job", "Over", "Speed"
+    yield (
+        "`predict` on 69 prompts with answers of unequal lengths",
+        "Fixed batches",
+        speed(found.pop("unequal answers")),
+    )
+    for name, gain in found.items():
+        yield (
+            f"A lone client who asks for {name}",
+            "`/predict`, with no speculation or prefix cache",
+            speed(gain),
+        )
 
 
 def llama(results: Results) -> Iterator[Any]:

@@ -62,12 +62,16 @@ def ops(results: Results) -> Iterator[Any]:
 
 
 def footprint(results: Results) -> Iterator[Any]:
-    found = results.latest("footprint")
-    cold, warm = (found[f"first step, {cache} cache, s"] for cache in ("empty", "warm"))
-    by_step = found["MB by step"]
-    attention = [found[f"attention over {tokens}, MB"]["backward"] for tokens in (1024, 4096, 16384)]
+    def found(name: str) -> Any:
+        return results.latest("footprint", name)
+
+    cold, warm = (found(f"first step, {cache} cache, s") for cache in ("empty", "warm"))
+    by_step, commands = found("MB by step"), found("first commands, s")
+    attention = [found(f"attention over {tokens}, MB")["backward"] for tokens in (1024, 4096, 16384)]
     yield "Measure", "Result"
     yield "Through mt-tiny's first step: kernel cache empty, warm", f"{cold:.1f}, {warm:.1f} s"
+    yield "SmolLM2's `predict` in int8, likewise", "{}, {} s".format(*commands["predict"])
+    yield "`demo`, likewise", "{}, {} s".format(*commands["demo"])
     yield "mt-tiny after 100, 1,000 steps", f"{by_step['100']}, {by_step['1000']} MB"
     yield "Attention over 1,024, 4,096, 16,384 tokens", "{}, {}, {} MB".format(*attention)
 
