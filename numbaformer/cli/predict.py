@@ -3,9 +3,9 @@
 import json
 import logging
 import sys
-from collections.abc import Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
-from typing import Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
@@ -25,10 +25,17 @@ from numbaformer.cli.options import (
     taken,
     with_options,
 )
+from numbaformer.cli.task_options import TASK_OPTIONS
 from numbaformer.errors import InputError
 from numbaformer.inference.sampling_parameters import SamplingParameters
 from numbaformer.notices import warn_of
 from numbaformer.training.settings import Settings
+
+if TYPE_CHECKING:
+    from numbaformer.data.sources import Reading
+    from numbaformer.data.table import Row
+    from numbaformer.tasks.base import Engine, Prediction, Task
+    from numbaformer.tasks.common.files import FileTask
 
 log = logging.getLogger(__name__)
 
@@ -36,8 +43,13 @@ _ESCAPES = {ord(c): json.dumps(c)[1:-1] for c in "\n\r\v\f\x1c\x1d\x1e\x85\u2028
 _TYPED_TABLES = ".jsonl", ".json", ".parquet"  # whose cells can hold a vector
 _NUMBERS_AT_ONCE = 1 << 20  # of --json, which has a probability for every label
 
-InputFile = Annotated[
-    Path | None, typer.Argument(metavar="FILE", help="One text a line, or a table. [default: standard input]")
+InputFiles = Annotated[
+    list[Path] | None,
+    typer.Argument(
+        metavar="FILE",
+        help="One text a line, or a table. For pictures or sound: files, folders, or a table of their paths. "
+        "[default: standard input]",
+    ),
 ]
 InputColumns = Annotated[
     str | None, option("A[,B]", "FILE is a table; read this column, or this pair. [default: detected]")
@@ -45,10 +57,10 @@ InputColumns = Annotated[
 _READING = declared(Settings, "header", "encoding", "delimiter")
 
 
-@with_options(declared(SamplingParameters), RUNNING, _READING)
+@with_options(declared(SamplingParameters), TASK_OPTIONS, RUNNING, _READING)
 def predict(
     model: ModelFolder,
-    file: InputFile = None,
+    files: InputFiles = None,
     max_new_tokens: MaxNewTokens = None,
     chat: Annotated[
         bool | None, switch("--chat/--no-chat", "Put each line in the model's chat template. [default: off]")
@@ -74,8 +86,8 @@ def predict(
         Path | None,
         option(
             "TABLE",
-            "Write the rows, with predictions, as .csv, .tsv, .xlsx, .jsonl, .json or .parquet. [default: "
-            "print]",
+            "Write the rows, with predictions, as .csv, .tsv, .xlsx, .jsonl, .json or .parquet; or a file of "
+            "the task's own, such as .srt. [default: print]",
         ),
     ] = None,
     columns: InputColumns = None,
@@ -86,9 +98,10 @@ def predict(
     from numbaformer.data.inputs import read_inputs
     from numbaformer.data.sources import Reading
     from numbaformer.kernels.announcing import uninterrupted
+    from numbaformer.tasks.common.files import FileTask
 
     if out is not None:
-        _check_destination(out, writers.SUFFIXES, "--json" if as_json else None)
+        _check_destination(out, "--json" if as_json else None)
     if stream and (as_json or out):
         raise InputError("--stream prints plain text, so it goes with neither --json nor --out")
     variables = parse_variables(template_variables)
@@ -99,6 +112,14 @@ def predict(
     options |= given(truncate=truncate, template_variables=variables)
     if stop:
         options["stop"] = [text.replace(r"\n", "\n") for text in stop]
+    if isinstance(task, FileTask):
+        if stream:
+            raise InputError(f"only a language model streams, and this model's task is {task.name}")
+        _predict_files(task, engine, files or [], reading, out, as_json, options)
+        return
+    if out is not None:
+        _check_suffix(out, writers.SUFFIXES)
+    file = _only(files)
     for names, rows, cells in read_inputs(file, task.inputs, reading, whole=out is not None):
         lines = [row.number for row in rows]
         texts = task.checked(cells)
@@ -123,16 +144,77 @@ def predict(
             if out is None:
                 print("".join(f"{_one_line(_text(each['prediction']))}\n" for each in found), end="")
             else:
-                added = {name: [_cell(each.get(name)) for each in found] for name in task.out_columns}
-                writers.write_table(out, names, rows, added)
-                log.info(f"Wrote {len(rows):,} rows to {out}.")
+                _write_table(out, names, rows, task, found)
         sys.stdout.flush()
+
+
+def _predict_files(
+    task: "FileTask",
+    engine: "Engine",
+    files: Sequence[Path],
+    reading: "Reading",
+    out: Path | None,
+    as_json: bool,
+    options: dict[str, Any],
+) -> None:
+    """One result for each picture or recording, printed as soon as it is known."""
+    from numbaformer.data import writers
+    from numbaformer.data.media import read_files
+    from numbaformer.files import write_whole
+
+    own_format = None if out is None else task.out_formats.get(out.suffix.lower())
+    if out is not None and own_format is None:
+        _check_suffix(out, writers.SUFFIXES, *task.out_formats)
+    names, rows, paths = read_files(files, task.media, reading)
+    if out is not None and own_format and own_format.holds_one and len(paths) != 1:
+        raise InputError(f"{out} has room for one {task.media.noun}, not {len(paths):,}: write a .csv table")
+
+    lines = [row.number for row in rows]
+    found = _past_failures(task.predict_files(engine, paths, lines, **options), paths, lines)
+    if out is None:
+        is_listed = any(path.is_dir() for path in files) and not as_json
+        for line, each in zip(lines, found, strict=True):
+            if is_listed:
+                log.info(f"Row {line} is {_one_line(each['input'])}")
+            print(_one_line(_text(each if as_json else each["prediction"])), flush=True)
+    elif own_format:
+        write_whole(out, own_format.render(list(found)).encode(errors="backslashreplace"))
+        log.info(f"Wrote {out}.")
+    else:
+        briefs = [{name: each.get(name) for name in task.out_columns} for each in found]
+        _write_table(out, names, rows, task, briefs)
+
+
+def _past_failures(
+    results: Iterable["Prediction | InputError"], paths: Sequence[str], lines: Sequence[int]
+) -> Iterator["Prediction"]:
+    """A file that cannot be read keeps its place, with no prediction. If none can be, that is an error."""
+    failures = 0
+    for result, path, line in zip(results, paths, lines, strict=True):
+        if not isinstance(result, InputError):
+            warn_of([result], [line])
+            yield {"input": path, **_rounded(result)}
+            continue
+        if (failures := failures + 1) == len(paths):
+            raise result
+        log.warning(f"Row {line} has no result: {result}.")
+        yield {"input": path, "prediction": None, "error": str(result)}
+
+
+def _write_table(
+    out: Path, names: list[str] | None, rows: Sequence["Row"], task: "Task", found: Sequence["Prediction"]
+) -> None:
+    from numbaformer.data.writers import write_table
+
+    added = {name: [_cell(each.get(name)) for each in found] for name in task.out_columns}
+    write_table(out, names, rows, added)
+    log.info(f"Wrote {len(rows):,} rows to {out}.")
 
 
 @with_options(RUNNING, _READING)
 def embed(
     model: ModelFolder,
-    file: InputFile = None,
+    files: InputFiles = None,
     per_token: Annotated[bool, typer.Option("--per-token", help="Give an embedding for each token.")] = False,
     prompt: Annotated[
         str | None, option("NAME", "One of the model's prompts, such as query. [default: the model's]")
@@ -155,10 +237,12 @@ def embed(
 
     is_table = out is not None and out.suffix.lower() != ".npy"
     if out is not None:
-        _check_destination(out, (".npy", *_TYPED_TABLES), "--per-token" if per_token else None)
+        _check_destination(out, "--per-token" if per_token else None)
+        _check_suffix(out, (".npy", *_TYPED_TABLES))
     pipe = open_model(model, options)
     prefix = pipe.embedder.prefix(prompt, prefix)
     reading, blocks = Reading(columns, **options, remembered=pipe.task.columns), []
+    file = _only(files)
     for names, rows, texts in read_inputs(file, TEXTS[1,], reading, whole=is_table):
         lines = [row.number for row in rows]
         found = pipe.embedder.details(pipe.engine, texts, lines, per_token, prefix)
@@ -182,6 +266,12 @@ def embed(
         log.info(f"Wrote {len(array):,} embeddings to {out}.")
 
 
+def _only(files: Sequence[Path] | None) -> Path | None:
+    if files and len(files) > 1:
+        raise InputError(f"give one FILE, not {len(files)}: this model reads the texts in it, one a line")
+    return files[0] if files else None
+
+
 def _name_files(folder: Path | None, rows: Sequence[Any]) -> None:
     """Bare results would not show which of a folder's files each is for."""
     if folder is not None and folder.is_dir():
@@ -189,21 +279,26 @@ def _name_files(folder: Path | None, rows: Sequence[Any]) -> None:
             log.info(f"Row {row.number} is {_one_line(row.stored['id'])}")
 
 
-def _check_destination(out: Path, suffixes: Sequence[str], rival: str | None) -> None:
+def _check_destination(out: Path, rival: str | None) -> None:
     from numbaformer.data.writers import check_writable
 
     if rival:
         raise InputError(f"give {rival} or --out, not both")
-    name = out.name.lower()
-    if ".npy" not in suffixes:  # only `predict` compresses its table
-        name = name.removesuffix(".gz")
-    if not name.endswith(tuple(suffixes)):
-        raise InputError(f"--out must end in {' or '.join(suffixes[:6])}. For plain lines, use > {out}")
     if out.exists():
         raise InputError(f"{out} exists already: choose another name")
     if not out.parent.is_dir():
         raise InputError(f"there is no folder {out.parent}")
     check_writable(out)
+
+
+def _check_suffix(out: Path, suffixes: Sequence[str], *others: str) -> None:
+    """The `others` are a task's own, which the message offers too."""
+    name = out.name.lower()
+    if ".npy" not in suffixes:  # only `predict` compresses its table
+        name = name.removesuffix(".gz")
+    if not name.endswith(tuple(suffixes)):
+        offered = " or ".join(dict.fromkeys([*others, *suffixes[:6]]))
+        raise InputError(f"--out must end in {offered}. For plain lines, use > {out}")
 
 
 def _rounded(value: Any) -> Any:

@@ -20,14 +20,19 @@ def read(source: Source) -> Table:
 
 
 def text_files(root: Path) -> list[Path]:
-    """Every file that is not hidden, in the order of their paths."""
+    """The `shown_files` of one part of a data set."""
     entries = sorted(root.iterdir())
     splits = [path for path in entries if path.is_dir() and path.name.casefold() in _SPLITS]
     has_own_texts = any(suffix(path) in (".txt", ".md") and path.stem.lower() != "readme" for path in entries)
     if splits and not has_own_texts:
         raise InputError(f"{root} holds the parts of a data set: give one of them, such as {splits[-1]}")
+    return shown_files(root)
+
+
+def shown_files(root: Path) -> list[Path]:
+    """Every file that is not hidden, in the order of their paths."""
     files = []
-    for entry in entries:  # which may be a link to a folder
+    for entry in sorted(root.iterdir()):  # which may be a link to a folder
         files += sorted(filter(Path.is_file, entry.rglob("*"))) if entry.is_dir() else [entry]
     return [path for path in files if all(map(_is_shown, path.relative_to(root).parts))]
 
