@@ -29,6 +29,7 @@ from numbaformer.inference.windows import short_passage
 from numbaformer.models import Classifier
 from numbaformer.pretrained.heads import MULTI_LABEL, HubFiles
 from numbaformer.pretrained.writer import HubSettings
+from numbaformer.recipes.imitation import Flags, Imitation, Probabilities
 from numbaformer.tasks.base import Corpus, Dataset, Engine, Job, Prediction, Program, View
 from numbaformer.tasks.common.label_sets import keeps_several, settle_classes, settle_several
 from numbaformer.tasks.common.sequence import SequenceTask, one_each, split_rows
@@ -114,6 +115,9 @@ class Classify(SequenceTask):
         problem_type = OneLabel(len(labels), weights)
         found = self.make_dataset(job, arrays, targets, problem_type, amount, labels[indices[0]])
         return found._replace(loss=losses.weighted(weights) if weights else None)
+
+    def imitation(self) -> Imitation:
+        return Probabilities(prefixes=[self.prefix], truncation_side=self.truncation_side)
 
     def hints(self) -> list[list[int]]:
         """A name such as `lost_card` is an example of its label."""
@@ -296,6 +300,9 @@ class MultiLabel(Classify):
     def combine(self, logits: NDArray[np.float32], is_pair: bool) -> NDArray[np.float32]:
         """A text has each label that any of its windows has."""
         return np.asarray(logits.max(0))
+
+    def imitation(self) -> Imitation:
+        return Flags(prefixes=[self.prefix], truncation_side=self.truncation_side)
 
     def hints(self) -> list[list[int]]:
         return []

@@ -37,6 +37,7 @@ from numbaformer.pretrained.embedders import write_embedder
 from numbaformer.pretrained.family import BARE, DecoderFamily, HubHead
 from numbaformer.pretrained.heads import HubFiles
 from numbaformer.pretrained.writer import HubSettings
+from numbaformer.recipes.imitation import Imitation, Vectors
 from numbaformer.tasks.base import Corpus, Dataset, Engine, Job, Prediction, Program, Task, View, quoted
 from numbaformer.tasks.schemas.matched import Matched, read_matched
 from numbaformer.text.packing import Packer
@@ -180,6 +181,10 @@ class Embed(Task):
             losses.contrastive(self._pooler_for(self._prefixes(_are_matches(train)))),
             has_in_batch_negatives=train.cosines is None,
         )
+
+    def imitation(self) -> Imitation:
+        prefixes = list(dict.fromkeys([self.prefix(), *self._prefixes(are_matches=True)]))
+        return Vectors(self.pooling, prefixes=prefixes, truncation_side=self.truncation_side)
 
     def predict(
         self, engine: Engine, texts: Sequence[str], lines: Sequence[int], /, **options: Any

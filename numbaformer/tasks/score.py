@@ -16,6 +16,7 @@ from numbaformer.models import Scorer
 from numbaformer.pretrained.embedders import activation_settings
 from numbaformer.pretrained.heads import MULTI_LABEL, HubFiles
 from numbaformer.pretrained.writer import HubSettings, label_settings
+from numbaformer.recipes.imitation import Imitation, Numbers
 from numbaformer.tasks.base import Corpus, Dataset, Engine, Job, Prediction, Program, View
 from numbaformer.tasks.common.sequence import SequenceTask, one_each, split_rows
 from numbaformer.tasks.schemas.scored import Scored, read_scored
@@ -56,6 +57,9 @@ class Score(SequenceTask):
         amount = f"{len(scores):,} rows with scores from {scores.min():.10g} to {scores.max():.10g}"
         problem_type = Regression(1, mean - self.offset, deviation)
         return self.make_dataset(job, arrays, targets, problem_type, amount, f"{scores[0]:.10g}")
+
+    def imitation(self) -> Imitation:
+        return Numbers(prefixes=[self.prefix], truncation_side=self.truncation_side)
 
     def decide(self, logits: NDArray[np.float32], in_full: bool) -> list[Prediction]:
         scores = np.array([float(str(logit)) for logit in logits[:, 0]])  # with float32's digits only
