@@ -1,17 +1,19 @@
 """Inputs that are files, such as pictures or recordings: in folders, or named in a table's column."""
 
+import hashlib
 import logging
 import os
 import sys
-from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
-from contextlib import nullcontext
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence, Sized
+from contextlib import nullcontext, suppress
 from dataclasses import replace
+from itertools import islice
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from numbaformer.data.columns import Column
+from numbaformer.data.columns import Column, columns_of
 from numbaformer.data.inputs import Inputs
-from numbaformer.data.lines import open_file, stream_lines
+from numbaformer.data.lines import open_file, stream_lines, unpacked
 from numbaformer.data.readers import is_table
 from numbaformer.data.readers.base import suffix
 from numbaformer.data.readers.folders import shown_files, text_files
@@ -19,7 +21,7 @@ from numbaformer.data.report import LoadReport
 from numbaformer.data.resolver import Resolved, resolve
 from numbaformer.data.roles import Role, Schema, Shape, as_text, never
 from numbaformer.data.sources import Data, Reading, paths_of, rows_of
-from numbaformer.data.table import Cell, Row, Table, cell_text, tabulate
+from numbaformer.data.table import Cell, Row, Table, all_rows, cell_text, tabulate
 from numbaformer.errors import InputError
 
 log = logging.getLogger(__name__)
@@ -27,6 +29,7 @@ log = logging.getLogger(__name__)
 _METADATA = "metadata.csv", "metadata.tsv", "metadata.jsonl", "metadata.parquet"
 _PATH = "(file )?(path|name)|file(name|path)?|路径|文件名?"
 _CELLS_TRIED = 20  # of a column, to see whether it names files
+_OPENING, _SMALL_TABLE = 1 << 16, 1 << 22  # bytes
 _IN_MEMORY = "(in memory)"
 
 
@@ -80,12 +83,12 @@ class Media(NamedTuple):
     def role(self, base: Path) -> Role:
         """Of the column that names the files, for a table in the folder `base`. It reads a cell as a path."""
 
-        def names_files(column: Column) -> bool:
+        def holds_paths(column: Column) -> bool:
             cells = column.texts[:_CELLS_TRIED]
             return 2 * sum(self.is_named_by(cell, base) for cell in cells) > len(cells)
 
         def find(columns: list[Column]) -> list[Column]:
-            return list(filter(names_files, columns))
+            return list(filter(holds_paths, columns))
 
         def read(cell: Cell) -> str:
             return self.locate(as_text(cell), base)
@@ -116,6 +119,70 @@ def resolve_files(
         if any(tops):
             reading = replace(reading, header=not tops[0])
     return resolve(table, schema_for(media.role(base)), reading, report, labels)
+
+
+def names_files(data: Data, media: Media, reading: Reading) -> bool:
+    """Whether the data is of such files, and not of texts. It uses up no pipe and no iterator.
+
+    A table is if a column names files that exist, and no other that would be read holds sentences.
+    """
+    paths, base = paths_of(data), Path()
+    if paths is None:
+        listed = rows_of(data) if isinstance(data, Sized) or hasattr(data, "columns") else ()
+        rows = [row for row in islice(listed, _CELLS_TRIED) if isinstance(row, Mapping | list | tuple)]
+        cells = (cell for row in rows for cell in (row.values() if isinstance(row, Mapping) else row))
+        if any(media.is_object(cell) for cell in cells):
+            return True
+        table = tabulate("the data", enumerate(rows, 1))
+    elif len(paths) == 1 and os.path.isdir(paths[0]):
+        suffixes = [path.suffix.lower() for path in shown_files(Path(paths[0]))]
+        return sum(each in media.suffixes for each in suffixes) > sum(
+            each in (".txt", ".md") for each in suffixes
+        )
+    elif len(paths) == 1 and _may_name_files(Path(paths[0]), media):
+        table, base = reading.table(paths[0]), Path(paths[0]).parent
+    else:
+        return False
+    return bool(table.rows) and _is_table_of_files(table, media, base, reading)
+
+
+def _is_table_of_files(table: Table, media: Media, base: Path, reading: Reading) -> bool:
+    def exists(cell: str) -> bool:
+        return cell.lower().endswith(media.suffixes) and os.path.isfile(media.locate(cell, base))
+
+    columns = columns_of(table._replace(rows=table.rows[:_CELLS_TRIED]))
+    of_files = [column for column in columns if any(map(exists, column.texts))]
+    if reading.chosen:
+        [first, *_] = reading.chosen[0]
+        titles = {
+            (each.name, str(each.number), *each.texts[:1]) for each in of_files
+        }  # a header may be a cell
+        return any(first.casefold() in map(str.casefold, each) for each in titles)
+    others = [column for column in columns if column.filled and column not in of_files]
+    return bool(of_files) and not any(each.holds_sentences and not each.could_be_labels for each in others)
+
+
+def _may_name_files(path: Path, media: Media) -> bool:
+    """A look that costs far less than reading a table of texts twice."""
+    if not path.is_file() or not is_table(path):
+        return False
+    if suffix(path) in (".xlsx", ".parquet"):
+        return path.stat().st_size <= _SMALL_TABLE
+    with open_file(path) as file:
+        opening = next(unpacked(file, str(path)), b"")[:_OPENING].replace(b"\0", b"").lower()
+    return any(each.encode() in opening for each in media.suffixes)
+
+
+def stamps(path: Path, media: Media, reading: Reading) -> str:
+    """A digest that changes when a file that this table names does."""
+    digest = hashlib.sha256()
+    for row in all_rows(reading.table(path)):
+        for cell in row.cells:
+            if isinstance(cell, str) and cell.strip().lower().endswith(media.suffixes):
+                with suppress(OSError, ValueError):
+                    found = os.stat(media.locate(cell.strip(), path.parent))
+                    digest.update(f"{row.number} {found.st_size} {found.st_mtime_ns} ".encode())
+    return digest.hexdigest()
 
 
 def read_files(arguments: Sequence[Path], media: Media, reading: Reading) -> Inputs:

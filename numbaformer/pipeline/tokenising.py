@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from numbaformer.data import cache
+from numbaformer.data.media import stamps
 from numbaformer.data.sample import sampled
 from numbaformer.data.sources import paths_of
 from numbaformer.errors import InputError
@@ -15,6 +16,7 @@ from numbaformer.pipeline.inheritance import family_of_base, inherited
 from numbaformer.pipeline.new_tokens import add_rows
 from numbaformer.recipes.base import Setup
 from numbaformer.tasks.base import Corpus, Dataset, Job, Task
+from numbaformer.tasks.common.files import FileTask
 from numbaformer.tasks.common.spelling import Texts, check_spelling
 from numbaformer.text.absent import NoTokenizer
 from numbaformer.text.tokenizer import Tokenizer
@@ -153,8 +155,16 @@ def _key(kind: type[Task], job: Job) -> str | None:
             base.task.describe(),
             base.model.config.segments,
         ),
+        _named_files(kind, job, files + valid_files),
         (bool(settings.lora), job.is_own_model),  # which bear on how the vocabulary grows
     )
+
+
+def _named_files(kind: type[Task], job: Job, paths: list[str]) -> list[str]:
+    """A table of paths may stay the same while the files that it names change."""
+    if not issubclass(kind, FileTask):
+        return []
+    return [stamps(path, kind.media, job.loader.reading) for path in map(Path, paths) if path.is_file()]
 
 
 def _vocabulary(kind: type[Task], job: Job, texts: Texts) -> tuple[Tokenizer, int | None]:
