@@ -102,7 +102,9 @@ class Embed(Task):
         if isinstance(task, Embed):
             return task
         side = getattr(task, "truncation_side", "right")
-        return cls(without_word_cuts(task.tokenizer), task.max_length, truncation_side=side)
+        return cls(
+            without_word_cuts(task.tokenizer), task.max_length, truncation_side=side, columns=task.columns
+        )
 
     @classmethod
     def tuning_epochs(cls, rows: int) -> int:
