@@ -2,9 +2,8 @@
 
 import inspect
 import json
-import math
 import os
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import asdict, is_dataclass
 from functools import partial
 from pathlib import Path
@@ -14,24 +13,21 @@ from numbaformer.core.module import Module
 from numbaformer.core.roles import Decodes, Translates
 from numbaformer.errors import InputError
 from numbaformer.export import tracing, verification
+from numbaformer.export.calibration import calibrate
 from numbaformer.export.generation import trace_generation
 from numbaformer.export.graph import ExportError
-from numbaformer.export.quantise import quantise
-from numbaformer.export.runner import (
-    DECODER,
-    ENCODER,
-    GENERATE,
-    MODEL,
-    OnnxEngine,
-    open_engine,
-    without_warnings,
-)
+from numbaformer.export.quantise import BLOCKED_OPSET, QuantisedWeights
+from numbaformer.export.runner import DECODER, ENCODER, GENERATE, MODEL, OnnxEngine, Session, open_engine
+from numbaformer.export.storage import save_graphs
+from numbaformer.export.tracing import Source
+from numbaformer.export.weights import Weights
 from numbaformer.files import FORMAT_VERSION, staged_folder
 from numbaformer.inference.search import Generation
 from numbaformer.ops.pool import Pooling
 
 OPSETS = range(18, 24)
-_UNFUSED = 22  # the last opset in which attention has a Softmax of its own, which `quantise` widens
+
+Comparisons = Callable[[], Iterator[verification.Comparison]]
 
 
 @runtime_checkable
@@ -41,14 +37,20 @@ class Described(Protocol):
     @property
     def model(self) -> Any: ...
 
+    def with_beams(self, beams: int) -> "Described":
+        """The same, with beam search of this width as its default."""
+
     def generation(self) -> Generation | None:
         """How it writes text, if it does."""
 
     def pooling(self) -> Pooling | None:
         """How it makes a sentence embedding, if that is its task."""
 
-    def describe_export(self, folder: Path, engine: OnnxEngine, /) -> None:
-        """Write everything but the graphs, which `engine` runs, and check it against them."""
+    def calibration_ids(self) -> Sequence[Sequence[int]]:
+        """Those of some varied texts, if it reads text."""
+
+    def describe_export(self, folder: Path, engine: OnnxEngine, /) -> Callable[[], None]:
+        """Write everything but the graphs, which `engine` runs. Returns a check that needs no engine."""
 
 
 class Export(NamedTuple):
@@ -62,9 +64,11 @@ class Export(NamedTuple):
 def to_onnx(
     source: Module | Described,
     out: str | os.PathLike[str],
-    opset: int = 18,
+    opset: int | None = None,
     *,
     int8: bool = False,
+    int4: bool = False,
+    beams: int | None = None,
     input_width: int | None = None,
     tolerance: float = 1e-3,
 ) -> Export:
@@ -73,7 +77,8 @@ def to_onnx(
     The graphs take any batch size and length. They are run in ONNX Runtime first, and nothing is left
     behind unless they match the model to within `tolerance` of its largest output. A module that is
     called with a tensor, and not with tokens, needs that tensor's `input_width`, unless its config has it.
-    With `int8` the checked graphs are then quantised, and the error is theirs.
+    With `int8` or `int4` the checked graphs are then written again, quantised, and the error is theirs.
+    `generate.onnx` searches with as many `beams` as `predict` does, unless they are given.
     """
     described = source if isinstance(source, Described) and not isinstance(source, Module) else None
     model = source if described is None else described.model
@@ -81,31 +86,47 @@ def to_onnx(
         raise InputError(
             f"only a native model or its pipeline can be exported, and this {type(source).__name__} has none"
         )
-    if not isinstance(opset, int) or opset not in OPSETS:
-        raise InputError(f"opset must be from {OPSETS[0]} to {OPSETS[-1]}, not {opset!r}")
+    bits = 8 if int8 else 4 if int4 else None
+    opset = _checked_opset(opset, int8, int4)
     if input_width is None:
         input_width = getattr(getattr(model, "config", None), "input_width", None)
     _check_call(model, input_width)
-    folder = Path(out)
+    if beams is not None:
+        if described is None:
+            raise InputError("beams need a pipeline: a bare model does not say how a text starts and ends")
+        described = described.with_beams(beams)
+    rules = described.generation() if described else None
+
+    folder, parameters = Path(out), model.parameters()
     with staged_folder(folder) as staging:
-        traced = min(opset, _UNFUSED) if int8 else opset
-        pooling = described.pooling() if described else None
-        comparisons = [_write_graphs(model, staging, traced, input_width, pooling)]
-        if rules := described and described.generation():
-            trace_generation(model, staging / GENERATE, traced, rules)
-            comparisons.append(partial(verification.compare_generation, model, staging / GENERATE, rules))
+        write = partial(
+            _write_graphs, staging, input_width, described.pooling() if described else None, rules
+        )
+        comparisons = write(Source(model, opset, Weights(parameters)))
         error = max(verification.verify(compare(), tolerance) for compare in comparisons)
-        if int8:
-            for path in list(staging.glob("*.onnx")):
-                quantise(path, opset)
-            error = max(verification.verify(compare(), math.inf) for compare in comparisons)
+        if bits is not None:
+            plans = calibrate(model, bits, described.calibration_ids() if described else [], rules)
+            comparisons = write(Source(model, opset, QuantisedWeights(parameters, bits, plans)))
+            error = max(verification.verify_quantised(compare()) for compare in comparisons)
         if described is None:
             _describe(model, staging)
         else:
-            with without_warnings():
-                described.describe_export(staging, open_engine(staging))
+            check = described.describe_export(staging, open_engine(staging, is_brief=bits is None))
+            check()
         files = sorted(path.name for path in staging.iterdir())
     return Export(folder, files, error)
+
+
+def _checked_opset(opset: object, int8: bool, int4: bool) -> int:
+    if int8 and int4:
+        raise InputError("choose int8 or int4, not both")
+    if opset is None:
+        return BLOCKED_OPSET if int8 or int4 else OPSETS[0]
+    if not isinstance(opset, int) or opset not in OPSETS:
+        raise InputError(f"opset must be from {OPSETS[0]} to {OPSETS[-1]}, not {opset!r}")
+    if int4 and opset < BLOCKED_OPSET:
+        raise InputError(f"int4 needs opset {BLOCKED_OPSET} or later, not {opset}")
+    return opset
 
 
 def _check_call(model: Module, input_width: int | None) -> None:
@@ -123,18 +144,32 @@ def _check_call(model: Module, input_width: int | None) -> None:
 
 
 def _write_graphs(
-    model: Module, folder: Path, opset: int, input_width: int | None, pooling: Pooling | None
-) -> Callable[[], Iterator[verification.Comparison]]:
+    folder: Path, input_width: int | None, pooling: Pooling | None, rules: Generation | None, source: Source
+) -> list[Comparisons]:
+    """Returns the ways to compare them with the model."""
+    model, graphs = source.model, {}
+    comparisons: list[Comparisons] = []
+
+    def opened(name: str) -> Session:
+        return verification.open_graph(folder / name, is_brief=type(source.weights) is Weights)
+
     if isinstance(model, Translates):
-        paths = folder / ENCODER, folder / DECODER
-        of_both = tracing.trace_translator(model, *paths, opset)
-        return partial(verification.compare_translator, model, paths, of_both)
-    path = folder / MODEL
-    if isinstance(model, Decodes):
-        limits = tracing.trace_language_model(model, path, opset)
-        return partial(verification.compare_language_model, model, path, limits)
-    limits = tracing.trace_module(model, path, opset, input_width, pooling)
-    return partial(verification.compare_module, model, path, limits, input_width)
+        encoder, decoder = tracing.trace_translator(source)
+        graphs, both = {ENCODER: encoder.graph, DECODER: decoder.graph}, (encoder.limits, decoder.limits)
+        comparisons.append(
+            lambda: verification.compare_translator(model, (opened(ENCODER), opened(DECODER)), both)
+        )
+    elif isinstance(model, Decodes):
+        graphs[MODEL], limits = tracing.trace_language_model(source)
+        comparisons.append(lambda: verification.compare_language_model(model, opened(MODEL), limits))
+    else:
+        graphs[MODEL], limits = tracing.trace_module(source, input_width, pooling)
+        comparisons.append(lambda: verification.compare_module(model, opened(MODEL), limits, input_width))
+    if rules is not None:
+        graphs[GENERATE] = trace_generation(source, rules)
+        comparisons.append(lambda: verification.compare_generation(model, opened(GENERATE), rules))
+    save_graphs(folder, graphs)
+    return comparisons
 
 
 def _describe(model: Module, folder: Path) -> None:

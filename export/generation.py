@@ -1,118 +1,151 @@
-"""`generate.onnx`: greedy search and its cache as one `Loop`, which writes what `predict` does."""
+"""`generate.onnx`: a search and its KV cache as a `Loop`, which writes what `predict` does.
+
+The inner loop writes a token a turn. When a text outgrows a language model's context, the outer loop starts
+it again on the newer half.
+"""
 
 from collections.abc import Callable, Sequence
-from pathlib import Path
 
 import numpy as np
 
-from numbaformer.core.module import Module
 from numbaformer.core.roles import Decodes, Translates
 from numbaformer.core.tensor import Tensor
-from numbaformer.export.constraints import choose, opening_text
-from numbaformer.export.graph import Graph, Loop
-from numbaformer.export.padding import Cache, Padded, Padding
-from numbaformer.export.rules import pool
-from numbaformer.export.tracing import Tracing, masked_ids
+from numbaformer.export.beam_search import BeamSearch
+from numbaformer.export.constraints import opening_text
+from numbaformer.export.graph import Carried, Graph, Loop
+from numbaformer.export.greedy_search import GreedySearch
+from numbaformer.export.padding import END, Cache, Padding
+from numbaformer.export.tracing import Source, Tracing, masked_ids
 from numbaformer.inference.search import Generation
 
-_END = [2**62]
+Search = GreedySearch | BeamSearch
 
 
 class LoopCache(Cache):
-    """The past is what the loop carries, cut to its first `kept` places. A memory is projected before it."""
+    """The past is what the loop carries. A memory is projected before it."""
 
-    def __init__(self, loop: Loop, kept: str) -> None:
+    def __init__(self, loop: Loop, ids: str) -> None:
         super().__init__(loop.graph)
-        self.loop, self.kept = loop, kept
+        self.loop, self.ids = loop, ids  # any tensor with a row for each sequence, from before the loop
+        self.keys: list[str] = []  # of the loop's state
 
     def extend(self, new: list[str], heads: int, head_size: int) -> list[str]:
         present = []
         for part in new:
-            carried, past = self._past(heads, head_size)
-            present.append(self.graph.node("Concat", past, part, axis=2))
-            self.loop.passed[carried] = present[-1]
+            key = self._past(heads, head_size)
+            self.loop.next[key] = self.graph.node("Concat", self.loop.now[key], part, axis=2)
+            present.append(self.loop.next[key])
         return present
 
     def recall(self, project: Callable[[], list[str]], heads: int, head_size: int) -> list[str]:
         with self.loop.before():
             return project()
 
-    def _past(self, heads: int, head_size: int) -> tuple[str, str]:
-        """A value that the loop carries, empty at first, and the part of it that is kept."""
+    def reorder(self, parents: str) -> None:
+        for key in self.keys:
+            self.loop.next[key] = self.graph.node("Gather", self.loop.next[key], parents)
+
+    def _past(self, heads: int, head_size: int) -> str:
+        """The key of one more value for the loop to carry, which is empty at first."""
         node = self.graph.node
         with self.loop.before():
-            shape = node("Concat", node("Shape", "input_ids", end=1), [heads, 0, head_size], axis=0)
+            shape = node("Concat", node("Shape", self.ids, end=1), [heads, 0, head_size], axis=0)
             empty = node("ConstantOfShape", shape)
-        carried = self.loop.carry(empty, np.float32, 4)
-        return carried, node("Slice", carried, [0], self.kept, [2])
+        self.keys.append(f"past/{len(self.keys)}")
+        self.loop.carry(self.keys[-1], Carried(empty, np.float32, 4))
+        return self.keys[-1]
 
     def _past_states(self, kinds: Sequence[str], units: int) -> dict[str, str]:
-        return dict(self._past(1, units) for _ in kinds)
+        keys = [self._past(1, units) for _ in kinds]
+        return {key: self.loop.now[key] for key in keys}
 
     def _pass_on(self, name: str, state: str, units: int) -> None:
-        self.loop.passed[name] = state
+        self.loop.next[name] = state
 
 
-def trace_generation(model: Module, path: Path, opset: int, rules: Generation) -> None:
+def trace_generation(source: Source, rules: Generation) -> Graph:
     """A row's sequence is its prompt or the start token, what it wrote, and end tokens up to the longest."""
+    run, model = Tracing(source), source.model
     assert isinstance(model, Decodes)
-    run = Tracing(model, opset)
     graph, node = run.graph, run.graph.node
-    given, memory = masked_ids(run), list[Tensor]()
-    counts, ids, mask = node("ReduceSum", "attention_mask", [1]), "input_ids", "attention_mask"
-    zeros, asked = node("Mul", counts, 0), graph.option("max_new_tokens", 0)
-    usual = node("Add", node("Mul", counts, rules.length_ratio), rules.spare_tokens)
-    usual = node("Max", usual, rules.sampling.min_new_tokens)
-    limits = node("Where", node("Greater", asked, 0), asked, usual)  # [batch, 1]
+    given, ids, mask = masked_ids(run), "input_ids", "attention_mask"
+    limits = _limits(graph, rules, node("ReduceSum", mask, [1]))
+    search = (GreedySearch if rules.sampling.beams == 1 else BeamSearch)(graph, rules, limits)
+    memory = []
     if isinstance(model, Translates):
-        memory, ids, mask = [model.encode(given)], node("Add", zeros, rules.start), node("Add", zeros, 1)
-        limits = node("Min", limits, rules.max_length)
-    unfinished, opening = graph.cast(zeros, np.bool_), opening_text(graph, ids, mask, rules)
+        encoded = run.symbol(model.encode(given)).unpacked()
+        padding = Padding(graph, search.for_each_row(mask))
+        memory = [run.given_features(search.for_each_row(encoded.value), padding, encoded.width)]
+        ids, mask = (node("Expand", each, node("Shape", limits)) for each in (rules.start, 1))
 
-    with graph.loop(node("ReduceMax", limits, keepdims=0)) as loop:
-        sequences, text, window, seen = (loop.carry(each, np.int64, 2) for each in (ids, opening, ids, mask))
-        ended = loop.carry(unfinished, np.bool_, 2)
-        kept = loop.carry([0], np.int64, 1)  # how many of the window's places the cache holds
-        new = node("Slice", window, kept, _END, [1])
-        padding = Padding(graph, seen, node("Shape", new, start=1), LoopCache(loop, kept))
-        hidden = model.decode(run.given_ids(new, padding), *memory)
-        logits = model.logits(
-            run.given_features(_last(run, hidden, padding), Padding(graph, seen).pooled, hidden.width)
+    opening = search.for_each_row(opening_text(graph, ids, mask, rules))
+    state = {
+        "text": Carried(opening, np.int64, 2),
+        "context": Carried(search.for_each_row(node("ReduceSum", mask, [1])), np.int64, 2),  # tokens in view
+        "count": Carried(0, np.int64, 0),  # of the new tokens
+        "is_busy": Carried(True, np.bool_, 0),
+        **search.start(),
+    }
+    with graph.loop(state) as outer:
+        found = _write_until_full(run, model, memory, search, outer)
+        is_full = node("Greater", found["context"], rules.max_length)
+        outer.next = found | {
+            "context": node("Where", is_full, max(1, rules.max_length // 2), found["context"])
+        }
+        outer.goes_on = found["is_busy"]
+
+    written = node("Slice", outer.results["text"], node("Shape", opening, start=1), [END], [1])
+    sequences = node("Concat", ids, search.result(outer.results, written), axis=1)
+    graph.output("sequences", sequences, ("batch_size", "total_sequence_length"), dtype=np.int64)
+    graph.metadata = dict(run.limits._asdict(), beams=rules.sampling.beams)
+    return graph
+
+
+def _limits(graph: Graph, rules: Generation, lengths: str) -> str:
+    """`[batch, 1]`: the most tokens that each text gets."""
+    node, asked = graph.node, graph.option("max_new_tokens", 0)
+    usual = node("Add", node("Mul", lengths, rules.length_ratio), rules.spare_tokens)
+    usual = node("Max", usual, rules.sampling.min_new_tokens)
+    limits = node("Where", node("Greater", asked, 0), asked, usual)
+    return limits if rules.start is None else node("Min", limits, rules.max_length)
+
+
+def _write_until_full(
+    run: Tracing, model: Decodes, memory: list[Tensor], search: Search, outer: Loop
+) -> dict[str, str]:
+    """Prefill the contexts, and decode until the search ends or one of them is full. Returns the state."""
+    graph, node = run.graph, run.graph.node
+    longest = node("Max", node("ReduceMax", outer.now["context"], keepdims=0), 1)
+    window = node("Slice", outer.now["text"], node("Unsqueeze", node("Neg", longest), [0]), [END], [1])
+    is_seen = node("LessOrEqual", node("Range", longest, 0, -1), outer.now["context"])
+    state = {key: carried._replace(first=outer.now[key]) for key, carried in outer.state.items()}
+    state |= {
+        "new": Carried(window, np.int64, 2),
+        "mask": Carried(graph.cast(is_seen, np.int64), np.int64, 2),
+    }
+
+    with graph.loop(state) as loop:
+        now, cache = loop.now, LoopCache(loop, window)
+        padding = Padding(graph, now["mask"], node("Shape", now["new"], start=1), cache)
+        hidden = model.decode(run.given_ids(now["new"], padding), *memory)
+        last = node("Slice", run.symbol(hidden).value, [-1], [END], [1])
+        logits = model.logits(run.given_features(last, Padding(graph, now["mask"]).pooled, hidden.width))
+
+        step = search.step(loop, node("Squeeze", run.symbol(logits).value, [1]), logits.width)
+        text = now["text"]
+        if step.parents is not None:
+            text = node("Gather", text, step.parents)
+            cache.reorder(step.parents)
+        loop.next |= {
+            "text": node("Concat", text, step.tokens, axis=1),
+            "context": node("Add", now["context"], 1),
+            "count": node("Add", now["count"], 1),
+            "is_busy": step.is_busy,
+            "new": step.tokens,
+            "mask": node("Pad", now["mask"], [0, 0, 0, 1], 1),
+        }
+        fits = node(
+            "LessOrEqual", node("ReduceMax", loop.next["context"], keepdims=0), search.rules.max_length
         )
-        is_last = node("GreaterOrEqual", node("Add", loop.turn, 1), limits)
-        tokens = choose(graph, run.symbol(logits).value, logits.width, rules, text, loop.turn, is_last)
-        if rules.ends:
-            tokens = node("Where", ended, rules.ends[0], tokens)
-        done = node("Or", ended, is_last)
-        for end in rules.ends:
-            done = node("Or", done, node("Equal", tokens, end))
-        loop.passed |= {each: node("Concat", each, tokens, axis=1) for each in (sequences, text)}
-        loop.passed[ended] = done
-        grown = node("Concat", window, tokens, axis=1), node("Concat", seen, node("Add", zeros, 1), axis=1)
-        loop.passed |= zip((window, seen, kept), _slide(graph, *grown, rules.max_length), strict=True)
-        loop.go_on = node("Equal", node("ReduceMin", graph.cast(done, np.int64), keepdims=0), 0)
-    graph.output(
-        "sequences", loop.results[sequences], ("batch_size", "total_sequence_length"), dtype=np.int64
-    )
-    graph.save(path, run.limits._asdict())
-
-
-def _last(run: Tracing, hidden: Tensor, padding: Padding) -> str:
-    """The vector of each row's last real token."""
-    return pool(run.graph, Padded(run.symbol(hidden).value, Padding(run.graph, padding.new_mask)), "last")
-
-
-def _slide(graph: Graph, window: str, seen: str, limit: int) -> tuple[str, str, str]:
-    """A row that has outgrown the context keeps its newer half, and then the whole batch is read afresh."""
-    node = graph.node
-    full = node("Greater", node("ReduceSum", seen, [1]), limit)
-    stale = node("And", full, node("Greater", node("CumSum", seen, 1, reverse=1), max(1, limit // 2)))
-    seen = node("Where", stale, 0, seen)
-    afresh = node("ReduceMax", graph.cast(full, np.int64), [0], keepdims=0)  # [1]
-    first = node(
-        "Mul",
-        node("ArgMax", graph.cast(node("ReduceMax", seen, [0]), np.float32), axis=1, keepdims=0),
-        afresh,
-    )
-    kept = node("Mul", node("Sub", node("Shape", seen, start=1), 1), node("Sub", 1, afresh))
-    return node("Slice", window, first, _END, [1]), node("Slice", seen, first, _END, [1]), kept
+        loop.goes_on = node("And", step.is_busy, fits)
+    return {key: loop.results[key] for key in outer.state}

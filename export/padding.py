@@ -3,11 +3,13 @@
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
 from numbaformer.export.graph import Graph
+
+END = 2**62  # of a slice
 
 
 class Cache:
@@ -109,6 +111,11 @@ class Padding:
     is_pooled: bool = False
 
     @cached_property
+    def is_token(self) -> str:
+        """The mask as booleans."""
+        return self.graph.cast(self.mask, np.bool_)
+
+    @cached_property
     def key_positions(self) -> str:
         """int64 [batch, past + length]. Padding takes the position of the token before it, or 0."""
         node = self.graph.node
@@ -140,16 +147,49 @@ class Padding:
         """The same sequences with one place each."""
         return Padding(self.graph, self.graph.node("Clip", self.counts, 1, 1), is_pooled=True)
 
+    @property
+    def dense(self) -> "Padding":
+        """The padding of the values that `unpack` gives."""
+        return self
+
+    @property
+    def by_place(self) -> "Padding":
+        """The padding of the values that `by_head` gives."""
+        return self
+
+    def pack(self, value: str) -> str:
+        """From `[batch, length, ...]` to the form in which rules get their tensors."""
+        return value
+
+    def unpack(self, value: str) -> str:
+        return value
+
+    def by_head(self, value: str, heads: list[int], head_size: int) -> list[str]:
+        """Adjacent groups of heads, each as `[batch, heads, length, head_size]`."""
+        by_token = self.graph.node("Reshape", value, [0, 0, sum(heads), head_size])
+        by_head = self.graph.node("Transpose", by_token, perm=[0, 2, 1, 3])
+        return self.graph.multiple(len(heads), "Split", by_head, heads, axis=1) if heads[1:] else [by_head]
+
+    def by_token(self, value: str, heads: int, head_size: int) -> str:
+        """The way back, for one group."""
+        by_token = self.graph.node("Transpose", value, perm=[0, 2, 1, 3])
+        return self.graph.node("Reshape", by_token, [0, 0, heads * head_size])
+
     def _newest(self, values: str) -> str:
         if self.length is None:
             return values
-        return self.graph.node("Slice", values, self.graph.node("Neg", self.length), [2**62], [1])
+        return self.graph.node("Slice", values, self.graph.node("Neg", self.length), [END], [1])
 
 
 class Padded(NamedTuple):
-    """A tensor as rules see it, `[batch, length, width]`; or token ids, `[batch, length]`."""
+    """A tensor as rules see it, `[batch, length, width]`; or token ids, `[batch, length]`.
+
+    With a `Packing`, the batch is one row of all the tokens.
+    """
 
     value: str
     padding: Padding
     width: int = 0
-    projection: tuple[Any, ...] = ()  # if it is a plain linear layer's result: the input, weight and any bias
+
+    def unpacked(self) -> "Padded":
+        return Padded(self.padding.unpack(self.value), self.padding.dense, self.width)

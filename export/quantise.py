@@ -1,104 +1,105 @@
-"""int8 graphs, from standard operators that need no option of any runtime.
+"""Weights in int8 or int4, from standard operators that a default ONNX Runtime session fuses.
 
-A weight has a scale for each output, and an activation one for each token, so a text's neighbours in a batch
-do not change how it is rounded.
+A product takes one of two forms. In neither do a text's neighbours change the scale of its activations.
+
+- With a calibrated range, all its input shares one constant scale, and `MatMulInteger` does the sums.
+- Otherwise the graph only says how to dequantise the matrix. The runtime fuses that into `MatMulNBits`, which
+  gives each block of each token a scale. That withstands outliers, and on many tokens it is half as fast.
 """
 
-from pathlib import Path
-from typing import Any
+from collections.abc import Callable, Mapping
+from functools import lru_cache
+from typing import NamedTuple
 
+import ml_dtypes
 import numpy as np
-import onnx
-from numpy.typing import NDArray
-from onnx import TensorProto, helper, numpy_helper
 
-from numbaformer.export.graph import ExportError
+from numbaformer.core.module import Parameter
+from numbaformer.export.calibration import Plan
+from numbaformer.export.rounding import BLOCKS, INTEGER_LIMIT, Rounded, relative_error, rounded
+from numbaformer.export.weights import Nodes, Stored, Weights
 
-_TABLE = "model.embedding.table"
-_ROW_PROJECTION = "model.embedding.projection"  # raw features differ too much in size to share one scale
-_ZERO = 128  # activations are unsigned bytes, which every processor multiplies fastest
-_WEIGHT_LIMIT = 64  # AVX2 adds two products in 16 bits, and 2 · 255 · 64 is the most that they hold
-_CONSTANTS = {
-    "int8/axis": np.array([-1]),
-    "int8/step": np.array(1 / 127, np.float32),
-    "int8/least": np.array(1e-30, np.float32),
-    "int8/one": np.array(1, np.float32),
-    "int8/zero": np.array(_ZERO, np.uint8),
-}
+BLOCKED_OPSET = 21  # from which `DequantizeLinear` takes blocks, and int4
+_TABLE_BLOCK = 32
+_TABLE_ERROR = 0.02  # above which a table's rows need a scale for each block, and not one each
 
 
-def quantise(path: Path, opset: int) -> None:
-    """A vocabulary projection that is tied to the embeddings stays float32, and so does their table."""
-    if path.with_name(f"{path.name}_data").exists():
-        raise ExportError("a model of over 2 GB cannot be exported in int8")
-    model = onnx.load(path)
-    stored = {tensor.name: tensor for tensor in model.graph.initializer}
-    readers: dict[str, set[tuple[str, int]]] = {}
-    for node in (node for graph in _graphs(model.graph) for node in graph.node):
-        for place, name in enumerate(node.input):
-            readers.setdefault(name, set()).add((node.op_type, place))
-    weights = [
-        name for name in stored if name.endswith(".transposed") and not name.startswith(_ROW_PROJECTION)
-    ]
-    matrices = {name for name in weights if readers.get(name) == {("MatMul", 1)}}
-    tables = {_TABLE} if readers.get(_TABLE) == {("Gather", 0)} else set()
-    added = dict(_CONSTANTS) if matrices else {}
-    for name in sorted(matrices | tables):
-        axis, limit = (1, 127) if name in tables else (0, _WEIGHT_LIMIT)
-        values = numpy_helper.to_array(stored[name])
-        added[f"{name}.int8"], added[f"{name}.scales"] = _rounded(values, axis, limit)
-        model.graph.initializer.remove(stored[name])
-    model.graph.initializer.extend(numpy_helper.from_array(values, name) for name, values in added.items())
-    for graph in _graphs(model.graph):
-        _rewrite(graph, matrices, tables)
-    model.opset_import[0].version = opset
-    model.ir_version = helper.find_min_ir_version_for(model.opset_import)
-    path.write_bytes(model.SerializeToString())
+class _Quantised(NamedTuple):
+    levels: Stored  # [rows, width]
+    scales: Stored  # [rows, blocks]
+    block: int | None  # how many weights share a scale, unless a whole row does
 
 
-def _graphs(graph: onnx.GraphProto) -> list[onnx.GraphProto]:
-    """The bodies of its loops and branches, and then itself."""
-    bodies = (each.g for node in graph.node for each in node.attribute if each.HasField("g"))
-    return [*(inner for body in bodies for inner in _graphs(body)), graph]
+class QuantisedWeights(Weights):
+    """Tables have 8 bits at any precision: a vocabulary projection loses more than any other matrix."""
 
+    def __init__(
+        self, parameters: Mapping[str, Parameter], bits: int, plans: Mapping[Parameter, Plan]
+    ) -> None:
+        super().__init__(parameters)
+        self._bits, self._plans = bits, plans
+        self._latest = lru_cache(maxsize=1)(lambda round_them: round_them())
 
-def _rounded(values: NDArray[Any], axis: int, limit: int) -> tuple[NDArray[np.int8], NDArray[np.float32]]:
-    scales = np.maximum(abs(values).max(axis, keepdims=True) / np.float32(limit), np.float32(1e-30))
-    return np.rint(values / scales).astype(np.int8), scales if axis else scales[0]
+    def product(self, graph: Nodes, x: str, matrix: Parameter) -> str:
+        node, plan = graph.node, self._plans.get(matrix, Plan())
+        if plan.is_exact:
+            return super().product(graph, x, matrix)
+        if plan.smoothing is not None:
+            x = node("Mul", x, self._smoothing(matrix))
 
+        # A runtime transposes these once, as it loads. That also puts them inside any loop, where alone
+        # ONNX Runtime fuses them; in a browser it could not read a weight that was declared there.
+        levels, scales, block = self._matrix(graph, matrix)
+        columns, factors = node("Transpose", levels), node("Transpose", graph.cast(scales, np.float32))
+        if block is not None:
+            return node("MatMul", x, node("DequantizeLinear", columns, factors, axis=0, block_size=block))
+        factors = node("Squeeze", factors, [0])
+        if plan.range is None:
+            return node("MatMul", x, node("DequantizeLinear", columns, factors, axis=1))
+        step, zero = plan.range
+        sums = node("MatMulInteger", node("QuantizeLinear", x, step, zero), columns, zero)
+        factors = node("Mul", graph.unfolded_one, node("Mul", factors, step))
+        out = node("Mul", graph.cast(sums, np.float32), factors)
+        if (outliers := plan.outliers) is None:
+            return out
+        own = Stored(
+            f"{self.name(matrix)}.outliers", lambda: matrix.numpy()[:, outliers].T.astype(np.float16)
+        )
+        apart = node("MatMul", node("Gather", x, outliers, axis=-1), graph.cast(own, np.float32))
+        return node("Add", out, apart)
 
-def _rewrite(graph: onnx.GraphProto, matrices: set[str], tables: set[str]) -> None:
-    nodes: list[onnx.NodeProto] = []
-    quantised: dict[str, tuple[str, str]] = {}  # queries, keys and values share theirs
-
-    def emit(kind: str, *inputs: str, **attributes: Any) -> str:
-        name = f"{node.output[0]}/{len(nodes)}"
-        nodes.append(helper.make_node(kind, inputs, [name], **attributes))
-        return name
-
-    def in_bytes(x: str) -> tuple[str, str]:
-        largest = emit("ReduceMax", emit("Abs", x), "int8/axis")
-        scales = emit("Max", emit("Mul", largest, "int8/step"), "int8/least")  # [batch, length, 1]
-        return emit("QuantizeLinear", emit("Div", x, scales), "int8/one", "int8/zero"), scales
-
-    for node in graph.node:
-        if node.op_type == "MatMul" and (weight := node.input[1]) in matrices:
-            if node.input[0] not in quantised:
-                quantised[node.input[0]] = in_bytes(node.input[0])
-            x, scales = quantised[node.input[0]]
-            sums = emit("Cast", emit("MatMulInteger", x, f"{weight}.int8", "int8/zero"), to=TensorProto.FLOAT)
-            factors = emit("Mul", sums, f"{weight}.scales"), scales
-        elif node.op_type == "Gather" and (table := node.input[0]) in tables:
-            rows = emit("Cast", emit("Gather", f"{table}.int8", node.input[1]), to=TensorProto.FLOAT)
-            factors = rows, emit("Gather", f"{table}.scales", node.input[1])
-        elif node.op_type == "Softmax":
-            # Padding changes the order of its sum, and a last bit that differs can change a byte further on.
-            wide = emit("Softmax", emit("Cast", node.input[0], to=TensorProto.DOUBLE), axis=-1)
-            nodes.append(helper.make_node("Cast", [wide], node.output, to=TensorProto.FLOAT))
-            continue
+    def rows(self, graph: Nodes, table: Parameter, ids: str) -> str:
+        node = graph.node
+        levels, scales, block = (self._matrix if table.is_matrix else self._table)(graph, table)
+        chosen, factors = node("Gather", levels, ids), graph.cast(node("Gather", scales, ids), np.float32)
+        if block is None:
+            rows = node("Mul", graph.cast(chosen, np.float32), factors)
         else:
-            nodes.append(node)
-            continue
-        nodes.append(helper.make_node("Mul", factors, node.output))
-    del graph.node[:]
-    graph.node.extend(nodes)
+            rows = node("DequantizeLinear", chosen, factors, axis=2, block_size=block)
+        is_smoothed = table.is_matrix and self._plans.get(table, Plan()).smoothing is not None
+        return node("Mul", rows, self._smoothing(table)) if is_smoothed else rows
+
+    def _matrix(self, graph: Nodes, matrix: Parameter) -> _Quantised:
+        plan, bits = self._plans.get(matrix, Plan()), 8 if matrix.is_table else self._bits
+        block = BLOCKS[bits] if plan.range is None and graph.opset >= BLOCKED_OPSET else None
+        limit = 2 ** (bits - 1) - 1 if plan.range is None else INTEGER_LIMIT
+
+        def round_them() -> Rounded:
+            found = rounded(plan.to_round(matrix.numpy()), limit, block)
+            return found._replace(levels=found.levels.astype(ml_dtypes.int4)) if bits == 4 else found
+
+        return self._stored(self.name(matrix), round_them, block)
+
+    def _table(self, graph: Nodes, table: Parameter) -> _Quantised:
+        sample = table.numpy()[:: max(1, table.shape[0] // 512)]
+        has_outliers = relative_error(rounded(sample, 127).values(), sample) > _TABLE_ERROR
+        block = _TABLE_BLOCK if has_outliers and graph.opset >= BLOCKED_OPSET else None
+        return self._stored(f"{self.name(table)}.rows", lambda: rounded(table.numpy(), 127, block), block)
+
+    def _stored(self, name: str, round_them: Callable[[], Rounded], block: int | None) -> _Quantised:
+        """The levels and the scales are saved one after the other, so the weight is rounded only once."""
+        levels = Stored(f"{name}.levels", lambda: self._latest(round_them).levels)
+        return _Quantised(levels, Stored(f"{name}.scales", lambda: self._latest(round_them).scales), block)
+
+    def _smoothing(self, matrix: Parameter) -> Stored:
+        return Stored(f"{self.name(matrix)}.smoothing", lambda: np.asarray(self._plans[matrix].smoothing))

@@ -3,10 +3,12 @@
 from collections.abc import Sequence
 
 import numpy as np
+from numpy.typing import NDArray
 
 from numbaformer.core.module import Parameter
 from numbaformer.export.graph import ExportError, Graph
 from numbaformer.export.padding import Padded
+from numbaformer.export.weights import Stored
 from numbaformer.ops import RecurrentWeights
 
 _GATE_ORDERS = {"lstm": [0, 3, 1, 2], "rnn": [0]}  # ONNX's is input, output, forget, candidate
@@ -14,6 +16,7 @@ _STATES = {"lstm": ("hidden", "cell"), "rnn": ("hidden",)}
 
 
 def recur(graph: Graph, x: Padded, directions: Sequence[RecurrentWeights], *, cell: str = "lstm") -> str:
+    padding, x = x.padding, x.unpacked()
     node, cache, mask = graph.node, x.padding.cache, x.padding.new_mask
     units, kinds = directions[0].state.shape[1], _STATES[cell]
     if cache is not None and len(directions) > 1:
@@ -43,7 +46,7 @@ def recur(graph: Graph, x: Padded, directions: Sequence[RecurrentWeights], *, ce
             results.append(node("Where", moved, node("Transpose", last, perm=[1, 0, 2]), first))
         return results
 
-    return run([])[0] if cache is None else cache.resume(run, kinds, units)
+    return padding.pack(run([])[0]) if cache is None else cache.resume(run, kinds, units)
 
 
 def _weights(graph: Graph, directions: Sequence[RecurrentWeights], cell: str) -> list[str]:
@@ -51,11 +54,14 @@ def _weights(graph: Graph, directions: Sequence[RecurrentWeights], cell: str) ->
     order, rows = _GATE_ORDERS[cell], directions[0].state.shape[0]
 
     def stored(parts: tuple[Parameter | None, ...], is_bias: bool) -> str:
-        def build() -> str:
-            values = np.stack([np.zeros(rows) if part is None else part.numpy() for part in parts])
+        def build() -> NDArray[np.float32]:
+            values = np.stack(
+                [np.zeros(rows, np.float32) if each is None else each.numpy() for each in parts]
+            )
             ordered = values.reshape(len(parts), len(order), -1)[:, order].reshape(values.shape)
-            return graph.value(Parameter(np.pad(ordered, ((0, 0), (0, rows))) if is_bias else ordered))
+            return np.pad(ordered, ((0, 0), (0, rows))) if is_bias else ordered
 
-        return graph.shared((cell, rows, *parts), build)
+        names = [f"zeros/{rows}" if each is None else graph.value(each) for each in parts]
+        return graph.value(Stored(f"{cell}({', '.join(names)})", build))
 
     return [stored(parts, i == 2) for i, parts in enumerate(zip(*directions, strict=True))]

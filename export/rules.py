@@ -9,8 +9,8 @@ import numpy as np
 
 from numbaformer import ops
 from numbaformer.core.module import Parameter
-from numbaformer.core.op import FUSED_OPSET, onnx_rule
-from numbaformer.export import attention, recurrence
+from numbaformer.core.op import onnx_rule
+from numbaformer.export import attention, recurrence, rotation
 from numbaformer.export.graph import ExportError, Graph
 from numbaformer.export.padding import Padded
 from numbaformer.ops.custom import CustomOp, custom
@@ -18,6 +18,7 @@ from numbaformer.ops.custom import CustomOp, custom
 onnx_rule(ops.self_attention)(attention.self_attention)
 onnx_rule(ops.cross_attention)(attention.cross_attention)
 onnx_rule(ops.recur)(recurrence.recur)
+onnx_rule(ops.rotate)(rotation.rotate)
 
 
 @onnx_rule(ops.embed)
@@ -30,57 +31,36 @@ def embed(
     scale: float = 1.0,
     dropout: float = 0.0,
 ) -> str:
-    ids = graph.node("Mul", tokens.value, tokens.padding.new_mask)  # so that any id may serve as padding
-    out = graph.node("Mul", graph.node("Gather", table, ids), float(scale))
+    out = graph.rows(table, tokens.value)
+    if scale != 1:
+        out = graph.node("Mul", out, float(scale))
     if positions is None:
         return out
-    return graph.node("Add", out, graph.node("Gather", positions, tokens.padding.positions))
+    return graph.node("Add", out, graph.rows(positions, tokens.padding.positions))
 
 
 @onnx_rule(ops.embed_positions)
 def embed_positions(graph: Graph, like: Padded, table: Parameter) -> str:
-    return graph.node("Gather", table, like.padding.positions)
+    return graph.rows(table, like.padding.positions)
 
 
 @onnx_rule(ops.embed_segments)
 def embed_segments(graph: Graph, tokens: Padded, table: Parameter) -> str:
+    padding = tokens.padding
+
     def given() -> str:
-        return graph.input("token_type_ids", np.int64, ("batch_size", "sequence_length"))
+        segments = graph.input("token_type_ids", np.int64, ("batch_size", "sequence_length"))
+        return padding.pack(graph.node("Mul", segments, padding.mask))
 
-    if table.shape[0] == 1 or tokens.padding.cache is not None:
+    if table.shape[0] == 1 or padding.cache is not None:
         return graph.node("Gather", table, graph.node("Mul", tokens.value, 0))
-    segments = graph.node("Mul", graph.shared("token_type_ids", given), tokens.padding.mask)
-    return graph.node("Gather", table, segments)
-
-
-@onnx_rule(ops.rotate)
-def rotate(graph: Graph, x: Padded, table: Parameter, *, heads: int) -> str:
-    node, head_size, turned = graph.node, table.shape[1], heads * table.shape[1]
-    fused, own = graph.opset >= FUSED_OPSET, node("Slice", x.value, [0], [turned], [2])
-
-    def halves(value: str) -> list[str]:
-        return graph.multiple(2, "Split", value, [head_size // 2] * 2, axis=-1)
-
-    def angles() -> str:
-        rows = node("Gather", table, x.padding.positions)
-        return rows if fused else node("Unsqueeze", rows, [2])
-
-    cosines, sines = halves(graph.shared((table, x.padding), angles))
-    if fused:
-        rotated = node("RotaryEmbedding", own, cosines, sines, num_heads=heads)
-    else:
-        first, second = halves(node("Reshape", own, [0, 0, heads, head_size]))
-        pairs = (
-            node("Sub", node("Mul", first, cosines), node("Mul", second, sines)),
-            node("Add", node("Mul", second, cosines), node("Mul", first, sines)),
-        )
-        rotated = node("Reshape", node("Concat", *pairs, axis=3), [0, 0, turned])
-    return node("Concat", rotated, node("Slice", x.value, [turned], [x.width], [2]), axis=2)
+    return graph.node("Gather", table, graph.shared("token_type_ids", given))
 
 
 @onnx_rule(ops.pool)
 def pool(graph: Graph, x: Padded, kind: str = "mean") -> str:
-    node, padding = graph.node, x.padding
+    node, x = graph.node, x.unpacked()
+    padding = x.padding
     if padding.cache is not None:
         raise ExportError("pool cannot be exported in a decoder, which sees only its newest tokens")
     weights = graph.cast(padding.mask, np.float32)  # [batch, length]
@@ -114,8 +94,8 @@ def loss(graph: Graph, *operands: Any, **options: Any) -> str:
 def custom_op(graph: Graph, x: Padded, definition: CustomOp, *others: Any) -> str:
     if definition.onnx is None:
         raise ExportError(f"the custom op {definition.name} has no ONNX rule; give custom_op one as onnx=")
-    operands = [operand.value if isinstance(operand, Padded) else operand for operand in (x, *others)]
+    operands = [each.unpacked().value if isinstance(each, Padded) else each for each in (x, *others)]
     out = definition.onnx(graph, *operands)
     if not isinstance(out, str):
         raise ExportError(f"the ONNX rule of {definition.name} must return a graph.node, not {out!r}")
-    return out
+    return x.padding.pack(out)

@@ -1,8 +1,8 @@
 """Runs an exported folder in ONNX Runtime, as an engine for the tasks. Nothing here needs Numba."""
 
 import os
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager, suppress
+from collections.abc import Callable, Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import Any, TypeAlias
 
@@ -22,14 +22,18 @@ Array: TypeAlias = NDArray[Any]
 
 GENERATE = "generate.onnx"
 MODEL, ENCODER, DECODER = "model.onnx", "encoder_model.onnx", "decoder_model_merged.onnx"
-_WARNINGS = 2  # the runtime's own default
+DATA = "model.onnx_data"  # the weights that the graphs share
 _FATAL_ONLY = 4  # every failure is raised as well, so the runtime's log would only repeat it
 
 
 class Session:
-    """One graph, loaded."""
+    """One graph, loaded.
 
-    def __init__(self, path: Path, threads: int | None = None) -> None:
+    A brief session computes straight from the mapped file, and so takes no memory for the weights. That is
+    for float32 alone: a quantised product would be computed in another way than a default session's.
+    """
+
+    def __init__(self, path: Path, threads: int | None = None, is_brief: bool = False) -> None:
         options = onnxruntime.SessionOptions()
         options.intra_op_num_threads = threads or allowed_cores() or 0  # at 0 it counts the host's cores
         options.log_severity_level = _FATAL_ONLY
@@ -37,8 +41,10 @@ class Session:
         options.add_session_config_entry("session.force_spinning_stop", "1")
         if _has_full_range_weights(path):
             options.add_session_config_entry("session.x64quantprecision", "1")
+        if is_brief:
+            options.add_session_config_entry("session.disable_prepacking", "1")
         try:
-            buffers = _lend_external_data(path, options)
+            buffers = [] if is_brief else _lend_external_data(path, options)
             self._session = onnxruntime.InferenceSession(path, options, providers=["CPUExecutionProvider"])
         except Exception as error:  # the runtime's errors have no common base of their own
             raise InputError(f"ONNX Runtime cannot load {path}: {error}") from None
@@ -99,23 +105,13 @@ class Session:
         return padded, mask.astype(np.int64)
 
 
-@contextmanager
-def without_warnings() -> Iterator[None]:
-    """For a default session, which remarks on `generate.onnx`'s optional input."""
-    onnxruntime.set_default_logger_severity(_FATAL_ONLY)
-    try:
-        yield
-    finally:
-        onnxruntime.set_default_logger_severity(_WARNINGS)
-
-
 def _lend_external_data(path: Path, options: Any) -> list[Array]:
-    """Have the runtime copy the weights that lie beside a large graph. The result must last until it has.
+    """Have the runtime copy the weights that lie beside a graph. The result must last until it has.
 
     It would otherwise map them for good, and a mapping changes or kills the process if it is overwritten.
     """
-    data = path.with_name(f"{path.name}_data")
-    if not data.is_file():
+    files = (path.with_name(name) for name in (f"{path.name}_data", DATA))
+    if (data := next(filter(Path.is_file, files), None)) is None:
         return []
     contents = np.memmap(data, np.uint8, "r")
     options.add_external_initializers_from_files_in_memory([data.name], [contents], [len(contents)])
@@ -243,13 +239,15 @@ class OnnxEngine:
         return rows
 
 
-def open_engine(folder: str | os.PathLike[str], threads: int | None = None) -> OnnxEngine:
+def open_engine(
+    folder: str | os.PathLike[str], threads: int | None = None, is_brief: bool = False
+) -> OnnxEngine:
     """The model that `to_onnx` wrote. By default it has a thread for each core that it may use."""
     root = Path(folder)
     if threads is not None and threads < 1:
         raise InputError(f"threads must be at least 1, not {threads}")
     if (root / ENCODER).is_file() and (root / DECODER).is_file():
-        return OnnxEngine(Session(root / DECODER, threads), Session(root / ENCODER, threads))
+        return OnnxEngine(*(Session(root / name, threads, is_brief) for name in (DECODER, ENCODER)))
     if not (root / MODEL).is_file():
         raise InputError(f"{root} holds neither {MODEL}, nor both {ENCODER} and {DECODER}")
-    return OnnxEngine(Session(root / MODEL, threads))
+    return OnnxEngine(Session(root / MODEL, threads, is_brief))

@@ -1,7 +1,6 @@
 """The run that turns op calls into nodes, and the inputs and outputs of each kind of graph."""
 
 from collections.abc import Callable
-from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -15,8 +14,10 @@ from numbaformer.core.run import Run
 from numbaformer.core.tensor import Tensor, Tokens
 from numbaformer.export.attention import cross_attention
 from numbaformer.export.graph import ExportError, Graph
+from numbaformer.export.packing import Packing
 from numbaformer.export.padding import Cache, Padded, Padding
 from numbaformer.export.rules import embed, embed_segments, loss, pool
+from numbaformer.export.weights import Weights
 from numbaformer.kernels.protocol import UNLIMITED, Buffer
 from numbaformer.ops.pool import Pooling
 
@@ -31,13 +32,26 @@ class Limits(NamedTuple):
     max_length: int = UNLIMITED
 
 
+class Traced(NamedTuple):
+    graph: Graph
+    limits: Limits
+
+
+class Source(NamedTuple):
+    """What each graph of an export is traced from."""
+
+    model: Module
+    opset: int
+    weights: Weights
+
+
 class Tracing(Run):
     """Carries out each op on a batch of one token, for its checks and its width, and emits its rule."""
 
-    def __init__(self, model: Module, opset: int) -> None:
-        super().__init__(model.device)
-        self.graph, self.limits = Graph(opset, model.parameters()), Limits()
-        config: Any = getattr(model, "config", None)
+    def __init__(self, source: Source) -> None:
+        super().__init__(source.model.device)
+        self.graph, self.limits = Graph(source.opset, source.weights), Limits()
+        config: Any = getattr(source.model, "config", None)
         if getattr(config, "recurrence", None):  # no table of positions will tell
             self.limits = Limits(max_length=config.max_length)
         self._traced: dict[Tensor | Tokens, Padded] = {}
@@ -45,8 +59,9 @@ class Tracing(Run):
         self._inside_op = False
 
     def given_ids(self, value: str, padding: Padding) -> Tokens:
-        # The empty sequence keeps these rows from passing for pooled ones.
-        tokens = self.tokens([[0], []])
+        """`value` is `[batch, length]`, and any id may serve as its padding."""
+        value = padding.pack(self.graph.node("Mul", value, padding.dense.new_mask))
+        tokens = self.tokens([[0], []])  # the empty sequence keeps these rows from passing for pooled ones
         self._traced[tokens], self._paddings[tokens.layout] = Padded(value, padding), padding
         return tokens
 
@@ -79,10 +94,7 @@ class Tracing(Run):
         self.limits = self.limits._replace(max_length=min(self.limits.max_length, result.layout.limit))
         if result.layout not in self._paddings:
             self._paddings[result.layout] = operands[0].padding.pooled
-        traced = Padded(value, self._paddings[result.layout], result.width)
-        if function.__name__ == "linear" and not any(map(options.get, ("weight", "bias", "residual"))):
-            traced = traced._replace(projection=tuple(operands))
-        self._traced[result] = traced
+        self._traced[result] = Padded(value, self._paddings[result.layout], result.width)
         return result
 
     def read(self, data: Buffer) -> NDArray[np.float32]:
@@ -92,18 +104,19 @@ class Tracing(Run):
             )
         return super().read(data)
 
-    def save(self, path: Path, name: str, result: object) -> Limits:
+    def finish(self, name: str, result: object) -> Traced:
         """Finish the graph with `result` as its first output."""
         if not isinstance(result, Tensor):
             raise ExportError(f"the model must return one tensor, not {type(result).__name__}")
-        value, padding, width, _ = self.symbol(result)
+        value, padding, width = self.symbol(result).unpacked()
         if padding.is_pooled:
             self.graph.output(name, self.graph.node("Squeeze", value, [1]), (_BATCH[0], width), first=True)
         else:
             self.graph.output(name, value, (*_BATCH, width), first=True)
-        finite = {key: limit for key, limit in self.limits._asdict().items() if limit < UNLIMITED}
-        self.graph.save(path, finite)
-        return self.limits
+        self.graph.metadata = {
+            key: limit for key, limit in self.limits._asdict().items() if limit < UNLIMITED
+        }
+        return Traced(self.graph, self.limits)
 
     def symbol(self, operand: Any) -> Any:
         if not isinstance(operand, Tensor | Tokens):
@@ -125,48 +138,48 @@ def call(model: Module, *inputs: Tensor | Tokens) -> Any:
     return forward(*inputs)
 
 
-def trace_module(
-    model: Module, path: Path, opset: int, input_width: int | None, pooling: Pooling | None
-) -> Limits:
+def trace_module(source: Source, input_width: int | None, pooling: Pooling | None) -> Traced:
     """One pass with no cache, from token ids or from rows of `input_width` floats."""
-    run = Tracing(model, opset)
+    run, model = Tracing(source), source.model
     inputs = masked_ids(run) if input_width is None else _masked_rows(run, input_width)
     result = call(model, inputs)
     if pooling is not None and pooling.unpooled is None:  # a graph cannot tell where a prompt ends
         _sentence_embedding(run.graph, run.symbol(result), pooling)
     usual_name = "logits" if input_width is None else "last_hidden_state"
-    return run.save(path, getattr(model, "output_name", usual_name), result)
+    return run.finish(getattr(model, "output_name", usual_name), result)
 
 
 def _sentence_embedding(graph: Graph, tokens: Padded, pooling: Pooling) -> None:
     node, features = graph.node, min(tokens.width, pooling.features or tokens.width)
     vectors = node("Squeeze", pool(graph, tokens, pooling.kind), [1])
     if pooling.normalise:
-        vectors = node("Div", vectors, node("Max", node("ReduceL2", vectors, [1]), 1e-12))
-    graph.output("sentence_embedding", node("Slice", vectors, [0], [features], [1]), (_BATCH[0], features))
+        vectors = node("LpNormalization", vectors, axis=1)
+    if features < tokens.width:
+        vectors = node("Slice", vectors, [0], [features], [1])
+    graph.output("sentence_embedding", vectors, (_BATCH[0], features))
 
 
-def trace_language_model(model: Module, path: Path, opset: int) -> Limits:
+def trace_language_model(source: Source) -> Traced:
     """`attention_mask` covers the past as well as `input_ids`."""
-    run = Tracing(model, opset)
+    run = Tracing(source)
     graph = run.graph
     ids = graph.input("input_ids", np.int64, _BATCH)
     mask = graph.input("attention_mask", np.int64, ("batch_size", "total_sequence_length"))
     padding = Padding(graph, mask, graph.node("Shape", ids, start=1), Cache(graph))
-    return run.save(path, "logits", call(model, run.given_ids(ids, padding)))
+    return run.finish("logits", call(source.model, run.given_ids(ids, padding)))
 
 
-def trace_translator(model: Module, encoder: Path, decoder: Path, opset: int) -> tuple[Limits, Limits]:
+def trace_translator(source: Source) -> tuple[Traced, Traced]:
     """The decoder takes no mask of its own: its rows all have one length."""
+    run, model = Tracing(source), source.model
     assert isinstance(model, Translates)
-    run = Tracing(model, opset)
-    source = masked_ids(run)
-    memory = model.encode(source)
-    source_limits = run.save(encoder, "last_hidden_state", memory)
-    if memory.layout is not source.layout:
+    tokens = masked_ids(run)
+    memory = model.encode(tokens)
+    encoder = run.finish("last_hidden_state", memory)
+    if memory.layout is not tokens.layout:
         raise ExportError("encode must return a row for each source token, since the decoder takes its mask")
 
-    run = Tracing(model, opset)
+    run = Tracing(source)
     graph = run.graph
     ids = graph.input("input_ids", np.int64, _BATCH)
     states = graph.input("encoder_hidden_states", np.float32, (*_SOURCES, memory.width))
@@ -181,17 +194,19 @@ def trace_translator(model: Module, encoder: Path, decoder: Path, opset: int) ->
     with graph.first():  # only now is it known whether there is a cache to measure
         graph.alias("past_length", cache.past_length())
     graph.input("use_cache_branch", np.bool_, [1])
-    return source_limits, run.save(decoder, "logits", logits)
+    return encoder, run.finish("logits", logits)
 
 
 def masked_ids(run: Tracing) -> Tokens:
     ids, mask = (run.graph.input(name, np.int64, _BATCH) for name in ("input_ids", "attention_mask"))
-    return run.given_ids(ids, Padding(run.graph, mask))
+    return run.given_ids(ids, Packing(run.graph, mask))
 
 
 def _masked_rows(run: Tracing, width: int) -> Tensor:
     """Anything may serve as padding, even NaN."""
     graph = run.graph
     rows = graph.input("inputs_embeds", np.float32, (*_BATCH, width))
-    padding = Padding(graph, graph.input("attention_mask", np.int64, _BATCH))
-    return run.given_features(graph.finite_where_padded(rows, Padded(rows, padding)), padding, width)
+    packing = Packing(graph, graph.input("attention_mask", np.int64, _BATCH))
+    graph.reads_floats = True
+    rows = graph.finite_where_padded(rows, Padded(rows, packing.dense))
+    return run.given_features(packing.pack(rows), packing, width)

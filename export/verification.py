@@ -1,7 +1,9 @@
 """Runs saved graphs in ONNX Runtime and compares them with the model, at shapes that were not traced."""
 
+import math
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from functools import partial
 from itertools import pairwise
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -18,10 +20,11 @@ from numbaformer.export.tracing import Limits, call
 from numbaformer.inference.logits import Logits, without
 from numbaformer.inference.processors import Progress, logits_processors
 from numbaformer.inference.scores import Candidates, best_candidates
-from numbaformer.inference.search import Generation
+from numbaformer.inference.search import Generation, generate
 
 # (batch, length, a source's length). The last is longer than most attention windows.
 _SHAPES = ((1, 1, 2), (4, 7, 5), (2, 70, 83))
+_LOST = 0.8  # a share of the outputs' size. Unrelated outputs differ by 1.4
 
 
 class Comparison(NamedTuple):
@@ -50,8 +53,20 @@ def verify(comparisons: Iterator[Comparison], tolerance: float) -> float:
     return worst
 
 
-def compare_module(model: Module, path: Path, limits: Limits, width: int | None) -> Iterator[Comparison]:
-    session, random = _in_runtime(Session, path), np.random.default_rng(0)
+def verify_quantised(comparisons: Iterator[Comparison]) -> float:
+    """The same, for graphs that must only resemble the model. Random ids move more than real text does."""
+    batches = list(comparisons)
+    worst = verify(iter(batches), math.inf)
+    error = sum(np.square(each.found - each.expected).sum() for each in batches)
+    if error > _LOST**2 * sum(np.square(each.expected).sum() for each in batches):
+        raise ExportError("once quantised, the graph's outputs hardly resemble the model's: use more bits")
+    return worst
+
+
+def compare_module(
+    model: Module, session: Session, limits: Limits, width: int | None
+) -> Iterator[Comparison]:
+    random = np.random.default_rng(0)
     pooled = len(next(iter(session.outputs.values()))) == 2
     for batch, length, _ in _SHAPES:
         inputs, mask = _batch(random, batch, length, limits)
@@ -71,8 +86,8 @@ def compare_module(model: Module, path: Path, limits: Limits, width: int | None)
         yield Comparison(mask.shape, real, expected.numpy())
 
 
-def compare_language_model(model: Module, path: Path, limits: Limits) -> Iterator[Comparison]:
-    session, random = _in_runtime(Session, path), np.random.default_rng(0)
+def compare_language_model(model: Module, session: Session, limits: Limits) -> Iterator[Comparison]:
+    random = np.random.default_rng(0)
     for batch, length, _ in _SHAPES:
         ids, mask = _batch(random, batch, length, limits)
         expected = call(model, Run(model.device).tokens(_unpadded(ids, mask))).numpy()
@@ -80,9 +95,9 @@ def compare_language_model(model: Module, path: Path, limits: Limits) -> Iterato
 
 
 def compare_translator(
-    model: Module, paths: tuple[Path, Path], limits: tuple[Limits, Limits]
+    model: Module, sessions: tuple[Session, Session], limits: tuple[Limits, Limits]
 ) -> Iterator[Comparison]:
-    (encoder, decoder), random = (_in_runtime(Session, path) for path in paths), np.random.default_rng(0)
+    (encoder, decoder), random = sessions, np.random.default_rng(0)
     for batch, length, source_length in _SHAPES:
         sources, source_mask = _batch(random, batch, source_length, limits[0])
         targets, run = _batch(random, batch, length, limits[1])[0], Run(model.device)
@@ -92,25 +107,59 @@ def compare_translator(
         yield Comparison(targets.shape, _in_pieces(rows, targets, np.ones_like(targets)), expected)
 
 
-def compare_generation(model: Module, path: Path, rules: Generation) -> Iterator[Comparison]:
-    """Each token that the graph writes must be the best that the rules leave, ties and rounding aside."""
-    session, run, steps = _in_runtime(Session, path), Run(model.device), min(4, rules.max_length // 2)
+def compare_generation(model: Module, session: Session, rules: Generation) -> Iterator[Comparison]:
+    """What the graph writes must score as well as what the model would, ties and rounding aside."""
+    steps = min(4, rules.max_length // 2)
     ids, mask = _batch(np.random.default_rng(0), 3, 7, Limits(session.vocab_size, rules.max_length - steps))
     mask[:, 0] |= ~mask.any(1)
     (sequences,) = _in_runtime(
         session.run, {"input_ids": ids, "attention_mask": mask, "max_new_tokens": np.array(steps)}
     )
+    compare = _each_token if rules.sampling.beams == 1 else _whole_hypothesis
     for given, sequence in zip(_unpadded(ids, mask), sequences.tolist(), strict=True):
         written = sequence[ids.shape[1] if rules.start is None else 1 :]
         written = written[: next((i + 1 for i, token in enumerate(written) if token in rules.ends), None)]
-        before = [*given] if rules.start is None else [rules.start]
-        texts = [[*before, *written[:-1]]] if rules.start is None else [[*given], [*before, *written[:-1]]]
-        logits = call(model, *(run.tokens([text]) for text in texts)).numpy()[-len(written) :]
-        chosen, best = np.zeros((2, len(written)))
-        for place, token in enumerate(written):
-            scores = _processed(logits[place], before, written[:place], steps, rules)
-            chosen[place], best[place] = scores[token], scores.max()
-        yield Comparison(mask.shape, chosen, best)
+        yield Comparison(mask.shape, *compare(model, given.tolist(), written, steps, rules))
+
+
+def _each_token(
+    model: Module, given: list[int], written: list[int], limit: int, rules: Generation
+) -> tuple[Array, Array]:
+    """The logit of each token that was written, and the best that the rules left there."""
+    before, logits = _logits(model, given, written, rules)
+    chosen, best = np.zeros((2, len(written)))
+    for place, token in enumerate(written):
+        scores = _processed(logits[place], before, written[:place], limit, rules)
+        chosen[place], best[place] = scores[token], scores.max()
+    return chosen, best
+
+
+def _whole_hypothesis(
+    model: Module, given: list[int], written: list[int], limit: int, rules: Generation
+) -> tuple[Array, Array]:
+    """The mean logit of what was written, and of what the model's own beam search writes."""
+    from numbaformer.inference.engine import NativeEngine  # which running an export must not load
+
+    prefixes, sources = ([given], None) if rules.start is None else ([[rules.start]], [given])
+    search = partial(generate, end=rules.ends, sampling=rules.sampling, constraints=rules.constraints)
+    [own] = search(NativeEngine(model), prefixes, sources, limits=limit)
+    theirs = written[:-1] if written[-1] in rules.ends else written
+
+    def mean_logit(tokens: list[int]) -> Array:
+        logits = _logits(model, given, [*tokens, 0], rules)[1]
+        mean = logits[range(len(tokens)), tokens].sum() / max(1, len(tokens))
+        return np.array([mean, abs(logits[0]).max()])  # the second gives the difference its scale
+
+    return mean_logit(theirs), mean_logit(own.tokens)
+
+
+def _logits(
+    model: Module, given: list[int], written: list[int], rules: Generation
+) -> tuple[list[int], Array]:
+    """What the decoder starts from, and the logits from which each token was chosen."""
+    run, before = Run(model.device), given if rules.start is None else [rules.start]
+    texts = [[*before, *written[:-1]]] if rules.start is None else [given, [*before, *written[:-1]]]
+    return before, call(model, *(run.tokens([text]) for text in texts)).numpy()[-len(written) :]
 
 
 def _processed(row: Array, prefix: list[int], tokens: list[int], limit: int, rules: Generation) -> Array:
@@ -134,6 +183,11 @@ class _Known:
 
     def candidates(self, count: int) -> Candidates:
         return best_candidates(self.values, count)
+
+
+def open_graph(path: Path, is_brief: bool) -> Session:
+    session: Session = _in_runtime(Session, path, None, is_brief)
+    return session
 
 
 def _in_runtime(function: Callable[..., Any], *arguments: Any) -> Any:

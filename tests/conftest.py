@@ -14,6 +14,8 @@ from numbaformer.cli import main
 from numbaformer.kernels import get_backend
 
 Result = namedtuple("Result", "status output errors")
+_OFFLINE = ["--disable-gpu", "--disable-quic", "--no-first-run", "--disable-background-networking"]
+_OFFLINE += ["--disable-component-update", "--disable-sync"]
 
 
 def pytest_addoption(parser):
@@ -22,7 +24,6 @@ def pytest_addoption(parser):
     parser.addoption("--examples", type=int, default=25, help="how many cases each kernel property gets")
     parser.addoption("--downloads", action="store_true", help="also compare real Hugging Face checkpoints")
     parser.addoption("--optimum", help="a Python that has optimum-onnx, to load our exports with")
-    parser.addoption("--node", action="store_true", help="also run the transformers.js example")
 
 
 def pytest_configure(config):
@@ -49,6 +50,17 @@ def backend(request, device):
 @pytest.fixture
 def examples(request):
     return request.config.getoption("--examples")
+
+
+@pytest.fixture(scope="module")
+def browser():
+    from playwright.sync_api import sync_playwright
+
+    if not (program := shutil.which("chromium")):
+        pytest.skip("it needs chromium on PATH")
+    is_root = hasattr(os, "geteuid") and os.geteuid() == 0  # for whom the sandbox cannot start
+    with sync_playwright() as playwright:
+        yield playwright.chromium.launch(executable_path=program, args=_OFFLINE, chromium_sandbox=not is_root)
 
 
 @pytest.fixture

@@ -8,7 +8,8 @@ from pathlib import Path
 import ml_dtypes
 import numpy as np
 
-from numbaformer.core.tensor_files import Pending, TensorFile, write_tensors
+import numbaformer as nf
+from numbaformer.core.tensor_files import Pending, write_tensors
 
 _BILLION = {  # the blocks of Llama 3.2 1B
     "hidden_size": 2048,
@@ -50,46 +51,9 @@ def write_random(like: Path, folder: Path) -> Path:
     return folder
 
 
-def write_gguf(folder: Path, path: Path) -> Path:
+def write_gguf(folder: Path, out: Path) -> Path:
     """In float16, which holds nearly every bfloat16 weight exactly."""
-    import gguf
-
-    config, vocabulary = (
-        json.loads((folder / f"{each}.json").read_bytes()) for each in ("config", "tokenizer")
-    )
-    heads, key_heads = config["num_attention_heads"], config["num_key_value_heads"]
-    writer, ids = gguf.GGUFWriter(path, "llama"), vocabulary["model"]["vocab"]
-    writer.add_context_length(config["max_position_embeddings"])
-    writer.add_embedding_length(config["hidden_size"])
-    writer.add_feed_forward_length(config["intermediate_size"])
-    writer.add_block_count(config["num_hidden_layers"])
-    writer.add_head_count(heads)
-    writer.add_head_count_kv(key_heads)
-    writer.add_rope_freq_base(config["rope_theta"])
-    writer.add_layer_norm_rms_eps(config["rms_norm_eps"])
-    writer.add_tokenizer_model("gpt2")
-    writer.add_tokenizer_pre("smollm")
-    writer.add_token_list(sorted(ids, key=ids.get))
-    controls = {token["id"] for token in vocabulary["added_tokens"]}
-    writer.add_token_types(
-        [gguf.TokenType.CONTROL if i in controls else gguf.TokenType.NORMAL for i in range(len(ids))]
-    )
-    writer.add_eos_token_id(config["eos_token_id"])
-    writer.add_add_bos_token(False)
-    writer.add_token_merges([m if isinstance(m, str) else " ".join(m) for m in vocabulary["model"]["merges"]])
-    names = gguf.get_tensor_name_map(gguf.MODEL_ARCH.LLAMA, config["num_hidden_layers"])
-    for name, values in TensorFile(folder / "model.safetensors").items():
-        if count := {"q_proj": heads, "k_proj": key_heads}.get(name.split(".")[-2]):  # RoPE pairs neighbours
-            values = values.reshape(count, 2, -1, values.shape[1]).swapaxes(1, 2).reshape(values.shape)
-        kind = np.float16 if values.ndim == 2 else np.float32
-        writer.add_tensor(
-            names.get_name(name, try_suffixes=(".weight",)), values.astype(np.float32).astype(kind)
-        )
-    writer.write_header_to_file()
-    writer.write_kv_data_to_file()
-    writer.write_tensors_to_file()
-    writer.close()
-    return path
+    return nf.load(folder).to_gguf(out)
 
 
 def quantised(path: Path, kind: str) -> Path:

@@ -1,6 +1,6 @@
 """Races llama.cpp at reading a prompt and at writing: `python -m bench.races.llama DATA`.
 
-It needs `pip install gguf llama-cpp-python`, which compiles llama.cpp for this processor. Each side runs in a
+It needs `pip install llama-cpp-python`, which compiles llama.cpp for this processor. Each side runs in a
 process of its own, in turns, from text to text. Perplexity is on the same windows for all, and memory is the
 peak after loading and writing once. Results are added to those in `--out`.
 """
@@ -106,7 +106,7 @@ def perplexity(side: Side, ids: list[int]) -> float:
 def entrants(name: str, scratch: Path, threads: int) -> list[Side]:
     folder = download(SMOLLM, contents=True)
     folder = folder if name == "smollm2" else llama_files.write_random(folder, scratch / name)
-    exact, found = llama_files.write_gguf(folder, scratch / f"{name}.gguf"), []
+    exact, found = llama_files.write_gguf(folder, scratch / f"{name}-gguf"), []
 
     def ours(precision: str) -> list[Side]:
         return [Side(f"numbaformer{end}", precision, folder, threads) for end in ("", ", no speculation")]

@@ -77,7 +77,7 @@ def main() -> None:
         plays = datasets.files("tinyshakespeare", options.data, Path(scratch))[2][0]
         ids = tokenizer.encode(plays.read_text(), special_tokens=False)
         prompts = {length: tokenizer.decode(ids[:length]) for length in LENGTHS}
-        exact = llama_files.write_gguf(folder, Path(scratch) / "smollm2.gguf")
+        exact = llama_files.write_gguf(folder, Path(scratch) / "gguf")
         gguf = llama_files.quantised(exact, THEIRS[options.precision])
 
         ours = {"path": str(folder), "threads": options.threads, "precision": options.precision}

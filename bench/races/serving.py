@@ -104,7 +104,7 @@ def main() -> None:
     with TemporaryDirectory() as scratch:
         ours = [sys.executable, "-m", "numbaformer", "serve", SMOLLM, "--precision", "int8"]
         if options.peer:
-            exact = llama_files.write_gguf(download(SMOLLM, contents=True), Path(scratch, "model.gguf"))
+            exact = llama_files.write_gguf(download(SMOLLM, contents=True), Path(scratch, "gguf"))
             weights = llama_files.quantised(exact, "Q8_0")
         for clients in [*LOADS] * options.rounds:
             commands = {"numbaformer": ours}

@@ -16,10 +16,11 @@ from numbaformer.cli.chat import chat
 from numbaformer.cli.check import check
 from numbaformer.cli.demo import demo
 from numbaformer.cli.examples import epilog
+from numbaformer.cli.export import export
 from numbaformer.cli.predict import embed, predict
 from numbaformer.cli.serve import serve
 from numbaformer.cli.train import TrainCommand, ValidCommand, train
-from numbaformer.cli.use import evaluate, export, quantize
+from numbaformer.cli.use import evaluate, quantize
 from numbaformer.errors import Error
 
 _app = typer.Typer(

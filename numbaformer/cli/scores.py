@@ -1,6 +1,7 @@
 """The report that `evaluate` prints. Labels and texts are users' own, so nothing here reads markup."""
 
 from collections.abc import Sequence
+from pathlib import Path
 from typing import Any
 
 _WIDEST_MATRIX = 30  # labels; --json gives any
@@ -51,3 +52,10 @@ def _shown(value: object, digits: int = 2) -> str:
     text = ", ".join(value) if isinstance(value, list) else str(value)
     text = "".join(c if c.isprintable() else repr(c)[1:-1] for c in text[: _LONGEST_CELL + 1])
     return text if len(text) <= _LONGEST_CELL else text[: _LONGEST_CELL - 1] + "…"
+
+
+def print_both(data: Path, before: dict[str, Any], first: str, after: dict[str, Any], second: str) -> None:
+    """Two models' scores on the same data."""
+    for name, value in before.items():
+        if isinstance(value, float):
+            print(f"{name} on {data.name}: {value:.3f} {first}, {after[name]:.3f} {second}")

@@ -35,6 +35,7 @@ def onnx_rule(for_op: Callable[..., Any]) -> Callable[[Rule], Rule]:
     """The rule takes a graph and then the op's own arguments, which the op has already checked.
 
     It returns the result's value, `[batch, length, width]`. At a padded place that may be anything finite.
+    An encoder's graph leaves the padding out, so there the batch is one row of all the tokens.
     """
 
     def register(rule: Rule) -> Rule:
@@ -59,11 +60,14 @@ class Graph(Protocol):
     """The part of `export.Graph` that an op needs if it treats each token by itself."""
 
     opset: int
+    reads_floats: bool
 
     def node(self, kind: str, *inputs: Any, **attributes: Any) -> str: ...
 
     def multiple(self, outputs: int, kind: str, *inputs: Any, **attributes: Any) -> list[str]: ...
 
-    def transposed(self, matrix: Parameter) -> str: ...
+    def product(self, x: str, matrix: Parameter) -> str: ...
+
+    def spread(self, pooled: str, like: Any) -> str: ...
 
     def finite_where_padded(self, value: str, like: Any) -> str: ...

@@ -71,6 +71,10 @@ class SamplingParameters(Options):
     def may_speculate(self) -> bool:
         return self.speculate and (self.beams, self.temperature, self.repetition_penalty) == (1, 0, 1)
 
+    @property
+    def bounded_length_penalty(self) -> float:
+        return float(min(max(self.length_penalty, -_STRONGEST_PENALTY), _STRONGEST_PENALTY))
+
     def checked_limit(self, max_new_tokens: object) -> int | None:
         if max_new_tokens is None:
             return None
@@ -80,9 +84,8 @@ class SamplingParameters(Options):
 
     def beam_score(self, log_probs: ArrayLike, lengths: ArrayLike) -> Any:
         """It ranks as `log_prob / length ** length_penalty` does. Logarithms keep it from overflowing."""
-        penalty = min(max(self.length_penalty, -_STRONGEST_PENALTY), _STRONGEST_PENALTY)
         losses = np.maximum(np.negative(log_probs), sys.float_info.min)
-        return penalty * np.log(lengths) - np.log(losses)
+        return self.bounded_length_penalty * np.log(lengths) - np.log(losses)
 
 
 GREEDY = SamplingParameters()

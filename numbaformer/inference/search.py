@@ -23,7 +23,7 @@ _ALL_AT_ONCE = Budget(answer_tokens=USUAL_ANSWER)
 
 
 class Generation(NamedTuple):
-    """How a task's greedy search starts and stops, for a graph that holds the search itself."""
+    """How a task's search starts and stops, for a graph that holds the search itself."""
 
     start: int | None  # a translator's first token
     ends: tuple[int, ...]  # any of these ends a text
@@ -31,7 +31,7 @@ class Generation(NamedTuple):
     spare_tokens: int
     max_length: int
     constraints: Constraints = NONE
-    sampling: SamplingParameters = GREEDY  # with its least length, n-gram blocking and repetition penalty
+    sampling: SamplingParameters = GREEDY  # with its beams, least length and penalties
 
 
 class Hypothesis(NamedTuple):

@@ -116,8 +116,7 @@ def spread(pooled: Tensor, like: Tensor) -> Tensor:
 
 @onnx_rule(spread)
 def _(graph: Graph, pooled: Symbol, like: Symbol) -> str:
-    shape = graph.node("Concat", graph.node("Shape", like.value, end=2), [1], axis=0)
-    return graph.node("Expand", pooled.value, shape)
+    return graph.spread(pooled.value, like)
 
 
 def _width(like: Tensor, operand: object, symbol: str) -> int:

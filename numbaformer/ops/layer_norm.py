@@ -63,10 +63,10 @@ def _(
     eps: float = 1e-5,
     heads: int = 1,
 ) -> str:
-    # Runtimes may take the variance as E[x²] - E[x]², which is sound only once x is centred.
     rows = _by_head(graph, x, heads)
-    centred = graph.node("Sub", rows, graph.node("ReduceMean", rows, [-1]))
-    out = graph.node("LayerNormalization", centred, weight, *filter(None, [bias]), epsilon=float(eps))
+    if graph.reads_floats:  # a runtime may take the variance as E[x²] - E[x]², which a large mean spoils
+        rows = graph.node("Sub", rows, graph.node("ReduceMean", rows, [-1]))
+    out = graph.node("LayerNormalization", rows, weight, *filter(None, [bias]), epsilon=float(eps))
     return out if heads == 1 else graph.node("Reshape", out, [0, 0, x.width])
 
 

@@ -47,7 +47,7 @@ def _(
 def linear_nodes(
     graph: Graph, x: str, weight: Parameter, bias: Parameter | None, residual: Symbol | None = None
 ) -> str:
-    out = graph.node("MatMul", x, graph.transposed(weight))
+    out = graph.product(x, weight)
     if bias is not None:
         out = graph.node("Add", out, bias)
     return out if residual is None else graph.node("Add", out, residual.value)

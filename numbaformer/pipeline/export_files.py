@@ -2,7 +2,8 @@
 
 import json
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -16,6 +17,8 @@ from numbaformer.notices import unlogged_tasks
 from numbaformer.pretrained.vocabularies import client_settings
 from numbaformer.pretrained.writer import HubSettings, still_true, write_checkpoint
 from numbaformer.tasks.base import Engine, Program, Task, quoted
+from numbaformer.text.calibration_texts import PAIRS, TEXTS
+from numbaformer.text.tokenizer import normalizers
 
 SAMPLES = "Why do we work?", "A warm film.", "你好，世界。"
 _SHOWN = SAMPLES[1]  # in the README
@@ -33,6 +36,7 @@ _ROW_FILES = """\
 | `model.onnx` | The graph, over float32 `inputs_embeds` and int64 `attention_mask`, up to {limit} rows long |
 | `config.json` | The shape and the task's settings, and any labels as `id2label` |
 """
+_DATA_FILE = "| `model.onnx_data` | The weights of every graph. Keep it beside them, under this name |\n"
 _USAGE = """
 In this folder, with `pip install {packages}`:
 
@@ -70,7 +74,8 @@ def encode(text):
 def run_ids(ids, types=0):
     ids = np.array([ids], np.int64)
     inputs = {{"input_ids": ids, "attention_mask": np.ones_like(ids), "token_type_ids": 0 * ids + types}}
-    return session.run(["{output}"], {{each.name: inputs[each.name] for each in session.get_inputs()}})[0][0]
+    wanted = inputs.keys() & {{each.name for each in session.get_inputs()}}
+    return session.run(["{output}"], {{name: inputs[name] for name in wanted}})[0][0]
 
 
 def run(ids):
@@ -91,28 +96,48 @@ def run(rows):
 
 def write_client_files(
     folder: Path, task: Task, model: Model, engine: Engine, origin: dict[str, Any] | None
-) -> None:
-    """Add to a folder that holds the graphs, which `engine` runs, and our `config.json`."""
+) -> Callable[[], None]:
+    """Add to a folder that holds the graphs, which `engine` runs, and our `config.json`.
+
+    Returns the check of the README's program. It loads a graph too, so let go of the engine first.
+    """
     ours, settings = read_json(folder / "config.json"), task.hub_settings()
     theirs = still_true(origin["config.json"]) if origin else _as_hugging_face(task, model)
     theirs = {name: value for name, value in theirs.items() if name not in _OF_THEIR_WEIGHTS}
+    has_data = (folder / "model.onnx_data").exists()
+    if has_data and (folder / "model.onnx").exists():
+        theirs["transformers.js_config"] = {"use_external_data_format": {"model.onnx": True}}
     write_json(folder / "config.json", {**theirs, **settings.config, **ours})
 
     readme = f"# An ONNX export of a {ours['model_class']} (task: {task.name})\n\n"
     readme += "| File | Holds |\n| --- | --- |\n"
     readme += (_TEXT_FILES if task.reads_text else _ROW_FILES).format(limit=model.config.max_length)
+    readme += _DATA_FILE if has_data else ""
+    program, answers = task.client_program(), []
     with unlogged_tasks():  # whose warnings about the samples would name lines that no user gave
         if task.reads_text:
-            _write_text_settings(folder, task, model, origin, settings)
+            _write_text_settings(folder, task, model, origin, _for_transformers_js(task, settings))
             write_json(folder / "samples.json", list(_samples(task, engine)))
-        if program := task.client_program():
-            _check_program(_source(task, program, str(folder)), task, engine)
+        if program:
+            answers = list(_answers(task, engine))
             readme += _USAGE.format(
-                packages=f"onnxruntime {program.tokenizers}" if task.reads_text else "onnxruntime",
+                packages=" ".join(
+                    ["onnxruntime", *[program.tokenizers] * task.reads_text, *program.packages]
+                ),
                 program=_source(task, program, "."),
                 example=json.dumps(task.sample(_SHOWN)),
             )
     (folder / "README.md").write_text(readme, encoding="utf-8")
+    return partial(_check_program, _source(task, program, str(folder)) if program else "", task, answers)
+
+
+def calibration_ids(task: Task) -> list[list[int]]:
+    if not task.reads_text:
+        return []
+    found = [task.encode(text).inputs for text in TEXTS]
+    if 2 in task.texts_at_once:
+        found += [task.encode_texts(pair).inputs for pair in PAIRS]
+    return [ids if len(ids) <= task.max_length else ids[: task.max_length] for ids in found if ids]
 
 
 def write_transformers_files(folder: Path, task: Task, model: Model, origin: dict[str, Any]) -> None:
@@ -132,6 +157,15 @@ def _write_text_settings(
     write_json(folder / "tokenizer_config.json", {**usual, **settings.tokenizer})
     if settings.generation is not None:
         write_json(folder / "generation_config.json", settings.generation)
+
+
+def _for_transformers_js(task: Task, settings: HubSettings) -> HubSettings:
+    """It reads all of `tokenizer.json` under any class, but its generic one makes no `token_type_ids`."""
+    steps = {step["type"] for step in normalizers(task.tokenizer.specification)}
+    is_berts = steps - {"NFC"} == {"BertNormalizer"} and "[SEP]" in task.tokenizer.special_tokens
+    if 2 not in task.texts_at_once or not is_berts:
+        return settings
+    return settings._replace(tokenizer={**settings.tokenizer, "tokenizer_class": "BertTokenizer"})
 
 
 def _samples(task: Task, engine: Engine) -> Iterator[dict[str, Any]]:
@@ -158,37 +192,43 @@ def _source(task: Task, program: Program, folder: str) -> str:
     return opening + running + program.predict
 
 
-def _check_program(source: str, task: Task, engine: Engine) -> None:
+def _answers(task: Task, engine: Engine) -> Iterator[tuple[str, Any]]:
+    """The texts that the model has room for, each with what the README's program must give, or None."""
+    for text in (*SAMPLES, *_AWKWARD):
+        if (
+            task.reads_text
+            and len(task.tokenizer.add_special_tokens(task.own_ids(text))[0]) + 2 > task.max_length
+        ):
+            continue
+        example = task.sample(text)
+        # What `generate.onnx` writes has been compared with the model already.
+        yield text, None if task.generation or example is None else task.client_answer(engine, example)
+
+
+def _check_program(source: str, task: Task, answers: list[tuple[str, Any]]) -> None:
     """Run the README's program as a stranger would, with the files in the folder and a default session."""
     from numbaformer.export import ExportError
 
     program: dict[str, Any] = {}
     try:
         exec(source, program)
-        for text in (*SAMPLES, *_AWKWARD):
-            if task.reads_text:
-                ids = task.own_ids(text)
-                if len(task.tokenizer.add_special_tokens(ids)[0]) + 2 > task.max_length:
-                    continue
-                if (found := program["encode"](text)) != ids:
-                    raise ExportError(
-                        f"tokenizer.json gives {found} for {text!r}, where the model reads {ids}"
-                    )
+        for text, expected in answers:
+            if task.reads_text and (found := program["encode"](text)) != (ids := task.own_ids(text)):
+                raise ExportError(f"tokenizer.json gives {found} for {text!r}, where the model reads {ids}")
             example = task.sample(text)
-            if task.generation:  # what `generate.onnx` writes has been compared with the model already
-                if text == _SHOWN:
-                    program["predict"](example)
-            elif example is not None:
-                found, expected = program["predict"](example), task.client_answer(engine, example)
-                if not _agree(found, expected):
-                    raise ExportError(
-                        f"for {example!r}, the README's program gives {found!r:.200}, "
-                        f"and the model {expected!r:.200}"
-                    )
+            if task.generation and text == _SHOWN:
+                program["predict"](example)
+            elif expected is not None and not _agree(found := program["predict"](example), expected):
+                raise ExportError(
+                    f"for {example!r}, the README's program gives {found!r:.200}, "
+                    f"and the model {expected!r:.200}"
+                )
     except (ExportError, InputError):
         raise
     except Exception as error:  # the libraries' errors have no common base
         raise ExportError(f"the program in the export's README fails: {error!r}") from None
+    finally:
+        program.clear()  # its session, which may hold a file open
 
 
 def _agree(found: Any, expected: Any) -> bool:

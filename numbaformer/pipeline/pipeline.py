@@ -1,7 +1,7 @@
 """A model with its task and its tokenizer."""
 
 import logging
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import cached_property
 from numbers import Integral
@@ -24,8 +24,9 @@ from numbaformer.models import Model
 from numbaformer.notices import warn_of
 from numbaformer.ops.pool import Pooling
 from numbaformer.pipeline.blueprint import Blueprint
-from numbaformer.pipeline.export_files import write_client_files, write_transformers_files
+from numbaformer.pipeline.export_files import calibration_ids, write_client_files, write_transformers_files
 from numbaformer.pipeline.folders import CONFIG, TOKENIZER, check_vacant
+from numbaformer.pipeline.gguf_files import write_gguf_files
 from numbaformer.pipeline.inspection import Inspection, inspect
 from numbaformer.tasks import Embedder, embedder_of
 from numbaformer.tasks.base import Engine, Prediction, Task, Text
@@ -231,15 +232,25 @@ class Pipeline:
         with staged_folder(Path(folder)) as staging:
             write_transformers_files(staging, self.task, model, origin)
 
+    def to_gguf(self, folder: FilePath, int8: bool = False) -> Path:
+        """Write a folder for llama.cpp and Ollama, which must be new or empty. Returns its GGUF file."""
+        return write_gguf_files(Path(folder), self.task, self.model, self._blueprint, int8)
+
+    def with_beams(self, beams: int) -> "Pipeline":
+        return Pipeline(self.task.with_beams(beams), self.engine, self._model, self._given)
+
     def generation(self) -> Generation | None:
         return self.task.generation
 
     def pooling(self) -> Pooling | None:
         return self.task.pooler
 
-    def describe_export(self, folder: Path, engine: Engine) -> None:
+    def calibration_ids(self) -> list[list[int]]:
+        return calibration_ids(self.task)
+
+    def describe_export(self, folder: Path, engine: Engine) -> Callable[[], None]:
         self.describe(folder)
-        write_client_files(folder, self.task, self.model, engine, self._blueprint.origin)
+        return write_client_files(folder, self.task, self.model, engine, self._blueprint.origin)
 
     def describe(self, folder: FilePath, **more: Any) -> None:
         """Write `config.json` and `tokenizer.json`: everything but the weights."""

@@ -28,7 +28,7 @@ _ROBERTA = {**_LLAMA, "cls": "<s>", "sep": "</s>", "pad": "<pad>", "mask": "<mas
 _GPT2 = dict.fromkeys(("bos", "eos", "unk"), "<|endoftext|>")
 _T5 = {"eos": "</s>", "unk": "<unk>", "pad": "<pad>"}
 _QWEN = dict.fromkeys(("eos", "unk", "pad"), "<|endoftext|>")
-_QWEN_WORDS = (
+QWEN_WORDS = (
     r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+"
     r"|\s+(?!\S)|\s+"
 )
@@ -257,7 +257,7 @@ def _gpt2(vocabulary: Vocabulary, specification: Specification) -> Specification
 
 def _qwen(vocabulary: Vocabulary, specification: Specification) -> Specification:
     parts = _gpt2(vocabulary, specification)
-    steps = [splitting(_QWEN_WORDS), {**parts["pre_tokenizer"], "use_regex": False}]
+    steps = [splitting(QWEN_WORDS), {**parts["pre_tokenizer"], "use_regex": False}]
     return {
         **parts,
         "normalizer": {"type": "NFC"},

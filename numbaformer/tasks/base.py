@@ -3,7 +3,7 @@
 import json
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field, fields
+from dataclasses import dataclass, field, fields, replace
 from pathlib import Path
 from typing import Any, ClassVar, Literal, NamedTuple, Protocol, Self, TypeAlias
 
@@ -29,6 +29,7 @@ from numbaformer.pretrained.heads import HubFiles
 from numbaformer.pretrained.loader import UnusedWeights
 from numbaformer.pretrained.writer import HubSettings, label_settings
 from numbaformer.recipes.base import Recipe
+from numbaformer.recipes.imitation import Imitation
 from numbaformer.text.tokenizer import Tokenizer
 from numbaformer.text.unicode import composed
 from numbaformer.training.examples import Examples
@@ -135,6 +136,7 @@ class Program(NamedTuple):
     output: str = "logits"  # of the graph
     closes_text: bool = True  # whether `run` adds the special tokens that follow a text
     tokenizers: str = "tokenizers"  # as pip is asked for it
+    packages: Sequence[str] = ()  # others that pip must install
 
 
 @dataclass(frozen=True)
@@ -216,6 +218,14 @@ class Task(ABC):
     def shape(self) -> Mapping[str, Any]:
         """The fields of the model's `Config` that the data decides, such as `input_width`."""
         return {}
+
+    def imitation(self) -> Imitation | None:
+        """What a student copies from this task's model, if `distil` can make one."""
+        return None
+
+    def for_student(self, tokenizer: Tokenizer, kept: Sequence[int]) -> Self:
+        """The task of a student, whose token `i` is this one's `kept[i]`."""
+        return replace(self, tokenizer=tokenizer)
 
     # Inputs
 
@@ -313,6 +323,10 @@ class Task(ABC):
     def generation(self) -> search.Generation | None:
         """How it writes text, if it does."""
         return None
+
+    def with_beams(self, beams: int) -> Self:
+        """The task with beam search of this width as its default."""
+        raise InputError(f"beams are for a model that writes text, and this model's task is {self.name}")
 
     @property
     def pooler(self) -> Pooling | None:

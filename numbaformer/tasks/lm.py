@@ -47,7 +47,14 @@ from numbaformer.tasks.base import (
     Task,
     View,
 )
-from numbaformer.tasks.common.writing import ContinuingTask, TooLongError, greedy, was_cut, with_defaults
+from numbaformer.tasks.common.writing import (
+    ContinuingTask,
+    TooLongError,
+    searching,
+    was_cut,
+    with_defaults,
+    without_sampling,
+)
 from numbaformer.tasks.schemas.plain import IsConversationError, stream_plain
 from numbaformer.text.chat import ChatLayout, checked_variables, count_characters
 from numbaformer.text.packing import Packer
@@ -199,7 +206,12 @@ class CausalLM(ContinuingTask):
     @property
     def generation(self) -> Generation:
         limit = self.search.get("max_new_tokens", NEW_TOKENS)
-        return Generation(None, self.ends, 0, limit, self.max_length, self.rules, greedy(self.search))
+        return Generation(
+            None, self.ends, 0, limit, self.max_length, self.rules, without_sampling(self.search)
+        )
+
+    def with_beams(self, beams: int) -> Self:
+        return replace(self, search=searching(self.search, beams))
 
     def encode(self, example: str) -> Encoded:
         """A bare prompt. It keeps its white space, and no special token closes it."""
@@ -221,8 +233,9 @@ class CausalLM(ContinuingTask):
         return Program(_PROGRAM, output="sequences", closes_text=False)
 
     def sample_outputs(self, engine: Engine, text: str, ids: list[int]) -> dict[str, Any]:
-        """The greedy continuation, as `generate.onnx` writes it."""
-        [found] = self.predict(engine, [text], [1], max_new_tokens=8, temperature=0, beams=1, chat=False)
+        """The continuation, as `generate.onnx` writes it."""
+        search = {"temperature": 0, "beams": self.generation.sampling.beams}
+        [found] = self.predict(engine, [text], [1], max_new_tokens=8, chat=False, **search)
         return {"max_new_tokens": 8, "prediction": found["prediction"]}
 
     def describe(self) -> dict[str, Any]:

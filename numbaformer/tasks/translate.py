@@ -49,11 +49,11 @@ from numbaformer.tasks.base import (
     quoted,
 )
 from numbaformer.tasks.common.spelling import check_spelling, grow_vocabulary
-from numbaformer.tasks.common.writing import greedy, was_cut, with_defaults
+from numbaformer.tasks.common.writing import searching, was_cut, with_defaults, without_sampling
 from numbaformer.tasks.schemas.pairs import stream_pairs
 from numbaformer.text.packing import Packer
 from numbaformer.text.pieces import shown
-from numbaformer.text.sentences import join_sentences, sentence_language, split_sentences
+from numbaformer.text.sentences import UNSPACED, join_sentences, sentence_language, split_sentences
 from numbaformer.text.tokenizer import Tokenizer, encoded_scores
 from numbaformer.training.examples import Examples
 from numbaformer.training.hyperparameters import Preset
@@ -67,8 +67,21 @@ _MEANT = 0.05  # of the targets: if more have such a space before punctuation, i
 _SAMPLED_SOURCES = 500  # which show whether the training pairs are single sentences
 _SHORT = 32  # tokens. Of longer sources fewer are translated together, which bounds the KV cache
 _PROGRAM = """\
-def predict(text):
-    return tokenizer.decode(run(encode({prefixed}text.strip())).tolist())  # of one sentence
+def translate(source):
+    ids = run(encode({prefixed}source.strip())).tolist()
+    text = tokenizer.decode([token for token in ids{hidden}])
+    return {tidied}
+
+
+"""
+_WHOLE = "predict = translate\n"
+_BY_SENTENCE = """\
+def predict(text):  # the model has learned single sentences
+    found = ""
+    for sentence in filter(str.strip, sentencex.segment({language}, text)):
+        needs_space = found and not re.search({unspaced}, found[-2:])
+        found += " " * bool(needs_space) + translate(sentence)
+    return found
 """
 # Pre-norm learns faster in a run of a few thousand steps. `base` stays as the paper has it.
 _TINY = Preset(128, 4, 256, 4, 1024, 10_000, 1024, 3e-3, 400, "pre", "relu", "sinusoidal")
@@ -175,8 +188,11 @@ class Translate(Task):
         start, end = (self.tokenizer.start_id, self.tokenizer.end_id) if own else (self.start_id, self.end_id)
         limit = (self.length_ratio, _SPARE_TOKENS) if self.length_ratio else (_UNTUNED_RATIO, _UNTUNED_SPARE)
         limit = (0, self.search["max_new_tokens"]) if "max_new_tokens" in self.search else limit
-        rules = Constraints(**self.constraints), greedy(self.search)
+        rules = Constraints(**self.constraints), without_sampling(self.search)
         return Generation(start, (end or 0,), *limit, self.max_length, *rules)
+
+    def with_beams(self, beams: int) -> Self:
+        return replace(self, search=searching(self.search, beams))
 
     @property
     def opening(self) -> list[int]:
@@ -258,12 +274,21 @@ class Translate(Task):
 
     def client_program(self) -> Program:
         prefixed = f"{quoted(self.prefix)} + " if self.prefix else ""
-        return Program(_PROGRAM.format(prefixed=prefixed), output="sequences")
+        hidden = ' if token not in config["task_config"]["hidden_ids"]' if self.hidden_ids else ""
+        tidied = f're.sub(r"{_SPACED.pattern}", r"\\1\\2", text)' if self.cleans_spaces else "text"
+        source = _PROGRAM.format(prefixed=prefixed, hidden=hidden, tidied=tidied)
+        if self.sentence_language is None:
+            return Program(source + _WHOLE, ("re",) * self.cleans_spaces, "sequences")
+        source += _BY_SENTENCE.format(
+            language=quoted(self.sentence_language), unspaced=ascii(UNSPACED.pattern)
+        )
+        return Program(source, ("re", "sentencex"), "sequences", packages=("sentencex",))
 
     def sample_outputs(self, engine: Engine, text: str, ids: list[int]) -> dict[str, Any]:
-        """The greedy translation, as `generate.onnx` writes it. A checkpoint's could be long."""
+        """The translation, as `generate.onnx` writes it. A checkpoint's could be long."""
         limit: dict[str, Any] = {} if self.start_id is None else {"max_new_tokens": 8}
-        [found] = self.predict(engine, [text], [1], temperature=0, beams=1, prefix="", **limit)
+        search: dict[str, Any] = {"temperature": 0, "beams": self.generation.sampling.beams}
+        [found] = self.predict(engine, [text], [1], split=False, prefix="", **search, **limit)
         return {**limit, "prediction": found["prediction"]}
 
     def describe(self) -> dict[str, Any]:

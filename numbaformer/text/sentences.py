@@ -7,7 +7,7 @@ from numbaformer.text.words import CHINESE_JAPANESE
 
 # Those whose rules differ most, in abbreviations and ordinal numbers. Any of them ends a Chinese sentence.
 _LANGUAGES = "en", "de", "fr", "es", "it", "nl", "pt", "pl", "fi", "da", "ru"
-_UNSPACED = re.compile(f"[{CHINESE_JAPANESE}。！？]")
+UNSPACED = re.compile(f"[{CHINESE_JAPANESE}。！？]")
 
 
 def split_sentences(text: str, language: str) -> list[str]:
@@ -29,6 +29,6 @@ def join_sentences(sentences: Sequence[str]) -> str:
     """With a space between them, unless their script has none."""
     first, *others = sentences
     return first + "".join(
-        text if _UNSPACED.search(before[-2:]) else " " + text
+        text if UNSPACED.search(before[-2:]) else " " + text
         for before, text in zip(sentences, others, strict=False)
     )

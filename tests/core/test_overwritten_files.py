@@ -66,7 +66,7 @@ def test_a_git_lfs_pointer_in_place_of_the_weights_is_named(folder):
 
 
 def test_an_export_keeps_the_weights_that_lie_beside_its_graph(tmp_path, monkeypatch):
-    monkeypatch.setattr("numbaformer.export.graph.INLINE_LIMIT", 0)
+    monkeypatch.setattr("numbaformer.export.storage.INLINE_LIMIT", 0)
     nf.export.to_onnx(untrained("classify", width=64, ffn_width=128), tmp_path / "export")
     pipe, texts = nf.load(tmp_path / "export"), [("We work", "They work")]
     before = pipe.predict_details(texts)

@@ -1,12 +1,10 @@
-"""Other people's clients, on request: `pytest tests/export/test_clients.py --optimum PYTHON --node`.
+"""optimum as a client, on request: `pytest tests/export/test_clients.py --optimum PYTHON`.
 
-PYTHON is that of an environment with `optimum-onnx[onnxruntime]`, which pins an old transformers. `--node`
-needs `npm install` in examples/node.
+PYTHON is that of an environment with `optimum-onnx[onnxruntime]`, which pins an old transformers.
 """
 
 import json
 import subprocess
-from pathlib import Path
 
 import pytest
 
@@ -69,13 +67,3 @@ def test_optimum_gives_our_results(task, origin, request, tmp_path):
             ids + new
             for ids, new in zip(prompts, nf.generate(pipe.model, prompts, max_new_tokens=8), strict=True)
         ]
-
-
-@pytest.mark.parametrize("origin", [None, "Bert"])
-def test_the_node_example_classifies_raw_text(origin, request, tmp_path):
-    if not request.config.getoption("--node"):
-        pytest.skip("it needs --node")
-    pipe, folder = exported(request.getfixturevalue("pipes"), "classify", origin, tmp_path)
-    assert answer(
-        "node", Path(__file__).parents[2] / "examples/node/classify.mjs", folder, *TEXTS
-    ) == labelled(pipe)

@@ -1,4 +1,4 @@
-"""Whole exports: the graph that searches, int8, and the files for other clients."""
+"""Whole exports: the graph that searches, and the files for other clients."""
 
 import json
 import re
@@ -8,11 +8,10 @@ from pathlib import Path
 
 import numpy as np
 import onnx
-import onnxruntime
 import pytest
 
 import numbaformer as nf
-from numbaformer.export import ExportError, generation, to_onnx
+from numbaformer.export import ExportError, beam_search, greedy_search, to_onnx
 from numbaformer.text.words import without_word_cuts
 from tests.export.conftest import PAIRS
 from tests.export.models import Graph
@@ -37,7 +36,7 @@ def test_the_search_graph_writes_what_predict_does(pipes, task, opset, tmp_path)
     pipe, tokenizer = pipes[task], pipes[task].tokenizer
     to_onnx(pipe, tmp_path, opset)
     graph, feeds = Graph(tmp_path / "generate.onnx"), padded(tokenizer.encode_batch(TEXTS))
-    assert list(graph.inputs) == ["input_ids", "attention_mask"]
+    assert list(graph.inputs) == ["input_ids", "attention_mask", "max_new_tokens"]
     start = feeds["input_ids"].shape[1] if task == "lm" else 0
     for options in ({}, {"max_new_tokens": 3}):
         sequences = graph(**feeds, **options)["sequences"]
@@ -64,26 +63,15 @@ def test_a_finished_row_is_filled_with_its_end_token(tmp_path):
     assert {"Attention", "RotaryEmbedding", "RMSNormalization"} <= kinds
 
 
-def test_a_search_graph_that_picks_wrongly_leaves_no_folder(pipes, tmp_path, monkeypatch):
-    pool = generation.pool
-    monkeypatch.setattr(generation, "pool", lambda graph, x, kind: pool(graph, x, "first"))
-    with pytest.raises(ExportError, match="differs from the model"):
-        to_onnx(pipes["lm"], tmp_path / "out")
-    assert not list(tmp_path.iterdir())
-
-
-@pytest.mark.parametrize("task", ["translate", "lm", "classify", "tag", "mlm"])
-def test_int8_graphs_hold_integer_products_and_mostly_agree(pipes, task, tmp_path):
-    export = to_onnx(pipes[task], tmp_path, int8=True)
-    assert 1e-4 < export.error < 0.2
-    assert all(b"MatMulInteger" in path.read_bytes() for path in tmp_path.glob("*.onnx"))
-    texts = [text.replace(" ", " [MASK] ", 1) if task == "mlm" else text for text in TEXTS[:-1]]
-    options = {"max_new_tokens": 1} if task == "lm" else {}
-    found, expected = (
-        [each["confidence"] for each in pipe.predict_details(texts, **options)]
-        for pipe in (nf.load(tmp_path), pipes[task])
+@pytest.mark.parametrize("beams", [1, 3])
+def test_a_search_graph_that_picks_wrongly_leaves_no_folder(beams, pipes, tmp_path, monkeypatch):
+    search = greedy_search if beams == 1 else beam_search
+    monkeypatch.setattr(
+        search, "processed", lambda graph, scores, *_: graph.node("Neg", graph.node("Exp", scores))
     )
-    assert found == pytest.approx(expected, abs=0.1)
+    with pytest.raises(ExportError, match="differs from the model"):
+        to_onnx(pipes["lm"], tmp_path / "out", beams=beams)
+    assert not list(tmp_path.iterdir())
 
 
 @pytest.mark.parametrize("task", ["translate", "lm", "classify", "tag", "mlm"])
@@ -116,24 +104,24 @@ def test_an_export_predicts_without_numba_and_the_example_without_numbaformer(pi
         assert absent not in {line.split("|")[-1].strip() for line in done.stderr.splitlines()}
 
 
-def test_int8_needs_no_session_option_and_has_a_scale_for_each_token(tmp_path):
-    """Equal weights and equal activations make the largest sums, which overflow 16 bits on AVX2."""
-    layer = nf.nn.Linear(64, 8, np.random.default_rng(0))
-    layer.weight.assign(np.ones((8, 64)))
-    to_onnx(layer, tmp_path, int8=True, input_width=64)
-    rows = np.float32([0.01, 100])[:, None, None] * np.ones((2, 3, 64), np.float32)
-    session = onnxruntime.InferenceSession(tmp_path / "model.onnx")
-    [found] = session.run(None, {"inputs_embeds": rows, "attention_mask": np.ones((2, 3), np.int64)})
-    assert found[:, 0, 0] == pytest.approx([0.64, 6400], rel=1e-4)
+def test_a_translators_program_keeps_every_sentence_of_a_paragraph(pipes, tmp_path, monkeypatch):
+    to_onnx(pipes["translate"], tmp_path)
+    monkeypatch.chdir(tmp_path)
+    program, paragraph = {}, " ".join(TEXTS[:4])
+    exec(re.search(r"```python\n(.*?)```", Path("README.md").read_text("utf-8"), re.DOTALL)[1], program)
+    assert program["predict"](paragraph) == pipes["translate"].predict([paragraph])[0]
+    assert len(program["predict"](paragraph)) > 2 * len(program["predict"](TEXTS[0]))
 
 
-@pytest.mark.parametrize("opset", [18, 23])
-def test_an_int8_encoders_result_is_the_same_alone_and_in_a_padded_batch(opset, tmp_path):
-    make(tmp_path / "in", "Bert", "Model")
-    to_onnx(nf.load(tmp_path / "in"), tmp_path / "out", opset, int8=True)
-    pipe, texts = nf.load(tmp_path / "out"), [text for text, _ in PAIRS[:100]]
-    np.testing.assert_allclose(pipe.embed(texts), [pipe.embed([text])[0] for text in texts], atol=1e-5)
-    assert onnx.load(tmp_path / "out/model.onnx").opset_import[0].version == opset
+@pytest.mark.parametrize("task", ["translate", "lm"])
+def test_the_graphs_share_one_copy_of_the_weights(pipes, task, tmp_path):
+    to_onnx(pipes[task], tmp_path)
+    size = 4 * sum(each.size for each in pipes[task].model.parameters().values())
+    assert size < (tmp_path / "model.onnx_data").stat().st_size < 1.05 * size
+    for path in tmp_path.glob("*.onnx"):
+        assert all(
+            len(each.raw_data) < 1000 for each in onnx.load(path, load_external_data=False).graph.initializer
+        )
 
 
 def test_a_tokenizer_file_that_gives_other_ids_leaves_no_folder(pipes, tmp_path, monkeypatch):

@@ -56,9 +56,18 @@ def test_a_pipeline_describes_itself(tmp_path):
         def describe_export(self, folder, engine):
             for name in ("config.json", "tokenizer.json"):
                 (folder / name).write_text("its own")
+            return lambda: None
+
+        with_beams = calibration_ids = generation
 
     files = to_onnx(Pipeline(), str(tmp_path)).files
-    assert files == ["config.json", "decoder_model_merged.onnx", "encoder_model.onnx", "tokenizer.json"]
+    assert files == [
+        "config.json",
+        "decoder_model_merged.onnx",
+        "encoder_model.onnx",
+        "model.onnx_data",
+        "tokenizer.json",
+    ]
     assert sorted(path.name for path in tmp_path.iterdir()) == files
     assert (tmp_path / "config.json").read_text() == "its own"
 
@@ -112,6 +121,9 @@ def test_a_failure_names_its_cause_and_leaves_nothing(tmp_path, capfd, message):
         ({"opset": 17}, "opset must be from 18 to 23, not 17"),
         ({"opset": 99}, "opset must be"),
         ({"opset": "18"}, "opset must be"),
+        ({"int8": True, "int4": True}, "not both"),
+        ({"int4": True, "opset": 18}, "int4 needs opset 21"),
+        ({"beams": 2}, "beams need a pipeline"),
         ({"input_width": 0}, "input_width must be"),
         ({"input_width": 16}, "takes tokens"),
     ],

@@ -12,8 +12,7 @@ from hypothesis import strategies as st
 import numbaformer as nf
 from numbaformer import nn, ops
 from numbaformer.core.op import ONNX_RULES
-from numbaformer.export import graph as graph_module
-from numbaformer.export import to_onnx
+from numbaformer.export import storage, to_onnx
 from numbaformer.testing import strategies
 from tests.export.models import Graph, assert_close, carried, shaken, small, unpadded
 
@@ -70,11 +69,11 @@ def test_a_classifier_equals_the_native_one(config, batch, opset):
     assert_close(found, model(nf.Run().tokens(unpadded(ids, mask))))
 
 
-def test_an_encoder_projects_queries_keys_and_values_apart_and_stores_each_weight_once(tmp_path):
+def test_an_encoder_is_one_file_that_stores_each_weight_once(tmp_path):
     model = nf.Classifier(small(positions="learned"), ["a", "b"])
     export(model, tmp_path / "out")
     graph = onnx.load(tmp_path / "out" / "model.onnx").graph
-    assert "Split" not in {node.op_type for node in graph.node}
+    assert sorted(path.name for path in (tmp_path / "out").iterdir()) == ["config.json", "model.onnx"]
     stored = sum(np.prod(each.dims) for each in graph.initializer if each.name.startswith("model."))
     assert stored <= sum(each.size for each in model.parameters().values())
 
@@ -185,17 +184,27 @@ def test_graphs_are_standard_onnx_at_the_opset_asked_for(tmp_path, opset, ir_ver
 @pytest.mark.parametrize("kind", [nf.Seq2Seq, nf.LanguageModel])
 def test_a_tied_table_is_stored_once(tmp_path, kind):
     model = kind(small(vocab_size=20000))
-    files = [tmp_path / name for name in to_onnx(model, tmp_path).files if name.endswith(".onnx")]
-    assert all(1 < path.stat().st_size / (4 * model.embedding.table.size) < 1.1 for path in files)
+    size = sum((tmp_path / name).stat().st_size for name in to_onnx(model, tmp_path).files)
+    assert 1 < size / (4 * model.embedding.table.size) < 1.1
 
 
-def test_weights_beyond_the_protobuf_limit_become_external_data(tmp_path, monkeypatch):
-    monkeypatch.setattr(graph_module, "INLINE_LIMIT", 100_000)
-    model, ids = nf.Seq2Seq(small(vocab_size=5000)), np.array([[1, 2, 3]])
-    assert_close(*translate(model, tmp_path / "out", ids, np.ones_like(ids), ids))
-    for name in ("encoder_model.onnx", "decoder_model_merged.onnx"):
-        assert (tmp_path / "out" / name).stat().st_size < 50_000
-        assert (tmp_path / "out" / f"{name}_data").stat().st_size > 4 * model.embedding.table.size
+@pytest.mark.parametrize(("options", "size"), [({}, 4), ({"int8": True}, 1)])
+def test_weights_beyond_the_protobuf_limit_become_external_data(tmp_path, monkeypatch, options, size):
+    monkeypatch.setattr(storage, "INLINE_LIMIT", 50_000)
+    model = nf.Classifier(small(vocab_size=5000), ["a", "b"])
+    assert to_onnx(model, tmp_path, **options).error < 0.1
+    assert (tmp_path / "model.onnx").stat().st_size < 50_000
+    assert (tmp_path / "model.onnx_data").stat().st_size > size * model.embedding.table.size
+
+
+def test_a_batch_of_only_padding_runs_and_a_text_of_nan_spoils_no_other(tmp_path):
+    model = nf.Classifier(small(vocab_size=0, input_width=3), ["a", "b"])
+    (graph,) = export(model, tmp_path)
+    rows = np.ones((3, 4, 3), np.float32)
+    assert np.isfinite(graph(inputs_embeds=rows, attention_mask=np.zeros((3, 4), int))["logits"]).all()
+    rows[0] = rows[2] = np.nan
+    found = graph(inputs_embeds=rows, attention_mask=[[1, 1, 1, 1], [0, 1, 1, 0], [1, 1, 1, 0]])["logits"]
+    assert_close(found[1:2], model(nf.Run().tensor([rows[1, :2]])))
 
 
 def test_layer_norm_keeps_small_differences_between_large_values(tmp_path):

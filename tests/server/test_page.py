@@ -1,26 +1,12 @@
 """The page in a real browser, for each task, on a phone's width and by keyboard."""
 
-import os
-import shutil
-
 import pytest
-from playwright.sync_api import expect, sync_playwright
+from playwright.sync_api import expect
 
 from tests.server.clients import call, user
 from tests.server.conftest import MODELS, serving
 
 TEXT = "<img src=x onerror=alert(1)>😀好"
-_OFFLINE = ["--disable-gpu", "--disable-quic", "--no-first-run", "--disable-background-networking"]
-_OFFLINE += ["--disable-component-update", "--disable-sync"]
-
-
-@pytest.fixture(scope="module")
-def browser():
-    if not (program := shutil.which("chromium")):
-        pytest.skip("it needs chromium on PATH")
-    is_root = hasattr(os, "geteuid") and os.geteuid() == 0  # for whom the sandbox cannot start
-    with sync_playwright() as playwright:
-        yield playwright.chromium.launch(executable_path=program, args=_OFFLINE, chromium_sandbox=not is_root)
 
 
 def opened(browser, server):

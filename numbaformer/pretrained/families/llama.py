@@ -40,7 +40,7 @@ class Llama(DecoderFamily):
         return nn.TokenEmbedding(config.vocab_size, config.width, rng, dropout=config.dropout)
 
     def decoder(self, config: Config, rng: Generator, cross: bool) -> nn.Layer:
-        scaling = self._rope_scaling(config)
+        scaling = self.rope_scaling(config)
         rope = nn.RoPE(nn.rotations(config.max_length, config.head_size, config.rotary_base, scaling))
         blocks = [self.block(config, rng, rope) for _ in range(config.decoder_layers)]
         return nn.Sequential(blocks, nn.RMSNorm(config.width, config.norm_eps))
@@ -55,7 +55,7 @@ class Llama(DecoderFamily):
         rope.require("partial_rotary_factor", 1.0)
         return rope
 
-    def _rope_scaling(self, config: Config) -> ArrayLike:
+    def rope_scaling(self, config: Config) -> ArrayLike:
         """Llama 3 reaches further by slowing the pairs that turned only a few times in its first context."""
         rope = self._rope_settings()
         if rope.require("rope_type", "default", "llama3") == "default":
@@ -100,7 +100,7 @@ class Llama(DecoderFamily):
             dropout=0.0,
             attention_dropout=settings.get("attention_dropout", 0.0),
         )
-        self._rope_scaling(config)  # to refuse bad settings now
+        self.rope_scaling(config)  # to refuse bad settings now
         return config
 
     model_type, class_name, tokenizer_class, prefix = "llama", "Llama", "PreTrainedTokenizerFast", "model."

@@ -25,6 +25,7 @@ class ContinuingTask(Task):
     """A task that continues prompts. The server gives it OpenAI's paths, and batches it continuously."""
 
     chat_template: str | None
+    chat_variables: dict[str, Any] | None  # the special tokens that it names
     search: dict[str, Any]  # a checkpoint's own defaults for the options
 
     @property
@@ -72,7 +73,20 @@ def was_cut(request: Request) -> bool:
     return request.finish_reason == "length"
 
 
-def greedy(search: Mapping[str, Any]) -> SamplingParameters:
-    """A checkpoint's defaults, without its sampling and its beams."""
-    kept = "min_new_tokens", "no_repeat_ngram_size", "repetition_penalty"
+def searching(search: Mapping[str, Any], beams: int) -> dict[str, Any]:
+    """A checkpoint's defaults, with these beams in place of its own or of its sampling."""
+    kept = {name: value for name, value in search.items() if name not in ("temperature", *_SAMPLING_FILTERS)}
+    return kept | {"beams": SamplingParameters(beams=beams).beams}
+
+
+def without_sampling(search: Mapping[str, Any]) -> SamplingParameters:
+    """A checkpoint's defaults for a search that leaves nothing to chance."""
+    kept = [
+        "min_new_tokens",
+        "no_repeat_ngram_size",
+        "repetition_penalty",
+        "length_penalty",
+        "early_stopping",
+    ]
+    kept += [] if search.get("temperature") else ["beams"]
     return SamplingParameters(**{name: search[name] for name in kept if name in search})

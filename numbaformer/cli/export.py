@@ -1,0 +1,98 @@
+"""`numbaformer export`."""
+
+import os
+from collections.abc import Callable
+from pathlib import Path
+from typing import Annotated, Any, NamedTuple
+
+import typer
+
+from numbaformer.cli.options import READING, declared, given, option, taken, with_options
+from numbaformer.cli.scores import print_both
+from numbaformer.cli.use import NativeModel, NewFolder
+from numbaformer.errors import InputError
+from numbaformer.training.settings import Settings, read_toml
+
+
+def _onnx(pipe: Any, out: Path, **options: Any) -> None:
+    from numbaformer.export import to_onnx
+
+    to_onnx(pipe, out, **options)
+    if precision := next((name for name in ("int8", "int4") if name in options), None):
+        print(f"Exported to {out}: {_megabytes(out)} MB in {precision}.")
+    else:
+        print(f"Exported to {out}. In ONNX Runtime it agrees with the native model.")
+
+
+def _transformers(pipe: Any, out: Path) -> None:
+    pipe.to_transformers(out)
+    print(f"Wrote {out}, which the transformers library loads with from_pretrained.")
+
+
+def _gguf(pipe: Any, out: Path, int8: bool = False) -> None:
+    file = pipe.to_gguf(out, int8=int8)
+    print(f"Wrote {file}: {_megabytes(out)} MB. In {out}, run it with either of these:")
+    for line in (out / "README.md").read_text("utf-8").splitlines()[-3:-1]:
+        print(f"  {line}")
+
+
+class Format(NamedTuple):
+    write: Callable[..., None]
+    options: tuple[str, ...] = ()
+
+
+FORMATS = {
+    "onnx": Format(_onnx, ("opset", "int8", "int4", "beams", "valid")),
+    "transformers": Format(_transformers),
+    "gguf": Format(_gguf, ("int8",)),
+}
+
+
+@with_options(declared(Settings, "threads"))
+def export(
+    model: NativeModel,
+    out: NewFolder,
+    kind: Annotated[str, typer.Option("--format", metavar="|".join(FORMATS), help="What to write.")] = "onnx",
+    int8: Annotated[bool, typer.Option("--int8", help="Quantise the weights to 8 bits.")] = False,
+    int4: Annotated[bool, typer.Option("--int4", help="Quantise them to 4 bits.")] = False,
+    beams: Annotated[
+        int | None, option("N", "The width of generate.onnx's beam search. [default: a checkpoint's, or 1]")
+    ] = None,
+    opset: Annotated[
+        int | None, option("N", "The ONNX operator set; 23 has fused operators. [default: 18; quantised, 21]")
+    ] = None,
+    valid: Annotated[
+        list[Path] | None, option("FILE...", "Score both models on this. [default: if quantised, the run's]")
+    ] = None,
+    **options: Any,
+) -> None:
+    """Write a model as ONNX, for the transformers library, or as GGUF for llama.cpp and Ollama.
+
+    An ONNX export is checked in ONNX Runtime.
+    """
+    from numbaformer import pipeline
+
+    if kind not in FORMATS:
+        raise InputError(f"--format must be one of {', '.join(FORMATS)}, not {kind!r}")
+    write, known = FORMATS[kind]
+    own = given(opset=opset, int8=int8 or None, int4=int4 or None, beams=beams, valid=valid or None)
+    if unknown := sorted(own.keys() - set(known)):
+        raise InputError(f"--{unknown[0]} is not for --format {kind}")
+    own.pop("valid", None)
+
+    pipe, run = pipeline.load(model, **options), Path(model, "run.toml")
+    is_scored = (int8 or int4) and "valid" in known
+    used = read_toml(run) if run.is_file() and is_scored and not valid else {}
+    reading, data = taken(used, READING) | given(beams=beams), valid or used.get("valid", [])
+    has_data = valid or (data and all(map(os.path.exists, data)))
+    before = pipe.evaluate(data, **reading) if has_data else None
+    write(pipe, out, **own)
+    if before is not None:
+        after = pipeline.load(out, **options).evaluate(data, **reading)
+        print_both(Path(data[0]), before, "natively", after, "exported")
+    elif is_scored:
+        print("--valid FILE measures what that costs on your own data.")
+
+
+def _megabytes(folder: Path) -> str:
+    return f"{sum(file.stat().st_size for file in folder.iterdir()) / 1e6:,.1f}"
