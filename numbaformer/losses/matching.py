@@ -1,6 +1,6 @@
 """How an embedder learns. It is a bi-encoder: each text is encoded by itself, and only the vectors meet."""
 
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -53,11 +53,16 @@ def matching_loss(
 
     # In-batch negatives: the other rows' texts are wrong answers, and a text that recurs is there only once.
     negatives = [target.negative for target in targets if target.negative is not None]
-    distinct = dict.fromkeys(tuple(ids) for ids in positives + negatives)
+    distinct = dict.fromkeys(map(_key, positives + negatives))
     places = {ids: place for place, ids in enumerate(distinct)}
-    matches = np.array([places[tuple(ids)] for ids in positives])
+    matches = np.array([places[_key(ids)] for ids in positives])
     queries, candidates = _embed_together(model, pooling, run, inputs, list(distinct))
     return ops.contrastive(queries, candidates, matches, _also_right(inputs, targets, places), total=total)
+
+
+def _key(sequence: Any) -> Any:
+    """By which a sequence that recurs is known. One that is no list of ids, such as a picture, is its own."""
+    return sequence if isinstance(sequence, Hashable) else tuple(sequence)
 
 
 def _embed_together(
@@ -65,7 +70,7 @@ def _embed_together(
 ) -> tuple[Tensor, Tensor]:
     """A vector of length 1 for each sequence of either side."""
     is_first = np.arange(len(first) + len(second)) < len(first)
-    tokens = run.tokens([np.asarray(ids) for ids in (*first, *second)], "inputs")
+    tokens = run.inputs([np.asarray(ids) for ids in (*first, *second)], "inputs")
     hidden = model.encode(tokens)
     if pooling.unpooled:
         lengths = tokens.layout.lengths
@@ -78,17 +83,15 @@ def _embed_together(
     return parts
 
 
-def _also_right(
-    inputs: Sequences, targets: Sequence[Match], places: dict[tuple[int, ...], int]
-) -> NDArray[np.bool_]:
+def _also_right(inputs: Sequences, targets: Sequence[Match], places: dict[Any, int]) -> NDArray[np.bool_]:
     """`[queries, candidates]`: the query itself, and the matches of every row with its text or its label."""
-    queries = [tuple(ids) for ids in inputs]
+    queries = list(map(_key, inputs))
     groups = [
         query if each.label is None else each.label for query, each in zip(queries, targets, strict=True)
     ]
     answers: dict[object, list[int]] = {}
     for group, target in zip(groups, targets, strict=True):
-        answers.setdefault(group, []).append(places[tuple(target.ids)])
+        answers.setdefault(group, []).append(places[_key(target.ids)])
     right = np.zeros((len(targets), len(places)), bool)
     for row, (query, group) in enumerate(zip(queries, groups, strict=True)):
         right[row, answers[group]] = True

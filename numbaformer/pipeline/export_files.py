@@ -144,8 +144,9 @@ def write_transformers_files(folder: Path, task: Task, model: Model, origin: dic
     """Fill an empty folder with what transformers loads."""
     settings = task.hub_settings()
     write_checkpoint(folder, task.hub_head, model, origin["config.json"], settings)
-    task.tokenizer.save(folder / "tokenizer.json")
-    _write_text_settings(folder, task, model, origin, settings)
+    if task.reads_text:
+        task.tokenizer.save(folder / "tokenizer.json")
+        _write_text_settings(folder, task, model, origin, settings)
     task.add_hub_files(folder, model, origin)
 
 

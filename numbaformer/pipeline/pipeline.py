@@ -167,8 +167,8 @@ class Pipeline:
         `prompt` names one of the checkpoint's prompts to put before each text, and `prefix` is any text.
         """
         self.embedder.check_options(options, "prompt", "prefix")
-        texts, prefix = checked_texts(texts, remembered=self.task.columns), self.embedder.prefix(**options)
-        filled = texts or [""]  # which gives even no texts a width
+        texts, prefix = self.embedder.checked(texts), self.embedder.prefix(**options)
+        filled = texts or [self.embedder.sample("")]  # which gives even no texts a width
         found = _predictions(self.embedder.details(self.engine, filled, _lines(filled), per_token, prefix))
         return (found if per_token else np.stack(found))[: len(texts)]
 

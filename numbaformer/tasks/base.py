@@ -41,7 +41,7 @@ Text: TypeAlias = str | tuple[str, str]
 Prediction: TypeAlias = dict[str, Any]
 """`prediction`, a `confidence` from 0 to 1, any `notices`, and whatever else the task can say."""
 
-_OF_SOME_TASKS = "balance", "label_separator", "probe", "folds", "prefix"
+_OF_SOME_TASKS = "balance", "label_separator", "probe", "folds", "prefix", "augment"
 _OF_LABELS = "exact_labels", "keep_labels", "rehearse"
 _OF_MODELS: dict[str, type] = {"sampled_softmax": Decodes, "decoder_layers": Translates}
 _WITH_A_BASE = {"from_", "freeze", "lora", "prefix", "max_length"}
