@@ -19,7 +19,7 @@ from numbaformer.pretrained.peft import WRAPPED, AdaptedWeights, Adapter, Weight
 from numbaformer.pretrained.weights import OUTPUT, TABLE, Weights, part_sizes
 
 # All else is the head, which is trained in full and stored in full.
-_BACKBONE = re.compile(r"((target_)?embedding|encoder|decoder|output|output_bias)(\..*)?")
+_BACKBONE = re.compile(r"((source_|target_)?embedding|encoder|decoder|output|output_bias)(\..*)?")
 
 
 class Trained(Module):

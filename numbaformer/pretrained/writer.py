@@ -50,7 +50,7 @@ def write_checkpoint(
     """`config.json` is made of the `settings` that the model came with, and its task's `own`."""
     if head == UNKNOWN_HEAD:
         raise InputError("this model's task names no head that transformers knows: export it as ONNX")
-    family = family_of(settings)
+    family = family_of(settings := settings | dict(own.config))
     architecture = family.class_name + family.head(head).ending
     if isinstance(model, SequencePredictor) and model.config.pooled_norm:
         depth = model.config.encoder_layers

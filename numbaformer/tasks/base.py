@@ -41,10 +41,19 @@ Text: TypeAlias = str | tuple[str, str]
 Prediction: TypeAlias = dict[str, Any]
 """`prediction`, a `confidence` from 0 to 1, any `notices`, and whatever else the task can say."""
 
-_OF_SOME_TASKS = "balance", "label_separator", "probe", "folds", "prefix", "augment"
+_OF_SOME_TASKS = (
+    "balance",
+    "label_separator",
+    "probe",
+    "folds",
+    "prefix",
+    "augment",
+    "language",
+    "window_seconds",
+)
 _OF_LABELS = "exact_labels", "keep_labels", "rehearse"
 _OF_MODELS: dict[str, type] = {"sampled_softmax": Decodes, "decoder_layers": Translates}
-_WITH_A_BASE = {"from_", "freeze", "lora", "prefix", "max_length"}
+_WITH_A_BASE = {"from_", "freeze", "lora", "prefix", "max_length", "language", "window_seconds"}
 _FROM_SCRATCH = {each.name for each in fields(ModelOptions)} - _WITH_A_BASE
 NO_EXAMPLES = Examples([], [], np.zeros(0, np.int64), np.zeros(0, np.int64))
 TASKS: dict[str, type["Task"]] = {}
