@@ -16,7 +16,7 @@ _HIDDEN = -1e30  # not -inf, which would make NaN of a query that sees nothing
 
 
 class _Heads(NamedTuple):
-    count: int
+    query_heads: int
     key_heads: int
     size: int
     scale: float  # of the scores
@@ -115,7 +115,7 @@ def _attend(
 ) -> str:
     """softmax(scale · queries · keysᵀ + bias) · values, by head."""
     node, (keys, values) = graph.node, pairs
-    group = heads.count // heads.key_heads
+    group = heads.query_heads // heads.key_heads
 
     def for_each_query(copies: int) -> str:
         """`[batch, copies, queries, keys]`, if the bias has fewer."""
@@ -124,7 +124,7 @@ def _attend(
 
     def stacked_bias() -> str:
         shape = node("Concat", [0, heads.key_heads, -1], node("Shape", bias, start=3), axis=0)
-        return node("Reshape", for_each_query(heads.count), shape)
+        return node("Reshape", for_each_query(heads.query_heads), shape)
 
     if graph.opset >= FUSED_OPSET:
         mask = graph.shared((bias, of_queries), lambda: for_each_query(1))
@@ -136,4 +136,4 @@ def _attend(
         added = graph.shared((bias, of_queries, heads), stacked_bias)
     scores = node("MatMul", node("Mul", rows, heads.scale), node("Transpose", keys, perm=[0, 1, 3, 2]))
     gathered = node("MatMul", node("Softmax", node("Add", scores, added), axis=-1), values)
-    return node("Reshape", gathered, [0, heads.count, -1, heads.size]) if group > 1 else gathered
+    return node("Reshape", gathered, [0, heads.query_heads, -1, heads.size]) if group > 1 else gathered

@@ -16,8 +16,8 @@ from numbaformer.core.module import Module, Parameter
 from numbaformer.core.roles import Decodes, Translates
 from numbaformer.core.run import Run
 from numbaformer.export.rounding import BLOCKS, INTEGER_LIMIT, relative_error, rounded
-from numbaformer.export.tracing import call
-from numbaformer.inference.search import Generation, generate
+from numbaformer.export.tracing import Writer, call
+from numbaformer.inference.search import generate
 
 _RANGE_ERROR = 0.06  # of a product in a stack of six layers, up to which its input may share one scale
 _OUTLIERS = 16  # features; twice as many gain little more
@@ -63,7 +63,7 @@ class Plan(NamedTuple):
 
 
 def calibrate(
-    model: Module, bits: int, samples: Sequence[Any], rules: Generation | None
+    model: Module, bits: int, samples: Sequence[Any], writer: Writer | None
 ) -> dict[Parameter, Plan]:
     """`samples` are sequences of ids. With none, every matrix is left to the default plan."""
     # Raw features differ too much in size to share a scale.
@@ -80,12 +80,10 @@ def calibrate(
     run = _Observing(model.device, bits, range_error)
     shape = _RANDOM_ROWS, min(_RANDOM_LENGTH, config.max_length)
     batches = [[*samples, *np.random.default_rng(0).integers(config.vocab_size, size=shape).tolist()]]
-    if rules is not None and rules.start is not None:
-        from numbaformer.inference.engine import NativeEngine  # which running an export must not load
-
-        starts, limit = [[rules.start]] * len(batches[0]), min(_TARGET_LENGTH, rules.max_length - 1)
-        found = generate(NativeEngine(model), starts, batches[0], limits=limit, end=rules.ends)
-        batches.append([[rules.start, *each.tokens] for each in found])
+    if writer is not None and (start := writer.rules.start) is not None:
+        starts, limit = [[start]] * len(batches[0]), min(_TARGET_LENGTH, writer.rules.max_length - 1)
+        found = generate(writer.engine, starts, batches[0], limits=limit, end=writer.rules.ends)
+        batches.append([[start, *each.tokens] for each in found])
     with suppress(_ReachedVocabulary):
         call(model, *map(run.tokens, batches))
     return run.plans

@@ -21,7 +21,7 @@ class Progress(NamedTuple):
     """How far the rows have come."""
 
     text: str  # [rows, any length]
-    count: str  # a scalar: their new tokens so far
+    written: str  # a scalar: their new tokens so far
     is_last: str  # [rows, 1]: whether the next token reaches the limit
 
 
@@ -44,7 +44,7 @@ def processed(
         scores = node("Where", _flags(graph, text, size), lowered, scores)
 
     def during(count: int, ids: Sequence[int]) -> str:
-        return node("And", node("Less", progress.count, count), np.isin(np.arange(size), ids))
+        return node("And", node("Less", progress.written, count), np.isin(np.arange(size), ids))
 
     bans: list[Operand] = []
     if constraints.always_banned:

@@ -19,9 +19,10 @@ from numbaformer.export.graph import ExportError
 from numbaformer.export.quantise import BLOCKED_OPSET, QuantisedWeights
 from numbaformer.export.runner import DECODER, ENCODER, GENERATE, MODEL, OnnxEngine, Session, open_engine
 from numbaformer.export.storage import save_graphs
-from numbaformer.export.tracing import Source
+from numbaformer.export.tracing import Source, Writer
 from numbaformer.export.weights import Weights
 from numbaformer.files import FORMAT_VERSION, staged_folder
+from numbaformer.inference.protocol import Engine
 from numbaformer.inference.search import Generation
 from numbaformer.ops.pool import Pooling
 
@@ -42,6 +43,9 @@ class Described(Protocol):
 
     def generation(self) -> Generation | None:
         """How it writes text, if it does."""
+
+    def float32_engine(self) -> Engine:
+        """Runs the model natively."""
 
     def pooling(self) -> Pooling | None:
         """How it makes a sentence embedding, if that is its task."""
@@ -95,17 +99,19 @@ def to_onnx(
         if described is None:
             raise InputError("beams need a pipeline: a bare model does not say how a text starts and ends")
         described = described.with_beams(beams)
-    rules = described.generation() if described else None
+    writer = None
+    if described and (rules := described.generation()):
+        writer = Writer(rules, described.float32_engine())
 
     folder, parameters = Path(out), model.parameters()
     with staged_folder(folder) as staging:
         write = partial(
-            _write_graphs, staging, input_width, described.pooling() if described else None, rules
+            _write_graphs, staging, input_width, described.pooling() if described else None, writer
         )
         comparisons = write(Source(model, opset, Weights(parameters)))
         error = max(verification.verify(compare(), tolerance) for compare in comparisons)
         if bits is not None:
-            plans = calibrate(model, bits, described.calibration_ids() if described else [], rules)
+            plans = calibrate(model, bits, described.calibration_ids() if described else [], writer)
             comparisons = write(Source(model, opset, QuantisedWeights(parameters, bits, plans)))
             error = max(verification.verify_quantised(compare()) for compare in comparisons)
         if described is None:
@@ -144,7 +150,7 @@ def _check_call(model: Module, input_width: int | None) -> None:
 
 
 def _write_graphs(
-    folder: Path, input_width: int | None, pooling: Pooling | None, rules: Generation | None, source: Source
+    folder: Path, input_width: int | None, pooling: Pooling | None, writer: Writer | None, source: Source
 ) -> list[Comparisons]:
     """Returns the ways to compare them with the model."""
     model, graphs = source.model, {}
@@ -165,9 +171,9 @@ def _write_graphs(
     else:
         graphs[MODEL], limits = tracing.trace_module(source, input_width, pooling)
         comparisons.append(lambda: verification.compare_module(model, opened(MODEL), limits, input_width))
-    if rules is not None:
-        graphs[GENERATE] = trace_generation(source, rules)
-        comparisons.append(lambda: verification.compare_generation(model, opened(GENERATE), rules))
+    if writer is not None:
+        graphs[GENERATE] = trace_generation(source, writer.rules)
+        comparisons.append(lambda: verification.compare_generation(model, opened(GENERATE), writer))
     save_graphs(folder, graphs)
     return comparisons
 

@@ -71,7 +71,7 @@ def trace_generation(source: Source, rules: Generation) -> Graph:
     given, ids, mask = masked_ids(run), "input_ids", "attention_mask"
     limits = _limits(graph, rules, node("ReduceSum", mask, [1]))
     search = (GreedySearch if rules.sampling.beams == 1 else BeamSearch)(graph, rules, limits)
-    memory = []
+    memory: list[Tensor] = []
     if isinstance(model, Translates):
         encoded = run.symbol(model.encode(given)).unpacked()
         padding = Padding(graph, search.for_each_row(mask))

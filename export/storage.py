@@ -2,10 +2,11 @@
 
 from collections.abc import Mapping
 from pathlib import Path
-from typing import BinaryIO
+from typing import Any, BinaryIO
 
 import numpy as np
 import onnx
+from numpy.typing import NDArray
 from onnx import helper
 
 from numbaformer.export.graph import ExportError, Graph
@@ -45,7 +46,7 @@ def _append(data: BinaryIO, weight: Stored) -> onnx.TensorProto:
     """Add an array to the file of weights, and return a tensor that points at it."""
     values = weight.read()
     kind = helper.np_dtype_to_tensor_dtype(values.dtype)
-    contents = np.ascontiguousarray(values).reshape(-1).view(np.uint8)
+    contents: NDArray[Any] = np.ascontiguousarray(values).reshape(-1).view(np.uint8)
     if kind == onnx.TensorProto.INT4:  # two to a byte, the first in the low bits
         nibbles = np.pad(contents, (0, len(contents) % 2)) & 15
         contents = nibbles[::2] | nibbles[1::2] << 4

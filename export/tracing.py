@@ -18,11 +18,20 @@ from numbaformer.export.packing import Packing
 from numbaformer.export.padding import Cache, Padded, Padding
 from numbaformer.export.rules import embed, embed_segments, loss, pool
 from numbaformer.export.weights import Weights
+from numbaformer.inference.protocol import Engine
+from numbaformer.inference.search import Generation
 from numbaformer.kernels.protocol import UNLIMITED, Buffer
 from numbaformer.ops.pool import Pooling
 
 _BATCH = ("batch_size", "sequence_length")
 _SOURCES = ("batch_size", "encoder_sequence_length")
+
+
+class Writer(NamedTuple):
+    """How a model writes text, and the native engine that does so."""
+
+    rules: Generation
+    engine: Engine
 
 
 class Limits(NamedTuple):

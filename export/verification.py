@@ -16,7 +16,7 @@ from numbaformer.core.run import Run
 from numbaformer.errors import Error
 from numbaformer.export.graph import ExportError
 from numbaformer.export.runner import Array, OnnxRows, Session
-from numbaformer.export.tracing import Limits, call
+from numbaformer.export.tracing import Limits, Writer, call
 from numbaformer.inference.logits import Logits, without
 from numbaformer.inference.processors import Progress, logits_processors
 from numbaformer.inference.scores import Candidates, best_candidates
@@ -107,8 +107,9 @@ def compare_translator(
         yield Comparison(targets.shape, _in_pieces(rows, targets, np.ones_like(targets)), expected)
 
 
-def compare_generation(model: Module, session: Session, rules: Generation) -> Iterator[Comparison]:
+def compare_generation(model: Module, session: Session, writer: Writer) -> Iterator[Comparison]:
     """What the graph writes must score as well as what the model would, ties and rounding aside."""
+    rules = writer.rules
     steps = min(4, rules.max_length // 2)
     ids, mask = _batch(np.random.default_rng(0), 3, 7, Limits(session.vocab_size, rules.max_length - steps))
     mask[:, 0] |= ~mask.any(1)
@@ -119,13 +120,14 @@ def compare_generation(model: Module, session: Session, rules: Generation) -> It
     for given, sequence in zip(_unpadded(ids, mask), sequences.tolist(), strict=True):
         written = sequence[ids.shape[1] if rules.start is None else 1 :]
         written = written[: next((i + 1 for i, token in enumerate(written) if token in rules.ends), None)]
-        yield Comparison(mask.shape, *compare(model, given.tolist(), written, steps, rules))
+        yield Comparison(mask.shape, *compare(model, given.tolist(), written, steps, writer))
 
 
 def _each_token(
-    model: Module, given: list[int], written: list[int], limit: int, rules: Generation
+    model: Module, given: list[int], written: list[int], limit: int, writer: Writer
 ) -> tuple[Array, Array]:
     """The logit of each token that was written, and the best that the rules left there."""
+    rules = writer.rules
     before, logits = _logits(model, given, written, rules)
     chosen, best = np.zeros((2, len(written)))
     for place, token in enumerate(written):
@@ -135,14 +137,13 @@ def _each_token(
 
 
 def _whole_hypothesis(
-    model: Module, given: list[int], written: list[int], limit: int, rules: Generation
+    model: Module, given: list[int], written: list[int], limit: int, writer: Writer
 ) -> tuple[Array, Array]:
     """The mean logit of what was written, and of what the model's own beam search writes."""
-    from numbaformer.inference.engine import NativeEngine  # which running an export must not load
-
+    rules = writer.rules
     prefixes, sources = ([given], None) if rules.start is None else ([[rules.start]], [given])
     search = partial(generate, end=rules.ends, sampling=rules.sampling, constraints=rules.constraints)
-    [own] = search(NativeEngine(model), prefixes, sources, limits=limit)
+    [own] = search(writer.engine, prefixes, sources, limits=limit)
     theirs = written[:-1] if written[-1] in rules.ends else written
 
     def mean_logit(tokens: list[int]) -> Array:

@@ -245,6 +245,9 @@ class Pipeline:
     def pooling(self) -> Pooling | None:
         return self.task.pooler
 
+    def float32_engine(self) -> NativeEngine:
+        return NativeEngine(self.model)
+
     def calibration_ids(self) -> list[list[int]]:
         return calibration_ids(self.task)
 
