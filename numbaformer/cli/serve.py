@@ -28,8 +28,10 @@ def serve(
     **options: Any,
 ) -> None:
     """Serve a model over HTTP, with OpenAI's API and a page to try it on."""
-    if not all(map(find_spec, ("fastapi", "uvicorn"))):
-        raise InputError('serve needs FastAPI and uvicorn: pip install "numbaformer[serve]"')
+    if not all(map(find_spec, ("fastapi", "uvicorn", "python_multipart"))):
+        raise InputError(
+            'serve needs FastAPI, uvicorn and python-multipart: pip install "numbaformer[serve]"'
+        )
     from numbaformer import server
 
     server.serve(model, host, port, api_key, **given(**options))

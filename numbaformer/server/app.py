@@ -14,11 +14,12 @@ from numbaformer.errors import InputError
 from numbaformer.inference import request as inference
 from numbaformer.inference.continuous import ContinuousRunner
 from numbaformer.inference.engine import NativeEngine
-from numbaformer.server import completions, predictions
+from numbaformer.server import completions, predictions, uploads
 from numbaformer.server.guard import Guard, JsonResponse, as_request_error, refusal
 from numbaformer.server.limits import RequestError
 from numbaformer.server.schema import first_fault
 from numbaformer.server.service import Prompt, Service
+from numbaformer.tasks.common.files import FileTask
 from numbaformer.tasks.common.writing import ContinuingTask
 
 router = APIRouter()
@@ -28,6 +29,7 @@ _PAGE = {
     "/page.js": ("page.js", "text/javascript"),
     "/page.css": ("page.css", "text/css"),
 }
+_TEXT_PATHS = "/v1/chat/completions", "/v1/completions", "/v1/embeddings", "/v1/rerank", "/attention"
 _STARTED = int(time.time())
 
 
@@ -40,14 +42,20 @@ def make_app(service: Service, api_key: str | None) -> Guard:
         responses={"4XX": {"description": "An error, in OpenAI's shape"}},
     )
     app.state.service = service
-    for each in (router, completions.router, predictions.router):
-        app.include_router(each)
+    app.include_router(router)
+    if service.takes_files:
+        app.include_router(uploads.router)
+        for path in _TEXT_PATHS:
+            app.post(path, include_in_schema=False)(uploads.refuse_text)
+    else:
+        app.include_router(completions.router)
+        app.include_router(predictions.router)
     for path in _PAGE:
         app.get(path, include_in_schema=False)(_page)
     for kind in (RequestError, InputError, HTTPException, RequestValidationError):
         app.add_exception_handler(kind, _refuse)
     app.add_exception_handler(Exception, _pass_on)
-    return Guard(app, api_key)
+    return Guard(app, api_key, service.takes_files)
 
 
 async def _pass_on(request: Request, error: Exception) -> Response:
@@ -100,7 +108,8 @@ def _described(service: Service) -> dict[str, Any]:
     found |= {"task": task.name, "texts": task.texts_at_once, "max_length": task.max_length}
     return found | {
         "chat": bool(getattr(task, "chat_template", None)),
-        "attention": isinstance(engine, NativeEngine) and task.reads_text,
+        "attention": isinstance(engine, NativeEngine) and task.reads_text and not service.takes_files,
+        "files": list(task.media.suffixes) if isinstance(task, FileTask) else None,
         "view": task.view._asdict(),
     }
 
@@ -110,6 +119,11 @@ async def warm_up(service: Service) -> None:
     pipe, task = service.pipe, service.pipe.task
     text = "a"
     if task.sample(text) is None:
+        return
+    if service.takes_files:
+        for count in (1, 2):
+            examples = task.checked([task.sample(text)] * count)
+            task.predict_as_json(pipe.engine, examples, range(count), **task.sample_options)
         return
     for texts in ([text], [f"{text} b" + " c" * (i % 4) for i in range(16)]):
         for beams in (1, 2) if task.generation else (None,):

@@ -8,7 +8,7 @@ import logging
 from collections.abc import Callable
 from contextlib import suppress
 from traceback import format_tb
-from typing import Any
+from typing import Any, NamedTuple
 from urllib.parse import urlsplit
 
 from starlette.datastructures import Headers
@@ -61,11 +61,27 @@ def is_loopback(host: str) -> bool:
     return host.lower() == "localhost"
 
 
+def is_multipart(headers: Headers) -> bool:
+    return headers.get("content-type", "").lower().startswith("multipart/form-data")
+
+
+class _Allowance(NamedTuple):
+    """For a request's body."""
+
+    size: int
+    seconds: int
+
+    def check(self, size: int) -> None:
+        if size > self.size:
+            raise RequestError(f"the body is over the limit of {self.size:,} bytes", status=413)
+
+
 class Guard:
     """A handler adds to `scope["on_leaving"]` whatever must happen when its client is answered or gone."""
 
-    def __init__(self, app: ASGIApp, api_key: str | None) -> None:
+    def __init__(self, app: ASGIApp, api_key: str | None, takes_files: bool = False) -> None:
         self.app, self._key, self.requests = app, api_key and f"bearer {api_key}".encode(), 0
+        self._takes_files, self._held_bytes = takes_files, 0
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         has_begun = False
@@ -81,8 +97,10 @@ class Guard:
         counts = scope["method"] == "POST"
         self.requests += counts
         try:
-            self._check(scope, Headers(scope=scope))
-            if (body := await _read(receive)) is not None:
+            headers = Headers(scope=scope)
+            self._check(scope, headers)
+            allowance = self._allowance(headers, on_leaving)
+            if (body := await _read(receive, allowance)) is not None:
                 await self._handle({**scope, "on_leaving": on_leaving}, body, receive, send_with_headers)
         except Exception as error:
             if (response := refusal(as_request_error(error))) and not has_begun:
@@ -108,10 +126,26 @@ class Guard:
                 raise RequestError(
                     "give the API key, as Authorization: Bearer KEY", None, 401, "invalid_api_key"
                 )
-        if int(headers.get("content-length", 0)) > limits.BODY_BYTES:
-            raise _too_large()
         if scope["method"] == "POST" and self.requests > limits.REQUESTS:
             raise RequestError(f"{limits.REQUESTS} requests are under way", None, 429, "rate_limit_exceeded")
+
+    def _allowance(self, headers: Headers, on_leaving: list[Callable[[], Any]]) -> _Allowance:
+        """An upload's bytes count as held until its client is answered."""
+        if not (self._takes_files and is_multipart(headers)):
+            allowance = _Allowance(limits.BODY_BYTES, limits.BODY_SECONDS)
+            allowance.check(int(headers.get("content-length", 0)))
+            return allowance
+        size = int(headers.get("content-length", limits.UPLOAD_BYTES))
+        _Allowance(limits.UPLOAD_BYTES, limits.UPLOAD_SECONDS).check(size)
+        if self._held_bytes + size > limits.HELD_UPLOAD_BYTES:
+            raise RequestError("too many uploads are under way", None, 429, "rate_limit_exceeded")
+
+        def release() -> None:
+            self._held_bytes -= size
+
+        self._held_bytes += size
+        on_leaving.append(release)
+        return _Allowance(size, limits.UPLOAD_SECONDS)
 
     async def _handle(self, scope: Scope, body: bytes, receive: Receive, send: Send) -> None:
         """The handler is cancelled if its client disconnects."""
@@ -128,26 +162,19 @@ class Guard:
             await handler
 
 
-async def _read(receive: Receive) -> bytes | None:
+async def _read(receive: Receive, allowance: _Allowance) -> bytes | None:
     """None if the client has gone."""
     body = bytearray()
     try:
-        async with asyncio.timeout(limits.BODY_SECONDS):
+        async with asyncio.timeout(allowance.seconds):
             while (message := await receive())["type"] == "http.request":
                 body += message.get("body", b"")
-                if len(body) > limits.BODY_BYTES:
-                    raise _too_large()
+                allowance.check(len(body))
                 if not message.get("more_body"):
                     return bytes(body)
     except TimeoutError:
-        raise RequestError(
-            f"the body took over {limits.BODY_SECONDS} seconds to arrive", status=408
-        ) from None
+        raise RequestError(f"the body took over {allowance.seconds} seconds to arrive", status=408) from None
     return None
-
-
-def _too_large() -> RequestError:
-    return RequestError(f"the body is over the limit of {limits.BODY_BYTES:,} bytes", status=413)
 
 
 def _name(host: str) -> str:

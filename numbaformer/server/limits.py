@@ -2,6 +2,9 @@
 
 BODY_BYTES = 1 << 20
 BODY_SECONDS = 30
+UPLOAD_BYTES, UPLOAD_SECONDS = 25 << 20, 120  # in place of those, for a form with files
+HELD_UPLOAD_BYTES = 256 << 20  # of all the requests under way
+FILES = 64  # in a request
 REQUESTS = 128  # running or waiting
 TEXTS = 2048  # in a request
 PROMPTS = 16  # to be continued, in a request

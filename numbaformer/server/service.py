@@ -19,6 +19,7 @@ from numbaformer.notices import with_notices
 from numbaformer.pipeline import Pipeline
 from numbaformer.server.workers import Batcher, Stepper
 from numbaformer.tasks.base import Engine
+from numbaformer.tasks.common.files import FileTask
 from numbaformer.tasks.common.writing import ContinuingTask
 from numbaformer.text.chat import Message
 from numbaformer.text.stops import Stops
@@ -99,6 +100,10 @@ class Service:
     def __init__(self, pipe: Pipeline, name: str) -> None:
         self.pipe, self.name, self.batcher = pipe, name, Batcher(pipe.engine)
         self.stepper = Stepper(_scheduler(pipe.engine)) if isinstance(pipe.task, ContinuingTask) else None
+
+    @property
+    def takes_files(self) -> bool:
+        return isinstance(self.pipe.task, FileTask)
 
     def generate(self, prompt: Prompt, is_streamed: bool, on_leaving: list[Callable[[], Any]]) -> Answer:
         assert isinstance(self.pipe.task, ContinuingTask)

@@ -17,6 +17,7 @@ Work: TypeAlias = Callable[[Engine, list[Any], list[int]], Any]
 """From items and their line numbers to a result for each."""
 
 _MERGED_TEXTS, _MERGED_CHARACTERS = 256, 1 << 18  # jobs that share their batches are tokenised together
+_BYTES_A_CHARACTER = 32
 
 
 class Worker:
@@ -86,7 +87,7 @@ class Batcher(Worker):
         super().__init__(lambda: bool(self._jobs), self._run_next)
 
     async def map(self, kind: Hashable, work: Work, items: list[Any]) -> list[Any]:
-        job = _Job(kind, work, items, sum(len(str(item)) for item in items), Future())
+        job = _Job(kind, work, items, sum(map(_size, items)), Future())
         self._jobs.append(job)
         self.wake()
         return await asyncio.wrap_future(job.future)
@@ -121,6 +122,11 @@ class Batcher(Worker):
             own = [next(results) for _ in job.items]
             with suppress(InvalidStateError):
                 job.future.set_result(own)
+
+
+def _size(item: Any) -> int:
+    """In characters. A file's bytes count for less, since files are decoded one by one."""
+    return len(item) // _BYTES_A_CHARACTER if isinstance(item, bytes) else len(str(item))
 
 
 def _may_merge(jobs: list[_Job]) -> bool:

@@ -31,7 +31,23 @@ def post(service, path, body):
     return asyncio.run(request(service, path, body))
 
 
-async def request(service, path, body, leaves=None):
+def form(files, **fields):
+    """The body and the headers of a multipart form. Each file is a name and its bytes."""
+    parts = [(f'name="{name}"', value.encode()) for name, value in fields.items()]
+    parts += [(f'name="file"; filename="{name}"', data) for name, data in files]
+    body = b""
+    for disposition, data in parts:
+        body += f"--fence\r\nContent-Disposition: form-data; {disposition}\r\n\r\n".encode() + data + b"\r\n"
+    body += b"--fence--\r\n"
+    return body, {"content-type": "multipart/form-data; boundary=fence", "content-length": str(len(body))}
+
+
+def upload(service, path, files, **fields):
+    body, headers = form(files, **fields)
+    return asyncio.run(request(service, path, body, headers=headers))
+
+
+async def request(service, path, body, leaves=None, headers=None):
     """Its client disconnects at the event `leaves`."""
     data = body if isinstance(body, bytes) else json.dumps(body).encode()
     requests, sent = [{"type": "http.request", "body": data}], []
@@ -46,7 +62,10 @@ async def request(service, path, body, leaves=None):
         sent.append(message)
 
     scope = {"type": "http", "method": "POST", "path": path, "query_string": b""}
-    await _app_of(service)({**scope, "headers": [(b"host", b"localhost")]}, receive, send)
+    pairs = [
+        (name.encode(), value.encode()) for name, value in {"host": "localhost", **(headers or {})}.items()
+    ]
+    await _app_of(service)({**scope, "headers": pairs}, receive, send)
     return (sent[0]["status"], json.loads(sent[1]["body"])) if sent else None
 
 

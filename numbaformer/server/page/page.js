@@ -10,9 +10,11 @@ function element(tag, properties, ...children) {
 }
 
 async function call(path, body, signal) {
-  const headers = { "Content-Type": "application/json" };
+  const isForm = body instanceof FormData; // whose type, with its boundary, the browser states
+  const headers = isForm ? {} : { "Content-Type": "application/json" };
   if ($("key").value) headers.Authorization = `Bearer ${$("key").value}`;
-  const response = await fetch(path, { method: body ? "POST" : "GET", headers, body: JSON.stringify(body), signal });
+  const sent = isForm ? body : JSON.stringify(body);
+  const response = await fetch(path, { method: body ? "POST" : "GET", headers, body: sent, signal });
   if (response.status === 401) $("login").hidden = false;
   if (!response.ok) throw Object.assign(new Error((await response.json()).error.message), { status: response.status });
   return response;
@@ -95,6 +97,12 @@ async function rank(query, documents, signal) {
   for (const [place, { notices }] of results.entries()) note(notices, `Result ${place + 1}: `);
 }
 
+function upload() {
+  const form = new FormData();
+  form.append("file", $("file").files[0]);
+  return form;
+}
+
 async function run(signal) {
   const text = $("text").value;
   const second = $("second").value;
@@ -103,7 +111,11 @@ async function run(signal) {
   $("attention").hidden = true;
   shown = { text: second.trim() && model.texts.includes(2) ? [text, second] : text };
   const view = model.view.result;
-  if (view === "stream") {
+  if (model.files) {
+    const [result] = (await (await call("predict", upload(), signal)).json()).results;
+    $("result").append(...(views[view] ?? views.json)(result));
+    note(result.notices);
+  } else if (view === "stream") {
     shown.answer = await write(text, signal);
   } else if (view === "ranking") {
     await rank(text, second.split("\n").filter((line) => line.trim()), signal);
@@ -157,14 +169,20 @@ function point(query) {
 async function connect(signal) {
   [model] = (await (await call("v1/models", undefined, signal)).json()).data;
   document.title = $("name").textContent = model.id;
-  $("about").textContent = `Task: ${model.chat ? "chat" : model.task}. It reads up to ${model.max_length} tokens.`;
+  const reads = model.files ? "It reads a file." : `It reads up to ${model.max_length} tokens.`;
+  $("about").textContent = `Task: ${model.chat ? "chat" : model.task}. ${reads}`;
   $("login").hidden = true;
   $("form").hidden = false;
   $("other").hidden = model.view.result !== "ranking" && !model.texts.includes(2);
   if (model.view.first) $("first-name").textContent = model.view.first;
   if (model.view.second) $("second-name").textContent = model.view.second;
   if (model.texts.length === 2) $("second-name").textContent = "Second text, if the model takes a pair";
-  $("text").focus();
+  if (model.files) {
+    [$("writer").hidden, $("text").required, $("other").hidden] = [true, false, true];
+    [$("chooser").hidden, $("file").required, $("file").accept] = [false, true, model.files.join()];
+    $("file-name").textContent = model.view.first ?? "File";
+  }
+  $(model.files ? "file" : "text").focus();
 }
 
 const choice = () => ({ kind: $("kind").value, layer: +$("layer").value, head: +$("head").value || null });
