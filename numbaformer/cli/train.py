@@ -33,7 +33,8 @@ class TrainCommand(ValidCommand):
             task.help = f"{', '.join(others)} or {last}."
             if not args[0].startswith("-"):
                 kind = get_task(args[0])
-                self.params = [each for each in self.params if kind.takes(each.name or "")]
+                kinds = kind, *kind.variants()
+                self.params = [each for each in self.params if any(k.takes(each.name or "") for k in kinds)]
         return super().parse_args(ctx, args)
 
 

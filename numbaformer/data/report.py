@@ -4,6 +4,7 @@ import logging
 from array import array
 from collections import Counter, defaultdict
 from collections.abc import Mapping
+from typing import Any
 
 from numbaformer.data.sources import Data, Remembered, paths_of
 from numbaformer.notices import first_few, list_lines
@@ -27,6 +28,7 @@ class LoadReport:
         self.parts_left_out = Counter[tuple[str, str]]()  # of rows that were kept: what they are, and why
         self.has_flags = False  # whether each label has a column of 0 and 1
         self.labels: Mapping[str, int] = {}
+        self.objects: dict[str, Any] = {}  # a caller's pictures in memory, by the names that rows give them
         self.merges: list[str] = []  # of labels' spellings
         self.left_out: defaultdict[str, array[int]] = defaultdict(lambda: array("q"))  # lines, by the reason
 

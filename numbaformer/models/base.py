@@ -38,8 +38,12 @@ class Backbone:
         transform = self.transform(config, rng) if config.head_transform else None
         return nn.Head(pooler, transform, config.classifier_dropout)
 
+    def pooled_width(self, config: nn.Config) -> int:
+        """Of that row."""
+        return config.width
+
     def token_head(self, config: nn.Config, rng: Generator) -> nn.Layer:
-        """The same for a model with outputs for each token."""
+        """The layers before the last projection, for a model with outputs for each token."""
         transform = self.transform(config, rng) if config.head_transform else None
         return nn.Head(None, transform, config.tagger_dropout)
 

@@ -70,7 +70,7 @@ class SequencePredictor(EncoderWithHead):
         rng = np.random.default_rng(seed)
         super().__init__(config, rng, backbone)
         self.pre_head = backbone.sequence_head(config, rng)
-        self.head = nn.Linear(config.width, outputs, rng)
+        self.head = nn.Linear(backbone.pooled_width(config), outputs, rng)
 
 
 class TokenPredictor(EncoderWithHead):

@@ -54,7 +54,8 @@ def adopt(model: Model, task: Task, base: LoadedModel, known_labels: int, is_exc
         note += f" Its {known_labels:,} labels are kept" + (f", and {added:.200} added." if added else ".")
         note += " For the data's labels alone, give --no-keep-labels."
     elif "head" in fresh and task.name == base.task.name and base.task.label_names:
-        note += " Its labels are dropped; --keep-labels would add the data's to them."
+        advice = "; --keep-labels would add the data's to them" if task.takes("keep_labels") else ""
+        note += f" Its labels are dropped{advice}."
     return note
 
 

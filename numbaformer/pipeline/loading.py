@@ -14,7 +14,7 @@ from numbaformer.pipeline.blueprint import Blueprint, Builder
 from numbaformer.pipeline.pipeline import Pipeline
 from numbaformer.pipeline.upgrade import upgraded_fields
 from numbaformer.pretrained.folders import Folder, description_file
-from numbaformer.pretrained.loader import Checkpoint, digest, read_checkpoint, stored_tokenizer
+from numbaformer.pretrained.loader import Checkpoint, digest, read_checkpoint, stored_tokenizer, task_of
 from numbaformer.tasks import all_tasks, get_task
 from numbaformer.tasks.base import LoadedModel, Task
 from numbaformer.text.tokenizer import Tokenizer
@@ -72,7 +72,7 @@ class BaseRecord(NamedTuple):
 def stored_task(folder: Path) -> Task:
     """That of a run or an export."""
     description = read_json(description_file(folder))
-    return _task(description, stored_tokenizer(folder, get_task(description.get("task"))))
+    return _task(description, stored_tokenizer(folder, task_of(all_tasks(), description)))
 
 
 def read_blueprint(folder: Path, builder: Builder | None) -> Blueprint:
@@ -126,7 +126,7 @@ def _load_export(folder: Folder, device: str, precision: str, threads: int | Non
 
 
 def _task(description: dict[str, Any], tokenizer: Tokenizer) -> Task:
-    kind = get_task(description.get("task"))
+    kind = task_of(all_tasks(), description)
     try:
         return kind.build(tokenizer, **upgraded_fields(kind, description, tokenizer))
     except (AttributeError, KeyError, TypeError) as error:

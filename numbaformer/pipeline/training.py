@@ -25,6 +25,7 @@ from numbaformer.pipeline.upgrade import stored_settings
 from numbaformer.pretrained.folders import description_file
 from numbaformer.tasks import get_task
 from numbaformer.tasks.base import Job, Task
+from numbaformer.tasks.common.variants import variant_for_run
 from numbaformer.training.display import Display
 from numbaformer.training.distributed.ranks import Ranks, join
 from numbaformer.training.profile import Profile
@@ -61,7 +62,7 @@ def train(
             folder = RunFolder(Path(out), held, writes=ranks.rank == 0)
             folder.open(resume, overwrite)
             request = _merge_options(kind, data, valid, options, config, folder)._replace(builder=model)
-            job, place = _open(request, folder, ranks, progress)
+            kind, job, place = _open(request, folder, ranks, progress)
 
             items = read(kind, job)
             encoded = encode(kind, job, items)
@@ -105,8 +106,10 @@ def _resumed_precision(before: Settings, device: str) -> str:
     return before.precision if device == before.device or before.precision == "float32" else AUTO
 
 
-def _open(request: TrainingRequest, folder: RunFolder, ranks: Ranks, progress: bool) -> tuple[Job, Place]:
-    """Open the device and the base model, and take the folder."""
+def _open(
+    request: TrainingRequest, folder: RunFolder, ranks: Ranks, progress: bool
+) -> tuple[type[Task], Job, Place]:
+    """Open the device and the base model, and take the folder. They settle the task's variant."""
     kind, data, valid, settings, builder = request
     folder.check_is_not_read(settings.from_)
     files, valid_files = paths_of(data), None if valid is None else paths_of(valid)
@@ -125,8 +128,9 @@ def _open(request: TrainingRequest, folder: RunFolder, ranks: Ranks, progress: b
 
     source = {"task": kind.name, "files": files, "valid": valid_files}
     display = Display(progress and ranks.rank == 0)
-    job = make_job(request, folder.path, base, folder.resumes)
-    return job, Place(folder, ranks, backend, display, source, record)
+    kind = variant_for_run(kind, data, settings, base)
+    job = make_job(request._replace(kind=kind), folder.path, base, folder.resumes)
+    return kind, job, Place(folder, ranks, backend, display, source, record)
 
 
 def _check_unchanged(kind: type[Task], before: Settings, settings: Settings, resumed: Path) -> None:

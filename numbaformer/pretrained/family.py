@@ -15,6 +15,7 @@ from numbaformer.errors import InputError
 from numbaformer.models import Backbone
 from numbaformer.models.encoder import SequencePredictor
 from numbaformer.nn import Config, Layer
+from numbaformer.pretrained.folders import Overlay
 from numbaformer.pretrained.settings import SettingsFile
 
 # On the left is our name for a parameter or its layer, with `{}` for a block's number. Several names on the
@@ -66,6 +67,10 @@ class Family(Backbone):
 
     def __init__(self, settings: SettingsFile) -> None:
         self.settings = settings
+
+    def overrides(self, overlay: Overlay) -> dict[str, Any]:
+        """What the checkpoint's other settings files change of its `config.json`."""
+        return {}
 
     def read_config(self) -> Config:
         """The sizes. It refuses any setting that the layers would not obey."""

@@ -3,6 +3,7 @@
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Any
 
 from numbaformer.data.labels import MOST_LABELS
@@ -29,9 +30,14 @@ class HubFiles:
     family: Family
     settings: SettingsFile  # `config.json`
     config: Config
-    vocabulary: Vocabulary
     modules: Modules  # sentence-transformers'
     _tokenizer: Tokenizer | None = field(default=None, init=False)
+
+    @cached_property
+    def vocabulary(self) -> Vocabulary:
+        """Only a task that reads text asks for it."""
+        named_class = self.family.settings.get("tokenizer_class", None)
+        return Vocabulary(self.overlay, named_class, self.family.tokenizer_class)
 
     @property
     def max_length(self) -> int:
@@ -49,7 +55,11 @@ class HubFiles:
                 f"id2label = {names!r:.80} is not supported, only two or more labels counted from 0"
             )
         self.settings.require("problem_type", None, "single_label_classification", *problem_types)
-        return [str(names[str(i)]) for i in range(len(names))]
+        labels: dict[str, None] = {}
+        for i in range(len(names)):
+            name = str(names[str(i)])
+            labels[f"{name} ({i})" if name in labels else name] = None  # ImageNet has two kinds of crane
+        return list(labels)
 
     @property
     def has_one_output(self) -> bool:

@@ -1,7 +1,7 @@
 """The one loader: any folder, laid over its base model's if it is an adapter, to a `Checkpoint`."""
 
 import zlib
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any, NamedTuple, Protocol, TypeVar
@@ -19,7 +19,6 @@ from numbaformer.pretrained.family import Family, HubHead
 from numbaformer.pretrained.folders import Folder, Overlay, readable
 from numbaformer.pretrained.generation import GENERATION_KEYS
 from numbaformer.pretrained.peft import AdaptedWeights, Adapter, WeightNames
-from numbaformer.pretrained.vocabularies import Vocabulary
 from numbaformer.pretrained.weights import TABLE, OurWeights, TheirWeights, Weights
 from numbaformer.text.absent import NoTokenizer
 from numbaformer.text.tokenizer import Tokenizer
@@ -51,6 +50,10 @@ class Loadable(Protocol):
 
     def from_hub(self, files: heads.HubFiles) -> dict[str, Any] | None: ...
 
+    def variants(self) -> Sequence[Any]: ...
+
+    def variant_with(self, stored: Collection[str]) -> Any: ...
+
 
 Task = TypeVar("Task", bound=Loadable)
 
@@ -81,6 +84,15 @@ def find_task(tasks: Sequence[Task], name: object) -> Task:
     raise InputError(f"there is no task {name!r}; the tasks are: {names}")
 
 
+def task_of(tasks: Sequence[Task], description: Mapping[str, Any]) -> Task:
+    """The one that a description names, in the variant that its fields belong to."""
+    stored = description.get("task_config")
+    task: Task = find_task(tasks, description.get("task")).variant_with(
+        stored if isinstance(stored, dict) else ()
+    )
+    return task
+
+
 def read_shape(description: dict[str, Any]) -> Config:
     try:
         return Config(**description["config"])
@@ -102,7 +114,7 @@ def digest(folder: Path) -> str:
 def _read_ours(overlay: Overlay, folder: Folder, tasks: Sequence[Loadable], bits: int) -> Checkpoint:
     """Our description says all that there is to know."""
     description, origin = folder.config, folder.config.get("origin")
-    task = find_task(tasks, description.get("task"))
+    task = task_of(tasks, description)
     naming = WeightNames(family_of(origin["config.json"]) if origin else None, task.hub_head)
     _download(overlay)
     weights = _weights(overlay, _adapters(overlay, naming), naming, read_shape(description))
@@ -114,7 +126,8 @@ def _read_theirs(
 ) -> Checkpoint:
     """The files of transformers, sentence-transformers and peft are turned into such a description."""
     # First comes all that the settings tell, so that a model which cannot be used costs no download.
-    settings = heads.merged_settings(overlay)
+    settings = _as_used(heads.merged_settings(overlay), overlay)
+    tasks = [*tasks, *(variant for task in tasks for variant in task.variants())]
     family, modules = family_of(settings), Modules(overlay, tuned_for)
     try:
         head = heads.choose_head(family, [task.hub_head for task in tasks], modules, overlay)
@@ -138,25 +151,31 @@ def _read_theirs(
         settings |= family.untied()
 
     try:
-        vocabulary = Vocabulary(overlay, family.settings.get("tokenizer_class", None), family.tokenizer_class)
         own_settings = heads.for_outputs(family.settings, outputs)
-        files = heads.HubFiles(overlay, family, own_settings, config, vocabulary, modules)
+        files = heads.HubFiles(overlay, family, own_settings, config, modules)
         task, fields = _choose_task([each for each in tasks if each.hub_head.key == head.key], files)
-        tokenizer = files.tokenizer(fields.get("end_id"))
+        tokenizer = files.tokenizer(fields.get("end_id")) if task.reads_text else NoTokenizer()
     except (TypeError, AttributeError, KeyError) as error:
         raise InputError(f"the tokenizer's settings have a value of the wrong type: {error!r}") from None
-    origin: dict[str, Any] = {"config.json": settings, "tokenizer_config.json": vocabulary.settings}
+    origin: dict[str, Any] = {"config.json": settings}
+    if task.reads_text:
+        origin["tokenizer_config.json"] = files.vocabulary.settings
     if modules.is_embedder:
         origin["modules.json"] = modules.listed
-    description = {"task": task, "task_config": fields, "config": asdict(config), "origin": origin}
+    description = {"task": task.name, "task_config": fields, "config": asdict(config), "origin": origin}
     return Checkpoint(description, tokenizer, weights, bits, _unused_weights(family, weights))
 
 
-def _choose_task(tasks: Sequence[Loadable], files: heads.HubFiles) -> tuple[str, dict[str, Any]]:
-    """Of those that share the checkpoint's head: its name, and its fields."""
+def _as_used(settings: dict[str, Any], overlay: Overlay) -> dict[str, Any]:
+    """A `config.json`, with what the checkpoint's other files change of it."""
+    return settings | family_of(settings).overrides(overlay)
+
+
+def _choose_task(tasks: Sequence[Loadable], files: heads.HubFiles) -> tuple[Loadable, dict[str, Any]]:
+    """One of those that share the checkpoint's head, and its fields."""
     for task in tasks:
         if (fields := task.from_hub(files)) is not None:
-            return task.name, fields
+            return task, fields
     raise InputError("no task takes its head")
 
 
@@ -181,7 +200,7 @@ def _weights(overlay: Overlay, adapters: list[Adapter], naming: WeightNames, con
     if lowest.is_ours:
         weights = OurWeights(lowest.path, lowest.precision)
     else:
-        weights = TheirWeights(lowest.path, family_of(lowest.config), naming.head)
+        weights = TheirWeights(lowest.path, family_of(_as_used(lowest.config, overlay)), naming.head)
     for adapter in adapters:
         weights = AdaptedWeights(adapter, weights, config)
     return weights

@@ -63,7 +63,8 @@ def write_checkpoint(
         _tell(folder, note)
     config = {key: value for key, value in still_true(settings).items() if not GENERATION_KEYS.fullmatch(key)}
     config |= {"architectures": [architecture], "dtype": "float32"}
-    config["vocab_size"] = model.config.vocab_size  # which may have grown
+    if model.config.vocab_size:
+        config["vocab_size"] = model.config.vocab_size  # which may have grown
     if "decoder_vocab_size" in config:
         config["decoder_vocab_size"] = model.config.vocab_size
     write_json(folder / "config.json", {**config, **own.config, **own.learned})

@@ -1,5 +1,6 @@
 """Fitting a head to the frozen encoder, and cross-validating the fine-tuning that starts from it."""
 
+import hashlib
 import logging
 import math
 import re
@@ -166,7 +167,7 @@ class HeadFitting:
 
         def words(ids: Any) -> str:
             if self.setup.tokenizer is None:
-                return np.asarray(ids).tobytes().hex()
+                return hashlib.sha256(np.asarray(ids).tobytes()).hexdigest()
             text = self.setup.tokenizer.decode(ids).casefold()
             return re.sub(r"[\s_.,!?]", "", text) or str(list(ids))
 

@@ -22,5 +22,5 @@ def get_task(name: object) -> type[Task]:
 
 
 def embedder_of(task: Task) -> Embedder:
-    """What embeds texts with the encoder of this task's model."""
-    return Embed.of(task)
+    """What embeds texts, or pictures, with the encoder of this task's model."""
+    return Embed.variant_with(task.describe()["task_config"]).of(task)

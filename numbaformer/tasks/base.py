@@ -2,7 +2,7 @@
 
 import json
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, fields, replace
 from pathlib import Path
 from typing import Any, ClassVar, Literal, NamedTuple, Protocol, Self, TypeAlias
@@ -30,6 +30,7 @@ from numbaformer.pretrained.loader import UnusedWeights
 from numbaformer.pretrained.writer import HubSettings, label_settings
 from numbaformer.recipes.base import Recipe
 from numbaformer.recipes.imitation import Imitation
+from numbaformer.text.pieces import shown
 from numbaformer.text.tokenizer import Tokenizer
 from numbaformer.text.unicode import composed
 from numbaformer.training.examples import Examples
@@ -180,6 +181,21 @@ class Task(ABC):
         if "name" in vars(cls):
             TASKS[cls.name] = cls
 
+    @classmethod
+    def variants(cls) -> list[type[Self]]:
+        """The subclasses that do the same job, under the same name, on inputs that are not text."""
+        unnamed = [each for each in cls.__subclasses__() if "name" not in vars(each)]
+        return [each for each in unnamed if cls.reads_text and not each.reads_text]
+
+    @classmethod
+    def variant_with(cls, stored: Collection[str]) -> type[Self]:
+        """The variant whose own fields are among the `stored` names, or else this class."""
+        usual = {each.name for each in fields(cls)}
+        for variant in cls.variants():
+            if any(each.name in stored and each.name not in usual for each in fields(variant)):
+                return variant
+        return cls
+
     # Training
 
     @classmethod
@@ -274,6 +290,10 @@ class Task(ABC):
         places = with_special_tokens(self, [[-1] * len(ids) for ids in parts])
         spans = iter(offsets)
         return Encoded(with_special_tokens(self, parts), [next(spans) if i < 0 else (0, 0) for i in places])
+
+    def shown(self, inputs: Any) -> str:
+        """An example as the model sees it, for a run's report."""
+        return shown(self.tokenizer, inputs)
 
     def target_ids(self, engine: Engine, source: list[int], target: str | None) -> list[int]:
         """What a decoder reads and writes beside the `source`, for `inspect`."""

@@ -69,24 +69,29 @@ class Classify(SequenceTask):
     name, model_class = "classify", Classifier
     own_options = *SequenceTask.own_options, "balance", "label_separator"
     view = View("labels")
+    read_rows = staticmethod(read_labelled)
 
     labels: list[str]
 
     @classmethod
     def build(cls, tokenizer: Tokenizer, **fields: Any) -> Any:
-        return (MultiLabel if fields.get("multi_label") else cls)(tokenizer, **fields)
+        return (cls.with_several_labels() if fields.get("multi_label") else cls)(tokenizer, **fields)
+
+    @classmethod
+    def with_several_labels(cls) -> type["MultiLabel"]:
+        return MultiLabel
 
     @classmethod
     def read(cls, job: Job) -> Corpus:
         loader, names, training = job.loader, list[str](), job.loader.reports["training"]
 
         def cells_of(data: Data, report: LoadReport) -> Iterator[Labelled]:
-            return read_labelled(data, loader.reading, report, names)
+            return cls.read_rows(data, loader.reading, report, names)
 
         first = loader.spool(cells_of(loader.data, training))
         has_several = training.has_flags or any(one_label(cell) is None for _, cell, _ in first)
         if has_several or job.settings.label_separator or keeps_several(job, (cell for _, cell, _ in first)):
-            return MultiLabel.read_after(job, first)
+            return cls.with_several_labels().read_after(job, first)
 
         def rows_of(data: Data, report: LoadReport) -> Iterator[tuple[tuple[str, ...], int, int]]:
             rows = loader.spool(complete(_single(cells_of(data, report) if names else first, report), report))
@@ -157,27 +162,27 @@ class Classify(SequenceTask):
     def evaluate(self, engine: Engine, data: Data, reading: Reading, **options: Any) -> dict[str, Any]:
         truncate = self.truncates(options)
         report = LoadReport(data, "evaluation")
-        cells = _single(read_labelled(data, reading, report, self.labels), report)
+        cells = _single(self.read_rows(data, reading, report, self.labels), report)
         rows = Spool(in_blocks(_labelled(complete(cells, report), Labels(self.labels), report), 2048))
         report.warn()
         if not len(rows):
             raise InputError("no row of the evaluation data has a label")
         names = self._names_of(Counter(spelling for _, spelling, _ in rows))
-        truth, found, others = self._compare(engine, rows, truncate, names.__getitem__, str)
+        truth, found, others = self._compare(
+            self.evaluate_rows(engine, rows, truncate, report), names.__getitem__, str
+        )
         return label_scores(truth, found, self.labels) | others
 
     def _compare(
         self,
-        engine: Engine,
-        rows: Iterable[Any],
-        truncate: bool,
+        results: Iterable[tuple[Any, Prediction]],
         truth_of: Callable[[Any], Any],
         comparable: Callable[[Any], Any],
     ) -> tuple[list[Any], list[Any], dict[str, Any]]:
         """Each row's truth and prediction; and the calibration and the worst mistakes, as scores."""
         truth, found, confidences, are_right = [], [], [], []
         mistakes = Mistakes("confidence")
-        for row, result in self.evaluate_rows(engine, rows, truncate):
+        for row, result in results:
             truth.append(truth_of(row[1]))
             found.append(result["prediction"])
             confidences.append(result["confidence"])
@@ -245,7 +250,7 @@ class MultiLabel(Classify):
         separator = job.settings.label_separator or getattr(job.earlier, "label_separator", None)
 
         def rows_of(data: Data, report: LoadReport) -> Iterator[tuple[tuple[str, ...], list[int], int]]:
-            cells = read_labelled(data, loader.reading, report, names) if names else training
+            cells = cls.read_rows(data, loader.reading, report, names) if names else training
             rows = loader.spool(_listed(cells, separator, report))
             counts = Counter(label for _, labels, _ in rows for label in labels)
             names[:] = names or settle_several(job, counts, report)
@@ -317,7 +322,7 @@ class MultiLabel(Classify):
     def evaluate(self, engine: Engine, data: Data, reading: Reading, **options: Any) -> dict[str, Any]:
         truncate = self.truncates(options, "label_separator")
         report, known = LoadReport(data, "evaluation"), Labels(self.labels)
-        cells = read_labelled(data, reading, report, self.labels)
+        cells = self.read_rows(data, reading, report, self.labels)
         rows = _listed(cells, options.get("label_separator", self.label_separator), report)
 
         def truth_of(spellings: list[str]) -> list[str]:
@@ -329,7 +334,9 @@ class MultiLabel(Classify):
                     true.add(spelling)
             return sorted(true)
 
-        truth, found, others = self._compare(engine, rows, truncate, truth_of, set)
+        truth, found, others = self._compare(
+            self.evaluate_rows(engine, rows, truncate, report), truth_of, set
+        )
         report.warn()
         scores = multi_label_scores(truth, found, self.labels)
         if unknown := [name for name in scores["labels"] if known.index(name) is None]:

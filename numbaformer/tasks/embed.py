@@ -41,7 +41,6 @@ from numbaformer.recipes.imitation import Imitation, Vectors
 from numbaformer.tasks.base import Corpus, Dataset, Engine, Job, Prediction, Program, Task, View, quoted
 from numbaformer.tasks.schemas.matched import Matched, read_matched
 from numbaformer.text.packing import Packer
-from numbaformer.text.pieces import shown
 from numbaformer.text.tokenizer import Tokenizer, normalizers
 from numbaformer.text.words import without_word_cuts
 from numbaformer.training import hyperparameters
@@ -79,6 +78,7 @@ class Embed(Task):
     has_in_batch_negatives = True
     hub_head = HubHead("embed", "FEATURE_EXTRACTION", BARE)
     view = View("ranking", "Query", "Texts to rank, one a line")
+    read_rows = staticmethod(read_matched)
 
     pooling: str = "mean"
     normalise: bool = False
@@ -114,7 +114,7 @@ class Embed(Task):
     def read(cls, job: Job) -> Corpus:
         def rows_of(data: Data, report: LoadReport) -> Iterator[list[Matched]]:
             """A row's examples stay together, so that no query is both learned and held out."""
-            examples = read_matched(data, job.loader.reading, report)
+            examples = cls.read_rows(data, job.loader.reading, report)
             return (list(own) for _, own in groupby(examples, itemgetter(2)))
 
         split = job.loader.split(rows_of, "rows", content=lambda own: repr([each[:-1] for each in own]))
@@ -161,7 +161,7 @@ class Embed(Task):
         return [truncation(self, sorted(cut_lines), role)] if cut_lines else []
 
     def dataset(self, job: Job, arrays: cache.Arrays) -> Dataset:
-        train, valid = _matches(arrays, "training"), _matches(arrays, "validation")
+        train, valid = self.matches(arrays, "training"), self.matches(arrays, "validation")
         for name, values in (("label", train.labels), ("score", train.cosines)):
             if values is not None and not np.ptp(values):
                 raise InputError(f"every training row has the same {name}, so there is nothing to learn")
@@ -178,11 +178,20 @@ class Embed(Task):
             train,
             valid,
             f"{len(train):,} {kinds[len(train.columns) - 1]}",
-            " ↔ ".join(shown(self.tokenizer, column[0]) for column in train.columns),
+            " ↔ ".join(self.shown(column[0]) for column in train.columns),
             selection_metric,
             losses.contrastive(self._pooler_for(self._prefixes(_are_matches(train)))),
             has_in_batch_negatives=train.cosines is None,
         )
+
+    def matches(self, arrays: cache.Arrays, role: str) -> Matches:
+        """Scores become cosines from 0 to 1."""
+        if f"{role} 0" not in arrays:
+            raise InputError(f"no row of the {role} data has a label")
+        columns = [cache.sequences(arrays, f"{role} {i}") for i in range(3) if f"{role} {i}" in arrays]
+        if (scores := arrays.get(f"{role} scores")) is not None:
+            scores = (scores - scores.min()) / (np.ptp(scores) or 1)
+        return Matches.of(columns, arrays.get(f"{role} labels"), scores)
 
     def imitation(self) -> Imitation:
         prefixes = list(dict.fromkeys([self.prefix(), *self._prefixes(are_matches=True)]))
@@ -206,7 +215,7 @@ class Embed(Task):
         warnings = self._write(in_blocks(read_matched(data, reading, report), 2048), "evaluation", {}, writer)
         for warning in report.warnings() + warnings:
             log.warning(warning)
-        return self._score(engine, _matches(writer.arrays(), "evaluation"))
+        return self._score(engine, self.matches(writer.arrays(), "evaluation"))
 
     def _score(self, engine: Engine, rows: Matches, known: Matches | None = None) -> dict[str, Any]:
         embed_queries, embed_documents = (
@@ -352,13 +361,3 @@ class Embed(Task):
 
 def _are_matches(rows: Matches) -> bool:
     return rows.labels is None and rows.cosines is None
-
-
-def _matches(arrays: cache.Arrays, role: str) -> Matches:
-    """Scores become cosines from 0 to 1."""
-    if f"{role} 0" not in arrays:
-        raise InputError(f"no row of the {role} data has a label")
-    columns = [cache.sequences(arrays, f"{role} {i}") for i in range(3) if f"{role} {i}" in arrays]
-    if (scores := arrays.get(f"{role} scores")) is not None:
-        scores = (scores - scores.min()) / (np.ptp(scores) or 1)
-    return Matches.of(columns, arrays.get(f"{role} labels"), scores)

@@ -30,13 +30,14 @@ _FAR = 10_000  # standard deviations. That far from 0, float32 takes steps of a 
 class Score(SequenceTask):
     name, model_class = "score", Scorer
     view, out_columns = View("text"), ("prediction",)
+    read_rows = staticmethod(read_scored)
 
     activation: str | None = None  # "sigmoid", if a score is the probability and not the logit
     offset: float = 0.0  # added to the model's output, in float64
 
     @classmethod
     def read(cls, job: Job) -> Corpus:
-        corpus = split_rows(job, lambda data, report: read_scored(data, job.loader.reading, report))
+        corpus = split_rows(job, lambda data, report: cls.read_rows(data, job.loader.reading, report))
         offset = job.resumed.offset if job.resumed else _offset(corpus.parts["training"])
         return corpus._replace(fields={**corpus.fields, "offset": offset})
 
@@ -78,7 +79,8 @@ class Score(SequenceTask):
         truncate = self.truncates(options)
         report = LoadReport(data, "evaluation")
         pairs, mistakes = list[tuple[float, float]](), Mistakes("error")
-        for row, result in self.evaluate_rows(engine, read_scored(data, reading, report), truncate):
+        rows = self.read_rows(data, reading, report)
+        for row, result in self.evaluate_rows(engine, rows, truncate, report):
             true, found = row[1], result["prediction"]
             pairs.append((true, found))
             mistakes.add(row, true, found, abs(true - found))

@@ -14,6 +14,7 @@ from numpy.typing import NDArray
 from numbaformer.data import cache
 from numbaformer.data.labels import typed_label
 from numbaformer.data.packed import Packed
+from numbaformer.data.report import LoadReport
 from numbaformer.data.spool import Spool, in_blocks
 from numbaformer.errors import InputError
 from numbaformer.inference.passes import sequence_logits
@@ -51,7 +52,6 @@ from numbaformer.tasks.base import (
     write_inputs,
 )
 from numbaformer.text.packing import Packer
-from numbaformer.text.pieces import shown
 from numbaformer.text.tokenizer import Tokenizer
 from numbaformer.training import hyperparameters
 from numbaformer.training.examples import Examples
@@ -164,7 +164,7 @@ class SequenceTask(Task):
         first_target: str,
     ) -> Dataset:
         """`targets` reads what `write_targets` wrote under a name."""
-        train, valid = (_examples(arrays, role, targets) for role in ("training", "validation"))
+        train, valid = (self._examples(arrays, role, targets) for role in ("training", "validation"))
 
         def selection_metric(engine: Engine) -> ValidationResult:
             logits = self._validation_logits(engine, arrays)
@@ -173,9 +173,19 @@ class SequenceTask(Task):
                 result = result._replace(scale=1.0, shift=0.0)
             return result if job.loader.valid is None else result._replace(error=0.0)
 
-        example = f"{shown(self.tokenizer, train.inputs[0])} → {first_target}"
+        example = f"{self.shown(train.inputs[0])} → {first_target}"
         few_shot = FewShot(replace(problem_type, pairs=bool(self.pairs)), self.hints())
         return Dataset(train, valid, amount, example, selection_metric, recipe=few_shot)
+
+    def stored_inputs(self, arrays: cache.Arrays, role: str) -> Packed:
+        """Those that `tokenise` wrote."""
+        return stored_inputs(arrays, role)
+
+    def _examples(self, arrays: cache.Arrays, role: str, targets: Callable[[str], Packed]) -> Examples:
+        if role not in arrays:
+            return NO_EXAMPLES
+        inputs = self.stored_inputs(arrays, role)
+        return Examples(inputs, targets(f"{role} labels"), np.ones(len(inputs), np.int64), inputs.lengths())
 
     def hints(self) -> list[list[int]]:
         """A sequence for each label, from which a linear probe learns too."""
@@ -183,7 +193,7 @@ class SequenceTask(Task):
 
     def _validation_logits(self, engine: Engine, arrays: cache.Arrays) -> NDArray[np.float32]:
         """Long rows are read as `evaluate` reads them."""
-        logits = sequence_logits(engine, stored_inputs(arrays, "validation"))
+        logits = sequence_logits(engine, self.stored_inputs(arrays, "validation"))
         if "windows" in arrays:
             rows, starts = np.unique(arrays["windows rows"], return_index=True)
             found = np.split(sequence_logits(engine, stored_inputs(arrays, "windows")), starts[1:])
@@ -238,16 +248,16 @@ class SequenceTask(Task):
             yield from zip(block, map(with_notices, self.decide(logits, in_full), notices), strict=True)
 
     def evaluate_rows(
-        self, engine: Engine, rows: Iterable[Any], truncate: bool
+        self, engine: Engine, rows: Iterable[Any], truncate: bool, report: LoadReport
     ) -> Iterator[tuple[Any, Prediction]]:
         """`predict_rows`, whose notices become warnings at the end."""
         noticed, lines = [], []
-        for row, prediction in self.predict_rows(engine, rows, truncate, role="evaluation"):
+        for row, prediction in self.predict_rows(engine, rows, truncate, role=report.role):
             if "notices" in prediction:
                 noticed.append(prediction)
                 lines.append(row[2])
             yield row, prediction
-        warn_of(noticed, lines, "the evaluation data")
+        warn_of(noticed, lines, f"the {report.role} data")
 
     def typed(self, result: Prediction) -> Prediction:
         """Labels have the type that they had in the training data."""
@@ -424,10 +434,3 @@ def _max_length(job: Job, corpus: Corpus) -> int:
 def one_each(values: NDArray[Any], kind: type[int | float]) -> Packed:
     """Targets that are one number each."""
     return Packed(values, np.arange(1, len(values) + 1), lambda _, each: kind(each[0]))
-
-
-def _examples(arrays: cache.Arrays, role: str, targets: Callable[[str], Packed]) -> Examples:
-    if role not in arrays:
-        return NO_EXAMPLES
-    inputs = stored_inputs(arrays, role)
-    return Examples(inputs, targets(f"{role} labels"), np.ones(len(inputs), np.int64), inputs.lengths())

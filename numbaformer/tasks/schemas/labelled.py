@@ -1,7 +1,7 @@
 """Texts with labels: one in a cell, a list of them, or a column of 0 and 1 for each."""
 
 import json
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import partial
 from itertools import compress
 from typing import Any
@@ -69,9 +69,13 @@ LABEL = Role("label", ("labels?", names.LABEL), _label, partial(_find_label, set
 _FLAGS = Role("flags", (), _flag, _find_flags, never, takes_many=True)
 
 
+def label_roles(known: set[str]) -> tuple[Role, Role]:
+    """Of columns of 0 and 1, and of one column of labels, which the `known` labels' keys help to find."""
+    return _FLAGS, LABEL._replace(find=partial(_find_label, known))
+
+
 def _schema(known: set[str]) -> Schema:
-    label = LABEL._replace(find=partial(_find_label, known))
-    roles = (TEXT, _FLAGS), (TEXT, label), (FIRST, SECOND, _FLAGS), (FIRST, SECOND, label)
+    roles = [(*texts, label) for texts in ([TEXT], [FIRST, SECOND]) for label in label_roles(known)]
     return Schema(
         [Shape(each, doubts.OF_LABELS) for each in roles],
         "TEXT,LABEL or TEXT,TEXT,LABEL (or for LABEL, several columns of 0 and 1)",
@@ -82,12 +86,17 @@ def _schema(known: set[str]) -> Schema:
 def read_labelled(
     data: Data, reading: Reading, report: LoadReport, known: Sequence[str] = ()
 ) -> Iterator[Labelled]:
-    """Every row. The `known` labels, if there are any yet, help to find their column.
-
-    Several columns of 0 and 1 become one cell, which lists the names of those that are 1.
-    """
+    """Every row. The `known` labels, if there are any yet, help to find their column."""
     keys = set(map(label_key, known))
-    resolved = resolve(one_table(data, reading), _schema(keys), reading, report, keys)
+    yield from labelled_rows(
+        resolve(one_table(data, reading), _schema(keys), reading, report, keys), data, report
+    )
+
+
+def labelled_rows(
+    resolved: Resolved, data: Data, report: LoadReport, as_input: Callable[[str], str] = composed
+) -> Iterator[Labelled]:
+    """Several columns of 0 and 1 become one cell, which lists the names of those that are 1."""
     flags = [column.title for column in resolved.binding.columns.get("flags", ())]
     report.has_flags = bool(flags)
     has_vectors = one_hot.holds_vectors(resolved.binding.used[-1], resolved.table.origin)
@@ -101,7 +110,7 @@ def read_labelled(
         elif has_vectors:
             label = one_hot.places(label)
         report.rows += 1
-        yield tuple(map(composed, texts)), composed(label), row.number
+        yield tuple(map(as_input, texts)), composed(label), row.number
 
 
 def complete(rows: Iterable[Labelled], report: LoadReport) -> Iterator[Labelled]:

@@ -1,6 +1,6 @@
 """An embedder's data: pairs that match, triplets, pairs with a score, or texts with labels."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 
 from numbaformer.data import doubts, names
 from numbaformer.data.columns import Column
@@ -12,7 +12,7 @@ from numbaformer.data.roles import FIRST, SECOND, TEXT, Role, Schema, Shape, as_
 from numbaformer.data.sources import Data, Reading, one_table
 from numbaformer.data.table import CellError
 from numbaformer.errors import InputError
-from numbaformer.tasks.schemas.labelled import LABEL, complete
+from numbaformer.tasks.schemas.labelled import LABEL, Labelled, complete
 from numbaformer.tasks.schemas.scored import QUESTION_AND_ANSWER, SCORE, scored_rows
 from numbaformer.text.unicode import composed
 
@@ -79,16 +79,19 @@ def read_matched(data: Data, reading: Reading, report: LoadReport) -> Iterator[M
                 f"which are no similarities. If they are, give --columns {','.join(report.columns)}"
             )
         return scored_rows(resolved, report)
-    return _labelled(resolved, report) if "label" in resolved.binding.columns else _matching(resolved, report)
+    if "label" in resolved.binding.columns:
+        return with_one_label(_labelled(resolved, report), report)
+    return _matching(resolved, report)
 
 
-def _labelled(resolved: Resolved, report: LoadReport) -> Iterator[Matched]:
-    def rows() -> Iterator[tuple[tuple[str, ...], str, int]]:
-        for row, (text, cell) in resolved.rows:
-            report.rows += 1
-            yield (composed(text),), cell, row.number
+def _labelled(resolved: Resolved, report: LoadReport) -> Iterator[Labelled]:
+    for row, (text, cell) in resolved.rows:
+        report.rows += 1
+        yield (composed(text),), cell, row.number
 
-    for texts, cell, line in complete(rows(), report):
+
+def with_one_label(rows: Iterable[Labelled], report: LoadReport) -> Iterator[Matched]:
+    for texts, cell, line in complete(rows, report):
         if (label := one_label(cell)) is None:
             raise InputError(f"row {line} of {report.origin} has several labels, but an embedder takes one")
         if not label or is_gap(label):

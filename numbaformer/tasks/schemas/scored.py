@@ -1,6 +1,6 @@
 """Texts with a number, such as a rating or the similarity of a pair."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from itertools import chain, pairwise
 
 from numbaformer.data import doubts, names
@@ -41,7 +41,9 @@ def read_scored(data: Data, reading: Reading, report: LoadReport) -> Iterator[Sc
     return scored_rows(resolve(one_table(data, reading), _SCHEMA, reading, report), report)
 
 
-def scored_rows(resolved: Resolved, report: LoadReport) -> Iterator[Scored]:
+def scored_rows(
+    resolved: Resolved, report: LoadReport, as_input: Callable[[str], str] = composed
+) -> Iterator[Scored]:
     """Every row that has a text and a score."""
     notation, kept = Notation(map(cell_text, resolved.binding.columns["score"][0].filled)), 0
     for current, following in pairwise(chain(resolved.rows, [None])):
@@ -60,6 +62,6 @@ def scored_rows(resolved: Resolved, report: LoadReport) -> Iterator[Scored]:
             except CellError as error:
                 raise error.at(row, resolved.table.origin) from None
             kept += 1
-            yield tuple(map(composed, texts)), score, row.number
+            yield tuple(map(as_input, texts)), score, row.number
     if not kept:
         raise InputError(f"no row of the {report.role} data has a text and a score")
