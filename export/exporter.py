@@ -11,8 +11,9 @@ from typing import Any, NamedTuple, Protocol, runtime_checkable
 
 from numbaformer.core.module import Module
 from numbaformer.core.roles import Decodes, Translates
+from numbaformer.data.patches import Patching
 from numbaformer.errors import InputError
-from numbaformer.export import tracing, verification
+from numbaformer.export import pictures, tracing, verification
 from numbaformer.export.calibration import calibrate
 from numbaformer.export.generation import trace_generation
 from numbaformer.export.graph import ExportError
@@ -49,6 +50,9 @@ class Described(Protocol):
 
     def pooling(self) -> Pooling | None:
         """How it makes a sentence embedding, if that is its task."""
+
+    def patching(self) -> Patching | None:
+        """How its rows are cut from a picture, if they are."""
 
     def calibration_ids(self) -> Sequence[Sequence[int]]:
         """Those of some varied texts, if it reads text."""
@@ -105,9 +109,7 @@ def to_onnx(
 
     folder, parameters = Path(out), model.parameters()
     with staged_folder(folder) as staging:
-        write = partial(
-            _write_graphs, staging, input_width, described.pooling() if described else None, writer
-        )
+        write = partial(_write_graphs, staging, input_width, described, writer)
         comparisons = write(Source(model, opset, Weights(parameters)))
         error = max(verification.verify(compare(), tolerance) for compare in comparisons)
         if bits is not None:
@@ -150,11 +152,12 @@ def _check_call(model: Module, input_width: int | None) -> None:
 
 
 def _write_graphs(
-    folder: Path, input_width: int | None, pooling: Pooling | None, writer: Writer | None, source: Source
+    folder: Path, input_width: int | None, described: Described | None, writer: Writer | None, source: Source
 ) -> list[Comparisons]:
     """Returns the ways to compare them with the model."""
     model, graphs = source.model, {}
     comparisons: list[Comparisons] = []
+    pooling, patching = (described.pooling(), described.patching()) if described else (None, None)
 
     def opened(name: str) -> Session:
         return verification.open_graph(folder / name, is_brief=type(source.weights) is Weights)
@@ -168,6 +171,9 @@ def _write_graphs(
     elif isinstance(model, Decodes):
         graphs[MODEL], limits = tracing.trace_language_model(source)
         comparisons.append(lambda: verification.compare_language_model(model, opened(MODEL), limits))
+    elif patching is not None:
+        graphs[MODEL] = pictures.trace(source, patching, pooling).graph
+        comparisons.append(lambda: pictures.compare(model, opened(MODEL), patching))
     else:
         graphs[MODEL], limits = tracing.trace_module(source, input_width, pooling)
         comparisons.append(lambda: verification.compare_module(model, opened(MODEL), limits, input_width))

@@ -1,5 +1,6 @@
 """Runs an exported folder in ONNX Runtime, as an engine for the tasks. Nothing here needs Numba."""
 
+import math
 import os
 from collections.abc import Callable, Sequence
 from contextlib import suppress
@@ -11,6 +12,7 @@ import onnxruntime
 from numpy.typing import NDArray
 
 from numbaformer.core.layout import Integers, Sequences, pack, pack_rows, pack_segments
+from numbaformer.data.patches import Patching
 from numbaformer.errors import InputError
 from numbaformer.inference.protocol import Tokens
 from numbaformer.inference.scores import Candidates, best_candidates
@@ -69,6 +71,9 @@ class Session:
 
     def read(self, sequences: Sequences) -> Array:
         """An encoder's output, without its padding."""
+        if "pixel_values" in self.inputs:
+            [out] = self.run({"pixel_values": self._pixel_values(sequences)}, list(self.outputs)[:1])
+            return out.reshape(-1, out.shape[-1])
         if "inputs_embeds" in self.inputs:
             rows, mask = self._pad_rows(sequences)
             feeds = {"inputs_embeds": rows, "attention_mask": mask}
@@ -96,6 +101,14 @@ class Session:
         if rows.shape[1] != width:
             raise InputError(f"this model reads rows of {width} floats, not rows of {rows.shape[1]}")
         return self._pad_left(rows, lengths)
+
+    def _pixel_values(self, sequences: Sequences) -> Array:
+        rows, lengths = pack_rows(sequences)
+        _, channels, height, width = self.inputs["pixel_values"]
+        patching = Patching(height, width, math.isqrt(rows.shape[1] // channels) or 1)
+        if patching.features != rows.shape[1] or (lengths != patching.length).any():
+            raise InputError(f"this model reads the patches of pictures of {width} by {height} pixels")
+        return np.stack([patching.join(each).transpose(2, 0, 1) for each in np.split(rows, len(lengths))])
 
     def _pad_left(self, values: Array, lengths: Array) -> tuple[Array, Integers]:
         self.check_length(int(lengths.max(initial=0)))

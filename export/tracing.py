@@ -149,12 +149,16 @@ def call(model: Module, *inputs: Tensor | Tokens) -> Any:
 
 def trace_module(source: Source, input_width: int | None, pooling: Pooling | None) -> Traced:
     """One pass with no cache, from token ids or from rows of `input_width` floats."""
-    run, model = Tracing(source), source.model
+    run = Tracing(source)
     inputs = masked_ids(run) if input_width is None else _masked_rows(run, input_width)
+    return trace_pass(run, source.model, inputs, pooling)
+
+
+def trace_pass(run: Tracing, model: Module, inputs: Tensor | Tokens, pooling: Pooling | None) -> Traced:
     result = call(model, inputs)
     if pooling is not None and pooling.unpooled is None:  # a graph cannot tell where a prompt ends
         _sentence_embedding(run.graph, run.symbol(result), pooling)
-    usual_name = "logits" if input_width is None else "last_hidden_state"
+    usual_name = "logits" if isinstance(inputs, Tokens) else "last_hidden_state"
     return run.finish(getattr(model, "output_name", usual_name), result)
 
 

@@ -21,11 +21,13 @@ from bench.tables import with_tables
 from numbaformer.cli import _app, main
 from numbaformer.text.demo_sentences import HELD_OUT, sentence_pairs
 from tests.compatibility.make_programs import TASK_PAGES, programs
+from tests.pretrained import pictures
 from tests.pretrained.checkpoints import edit, make
 
 ROOT = Path(__file__).parent.parent
 RELEASED = json.loads((ROOT / "tests/compatibility/format1/programs.json").read_bytes())
 PAGES = *TASK_PAGES, "../README.zh", "score", "answer", "chat", "training", "commands", "export", "testing"
+PAGES += ("pictures",)
 EVERY_PAGE = [*sorted(ROOT.glob("README*.md")), ROOT / "CHANGELOG.md", *sorted(ROOT.glob("docs/*.md"))]
 ONE_OUTPUT = {"id2label": {0: "LABEL_0"}}
 STAND_INS = {
@@ -38,6 +40,7 @@ STAND_INS = {
     "google-t5/t5-small": ("T5", "ForConditionalGeneration"),
     "distilbert/distilgpt2": ("GPT2", "LMHeadModel"),
     "HuggingFaceTB/SmolLM2-135M-Instruct": ("Llama", "ForCausalLM"),
+    "facebook/dinov2-small": ("Dinov2", "Model"),
 }
 
 
@@ -66,6 +69,10 @@ def write_data(folder):
     for name, table in tables.items():
         with (folder / name).open("w", newline="") as file:
             csv.writer(file).writerows(table)
+    pictures.write_photos(folder / "photos", each=4)
+    pictures.write_photos(folder / "more-photos", each=1, seed=1)
+    for name in ("a.jpg", "b.png"):
+        pictures.photo(0).save(folder / name)
 
 
 @pytest.fixture(scope="module")
@@ -74,7 +81,8 @@ def hub(tmp_path_factory):
     cache = tmp_path_factory.mktemp("hub")
     for name, kind in STAND_INS.items():
         home = cache / f"models--{name.replace('/', '--')}"
-        make(folder := home / "snapshots" / ("0" * 40), *kind, **ONE_OUTPUT if "cross-" in name else {})
+        folder, write = home / "snapshots" / ("0" * 40), pictures.make if kind in pictures.CLASSES else make
+        write(folder, *kind, **ONE_OUTPUT if "cross-" in name else {})
         edit(folder, "tokenizer_config.json", chat_template="{{ messages[0].content }}")
         (home / "refs").mkdir()
         (home / "refs" / "main").write_text("0" * 40)

@@ -26,7 +26,9 @@ Picture = Annotated[Path, option("PNG", "The picture to write: .png, .svg or .pd
 @with_options(RUNNING)
 def attention(
     model: Annotated[str, typer.Argument(metavar="MODEL", help=_NATIVE)],
-    text: Annotated[str, typer.Argument(metavar="TEXT", help="What the model reads.")],
+    text: Annotated[
+        str, typer.Argument(metavar="TEXT", help="What the model reads: a text, or a picture's file.")
+    ],
     out: Picture,
     kind: Annotated[
         str | None, option("NAME", "encoder, decoder or cross. [default: the last of those that it has]")
@@ -40,12 +42,12 @@ def attention(
     **options: Any,
 ) -> None:
     """Draw attention as a heat map for each layer and head."""
-    _check_destination(out)
+    check_picture(out)
     from numbaformer import plots
 
     pipe = open_model(model, options)
     choices = given(target=target, kind=kind, layer=layer, head=head)
-    _save(plots.attention(pipe, text if pair is None else (text, pair), **choices), out)
+    save_picture(plots.attention(pipe, text if pair is None else (text, pair), **choices), out)
 
 
 def positions(
@@ -62,11 +64,11 @@ def positions(
     ] = None,
 ) -> None:
     """Draw the positional encoding as a heat map and as curves."""
-    _check_destination(out)
+    check_picture(out)
     from numbaformer import pipeline, plots
 
     pipe = None if model is None else pipeline.load(model)
-    _save(plots.positions(pipe, length=length, width=width, features=features), out)
+    save_picture(plots.positions(pipe, length=length, width=width, features=features), out)
 
 
 def history(
@@ -75,33 +77,33 @@ def history(
     against: Annotated[str, typer.Option(metavar="steps|minutes", help="The horizontal axis.")] = "steps",
 ) -> None:
     """Draw the losses and validation scores of one run or several."""
-    _check_destination(out)
+    check_picture(out)
     from numbaformer import plots
 
-    _save(plots.history(folders, against=against), out)
+    save_picture(plots.history(folders, against=against), out)
 
 
 @with_options(READING)
 def confusion(model: ModelFolder, file: Labelled, out: Picture, **options: Any) -> None:
     """Draw a classifier's confusion matrix."""
-    _check_destination(out)
+    check_picture(out)
     from numbaformer import pipeline, plots
 
-    _save(plots.confusion(pipeline.load(model).evaluate(file, **options)), out)
+    save_picture(plots.confusion(pipeline.load(model).evaluate(file, **options)), out)
 
 
 @with_options(READING)
 def reliability(model: ModelFolder, file: Labelled, out: Picture, **options: Any) -> None:
     """Draw a classifier's accuracy against its confidence."""
-    _check_destination(out)
+    check_picture(out)
     from numbaformer import pipeline, plots
 
-    _save(plots.reliability(pipeline.load(model).evaluate(file, **options)), out)
+    save_picture(plots.reliability(pipeline.load(model).evaluate(file, **options)), out)
 
 
-def _check_destination(out: Path) -> None:
+def check_picture(out: Path, name: str = "--out") -> None:
     if out.suffix.lower() not in _MAKER_KEYS:
-        raise InputError(f"--out must end in {' or '.join(_MAKER_KEYS)}, not be {out}")
+        raise InputError(f"{name} must end in {' or '.join(_MAKER_KEYS)}, not be {out}")
     if not out.parent.is_dir():
         raise InputError(f"there is no folder {out.parent}")
     may_replace = out.is_file() and (not out.stat().st_size or _MAKER.encode() in out.read_bytes())
@@ -109,7 +111,7 @@ def _check_destination(out: Path) -> None:
         raise InputError(f"{out} exists already, and plot did not draw it: choose another name")
 
 
-def _save(figure: "Figure", out: Path) -> None:
+def save_picture(figure: "Figure", out: Path) -> None:
     from numbaformer.files import write_whole
 
     picture, suffix = io.BytesIO(), out.suffix.lower()

@@ -34,8 +34,9 @@ from numbaformer.training.settings import Settings
 if TYPE_CHECKING:
     from numbaformer.data.sources import Reading
     from numbaformer.data.table import Row
+    from numbaformer.pipeline import Pipeline
     from numbaformer.tasks.base import Engine, Prediction, Task
-    from numbaformer.tasks.common.files import FileTask
+    from numbaformer.tasks.common.files import EmbedsFiles, FileTask
 
 log = logging.getLogger(__name__)
 
@@ -234,6 +235,7 @@ def embed(
     from numbaformer.data.inputs import TEXTS, read_inputs
     from numbaformer.data.sources import Reading
     from numbaformer.files import whole_file
+    from numbaformer.tasks.common.files import EmbedsFiles
 
     is_table = out is not None and out.suffix.lower() != ".npy"
     if out is not None:
@@ -242,6 +244,9 @@ def embed(
     pipe = open_model(model, options)
     prefix = pipe.embedder.prefix(prompt, prefix)
     reading, blocks = Reading(columns, **options, remembered=pipe.task.columns), []
+    if isinstance(pipe.embedder, EmbedsFiles):
+        _embed_files(pipe, pipe.embedder, files or [], reading, per_token, out)
+        return
     file = _only(files)
     for names, rows, texts in read_inputs(file, TEXTS[1,], reading, whole=is_table):
         lines = [row.number for row in rows]
@@ -264,6 +269,48 @@ def embed(
         with whole_file(out) as destination:
             np.save(destination, array)
         log.info(f"Wrote {len(array):,} embeddings to {out}.")
+
+
+def _embed_files(
+    pipe: "Pipeline",
+    embedder: "EmbedsFiles",
+    files: Sequence[Path],
+    reading: "Reading",
+    per_token: bool,
+    out: Path | None,
+) -> None:
+    """A file that cannot be read gets null, or in an array a row of NaN."""
+    import numpy as np
+
+    from numbaformer.data.media import read_files
+    from numbaformer.data.writers import write_table
+    from numbaformer.files import whole_file
+
+    def listed(vector: Any) -> Any:
+        return None if vector is None else vector.astype(float).round(7).tolist()
+
+    names, rows, paths = read_files(files, embedder.media, reading)
+    lines = [row.number for row in rows]
+    found = _past_failures(embedder.embed_files(pipe.engine, paths, per_token), paths, lines)
+    if any(path.is_dir() for path in files) and (out is None or out.suffix.lower() == ".npy"):
+        for line, path in zip(lines, paths, strict=True):
+            log.info(f"Row {line} is {_one_line(path)}")
+    if out is None:
+        for each in found:
+            print(json.dumps(listed(each["prediction"])), flush=True)
+        return
+    vectors = [each["prediction"] for each in found]
+    if out.suffix.lower() == ".npy":
+        width = next((len(each) for each in vectors if each is not None), None) or pipe.embed([]).shape[1]
+        array = np.full((len(vectors), width), np.nan, np.float32)
+        for row, vector in enumerate(vectors):
+            if vector is not None:
+                array[row] = vector
+        with whole_file(out) as destination:
+            np.save(destination, array)
+    else:
+        write_table(out, names, rows, {"embedding": list(map(listed, vectors))})
+    log.info(f"Wrote {len(vectors):,} embeddings to {out}.")
 
 
 def _only(files: Sequence[Path] | None) -> Path | None:

@@ -19,7 +19,9 @@ from numbaformer.cli.options import (
     option,
     with_options,
 )
+from numbaformer.cli.plot import check_picture, save_picture
 from numbaformer.cli.scores import print_both, print_scores
+from numbaformer.errors import InputError
 from numbaformer.inference.sampling_parameters import SamplingParameters
 
 NativeModel = Annotated[
@@ -39,16 +41,27 @@ def evaluate(
         str | None, option("TEXT", "What stands between a text's labels. [default: as in training]")
     ] = None,
     as_json: Annotated[bool, typer.Option("--json", help="Print one JSON object.")] = False,
+    mistakes: Annotated[
+        Path | None, option("PNG", "Draw the pictures that it gets most wrong. [default: list them]")
+    ] = None,
     **options: Any,
 ) -> None:
     """Score a model by its task's metrics. All but loss, perplexity and rmse run to 100."""
+    if mistakes:
+        check_picture(mistakes, "--mistakes")
     pipe = open_model(model, options)
+    if mistakes and not pipe.task.patching:
+        raise InputError("--mistakes draws pictures, which this model does not read")
     options |= given(max_new_tokens=max_new_tokens, prefix=prefix, truncate=truncate)
     scores = pipe.evaluate(files, label_separator=label_separator, **options)
     if as_json:
         print(json.dumps(scores, ensure_ascii=False))
     else:
         print_scores(scores)
+    if mistakes:
+        from numbaformer import plots
+
+        save_picture(plots.mistakes(scores), mistakes)
 
 
 def quantize(

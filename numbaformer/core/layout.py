@@ -55,7 +55,7 @@ def holds_rows(sequences: Sequences) -> bool:
     """Whether a batch is rows of floats, and not ids. Its first sequence that is not empty tells."""
     try:
         for sequence in sequences:
-            if isinstance(sequence, np.ndarray) and sequence.ndim > 1:
+            if getattr(sequence, "ndim", 1) > 1:
                 return True
             if len(sequence):
                 return np.ndim(sequence[0]) > 0

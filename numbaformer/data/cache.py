@@ -7,6 +7,7 @@ import hashlib
 import json
 import mmap
 import struct
+import sys
 import zlib
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
@@ -25,6 +26,7 @@ from numbaformer.files import open_shared, whole_file
 CACHE = "corpus.cache"
 _VERSION = 4  # of the file, and of the way from text to ids
 _TRAILER = struct.Struct("<II")
+_LARGE_PAGE = 1 << 21  # bytes. Reading one byte may map all of so many round it
 _DAMAGE = OSError, ValueError, LookupError, TypeError, struct.error
 
 Arrays: TypeAlias = dict[str, NDArray[Any]]
@@ -103,10 +105,30 @@ def load(path: Path, key: str) -> tuple[dict[str, Any], Arrays] | None:
     """The facts and the arrays, unless the file is missing or damaged, or its facts have another `key`."""
     with suppress(*_DAMAGE):
         data, contents, check = _open(path)
-        if contents["facts"]["key"] == key and zlib.crc32(memoryview(data)[: -_TRAILER.size]) == check:
+        if contents["facts"]["key"] == key and _checksum(data) == check:
             arrays = {name: np.frombuffer(data, *place) for name, place in contents["arrays"].items()}
             return contents["facts"], arrays
     return None
+
+
+def _checksum(data: mmap.mmap) -> int:
+    contents, check = np.frombuffer(data, np.uint8)[: -_TRAILER.size], 0
+    for start in range(0, len(contents), _LARGE_PAGE):
+        check = zlib.crc32(unmapped(contents[start : start + _LARGE_PAGE]).data, check)
+    return check
+
+
+def unmapped(part: NDArray[Any]) -> NDArray[Any]:
+    """A contiguous part of an array. If that is mapped, a copy; and the process lets go of those pages."""
+    owner: Any = part
+    while isinstance(owner, np.ndarray | memoryview):
+        owner = owner.base if isinstance(owner, np.ndarray) else owner.obj
+    if not isinstance(owner, mmap.mmap) or sys.platform == "win32":  # Windows trims them by itself
+        return part
+    copy, start = part.copy(), part.ctypes.data - np.frombuffer(owner, np.uint8).ctypes.data
+    first = max(0, start - _LARGE_PAGE) // mmap.PAGESIZE * mmap.PAGESIZE
+    owner.madvise(mmap.MADV_DONTNEED, first, start - first + part.nbytes + _LARGE_PAGE)
+    return copy
 
 
 def is_cache(path: Path) -> bool:

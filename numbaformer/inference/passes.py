@@ -52,6 +52,11 @@ def encoder_pass(
     return [results[index] for index in range(len(sequences))]
 
 
+def sequences_at_once(engine: Forward, length: int) -> int:
+    """How many of this length `encoder_pass` puts in a batch."""
+    return max(1, _TOKENS_AT_ONCE * engine.batch_scale(_TOKENS_AT_ONCE) // length)
+
+
 def sequence_logits(engine: Forward, sequences: Sequence[Any]) -> Floats:
     """`[sequences, outputs]`, from a head that gives one row for each sequence."""
     return np.array(encoder_pass(engine, sequences, lambda _, batch: finite(engine.logits(batch))))

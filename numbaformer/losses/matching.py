@@ -53,14 +53,14 @@ def matching_loss(
 
     # In-batch negatives: the other rows' texts are wrong answers, and a text that recurs is there only once.
     negatives = [target.negative for target in targets if target.negative is not None]
-    distinct = dict.fromkeys(map(_key, positives + negatives))
+    distinct = dict.fromkeys(map(sequence_key, positives + negatives))
     places = {ids: place for place, ids in enumerate(distinct)}
-    matches = np.array([places[_key(ids)] for ids in positives])
+    matches = np.array([places[sequence_key(ids)] for ids in positives])
     queries, candidates = _embed_together(model, pooling, run, inputs, list(distinct))
     return ops.contrastive(queries, candidates, matches, _also_right(inputs, targets, places), total=total)
 
 
-def _key(sequence: Any) -> Any:
+def sequence_key(sequence: Any) -> Any:
     """By which a sequence that recurs is known. One that is no list of ids, such as a picture, is its own."""
     return sequence if isinstance(sequence, Hashable) else tuple(sequence)
 
@@ -85,13 +85,13 @@ def _embed_together(
 
 def _also_right(inputs: Sequences, targets: Sequence[Match], places: dict[Any, int]) -> NDArray[np.bool_]:
     """`[queries, candidates]`: the query itself, and the matches of every row with its text or its label."""
-    queries = list(map(_key, inputs))
+    queries = list(map(sequence_key, inputs))
     groups = [
         query if each.label is None else each.label for query, each in zip(queries, targets, strict=True)
     ]
     answers: dict[object, list[int]] = {}
     for group, target in zip(groups, targets, strict=True):
-        answers.setdefault(group, []).append(places[_key(target.ids)])
+        answers.setdefault(group, []).append(places[sequence_key(target.ids)])
     right = np.zeros((len(targets), len(places)), bool)
     for row, (query, group) in enumerate(zip(queries, groups, strict=True)):
         right[row, answers[group]] = True

@@ -61,12 +61,16 @@ class RowEmbedding(Module):
         self.input_width, self.positions, self.norm, self.dropout = input_width, positions, norm, dropout
 
     def __call__(self, rows: Inputs) -> Tensor:
-        if not isinstance(rows, Tensor) or rows.width != self.input_width:
-            found = f"rows of {rows.width}" if isinstance(rows, Tensor) else "token ids"
-            raise InputError(f"this model reads rows of {self.input_width} floats, not {found}")
+        rows = self.checked(rows)
         positions = None if self.positions is None else ops.embed_positions(rows, self.positions)
         x = project(self.projection, rows, 0.0, positions)
         return ops.dropout(x if self.norm is None else self.norm(x), self.dropout)
+
+    def checked(self, rows: Inputs) -> Tensor:
+        if not isinstance(rows, Tensor) or rows.width != self.input_width:
+            found = f"rows of {rows.width}" if isinstance(rows, Tensor) else "token ids"
+            raise InputError(f"this model reads rows of {self.input_width} floats, not {found}")
+        return rows
 
 
 def sinusoids(length: int, width: int) -> NDArray[np.float64]:

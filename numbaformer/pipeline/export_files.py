@@ -54,11 +54,11 @@ from pathlib import Path
 
 import numpy as np
 from onnxruntime import InferenceSession
-{import_tokenizer}
+{more_imports}
 folder = Path({folder})
 config = json.loads((folder / "config.json").read_bytes())
-session = InferenceSession(folder / "{graph}")
 """
+_SESSION = 'session = InferenceSession(folder / "{graph}")\n'
 _RUN_ON_TEXT = """\
 tokenizer, options = Tokenizer.from_file(str(folder / "tokenizer.json")), {{}}
 if hasattr(tokenizer, "compile"):  # from version 1.0 on. Either way, a literal [SEP] or </s> is to stay text
@@ -111,9 +111,11 @@ def write_client_files(
 
     readme = f"# An ONNX export of a {ours['model_class']} (task: {task.name})\n\n"
     readme += "| File | Holds |\n| --- | --- |\n"
-    readme += (_TEXT_FILES if task.reads_text else _ROW_FILES).format(limit=model.config.max_length)
-    readme += _DATA_FILE if has_data else ""
     program, answers = task.client_program(), []
+    usual_files = (_TEXT_FILES if task.reads_text else _ROW_FILES).format(limit=model.config.max_length)
+    readme += program.files if program and program.files else usual_files
+    readme += _DATA_FILE if has_data else ""
+    task.add_client_files(folder)
     with unlogged_tasks():  # whose warnings about the samples would name lines that no user gave
         if task.reads_text:
             _write_text_settings(folder, task, model, origin, _for_transformers_js(task, settings))
@@ -125,7 +127,7 @@ def write_client_files(
                     ["onnxruntime", *[program.tokenizers] * task.reads_text, *program.packages]
                 ),
                 program=_source(task, program, "."),
-                example=json.dumps(task.sample(_SHOWN)),
+                example=json.dumps(program.example or task.sample(_SHOWN)),
             )
     (folder / "README.md").write_text(readme, encoding="utf-8")
     return partial(_check_program, _source(task, program, str(folder)) if program else "", task, answers)
@@ -179,12 +181,15 @@ def _samples(task: Task, engine: Engine) -> Iterator[dict[str, Any]]:
 
 def _source(task: Task, program: Program, folder: str) -> str:
     """The whole program. It needs only ONNX Runtime and, for text, the tokenizers library."""
+    libraries = ["from tokenizers import Tokenizer"] * task.reads_text + list(program.libraries)
     opening = _OPENING.format(
         imports="\n".join(f"import {name}" for name in ("json", *program.imports)),
-        import_tokenizer="from tokenizers import Tokenizer\n" if task.reads_text else "",
+        more_imports="".join(f"{line}\n" for line in libraries),
         folder=quoted(folder),
-        graph="generate.onnx" if task.generation else "model.onnx",
     )
+    if program.files:
+        return opening + program.predict
+    opening += _SESSION.format(graph="generate.onnx" if task.generation else "model.onnx")
     if not task.reads_text:
         return opening + _RUN_ON_ROWS.format(output=program.output) + program.predict
     special, first, _ = task.tokenizer.add_special_tokens([])

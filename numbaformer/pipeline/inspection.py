@@ -65,7 +65,9 @@ class Inspection:
 
 
 def inspect(task: Task, model: Any, precision: str, example: Any, target: str | None) -> Inspection:
-    [example] = checked_texts([example], (1, 2)) if task.reads_text else task.checked([example])
+    [example, *others] = checked_texts([example], (1, 2)) if task.reads_text else task.checked([example])
+    if others:
+        raise InputError(f"give one file, not a folder of {1 + len(others):,}")
     if task.reads_text:
         _check_texts(task, model, [example] if isinstance(example, str) else example)
     inputs = task.encode(example).inputs

@@ -17,6 +17,7 @@ from numbaformer.training.settings import Settings
 # A task that does not take one of these refuses it.
 _OF_SOME_TASKS = "balance", "label_separator", "probe", "folds", "prefix", "keep_labels", "rehearse"
 _OF_SOME_MODELS = "sampled_softmax", "decoder_layers"
+_OF_PICTURES = ("augment",)
 _SHAPE = "width", "heads", "ffn_width", "norm", "activation", "positions", "rms_norm"
 
 
@@ -34,9 +35,10 @@ def make_job(
     request: TrainingRequest, folder: Path | None, base: LoadedModel | None = None, resumes: bool = False
 ) -> Job:
     kind, data, valid, settings, builder = request
-    for name in (*_OF_SOME_TASKS, *_OF_SOME_MODELS):
+    for name in (*_OF_SOME_TASKS, *_OF_SOME_MODELS, *_OF_PICTURES):
         if getattr(settings, name) and not kind.takes(name):
-            raise InputError(f"{name} does not apply to {kind.name}")
+            inputs = "" if kind.reads_text else " on inputs that are not text"
+            raise InputError(f"{name} does not apply to {kind.name}{inputs}")
     if not kind.reads_text and (settings.tokenizer or settings.vocab_size):
         raise InputError(f"tokenizer and vocab_size do not apply to {kind.name}, which reads no text")
     if (settings.folds or 0) > 1 and valid is not None:

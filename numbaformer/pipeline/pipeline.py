@@ -13,6 +13,7 @@ from numpy.typing import NDArray
 
 from numbaformer.core.tensor_files import save_weights
 from numbaformer.data.inputs import checked_texts
+from numbaformer.data.patches import Patching
 from numbaformer.data.sources import ColumnChoice, Data, Reading
 from numbaformer.errors import InputError
 from numbaformer.files import FORMAT_VERSION, FilePath, staged_folder, write_json
@@ -244,6 +245,9 @@ class Pipeline:
 
     def pooling(self) -> Pooling | None:
         return self.task.pooler
+
+    def patching(self) -> Patching | None:
+        return self.task.patching
 
     def float32_engine(self) -> NativeEngine:
         return NativeEngine(self.model)

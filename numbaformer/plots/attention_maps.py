@@ -2,6 +2,7 @@
 
 import math
 from itertools import pairwise, product
+from typing import Any
 from unicodedata import east_asian_width
 
 import numpy as np
@@ -12,8 +13,9 @@ from numbaformer.errors import InputError
 from numbaformer.pipeline import Inspection, Pipeline
 from numbaformer.plots.choices import Choice, chosen
 from numbaformer.plots.lettering import Lettering
+from numbaformer.plots.photographs import attention_over
 from numbaformer.plots.picture import Picture
-from numbaformer.tasks.base import Text
+from numbaformer.tasks.common.picture_task import PictureTask
 
 MOST_TOKENS = 400  # along a side of the whole picture, which is then about 5,000 pixels
 MOST_MAPS = 288
@@ -28,7 +30,7 @@ _COLOURS = colormaps["Blues"].with_extremes(bad="0.8")  # grey where the mask hi
 
 def attention(
     pipe: Pipeline,
-    text: Text,
+    text: Any,
     *,
     target: str | None = None,
     kind: str | None = None,
@@ -38,8 +40,10 @@ def attention(
     """A map for each chosen layer and head, both counted from 1. By default, all heads of the last layer.
 
     `kind` is `encoder`, `decoder` or `cross`; by default the last of those that the model has.
+    A model of pictures takes one in place of the `text`, and its maps are laid over it.
     """
-    if isinstance(text, str) and len(text) > MOST_TOKENS:  # a long one is refused before the model runs
+    # A long text is refused before the model runs.
+    if pipe.task.reads_text and isinstance(text, str) and len(text) > MOST_TOKENS:
         count = len(pipe.tokenizer.encode(text.encode(errors="replace").decode()))
         if count > MOST_TOKENS:
             room = min(MOST_TOKENS, pipe.task.max_length)
@@ -52,6 +56,9 @@ def attention(
     layers = chosen(len(stack) if layer is None else layer, range(1, len(stack) + 1), "layer")
     heads = chosen(head, range(1, len(stack[0].queries) + 1), "head")
     maps = list(product(layers, heads))
+    if isinstance(pipe.task, PictureTask):
+        _checked_side(len(layers), len(heads), 1, 1)
+        return attention_over(pipe.task.read_picture(text), found, layers, heads)
     columns = len(heads) if layers[1:] and heads[1:] else min(len(maps), 4)
     rows = math.ceil(len(maps) / columns)
     queries, keys = _labels(found, kind)

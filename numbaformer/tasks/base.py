@@ -15,6 +15,7 @@ from numbaformer.data import cache
 from numbaformer.data.inputs import TEXTS, checked_texts
 from numbaformer.data.loader import Loader
 from numbaformer.data.packed import Packed
+from numbaformer.data.patches import Patching
 from numbaformer.data.roles import Schema
 from numbaformer.data.sources import Data, Reading, Remembered
 from numbaformer.errors import InputError
@@ -147,6 +148,11 @@ class Program(NamedTuple):
     closes_text: bool = True  # whether `run` adds the special tokens that follow a text
     tokenizers: str = "tokenizers"  # as pip is asked for it
     packages: Sequence[str] = ()  # others that pip must install
+    libraries: Sequence[str] = ()  # the lines that import them
+    # With rows of its own for the README's table of files, it gets only `folder` and `config`, and opens
+    # the graphs itself.
+    files: str = ""
+    example: str = ""  # the README's argument of `predict`, if that is not the task's `sample`
 
 
 @dataclass(frozen=True)
@@ -263,6 +269,11 @@ class Task(ABC):
     def inputs(self) -> Schema:
         """The columns of a table that a prediction is made from."""
         return TEXTS[self.texts_at_once]
+
+    @property
+    def patching(self) -> Patching | None:
+        """How its rows are cut from a picture, if they are."""
+        return None
 
     def checked(self, examples: Any) -> list[Any]:
         """What `predict` takes, from a caller's examples, a request's JSON, or a file's lines or cells."""
@@ -384,6 +395,10 @@ class Task(ABC):
 
     def add_hub_files(self, folder: Path, model: Model, origin: dict[str, Any]) -> None:
         """Change a folder that has been written for transformers, if it needs more."""
+        return
+
+    def add_client_files(self, folder: Path) -> None:
+        """Write what else an export's program needs."""
         return
 
     def client_program(self) -> Program | None:

@@ -283,7 +283,7 @@ class MultiLabel(Classify):
         if job.settings.balance:
             raise InputError("balance is for one label a text; with several, each gets its own threshold")
         first = [self.labels[i] for i in cache.sequences(arrays, "training labels")[0]]
-        amount = f"{len(arrays['training ends']):,} rows with any of {len(self.labels)} labels"
+        amount = f"{len(arrays['training labels ends']):,} rows with any of {len(self.labels)} labels"
         problem_type = SeveralLabels(len(self.labels))
         targets = partial(cache.sequences, arrays)
         found = self.make_dataset(job, arrays, targets, problem_type, amount, ", ".join(first) or "none")

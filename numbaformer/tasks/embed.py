@@ -15,6 +15,7 @@ from numpy.typing import NDArray
 from numbaformer import losses
 from numbaformer.core.layout import pack
 from numbaformer.data import cache
+from numbaformer.data.packed import Packed
 from numbaformer.data.report import LoadReport
 from numbaformer.data.sources import Data, Reading
 from numbaformer.data.spool import in_blocks
@@ -152,13 +153,22 @@ class Embed(Task):
                     for line, notices in zip(lines, self._unknown_text(column, sequences), strict=True):
                         if notices:
                             noticed[line] = with_notices({}, notices)
-            if isinstance(values[0], str):
-                indices = [labels.setdefault(label, len(labels)) for label in values]
-                writer.append(f"{role} labels", np.array(indices, np.int32))
-            elif values[0] is not None:
-                writer.append(f"{role} scores", np.array(values, np.float64))
+            self.write_values(writer, role, values, labels)
         warn_of([noticed[line] for line in sorted(noticed)], sorted(noticed), f"the {role} data")
         return [truncation(self, sorted(cut_lines), role)] if cut_lines else []
+
+    def write_values(
+        self, writer: cache.Writer, role: str, values: Sequence[Any], labels: dict[str, int]
+    ) -> None:
+        """The rows' labels or scores, if they have any. A new label gets the next number in `labels`."""
+        if isinstance(values[0], str):
+            indices = [labels.setdefault(label, len(labels)) for label in values]
+            writer.append(f"{role} labels", np.array(indices, np.int32))
+        elif values[0] is not None:
+            writer.append(f"{role} scores", np.array(values, np.float64))
+
+    def stored_column(self, arrays: cache.Arrays, name: str) -> Packed:
+        return cache.sequences(arrays, name)
 
     def dataset(self, job: Job, arrays: cache.Arrays) -> Dataset:
         train, valid = self.matches(arrays, "training"), self.matches(arrays, "validation")
@@ -188,7 +198,7 @@ class Embed(Task):
         """Scores become cosines from 0 to 1."""
         if f"{role} 0" not in arrays:
             raise InputError(f"no row of the {role} data has a label")
-        columns = [cache.sequences(arrays, f"{role} {i}") for i in range(3) if f"{role} {i}" in arrays]
+        columns = [self.stored_column(arrays, f"{role} {i}") for i in range(3) if f"{role} {i}" in arrays]
         if (scores := arrays.get(f"{role} scores")) is not None:
             scores = (scores - scores.min()) / (np.ptp(scores) or 1)
         return Matches.of(columns, arrays.get(f"{role} labels"), scores)

@@ -31,6 +31,7 @@ class Score(SequenceTask):
     name, model_class = "score", Scorer
     view, out_columns = View("text"), ("prediction",)
     read_rows = staticmethod(read_scored)
+    client_logit = "logits.mean() if isinstance(text, str) else logits.max()"  # `combine`, in its program
 
     activation: str | None = None  # "sigmoid", if a score is the probability and not the logit
     offset: float = 0.0  # added to the model's output, in float64
@@ -125,8 +126,7 @@ class Score(SequenceTask):
         score = "(1 + math.tanh(score / 2)) / 2" if self.activation == "sigmoid" else "score"
         if self.offset:
             score += f" + {self.offset!r}"
-        combined = "score = float(logits.mean() if isinstance(text, str) else logits.max())"
-        return self.program_that(f"    {combined}\n    return {score}\n")
+        return self.program_that(f"    score = float({self.client_logit})\n    return {score}\n")
 
 
 def _offset(rows: Iterable[Scored]) -> float:

@@ -7,6 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from numbaformer.errors import InputError
+from numbaformer.losses.matching import sequence_key
 from numbaformer.training.matches import Matches
 from numbaformer.training.metrics import correlations, retrieval_scores
 
@@ -43,8 +44,8 @@ def score_embedder(
     answers: list[set[int]] = [set() for _ in queries]
     for query, document in zip(asked, offered, strict=False):  # the negatives come after the matches
         answers[query].add(document)
-    numbers = {tuple(ids): i for i, ids in enumerate(documents)}
-    selves = [numbers.get(tuple(ids)) for ids in queries]
+    numbers = {sequence_key(ids): i for i, ids in enumerate(documents)}
+    selves = [numbers.get(sequence_key(ids)) for ids in queries]
     vectors = np.stack(embed(queries)), np.stack(embed_documents(documents))
     return retrieval_scores(_ranks(*vectors, lambda i: list(answers[i]), selves, kind))
 
@@ -82,11 +83,12 @@ def _ranks(
     return np.array(ranks)
 
 
-def _distinct(sequences: Sequence[Any]) -> tuple[list[int], list[list[int]]]:
+def _distinct(sequences: Sequence[Any]) -> tuple[list[int], list[Any]]:
     """Each sequence's place among the distinct ones, and those."""
-    places: dict[tuple[int, ...], int] = {}
-    found = [places.setdefault(tuple(ids.tolist()), len(places)) for ids in sequences]
-    return found, list(map(list, places))
+    keys = list(map(sequence_key, sequences))
+    distinct = dict(zip(keys, sequences, strict=True))
+    places = {key: place for place, key in enumerate(distinct)}
+    return [places[key] for key in keys], list(distinct.values())
 
 
 def _unit(vectors: Array) -> Array:

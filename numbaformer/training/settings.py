@@ -120,6 +120,9 @@ class Hyperparameters(Options):
     sampled_softmax: int | None = option(
         whole(0), None, f"Train a text generator on N tokens of the vocabulary a step; 0 is all. {_DATA}"
     )
+    augment: bool | None = option(
+        FLAG, None, "Train on a random part of each picture, another in each epoch. [default: on]"
+    )
     balance: bool | None = option(FLAG, None, "In classify, weight rare labels up. [default: off]")
     probe: bool | None = option(
         FLAG, None, "Fit a new head to the frozen encoder first. [default: for single texts, and a few pairs]"
@@ -142,7 +145,7 @@ class Hyperparameters(Options):
         FRACTION, None, "AdamW's weight decay. [default: 0.01, or the preset's]"
     )
     clip_norm: float = option(POSITIVE, 1.0, "The largest gradient norm.")
-    seed: int = option(whole(0), 0, "Fixes the weights, the order and dropout.")
+    seed: int = option(whole(0), 0, "Fixes the weights, the order, dropout and augmentation.")
 
     @property
     def probes_or_folds(self) -> bool:

@@ -4,7 +4,7 @@ import os
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, ClassVar, NamedTuple
+from typing import Any, ClassVar, NamedTuple, Protocol, runtime_checkable
 
 from numbaformer.data.media import FileError, Media, expanded
 from numbaformer.errors import InputError
@@ -16,6 +16,19 @@ class OutFormat(NamedTuple):
 
     render: Callable[[Sequence[Prediction]], str]  # from the results, each with its path as `input`
     holds_one: bool = False  # whether it has room for only one file's result, as subtitles have
+
+
+@runtime_checkable
+class EmbedsFiles(Protocol):
+    """An embedder that is a `FileTask`."""
+
+    @property
+    def media(self) -> Media: ...
+
+    def embed_files(
+        self, engine: Engine, paths: Sequence[Any], per_token: bool = False
+    ) -> Iterator[Prediction | FileError]:
+        """As `predict_files`, with an embedding as each `prediction`."""
 
 
 @dataclass(frozen=True)

@@ -341,6 +341,11 @@ class SequenceTask(Task):
 
     @classmethod
     def from_hub(cls, files: HubFiles) -> dict[str, Any] | None:
+        return cls.input_fields(files)
+
+    @classmethod
+    def input_fields(cls, files: HubFiles) -> dict[str, Any]:
+        """Those that say how a checkpoint reads an example."""
         side = files.vocabulary.truncation_side
         return {"max_length": files.max_length, "truncation_side": side, **files.modules.prompts()}
 
