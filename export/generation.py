@@ -1,7 +1,7 @@
 """`generate.onnx`: a search and its KV cache as a `Loop`, which writes what `predict` does.
 
-The inner loop writes a token a turn. When a text outgrows a language model's context, the outer loop starts
-it again on the newer half.
+A loop writes a token a turn. A language model has an outer loop too, which starts that one again on the newer
+half of a text that outgrows its context.
 """
 
 from collections.abc import Callable, Sequence
@@ -12,7 +12,7 @@ from numbaformer.core.roles import Decodes, Translates
 from numbaformer.core.tensor import Tensor
 from numbaformer.export.beam_search import BeamSearch
 from numbaformer.export.constraints import opening_text
-from numbaformer.export.graph import Carried, Graph, Loop
+from numbaformer.export.graph import Carried, Graph, Loop, State
 from numbaformer.export.greedy_search import GreedySearch
 from numbaformer.export.padding import END, Cache, Padding
 from numbaformer.export.tracing import Source, Tracing, masked_ids
@@ -86,16 +86,13 @@ def trace_generation(source: Source, rules: Generation) -> Graph:
         "is_busy": Carried(True, np.bool_, 0),
         **search.start(),
     }
-    with graph.loop(state) as outer:
-        found = _write_until_full(run, model, memory, search, outer)
-        is_full = node("Greater", found["context"], rules.max_length)
-        outer.next = found | {
-            "context": node("Where", is_full, max(1, rules.max_length // 2), found["context"])
-        }
-        outer.goes_on = found["is_busy"]
+    if isinstance(model, Translates):  # whose limit is within its context
+        found = _write_until_full(run, model, memory, search, state)
+    else:
+        found = _write_past_context(run, model, search, state)
 
-    written = node("Slice", outer.results["text"], node("Shape", opening, start=1), [END], [1])
-    sequences = node("Concat", ids, search.result(outer.results, written), axis=1)
+    written = node("Slice", found["text"], node("Shape", opening, start=1), [END], [1])
+    sequences = node("Concat", ids, search.result(found, written), axis=1)
     graph.output("sequences", sequences, ("batch_size", "total_sequence_length"), dtype=np.int64)
     graph.metadata = dict(run.limits._asdict(), beams=rules.sampling.beams)
     return graph
@@ -110,21 +107,32 @@ def _limits(graph: Graph, rules: Generation, lengths: str) -> str:
     return limits if rules.start is None else node("Min", limits, rules.max_length)
 
 
+def _write_past_context(run: Tracing, model: Decodes, search: Search, state: State) -> dict[str, str]:
+    node, max_length = run.graph.node, search.rules.max_length
+    with run.graph.loop(state) as loop:
+        now = {key: carried._replace(first=loop.now[key]) for key, carried in state.items()}
+        found = _write_until_full(run, model, [], search, now)
+        is_full = node("Greater", found["context"], max_length)
+        loop.next = found | {"context": node("Where", is_full, max(1, max_length // 2), found["context"])}
+        loop.goes_on = found["is_busy"]
+    return loop.results
+
+
 def _write_until_full(
-    run: Tracing, model: Decodes, memory: list[Tensor], search: Search, outer: Loop
+    run: Tracing, model: Decodes, memory: list[Tensor], search: Search, state: State
 ) -> dict[str, str]:
     """Prefill the contexts, and decode until the search ends or one of them is full. Returns the state."""
     graph, node = run.graph, run.graph.node
-    longest = node("Max", node("ReduceMax", outer.now["context"], keepdims=0), 1)
-    window = node("Slice", outer.now["text"], node("Unsqueeze", node("Neg", longest), [0]), [END], [1])
-    is_seen = node("LessOrEqual", node("Range", longest, 0, -1), outer.now["context"])
-    state = {key: carried._replace(first=outer.now[key]) for key, carried in outer.state.items()}
-    state |= {
+    contexts = state["context"].first
+    longest = node("Max", node("ReduceMax", contexts, keepdims=0), 1)
+    window = node("Slice", state["text"].first, node("Unsqueeze", node("Neg", longest), [0]), [END], [1])
+    is_seen = node("LessOrEqual", node("Range", longest, 0, -1), contexts)
+    unread = {
         "new": Carried(window, np.int64, 2),
         "mask": Carried(graph.cast(is_seen, np.int64), np.int64, 2),
     }
 
-    with graph.loop(state) as loop:
+    with graph.loop({**state, **unread}) as loop:
         now, cache = loop.now, LoopCache(loop, window)
         padding = Padding(graph, now["mask"], node("Shape", now["new"], start=1), cache)
         hidden = model.decode(run.given_ids(now["new"], padding), *memory)
@@ -148,4 +156,4 @@ def _write_until_full(
             "LessOrEqual", node("ReduceMax", loop.next["context"], keepdims=0), search.rules.max_length
         )
         loop.goes_on = node("And", step.is_busy, fits)
-    return {key: loop.results[key] for key in outer.state}
+    return {key: loop.results[key] for key in state}

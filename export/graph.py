@@ -141,7 +141,7 @@ class Graph:
         for key, (_, dtype, rank) in loop.state.items():
             inputs.append(_described(loop.now[key], dtype, [None] * rank))
             outputs.append(_described(self.node("Identity", loop.next[key]), dtype, [None] * rank))
-        body = helper.make_graph(self._nodes, self._fresh("body"), inputs, outputs)
+        body = helper.make_graph(_without_copies(self._nodes), self._fresh("body"), inputs, outputs)
         self._nodes = loop.outer
         firsts = [carried.first for carried in loop.state.values()]
         lasts = self.multiple(len(firsts), "Loop", "", True, *firsts, body=body)
