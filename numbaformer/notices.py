@@ -2,11 +2,13 @@
 
 import logging
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any, Literal, TypedDict
 
 log = logging.getLogger(__name__)
+
+LINES_A_TABLE = 10**12  # among several tables, each one's lines are numbered from a multiple of this
 
 Code = Literal[
     "truncated",  # the input was cut
@@ -58,9 +60,16 @@ def unlogged_tasks() -> Iterator[None]:
 
 def list_lines(numbers: Sequence[int]) -> str:
     """The first few line numbers, for a message."""
-    return f"line{'s' * (len(numbers) > 1)} {first_few(numbers, 5)}"
+    return f"line{'s' * (len(numbers) > 1)} {first_few(numbers, 5, show=_line)}"
 
 
-def first_few(items: Sequence[object], most: int, separator: str = ", ") -> str:
-    shown = separator.join(map(str, items[:most]))
+def _line(number: int) -> str:
+    table, line = divmod(number, LINES_A_TABLE)
+    return f"{line} (table {table + 1})" if table else str(line)
+
+
+def first_few(
+    items: Sequence[object], most: int, separator: str = ", ", show: Callable[[Any], str] = str
+) -> str:
+    shown = separator.join(map(show, items[:most]))
     return f"{shown} and {len(items) - most:,} more" if len(items) > most else shown

@@ -28,6 +28,7 @@ ROOT = Path(__file__).parent.parent
 RELEASED = json.loads((ROOT / "tests/compatibility/format1/programs.json").read_bytes())
 PAGES = *TASK_PAGES, "../README.zh", "score", "answer", "chat", "training", "commands", "export", "testing"
 PAGES += ("pictures",)
+PAGES += ("no-labels",)
 EVERY_PAGE = [*sorted(ROOT.glob("README*.md")), ROOT / "CHANGELOG.md", *sorted(ROOT.glob("docs/*.md"))]
 ONE_OUTPUT = {"id2label": {0: "LABEL_0"}}
 STAND_INS = {
@@ -52,6 +53,7 @@ def write_data(folder):
         (folder / f"{name}.en").write_text(english, "utf-8")
         (folder / f"{name}.zh").write_text(chinese, "utf-8")
         (folder / f"{name}.de").write_text(english.replace("e", "ä"), "utf-8")
+    (folder / "labels.txt").write_text("lost card\nrefund: I want my money back.\n")
     (folder / "plays.txt").write_text("ROMEO:\n" + english)
     (folder / "entities.conll").write_text("Ada\tB-PER\nLovelace\tI-PER\nwrote\tO\n\n" * 8)
     with (folder / "reviews.csv").open("w", newline="") as file:
@@ -64,6 +66,7 @@ def write_data(folder):
             *((t, ["bug", "bug, login", ""][i % 3]) for i, (t, _) in enumerate(rows)),
         ],
         "questions.csv": [("question", "passage", "answer"), *(("Who?", t, t.split()[0]) for t, _ in rows)],
+        "messages.csv": [("text",), *((text,) for text, _ in rows)],
         "faq.csv": [("question", "answer"), *((text, text[::-1]) for text, _ in rows)],
     }
     for name, table in tables.items():

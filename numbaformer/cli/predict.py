@@ -107,7 +107,7 @@ def predict(
         raise InputError("--stream prints plain text, so it goes with neither --json nor --out")
     variables = parse_variables(template_variables)
     pipe = open_model(model, options)
-    task, engine = pipe.task, pipe.engine
+    task, engine = pipe.task_for(options), pipe.engine
     reading = Reading(columns, **taken(options, _READING), remembered=task.columns)
     options = given(max_new_tokens=max_new_tokens, chat=chat, split=split, prefix=prefix, **options)
     options |= given(truncate=truncate, template_variables=variables)

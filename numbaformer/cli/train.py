@@ -46,7 +46,7 @@ def train(
         list[Path] | None,
         typer.Argument(
             metavar="FILE",
-            help="A table; or two line-aligned files, CoNLL or plain text. [default: --config's]",
+            help="Tables; or two line-aligned files, CoNLL or plain text. [default: --config's]",
         ),
     ] = None,
     valid: Annotated[list[Path] | None, option("FILE...", "Validation data. [default: 5% held out]")] = None,

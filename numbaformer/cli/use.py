@@ -22,6 +22,7 @@ from numbaformer.cli.options import (
 from numbaformer.cli.plot import check_picture, save_picture
 from numbaformer.cli.scores import print_both, print_scores
 from numbaformer.errors import InputError
+from numbaformer.inference.label_options import LabelOptions
 from numbaformer.inference.sampling_parameters import SamplingParameters
 
 NativeModel = Annotated[
@@ -30,7 +31,9 @@ NativeModel = Annotated[
 NewFolder = Annotated[Path, option("DIR", "The folder to write. It must be new or empty.")]
 
 
-@with_options(declared(SamplingParameters, "beams", "length_penalty"), RUNNING, READING)
+@with_options(
+    declared(SamplingParameters, "beams", "length_penalty"), declared(LabelOptions), RUNNING, READING
+)
 def evaluate(
     model: ModelFolder,
     files: Annotated[list[Path], typer.Argument(metavar="FILE", help="Data in any form that train takes.")],

@@ -7,7 +7,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from numbaformer.data.sources import Data, Remembered, paths_of
-from numbaformer.notices import first_few, list_lines
+from numbaformer.notices import LINES_A_TABLE, first_few, list_lines
 
 log = logging.getLogger(__name__)
 
@@ -18,7 +18,8 @@ class LoadReport:
     """Readers note the columns, and tasks the rest."""
 
     def __init__(self, data: Data | None = None, role: str = "") -> None:
-        self.origin, self.role = " and ".join(paths_of(() if data is None else data) or ["memory"]), role
+        self._origins = paths_of(() if data is None else data) or ["memory"]
+        self.origin, self.role = " and ".join(self._origins), role
         self.rows = 0  # those that are left out too
         self.columns: list[str] = []
         self.unused: list[str] = []
@@ -31,6 +32,22 @@ class LoadReport:
         self.objects: dict[str, Any] = {}  # a caller's pictures in memory, by the names that rows give them
         self.merges: list[str] = []  # of labels' spellings
         self.left_out: defaultdict[str, array[int]] = defaultdict(lambda: array("q"))  # lines, by the reason
+
+    def add(self, other: "LoadReport", shift: int) -> None:
+        """Take in what was read from one of several tables, whose lines are numbered from `shift` on."""
+        self.rows += other.rows
+        for name in ("columns", "unused", "layouts"):
+            setattr(self, name, list(dict.fromkeys(getattr(self, name) + getattr(other, name))))
+        self.remembered = self.remembered or other.remembered
+        self.has_flags |= other.has_flags
+        self.parts_left_out += other.parts_left_out
+        for reason, lines in other.left_out.items():
+            self.left_out[reason].extend(line + shift for line in lines)
+
+    def row(self, line: int) -> str:
+        """Where a row is, for a message."""
+        table, number = divmod(line, LINES_A_TABLE)
+        return f"row {number} of {self._origins[table]}"
 
     def warnings(self) -> list[str]:
         place = f"of the {self.role} data"

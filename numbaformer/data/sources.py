@@ -17,6 +17,8 @@ Data: TypeAlias = FilePath | Iterable[Any]
 ColumnChoice: TypeAlias = str | Sequence[str | int]
 """`"A,B"` or `["A", "B"]`: header names or numbers from 1, the target last. `A+B` joins two columns."""
 
+_FEWEST_TEXTS = 10  # fewer strings are taken for paths, which may be misspelled
+
 
 class Remembered(TypedDict):
     """The columns that a model was trained on, by their keys."""
@@ -52,6 +54,15 @@ def paths_of(data: Data) -> list[str] | None:
     if isinstance(items, list | tuple) and items and all(isinstance(i, str | os.PathLike) for i in items):
         return [os.fspath(item) for item in items]
     return None
+
+
+def with_texts_as_a_column(data: Data) -> Data:
+    """For a job that can learn from texts alone: a list or a series of strings, unless they name files."""
+    items = data.tolist() if getattr(data, "ndim", 0) == 1 and hasattr(data, "tolist") else data
+    if not isinstance(items, list | tuple) or not all(isinstance(item, str) for item in items):
+        return data
+    names_files = len(items) < _FEWEST_TEXTS or os.path.exists(items[0])
+    return data if names_files else {"text": items}
 
 
 def records_of(data: Any) -> list[dict[Any, Any]] | None:

@@ -15,7 +15,7 @@ from numbaformer.tasks.base import Job, LoadedModel, Task
 from numbaformer.training.settings import Settings
 
 # A task that does not take one of these refuses it.
-_OF_SOME_TASKS = "balance", "label_separator", "probe", "folds", "prefix", "keep_labels", "rehearse"
+_OF_SOME_TASKS = "balance", "labels", "label_separator", "probe", "folds", "prefix", "keep_labels", "rehearse"
 _OF_SOME_MODELS = "sampled_softmax", "decoder_layers"
 _OF_PICTURES = ("augment",)
 _SHAPE = "width", "heads", "ffn_width", "norm", "activation", "positions", "rms_norm"

@@ -13,6 +13,7 @@ from numpy.typing import NDArray
 
 from numbaformer.core.tensor_files import save_weights
 from numbaformer.data.inputs import checked_texts
+from numbaformer.data.label_names import read_label_names
 from numbaformer.data.patches import Patching
 from numbaformer.data.sources import ColumnChoice, Data, Reading
 from numbaformer.errors import InputError
@@ -29,7 +30,7 @@ from numbaformer.pipeline.export_files import calibration_ids, write_client_file
 from numbaformer.pipeline.folders import CONFIG, TOKENIZER, check_vacant
 from numbaformer.pipeline.gguf_files import write_gguf_files
 from numbaformer.pipeline.inspection import Inspection, inspect
-from numbaformer.tasks import Embedder, embedder_of
+from numbaformer.tasks import Embedder, asked_for, embedder_of
 from numbaformer.tasks.base import Engine, Prediction, Task, Text
 from numbaformer.tasks.common.writing import ContinuingTask
 from numbaformer.text.chat import Message, checked_messages
@@ -79,19 +80,20 @@ class Pipeline:
 
     def predict(self, texts: Iterable[Text], **options: Any) -> list[Any]:
         """For each text: a translation, label, number or continuation, or a list of labels or of entities."""
-        texts = self._checked(texts)
-        found = self.task.predict_briefly(self.engine, texts, _lines(texts), **_given(options))
-        return _predictions(list(map(self.task.typed, found)))
+        task = self.task_for(options)
+        texts = task.checked(texts)
+        found = task.predict_briefly(self.engine, texts, _lines(texts), **_given(options))
+        return _predictions(list(map(task.typed, found)))
 
     def predict_details(self, texts: Iterable[Text], **options: Any) -> list[Prediction]:
         """For each text, its `prediction` and `confidence`, and a classifier's `probabilities`."""
-        texts = self._checked(texts)
-        return list(
-            map(self.task.typed, self.task.predict(self.engine, texts, _lines(texts), **_given(options)))
-        )
+        task = self.task_for(options)
+        texts = task.checked(texts)
+        return list(map(task.typed, task.predict(self.engine, texts, _lines(texts), **_given(options))))
 
-    def _checked(self, texts: Iterable[Text]) -> list[Any]:
-        return self.task.checked(texts)
+    def task_for(self, options: dict[str, Any]) -> Task:
+        """The task that these options of prediction ask for. Those that chose it are taken out of them."""
+        return asked_for(self.task, options, read_label_names)
 
     def stream(self, prompt: str, **options: Any) -> Iterator[str]:
         """A language model's continuation, in pieces as it is written."""
@@ -206,7 +208,7 @@ class Pipeline:
     ) -> dict[str, Any]:
         """The task's metrics, on data in any form that `train` takes. The options are those of `predict`."""
         reading, options = Reading(columns, header, encoding, delimiter, self.task.columns), _given(options)
-        return self.task.evaluate(self.engine, data, reading, **options)
+        return self.task_for(options).evaluate(self.engine, data, reading, **options)
 
     def save(self, folder: FilePath) -> None:
         """Write a folder that `load` reads. It must not hold a model already."""

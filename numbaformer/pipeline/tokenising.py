@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from numbaformer.data import cache
+from numbaformer.data.label_names import read_label_names
 from numbaformer.data.media import stamps
 from numbaformer.data.sample import sampled
 from numbaformer.data.sources import paths_of
@@ -147,6 +148,7 @@ def _key(kind: type[Task], job: Job) -> str | None:
     return cache.key_of(
         files + valid_files + own,
         (len(files), settings.exact_labels, settings.label_separator, settings.prefix, settings.keep_labels),
+        settings.labels and read_label_names(settings.labels),
         holding_out if loader.valid is None else None,
         (kind.name, loader.reading, job.max_length, settings.seed, settings.preset, settings.tokenizer),
         base

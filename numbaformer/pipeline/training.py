@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from numbaformer.core.run import trainable_precision
-from numbaformer.data.sources import Data, paths_of
+from numbaformer.data.sources import Data, paths_of, with_texts_as_a_column
 from numbaformer.errors import InputError
 from numbaformer.files import FilePath
 from numbaformer.kernels import training_projections
@@ -98,7 +98,7 @@ def _merge_options(
         asked = options.get("precision") or configured.get("precision")
         if asked in (None, AUTO):
             settings = replace(settings, precision=_resumed_precision(before, settings.device))
-    return TrainingRequest(kind, data, valid, settings)
+    return TrainingRequest(kind, with_texts_as_a_column(data) if settings.labels else data, valid, settings)
 
 
 def _resumed_precision(before: Settings, device: str) -> str:

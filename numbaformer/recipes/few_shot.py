@@ -10,12 +10,11 @@ from numbaformer.recipes.base import Prepared, Setup, Tuning
 from numbaformer.recipes.comparison import learn_to_compare
 from numbaformer.recipes.corrections import Corrections
 from numbaformer.recipes.findings import Findings
-from numbaformer.recipes.head_fitting import HeadFitting
+from numbaformer.recipes.head_fitting import FOLDS, HeadFitting
 from numbaformer.training.hyperparameters import FEW_ROWS
 from numbaformer.training.problem_types import ProblemType, SeveralLabels
 from numbaformer.training.settings import Settings
 
-_FOLDS = 5
 _FEW_PAIRS = 700  # on more, their own labels teach the encoder to compare sooner
 _EPOCHS_AFTER_COMPARING = 3
 
@@ -39,7 +38,7 @@ class FewShot(Corrections):
             return corrections | {"probe": False, "folds": 1}
         return corrections | {
             "probe": self._probes(settings, setup),
-            "folds": 1 if len(setup.valid) else _FOLDS,
+            "folds": 1 if len(setup.valid) else FOLDS,
         }
 
     def tuning(self, usual: Tuning, settings: Settings, setup: Setup) -> Tuning:

@@ -25,6 +25,8 @@ from numbaformer.training.validation import ValidationResult
 
 log = logging.getLogger(__name__)
 
+FOLDS = 5  # by default
+
 _PROBED_ROWS = 4096  # fine-tuning soon overtakes a probe of more
 _ENOUGH_HELD_OUT = 200  # rows, after which further folds would tell little more
 _ENOUGH_TO_REPORT = 50  # rows, if the score is only shown, and decides nothing

@@ -12,7 +12,7 @@ NEW_TOKENS = 4096  # for a text
 WRITTEN = 1 << 16  # in one /predict: its texts, times their beams, times their new tokens
 BEAMS = 16
 STOPS, STOP_CHARACTERS = 4, 256
-QUERY_CHARACTERS = 8 * BODY_BYTES  # in one /v1/rerank: its query's, times its documents
+QUERY_CHARACTERS = 8 * BODY_BYTES  # a query's, times its documents; or some texts', times their labels
 SHOWN_TOKENS, SHOWN_CHARACTERS = 512, 20_000  # in an attention map
 
 

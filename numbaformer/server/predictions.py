@@ -10,12 +10,14 @@ import numpy as np
 from fastapi import APIRouter, Request
 from starlette.responses import Response
 
+from numbaformer.data.label_names import parse_label_names
 from numbaformer.pipeline.inspection import Inspection, inspect_ids
 from numbaformer.server import limits, schema
 from numbaformer.server.guard import JsonResponse
 from numbaformer.server.lengths import refuse_oversized, too_long
 from numbaformer.server.limits import RequestError
 from numbaformer.server.service import Service, notices_of
+from numbaformer.tasks import asked_for
 from numbaformer.tasks.base import Engine, Prediction, Task
 from numbaformer.tasks.common.writing import ContinuingTask
 
@@ -130,12 +132,18 @@ async def rerank(request: Request, body: schema.Rerank) -> Response:
 async def predict(request: Request, body: schema.Predict) -> Response:
     """For each text, what `predict_details` gives. An embedder's prediction is its vector."""
     service: Service = request.app.state.service
-    task = service.pipe.task
-    texts = task.checked(body.texts)
     options = {name: value for name, value in body if value is not None and name not in ("texts", "model")}
     for name, value in options.items():
         if name != "stop":
-            _check_repeated(str(value), len(texts), name[:80])
+            _check_repeated(str(value), len(body.texts), name[:80])
+    key = repr(options)
+    # The labels are only parsed, since a client may not name a file of the server's.
+    task = await _beside_loop(
+        "labels" not in options, asked_for, service.pipe.task, options, parse_label_names
+    )
+    texts = task.checked(body.texts)
+    if task is not service.pipe.task and len(str(texts)) * len(task.label_names) > limits.QUERY_CHARACTERS:
+        raise RequestError("texts is too long for so many labels: it may be read with each of them", "texts")
     if task.generation:
         _check_writing(body)
     if isinstance(task, ContinuingTask):
@@ -146,7 +154,7 @@ async def predict(request: Request, body: schema.Predict) -> Response:
     def work(engine: Engine, texts: list[Any], lines: list[int]) -> list[Prediction]:
         return task.predict_as_json(engine, texts, lines, **options)
 
-    results = await service.batcher.map(repr(options), work, texts) if texts else []
+    results = await service.batcher.map(key, work, texts) if texts else []
     return await _beside_loop(_is_small(texts), JsonResponse, {"results": results})
 
 

@@ -22,6 +22,7 @@ from numbaformer.data.packed import Packed
 from numbaformer.data.report import LoadReport
 from numbaformer.data.resolver import resolve
 from numbaformer.data.roles import Role, Schema, Shape, as_text, as_texts, never
+from numbaformer.data.several import each_table
 from numbaformer.data.sources import Data, Reading, one_table
 from numbaformer.data.table import Cell, CellError, stored_text
 from numbaformer.errors import InputError
@@ -336,6 +337,7 @@ class Answer(Task):
         return null if no_answer and null.score > best.score else best
 
 
+@each_table
 def _read(data: Data, reading: Reading, report: LoadReport) -> Iterator[Question]:
     resolved, kept = resolve(one_table(data, reading), _SCHEMA, reading, report), 0
     passage_index = resolved.binding.columns["passage"][0].index

@@ -45,6 +45,7 @@ Prediction: TypeAlias = dict[str, Any]
 
 _OF_SOME_TASKS = (
     "balance",
+    "labels",
     "label_separator",
     "probe",
     "folds",

@@ -19,6 +19,7 @@ from numbaformer import losses
 from numbaformer.core.layout import pack
 from numbaformer.core.logits import log_softmax
 from numbaformer.data import cache
+from numbaformer.data.label_names import in_words
 from numbaformer.data.labels import Labels, as_list, choose_labels, is_gap, label_key, labels_in, one_label
 from numbaformer.data.packed import Packed
 from numbaformer.data.report import LoadReport
@@ -32,6 +33,7 @@ from numbaformer.pretrained.writer import HubSettings
 from numbaformer.recipes.imitation import Flags, Imitation, Probabilities
 from numbaformer.tasks.base import Corpus, Dataset, Engine, Job, Prediction, Program, View
 from numbaformer.tasks.common.label_sets import keeps_several, settle_classes, settle_several
+from numbaformer.tasks.common.named_labels import read_with_names, with_unlabelled
 from numbaformer.tasks.common.sequence import SequenceTask, one_each, split_rows
 from numbaformer.tasks.schemas.labelled import Labelled, complete, read_labelled
 from numbaformer.text.packing import Packer
@@ -67,7 +69,7 @@ _EACH_LIKELY = """\
 @dataclass(frozen=True)
 class Classify(SequenceTask):
     name, model_class = "classify", Classifier
-    own_options = *SequenceTask.own_options, "balance", "label_separator"
+    own_options = *SequenceTask.own_options, "balance", "labels", "label_separator"
     view = View("labels")
     read_rows = staticmethod(read_labelled)
 
@@ -83,6 +85,8 @@ class Classify(SequenceTask):
 
     @classmethod
     def read(cls, job: Job) -> Corpus:
+        if job.settings.labels:
+            return read_with_names(job)
         loader, names, training = job.loader, list[str](), job.loader.reports["training"]
 
         def cells_of(data: Data, report: LoadReport) -> Iterator[Labelled]:
@@ -107,7 +111,7 @@ class Classify(SequenceTask):
     def dataset(self, job: Job, arrays: cache.Arrays) -> Dataset:
         labels, balance, indices = self.labels, job.settings.balance, arrays["training labels"]
         counts = np.bincount(indices, minlength=len(labels)).clip(1)
-        if not balance and job.loader.holds_out and counts.max() > 10 * counts.min():
+        if not (balance or job.settings.labels) and job.loader.holds_out and counts.max() > 10 * counts.min():
             job.loader.notes.append(
                 f"The label {labels[counts.argmin()]} is rare; --balance would weight it up."
             )
@@ -119,6 +123,8 @@ class Classify(SequenceTask):
         amount = f"{len(indices):,} rows with {len(labels)} labels"
         problem_type = OneLabel(len(labels), weights)
         found = self.make_dataset(job, arrays, targets, problem_type, amount, labels[indices[0]])
+        if job.settings.labels:
+            return with_unlabelled(found, problem_type, arrays)
         return found._replace(loss=losses.weighted(weights) if weights else None)
 
     def imitation(self) -> Imitation:
@@ -128,7 +134,7 @@ class Classify(SequenceTask):
         """A name such as `lost_card` is an example of its label."""
         if self.pairs or not all(map(_WORD.search, self.labels)):
             return []
-        texts = [[label.replace("_", " ")] for label in self.labels]
+        texts = [[in_words(label)] for label in self.labels]
         return self.cut(texts, Packer(self.tokenizer).encode)[0]
 
     def decide(self, logits: NDArray[np.float32], in_full: bool) -> list[Prediction]:
@@ -357,9 +363,7 @@ class MultiLabel(Classify):
 def _single(rows: Iterable[Labelled], report: LoadReport) -> Iterator[Labelled]:
     for texts, cell, line in rows:
         if (label := one_label(cell)) is None:
-            raise InputError(
-                f"row {line} of {report.origin} has the labels {cell:.80}, but the model gives a text one"
-            )
+            raise InputError(f"{report.row(line)} has the labels {cell:.80}, but the model gives a text one")
         yield texts, label, line
 
 
@@ -414,7 +418,7 @@ def _listed(rows: Iterable[Labelled], separator: str | None, report: LoadReport)
         labels = labels_in(cell, separator)
         is_broken = cell.startswith(("['", '["')) and as_list(cell) is None
         if is_broken or not all(isinstance(label, str | int) for label in labels):
-            raise InputError(f"row {line} of {report.origin} has the labels {cell:.80}, not a list of names")
+            raise InputError(f"{report.row(line)} has the labels {cell:.80}, not a list of names")
         if any(texts):
             kept += 1
             yield texts, list(dict.fromkeys(map(str, labels))), line

@@ -210,7 +210,9 @@ class Embed(Task):
     def predict(
         self, engine: Engine, texts: Sequence[str], lines: Sequence[int], /, **options: Any
     ) -> NoReturn:
-        raise InputError("this encoder has no head: use embed for its vectors, or train with --from")
+        raise InputError(
+            "this encoder has no head: use embed for its vectors, give --labels, or train with --from"
+        )
 
     def predict_as_json(
         self, engine: Engine, texts: Sequence[str], lines: Sequence[int], /, **options: Any

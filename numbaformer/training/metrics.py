@@ -11,6 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from numbaformer.data.tags import Mark
+from numbaformer.notices import LINES_A_TABLE
 from numbaformer.training.statistics import (
     correlation_interval,
     pearson,
@@ -33,13 +34,24 @@ class Mistakes:
 
     def add(self, row: Any, true: object, predicted: object, how_bad: float) -> None:
         texts, _, line = row
-        found = {"line": line, "true": true, "predicted": predicted, self._measure: how_bad}
+        table, line = divmod(line, LINES_A_TABLE)
+        found = {
+            "table": table + 1,
+            "line": line,
+            "true": true,
+            "predicted": predicted,
+            self._measure: how_bad,
+        }
         self._found.append({**found, "text": "\t".join(texts)})
         if len(self._found) > _MISTAKES_HELD:
-            self._found = self.worst()
+            self._found = nlargest(SHOWN, self._found, itemgetter(self._measure))
 
     def worst(self) -> list[dict[str, Any]]:
-        return nlargest(SHOWN, self._found, itemgetter(self._measure))
+        """Each says which `table` it is in, unless all are in the first."""
+        worst = nlargest(SHOWN, self._found, itemgetter(self._measure))
+        if any(each["table"] > 1 for each in worst):
+            return worst
+        return [{name: value for name, value in each.items() if name != "table"} for each in worst]
 
 
 def label_scores(truth: Sequence[str], found: Sequence[str], order: Sequence[str] = ()) -> dict[str, Any]:

@@ -4,9 +4,10 @@ What is None by default is chosen from the task's preset and the data.
 """
 
 import difflib
+import json
 import os
 import tomllib
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import asdict, dataclass, fields
 from pathlib import Path
 from typing import Any, Self
@@ -46,6 +47,7 @@ _PEERS_NAMES = {
     "ffn_width": "intermediate_size d_ff dim_feedforward",
     "threads": "n_jobs num_threads",
     "folds": "cv",
+    "labels": "candidate_labels classes",
 }
 _PRESET, _DATA = "[default: the preset's]", "[default: from the data]"
 
@@ -62,6 +64,13 @@ class DataOptions(Options):
     encoding: str | None = option(TEXT, None, "The files' encoding, such as gb18030. [default: detected]")
     delimiter: str | None = option(
         TEXT, None, r"What stands between a table's cells; \t is a tab. [default: detected]", "CHARACTER"
+    )
+    labels: str | None = option(
+        TEXT,
+        None,
+        "Learn these labels from texts that have none, and from any that have. A file has one a line, "
+        "perhaps as NAME: DESCRIPTION.",
+        "A,B|FILE",
     )
     exact_labels: bool | None = option(
         FLAG,
@@ -185,6 +194,9 @@ class Settings(RuntimeOptions, Hyperparameters, ModelOptions, DataOptions):
     def __post_init__(self) -> None:
         if isinstance(self.columns, list | tuple):
             object.__setattr__(self, "columns", ",".join(map(str, self.columns)))
+        if isinstance(self.labels, Collection) and not isinstance(self.labels, str):
+            labels = dict(self.labels) if isinstance(self.labels, Mapping) else list(self.labels)
+            object.__setattr__(self, "labels", json.dumps(labels, ensure_ascii=False, default=str))
         super().__post_init__()
         for group in _ALTERNATIVES:
             if len(given := [name for name in group if getattr(self, name) is not None]) > 1:

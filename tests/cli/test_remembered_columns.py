@@ -84,15 +84,6 @@ def test_labels_come_back_with_the_type_that_they_had_in_python(labels, tmp_path
     assert np.ravel(first["prediction"])[0] in first["probabilities"]
 
 
-def test_evaluate_advises_no_option_that_it_lacks(command, model):
-    refused = command("evaluate", model, save("a.csv", ROWS), save("b.csv", ROWS))
-    assert (refused.status, "give one table" in refused.errors, "--valid" in refused.errors) == (
-        1,
-        True,
-        False,
-    )
-
-
 def test_a_pipeline_shows_what_it_is_and_export_takes_threads(command, model):
     assert re.fullmatch(
         r"Pipeline\(task='classify', Classifier of [\d,]+ weights, labels=.*\)", repr(nf.load(model))

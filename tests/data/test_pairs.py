@@ -125,7 +125,7 @@ def test_row_one_is_data_unless_its_cells_are_column_names(read):
         ({"a": "1\n2\n3\n", "b": "1\n2\n"}, {}, "3 lines but .* has 2"),
         ({"a": "", "b": ""}, {}, "no sentence pairs"),
         ({"a": "x", "b": "x", "c": "x"}, {}, "not 3 files"),
-        ({"a.tsv": "x\ty", "b.tsv": "x\ty"}, {}, "give one table"),
+        ({"a.tsv": "x\ty", "b.tsv": "x"}, {}, "b.tsv has one column"),
         ({"a": b"x\n\xff\n", "b": "1\n2\n"}, {"encoding": "utf-8"}, "line 2 .* not valid utf-8"),
         ({"a": "x", "b": "x"}, {"encoding": "klingon"}, "no encoding"),
         ({"a": "one\ntwo\0\n", "b": "1\n2\n"}, {}, "line 2 .* NUL"),

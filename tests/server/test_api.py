@@ -13,7 +13,7 @@ import pytest
 import numbaformer as nf
 from numbaformer.server import limits
 from tests.compatibility.test_format1 import roughly
-from tests.server.clients import begin, call, codes, connect, user, wait_for
+from tests.server.clients import begin, call, codes, connect, post, user, wait_for
 from tests.server.conftest import serving
 
 CHAT = "/v1/chat/completions"
@@ -305,3 +305,11 @@ def test_after_ten_thousand_mixed_requests_nothing_has_leaked_or_changed(folders
         assert server.process.stderr.read() == ""
     print(f"Memory: {sizes[0] / 1e6:.1f} MB, then {sizes[1] / 1e6:.1f} MB")
     assert sizes[1] - sizes[0] < 10e6
+
+
+def test_predict_takes_labels_but_opens_no_file_of_them(in_process, tmp_path):
+    service, texts, labels = in_process("embed"), ["a card", "a fee"], ["card", "fee"]
+    results = post(service, "/predict", {"texts": texts, "labels": labels})[1]["results"]
+    assert [each["prediction"] for each in results] == service.pipe.predict(texts, labels=labels)
+    (tmp_path / "labels.txt").write_text("card\nfee\n")
+    assert post(service, "/predict", {"texts": texts, "labels": str(tmp_path / "labels.txt")})[0] == 400

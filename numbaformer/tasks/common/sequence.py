@@ -60,6 +60,8 @@ from numbaformer.training.validation import ValidationResult
 
 Texts = Sequence[str]  # one, or a pair
 
+NO_LINE = 0  # of a row that is not from the data, and so is never held out
+
 _ENOUGH_TO_SPLIT = 3000  # rows; 5% of fewer are too few to validate on
 _LOGITS_AT_ONCE, _ROWS_AT_ONCE = 1 << 22, 8192
 
@@ -401,7 +403,9 @@ def split_rows(
         cross_validates = is_few if settings.folds is None else settings.folds > 1
         if cross_validates and not job.is_own_model:
             return []
-        return [i for i, (_, target, _) in enumerate(rows) if not is_kept(target)] or None
+        return [
+            i for i, (_, target, line) in enumerate(rows) if line != NO_LINE and not is_kept(target)
+        ] or None
 
     parts = job.loader.split(read, "rows", eligible)
     fields["label_type"] = job.loader.reports["training"].label_type

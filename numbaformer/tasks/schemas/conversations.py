@@ -10,6 +10,7 @@ from numbaformer.data.layouts import alpaca, messages
 from numbaformer.data.report import LoadReport
 from numbaformer.data.resolver import resolve
 from numbaformer.data.roles import SOURCE, TARGET, Role, Schema, Shape, as_json, never
+from numbaformer.data.several import each_table
 from numbaformer.data.sources import Data, Reading, one_table
 from numbaformer.data.table import Cell, CellError, Table, all_rows, tabulate
 from numbaformer.errors import InputError
@@ -51,6 +52,7 @@ _SCHEMA = Schema(
 )
 
 
+@each_table
 def read_conversations(data: Data, reading: Reading, report: LoadReport) -> Iterator[tuple[Messages, int]]:
     """Each up to its last answer to learn, with its line. An answer with a `weight` of 0 is only context."""
     table, kept = _as_records(one_table(data, reading)), 0

@@ -15,6 +15,7 @@ from numbaformer.data.layouts import doccano, label_studio, one_hot, prodigy
 from numbaformer.data.report import LoadReport
 from numbaformer.data.resolver import Resolved, resolve
 from numbaformer.data.roles import FIRST, SECOND, TEXT, Role, Schema, Shape, never
+from numbaformer.data.several import each_table
 from numbaformer.data.sources import Data, Reading, one_table, paths_of
 from numbaformer.data.table import Cell, CellError, cell_text, stored_value
 from numbaformer.errors import InputError
@@ -83,6 +84,7 @@ def _schema(known: set[str]) -> Schema:
     )
 
 
+@each_table
 def read_labelled(
     data: Data, reading: Reading, report: LoadReport, known: Sequence[str] = ()
 ) -> Iterator[Labelled]:

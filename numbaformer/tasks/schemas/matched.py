@@ -9,6 +9,7 @@ from numbaformer.data.layouts import doccano, label_studio, prodigy
 from numbaformer.data.report import LoadReport
 from numbaformer.data.resolver import Resolved, resolve
 from numbaformer.data.roles import FIRST, SECOND, TEXT, Role, Schema, Shape, as_texts, is_no_label, never
+from numbaformer.data.several import each_table
 from numbaformer.data.sources import Data, Reading, one_table
 from numbaformer.data.table import CellError
 from numbaformer.errors import InputError
@@ -68,6 +69,7 @@ _SCHEMA = Schema(
 )
 
 
+@each_table
 def read_matched(data: Data, reading: Reading, report: LoadReport) -> Iterator[Matched]:
     """A row with several matches or negatives gives several examples, one after another."""
     resolved = resolve(one_table(data, reading), _SCHEMA, reading, report)
@@ -93,7 +95,7 @@ def _labelled(resolved: Resolved, report: LoadReport) -> Iterator[Labelled]:
 def with_one_label(rows: Iterable[Labelled], report: LoadReport) -> Iterator[Matched]:
     for texts, cell, line in complete(rows, report):
         if (label := one_label(cell)) is None:
-            raise InputError(f"row {line} of {report.origin} has several labels, but an embedder takes one")
+            raise InputError(f"{report.row(line)} has several labels, but an embedder takes one")
         if not label or is_gap(label):
             report.left_out[f"{cell!r} stands for no label"].append(line)
         else:

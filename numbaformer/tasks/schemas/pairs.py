@@ -1,4 +1,4 @@
-"""Sentence pairs, from two line-aligned files, one table or rows in memory."""
+"""Sentence pairs, from two line-aligned files, tables or rows in memory."""
 
 from collections.abc import Iterator
 from itertools import zip_longest
@@ -11,6 +11,7 @@ from numbaformer.data.readers.base import suffix
 from numbaformer.data.report import LoadReport
 from numbaformer.data.resolver import resolve
 from numbaformer.data.roles import SOURCE, TARGET, Schema, Shape, never
+from numbaformer.data.several import each_table
 from numbaformer.data.sources import Data, Reading, one_table, paths_of
 from numbaformer.errors import InputError
 from numbaformer.text.unicode import composed
@@ -38,13 +39,12 @@ _SCHEMA = Schema(
 def stream_pairs(data: Data, reading: Reading, report: LoadReport) -> Iterator[tuple[str, str, int]]:
     """Every pair that has text on either side, without the white space round it, and its line."""
     paths = paths_of(data)
-    if paths is not None and len(paths) > 2:
-        raise InputError(f"give two line-aligned files or one table, not {len(paths)} files")
-    if paths is not None and len(paths) == 2:
+    if paths is None or len(paths) == 1 or all(map(is_table, paths)):
+        pairs = _tabulated(data, reading, report)
+    elif len(paths) == 2:
         pairs = _aligned(paths, reading)
     else:
-        rows = resolve(one_table(data, reading), _SCHEMA, reading, report).rows
-        pairs = ((source, target, row.number) for row, (source, target) in rows)
+        raise InputError(f"give tables, or two line-aligned files and not {len(paths)} files")
     for source, target, line in pairs:
         if source or target:
             report.rows += 1
@@ -53,14 +53,15 @@ def stream_pairs(data: Data, reading: Reading, report: LoadReport) -> Iterator[t
         raise InputError(f"there are no sentence pairs in {' and '.join(paths or ['the data'])}")
 
 
+@each_table
+def _tabulated(data: Data, reading: Reading, report: LoadReport) -> Iterator[tuple[str, str, int]]:
+    for row, (source, target) in resolve(one_table(data, reading), _SCHEMA, reading, report).rows:
+        yield source, target, row.number
+
+
 def _aligned(paths: list[str], reading: Reading) -> Iterator[tuple[str, str, int]]:
     if reading.columns is not None:
         raise InputError("--columns applies to one table, not to two line-aligned files")
-    if all(map(is_table, paths)):
-        raise InputError(
-            f"{paths[0]} and {paths[1]} are named as tables: give one table. If they are line-aligned text, "
-            "name them .txt"
-        )
     if workbooks := [path for path in paths if suffix(path) == ".xlsx"]:
         raise InputError(f"{workbooks[0]} is a workbook: give it alone, with a column for each language")
     sides = (read_lines(path, reading.encoding) for path in paths)

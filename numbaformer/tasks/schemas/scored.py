@@ -10,6 +10,7 @@ from numbaformer.data.numbers import Notation
 from numbaformer.data.report import LoadReport
 from numbaformer.data.resolver import Resolved, resolve
 from numbaformer.data.roles import FIRST, SECOND, TEXT, Role, Schema, Shape, never
+from numbaformer.data.several import each_table
 from numbaformer.data.sources import Data, Reading, one_table
 from numbaformer.data.table import CellError, cell_text
 from numbaformer.errors import InputError
@@ -37,6 +38,7 @@ _SCHEMA = Schema(
 )
 
 
+@each_table
 def read_scored(data: Data, reading: Reading, report: LoadReport) -> Iterator[Scored]:
     return scored_rows(resolve(one_table(data, reading), _SCHEMA, reading, report), report)
 

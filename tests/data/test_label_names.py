@@ -1,0 +1,55 @@
+import pandas
+import pytest
+
+import numbaformer as nf
+from numbaformer.data.label_names import parse_label_names, read_label_names
+
+DESCRIBED = {"lost card": "My card is gone, or stolen.", "退款": ""}
+
+
+@pytest.mark.parametrize(
+    "given", ["lost card, 退款", "lost card，退款,", ["lost card", "退款"], '["lost card", "退款"]']
+)
+def test_names_come_in_a_list_or_with_commas(given):
+    assert read_label_names(given) == {"lost card": "", "退款": ""}
+
+
+@pytest.mark.parametrize(
+    ("name", "text"),
+    [
+        ("labels.txt", "\ufefflost card: My card is gone, or stolen.\r\n\r\n退款 \r\n"),
+        ("labels.txt", "lost card\tMy card is gone, or stolen.\n退款"),
+        ("labels.csv", 'label,description\nlost card,"My card is gone, or stolen."\n退款,\n'),
+        ("labels.json", '{\n "lost card": "My card is gone, or stolen.",\n "退款": null\n}'),
+    ],
+)
+def test_a_file_may_describe_them(name, text, tmp_path):
+    (tmp_path / name).write_bytes(text.encode())
+    assert read_label_names(str(tmp_path / name)) == read_label_names(tmp_path / name) == DESCRIBED
+
+
+def test_a_workbook_may_list_them(tmp_path):
+    pandas.DataFrame({"类别": list(DESCRIBED)}).to_excel(tmp_path / "labels.xlsx", index=False)
+    assert list(read_label_names(tmp_path / "labels.xlsx")) == list(DESCRIBED)
+
+
+@pytest.mark.parametrize(
+    ("given", "cause"),
+    [
+        ("lables.txt", "no file lables.txt"),
+        (["refund"], "2 to 10,000 labels"),
+        ("refund,Refund", "given twice"),
+        ("0,1", "no words"),
+        ([0, 1], "must be text"),
+        (3, "list of names"),
+    ],
+)
+def test_bad_labels_are_refused(given, cause):
+    with pytest.raises(nf.InputError, match=cause):
+        read_label_names(given)
+
+
+def test_parsing_opens_no_file(tmp_path):
+    (tmp_path / "labels.txt").write_text("a\nb\n")
+    with pytest.raises(nf.InputError, match="not 1"):
+        parse_label_names(str(tmp_path / "labels.txt"))
