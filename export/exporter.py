@@ -141,7 +141,8 @@ def _check_call(model: Module, input_width: int | None) -> None:
     name, translates = type(model).__name__, isinstance(model, Translates)
     if input_width is not None and (not isinstance(input_width, int) or input_width < 1):
         raise InputError(f"input_width must be a whole number of at least 1, not {input_width!r}")
-    if input_width is not None and isinstance(model, Decodes):
+    reads_rows = translates and getattr(getattr(model, "config", None), "input_width", None)
+    if input_width is not None and isinstance(model, Decodes) and not reads_rows:
         raise InputError(f"a {name} takes tokens, so it has no input_width")
     forward: Any = model
     try:
@@ -163,7 +164,7 @@ def _write_graphs(
         return verification.open_graph(folder / name, is_brief=type(source.weights) is Weights)
 
     if isinstance(model, Translates):
-        encoder, decoder = tracing.trace_translator(source)
+        encoder, decoder = tracing.trace_translator(source, input_width)
         graphs, both = {ENCODER: encoder.graph, DECODER: decoder.graph}, (encoder.limits, decoder.limits)
         comparisons.append(
             lambda: verification.compare_translator(model, (opened(ENCODER), opened(DECODER)), both)

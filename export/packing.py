@@ -8,7 +8,7 @@ from functools import cached_property
 
 import numpy as np
 
-from numbaformer.export.padding import Padding
+from numbaformer.export.padding import END, Padded, Padding
 
 
 class Packing(Padding):
@@ -77,6 +77,15 @@ class Packing(Padding):
         rows = node("Reshape", value, [-1, head_size])
         gathered = node("Gather", rows, self.graph.shared((self, "by token", heads), pieces))
         return node("Reshape", gathered, [1, -1, heads * head_size])
+
+    def strided(self, value: str, stride: int) -> Padded:
+        """Every `stride`th token of each sequence."""
+        node = self.graph.node
+        mask, rows = (
+            node("Slice", each, [0], [END], [1], [stride]) for each in (self.by_place.mask, self._rows)
+        )
+        kept = Packing(self.graph, mask)
+        return Padded(node("Gather", node("Squeeze", value, [0]), kept.pack(rows)), kept)
 
     @cached_property
     def _origins(self) -> str:

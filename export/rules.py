@@ -12,7 +12,8 @@ from numbaformer.core.module import Parameter
 from numbaformer.core.op import onnx_rule
 from numbaformer.export import attention, recurrence, rotation
 from numbaformer.export.graph import ExportError, Graph
-from numbaformer.export.padding import Padded
+from numbaformer.export.packing import Packing
+from numbaformer.export.padding import END, Padded
 from numbaformer.ops.custom import CustomOp, custom
 
 onnx_rule(ops.self_attention)(attention.self_attention)
@@ -70,6 +71,23 @@ def pool(graph: Graph, x: Padded, kind: str = "mean") -> str:
         place = 0 if kind == "first" else node("Sub", padding.counts, 1)
         weights = node("Mul", weights, graph.cast(node("Equal", padding.positions, place), np.float32))
     return node("MatMul", node("Unsqueeze", weights, [1]), x.value)
+
+
+@onnx_rule(ops.unfold)
+def unfold(graph: Graph, x: Padded, size: int, stride: int = 1) -> str | Padded:
+    node, packing, reach = graph.node, x.padding, size // 2
+    if not isinstance(packing, Packing):
+        raise ExportError("unfold can be exported only over the tokens of an encoder")
+    lengths = packing.pack(node("Mul", packing.mask, packing.counts))  # of each token's sequence
+    padded = node("Pad", x.value, [0, reach, 0, 0, reach, 0])
+    neighbours = []
+    for offset in range(-reach, reach + 1):
+        places = node("Add", packing.positions, offset)
+        is_inside = node("And", node("GreaterOrEqual", places, 0), node("Less", places, lengths))
+        shifted = node("Slice", padded, [reach + offset], [offset - reach or END], [1])
+        neighbours.append(node("Where", node("Unsqueeze", is_inside, [2]), shifted, 0.0))
+    out = node("Concat", *neighbours, axis=2)
+    return out if stride == 1 else packing.strided(out, stride)
 
 
 @onnx_rule(ops.select)

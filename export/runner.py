@@ -14,7 +14,7 @@ from numpy.typing import NDArray
 from numbaformer.core.layout import Integers, Sequences, pack, pack_rows, pack_segments
 from numbaformer.data.patches import Patching
 from numbaformer.errors import InputError
-from numbaformer.inference.protocol import Tokens
+from numbaformer.inference.protocol import EncoderOutput, Source, Tokens
 from numbaformer.inference.scores import Candidates, best_candidates
 from numbaformer.machine import allowed_cores
 
@@ -25,6 +25,7 @@ Array: TypeAlias = NDArray[Any]
 GENERATE = "generate.onnx"
 MODEL, ENCODER, DECODER = "model.onnx", "encoder_model.onnx", "decoder_model_merged.onnx"
 DATA = "model.onnx_data"  # the weights that the graphs share
+MEMORY = "encoder_hidden_states"
 _FATAL_ONLY = 4  # every failure is raised as well, so the runtime's log would only repeat it
 
 
@@ -58,6 +59,8 @@ class Session:
         limits = self._session.get_modelmeta().custom_metadata_map
         self.vocab_size = int(limits.get("vocab_size", 2**31))
         self.max_length = int(limits.get("max_length", 2**31))
+        features = self.inputs.get("input_features")  # spectrograms of one length, `[batch, width, frames]`
+        self.feature_width: int | None = features[1] if features else None
 
     def run(self, feeds: dict[str, Array], outputs: list[str] | None = None) -> list[Array]:
         return list(self._session.run(outputs, feeds))
@@ -74,6 +77,9 @@ class Session:
         if "pixel_values" in self.inputs:
             [out] = self.run({"pixel_values": self._pixel_values(sequences)}, list(self.outputs)[:1])
             return out.reshape(-1, out.shape[-1])
+        if self.feature_width is not None:
+            [out] = self.run({"input_features": self._stack_features(sequences)})
+            return out.reshape(-1, out.shape[2])
         if "inputs_embeds" in self.inputs:
             rows, mask = self._pad_rows(sequences)
             feeds = {"inputs_embeds": rows, "attention_mask": mask}
@@ -94,6 +100,12 @@ class Session:
         if len(outside := ids[(ids < 0) | (ids >= limit)]):
             raise InputError(f"token id {outside[0]} in {name} is outside the vocabulary: 0 to {limit - 1}")
         return self._pad_left(ids.astype(np.int64), lengths)
+
+    def _stack_features(self, sequences: Sequences) -> Array:
+        rows, lengths = pack_rows(sequences)
+        if rows.shape[1] != self.feature_width or len(set(lengths.tolist())) > 1:
+            raise InputError(f"this model reads spectrograms of one length, with {self.feature_width} bands")
+        return np.ascontiguousarray(rows.reshape(len(lengths), -1, rows.shape[1]).transpose(0, 2, 1))
 
     def _pad_rows(self, sequences: Sequences) -> tuple[Array, Integers]:
         rows, lengths = pack_rows(sequences)
@@ -152,7 +164,9 @@ class OnnxRows:
             if name.startswith("past_key_values."):
                 self._home(name)[name] = np.zeros((rows, shape[1], 0, shape[3]), np.float32)
         if memory is not None:
-            self._sources.update(encoder_hidden_states=memory[0], encoder_attention_mask=memory[1])
+            self._sources[MEMORY] = memory[0]
+            if "encoder_attention_mask" in decoder.inputs:
+                self._sources["encoder_attention_mask"] = memory[1]
 
     def feed(self, ids: Integers, mask: Integers) -> Array:
         """Append `[rows, length]` tokens, and return their logits."""
@@ -232,7 +246,7 @@ class OnnxEngine:
         return session.read(sequences)
 
     def start(
-        self, prefixes: Sequence[Tokens], sources: Sequence[Tokens] | None, steps: int, beams: int = 1
+        self, prefixes: Sequence[Tokens], sources: Sequence[Source] | None, steps: int, beams: int = 1
     ) -> OnnxRows:
         if self.encoder is None and not self._has_cache:
             raise InputError("this export is not a model that writes text")
@@ -243,13 +257,21 @@ class OnnxEngine:
         if self.encoder is not None:
             if sources is None or len(sources) != len(ids) or not mask.all():
                 raise InputError("a translator needs a source for each prefix, and prefixes of one length")
-            source_ids, source_mask = self.encoder.pad(sources, "sources")
-            memory = self.encoder.run(self.encoder.feeds(source_ids, source_mask))[0], source_mask
+            memory = _memory(self.encoder, sources)
         elif sources is not None:
             raise InputError("a language model takes no sources")
         rows = OnnxRows(self.session, len(ids), memory)
         rows.feed(ids, mask)
         return rows
+
+
+def _memory(encoder: Session, sources: Sequence[Any]) -> tuple[Array, Array]:
+    """The encoder's output, and its mask. Sources that are encoded already must have one length."""
+    if isinstance(sources[0], EncoderOutput):
+        rows = np.stack([source.rows for source in sources])
+        return rows, np.ones(rows.shape[:2], np.int64)
+    ids, mask = encoder.pad(sources, "sources")
+    return encoder.run(encoder.feeds(ids, mask))[0], mask
 
 
 def open_engine(

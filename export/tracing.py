@@ -101,7 +101,10 @@ class Tracing(Run):
         if isinstance(args[0], Tokens) and rule is embed:
             self.limits = self.limits._replace(vocab_size=min(self.limits.vocab_size, args[0].limit))
         self.limits = self.limits._replace(max_length=min(self.limits.max_length, result.layout.limit))
-        if result.layout not in self._paddings:
+        if isinstance(value, Padded):  # the op has changed the sequences' lengths
+            self._paddings[result.layout] = value.padding
+            value = value.value
+        elif result.layout not in self._paddings:
             self._paddings[result.layout] = operands[0].padding.pooled
         self._traced[result] = Padded(value, self._paddings[result.layout], result.width)
         return result
@@ -182,21 +185,24 @@ def trace_language_model(source: Source) -> Traced:
     return run.finish("logits", call(source.model, run.given_ids(ids, padding)))
 
 
-def trace_translator(source: Source) -> tuple[Traced, Traced]:
-    """The decoder takes no mask of its own: its rows all have one length."""
+def trace_translator(source: Source, input_width: int | None) -> tuple[Traced, Traced]:
+    """The decoder takes no mask of its own: its rows all have one length. So do sources of floats."""
     run, model = Tracing(source), source.model
     assert isinstance(model, Translates)
-    tokens = masked_ids(run)
-    memory = model.encode(tokens)
+    inputs = masked_ids(run) if input_width is None else _input_features(run, input_width)
+    memory = model.encode(inputs)
     encoder = run.finish("last_hidden_state", memory)
-    if memory.layout is not tokens.layout:
+    if input_width is None and memory.layout is not inputs.layout:
         raise ExportError("encode must return a row for each source token, since the decoder takes its mask")
 
     run = Tracing(source)
     graph = run.graph
     ids = graph.input("input_ids", np.int64, _BATCH)
     states = graph.input("encoder_hidden_states", np.float32, (*_SOURCES, memory.width))
-    source_padding = Padding(graph, graph.input("encoder_attention_mask", np.int64, _SOURCES))
+    if input_width is None:
+        source_padding = Padding(graph, graph.input("encoder_attention_mask", np.int64, _SOURCES))
+    else:
+        source_padding = Padding(graph, _full_mask(graph, states))
     cache, length = Cache(graph, "use_cache_branch"), graph.node("Shape", ids, start=1)
     total = graph.node("Add", "past_length", length)
     mask = graph.node("Expand", 1, graph.node("Concat", graph.node("Shape", ids, end=1), total, axis=0))
@@ -213,6 +219,19 @@ def trace_translator(source: Source) -> tuple[Traced, Traced]:
 def masked_ids(run: Tracing) -> Tokens:
     ids, mask = (run.graph.input(name, np.int64, _BATCH) for name in ("input_ids", "attention_mask"))
     return run.given_ids(ids, Packing(run.graph, mask))
+
+
+def _input_features(run: Tracing, width: int) -> Tensor:
+    """A batch of spectrograms, as Hugging Face's feature extractors give it."""
+    graph = run.graph
+    features = graph.input("input_features", np.float32, ("batch_size", width, "frames"))
+    rows = graph.node("Transpose", features, perm=[0, 2, 1])
+    packing = Packing(graph, _full_mask(graph, rows))
+    return run.given_features(packing.pack(rows), packing, width)
+
+
+def _full_mask(graph: Graph, rows: str) -> str:
+    return graph.node("Expand", 1, graph.node("Shape", rows, end=2))
 
 
 def _masked_rows(run: Tracing, width: int) -> Tensor:

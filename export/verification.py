@@ -15,7 +15,7 @@ from numbaformer.core.module import Module
 from numbaformer.core.run import Run
 from numbaformer.errors import Error
 from numbaformer.export.graph import ExportError
-from numbaformer.export.runner import Array, OnnxRows, Session
+from numbaformer.export.runner import MEMORY, Array, OnnxRows, Session
 from numbaformer.export.tracing import Limits, Writer, call
 from numbaformer.inference.logits import Logits, without
 from numbaformer.inference.processors import Progress, logits_processors
@@ -101,8 +101,13 @@ def compare_translator(
     for batch, length, source_length in _SHAPES:
         sources, source_mask = _batch(random, batch, source_length, limits[0])
         targets, run = _batch(random, batch, length, limits[1])[0], Run(model.device)
-        expected = call(model, run.tokens(_unpadded(sources, source_mask)), run.tokens(targets)).numpy()
-        (memory,) = _in_runtime(encoder.run, encoder.feeds(sources, source_mask))
+        if encoder.feature_width is None:
+            given = _unpadded(sources, source_mask)
+            (memory,) = _in_runtime(encoder.run, encoder.feeds(sources, source_mask))
+        else:
+            given = list(random.standard_normal((*sources.shape, encoder.feature_width), np.float32))
+            memory = _in_runtime(encoder.read, given).reshape(batch, -1, decoder.inputs[MEMORY][-1])
+        expected = call(model, run.inputs(given), run.tokens(targets)).numpy()
         rows = OnnxRows(decoder, batch, (memory, source_mask))
         yield Comparison(targets.shape, _in_pieces(rows, targets, np.ones_like(targets)), expected)
 
@@ -166,7 +171,7 @@ def _logits(
 def _processed(row: Array, prefix: list[int], tokens: list[int], limit: int, rules: Generation) -> Array:
     """The logits that follow these new tokens, after the logits processors."""
     logits = Logits(_Known(row[None]), slice(None), len(row))
-    progress = Progress(np.array([len(tokens)]), np.array([limit]), lambda: [prefix + tokens])
+    progress = Progress(np.array([len(tokens)]), np.array([limit]), lambda: [prefix + tokens], lambda: [None])
     for process in logits_processors(rules.sampling, rules.ends, rules.constraints):
         process(logits, progress)
     [scores] = logits.whole()

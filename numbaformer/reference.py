@@ -16,7 +16,7 @@ __all__ = [
     "binary_cross_entropy", "contrastive", "cross_entropy", "dropout_mask", "embedding", "feed_forward",
     "int4_rounded", "layer_norm", "linear", "log_softmax", "mean_rows", "position_bias",
     "position_cross_entropy", "recurrent", "rms_norm", "rotate", "soft_cross_entropy", "softmax",
-    "squared_error", "swiglu",
+    "squared_error", "swiglu", "unfold",
 ]  # fmt: skip
 
 Array: TypeAlias = NDArray[np.float64]
@@ -371,6 +371,15 @@ def mean_rows(x: ArrayLike, lengths: Sequence[int]) -> Differentiated:
     owners = np.repeat(np.arange(len(lengths)), lengths)
     shares = (np.arange(len(lengths))[:, None] == owners) / np.maximum(lengths, 1)[:, None]
     return shares @ _real(x), lambda dout: (shares.T @ _real(dout),)
+
+
+def unfold(x: ArrayLike, size: int, stride: int = 1) -> Differentiated:
+    """For every `stride`th row of one sequence, the `size` rows round it. The backward gives (dx,)."""
+    x = _real(x)
+    wanted = np.arange(0, len(x), stride)[:, None] + np.arange(size) - size // 2
+    picks = _real(wanted.reshape(-1, 1) == np.arange(len(x)))
+    out = (picks @ x).reshape(len(wanted), size * x.shape[1])
+    return out, lambda dout: (picks.T @ _real(dout).reshape(-1, x.shape[1]),)
 
 
 def best_candidates(logits: ArrayLike, count: int) -> tuple[NDArray[np.intp], Array]:

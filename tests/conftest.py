@@ -43,6 +43,15 @@ def device(request):
 
 
 @pytest.fixture
+def real(request):
+    """The folder of data sets beside the clone, for a test that also downloads a model."""
+    folder = Path(__file__).parents[2] / "shared" / "data"
+    if not request.config.getoption("--downloads") or not folder.is_dir():
+        pytest.skip(f"it needs --downloads, and the data sets in {folder}")
+    return folder
+
+
+@pytest.fixture
 def backend(request, device):
     return get_backend(device, request.config.getoption("--precision"))
 

@@ -21,7 +21,7 @@ from bench.tables import with_tables
 from numbaformer.cli import _app, main
 from numbaformer.text.demo_sentences import HELD_OUT, sentence_pairs
 from tests.compatibility.make_programs import TASK_PAGES, programs
-from tests.pretrained import pictures
+from tests.pretrained import pictures, whisper
 from tests.pretrained.checkpoints import edit, make
 
 ROOT = Path(__file__).parent.parent
@@ -29,6 +29,7 @@ RELEASED = json.loads((ROOT / "tests/compatibility/format1/programs.json").read_
 PAGES = *TASK_PAGES, "../README.zh", "score", "answer", "chat", "training", "commands", "export", "testing"
 PAGES += ("pictures",)
 PAGES += ("no-labels",)
+PAGES += ("transcribe",)
 EVERY_PAGE = [*sorted(ROOT.glob("README*.md")), ROOT / "CHANGELOG.md", *sorted(ROOT.glob("docs/*.md"))]
 ONE_OUTPUT = {"id2label": {0: "LABEL_0"}}
 STAND_INS = {
@@ -42,6 +43,8 @@ STAND_INS = {
     "distilbert/distilgpt2": ("GPT2", "LMHeadModel"),
     "HuggingFaceTB/SmolLM2-135M-Instruct": ("Llama", "ForCausalLM"),
     "facebook/dinov2-small": ("Dinov2", "Model"),
+    "openai/whisper-tiny": (),
+    "openai/whisper-base": (),
 }
 
 
@@ -76,6 +79,8 @@ def write_data(folder):
     pictures.write_photos(folder / "more-photos", each=1, seed=1)
     for name in ("a.jpg", "b.png"):
         pictures.photo(0).save(folder / name)
+    whisper.write_clips(folder / "clips", each=2)
+    whisper.write_sound(folder / "talk.mp3", whisper.syllables(3))
 
 
 @pytest.fixture(scope="module")
@@ -85,6 +90,7 @@ def hub(tmp_path_factory):
     for name, kind in STAND_INS.items():
         home = cache / f"models--{name.replace('/', '--')}"
         folder, write = home / "snapshots" / ("0" * 40), pictures.make if kind in pictures.CLASSES else make
+        write = whisper.make_whisper if "whisper" in name else write
         write(folder, *kind, **ONE_OUTPUT if "cross-" in name else {})
         edit(folder, "tokenizer_config.json", chat_template="{{ messages[0].content }}")
         (home / "refs").mkdir()

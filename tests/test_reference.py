@@ -27,6 +27,7 @@ CASES = {
     "causal attention": (reference.attention, QKV, {"causal": True, "window": 3, "dropout": SURVIVAL}),
     "embedding": (reference.embedding, [(4, 3)], {"ids": [3, 0, 3, 1], "scale": 1.5}),
     "cross_entropy": (reference.cross_entropy, [(3, 5)], {"targets": [4, 0, 2], "smoothing": 0.1}),
+    "unfold": (reference.unfold, [(5, 2)], {"size": 3, "stride": 2}),
     "mean_rows": (reference.mean_rows, [(5, 2)], {"lengths": [2, 0, 3]}),
 }
 

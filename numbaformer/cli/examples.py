@@ -11,6 +11,7 @@ EXAMPLES = {
     "predict": [
         "predict translator test.en --beams 5",
         "predict sentiment reviews.csv --columns text --out labelled.csv",
+        "predict openai/whisper-base talk.mp3 --out talk.srt",
     ],
     "chat": ['chat HuggingFaceTB/SmolLM2-135M-Instruct --precision int8 --system "Answer briefly."'],
     "serve": ["serve HuggingFaceTB/SmolLM2-135M-Instruct --precision int8"],

@@ -171,7 +171,8 @@ def _predict_files(
         raise InputError(f"{out} has room for one {task.media.noun}, not {len(paths):,}: write a .csv table")
 
     lines = [row.number for row in rows]
-    found = _past_failures(task.predict_files(engine, paths, lines, **options), paths, lines)
+    briefly = not (as_json or own_format)
+    found = _past_failures(task.predict_files(engine, paths, lines, briefly, **options), paths, lines)
     if out is None:
         is_listed = any(path.is_dir() for path in files) and not as_json
         for line, each in zip(lines, found, strict=True):

@@ -24,15 +24,17 @@ from numbaformer.cli.scores import print_both, print_scores
 from numbaformer.errors import InputError
 from numbaformer.inference.label_options import LabelOptions
 from numbaformer.inference.sampling_parameters import SamplingParameters
+from numbaformer.inference.speech_options import SpeechOptions
 
 NativeModel = Annotated[
     str, typer.Argument(metavar="MODEL", help="A folder that train wrote, or a Hugging Face model.")
 ]
 NewFolder = Annotated[Path, option("DIR", "The folder to write. It must be new or empty.")]
+_SPEECH = declared(SpeechOptions, "language", "prompt", "to_english")
 
 
 @with_options(
-    declared(SamplingParameters, "beams", "length_penalty"), declared(LabelOptions), RUNNING, READING
+    declared(SamplingParameters, "beams", "length_penalty"), declared(LabelOptions), _SPEECH, RUNNING, READING
 )
 def evaluate(
     model: ModelFolder,

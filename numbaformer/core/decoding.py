@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-from numbaformer.core.kv_cache import Appended, KVCache
+from numbaformer.core.kv_cache import Appended, KVCache, Past
 from numbaformer.core.layout import Integers, Layout, stage_spans
 from numbaformer.core.run import Run
 from numbaformer.core.tensor import HostOp
@@ -41,15 +41,6 @@ class CacheIndices(NamedTuple):
     block_table: Buffer  # the sequences' rows of it, end to end
     spans: Spans  # where each lies in those rows
     memory_spans: list[Spans]
-
-
-class Past(NamedTuple):
-    """The keys and values that self-attention reads."""
-
-    pairs: Columns
-    spans: Spans
-    rows: Buffer | None = None
-    is_int16: bool = False
 
 
 class Decoding(Separate):
@@ -127,20 +118,24 @@ class Decoding(Separate):
         for layer, new in zip(layers, states, strict=True):
             backend.copy_rows(Columns.of(new), None, layer, self.indices.slots)
 
-    def recall(self, project: Callable[[], Buffer], layout: Layout, memory: Layout) -> tuple[Buffer, Spans]:
+    def recall(self, project: Callable[[], Buffer], head_size: int, layout: Layout, memory: Layout) -> Past:
         """Cross-attention's keys and values, which are projected in a sequence's first pass only."""
         index, cache = self._count("memories", layout), self.cache
         if self._is_first and len(memory) == len(layout):
-            cache.add_memory(self.backend, index, self._new.sequences, project(), memory.lengths)
+            new = Past(Columns.of(project()), memory.spans).rounded(self.backend, head_size)
+            cache.add_memory(self.backend, index, self._new.sequences, new, memory.lengths)
             self._sources[index : index + 1] = [memory.lengths]
-            return cache.memories[index].pairs, self._memory_spans(index)
-        if (
+            spans = self._memory_spans(index)
+        elif (
             self._is_first
             or index >= len(self._sources)
             or not np.array_equal(self._sources[index], memory.lengths)
         ):
             raise InputError("the memory must have a sequence for each of the first batch's, and not change")
-        return cache.memories[index].pairs, self.indices.memory_spans[index]
+        else:
+            spans = self.indices.memory_spans[index]
+        kept = cache.memories[index]
+        return Past(kept.pairs, spans, kept.rows, is_int16=kept.rows is not None)
 
     def on_sequences(
         self, forward: HostOp, inputs: list[Any], layout: Layout, name: str

@@ -15,7 +15,7 @@ from numpy.typing import ArrayLike, NDArray
 
 from numbaformer.core.layout import Integers, ranges, stage_rows
 from numbaformer.errors import InputError
-from numbaformer.kernels.protocol import Backend, Buffer, Columns, Int16Cache
+from numbaformer.kernels.protocol import Backend, Buffer, Columns, Int16Cache, Spans
 
 _QUANTISED = "int8", "int4"
 _VACANT = -1  # the length of a row of the block table that no sequence has
@@ -32,11 +32,34 @@ class Appended(NamedTuple):
     slots: Integers  # for each new token
 
 
+class Past(NamedTuple):
+    """The keys and values that attention reads."""
+
+    pairs: Columns
+    spans: Spans
+    rows: Buffer | None = None
+    is_int16: bool = False
+
+    def rounded(self, backend: Backend, head_size: int) -> "Past":
+        """A copy in 16 bits, if the weights are quantised and that is smaller. `pairs` must be in order."""
+        int16, (tokens, _), width = int16_of(backend), self.pairs.buffer.shape, self.pairs.width
+        if int16 is None or (int16_width := int16.width(width // (2 * head_size), head_size)) >= width:
+            return self
+        stored, rows = backend.empty((tokens, int16_width)), stage_rows(backend, np.arange(tokens))
+        int16.store(self.pairs, head_size, stored, rows)
+        return Past(Columns(stored, 0, width), self.spans, rows, is_int16=True)
+
+
+def int16_of(backend: Backend) -> Int16Cache | None:
+    return backend.int16_cache if backend.precision in _QUANTISED else None
+
+
 @dataclass
 class Memory:
     """One cross-attention layer's keys and values. A source's rows lie together, and its beams share them."""
 
-    pairs: Buffer  # [source tokens, 2 · key width]
+    pairs: Columns  # a row for each source token
+    rows: Buffer | None  # 0, 1, 2, ..., if the pairs are in 16 bits
     bounds: Integers  # [sequences, 2]: first row, length
     longest: int
 
@@ -105,7 +128,7 @@ class KVCache:
     def int16_for(self, backend: Backend) -> Int16Cache | None:
         """The first back end to fill the cache chooses its type: a draft in int8 shares a float32 model's."""
         if not self.layers:
-            self._int16 = backend.int16_cache if backend.precision in _QUANTISED else None
+            self._int16 = int16_of(backend)
         return self._int16
 
     def layer(self, backend: Backend, index: int, width: int) -> Buffer:
@@ -125,24 +148,27 @@ class KVCache:
         return self.host_layers[index]
 
     def add_memory(
-        self, backend: Backend, index: int, sequences: Integers, pairs: Buffer, lengths: Integers
+        self, backend: Backend, index: int, sequences: Integers, new: Past, lengths: Integers
     ) -> None:
-        """Give new sequences their sources, whose rows are `pairs`, and drop those that no sequence has."""
+        """Give new sequences their sources' keys and values, and drop those that no sequence has."""
         bounds, kept = np.zeros((len(self.lengths), 2), np.int64), 0
+        pairs, rows = new.pairs, new.rows
         others = np.setdiff1d(np.flatnonzero(self.lengths >= 0), sequences)
         if len(others) and index < len(self.memories):  # their sources go first in a new buffer
-            old, new = self.memories[index], pairs
+            old, (tokens, width) = self.memories[index], pairs.buffer.shape
             sources, owners = np.unique(old.bounds[others], axis=0, return_inverse=True)
             starts, counts = sources.T
             bounds[others] = np.stack([counts.cumsum() - counts, counts], 1)[owners.ravel()]
             kept = int(counts.sum())
-            pairs = backend.empty((kept + new.shape[0], new.shape[1]))
+            both = backend.empty((kept + tokens, width))
             old_rows = stage_rows(backend, ranges(starts, counts))
-            backend.copy_rows(Columns.of(old.pairs), old_rows, Columns.of(pairs), None)
-            new_rows = stage_rows(backend, kept + np.arange(new.shape[0]))
-            backend.copy_rows(Columns.of(new), None, Columns.of(pairs), new_rows)
+            backend.copy_rows(Columns.of(old.pairs.buffer), old_rows, Columns.of(both), None)
+            new_rows = stage_rows(backend, kept + np.arange(tokens))
+            backend.copy_rows(Columns.of(pairs.buffer), None, Columns.of(both), new_rows)
+            pairs = pairs._replace(buffer=both)
+            rows = stage_rows(backend, np.arange(kept + tokens)) if new.is_int16 else None
         bounds[sequences] = np.stack([kept + lengths.cumsum() - lengths, lengths], 1)
-        self.memories[index : index + 1] = [Memory(pairs, bounds, int(bounds[:, 1].max(initial=0)))]
+        self.memories[index : index + 1] = [Memory(pairs, rows, bounds, int(bounds[:, 1].max(initial=0)))]
         self.version += 1
 
     def _take_slots(self, count: int) -> Integers:

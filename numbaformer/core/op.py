@@ -11,9 +11,9 @@ from numbaformer.errors import InputError
 
 Arguments = ParamSpec("Arguments")
 Result = TypeVar("Result")
-Rule = TypeVar("Rule", bound=Callable[..., str])
+Rule = TypeVar("Rule", bound=Callable[..., Any])
 
-ONNX_RULES: dict[Callable[..., Any], Callable[..., str]] = {}
+ONNX_RULES: dict[Callable[..., Any], Callable[..., Any]] = {}
 FUSED_OPSET = 23  # from which attention, RoPE and RMSNorm are single operators
 
 

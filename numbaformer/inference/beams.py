@@ -16,7 +16,7 @@ from numbaformer.core.decoding import LooksAheadError
 from numbaformer.core.layout import Integers
 from numbaformer.inference.logits import Logits
 from numbaformer.inference.processors import Progress
-from numbaformer.inference.protocol import Engine, Rows
+from numbaformer.inference.protocol import Engine, Rows, Source
 from numbaformer.inference.request import Request, add_tokens
 from numbaformer.inference.runner import start_batch
 
@@ -53,7 +53,7 @@ class BeamSearch:
         logits = Logits(self._run_model(), slice(None), self._engine.vocab_size, for_beams=True)
         for process in self._rules.processors:
             counts = np.full(len(self._owners), self._tokens.shape[1])
-            process(logits, Progress(counts, self._limits[self._owners], self._texts))
+            process(logits, Progress(counts, self._limits[self._owners], self._texts, self._sources))
         self._choose(logits)
         self._finish()
 
@@ -81,6 +81,9 @@ class BeamSearch:
     def _texts(self) -> list[list[int]]:
         rows = zip(self._owners.tolist(), self._tokens.tolist(), strict=True)
         return [self._requests[owner].prompt + tokens for owner, tokens in rows]
+
+    def _sources(self) -> list[Source | None]:
+        return [self._requests[owner].source for owner in self._owners.tolist()]
 
     def _choose(self, logits: Logits) -> None:
         """Replace each request's rows with the best few of all their continuations."""

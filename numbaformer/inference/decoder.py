@@ -1,6 +1,6 @@
 """Decoding, a step at a time, of sequences that may join and leave between steps."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
@@ -14,6 +14,7 @@ from numbaformer.core.layout import Integers, Sequences, pack
 from numbaformer.core.roles import Decodes, Translates
 from numbaformer.core.tensor import Tensor, Tokens
 from numbaformer.errors import InputError
+from numbaformer.inference.protocol import EncoderOutput
 from numbaformer.inference.replay import ReplayedScoring, ReplayedSteps
 
 _NEEDS_SOURCES = "a Seq2Seq needs sources, and a LanguageModel takes none"
@@ -35,13 +36,13 @@ class Decoder:
         self._translates = isinstance(model, Translates)
         self._memory: tuple[Tensor, ...] = ()
 
-    def admit(self, prompts: Sequences, sources: Sequences | None = None) -> tuple[Integers, Tensor]:
+    def admit(self, prompts: Sequences, sources: Sequence[Any] | None = None) -> tuple[Integers, Tensor]:
         """Prefill the first tokens of new sequences. Also gives their numbers in the cache."""
         if self._translates != (sources is not None):
             raise InputError(_NEEDS_SOURCES)
-        backend, earlier = self.run.backend, self._memory
+        earlier = self._memory
         if sources is not None:
-            self._memory = (self.model.encode(Separate(backend.device, backend.precision).tokens(sources)),)
+            self._memory = (self._encoded(sources),)
         sequences = self.cache.admit(len(prompts))
         try:
             return sequences, self._prefill(sequences, prompts, has_new_memory=True)
@@ -69,6 +70,13 @@ class Decoder:
         whole, ones = self.cache.append(sequence, np.array([len(ids)])), np.ones_like(ids)
         one_by_one = Appended(sequence * ones, whole.past + np.arange(len(ids)), ones, whole.slots)
         return self.steps(one_by_one, ids, self._forward)
+
+    def _encoded(self, sources: Sequence[Any]) -> Tensor:
+        run = Separate(self.run.backend.device, self.run.backend.precision)
+        if len(sources) and isinstance(sources[0], EncoderOutput):
+            return run.tensor([source.rows for source in sources])
+        memory: Tensor = self.model.encode(run.inputs(sources))
+        return memory
 
     def _prefill(self, sequences: ArrayLike, tokens: Sequences, has_new_memory: bool) -> Tensor:
         if self._translates and not self._memory:

@@ -18,7 +18,7 @@ from numbaformer.inference import search
 from numbaformer.inference.continuous import ContinuousRunner
 from numbaformer.inference.decoder import Decoder
 from numbaformer.inference.encoder_replay import ReplayedEncoder
-from numbaformer.inference.protocol import Tokens
+from numbaformer.inference.protocol import Source, Tokens
 from numbaformer.inference.rows import NativeRows
 from numbaformer.inference.sampling_parameters import SamplingParameters
 from numbaformer.kernels import get_backend
@@ -94,7 +94,7 @@ class NativeEngine:
         return self._hidden(sequences, is_causal=False).numpy()
 
     def start(
-        self, prefixes: Sequence[Tokens], sources: Sequence[Tokens] | None, steps: int, beams: int = 1
+        self, prefixes: Sequence[Tokens], sources: Sequence[Source] | None, steps: int, beams: int = 1
     ) -> NativeRows:
         rows = len(prefixes) * beams
         tokens = sum(map(len, prefixes)) + rows * min(steps, search.USUAL_ANSWER)

@@ -22,13 +22,14 @@ _NO_TOKEN = -1  # fills out a row of ids
 class Logits:
     """A processor may change `values()` in any way, but that brings every logit to the host.
 
-    So `ban`, `withhold` and `force` only take notes, which a few of each row's candidates can satisfy.
+    So the other methods only take notes, which a few of each row's candidates can usually satisfy.
     """
 
     def __init__(self, scores: Scores, rows: slice, vocab_size: int, for_beams: bool = False) -> None:
         self._scores, self._rows, self._vocab_size, self._for_beams = scores, rows, vocab_size, for_beams
         self._values: NDArray[np.float32] | None = None
         self._banned: Integers | None = None  # [rows, any count]
+        self._suppressed: NDArray[np.bool_] | None = None  # [vocab_size]
         self._forced: dict[int, int] = {}  # a token, by its row
         self.withheld: Integers | None = None  # [rows, any count]
 
@@ -45,6 +46,10 @@ class Logits:
         table = np.array([[*own, *[_NO_TOKEN] * (most - len(own))] for own in tokens], np.int64)
         self._banned = table if self._banned is None else np.hstack([self._banned, table])
 
+    def suppress(self, tokens: NDArray[np.bool_]) -> None:
+        """Ban for every row the tokens that a mask marks. It suits many tokens that are seldom likely."""
+        self._suppressed = tokens
+
     def withhold(self, rows: NDArray[np.bool_], tokens: Sequence[int]) -> None:
         """Tokens that these rows take only if no other is left. Their probability goes to no other."""
         known = np.array([token for token in tokens if token < self._vocab_size], np.int64)
@@ -57,6 +62,8 @@ class Logits:
     def whole(self) -> NDArray[np.float32]:
         """The values, after the bans and the forced tokens. The caller must still heed `withheld`."""
         values = self.values()
+        if self._suppressed is not None:
+            values[:, self._suppressed] = -np.inf
         if self._banned is not None:
             rows, columns = np.nonzero(self._banned != _NO_TOKEN)
             values[rows, self._banned[rows, columns]] = -np.inf
@@ -100,7 +107,12 @@ class Logits:
         else:
             found = best_candidates(self._values, count)
         check_numbers(found.log_probs)
-        return found
+        if self._suppressed is None or not self._suppressed[found.ids].any():
+            return found
+        log_probs = log_softmax(self.values())
+        log_probs[:, self._suppressed] = -np.inf
+        ids = top_k(log_probs, count)
+        return Candidates(ids, np.take_along_axis(log_probs, ids, 1))
 
 
 def without(row: NDArray[np.float32], withheld: Integers) -> NDArray[np.float32]:

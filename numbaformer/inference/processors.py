@@ -5,7 +5,7 @@ To add one, write a function here and list it in `logits_processors`.
 
 from collections.abc import Callable, Sequence
 from functools import partial
-from typing import NamedTuple, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
@@ -23,6 +23,7 @@ class Progress(NamedTuple):
     counts: Integers  # of its new tokens so far
     limits: Integers  # on that count
     texts: Callable[[], list[list[int]]]  # its prompt and those tokens, which take time to list
+    sources: Callable[[], list[Any]]  # that of its request
 
 
 Processor: TypeAlias = Callable[[Logits, Progress], None]

@@ -1,6 +1,7 @@
 """What generation needs of a model, whether it runs natively or in ONNX Runtime."""
 
 from collections.abc import Sequence
+from dataclasses import dataclass
 from typing import Any, Protocol, TypeAlias
 
 import numpy as np
@@ -10,6 +11,16 @@ from numbaformer.core.layout import Integers
 from numbaformer.inference.scores import Scores
 
 Tokens: TypeAlias = Sequence[int] | NDArray[np.integer[Any]]
+
+
+@dataclass(frozen=True, eq=False)
+class EncoderOutput:
+    """A source that `embeddings` has encoded already, so that several searches share that work."""
+
+    rows: NDArray[np.float32]  # [length, width]
+
+
+Source: TypeAlias = Tokens | EncoderOutput
 
 
 class Rows(Scores, Protocol):
@@ -34,7 +45,7 @@ class Engine(Protocol):
         """How many positions there are."""
 
     def start(
-        self, prefixes: Sequence[Tokens], sources: Sequence[Tokens] | None, steps: int, beams: int = 1
+        self, prefixes: Sequence[Tokens], sources: Sequence[Source] | None, steps: int, beams: int = 1
     ) -> Rows:
         """Prefill a row for each prefix. Each may grow into `beams` rows, and by fewer than `steps` tokens.
 

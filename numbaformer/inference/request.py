@@ -9,7 +9,7 @@ import numpy as np
 
 from numbaformer.inference.constraints import NONE, Constraints
 from numbaformer.inference.processors import Processor, logits_processors
-from numbaformer.inference.protocol import Tokens
+from numbaformer.inference.protocol import Source
 from numbaformer.inference.sampling_parameters import GREEDY, SamplingParameters
 
 
@@ -31,7 +31,7 @@ class Request:
     prompt: list[int]  # for a translator, the start token
     limit: int  # on its new tokens, counting an end token
     rules: Rules
-    source: Tokens | None = None  # for a translator's encoder
+    source: Source | None = None  # for a translator's encoder
     key: int = 0  # which, with the seed, fixes its random numbers
     stop: Callable[[list[int]], bool] | None = None  # whether it ends with these new tokens
     boundaries: Sequence[int] = ()  # between a chat's messages, up to which others may reuse the prompt

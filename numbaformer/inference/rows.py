@@ -9,7 +9,7 @@ from numbaformer import ops
 from numbaformer.core.layout import Integers
 from numbaformer.core.tensor import Tensor
 from numbaformer.inference.decoder import Decoder
-from numbaformer.inference.protocol import Tokens
+from numbaformer.inference.protocol import Source, Tokens
 from numbaformer.inference.replay import DeviceCandidates
 from numbaformer.inference.scores import Candidates
 from numbaformer.kernels.protocol import Buffer
@@ -81,7 +81,7 @@ class NativeRows:
     """A batch that starts together, as `protocol.Rows`."""
 
     def __init__(
-        self, decoder: Decoder, prefixes: Sequence[Tokens], sources: Sequence[Tokens] | None
+        self, decoder: Decoder, prefixes: Sequence[Tokens], sources: Sequence[Source] | None
     ) -> None:
         self.decoder, self._steps = decoder, FilledSteps(decoder)
         self._sequences, hidden = decoder.admit(prefixes, sources)

@@ -176,6 +176,7 @@ class Scheduler:
                 counts=np.array([len(request.tokens) for request in requests]),
                 limits=np.array([request.limit for request in requests]),
                 texts=lambda: [request.prompt + request.tokens for request in requests],
+                sources=lambda: [request.source for request in requests],
             )
             for process in processors:
                 process(logits, progress)

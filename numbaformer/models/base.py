@@ -22,6 +22,10 @@ class Backbone:
     def embedding(self, config: nn.Config, rng: Generator) -> nn.TokenEmbedding | nn.RowEmbedding:
         return nn.make_embedding(config, rng)
 
+    def source_embedding(self, config: nn.Config, rng: Generator) -> nn.Layer | None:
+        """For an encoder-decoder whose source is not tokens, such as a recording's spectrogram."""
+        return None
+
     def target_embedding(self, config: nn.Config, rng: Generator) -> nn.TokenEmbedding | None:
         """A translator's second, if its target has positions of its own. The table of tokens is shared."""
         return None

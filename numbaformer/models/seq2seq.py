@@ -8,7 +8,7 @@ from numbaformer.core.layout import Sequences
 from numbaformer.core.loss import Loss
 from numbaformer.core.module import UNFILLED
 from numbaformer.core.run import Run
-from numbaformer.core.tensor import Tensor, Tokens
+from numbaformer.core.tensor import Inputs, Tensor, Tokens
 from numbaformer.losses.base import check_paired
 from numbaformer.models.base import (
     TRANSFORMER,
@@ -21,7 +21,7 @@ from numbaformer.models.sizes import check_new_model
 
 
 class Seq2Seq(CausalLanguageModel):
-    """Reads a source and writes a target, both in one vocabulary."""
+    """Reads a source and writes a target, both in one vocabulary, unless the source is rows of floats."""
 
     def __init__(
         self, config: nn.Config, seed: int | Generator = 0, backbone: Backbone = TRANSFORMER
@@ -32,18 +32,20 @@ class Seq2Seq(CausalLanguageModel):
         self.target_embedding = backbone.target_embedding(config, UNFILLED)
         if self.target_embedding:
             self.target_embedding.table = self.embedding.table
+        self.source_embedding = backbone.source_embedding(config, rng)
         self.encoder = backbone.encoder(config, rng)
         self.decoder = backbone.decoder(config, rng, cross=True)
 
-    def encode(self, source: Tokens) -> Tensor:
+    def encode(self, source: Inputs) -> Tensor:
         """The memory: `[source tokens, width]`."""
-        return self.encoder(self.embedding(source))
+        embedding: nn.Layer = self.source_embedding or self.embedding
+        return self.encoder(embedding(source))
 
     def decode(self, target: Tokens, memory: Tensor) -> Tensor:
         """`[target tokens, width]`, from which `logits` predicts each next token."""
         return self.decoder((self.target_embedding or self.embedding)(target), memory)
 
-    def __call__(self, source: Tokens, target: Tokens) -> Tensor:
+    def __call__(self, source: Inputs, target: Tokens) -> Tensor:
         return self.logits(self.decode(target, self.encode(source)))
 
     def loss(
@@ -54,7 +56,7 @@ class Seq2Seq(CausalLanguageModel):
         label_smoothing: float = 0.0,
         total: int | None = None,
     ) -> Loss:
-        source = run.tokens(inputs, "inputs")
+        source = run.inputs(inputs, "inputs")
         check_paired(inputs, targets)
         given, following = shift(run, targets, "targets")  # teacher forcing
         hidden = self.decode(given, self.encode(source))

@@ -21,6 +21,7 @@ from numbaformer.ops.sampled_cross_entropy import sampled_cross_entropy
 from numbaformer.ops.select import scatter, select
 from numbaformer.ops.softmax import softmax
 from numbaformer.ops.swiglu import swiglu
+from numbaformer.ops.unfold import unfold
 
 __all__ = [
     "PositionBias", "RecurrentWeights", "activate", "add", "binary_cross_entropy", "concatenate",
@@ -28,4 +29,5 @@ __all__ = [
     "embed_segments", "feed_forward", "l2_normalise", "layer_norm", "linear", "mean", "pool",
     "position_cross_entropy", "recur", "rms_norm", "rotate", "sampled_cross_entropy", "scatter", "select",
     "self_attention", "soft_cross_entropy", "softmax", "squared_error", "sum_features", "swiglu", "total",
+    "unfold",
 ]  # fmt: skip

@@ -8,7 +8,8 @@ from numbers import Real
 import numpy as np
 from numpy.typing import ArrayLike
 
-from numbaformer.core.decoding import Decoding, Past
+from numbaformer.core.decoding import Decoding
+from numbaformer.core.kv_cache import Past
 from numbaformer.core.module import Module, Parameter
 from numbaformer.core.op import op
 from numbaformer.core.shared_prefix import SharedPrefix
@@ -26,6 +27,8 @@ from numbaformer.kernels.protocol import (
 )
 from numbaformer.ops.common import compute
 from numbaformer.ops.linear import linear
+
+_LONG = 1024  # tokens, above which a quantised encoder gains by attending in 16 bits
 
 
 class PositionBias(Module):
@@ -84,6 +87,8 @@ def self_attention(
         past = run.extend(past.pairs, head_size, layout)
     elif isinstance(layout, SharedPrefix):
         past = Past(past.pairs, layout.whole.spans, layout.rows)
+    elif not (run.training or causal or bias) and layout.tokens and layout.lengths.min() > _LONG:
+        past = past.rounded(backend, head_size)
     problem = Attention(
         Columns(fused, 0, width),
         *_halves(past.pairs),
@@ -145,27 +150,29 @@ def cross_attention(
         return projected
 
     if isinstance(run, Decoding):
-        pairs, key_spans = run.recall(lambda: project().data, layout, memory.layout)
-        if pairs.shape[1] != 2 * key_heads * head_size:
+        past = run.recall(lambda: project().data, head_size, layout, memory.layout)
+        if past.pairs.width != 2 * key_heads * head_size:
             raise InputError("the KV cache holds another model's memory")
     elif len(memory.layout) != len(layout):
         raise InputError(f"{len(layout)} sequences cannot attend to a memory of {len(memory.layout)}")
     else:
         projected = project()
-        pairs, key_spans, pairs_gradient = projected.data, memory.layout.spans, projected.gradient
+        past, pairs_gradient = Past(Columns.of(projected.data), memory.layout.spans), projected.gradient
     problem = Attention(
         Columns.of(queries.data),
-        *_halves(Columns.of(pairs)),
+        *_halves(past.pairs),
         layout.spans,
-        key_spans,
+        past.spans,
         head_size,
         _scale(scale, head_size),
         dropout=run.dropout(dropout, layout),
+        key_rows=past.rows,
+        is_int16=past.is_int16,
     )
     (out, log_sum_exp), query_gradient = attend(backend, problem, run.training), queries.gradient
 
     def backward(dout: Buffer) -> None:
-        dqueries, dpairs = backend.empty(out.shape), backend.empty(pairs.shape)
+        dqueries, dpairs = backend.empty(out.shape), backend.empty(past.pairs.buffer.shape)
         backend.attention_backward(
             problem, out, log_sum_exp, dout, (Columns.of(dqueries), *_halves(Columns.of(dpairs)))
         )

@@ -17,6 +17,7 @@ from numbaformer.notices import unlogged_tasks
 from numbaformer.pretrained.vocabularies import client_settings
 from numbaformer.pretrained.writer import HubSettings, still_true, write_checkpoint
 from numbaformer.tasks.base import Engine, Program, Task, quoted
+from numbaformer.tasks.common.files import FileTask
 from numbaformer.text.calibration_texts import PAIRS, TEXTS
 from numbaformer.text.tokenizer import normalizers
 
@@ -111,7 +112,7 @@ def write_client_files(
 
     readme = f"# An ONNX export of a {ours['model_class']} (task: {task.name})\n\n"
     readme += "| File | Holds |\n| --- | --- |\n"
-    program, answers = task.client_program(), []
+    program = task.client_program()
     usual_files = (_TEXT_FILES if task.reads_text else _ROW_FILES).format(limit=model.config.max_length)
     readme += program.files if program and program.files else usual_files
     readme += _DATA_FILE if has_data else ""
@@ -119,9 +120,10 @@ def write_client_files(
     with unlogged_tasks():  # whose warnings about the samples would name lines that no user gave
         if task.reads_text:
             _write_text_settings(folder, task, model, origin, _for_transformers_js(task, settings))
+        if task.reads_text and not (program and program.files):
             write_json(folder / "samples.json", list(_samples(task, engine)))
         if program:
-            answers = list(_answers(task, engine))
+            check = program.check or partial(_compare_answers, task, list(_answers(task, engine)))
             readme += _USAGE.format(
                 packages=" ".join(
                     ["onnxruntime", *[program.tokenizers] * task.reads_text, *program.packages]
@@ -130,11 +132,11 @@ def write_client_files(
                 example=json.dumps(program.example or task.sample(_SHOWN)),
             )
     (folder / "README.md").write_text(readme, encoding="utf-8")
-    return partial(_check_program, _source(task, program, str(folder)) if program else "", task, answers)
+    return partial(_check_program, _source(task, program, str(folder)), check) if program else lambda: None
 
 
 def calibration_ids(task: Task) -> list[list[int]]:
-    if not task.reads_text:
+    if not task.reads_text or isinstance(task, FileTask):
         return []
     found = [task.encode(text).inputs for text in TEXTS]
     if 2 in task.texts_at_once:
@@ -211,24 +213,29 @@ def _answers(task: Task, engine: Engine) -> Iterator[tuple[str, Any]]:
         yield text, None if task.generation or example is None else task.client_answer(engine, example)
 
 
-def _check_program(source: str, task: Task, answers: list[tuple[str, Any]]) -> None:
+def _compare_answers(task: Task, answers: list[tuple[str, Any]], program: dict[str, Any]) -> None:
+    from numbaformer.export import ExportError
+
+    for text, expected in answers:
+        if task.reads_text and (found := program["encode"](text)) != (ids := task.own_ids(text)):
+            raise ExportError(f"tokenizer.json gives {found} for {text!r}, where the model reads {ids}")
+        example = task.sample(text)
+        if task.generation and text == _SHOWN:
+            program["predict"](example)
+        elif expected is not None and not _agree(found := program["predict"](example), expected):
+            raise ExportError(
+                f"for {example!r}, the README's program gives {found!r:.200}, and the model {expected!r:.200}"
+            )
+
+
+def _check_program(source: str, check: Callable[[dict[str, Any]], None]) -> None:
     """Run the README's program as a stranger would, with the files in the folder and a default session."""
     from numbaformer.export import ExportError
 
     program: dict[str, Any] = {}
     try:
         exec(source, program)
-        for text, expected in answers:
-            if task.reads_text and (found := program["encode"](text)) != (ids := task.own_ids(text)):
-                raise ExportError(f"tokenizer.json gives {found} for {text!r}, where the model reads {ids}")
-            example = task.sample(text)
-            if task.generation and text == _SHOWN:
-                program["predict"](example)
-            elif expected is not None and not _agree(found := program["predict"](example), expected):
-                raise ExportError(
-                    f"for {example!r}, the README's program gives {found!r:.200}, "
-                    f"and the model {expected!r:.200}"
-                )
+        check(program)
     except (ExportError, InputError):
         raise
     except Exception as error:  # the libraries' errors have no common base

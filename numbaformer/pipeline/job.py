@@ -18,6 +18,7 @@ from numbaformer.training.settings import Settings
 _OF_SOME_TASKS = "balance", "labels", "label_separator", "probe", "folds", "prefix", "keep_labels", "rehearse"
 _OF_SOME_MODELS = "sampled_softmax", "decoder_layers"
 _OF_PICTURES = ("augment",)
+_OF_SOUND = "language", "window_seconds"
 _SHAPE = "width", "heads", "ffn_width", "norm", "activation", "positions", "rms_norm"
 
 
@@ -35,7 +36,7 @@ def make_job(
     request: TrainingRequest, folder: Path | None, base: LoadedModel | None = None, resumes: bool = False
 ) -> Job:
     kind, data, valid, settings, builder = request
-    for name in (*_OF_SOME_TASKS, *_OF_SOME_MODELS, *_OF_PICTURES):
+    for name in (*_OF_SOME_TASKS, *_OF_SOME_MODELS, *_OF_PICTURES, *_OF_SOUND):
         if getattr(settings, name) and not kind.takes(name):
             inputs = "" if kind.reads_text else " on inputs that are not text"
             raise InputError(f"{name} does not apply to {kind.name}{inputs}")
@@ -88,6 +89,8 @@ def _check_base(kind: type[Task], settings: Settings, base: LoadedModel) -> None
     own, limit = type(base.model), base.model.config.max_length
     if any(issubclass(own, role) != issubclass(kind.model_class, role) for role in (Encodes, Decodes)):
         raise InputError(f"{base.name} is a {own.__name__}, but {kind.name} needs {kind.needs}")
+    if getattr(base.task, "media", None) != getattr(kind, "media", None) and issubclass(own, Decodes):
+        raise InputError(f"{base.name} is a model to {base.task.name}, but {kind.name} needs {kind.needs}")
     if base.task.reads_text != kind.reads_text:
         reader, other = (kind.name, base.name) if kind.reads_text else (base.name, kind.name)
         raise InputError(f"{reader} reads text, but {other} does not")

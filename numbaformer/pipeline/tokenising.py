@@ -149,6 +149,7 @@ def _key(kind: type[Task], job: Job) -> str | None:
         files + valid_files + own,
         (len(files), settings.exact_labels, settings.label_separator, settings.prefix, settings.keep_labels),
         settings.labels and read_label_names(settings.labels),
+        (settings.language, settings.window_seconds),
         holding_out if loader.valid is None else None,
         (kind.name, loader.reading, job.max_length, settings.seed, settings.preset, settings.tokenizer),
         base

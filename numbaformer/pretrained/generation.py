@@ -51,9 +51,27 @@ def read_generation(
     else:
         old = {key: value for key, value in config.items() if GENERATION_KEYS.fullmatch(key)}
         options = SettingsFile(old, "config.json")
-    search = dict[str, Any]()
     for name, neutral in _NEUTRAL.items():
         options.require(name, *neutral)
+    search = search_defaults(options, translates)
+    options.report_unread(GENERATION_KEYS, _IRRELEVANT)
+    end = options.get("eos_token_id", config.get("eos_token_id"))
+    ends = end if isinstance(end, list) else [end]
+    if end and not all(isinstance(each, int) and each >= 0 for each in ends):
+        raise InputError(f"eos_token_id must be an id or a list of ids, not {end!r:.80}")
+    found = {"end_id": end if end != [] else None, "search": search}
+    found["constraints"] = _constraints(options, ends, vocab_size)
+    if translates:
+        start = options.get("decoder_start_token_id", config.get("decoder_start_token_id"))
+        if len(ends) != 1 or not all(isinstance(i, int) and 0 <= i < vocab_size for i in (start, *ends)):
+            raise InputError("a translator needs one id each as decoder_start_token_id and eos_token_id")
+        found |= {"start_id": start, "end_id": ends[0]}
+    return found
+
+
+def search_defaults(options: SettingsFile, translates: bool) -> dict[str, Any]:
+    """Its beams, penalties, lengths and sampling, under the names of our options."""
+    search = dict[str, Any]()
     if options.get("num_beams", 1) != 1:
         search["beams"] = options.get("num_beams", 1)
     if translates or "beams" in search:
@@ -74,20 +92,7 @@ def read_generation(
             search |= {"max_new_tokens": int(total) - 1} if translates else {"max_length": int(total)}
     except (TypeError, ValueError) as error:
         raise InputError(f"{options.file} cannot be used: {error}") from None
-    search |= _sampling(options)
-    options.report_unread(GENERATION_KEYS, _IRRELEVANT)
-    end = options.get("eos_token_id", config.get("eos_token_id"))
-    ends = end if isinstance(end, list) else [end]
-    if end and not all(isinstance(each, int) and each >= 0 for each in ends):
-        raise InputError(f"eos_token_id must be an id or a list of ids, not {end!r:.80}")
-    found = {"end_id": end if end != [] else None, "search": search}
-    found["constraints"] = _constraints(options, ends, vocab_size)
-    if translates:
-        start = options.get("decoder_start_token_id", config.get("decoder_start_token_id"))
-        if len(ends) != 1 or not all(isinstance(i, int) and 0 <= i < vocab_size for i in (start, *ends)):
-            raise InputError("a translator needs one id each as decoder_start_token_id and eos_token_id")
-        found |= {"start_id": start, "end_id": ends[0]}
-    return found
+    return search | _sampling(options)
 
 
 def _sampling(options: SettingsFile) -> dict[str, Any]:

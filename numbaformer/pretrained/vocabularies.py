@@ -377,6 +377,7 @@ _CLASSES: dict[str, tuple[Rebuilder, dict[str, str]]] = {
     "MPNetTokenizer": (_mpnet, {**_ROBERTA, "unk": "[UNK]"}),
     "Qwen2Tokenizer": (_qwen, _QWEN),
     "T5Tokenizer": (_t5, _T5),
+    "WhisperTokenizer": (_gpt2, _GPT2),
 }
 
 

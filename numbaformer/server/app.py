@@ -14,7 +14,7 @@ from numbaformer.errors import InputError
 from numbaformer.inference import request as inference
 from numbaformer.inference.continuous import ContinuousRunner
 from numbaformer.inference.engine import NativeEngine
-from numbaformer.server import completions, predictions, uploads
+from numbaformer.server import completions, predictions, transcriptions, uploads
 from numbaformer.server.guard import Guard, JsonResponse, as_request_error, refusal
 from numbaformer.server.limits import RequestError
 from numbaformer.server.schema import first_fault
@@ -45,6 +45,7 @@ def make_app(service: Service, api_key: str | None) -> Guard:
     app.include_router(router)
     if service.takes_files:
         app.include_router(uploads.router)
+        app.include_router(transcriptions.router)
         for path in _TEXT_PATHS:
             app.post(path, include_in_schema=False)(uploads.refuse_text)
     else:

@@ -154,6 +154,8 @@ class Program(NamedTuple):
     # the graphs itself.
     files: str = ""
     example: str = ""  # the README's argument of `predict`, if that is not the task's `sample`
+    # It is given the names that the program defines, in place of a comparison with `client_answer`.
+    check: Callable[[dict[str, Any]], None] | None = None
 
 
 @dataclass(frozen=True)

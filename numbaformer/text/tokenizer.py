@@ -152,6 +152,11 @@ class Tokenizer:
         return {name: int(index) for name, index in ids.items() if index is not None}
 
     @property
+    def added_tokens(self) -> dict[str, int]:
+        """The id of each token that stands beside the learned ones, special or not."""
+        return {entry["content"]: entry["id"] for entry in self.specification.get("added_tokens", [])}
+
+    @property
     def markers(self) -> list[str]:
         """The tokens that were added to the vocabulary to be found in text, such as [T]."""
         return [

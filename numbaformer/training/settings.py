@@ -91,6 +91,12 @@ class ModelOptions(Options):
     prefix: str | None = option(
         TEXT, None, "Put this before each source of translate, or each text of embed. It is saved.", "TEXT"
     )
+    language: str | None = option(
+        TEXT, None, "The language of recordings, such as en or zh. [default: found by listening]", "CODE"
+    )
+    window_seconds: int | None = option(
+        whole(1), None, f"How much of a recording the model reads at once; less is faster. {_DATA}"
+    )
     preset: str | None = option(
         TEXT, None, "tiny, small or base; or a recurrent lstm or rnn. [default: tiny]"
     )

@@ -56,6 +56,23 @@ def test_a_fork_and_a_verified_draft_get_the_bits_of_plain_steps_across_a_part_o
     np.testing.assert_array_equal(decoder.step(forks[1:], draft[:1] * 2).numpy(), steps[:1] * 2)
 
 
+def test_a_long_source_is_attended_to_in_16_bits_and_later_sources_may_join_it():
+    shape = {"width": 128, "heads": 2, "ffn_width": 64, "encoder_layers": 1, "decoder_layers": 1}
+    model, sources = nf.Seq2Seq(nf.Config(vocab_size=50, max_length=1200, **shape)), [TEXT * 2, TEXT[:9]]
+    exact, decoder = nf.Decoder(model), nf.Decoder(model, "int8")
+    found = []
+    for each in (exact, decoder):
+        sequences = np.concatenate([each.admit([[1, 2]], [source])[0] for source in sources])
+        found.append(each.step(sequences, [3, 4]).numpy())
+    assert decoder.cache.memories[0].pairs.buffer.nbytes < 0.6 * exact.cache.memories[0].pairs.buffer.nbytes
+    np.testing.assert_allclose(found[1], found[0], atol=0.03 * abs(found[0]).max())
+
+    expected, rounded = (
+        model.encode(nf.Run(precision=each).tokens(sources[:1])) for each in ("float32", "int8")
+    )
+    np.testing.assert_allclose(rounded.numpy(), expected.numpy(), atol=0.03 * abs(expected.numpy()).max())
+
+
 def test_a_draft_in_int8_leaves_a_float32_models_cache_as_it_is(model):
     decoder, alone = nf.Decoder(model), nf.Decoder(model)
     sequences, _ = decoder.admit([TEXT[:20]])

@@ -77,7 +77,7 @@ def test_the_cache_stays_small_however_many_sequences_pass_through_it():
         decoder.cache.free(passing)
     decoder.step(staying, [3])
     assert decoder.cache.capacity < 20
-    assert decoder.cache.memories[0].pairs.shape[0] == 3 + 9
+    assert decoder.cache.memories[0].pairs.buffer.shape[0] == 3 + 9
 
 
 def test_a_refused_step_leaves_every_sequence_as_it_was():

@@ -58,11 +58,18 @@ class FileTask(Task):
         return found
 
     def predict_files(
-        self, engine: Engine, paths: Sequence[str], lines: Sequence[int], /, **options: Any
+        self,
+        engine: Engine,
+        paths: Sequence[str],
+        lines: Sequence[int],
+        briefly: bool = False,
+        /,
+        **options: Any,
     ) -> Iterator[Prediction | FileError]:
         """For each file in order, as soon as it is known: its result, or why it has none.
 
-        This takes the files one by one. A task whose files share batches has its own.
+        `briefly` is for a caller that needs only the `out_columns`. This takes the files one by one.
+        A task whose files share batches has its own.
         """
         for path, line in zip(paths, lines, strict=True):
             try:
