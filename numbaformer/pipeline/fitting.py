@@ -29,7 +29,7 @@ from numbaformer.training.distributed.ranks import Ranks
 from numbaformer.training.fit import Fit
 from numbaformer.training.guards import announced_signals, held_signals
 from numbaformer.training.loop import make_trainer
-from numbaformer.training.records import CHECKPOINT, Store, WeightsFile, check_same_data
+from numbaformer.training.records import CHECKPOINT, Callback, Store, WeightsFile, check_same_data
 from numbaformer.training.settings import write_toml
 from numbaformer.training.trainer import validation_precision
 from numbaformer.training.validation import ValidationResult
@@ -48,7 +48,7 @@ class Place(NamedTuple):
     base: BaseRecord | None  # of a run that stores only an adapter
 
 
-def fit(plan: Plan, place: Place) -> Pipeline:
+def fit(plan: Plan, place: Place, callback: Callback | None = None) -> Pipeline:
     folder, ranks, display = place.folder, place.ranks, place.display
     with ranks.together():
         ranks.gathered(None)  # every rank has seen the folder as it was
@@ -56,6 +56,7 @@ def fit(plan: Plan, place: Place) -> Pipeline:
             display.note(note)
         folder.begin()
         run = _start(plan, place)
+        run.callback = callback
 
     with held_signals() as signals, ranks.together(), display:  # no rank ends before the checkpoint
         folder.has_progress = lambda: bool(run.saved_step or run.state.best_step)

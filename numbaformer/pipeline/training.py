@@ -29,6 +29,7 @@ from numbaformer.tasks.common.variants import variant_for_run
 from numbaformer.training.display import Display
 from numbaformer.training.distributed.ranks import Ranks, join
 from numbaformer.training.profile import Profile
+from numbaformer.training.records import Callback, check_callback
 from numbaformer.training.settings import AUTO, DataOptions, RuntimeOptions, Settings, read_toml
 
 # If the data's options change anything, the ids' digest shows it.
@@ -46,6 +47,7 @@ def train(
     resume: bool = False,
     overwrite: bool = False,
     progress: bool = True,
+    callback: Callback | None = None,
     **options: Any,
 ) -> Pipeline:
     """Train a model into the folder `out`, and return the one that did best in validation.
@@ -53,8 +55,10 @@ def train(
     The options are the fields of `training.settings.Settings`. They override the TOML file `config`,
     which may also name the `files` and `valid`. With `resume`, the run in `out` goes on, if there is one.
     With `overwrite`, it is replaced. `model` is a function from the chosen `Config` to a model of your own.
+    `callback` is called with each line of the history, as a dictionary, once that line is written.
     Under `mpiexec`, every rank makes the same call, and they train one model together.
     """
+    check_callback(callback)
     ranks = join()
     with ExitStack() as held:  # the folder's lock, and what undoes a start that fails
         with ranks.together(), ranks.first_rank_first():  # which fills the caches that the others read
@@ -69,7 +73,7 @@ def train(
             settings = choose_hyperparameters(job, encoded)
             plan = choose_precision(build(job, encoded, settings, model))
             del job, items  # which hold the base model and the texts
-        return fit(plan, place)
+        return fit(plan, place, callback)
 
 
 def _merge_options(

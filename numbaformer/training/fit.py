@@ -45,6 +45,7 @@ class Fit:
     selection_metric: Callable[[], ValidationResult] | None = None
     cross_validated: ValidationResult | None = None  # stands in for validation, when every row is trained on
     tunes = True  # False if a recipe has found the starting model to be the best
+    callback: records.Callback | None = None
 
     def __init__(
         self,
@@ -144,15 +145,18 @@ class Fit:
         is_save_due = self.settings.save_every is not None and state.step % self.settings.save_every == 0
         saves = validates or is_stopped or is_save_due
         if saves or is_read_due:
-            self._record(display, validates)
+            history = self._record(display, validates)
             if saves:
                 self.save()
+            if self.callback and self.writes:  # after the save, so that its error loses nothing
+                for record in history:
+                    self.callback(dict(record))
             self._last_read = time.monotonic()
         if is_stopped:
             signals.append(signal)
         return not (is_stopped or self.is_over())
 
-    def _record(self, display: Display, validates: bool) -> None:
+    def _record(self, display: Display, validates: bool) -> list[dict[str, Any]]:
         """Read the steps that have been taken since the last call, and add them to the history."""
         state = self.state
         first = state.step - len(self._unread) + 1
@@ -168,6 +172,7 @@ class Fit:
             display.note(f"epoch {history[-1]['epoch']}  {display.status}{self._shown(scores)}")
         if self.writes:
             records.append_history(self.folder, history, state)
+        return history
 
     def _read(self, number: int, step: Step) -> dict[str, Any]:
         """The step's line of the history."""

@@ -3,7 +3,7 @@
 import json
 import math
 import os
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from contextlib import suppress
 from dataclasses import asdict, dataclass
 from pathlib import Path
@@ -18,6 +18,8 @@ WEIGHTS, CHECKPOINT, HISTORY = "model.safetensors", "checkpoint.safetensors", "h
 TIMES = "times.jsonl"  # apart from the history, which is the same bytes whenever a run is repeated
 _STATE = "standing"  # the key of a checkpoint's metadata
 _BEST_SCORE = "best_merit"  # what that calls `best_score`
+
+Callback = Callable[[dict[str, Any]], object]  # which is given each line of the history
 
 
 @dataclass
@@ -125,6 +127,11 @@ def rewind_history(folder: Path, steps: int) -> None:
             while json.loads(line := file.readline())["step"] <= steps:
                 kept += len(line)
         file.truncate(kept)
+
+
+def check_callback(callback: object) -> None:
+    if callback is not None and not callable(callback):
+        raise InputError(f"callback must be a function of one record, not {callback!r:.60}")
 
 
 def append_history(folder: Path, records: list[dict[str, Any]], state: TrainingState) -> None:
