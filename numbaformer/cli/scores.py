@@ -33,6 +33,13 @@ def print_scores(scores: dict[str, Any]) -> None:
             _print_table(list(rows[0]), [list(row.values()) for row in rows])
 
 
+def print_side_by_side(scores: dict[str, dict[str, Any]]) -> None:
+    """A row for each model, and a column for each number that all of them have."""
+    first = next(iter(scores.values()))
+    names = [name for name in first if all(isinstance(own.get(name), float) for own in scores.values())]
+    _print_table(["model", *names], [[model, *map(own.get, names)] for model, own in scores.items()])
+
+
 def _print_table(header: list[str], rows: Sequence[list[Any]]) -> None:
     """Numbers stand to the right, and text to the left."""
     from rich.cells import cell_len

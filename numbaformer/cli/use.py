@@ -17,10 +17,11 @@ from numbaformer.cli.options import (
     given,
     open_model,
     option,
+    taken,
     with_options,
 )
 from numbaformer.cli.plot import check_picture, save_picture
-from numbaformer.cli.scores import print_both, print_scores
+from numbaformer.cli.scores import print_both, print_scores, print_side_by_side
 from numbaformer.errors import InputError
 from numbaformer.inference.label_options import LabelOptions
 from numbaformer.inference.sampling_parameters import SamplingParameters
@@ -39,6 +40,10 @@ _SPEECH = declared(SpeechOptions, "language", "prompt", "to_english")
 def evaluate(
     model: ModelFolder,
     files: Annotated[list[Path], typer.Argument(metavar="FILE", help="Data in any form that train takes.")],
+    against: Annotated[
+        list[str] | None,
+        option("MODEL", "Score this model too, on the same rows. It may be repeated. [default: none]"),
+    ] = None,
     max_new_tokens: MaxNewTokens = None,
     prefix: Prefix = None,
     truncate: Truncate = None,
@@ -52,13 +57,20 @@ def evaluate(
     **options: Any,
 ) -> None:
     """Score a model by its task's metrics. All but loss, perplexity and rmse run to 100."""
+    if mistakes and against:
+        raise InputError("--mistakes draws those of one model, so it cannot go with --against")
     if mistakes:
         check_picture(mistakes, "--mistakes")
-    pipe = open_model(model, options)
+    running = taken(options, RUNNING)
+    options |= given(max_new_tokens=max_new_tokens, prefix=prefix, truncate=truncate)
+    options |= given(label_separator=label_separator)
+    if against:
+        _compare([model, *against], files, running, options, as_json)
+        return
+    pipe = open_model(model, running)
     if mistakes and not pipe.task.patching:
         raise InputError("--mistakes draws pictures, which this model does not read")
-    options |= given(max_new_tokens=max_new_tokens, prefix=prefix, truncate=truncate)
-    scores = pipe.evaluate(files, label_separator=label_separator, **options)
+    scores = pipe.evaluate(files, **options)
     if as_json:
         print(json.dumps(scores, ensure_ascii=False))
     else:
@@ -67,6 +79,24 @@ def evaluate(
         from numbaformer import plots
 
         save_picture(plots.mistakes(scores), mistakes)
+
+
+def _compare(
+    names: list[str], files: list[Path], running: dict[str, Any], options: dict[str, Any], as_json: bool
+) -> None:
+    from numbaformer.pipeline.comparison import compare, in_words
+
+    if len(set(names)) < len(names):
+        raise InputError("a model is named twice: --against takes other models")
+    pipes = (open_model(name, dict(running)) for name in names)  # one at a time, to save memory
+    scores = dict(zip(names, compare(pipes, files, **options), strict=True))
+    if as_json:
+        print(json.dumps(scores, ensure_ascii=False))
+        return
+    print_side_by_side(scores)
+    for name, own in scores.items():
+        if "difference" in own:
+            print(f"{name} against {names[0]}: {in_words(own['difference'])}")
 
 
 def quantize(

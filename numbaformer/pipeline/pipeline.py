@@ -35,6 +35,7 @@ from numbaformer.tasks.base import Engine, Prediction, Task, Text
 from numbaformer.tasks.common.writing import ContinuingTask
 from numbaformer.text.chat import Message, checked_messages
 from numbaformer.text.tokenizer import Tokenizer
+from numbaformer.training.paired import BY_ROW
 from numbaformer.training.records import WEIGHTS
 
 log = logging.getLogger(__name__)
@@ -207,7 +208,16 @@ class Pipeline:
         **options: Any,
     ) -> dict[str, Any]:
         """The task's metrics, on data in any form that `train` takes. The options are those of `predict`."""
-        reading, options = Reading(columns, header, encoding, delimiter, self.task.columns), _given(options)
+        reading = {"columns": columns, "header": header, "encoding": encoding, "delimiter": delimiter}
+        scores = self.scores_by_row(data, **reading, **options)
+        scores.pop(BY_ROW, None)
+        return scores
+
+    def scores_by_row(self, data: Data, **options: Any) -> dict[str, Any]:
+        """`evaluate`, with what `compare` needs to know of each row."""
+        choices = {name: options.pop(name, None) for name in ("columns", "header", "encoding", "delimiter")}
+        reading = Reading(**choices, remembered=self.task.columns)
+        options = _given(options)
         return self.task_for(options).evaluate(self.engine, data, reading, **options)
 
     def save(self, folder: FilePath) -> None:

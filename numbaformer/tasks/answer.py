@@ -52,6 +52,7 @@ from numbaformer.text.pieces import shown
 from numbaformer.text.tokenizer import Located, Tokenizer
 from numbaformer.training import hyperparameters
 from numbaformer.training.examples import Examples
+from numbaformer.training.paired import BY_ROW, ByRow
 
 _OVERLAP = 128  # tokens that neighbouring windows share, so that any shorter answer lies whole in one
 _CHARACTERS_AT_ONCE = 1_000_000  # of passages, whose windows are held together
@@ -430,7 +431,11 @@ def _scores(questions: Sequence[Sequence[Any]], found: Sequence[Prediction]) -> 
         given, answers = _words(each["prediction"]), list(map(_words, question[2] or [""]))
         exact.append(given in answers)
         f1.append(max(_f1(given, answer) for answer in answers))
-    return {"exact_match": 100 * float(np.mean(exact)), "f1": 100 * float(np.mean(f1))}
+    return {
+        "exact_match": 100 * float(np.mean(exact)),
+        "f1": 100 * float(np.mean(f1)),
+        BY_ROW: ByRow.mean("f1", np.array(f1)),
+    }
 
 
 def _words(text: str) -> list[str]:

@@ -5,7 +5,7 @@ import math
 import re
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, fields, replace
-from functools import cached_property
+from functools import cached_property, lru_cache
 from itertools import islice
 from pathlib import Path
 from typing import Any, NamedTuple, Self
@@ -57,6 +57,7 @@ from numbaformer.text.sentences import UNSPACED, join_sentences, sentence_langua
 from numbaformer.text.tokenizer import Tokenizer, encoded_scores
 from numbaformer.training.examples import Examples
 from numbaformer.training.hyperparameters import Preset
+from numbaformer.training.paired import BY_ROW, ByRow
 
 log = logging.getLogger(__name__)
 
@@ -410,7 +411,25 @@ def score(translations: Sequence[str], references: Sequence[str]) -> dict[str, A
         "bleu": min(100.0, bleu.corpus_score(list(translations), [list(references)]).score),
         "chrf": CHRF().corpus_score(list(translations), [list(references)]).score,
         "signature": str(bleu.get_signature()),
+        BY_ROW: _bleu_by_row(bleu, translations, references),
     }
+
+
+def _bleu_by_row(bleu: Any, translations: Sequence[str], references: Sequence[str]) -> ByRow:
+    """A corpus's BLEU is a function of the sums of its sentences' counts."""
+
+    @lru_cache
+    def counts() -> NDArray[np.int64]:
+        pairs = zip(translations, references, strict=True)
+        found = (bleu.corpus_score([text], [[reference]]) for text, reference in pairs)
+        return np.array([[each.sys_len, each.ref_len, *each.counts, *each.totals] for each in found])
+
+    def of_rows(rows: NDArray[np.int64]) -> float:
+        length, reference_length, *ngrams = counts()[rows].sum(0).tolist()
+        matched, written = ngrams[: bleu.max_ngram_order], ngrams[bleu.max_ngram_order :]
+        return float(bleu.compute_bleu(matched, written, length, reference_length, bleu.smooth_method).score)
+
+    return ByRow("bleu", len(references), of_rows)
 
 
 def _complete(pairs: Iterable[tuple[str, str, int]], report: LoadReport) -> Iterator[tuple[str, str, int]]:

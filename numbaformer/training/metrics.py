@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Collection, Sequence
 from heapq import nlargest
 from itertools import chain
-from operator import itemgetter
+from operator import eq, itemgetter
 from typing import Any
 
 import numpy as np
@@ -12,6 +12,7 @@ from numpy.typing import NDArray
 
 from numbaformer.data.tags import Mark
 from numbaformer.notices import LINES_A_TABLE
+from numbaformer.training.paired import BY_ROW, ByRow
 from numbaformer.training.statistics import (
     correlation_interval,
     pearson,
@@ -70,6 +71,7 @@ def label_scores(truth: Sequence[str], found: Sequence[str], order: Sequence[str
         "labels": each,
         "confusion": confusion,
         "confusions": _commonest_confusions(confusion),
+        BY_ROW: ByRow.mean("accuracy", np.array(list(map(eq, truth, found)))),
     }
 
 
@@ -82,7 +84,13 @@ def entity_scores(truth: Sequence[Sequence[Mark]], found: Sequence[Sequence[Mark
     counts = [Counter(entity[0] for entity in group) for group in (wanted & given, given, wanted)]
     each = {kind: _scores(*(count[kind] for count in counts)) for kind in sorted(counts[1] | counts[2])}
     whole = _scores(*(count.total() for count in counts))
-    return {**{name: whole[name] for name in ("f1", "precision", "recall")}, "labels": each}
+    hits = np.array([len(set(true) & set(said)) for true, said in zip(truth, found, strict=True)])
+    either = np.array([len(set(true)) + len(set(said)) for true, said in zip(truth, found, strict=True)])
+    return {
+        **{name: whole[name] for name in ("f1", "precision", "recall")},
+        "labels": each,
+        BY_ROW: ByRow.ratio("f1", 2 * hits, either),
+    }
 
 
 def _scores(right: int, given: int, wanted: int) -> dict[str, Any]:
@@ -131,13 +139,19 @@ def multi_label_scores(
         "macro_f1": sum(scores["f1"] for scores in each.values()) / max(1, len(names)),
         "exact_match": 100 * float(np.mean(2 * hits == true + said)),
         "labels": each,
+        BY_ROW: ByRow.ratio("micro_f1", 2 * hits, true + said),
     }
 
 
 def correlations(truth: NDArray[Any], found: NDArray[Any]) -> dict[str, Any]:
     ranked = spearman(truth, found)
     interval = correlation_interval(ranked, len(truth))
-    return {"spearman": ranked, "spearman_interval": interval, "pearson": pearson(truth, found)}
+    return {
+        "spearman": ranked,
+        "spearman_interval": interval,
+        "pearson": pearson(truth, found),
+        BY_ROW: ByRow("spearman", len(truth), lambda rows: spearman(truth[rows], found[rows])),
+    }
 
 
 def retrieval_scores(ranks: NDArray[np.int64]) -> dict[str, Any]:
@@ -148,4 +162,5 @@ def retrieval_scores(ranks: NDArray[np.int64]) -> dict[str, Any]:
         "recall_at_1_interval": share_interval(first, len(ranks)),
         "recall_at_10": 100 * float(np.mean(ranks <= 10)),
         "mrr": 100 * float(np.mean(1 / ranks)),
+        BY_ROW: ByRow.mean("recall_at_1", ranks == 1),
     }
