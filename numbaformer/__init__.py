@@ -32,7 +32,7 @@ if TYPE_CHECKING:
     )
     from numbaformer.nn import Config
     from numbaformer.ops import custom_op
-    from numbaformer.pipeline import Pipeline, compare, load, quantize, train
+    from numbaformer.pipeline import Pipeline, compare, distil, load, quantize, train
     from numbaformer.training import schedules
     from numbaformer.training.optimiser import AdamW
     from numbaformer.training.profile import Profile
@@ -66,7 +66,7 @@ _HOMES = {
     "core.tensor_files": ("load_weights", "save_weights"),
     "nn": ("Config",),
     "ops": ("custom_op",),
-    "pipeline": ("Pipeline", "compare", "load", "quantize", "train"),
+    "pipeline": ("Pipeline", "compare", "distil", "load", "quantize", "train"),
     "training.optimiser": ("AdamW",),
     "training.profile": ("Profile",),
     "training.trainer": ("Trainer",),
@@ -76,7 +76,7 @@ __all__ = [
     "AdamW", "Classifier", "Config", "Decoder", "Decoding", "DeviceError", "Encoder", "Error", "InputError",
     "KVCache", "LanguageModel", "Loss", "MaskedLanguageModel", "Model", "Module", "Paired", "Parameter",
     "Pipeline", "Profile", "Run", "Scorer", "Seq2Seq", "Tagger", "Tensor", "Tokens", "Trainer", "Training",
-    "compare", "custom_op", "export", "functional", "generate", "load", "load_weights", "losses",
+    "compare", "custom_op", "distil", "export", "functional", "generate", "load", "load_weights", "losses",
     "nn", "ops", "plots", "quantize", "reference", "save_weights", "schedules", "testing", "train",
 ]  # fmt: skip
 

@@ -30,6 +30,7 @@ PAGES = *TASK_PAGES, "../README.zh", "score", "answer", "chat", "training", "com
 PAGES += ("pictures",)
 PAGES += ("no-labels",)
 PAGES += ("transcribe",)
+PAGES += ("distil",)
 EVERY_PAGE = [*sorted(ROOT.glob("README*.md")), ROOT / "CHANGELOG.md", *sorted(ROOT.glob("docs/*.md"))]
 ONE_OUTPUT = {"id2label": {0: "LABEL_0"}}
 STAND_INS = {
@@ -69,7 +70,7 @@ def write_data(folder):
             *((t, ["bug", "bug, login", ""][i % 3]) for i, (t, _) in enumerate(rows)),
         ],
         "questions.csv": [("question", "passage", "answer"), *(("Who?", t, t.split()[0]) for t, _ in rows)],
-        "messages.csv": [("text",), *((text,) for text, _ in rows)],
+        "messages.csv": [("text",), *((text,) for text, _ in sentence_pairs()[::50])],
         "faq.csv": [("question", "answer"), *((text, text[::-1]) for text, _ in rows)],
     }
     for name, table in tables.items():

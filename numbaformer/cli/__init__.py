@@ -15,6 +15,7 @@ from numbaformer.cli import plot
 from numbaformer.cli.chat import chat
 from numbaformer.cli.check import check
 from numbaformer.cli.demo import demo
+from numbaformer.cli.distil import distil
 from numbaformer.cli.examples import epilog
 from numbaformer.cli.export import export
 from numbaformer.cli.predict import embed, predict
@@ -56,8 +57,9 @@ def _summary(command: Callable[..., None]) -> str:
     return (command.__doc__ or "").splitlines()[0]
 
 
-_KINDS: dict[object, type[ValidCommand]] = {train: TrainCommand, quantize: ValidCommand, export: ValidCommand}
-for _command in (demo, train, predict, chat, serve, embed, evaluate, quantize, export, check):
+_KINDS: dict[object, type[ValidCommand]] = dict.fromkeys((distil, quantize, export), ValidCommand)
+_KINDS[train] = TrainCommand
+for _command in (demo, train, predict, chat, serve, embed, evaluate, distil, quantize, export, check):
     _kind, _examples = _KINDS.get(_command), epilog(_command.__name__)
     _app.command(cls=_kind, short_help=_summary(_command), epilog=_examples)(_command)
 _PLOTS = "Draw a model's attention, its positional encoding, its training or its mistakes."

@@ -17,6 +17,10 @@ EXAMPLES = {
     "serve": ["serve HuggingFaceTB/SmolLM2-135M-Instruct --precision int8"],
     "embed": ["embed sentence-transformers/all-MiniLM-L6-v2 sentences.txt --out vectors.npy"],
     "evaluate": ["evaluate translator test.en test.de --beams 5"],
+    "distil": [
+        "distil sentiment reviews.csv --out small --valid test.csv",
+        "distil translator train.en --speedup 3 --out quick",
+    ],
     "quantize": ["quantize HuggingFaceTB/SmolLM2-135M-Instruct --precision int4 --out chat-int4"],
     "export": ["export translator --out translator-onnx --int8"],
     "check": ["check --precision bfloat16 --examples 100"],

@@ -16,9 +16,10 @@ from numbaformer.recipes.findings import FINDINGS, has_findings
 from numbaformer.training.records import CHECKPOINT, HISTORY, TIMES, WEIGHTS, is_untrained
 
 CONFIG, TOKENIZER, RUN = "config.json", "tokenizer.json", "run.toml"
+DISTILLATION = "distillation.json"  # a student beside its teacher
 
 _MODEL_FILES = WEIGHTS, ADAPTER, ADAPTER_CONFIG, CHECKPOINT, CONFIG, DESCRIPTION, TOKENIZER
-_RECORDS = HISTORY, TIMES, FINDINGS, RUN
+_RECORDS = HISTORY, TIMES, FINDINGS, RUN, DISTILLATION
 _LOCK = ".numbaformer.lock"
 _REPLACED = ".numbaformer-replaced"  # where an overwritten run waits until the new one has got somewhere
 
@@ -64,13 +65,13 @@ class RunFolder:
         self._replaces = overwrite and _holds_a_run(self.path)
         self._check_free()
 
-    def check_is_not_read(self, base: str | None) -> None:
+    def check_is_not_read(self, base: str | None, reader: str = "--from") -> None:
         """The base model may itself be an adapter, whose own base is then read too."""
         seen = set()
         while self._replaces and base and Path(base).is_dir() and base not in seen:
             if Path(base).samefile(self.path):
                 raise InputError(
-                    f"--from reads {self.path}, so it cannot be overwritten: choose another --out"
+                    f"{reader} reads {self.path}, so it cannot be overwritten: choose another --out"
                 )
             seen.add(base)
             folder = Path(base)

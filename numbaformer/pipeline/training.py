@@ -119,7 +119,7 @@ def _open(
     files, valid_files = paths_of(data), None if valid is None else paths_of(valid)
     if ranks.size > 1:
         _refuse_pipes([*(files or ()), *(valid_files or ())])
-    backend = _open_device(settings, ranks)
+    backend = open_training_device(settings, ranks)
     if folder.resumes:
         _check_builder(folder.path, builder)
 
@@ -165,7 +165,7 @@ def _refuse_pipes(paths: list[str]) -> None:
             raise InputError(f"{path} can be read only once, but every rank needs it: save it as a file")
 
 
-def _open_device(settings: Settings, ranks: Ranks) -> Backend:
+def open_training_device(settings: Settings, ranks: Ranks) -> Backend:
     precision = trainable_precision(opening_precision(settings))
     if settings.profile:
         Profile(settings.device, precision)  # which refuses a device that it cannot time

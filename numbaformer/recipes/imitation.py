@@ -18,12 +18,14 @@ from numbaformer.training.problem_types import Array
 from numbaformer.training.statistics import spearman
 
 _COMPARED_VECTORS = 500
-_VECTOR_WEIGHT = 10.0  # a squared distance between vectors of length 1 is small beside the other losses
+_TEMPERATURE = 2.0  # which gives the unlikely labels a say. Its square keeps the gradient's size
+_VECTOR_WEIGHT = 20.0  # a squared distance between vectors of length 1 is small beside the other losses
 
 
 @dataclass(frozen=True)
 class Imitation(ABC):
     measure = "agreement"  # the name of what `agreement` gives
+    fair = 85.0  # a student that reaches less gets a warning
 
     @abstractmethod
     def agreement(self, teachers: Sequence[Any], students: Sequence[Any]) -> float:
@@ -34,7 +36,7 @@ class Imitation(ABC):
 class WrittenAnswers(Imitation):
     """Sequence-level distillation (Kim and Rush, 2016): the student learns what the teacher writes."""
 
-    measure = "chrf"
+    measure, fair = "chrf", 65.0
 
     chrf: Callable[[Sequence[str], Sequence[str]], float]  # of some texts, against their references
     ids_in: Callable[[Sequence[str]], set[int]]  # the tokens that are needed to write some texts
@@ -68,7 +70,8 @@ class Probabilities(SoftTargets):
     """Labels that compete."""
 
     def loss(self, outputs: Tensor, wanted: Array) -> Loss:
-        return ops.soft_cross_entropy(outputs, np.exp(log_softmax(wanted)))
+        softened = np.exp(log_softmax(wanted / _TEMPERATURE))
+        return _TEMPERATURE**2 * ops.soft_cross_entropy(outputs * (1 / _TEMPERATURE), softened)
 
     def agreement(self, teachers: Sequence[Any], students: Sequence[Any]) -> float:
         return 100 * float(np.mean([one == other for one, other in zip(teachers, students, strict=True)]))
@@ -86,7 +89,7 @@ class Flags(Probabilities):
 class Entities(Probabilities):
     """A label for each token."""
 
-    measure = "f1"
+    measure, fair = "f1", 75.0
 
     def agreement(self, teachers: Sequence[Any], students: Sequence[Any]) -> float:
         wanted, found = (

@@ -32,6 +32,7 @@ from numbaformer.pretrained.family import HubHead
 from numbaformer.pretrained.heads import HubFiles
 from numbaformer.pretrained.writer import HubSettings
 from numbaformer.recipes.corrections import Corrections
+from numbaformer.recipes.imitation import Entities, Imitation
 from numbaformer.tasks.base import NO_EXAMPLES, Corpus, Dataset, Engine, Job, Prediction, Program, Task, View
 from numbaformer.tasks.common.label_sets import kinds_of, settle_tags
 from numbaformer.tasks.schemas.tagged import read_tagged
@@ -151,6 +152,9 @@ class Tag(Task):
             lambda engine: ("f1", self._score(engine, validation, Counter())["f1"]),
             recipe=Corrections(self.tags),
         )
+
+    def imitation(self) -> Imitation:
+        return Entities()
 
     def describe(self) -> dict[str, Any]:
         return {**super().describe(), "word_pattern": self._pattern, "bio_tags": self.tags}

@@ -35,6 +35,7 @@ from numbaformer.pretrained.generation import generation_config
 from numbaformer.pretrained.heads import HubFiles
 from numbaformer.pretrained.sentencepiece import write_models
 from numbaformer.pretrained.writer import HubSettings
+from numbaformer.recipes.imitation import Imitation, WrittenAnswers
 from numbaformer.tasks.base import (
     Corpus,
     Dataset,
@@ -178,6 +179,40 @@ class Translate(Task):
         train = _examples(arrays, "training")
         example = " → ".join(shown(self.tokenizer, side[0]) for side in (train.inputs, train.targets or ()))
         return Dataset(train, _examples(arrays, "validation"), f"{len(train):,} pairs", example)
+
+    def imitation(self) -> Imitation:
+        return WrittenAnswers(lambda texts, references: score(texts, references)["chrf"], self._ids_in)
+
+    def _ids_in(self, targets: Sequence[str]) -> set[int]:
+        """Every token that it needs to write these."""
+        rules = self.generation
+        forced = rules.constraints.forced_first, rules.constraints.forced_last
+        written = self.target_tokenizer.encode_batch(targets, special_tokens=False)
+        return {*self.opening, *rules.ends, *(each for each in forced if each is not None)}.union(*written)
+
+    def for_student(self, tokenizer: Tokenizer, kept: Sequence[int]) -> Self:
+        places: dict[Any, int] = {index: place for place, index in enumerate(kept)}
+
+        def renumbered(ids: Sequence[int]) -> list[int]:
+            return [places[index] for index in ids if index in places]
+
+        rules = Constraints(**self.constraints)
+        rules = rules._replace(
+            banned=[renumbered(ids) for ids in rules.banned if places.keys() >= set(ids)],
+            banned_first=renumbered(rules.banned_first),
+            forced_first=places.get(rules.forced_first),
+            forced_last=places.get(rules.forced_last),
+        )
+        scores = self.target_scores and encoded_scores(np.take(self.target_tokenizer.scores, kept).tolist())
+        return replace(
+            self,
+            tokenizer=tokenizer,
+            start_id=places.get(self.start_id),
+            end_id=places.get(self.end_id),
+            constraints={name: getattr(rules, name) for name in self.constraints},
+            hidden_ids=renumbered(self.hidden_ids),
+            target_scores=scores,
+        )
 
     @property
     def inputs(self) -> Schema:

@@ -50,6 +50,18 @@ class Display:
         self._console.print(message, soft_wrap=True)
         self._last_line = time.monotonic()
 
+    def show(self, result: str) -> None:
+        """What the command is for, which goes to standard output."""
+        if not self._console.quiet:
+            print(result)
+
+    def share(self, what: str, done: float) -> None:
+        """Of some work before the first step."""
+        status = f"{what}: {done:.0%}"
+        self._bar.update(self._task, description=status, total=1, completed=done)
+        if not self._live and time.monotonic() - self._last_line > _SECONDS_BETWEEN_LINES:
+            self.note(status)
+
     def report(self, text: str) -> None:
         """What the user asked for by name, and so sees even with no progress bar."""
         print(text, file=sys.stderr)
