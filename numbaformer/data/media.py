@@ -3,6 +3,7 @@
 import hashlib
 import logging
 import os
+import re
 import sys
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence, Sized
 from contextlib import nullcontext, suppress
@@ -31,6 +32,7 @@ _PATH = "(file )?(path|name)|file(name|path)?|路径|文件名?"
 _CELLS_TRIED = 20  # of a column, to see whether it names files
 _OPENING, _SMALL_TABLE = 1 << 16, 1 << 22  # bytes
 _IN_MEMORY = "(in memory)"
+_UNDECODED = re.compile("[\udc80-\udcff]")  # how Python holds a byte of a name that it cannot decode
 
 
 class FileError(InputError):
@@ -64,10 +66,13 @@ class Media(NamedTuple):
     def locate(self, name: str, base: Path) -> str:
         """The file that a table's cell names: beside the table, or else from the current folder.
 
-        The name may lack its extension. If there is no such file, the result is where it should be.
+        The name may lack its extension, or have Windows' slashes. If there is no such file, the result is
+        where it should be.
         """
-        if name.startswith(_IN_MEMORY) or not name:
+        if name.startswith((_IN_MEMORY, "http://", "https://")) or not name:
             return name
+        if not os.path.isfile(base / name):
+            name = name.replace("\\", "/")
         folders = [base, *(base / each for each in self.subfolders), Path()]
         endings = [""] if Path(name).suffix.lower() in self.suffixes else ["", *self.suffixes]
         for ending in endings:
@@ -246,6 +251,10 @@ def _table(data: Data, media: Media, reading: Reading, objects: dict[str, Any]) 
     records = []
     for file in media.among(text_files(path), path):
         within = file.relative_to(path)
+        if _UNDECODED.search(str(within)):
+            raise InputError(
+                f"the name of {str(file)!a} is not UTF-8: rename it, or unzip it in its encoding"
+            )
         records.append({"file": within.as_posix(), "label": within.parts[0] if within.parts[1:] else ""})
     return tabulate(str(path), enumerate(records, 1)), path
 

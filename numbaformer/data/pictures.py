@@ -46,10 +46,10 @@ def decode(source: Any, name: str) -> "Image":
 
     try:
         if isinstance(source, np.ndarray):
-            return _as_rgb(Image.fromarray(_checked_array(source, name)))
+            return _as_rgb(Image.fromarray(_checked_array(source, name)), name)
         if isinstance(source, Image.Image):
             with _ONE_AT_A_TIME:  # it may be in the list twice, and not have been loaded yet
-                return _as_rgb(ImageOps.exif_transpose(source))
+                return _as_rgb(ImageOps.exif_transpose(source), name)
         return _decode_file(source.getvalue() if isinstance(source, BytesIO) else source, name)
     except FileError:
         raise
@@ -76,16 +76,16 @@ def _decode_file(source: bytes | str | os.PathLike[str], name: str) -> "Image":
         with _ONE_AT_A_TIME if pixels > _MANY_PIXELS else nullcontext():  # to bound the memory
             image.load()
             ImageOps.exif_transpose(image, in_place=True)
-            return _as_rgb(image)
+            return _as_rgb(image, name)
 
 
-def _as_rgb(image: "Image") -> "Image":
+def _as_rgb(image: "Image", name: str) -> "Image":
     from PIL import Image
 
     if not image.width or not image.height:
-        raise ValueError("it has no pixels")
+        raise FileError(f"{name} has no pixels")
     if image.mode == "F":
-        raise ValueError("its pixels are floats, whose scale is unknown. Save it with 8 or 16 bits")
+        raise FileError(f"{name} holds floats, whose scale is unknown: save it with 8 or 16 bits")
     if image.mode.startswith("I"):  # 16 bits of grey, which `convert` would clip and not scale
         image = Image.fromarray((np.asarray(image).clip(0, 65535) >> 8).astype(np.uint8))
     if image.has_transparency_data:

@@ -88,7 +88,7 @@ def claiming(width, height):
         (saved(Image.fromarray(GREY.astype(np.float32)), "TIFF"), "floats"),
         (RGB.transpose(2, 0, 1), r"the shape \(3, 30, 44\)"),
         (RGB.astype(float), "floats from 0 to 1"),
-        (RGB[:0], "it is damaged"),
+        (RGB[:0], "it has no pixels"),
         ("no such file.jpg", "cannot read it: No such file"),
     ],
     ids=lambda value: "" if not isinstance(value, str) else value,

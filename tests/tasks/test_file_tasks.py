@@ -2,6 +2,8 @@
 
 import csv
 import json
+import os
+import sys
 from dataclasses import dataclass
 from pathlib import Path
 from types import SimpleNamespace
@@ -13,6 +15,7 @@ from numbaformer.data.media import FileError, Media, resolve_files
 from numbaformer.data.report import LoadReport
 from numbaformer.data.roles import TARGET, Schema, Shape
 from numbaformer.data.sources import Reading
+from numbaformer.errors import InputError
 from numbaformer.tasks.common.files import FileTask, OutFormat
 from numbaformer.text.absent import NoTokenizer
 
@@ -107,6 +110,17 @@ def test_a_folders_metadata_may_name_files_without_their_extension_or_subfolder(
         (tmp_path / "blobs" / f"{name}.raw").write_bytes(b"1")
     (tmp_path / "metadata.csv").write_text("LJ-1|It is one.|It is 1.\nLJ-2|Here are two.|Here are 2.\n")
     assert rows(tmp_path)[1] == [str(tmp_path / "blobs" / "LJ-2.raw"), "Here are two."]
+
+
+def test_a_table_from_windows_finds_its_files_and_a_name_in_another_encoding_is_named(tmp_path):
+    (tmp_path / "more").mkdir()
+    (tmp_path / "more" / "a.bin").write_bytes(b"1")
+    (tmp_path / "list.csv").write_text("blob,target\nmore\\a.bin,one\n")
+    assert rows(tmp_path / "list.csv") == [[str(tmp_path / "more" / "a.bin"), "one"]]
+    if sys.platform == "linux":
+        (tmp_path / "more" / os.fsdecode("花.bin".encode("gbk"))).write_bytes(b"1")
+        with pytest.raises(InputError, match=r"the name of .*\.bin' is not UTF-8"):
+            rows(tmp_path / "more")
 
 
 def test_rows_in_memory_may_hold_the_things_themselves():

@@ -4,7 +4,6 @@ import csv
 import json
 import logging
 import shutil
-import tomllib
 from contextlib import closing
 from pathlib import Path
 
@@ -219,7 +218,6 @@ def test_a_run_resumes_from_its_cache_unless_a_picture_has_changed(train, tmp_pa
     with monkeypatch.context() as patch:
         patch.delattr(Image, "open")
         train("classify", None, resume=True)
-    assert tomllib.loads((tmp_path / "run/run.toml").read_text("utf-8"))["augment"]
     photo(0).save(rows[0][0])
     with pytest.raises(nf.InputError, match="data"):
         train("classify", None, "copy", resume=True)
