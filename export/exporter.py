@@ -24,6 +24,7 @@ from numbaformer.export.tracing import Source, Writer
 from numbaformer.export.weights import Weights
 from numbaformer.files import FORMAT_VERSION, staged_folder
 from numbaformer.inference.protocol import Engine
+from numbaformer.inference.scope import Scope
 from numbaformer.inference.search import Generation
 from numbaformer.ops.pool import Pooling
 
@@ -53,6 +54,9 @@ class Described(Protocol):
 
     def patching(self) -> Patching | None:
         """How its rows are cut from a picture, if they are."""
+
+    def scope(self) -> Scope | None:
+        """Where a classifier's training data lies, if it knows."""
 
     def calibration_ids(self) -> Sequence[Sequence[int]]:
         """Those of some varied texts, if it reads text."""
@@ -176,7 +180,10 @@ def _write_graphs(
         graphs[MODEL] = pictures.trace(source, patching, pooling).graph
         comparisons.append(lambda: pictures.compare(model, opened(MODEL), patching))
     else:
-        graphs[MODEL], limits = tracing.trace_module(source, input_width, pooling)
+        if described and (scope := described.scope()):
+            graphs[MODEL], limits = tracing.trace_with_scope(source, scope)
+        else:
+            graphs[MODEL], limits = tracing.trace_module(source, input_width, pooling)
         comparisons.append(lambda: verification.compare_module(model, opened(MODEL), limits, input_width))
     if writer is not None:
         graphs[GENERATE] = trace_generation(source, writer.rules)

@@ -15,6 +15,7 @@ from numbaformer.core.layout import Integers, Sequences, pack, pack_rows, pack_s
 from numbaformer.data.patches import Patching
 from numbaformer.errors import InputError
 from numbaformer.inference.protocol import EncoderOutput, Source, Tokens
+from numbaformer.inference.scope import IN_SCOPE, Scope
 from numbaformer.inference.scores import Candidates, best_candidates
 from numbaformer.machine import allowed_cores
 
@@ -237,6 +238,13 @@ class OnnxEngine:
         else:
             rows = self.session.read(sequences)
         return rows if chosen is None else rows[chosen]
+
+    def logits_in_scope(self, sequences: Sequences, scope: Scope) -> Array:
+        """The graph has the `scope` built in."""
+        if IN_SCOPE not in self.session.outputs:
+            raise InputError(f"config.json has a scope, but the graph has no output {IN_SCOPE}")
+        feeds = self.session.feeds(*self.session.pad(sequences, "sequences"), pack_segments(sequences))
+        return np.column_stack(self.session.run(feeds, ["logits", IN_SCOPE]))
 
     def embeddings(self, sequences: Sequences) -> Array:
         """The encoder's row for each token of the whole batch."""

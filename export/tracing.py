@@ -19,6 +19,7 @@ from numbaformer.export.padding import Cache, Padded, Padding
 from numbaformer.export.rules import embed, embed_segments, loss, pool
 from numbaformer.export.weights import Weights
 from numbaformer.inference.protocol import Engine
+from numbaformer.inference.scope import IN_SCOPE, Scope
 from numbaformer.inference.search import Generation
 from numbaformer.kernels.protocol import UNLIMITED, Buffer
 from numbaformer.ops.pool import Pooling
@@ -163,6 +164,23 @@ def trace_pass(run: Tracing, model: Module, inputs: Tensor | Tokens, pooling: Po
         _sentence_embedding(run.graph, run.symbol(result), pooling)
     usual_name = "logits" if isinstance(inputs, Tokens) else "last_hidden_state"
     return run.finish(getattr(model, "output_name", usual_name), result)
+
+
+def trace_with_scope(source: Source, scope: Scope) -> Traced:
+    """A classifier, whose second output says how like its training data each text is."""
+    run = Tracing(source)
+    model: Any = source.model
+    features = model.features(model.encode(masked_ids(run)))
+    logits, node = model.head(features), run.graph.node
+
+    x = node("LpNormalization", node("Squeeze", run.symbol(features).unpacked().value, [1]), axis=1)
+    to_centres = node("Gemm", x, scope.weight, scope.bias, transB=1)
+    along = node("MatMul", x, scope.directions.T)
+    nearest = node("ReduceMin", to_centres, [1], keepdims=0)
+    distance = node("Sub", nearest, node("ReduceSumSquare", along, [1], keepdims=0))
+    logit = node("Mul", node("Sub", scope.limit, distance), scope.slope)
+    run.graph.output(IN_SCOPE, node("Sigmoid", logit), _BATCH[:1])
+    return run.finish("logits", logits)
 
 
 def _sentence_embedding(graph: Graph, tokens: Padded, pooling: Pooling) -> None:

@@ -9,6 +9,7 @@ _LONGEST_CELL = 100
 _LISTS = {
     "confusions": "The commonest confusions. Add rows that tell these apart, or merge the labels.",
     "mistakes": "The worst mistakes. Look for wrong labels among them.",
+    "coverage": "Accuracy against coverage, if the rows below some confidence are left to a person.",
     "reliability": "Calibration: the accuracy at each level of confidence.",
 }
 

@@ -21,6 +21,7 @@ from numbaformer.inference.encoder_replay import ReplayedEncoder
 from numbaformer.inference.protocol import Source, Tokens
 from numbaformer.inference.rows import NativeRows
 from numbaformer.inference.sampling_parameters import SamplingParameters
+from numbaformer.inference.scope import Scope
 from numbaformer.kernels import get_backend
 from numbaformer.models import Model
 from numbaformer.models.sizes import check_search, inference_token_bytes
@@ -86,6 +87,12 @@ class NativeEngine:
             raise InputError(f"a {type(model).__name__} gives no logits from one text")
         hidden = self._hidden(sequences, is_causal=isinstance(model, Decodes))
         return model.logits(hidden if chosen is None else ops.select(hidden, chosen)).numpy()
+
+    def logits_in_scope(self, sequences: Sequences, scope: Scope) -> NDArray[np.float32]:
+        """A classifier's row for each sequence, and in one more column how far in its scope that is."""
+        model: Any = self.model
+        features = model.features(self._hidden(sequences, is_causal=False))
+        return np.column_stack([model.head(features).numpy(), scope.of(features.numpy())])
 
     def embeddings(self, sequences: Sequences) -> NDArray[np.float32]:
         """The encoder's row for each token of the whole batch."""

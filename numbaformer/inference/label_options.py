@@ -14,6 +14,9 @@ class LabelOptions(Options):
         "as NAME: DESCRIPTION.",
         "A,B|FILE",
     )
+    reject: str | None = option(
+        TEXT, None, "Give this name to a text that fits none of a classifier's labels."
+    )
 
 
 OPTIONS = LabelOptions

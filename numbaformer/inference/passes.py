@@ -11,6 +11,7 @@ from numbaformer.core.layout import Sequences
 from numbaformer.core.logits import log_softmax
 from numbaformer.data.batching import batch_by_length
 from numbaformer.errors import InputError
+from numbaformer.inference.scope import Scope
 from numbaformer.models.base import IGNORE_INDEX
 
 Floats = NDArray[np.float32]
@@ -27,6 +28,9 @@ class Forward(Protocol):
 
     def logits(self, sequences: Sequences, chosen: NDArray[np.bool_] | None = None) -> Floats:
         """A classifier's row for each sequence, or a row for each `chosen` token of the whole batch."""
+
+    def logits_in_scope(self, sequences: Sequences, scope: Scope) -> Floats:
+        """A classifier's row for each sequence, and in one more column how far in its scope that is."""
 
     def embeddings(self, sequences: Sequences) -> Floats:
         """The encoder's row for each token of the whole batch."""

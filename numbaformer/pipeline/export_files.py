@@ -38,6 +38,9 @@ _ROW_FILES = """\
 | `config.json` | The shape and the task's settings, and any labels as `id2label` |
 """
 _DATA_FILE = "| `model.onnx_data` | The weights of every graph. Keep it beside them, under this name |\n"
+_SCOPE = (
+    "\nBeside `logits`, the graph gives `in_scope`, from 0 to 1. Under 0.5, a text fits none of the labels.\n"
+)
 _USAGE = """
 In this folder, with `pip install {packages}`:
 
@@ -116,6 +119,7 @@ def write_client_files(
     usual_files = (_TEXT_FILES if task.reads_text else _ROW_FILES).format(limit=model.config.max_length)
     readme += program.files if program and program.files else usual_files
     readme += _DATA_FILE if has_data else ""
+    readme += _SCOPE if task.known_scope else ""
     task.add_client_files(folder)
     with unlogged_tasks():  # whose warnings about the samples would name lines that no user gave
         if task.reads_text:

@@ -10,15 +10,16 @@ from typing import Any, NamedTuple
 
 from numbaformer.data.cache import CACHE
 from numbaformer.errors import InputError
-from numbaformer.files import remove_shared
+from numbaformer.files import read_json, remove_shared, write_json
 from numbaformer.inference.engine import NativeEngine
 from numbaformer.kernels.protocol import Backend
 from numbaformer.pipeline.folders import RUN, RunFolder, has_weights
 from numbaformer.pipeline.loading import BaseRecord
 from numbaformer.pipeline.pipeline import Pipeline
 from numbaformer.pipeline.plan import Plan
-from numbaformer.pipeline.upgrade import stored_findings, upgraded_recipe
+from numbaformer.pipeline.upgrade import storable_fields, stored_findings, upgraded_recipe
 from numbaformer.pretrained.adapters import AdapterFile, write_settings
+from numbaformer.pretrained.folders import description_file
 from numbaformer.pretrained.peft import WeightNames
 from numbaformer.recipes.base import Prepared
 from numbaformer.recipes.findings import Findings, Outcome
@@ -55,16 +56,20 @@ def fit(plan: Plan, place: Place, callback: Callback | None = None) -> Pipeline:
         for note in (*plan.notes, *ranks.describe()):
             display.note(note)
         folder.begin()
-        run = _start(plan, place)
+        run, findings = _start(plan, place)
         run.callback = callback
 
     with held_signals() as signals, ranks.together(), display:  # no rank ends before the checkpoint
         folder.has_progress = lambda: bool(run.saved_step or run.state.best_step)
+        if plan.task.known_scope and not run.is_over():  # a finished run goes on, and its features will move
+            plan = _with_fields(plan, place, {"scope": None})
         if folder.writes:
             if not (folder.path / CHECKPOINT).exists():
                 run.save()  # so that a run which is killed at any later moment can resume
             _describe(plan, place)
         run.run(display, signals)
+        if run.is_over():
+            plan = _finished(plan, place, findings)
         if folder.writes:
             folder.drop_replaced()
             if run.is_over():
@@ -72,11 +77,12 @@ def fit(plan: Plan, place: Place, callback: Callback | None = None) -> Pipeline:
     return _pipeline(plan)
 
 
-def _start(plan: Plan, place: Place) -> Fit:
-    """Apply the recipe, and take up any checkpoint."""
+def _start(plan: Plan, place: Place) -> tuple[Fit, Findings | None]:
+    """Apply the recipe, and take up any checkpoint. Only rank 0 has the recipe's findings."""
     model, dataset, settings, path = plan.model, plan.dataset, plan.settings, place.folder.path
     digest = dataset.train.digest() + dataset.valid.digest() + (place.base.digest if place.base else "")
-    prepared = _apply_recipe(plan, place, digest)
+    findings = _findings(plan, place, digest) if place.ranks.rank == 0 else None
+    prepared = _apply_recipe(plan, place, findings)
 
     store: Store = WeightsFile(path, model)
     if place.base:
@@ -90,14 +96,30 @@ def _start(plan: Plan, place: Place) -> Fit:
         engine = ParallelEngine(place.ranks, model, validation_precision(model))
         run.selection_metric = partial(_validate, plan, engine)
     _check_agreement(run)
-    return run
+    return run, findings
 
 
-def _apply_recipe(plan: Plan, place: Place, digest: str) -> Prepared:
+def _finished(plan: Plan, place: Place, findings: Findings | None) -> Plan:
+    """With the task's fields that the recipe finds in the trained model. The folder gets them too."""
+    own = plan.dataset.recipe.finish(plan.model, plan.settings, plan.setup, findings) if findings else {}
+    return _with_fields(plan, place, place.ranks.gathered(own and storable_fields(place.folder.path, own))[0])
+
+
+def _with_fields(plan: Plan, place: Place, fields: dict[str, Any]) -> Plan:
+    if all(getattr(plan.task, name) == value for name, value in fields.items()):
+        return plan
+    plan = plan._replace(task=replace(plan.task, **fields))
+    if place.folder.writes:
+        file = description_file(place.folder.path)
+        description = read_json(file)
+        write_json(file, {**description, "task_config": description["task_config"] | fields})
+    return plan
+
+
+def _apply_recipe(plan: Plan, place: Place, findings: Findings | None) -> Prepared:
     """Rank 0 does the work, and the others get its result."""
     prepared, ranks = Prepared(), place.ranks
-    if ranks.rank == 0:
-        findings = _findings(plan, place, digest)
+    if findings:
         recipe = upgraded_recipe(plan.dataset.recipe, findings)
         announce = partial(place.display.report, f"Stopped before the first step. {RESUME_ADVICE}")
         with announced_signals(announce) if recipe.is_slow(plan.settings) else nullcontext():
@@ -126,7 +148,7 @@ def _findings(plan: Plan, place: Place, digest: str) -> Findings:
     findings = stored_findings(path, plan.setup, settings)
     check_same_data(path, findings.data_digest, digest)
     if findings.epochs != settings.epochs:  # a fold takes as many epochs as the run
-        return replace(findings, epochs=settings.epochs, folds=[], outcome=None)
+        return replace(findings, epochs=settings.epochs, folds=[], distances=[], outcome=None)
     return findings
 
 

@@ -20,6 +20,7 @@ from numbaformer.errors import InputError
 from numbaformer.files import FORMAT_VERSION, FilePath, staged_folder, write_json
 from numbaformer.inference.conversation import PrefixCachingEngine
 from numbaformer.inference.engine import NativeEngine
+from numbaformer.inference.scope import Scope
 from numbaformer.inference.search import Generation
 from numbaformer.kernels.announcing import uninterrupted
 from numbaformer.models import Model
@@ -260,6 +261,9 @@ class Pipeline:
 
     def patching(self) -> Patching | None:
         return self.task.patching
+
+    def scope(self) -> Scope | None:
+        return self.task.known_scope
 
     def float32_engine(self) -> NativeEngine:
         return NativeEngine(self.model)

@@ -7,7 +7,9 @@ from typing import Any
 
 import numpy as np
 
+from numbaformer.files import read_json
 from numbaformer.pipeline.folders import RUN, has_weights
+from numbaformer.pretrained.folders import description_file
 from numbaformer.recipes.base import Recipe, Setup
 from numbaformer.recipes.few_shot import FewShot
 from numbaformer.recipes.findings import FINDINGS, Findings, Outcome
@@ -41,6 +43,12 @@ def upgraded_fields(kind: type[Task], description: dict[str, Any], tokenizer: To
     if stored.get("chat_template") and stored.get("chat_variables") is None:
         stored["chat_variables"] = _guessed_chat_variables(tokenizer)
     return stored
+
+
+def storable_fields(folder: Path, found: dict[str, Any]) -> dict[str, Any]:
+    """A run that began before its task had one of these fields ends without it."""
+    stored = read_json(description_file(folder))["task_config"]
+    return {name: value for name, value in found.items() if name in stored}
 
 
 def stored_settings(folder: Path, kind: type[Task]) -> dict[str, Any]:

@@ -1,4 +1,7 @@
-"""A recipe is the stage before a run's first step, from a model and examples to a model."""
+"""A recipe is the stage before a run's first step, from a model and examples to a model.
+
+It may also measure the model after the last step.
+"""
 
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -78,3 +81,7 @@ class Recipe:
     def prepare(self, model: Model, settings: Settings, setup: Setup, findings: Findings) -> Prepared:
         """Leave the model as its first step should find it. Only rank 0 calls this."""
         return Prepared()
+
+    def finish(self, model: Model, settings: Settings, setup: Setup, findings: Findings) -> dict[str, Any]:
+        """The task's fields that only the trained model can decide. Only rank 0 calls this."""
+        return {}

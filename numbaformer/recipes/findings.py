@@ -28,6 +28,9 @@ class Findings:
     epochs: int | None  # the budget that they hold for
     folds: list[Array] = field(default_factory=list)  # the logits of each fold that has been fine-tuned
     outcome: Outcome | None = None  # once it is known, the folds are dropped
+    distances: list[float] = field(
+        default_factory=list
+    )  # of those folds' rows, from the rows that they learned
     version: int = 2  # of the recipe with which the run began
 
     @classmethod
@@ -36,6 +39,7 @@ class Findings:
         try:
             findings = cls(folder, stored["data_digest"], stored["epochs"], version=stored.get("version", 1))
             findings.folds = [np.array(logits, np.float32) for logits in stored["folds"]]
+            findings.distances = list(map(float, stored.get("distances", ())))
             if stored["outcome"]:
                 tunes, result = stored["outcome"]
                 if result:

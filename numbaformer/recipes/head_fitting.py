@@ -156,9 +156,13 @@ class HeadFitting:
         self.model.head.load_weights(head._asdict())
         self._fine_tune(self.train.among(self._without(held)))
         logits = np.vstack(read_out(self.model, self.train.among(held).inputs, self.model.logits))
+        self.after_fold(held)
         for parameter, values in start.items():
             parameter.assign(values)
         return logits
+
+    def after_fold(self, held: Array) -> None:
+        """A subclass may measure the model here, as it has been tuned without these rows."""
 
     def _without(self, held: Array) -> Array:
         """The rows that are neither held out nor a copy of one that is."""

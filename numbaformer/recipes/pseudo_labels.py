@@ -9,6 +9,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from numbaformer.core.logits import log_softmax
+from numbaformer.inference.scope import unit
 from numbaformer.recipes.least_change import Head
 from numbaformer.recipes.probe import fit_probe
 from numbaformer.training.problem_types import Array, OneLabel
@@ -43,7 +44,7 @@ def fit_with_guesses(names: Array, labelled: Array, flags: Array, unlabelled: Ar
     labels = len(names)
     known = np.vstack([np.eye(labels), flags]).astype(np.float32)
     features = np.vstack([names, labelled, unlabelled])
-    prior = _OF_NAME * _unit(features) @ _unit(names).T
+    prior = _OF_NAME * unit(features) @ unit(names).T
     trust = len(labelled) / (len(labelled) + _NAME_ROWS * labels)  # in those rows, beside the names
     if trust:
         probe = Head(*fit_probe(features[: len(known)], known, _SoftLabels(labels)))
@@ -56,8 +57,8 @@ def fit_with_guesses(names: Array, labelled: Array, flags: Array, unlabelled: Ar
 
 def _guess(features: Array, prior: Array, known: Array, least_agreement: float) -> Array:
     """`[rows, labels]` probabilities. The first rows keep their `known` ones."""
-    vectors = _unit(features)
-    vectors = _unit(vectors - vectors.mean(0))  # what all the texts share tells no label from another
+    vectors = unit(features)
+    vectors = unit(vectors - vectors.mean(0))  # what all the texts share tells no label from another
     rows, labels = prior.shape
     count = int(np.clip(rows // labels // 3, 1, _NEIGHBOURS))  # few enough to be of the text's own label
     neighbours = _nearest(vectors, count)
@@ -105,7 +106,3 @@ def _agreement(first: Array, second: Array, labels: int) -> float:
     """Cohen's kappa: 1 if the two always agree, and 0 if they do as often as chance would have it."""
     by_chance = np.bincount(first, minlength=labels) @ np.bincount(second, minlength=labels) / len(first) ** 2
     return float((np.mean(first == second) - by_chance) / max(1e-9, 1 - by_chance))
-
-
-def _unit(vectors: Array) -> Array:
-    return np.asarray(vectors / np.linalg.norm(vectors, axis=1, keepdims=True).clip(1e-12))

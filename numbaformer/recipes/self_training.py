@@ -13,8 +13,9 @@ from numbaformer.models import Model
 from numbaformer.models.encoder import SequencePredictor
 from numbaformer.recipes.base import Prepared, Recipe, Setup, Tuning
 from numbaformer.recipes.findings import Findings, Outcome
-from numbaformer.recipes.head_fitting import FOLDS, HeadFitting
+from numbaformer.recipes.head_fitting import FOLDS
 from numbaformer.recipes.least_change import Head
+from numbaformer.recipes.out_of_scope import MeasuredFolds, scope_of_frozen, scope_of_run
 from numbaformer.recipes.probe import read_out
 from numbaformer.recipes.pseudo_labels import fit_with_guesses
 from numbaformer.training import hyperparameters
@@ -47,6 +48,7 @@ class PartlyLabelled(Examples):
 class SelfTraining(Recipe):
     def __init__(self, problem_type: ProblemType, names: Sequence[Any]) -> None:
         self.problem_type, self.names = problem_type, names
+        self._frozen: _SelfTrainedHead | None = None  # which has the features of the texts already
 
     def options(self, settings: Settings, setup: Setup) -> dict[str, Any]:
         options: dict[str, Any] = {"probe": True, "folds": 1 if len(setup.valid) else FOLDS}
@@ -70,10 +72,21 @@ class SelfTraining(Recipe):
         fitting = _SelfTrainedHead(model, settings, setup, self.problem_type, self.names)
         outcome = findings.conclude(fitting.run(findings))
         examples = _with_guesses(setup.train, fitting.surest_guesses()) if outcome.tunes else None
+        self._frozen = None if outcome.tunes else fitting
         return Prepared(outcome, ("head.",), examples)
 
+    def finish(self, model: Model, settings: Settings, setup: Setup, findings: Findings) -> dict[str, Any]:
+        """Where few rows have a label, the scope is that of all the texts, with the labels that they get."""
+        assert isinstance(model, SequencePredictor)
+        if len(setup.train) - len(self.names) >= max(_ENOUGH_TO_TUNE, len(_unlabelled(setup)) // 10):
+            scope = scope_of_run(model, setup, self.problem_type, findings)
+        else:
+            fitting = self._frozen or _SelfTrainedHead(model, settings, setup, self.problem_type, self.names)
+            scope = scope_of_frozen(*fitting.classified())
+        return {"scope": scope and scope.stored()}
 
-class _SelfTrainedHead(HeadFitting):
+
+class _SelfTrainedHead(MeasuredFolds):
     """Its `hints` are the labels' names. Only rows with a label of their own are ever held out."""
 
     def run(self, findings: Findings) -> Outcome:
@@ -87,8 +100,7 @@ class _SelfTrainedHead(HeadFitting):
 
     def surest_guesses(self) -> list[tuple[Any, int]]:
         """Inputs with their labels, by the model's present head. Each label keeps its share of them."""
-        head = Head(*(each.numpy() for each in self.model.head.parameters().values()))
-        log_probs = log_softmax(head.logits(self._unlabelled_features))
+        log_probs = log_softmax(self._logits(self._unlabelled_features))
         labels, share = log_probs.argmax(1), _tuned_guesses(self.setup) / max(1, len(log_probs))
         rng, chosen = np.random.default_rng([self.settings.seed, 8]), list[int]()
         for label in np.unique(labels):
@@ -96,6 +108,16 @@ class _SelfTrainedHead(HeadFitting):
             surest = rows[np.argsort(-log_probs[rows, label], kind="stable")][: round(_SUREST * len(rows))]
             chosen += rng.permutation(surest)[: round(share * len(rows))].tolist()
         return [(self._inputs[row], int(labels[row])) for row in chosen]
+
+    def classified(self) -> tuple[Array, Array]:
+        """The features of the texts, and the flags of the labels that the model gives them."""
+        features, labelled = self._unlabelled_features, np.arange(len(self.hints), len(self.train))
+        if len(labelled):
+            features = np.vstack([features, self._features_of(labelled)])
+        return features, self.problem_type.dense(self._logits(features).argmax(1).tolist())
+
+    def _logits(self, features: Array) -> Array:
+        return Head(*(each.numpy() for each in self.model.head.parameters().values())).logits(features)
 
     def _probe(self, rows: Array) -> Head:
         rows = rows[self._originals[rows] >= 0]  # the others are the names

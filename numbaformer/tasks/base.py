@@ -21,6 +21,7 @@ from numbaformer.data.sources import Data, Reading, Remembered
 from numbaformer.errors import InputError
 from numbaformer.inference import search
 from numbaformer.inference.passes import Forward
+from numbaformer.inference.scope import Scope
 from numbaformer.inference.truncation import with_special_tokens
 from numbaformer.losses import LossFunction
 from numbaformer.models import Model
@@ -374,6 +375,11 @@ class Task(ABC):
     @property
     def pooler(self) -> Pooling | None:
         """How it makes one vector of a text, if that is what its model is for."""
+        return None
+
+    @property
+    def known_scope(self) -> Scope | None:
+        """Where its training data lies, if it can say how like that a text is."""
         return None
 
     def check_options(self, options: Mapping[str, Any], *known: str) -> None:

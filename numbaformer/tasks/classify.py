@@ -7,8 +7,8 @@ import logging
 import re
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
-from functools import partial
+from dataclasses import dataclass, field, replace
+from functools import cached_property, partial
 from itertools import islice
 from typing import Any, Self
 
@@ -26,20 +26,25 @@ from numbaformer.data.report import LoadReport
 from numbaformer.data.sources import Data, Reading
 from numbaformer.data.spool import Spool, in_blocks
 from numbaformer.errors import InputError
+from numbaformer.inference.passes import encoder_pass, finite
+from numbaformer.inference.scope import IN_SCOPE, Scope
 from numbaformer.inference.windows import short_passage
 from numbaformer.models import Classifier
 from numbaformer.pretrained.heads import MULTI_LABEL, HubFiles
 from numbaformer.pretrained.writer import HubSettings
+from numbaformer.recipes.few_shot import FewShot
 from numbaformer.recipes.imitation import Flags, Imitation, Probabilities
-from numbaformer.tasks.base import Corpus, Dataset, Engine, Job, Prediction, Program, View
+from numbaformer.recipes.out_of_scope import FewShotWithScope
+from numbaformer.tasks.base import Corpus, Dataset, Engine, Job, Prediction, Program, Text, View
 from numbaformer.tasks.common.label_sets import keeps_several, settle_classes, settle_several
 from numbaformer.tasks.common.named_labels import read_with_names, with_unlabelled
+from numbaformer.tasks.common.rejection import checked_name, rejected_as, scope_scores
 from numbaformer.tasks.common.sequence import SequenceTask, one_each, split_rows
 from numbaformer.tasks.schemas.labelled import Labelled, complete, read_labelled
 from numbaformer.text.packing import Packer
 from numbaformer.text.tokenizer import Tokenizer
-from numbaformer.training.metrics import Mistakes, label_scores, multi_label_scores, reliability
-from numbaformer.training.problem_types import OneLabel, SeveralLabels
+from numbaformer.training.metrics import Mistakes, coverage, label_scores, multi_label_scores, reliability
+from numbaformer.training.problem_types import OneLabel, ProblemType, SeveralLabels
 
 log = logging.getLogger(__name__)
 
@@ -74,6 +79,7 @@ class Classify(SequenceTask):
     read_rows = staticmethod(read_labelled)
 
     labels: list[str]
+    scope: dict[str, Any] | None = field(default=None, kw_only=True, repr=False)  # a stored `Scope`
 
     @classmethod
     def build(cls, tokenizer: Tokenizer, **fields: Any) -> Any:
@@ -130,6 +136,43 @@ class Classify(SequenceTask):
     def imitation(self) -> Imitation:
         return Probabilities(prefixes=[self.prefix], truncation_side=self.truncation_side)
 
+    def for_student(self, tokenizer: Tokenizer, kept: Sequence[int]) -> Self:
+        """The scope is in the teacher's features, which the student does not have."""
+        return replace(super().for_student(tokenizer, kept), scope=None)
+
+    def recipe(self, job: Job, problem_type: ProblemType) -> FewShot:
+        return FewShotWithScope(problem_type, self.hints(), job.base.task.known_scope if job.base else None)
+
+    @cached_property
+    def known_scope(self) -> Scope | None:
+        return Scope.from_stored(self.scope) if self.scope else None
+
+    def outputs(self, engine: Engine, sequences: Sequence[Any]) -> NDArray[np.float32]:
+        """With a scope, a last column says how far in it each sequence is."""
+        if (scope := self.known_scope) is None:
+            return super().outputs(engine, sequences)
+        return np.array(
+            encoder_pass(engine, sequences, lambda _, each: finite(engine.logits_in_scope(each, scope)))
+        )
+
+    def predict(
+        self, engine: Engine, texts: Sequence[Text], lines: Sequence[int], /, **options: Any
+    ) -> list[Prediction]:
+        name = checked_name(options.pop("reject", None), bool(self.scope))
+        return [rejected_as(name, each) for each in super().predict(engine, texts, lines, **options)]
+
+    def predict_briefly(
+        self, engine: Engine, texts: Sequence[Text], lines: Sequence[int], /, **options: Any
+    ) -> list[Prediction]:
+        name = checked_name(options.pop("reject", None), bool(self.scope))
+        if self.scope and name is None:
+            return self._without_scope.predict_briefly(engine, texts, lines, **options)
+        return [rejected_as(name, each) for each in super().predict_briefly(engine, texts, lines, **options)]
+
+    @cached_property
+    def _without_scope(self) -> Self:
+        return replace(self, scope=None) if self.scope else self
+
     def hints(self) -> list[list[int]]:
         """A name such as `lost_card` is an example of its label."""
         if self.pairs or not all(map(_WORD.search, self.labels)):
@@ -138,6 +181,18 @@ class Classify(SequenceTask):
         return self.cut(texts, Packer(self.tokenizer).encode)[0]
 
     def decide(self, logits: NDArray[np.float32], in_full: bool) -> list[Prediction]:
+        count = len(self.labels)
+        found = self.choose(logits[:, :count], in_full)
+        for prediction, in_scope in zip(found, logits[:, count:].ravel().tolist(), strict=False):
+            prediction[IN_SCOPE] = in_scope
+        return found
+
+    def combine(self, logits: NDArray[np.float32], is_pair: bool) -> NDArray[np.float32]:
+        """A long text is as far in scope as its windows are on average."""
+        count = len(self.labels)
+        return np.append(self.combine_logits(logits[:, :count], is_pair), logits[:, count:].mean(0))
+
+    def choose(self, logits: NDArray[np.float32], in_full: bool) -> list[Prediction]:
         predictions = []
         for probabilities in np.exp(log_softmax(logits)):
             best = probabilities.argmax()
@@ -147,7 +202,7 @@ class Classify(SequenceTask):
             predictions.append(prediction)
         return predictions
 
-    def combine(self, logits: NDArray[np.float32], is_pair: bool) -> NDArray[np.float32]:
+    def combine_logits(self, logits: NDArray[np.float32], is_pair: bool) -> NDArray[np.float32]:
         """The windows' mean probabilities, so that a text whose parts disagree gets a low confidence."""
         log_probs = log_softmax(logits)
         for evidence in self.evidence if is_pair else ():
@@ -166,17 +221,27 @@ class Classify(SequenceTask):
         return {"prediction": "", "confidence": 0.0, "probabilities": {}}
 
     def evaluate(self, engine: Engine, data: Data, reading: Reading, **options: Any) -> dict[str, Any]:
-        truncate = self.truncates(options)
+        truncate, reject = (
+            self.truncates(options, "reject"),
+            checked_name(options.get("reject"), bool(self.scope)),
+        )
         report = LoadReport(data, "evaluation")
         cells = _single(self.read_rows(data, reading, report, self.labels), report)
         rows = Spool(in_blocks(_labelled(complete(cells, report), Labels(self.labels), report), 2048))
         report.warn()
         if not len(rows):
             raise InputError("no row of the evaluation data has a label")
-        names = self._names_of(Counter(spelling for _, spelling, _ in rows))
-        truth, found, others = self._compare(
-            self.evaluate_rows(engine, rows, truncate, report), names.__getitem__, str
-        )
+        names = self._names_of(Counter(spelling for _, spelling, _ in rows), reject)
+        task, in_scope = self if reject else self._without_scope, list[float]()
+
+        def results() -> Iterator[tuple[Any, Prediction]]:
+            for row, result in task.evaluate_rows(engine, rows, truncate, report):
+                in_scope.append(result.get(IN_SCOPE, 1.0))
+                yield row, rejected_as(reject, result)
+
+        truth, found, others = self._compare(results(), names.__getitem__, str)
+        if reject:
+            others |= scope_scores(in_scope, [label != reject for label in truth])
         return label_scores(truth, found, self.labels) | others
 
     def _compare(
@@ -196,9 +261,10 @@ class Classify(SequenceTask):
             if not are_right[-1]:
                 mistakes.add(row, truth[-1], found[-1], result["confidence"])
         calibration = reliability(np.array(confidences), np.array(are_right))
-        return truth, found, {**calibration, "mistakes": mistakes.worst()}
+        curve = coverage(np.array(confidences), np.array(are_right))
+        return truth, found, {**calibration, "coverage": curve, "mistakes": mistakes.worst()}
 
-    def _names_of(self, counts: Mapping[str, int]) -> dict[str, str]:
+    def _names_of(self, counts: Mapping[str, int], reject: str | None) -> dict[str, str]:
         """For each spelling in the evaluation data, the label that it is scored as."""
         numbered = {str(i): label for i, label in enumerate(self.labels)}
         has_numbers = any(label_key(label).isdecimal() for label in self.labels)
@@ -209,6 +275,9 @@ class Classify(SequenceTask):
             return {spelling: numbered[label_key(spelling)] for spelling in counts}
         known = Labels(self.labels)
         unknown = {spelling: count for spelling, count in counts.items() if known.index(spelling) is None}
+        if reject:  # which is the right answer to a label that the model does not know
+            indices = {spelling: known.index(spelling) for spelling in counts}
+            return {spelling: reject if i is None else self.labels[i] for spelling, i in indices.items()}
         others = choose_labels(unknown, False, [])
         if len(unknown) == len(counts):
             raise InputError(f"the data's labels are {others!r:.200}, but the model's {self.labels!r:.200}")
@@ -233,6 +302,10 @@ class Classify(SequenceTask):
         if activation == "Sigmoid" or files.settings.get("problem_type", None) == MULTI_LABEL:
             fields["multi_label"] = True
         return fields
+
+    def sample_outputs(self, engine: Engine, text: str, ids: list[int]) -> dict[str, Any]:
+        [row], count = self.outputs(engine, [ids]).tolist(), len(self.labels)
+        return {"logits": row[:count], **({IN_SCOPE: row[count]} if self.scope else {})}
 
     def client_program(self) -> Program:
         evidence = _EVIDENCE.format(labels=self.evidence) if self.evidence else ""
@@ -295,7 +368,7 @@ class MultiLabel(Classify):
         found = self.make_dataset(job, arrays, targets, problem_type, amount, ", ".join(first) or "none")
         return found._replace(loss=losses.multi_label())
 
-    def decide(self, logits: NDArray[np.float32], in_full: bool) -> list[Prediction]:
+    def choose(self, logits: NDArray[np.float32], in_full: bool) -> list[Prediction]:
         """The thresholds are in the head's bias. The confidence is that the whole list is right."""
         predictions = []
         for row, probabilities in zip(logits, _sigmoid(logits), strict=True):
@@ -308,7 +381,7 @@ class MultiLabel(Classify):
             predictions.append(prediction)
         return predictions
 
-    def combine(self, logits: NDArray[np.float32], is_pair: bool) -> NDArray[np.float32]:
+    def combine_logits(self, logits: NDArray[np.float32], is_pair: bool) -> NDArray[np.float32]:
         """A text has each label that any of its windows has."""
         return np.asarray(logits.max(0))
 

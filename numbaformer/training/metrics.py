@@ -24,6 +24,7 @@ from numbaformer.training.statistics import (
 SHOWN = 10  # confusions, and mistakes
 
 _MISTAKES_HELD = 1000
+_COVERAGES = 1.0, 0.95, 0.9, 0.8, 0.7, 0.6, 0.5, 0.25
 _LARGEST_MATRIX = 100  # labels; beyond that, the confusions that never happen are left out
 
 
@@ -112,6 +113,20 @@ def reliability(confidences: NDArray[Any], are_right: NDArray[np.bool_]) -> dict
         if n
     ]
     return {"ece": 100 * float(abs(sure - right).sum()) / max(1, len(bins)), "reliability": curve}
+
+
+def coverage(confidences: NDArray[Any], are_right: NDArray[np.bool_]) -> list[dict[str, Any]]:
+    """The accuracy if only the surest rows are answered: all of them, nine in ten, and so on."""
+    ordered, curve = np.sort(confidences), {}
+    for share in _COVERAGES:
+        least = ordered[int((1 - share) * len(ordered) + 1e-9)]
+        is_answered = confidences >= least
+        curve[int(is_answered.sum())] = {
+            "coverage": 100 * float(is_answered.mean()),
+            "accuracy": 100 * float(are_right[is_answered].mean()),
+            "least_confidence": 100 * float(least),
+        }
+    return list(curve.values())
 
 
 def _commonest_confusions(confusion: dict[str, dict[str, int]]) -> list[dict[str, Any]]:

@@ -7,6 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from numbaformer.errors import InputError
+from numbaformer.inference.scope import unit
 from numbaformer.losses.matching import sequence_key
 from numbaformer.training.matches import Matches
 from numbaformer.training.metrics import correlations, retrieval_scores
@@ -23,7 +24,7 @@ def similarities(queries: Array, documents: Array, kind: str) -> Array:
     if kind in ("euclidean", "manhattan"):
         order = 2 if kind == "euclidean" else 1
         return np.stack([-np.linalg.norm(documents - query, order, axis=1) for query in queries])
-    return np.asarray(_unit(queries) @ _unit(documents).T if kind == "cosine" else queries @ documents.T)
+    return np.asarray(unit(queries) @ unit(documents).T if kind == "cosine" else queries @ documents.T)
 
 
 def score_embedder(
@@ -35,7 +36,7 @@ def score_embedder(
     """
     if rows.cosines is not None:
         places, texts = _distinct([*rows.columns[0], *rows.columns[1]])
-        first, second = np.split(_unit(np.stack(embed(texts)))[places], 2)
+        first, second = np.split(unit(np.stack(embed(texts)))[places], 2)
         return correlations(rows.cosines, (first * second).sum(1))
     if rows.labels is not None:
         return retrieval_scores(_by_label(embed, rows, kind, known))
@@ -89,7 +90,3 @@ def _distinct(sequences: Sequence[Any]) -> tuple[list[int], list[Any]]:
     distinct = dict(zip(keys, sequences, strict=True))
     places = {key: place for place, key in enumerate(distinct)}
     return [places[key] for key in keys], list(distinct.values())
-
-
-def _unit(vectors: Array) -> Array:
-    return np.asarray(vectors / np.linalg.norm(vectors, axis=1, keepdims=True).clip(1e-12))

@@ -20,6 +20,12 @@ def spearman(first: NDArray[Any], second: NDArray[Any]) -> float:
     return pearson(_ranks(first), _ranks(second))
 
 
+def area_under_roc(scores: NDArray[Any], is_positive: NDArray[np.bool_]) -> float:
+    """The chance that a positive row has a higher score than a negative one. A tie counts half."""
+    positives, negatives = int(is_positive.sum()), int((~is_positive).sum())
+    return float(100 * (_ranks(scores)[is_positive].mean() - positives / 2) / negatives)
+
+
 def _ranks(values: NDArray[Any]) -> NDArray[np.float64]:
     """Equal values share the mean of their ranks."""
     _, places, counts = np.unique(values, return_inverse=True, return_counts=True)

@@ -148,6 +148,10 @@ class SequenceTask(Task):
     def combine(self, logits: NDArray[np.float32], is_pair: bool) -> NDArray[np.float32]:
         """A long row's logits, from `[windows, outputs]`."""
 
+    def outputs(self, engine: Engine, sequences: Sequence[Any]) -> NDArray[np.float32]:
+        """What `combine` and `decide` get: the logits, and any further columns that those expect."""
+        return sequence_logits(engine, sequences)
+
     def passage(self, is_pair: bool) -> int:
         """The most tokens of a long text that one window holds, if it has room for them."""
         return short_passage(self) if is_pair else self.max_length
@@ -176,8 +180,11 @@ class SequenceTask(Task):
             return result if job.loader.valid is None else result._replace(error=0.0)
 
         example = f"{self.shown(train.inputs[0])} → {first_target}"
-        few_shot = FewShot(replace(problem_type, pairs=bool(self.pairs)), self.hints())
-        return Dataset(train, valid, amount, example, selection_metric, recipe=few_shot)
+        recipe = self.recipe(job, replace(problem_type, pairs=bool(self.pairs)))
+        return Dataset(train, valid, amount, example, selection_metric, recipe=recipe)
+
+    def recipe(self, job: Job, problem_type: ProblemType) -> FewShot:
+        return FewShot(problem_type, self.hints())
 
     def stored_inputs(self, arrays: cache.Arrays, role: str) -> Packed:
         """Those that `tokenise` wrote."""
@@ -297,7 +304,7 @@ class SequenceTask(Task):
         logits, notices = dict[int, NDArray[np.float32]](), [list[Notice]() for _ in rows]
 
         if short := [i for i in range(len(rows)) if i not in long]:
-            logits.update(zip(short, sequence_logits(engine, [sequences[i] for i in short]), strict=True))
+            logits.update(zip(short, self.outputs(engine, [sequences[i] for i in short]), strict=True))
         unknown, most = self.tokenizer.unknown_id, most_characters(self)
         for i in short:
             if unknown is not None and unknown in sequences[i]:
@@ -309,7 +316,7 @@ class SequenceTask(Task):
 
         for i in sorted(long):  # one at a time, since its windows fill a batch
             windows = self._windows(rows[i])
-            found = sequence_logits(engine, windows)
+            found = self.outputs(engine, windows)
             logits[i] = found[0] if len(found) == 1 else self.combine(found, len(rows[i]) == 2)
             notices[i] = self._unknown_text(rows[i], list(chain.from_iterable(windows)))
         return np.array([logits[i] for i in range(len(rows))], np.float32), notices
