@@ -155,9 +155,7 @@ def _findings(plan: Plan, place: Place, digest: str) -> Findings:
 def _validate(plan: Plan, engine: Engine) -> ValidationResult:
     assert plan.dataset.selection_metric
     result = ValidationResult(*plan.dataset.selection_metric(engine))
-    if plan.settings.rehearse:  # rows that lack some of the labels cannot calibrate them all
-        return result._replace(scale=1.0, shift=0.0)
-    return result
+    return plan.dataset.recipe.validated(result, plan.settings)
 
 
 def _describe(plan: Plan, place: Place) -> None:

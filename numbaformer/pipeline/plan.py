@@ -8,6 +8,7 @@ from numbaformer.core.module import UNFILLED
 from numbaformer.data.sources import Data
 from numbaformer.errors import InputError
 from numbaformer.models import Model
+from numbaformer.models.encoder import SequencePredictor
 from numbaformer.nn import Config
 from numbaformer.pipeline.blueprint import Blueprint, Builder
 from numbaformer.pipeline.hyperparameters import choose_hyperparameters
@@ -88,7 +89,7 @@ def _inherited_config(task: Task, settings: Settings, base: LoadedModel) -> Conf
         others = [name for name, rate in vars(config).items() if name.endswith("_dropout") and rate]
         rates: dict[str, Any] = dict.fromkeys(["dropout", *others], settings.dropout)
         config = replace(config, **rates)
-    if settings.probe and _probes_the_mean(task, base):
+    if settings.probe and issubclass(task.model_class, SequencePredictor) and _probes_the_mean(task, base):
         config = replace(config, pooling="mean", pooled_norm=True, pooler=None, head_transform=False)
     return config
 

@@ -13,6 +13,7 @@ from numbaformer.recipes.findings import Findings, Outcome
 from numbaformer.text.tokenizer import Tokenizer
 from numbaformer.training.examples import Examples
 from numbaformer.training.settings import Settings
+from numbaformer.training.validation import ValidationResult
 
 
 class Inherited(NamedTuple):
@@ -81,6 +82,10 @@ class Recipe:
     def prepare(self, model: Model, settings: Settings, setup: Setup, findings: Findings) -> Prepared:
         """Leave the model as its first step should find it. Only rank 0 calls this."""
         return Prepared()
+
+    def validated(self, result: ValidationResult, settings: Settings) -> ValidationResult:
+        """What it makes of the task's selection metric."""
+        return result
 
     def finish(self, model: Model, settings: Settings, setup: Setup, findings: Findings) -> dict[str, Any]:
         """The task's fields that only the trained model can decide. Only rank 0 calls this."""

@@ -24,6 +24,7 @@ from numbaformer.recipes.rehearsal import Breeder
 from numbaformer.training.examples import Examples
 from numbaformer.training.problem_types import Array
 from numbaformer.training.settings import Settings
+from numbaformer.training.validation import ValidationResult
 
 log = logging.getLogger(__name__)
 
@@ -84,6 +85,10 @@ class Corrections(Recipe):
         labelling = Tagging(model, tags) if tags else Labelling(model, setup.labels, self.is_exclusive)
         examples = Correction(labelling, self._counts(setup), settings, setup).run()
         return Prepared(findings.conclude(Outcome(tunes=examples is not None)), ("head.",), examples)
+
+    def validated(self, result: ValidationResult, settings: Settings) -> ValidationResult:
+        """Rows that lack some of the labels cannot calibrate them all."""
+        return result._replace(scale=1.0, shift=0.0) if settings.rehearse else result
 
     def _counts(self, setup: Setup) -> Array:
         """Each label's examples. A tag gets the count of its type's words."""

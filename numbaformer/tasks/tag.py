@@ -31,8 +31,8 @@ from numbaformer.notices import with_notices
 from numbaformer.pretrained.family import HubHead
 from numbaformer.pretrained.heads import HubFiles
 from numbaformer.pretrained.writer import HubSettings
-from numbaformer.recipes.corrections import Corrections
 from numbaformer.recipes.imitation import Entities, Imitation
+from numbaformer.recipes.token_probe import TokenProbe
 from numbaformer.tasks.base import NO_EXAMPLES, Corpus, Dataset, Engine, Job, Prediction, Program, Task, View
 from numbaformer.tasks.common.label_sets import kinds_of, settle_tags
 from numbaformer.tasks.schemas.tagged import read_tagged
@@ -49,6 +49,8 @@ from numbaformer.text.words import (
 )
 from numbaformer.training.examples import Examples
 from numbaformer.training.metrics import entity_scores
+from numbaformer.training.statistics import standard_error
+from numbaformer.training.validation import ValidationResult
 
 log = logging.getLogger(__name__)
 
@@ -98,6 +100,7 @@ class Tag(Task):
     name, model_class, tuning_lr = "tag", Tagger, 2e-4
     hub_head = HubHead("tag", "TOKEN_CLS")
     view = View("entities")
+    own_options = ("probe",)
 
     labels: list[str]
     word_rule: dict[str, Any] = field(default_factory=lambda: WordRule.usual()._asdict())
@@ -144,13 +147,19 @@ class Tag(Task):
         targets = train.targets or ()
         tags = ["" if tag == OUTSIDE else tag for tag in (*self.tags, OUTSIDE)]  # the last is IGNORE_INDEX's
         first = next((i for i in range(min(100, len(train))) if any(tags[t] for t in targets[i])), 0)
+
+        def selection_metric(engine: Engine) -> ValidationResult:
+            f1 = self._score(engine, validation, Counter())["f1"]
+            count = sum(len(entity_spans(marks)) for _, marks in validation)
+            return ValidationResult("f1", f1, standard_error(f1, count) if job.loader.valid is None else 0.0)
+
         return Dataset(
             train,
             _examples(arrays, "validation"),
             f"{count:,} sentences with {len(self.labels)} tags",
             shown(self.tokenizer, train.inputs[first], [tags[t] for t in targets[first]]),
-            lambda engine: ("f1", self._score(engine, validation, Counter())["f1"]),
-            recipe=Corrections(self.tags),
+            selection_metric,
+            recipe=TokenProbe(self.tags),
         )
 
     def imitation(self) -> Imitation:

@@ -140,7 +140,7 @@ class Hyperparameters(Options):
     )
     balance: bool | None = option(FLAG, None, "In classify, weight rare labels up. [default: off]")
     probe: bool | None = option(
-        FLAG, None, "Fit a new head to the frozen encoder first. [default: for single texts, and a few pairs]"
+        FLAG, None, "Fit a new head to the frozen encoder first. [default: unless pairs or tags are many]"
     )
     folds: int | None = option(
         whole(0, 100), None, f"Cross-validate in N folds, then train on all the rows; 1 holds out 5%. {_DATA}"
