@@ -42,6 +42,7 @@ log = logging.getLogger(__name__)
 
 _ESCAPES = {ord(c): json.dumps(c)[1:-1] for c in "\n\r\v\f\x1c\x1d\x1e\x85\u2028\u2029"}
 _TYPED_TABLES = ".jsonl", ".json", ".parquet"  # whose cells can hold a vector
+_MARKDOWN = ".md", ".markdown"
 _NUMBERS_AT_ONCE = 1 << 20  # of --json, which has a probability for every label
 
 InputFiles = Annotated[
@@ -70,6 +71,13 @@ def predict(
         bool | None,
         switch(
             "--split/--no-split", "Translate a line's sentences one by one. [default: as the model learned]"
+        ),
+    ] = None,
+    document: Annotated[
+        bool | None,
+        switch(
+            "--document/--no-document",
+            "Translate FILE as a whole, and keep its paragraphs, lists and code. [default: for Markdown]",
         ),
     ] = None,
     truncate: Truncate = None,
@@ -113,6 +121,17 @@ def predict(
     options |= given(truncate=truncate, template_variables=variables)
     if stop:
         options["stop"] = [text.replace(r"\n", "\n") for text in stop]
+    is_markdown = any(file.suffix.lower() in _MARKDOWN for file in files or ())
+    is_plain_output = not (as_json or stream or columns or (out and out.suffix.lower() in writers.SUFFIXES))
+    if document or (document is None and is_markdown and is_plain_output and task.takes_documents):
+        from numbaformer.cli.documents import predict_document
+
+        if not is_plain_output:
+            raise InputError(
+                "--document writes a document, so it takes no --json, --stream, --columns or table"
+            )
+        predict_document(pipe, _only(files), reading, out, options)
+        return
     if isinstance(task, FileTask):
         if stream:
             raise InputError(f"only a language model streams, and this model's task is {task.name}")
@@ -218,6 +237,10 @@ def embed(
     model: ModelFolder,
     files: InputFiles = None,
     per_token: Annotated[bool, typer.Option("--per-token", help="Give an embedding for each token.")] = False,
+    passages: Annotated[
+        bool,
+        typer.Option("--passages", help="Cut whole files, or a folder's, into passages, and embed each."),
+    ] = False,
     prompt: Annotated[
         str | None, option("NAME", "One of the model's prompts, such as query. [default: the model's]")
     ] = None,
@@ -239,12 +262,22 @@ def embed(
     from numbaformer.tasks.common.files import EmbedsFiles
 
     is_table = out is not None and out.suffix.lower() != ".npy"
+    if passages and (per_token or (out is not None and not is_table)):
+        raise InputError(
+            "--passages gives a table, with each one's place: it takes no --per-token and no .npy"
+        )
     if out is not None:
         _check_destination(out, "--per-token" if per_token else None)
         _check_suffix(out, (".npy", *_TYPED_TABLES))
     pipe = open_model(model, options)
-    prefix = pipe.embedder.prefix(prompt, prefix)
+    is_usual_prefix, prefix = prompt is None and prefix is None, pipe.embedder.prefix(prompt, prefix)
     reading, blocks = Reading(columns, **options, remembered=pipe.task.columns), []
+    if passages:
+        from numbaformer.cli.documents import embed_passages
+
+        prefix = pipe.embedder.document_prefix if is_usual_prefix else prefix
+        embed_passages(pipe, files or [], reading, prefix, out)
+        return
     if isinstance(pipe.embedder, EmbedsFiles):
         _embed_files(pipe, pipe.embedder, files or [], reading, per_token, out)
         return

@@ -2,11 +2,14 @@
 
 import logging
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import nullcontext, suppress
 from itertools import chain
 from pathlib import Path
 from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
 
 from numbaformer.data import names
 from numbaformer.data.headers import TITLE_ROWS, has_expected_header, has_usual_header
@@ -87,6 +90,28 @@ def checked_texts(
                 raise InputError(f"texts[{index}] is {text!r:.40}, not a string{pairs}")
             check_characters(part, f"texts[{index}]" if len(found) > 1 else "the text")
     return list(found)
+
+
+def stored_vectors(given: Any) -> NDArray[np.float32] | None:
+    """`[rows, features]`, from an array, or a list or a column of vectors. None if these are no vectors."""
+    if hasattr(given, "columns") or not hasattr(given, "__len__") or isinstance(given, str | bytes | Mapping):
+        return None
+    rows = given.to_pylist() if hasattr(given, "to_pylist") else given  # Arrow
+    if getattr(rows, "ndim", 0) != 2:
+        rows = list(rows)
+        if not (rows and isinstance(rows[0], list | tuple | np.ndarray) and len(rows[0])):
+            return None
+    if len(rows) and any(isinstance(each, str) for each in rows[0][:1]):
+        return None
+    try:
+        vectors = np.asarray(rows, np.float32)
+    except (TypeError, ValueError):
+        raise InputError("stored embeddings must all be lists of numbers, and of one length") from None
+    if vectors.ndim != 2:
+        raise InputError("stored embeddings must be one vector for each document")
+    if len(damaged := np.flatnonzero(~np.isfinite(vectors).all(1))):
+        raise InputError(f"stored embedding {damaged[0]} holds what is not a finite number")
+    return vectors
 
 
 def _of_records(records: list[dict[Any, Any]], schema: Schema, remembered: Remembered | None) -> list[Any]:

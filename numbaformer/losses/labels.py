@@ -54,6 +54,15 @@ def multi_label_loss(
     return ops.binary_cross_entropy(model(batch), smoothed, total=total)
 
 
+def relevance_loss(
+    model: Any, run: Run, inputs: Sequences, targets: Any, label_smoothing: float, total: int | None
+) -> Loss:
+    """Binary cross-entropy of a single logit. A target is 1 for a pair that matches, and otherwise 0."""
+    check_paired(inputs, targets)
+    smoothed = np.reshape(targets, (-1, 1)) * (1 - label_smoothing) + label_smoothing / 2
+    return ops.binary_cross_entropy(model(run.inputs(inputs, "inputs")), smoothed, total=total)
+
+
 def multi_hot(targets: Sequences, labels: int) -> NDArray[np.bool_]:
     """`[rows, labels]`, from each row's indices."""
     indices, counts = pack(targets, "targets")

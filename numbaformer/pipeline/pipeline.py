@@ -12,7 +12,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from numbaformer.core.tensor_files import save_weights
-from numbaformer.data.inputs import checked_texts
+from numbaformer.data.inputs import checked_texts, stored_vectors
 from numbaformer.data.label_names import read_label_names
 from numbaformer.data.patches import Patching
 from numbaformer.data.sources import ColumnChoice, Data, Reading
@@ -177,15 +177,38 @@ class Pipeline:
         found = _predictions(self.embedder.details(self.engine, filled, _lines(filled), per_token, prefix))
         return (found if per_token else np.stack(found))[: len(texts)]
 
+    def passages(
+        self, text: str, max_tokens: int | None = None, prefix: str | None = None
+    ) -> list[tuple[int, int]]:
+        """The start and the end of each passage of a long text. The model can read any of them whole.
+
+        They are cut at paragraphs, or else at sentences. They leave room for a `prefix`, or the model's own.
+        """
+        _check_count("max_tokens", max_tokens)
+        if not self.task.reads_text:
+            raise InputError("passages are for a model that reads text")
+        prefixes = self.task.prefixes if prefix is None else [self.embedder.prefix(prefix=prefix)]
+        return self.embedder.passages(checked_texts([text])[0], prefixes, max_tokens)
+
     def rank(
-        self, query: str, documents: Iterable[str], top_k: int | None = None, **options: Any
+        self, query: str, documents: Iterable[Any], top_k: int | None = None, **options: Any
     ) -> list[tuple[int, float]]:
-        """Each document's index and score, the best first, from an embedder or a reranker."""
-        if top_k is not None and (isinstance(top_k, bool) or not isinstance(top_k, Integral) or top_k < 1):
-            raise InputError(f"top_k must be a whole number of at least 1, not {top_k!r}")
-        [query], documents = checked_texts([query]), checked_texts(documents)
-        found = self.task.rank(self.engine, query, documents or [""], **_given(options))
-        scores = np.array(_predictions(found[: len(documents)]))
+        """Each document's index and score, the best first, from an embedder or a reranker.
+
+        An embedder also takes the documents' stored embeddings, in place of their texts.
+        """
+        _check_count("top_k", top_k)
+        [query] = checked_texts([query])
+        if (vectors := stored_vectors(documents)) is None:
+            texts = checked_texts(documents)
+            found = self.task.rank(self.engine, query, texts or [""], **_given(options))
+            scores = np.array(_predictions(found[: len(texts)]))
+        elif isinstance(self.task, Embedder):
+            scores = self.task.rank_stored(self.engine, query, vectors, **_given(options))
+        else:
+            raise InputError(
+                f"only an embedder ranks stored embeddings, and this model's task is {self.task.name}"
+            )
         return [(int(i), float(scores[i])) for i in np.argsort(-scores, kind="stable")[:top_k]]
 
     def inspect(self, text: Text, target: str | None = None) -> Inspection:
@@ -288,6 +311,11 @@ def _predictions(results: list[Prediction]) -> list[Any]:
     """Their notices become warnings."""
     warn_of(results, _lines(results))
     return [each["prediction"] for each in results]
+
+
+def _check_count(name: str, count: object) -> None:
+    if count is not None and (isinstance(count, bool) or not isinstance(count, Integral) or int(count) < 1):
+        raise InputError(f"{name} must be a whole number of at least 1, not {count!r}")
 
 
 def _lines(texts: list[Any]) -> range:

@@ -177,6 +177,7 @@ class Task(ABC):
     answers: ClassVar[bool] = False  # whether it learns to write one text in answer to another
     own_options: ClassVar[Sequence[str]] = ()  # the settings that only some tasks have
     has_in_batch_negatives: ClassVar[bool] = False  # whether the size of a batch can change its loss
+    takes_documents: ClassVar[bool] = False  # whether `predict` has the option `document`, for Markdown
     reads_text: ClassVar[bool] = True  # otherwise its tokenizer is a `NoTokenizer`
     hub_head: ClassVar[HubHead] = UNKNOWN_HEAD
     view: ClassVar[View] = View()
@@ -278,6 +279,11 @@ class Task(ABC):
     def patching(self) -> Patching | None:
         """How its rows are cut from a picture, if they are."""
         return None
+
+    @property
+    def prefixes(self) -> list[str]:
+        """What it may put before a text by itself."""
+        return [""]
 
     def checked(self, examples: Any) -> list[Any]:
         """What `predict` takes, from a caller's examples, a request's JSON, or a file's lines or cells."""

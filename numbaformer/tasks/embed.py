@@ -42,6 +42,7 @@ from numbaformer.recipes.imitation import Imitation, Vectors
 from numbaformer.tasks.base import Corpus, Dataset, Engine, Job, Prediction, Program, Task, View, quoted
 from numbaformer.tasks.schemas.matched import Matched, read_matched
 from numbaformer.text.packing import Packer
+from numbaformer.text.passages import cut_into_passages
 from numbaformer.text.tokenizer import Tokenizer, normalizers
 from numbaformer.text.words import without_word_cuts
 from numbaformer.training import hyperparameters
@@ -52,6 +53,7 @@ from numbaformer.training.validation import ValidationResult
 
 log = logging.getLogger(__name__)
 
+_SEAM = 4  # spare tokens, since after a prefix a text's first word may be cut into others
 _QUERY, _DOCUMENT = ("query",), ("document", "passage", "corpus")  # the usual names of their prompts
 
 # The program in an export's README. The graph pools all the tokens, so it cannot leave out a prefix's.
@@ -237,12 +239,7 @@ class Embed(Task):
 
     def rank(self, engine: Engine, query: str, documents: Sequence[str], **options: Any) -> list[Prediction]:
         """What befell the query is a notice on every document's score."""
-        self.check_options(options, "query_prefix", "document_prefix")
-        for name, value in options.items():
-            if not isinstance(value, str):
-                raise InputError(f"{name} must be text, not {value!r:.40}")
-        query_prefix, document_prefix = self._prefixes(are_matches=True)
-        [asked] = self._embed(engine, [query], options.get("query_prefix", query_prefix), noun="query")
+        asked, document_prefix = self._embed_query(engine, query, options), self.document_prefix
         offered = self._embed(engine, documents, options.get("document_prefix", document_prefix))
         vectors = np.stack([each["prediction"] for each in offered])
         [scores] = similarities(asked["prediction"][None], vectors, self.similarity).tolist()
@@ -250,6 +247,53 @@ class Embed(Task):
             with_notices({**each, "prediction": score}, asked.get("notices", ()))
             for each, score in zip(offered, scores, strict=True)
         ]
+
+    def rank_stored(self, engine: Engine, query: str, vectors: NDArray[Any], **options: Any) -> NDArray[Any]:
+        """How well each of these embeddings answers the query."""
+        asked = self._embed_query(engine, query, options)
+        warn_of([asked], [1])
+        if (width := len(asked["prediction"])) != vectors.shape[1]:
+            raise InputError(
+                f"the stored embeddings have {vectors.shape[1]} features, but this model's have {width}: "
+                "another model must have made them"
+            )
+        return np.asarray(similarities(asked["prediction"][None], vectors, self.similarity)[0])
+
+    def _embed_query(self, engine: Engine, query: str, options: dict[str, Any]) -> Prediction:
+        self.check_options(options, "query_prefix", "document_prefix")
+        for name, value in options.items():
+            if not isinstance(value, str):
+                raise InputError(f"{name} must be text, not {value!r:.40}")
+        prefix = options.get("query_prefix", self._prefixes(are_matches=True)[0])
+        return self._embed(engine, [query], prefix, noun="query")[0]
+
+    @property
+    def prefixes(self) -> list[str]:
+        return [self.prefix(), self.document_prefix]
+
+    @property
+    def document_prefix(self) -> str:
+        """What `rank` puts before each document."""
+        return self._prefixes(are_matches=True)[1]
+
+    def passages(self, text: str, prefixes: Sequence[str], most_tokens: int | None) -> list[tuple[int, int]]:
+        """Each fits the model after any of the `prefixes`, and has at most `most_tokens` of its own."""
+        lead = max(len(self.own_ids(prefix)) for prefix in prefixes)
+        size = room(self) - (lead + _SEAM if lead else 0)
+        if size < 1:
+            raise InputError(
+                f"the prefix leaves no room for a passage in the model's {self.max_length} tokens"
+            )
+        longest = most_characters(self) - max(map(len, prefixes))
+
+        def count(texts: list[str]) -> list[int]:
+            encoded = self.tokenizer.encode_batch([each[:longest] for each in texts], special_tokens=False)
+            return [
+                size + 1 if len(each) > longest else len(ids)
+                for each, ids in zip(texts, encoded, strict=True)
+            ]
+
+        return cut_into_passages(text, count, min(size, most_tokens or size))
 
     def prefix(self, prompt: str | None = None, prefix: str | None = None) -> str:
         """What is put before each text: the text of a `prompt`, or a `prefix` itself, or else the default."""

@@ -1,7 +1,8 @@
 """Regression: a number for a text, such as its rating, or for a pair, such as a reranker's relevance."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
+from itertools import chain, islice
 from typing import Any
 
 import numpy as np
@@ -12,16 +13,29 @@ from numbaformer.data.packed import Packed
 from numbaformer.data.report import LoadReport
 from numbaformer.data.sources import Data, Reading
 from numbaformer.errors import InputError
+from numbaformer.losses.labels import relevance_loss
 from numbaformer.models import Scorer
 from numbaformer.pretrained.embedders import activation_settings
 from numbaformer.pretrained.heads import MULTI_LABEL, HubFiles
 from numbaformer.pretrained.writer import HubSettings, label_settings
+from numbaformer.recipes.base import Recipe
 from numbaformer.recipes.imitation import Imitation, Numbers
 from numbaformer.tasks.base import Corpus, Dataset, Engine, Job, Prediction, Program, View
-from numbaformer.tasks.common.sequence import SequenceTask, one_each, split_rows
-from numbaformer.tasks.schemas.scored import Scored, read_scored
-from numbaformer.training.metrics import Mistakes, correlations
+from numbaformer.tasks.common.reranking import (
+    RIVALS,
+    Rivals,
+    queries_of,
+    rank_of_match,
+    split_queries,
+    validation_ranks,
+)
+from numbaformer.tasks.common.sequence import SequenceTask, corpus_of, one_each, split_rows
+from numbaformer.tasks.schemas.matched import Matched, read_scored_or_matched
+from numbaformer.tasks.schemas.scored import Scored
+from numbaformer.training.metrics import Mistakes, correlations, retrieval_scores
 from numbaformer.training.problem_types import Regression
+from numbaformer.training.statistics import standard_error
+from numbaformer.training.validation import ValidationResult
 
 _FAR = 10_000  # standard deviations. That far from 0, float32 takes steps of a thousandth of one
 
@@ -30,15 +44,32 @@ _FAR = 10_000  # standard deviations. That far from 0, float32 takes steps of a 
 class Score(SequenceTask):
     name, model_class = "score", Scorer
     view, out_columns = View("text"), ("prediction",)
-    read_rows = staticmethod(read_scored)
+    read_rows = staticmethod(read_scored_or_matched)
     client_logit = "logits.mean() if isinstance(text, str) else logits.max()"  # `combine`, in its program
 
     activation: str | None = None  # "sigmoid", if a score is the probability and not the logit
     offset: float = 0.0  # added to the model's output, in float64
+    learns_matches: bool = False  # whether its data was of pairs that match, and had no scores
 
     @classmethod
     def read(cls, job: Job) -> Corpus:
-        corpus = split_rows(job, lambda data, report: cls.read_rows(data, job.loader.reading, report))
+        loader = job.loader
+        first = loader.spool(cls.read_rows(loader.data, loader.reading, loader.reports["training"]))
+        if next(iter(first))[1] is None:
+            parts = {role: loader.spool(rows) for role, rows in split_queries(job, first).items()}
+            return corpus_of(
+                job, parts, learns_matches=True, activation=getattr(job.earlier, "activation", None)
+            )
+
+        def rows_of(data: Data, report: LoadReport) -> Iterator[Matched]:
+            for row in first if report.role == "training" else cls.read_rows(data, loader.reading, report):
+                if row[1] is None:
+                    raise InputError(
+                        "the validation data has pairs that match, but the training data has scores"
+                    )
+                yield row
+
+        corpus = split_rows(job, rows_of)
         offset = job.resumed.offset if job.resumed else _offset(corpus.parts["training"])
         return corpus._replace(fields={**corpus.fields, "offset": offset})
 
@@ -46,6 +77,8 @@ class Score(SequenceTask):
         writer.append(name, np.array(targets, np.float64))
 
     def dataset(self, job: Job, arrays: cache.Arrays) -> Dataset:
+        if self.learns_matches:
+            return self._ranking_dataset(job, arrays)
         scores = arrays["training labels"]
         if not np.ptp(scores):
             raise InputError(f"every training row has the score {scores[0]:g}, so there is nothing to learn")
@@ -59,6 +92,25 @@ class Score(SequenceTask):
         amount = f"{len(scores):,} rows with scores from {scores.min():.10g} to {scores.max():.10g}"
         problem_type = Regression(1, mean - self.offset, deviation)
         return self.make_dataset(job, arrays, targets, problem_type, amount, f"{scores[0]:.10g}")
+
+    def _ranking_dataset(self, job: Job, arrays: cache.Arrays) -> Dataset:
+        """The logit is that of the pair being a match."""
+
+        def selection_metric(engine: Engine) -> ValidationResult:
+            ranks = validation_ranks(
+                self._validation_logits(engine, arrays)[:, 0], arrays["validation labels"]
+            )
+            mrr = retrieval_scores(ranks)["mrr"]
+            return ValidationResult(
+                "mrr", mrr, standard_error(mrr, len(ranks)) if job.loader.valid is None else 0.0
+            )
+
+        targets = arrays["training labels"]
+        amount = f"{int(targets.sum()):,} pairs that match and {int((1 - targets).sum()):,} that do not"
+        found = self.make_dataset(
+            job, arrays, lambda name: one_each(arrays[name], float), Regression(1), amount, "1"
+        )
+        return found._replace(selection_metric=selection_metric, loss=relevance_loss, recipe=Recipe())
 
     def imitation(self) -> Imitation:
         return Numbers(prefixes=[self.prefix], truncation_side=self.truncation_side)
@@ -80,7 +132,11 @@ class Score(SequenceTask):
         truncate = self.truncates(options)
         report = LoadReport(data, "evaluation")
         pairs, mistakes = list[tuple[float, float]](), Mistakes("error")
-        rows = self.read_rows(data, reading, report)
+        rows: Iterator[Any] = iter(self.read_rows(data, reading, report))
+        first = next(rows)
+        rows = chain([first], rows)
+        if first[1] is None:
+            return self._ranking_scores(engine, rows, truncate, report)
         for row, result in self.evaluate_rows(engine, rows, truncate, report):
             true, found = row[1], result["prediction"]
             pairs.append((true, found))
@@ -89,6 +145,26 @@ class Score(SequenceTask):
         truth, scores = np.array(pairs).T
         rmse = float(np.sqrt(np.square(truth - scores).mean()))
         return {**correlations(truth, scores), "rmse": rmse, "mistakes": mistakes.worst()}
+
+    def _ranking_scores(
+        self, engine: Engine, rows: Iterable[Matched], truncate: bool, report: LoadReport
+    ) -> dict[str, Any]:
+        """Reading every document with every query would take quadratic time, so each has a few rivals."""
+        queries = queries_of(rows, report.role)
+        report.warn()
+        rivals = Rivals(queries)
+        offered = [
+            (list(dict.fromkeys(each.matches)), rivals.of(each, RIVALS[report.role])) for each in queries
+        ]
+        pairs = (
+            ((query.text, text), None, query.line)
+            for query, (matches, others) in zip(queries, offered, strict=True)
+            for text in matches + others
+        )
+        scores = iter([each["prediction"] for _, each in self.evaluate_rows(engine, pairs, truncate, report)])
+        ranks = [rank_of_match(*(list(islice(scores, len(texts))) for texts in own)) for own in offered]
+        candidates = float(np.mean([len(matches + others) for matches, others in offered]))
+        return retrieval_scores(np.array(ranks)) | {"candidates": candidates}
 
     def rank(self, engine: Engine, query: str, documents: Sequence[str], **options: Any) -> list[Prediction]:
         truncate = self.truncates(options)

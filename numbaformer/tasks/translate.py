@@ -52,6 +52,7 @@ from numbaformer.tasks.base import (
 from numbaformer.tasks.common.spelling import check_spelling, grow_vocabulary
 from numbaformer.tasks.common.writing import searching, was_cut, with_defaults, without_sampling
 from numbaformer.tasks.schemas.pairs import stream_pairs
+from numbaformer.text.documents import rewrite_prose
 from numbaformer.text.packing import Packer
 from numbaformer.text.pieces import shown
 from numbaformer.text.sentences import UNSPACED, join_sentences, sentence_language, split_sentences
@@ -114,7 +115,7 @@ class Translate(Task):
     config, defaults = {}, {"label_smoothing": 0.1}
     tuning_lr, own_options, answers = 1e-4, ("prefix",), True
     hub_head = HubHead("translate", "SEQ_2_SEQ_LM")
-    view = View("target")
+    view, takes_documents = View("target"), True
 
     length_ratio: int | None = None  # the most tokens that a translation gets for each token of its source
     sentence_language: str | None = None  # whose rules cut a line into sentences, if it learned single ones
@@ -217,6 +218,10 @@ class Translate(Task):
     @property
     def inputs(self) -> Schema:
         return SOURCES
+
+    @property
+    def prefixes(self) -> list[str]:
+        return [self.prefix]
 
     @property
     def generation(self) -> Generation:
@@ -339,9 +344,15 @@ class Translate(Task):
         /,
         split: bool | None = None,
         prefix: str | None = None,
+        document: bool | None = None,
         **options: Any,
     ) -> list[Prediction]:
         """A line's sentences are translated one by one, unless the model learned longer texts."""
+        if document not in (None, True, False):
+            raise InputError(f"document must be true or false, not {document!r:.40}")
+        if document:
+            options |= {"split": split is not False, "prefix": prefix}
+            return [self._translate_document(engine, text, options) for text in texts]
         language = self.sentence_language or "en"
         splits = self.sentence_language is not None if split is None else split
         parts = [split_sentences(text.strip(), language) if splits else [text.strip()] for text in texts]
@@ -353,6 +364,22 @@ class Translate(Task):
         return [
             self._joined(text, list(islice(found, len(own)))) for text, own in zip(texts, parts, strict=True)
         ]
+
+    def _translate_document(self, engine: Engine, document: str, options: dict[str, Any]) -> Prediction:
+        """Only its prose changes. The confidence is that of its least sure block."""
+        results: list[Prediction] = []
+
+        def translate(texts: list[str], lines: list[int]) -> list[str]:
+            found = self.predict(engine, texts, lines, **options)
+            results.extend(found)
+            return [each["prediction"] for each in found]
+
+        text = rewrite_prose(document, translate)
+        result = {
+            "prediction": text,
+            "confidence": min((each["confidence"] for each in results), default=1.0),
+        }
+        return with_notices(result, (notice for each in results for notice in each.get("notices", ())))
 
     def _joined(self, text: str, sentences: list[Translation]) -> Prediction:
         log_prob, count = sum(each.log_prob for each in sentences), sum(each.tokens for each in sentences)
@@ -386,7 +413,12 @@ class Translate(Task):
     ) -> list[Translation]:
         """A sentence's place is its line, and its number in that line."""
         self.check_options(
-            options, "max_new_tokens", "split", "prefix", *(f.name for f in fields(SamplingParameters))
+            options,
+            "max_new_tokens",
+            "split",
+            "prefix",
+            "document",
+            *(f.name for f in fields(SamplingParameters)),
         )
         rules = self.generation
         options = with_defaults(self.search, options, rules.constraints)

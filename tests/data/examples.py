@@ -8,10 +8,9 @@ from numbaformer.data.sources import Reading
 from numbaformer.data.tags import entity_spans
 from numbaformer.tasks.schemas.conversations import read_conversations
 from numbaformer.tasks.schemas.labelled import read_labelled
-from numbaformer.tasks.schemas.matched import read_matched
+from numbaformer.tasks.schemas.matched import read_matched, read_scored_or_matched
 from numbaformer.tasks.schemas.pairs import stream_pairs
 from numbaformer.tasks.schemas.plain import stream_plain
-from numbaformer.tasks.schemas.scored import read_scored
 from numbaformer.tasks.schemas.tagged import read_tagged
 
 HERBS = [
@@ -48,7 +47,7 @@ def _entities(rows):
 
 READERS = {
     "classify": (read_labelled, _flat),
-    "score": (read_scored, _flat),
+    "score": (read_scored_or_matched, _flat),
     "embed": (read_matched, _flat),
     "translate": (stream_pairs, lambda rows: [row[:2] for row in rows]),
     "chat": (read_conversations, _turns),

@@ -11,8 +11,8 @@ from numbaformer.data.sources import Reading
 from numbaformer.tasks.schemas.conversations import read_conversations
 from numbaformer.tasks.schemas.labelled import complete, read_labelled
 from numbaformer.tasks.schemas.matched import read_matched
+from numbaformer.tasks.schemas.matched import read_scored_or_matched as read_scored
 from numbaformer.tasks.schemas.pairs import stream_pairs
-from numbaformer.tasks.schemas.scored import read_scored
 from tests.tasks.little_data import SMALL, labelled
 
 

@@ -219,6 +219,10 @@ class SequenceTask(Task):
         return "" if self.default_prompt is None else self.prompts[self.default_prompt]
 
     @property
+    def prefixes(self) -> list[str]:
+        return [self.prefix]
+
+    @property
     def prefix_length(self) -> int:
         return len(self.own_ids(self.prefix.rstrip()))
 
@@ -414,7 +418,11 @@ def split_rows(
             i for i, (_, target, line) in enumerate(rows) if line != NO_LINE and not is_kept(target)
         ] or None
 
-    parts = job.loader.split(read, "rows", eligible)
+    return corpus_of(job, job.loader.split(read, "rows", eligible), **fields)
+
+
+def corpus_of(job: Job, parts: Mapping[str, Spool[Any]], **fields: Any) -> Corpus:
+    """With the fields that every such task has."""
     fields["label_type"] = job.loader.reports["training"].label_type
     fields["pairs"] = len(next(iter(parts["training"]))[0]) == 2
     # A run reads texts as it began to, and at first as its base model does.

@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Iterator
 
 from numbaformer.data import doubts, names
-from numbaformer.data.columns import Column
+from numbaformer.data.columns import Column, columns_of
 from numbaformer.data.labels import is_gap, label_key, one_label
 from numbaformer.data.layouts import doccano, label_studio, prodigy
 from numbaformer.data.report import LoadReport
@@ -11,10 +11,10 @@ from numbaformer.data.resolver import Resolved, resolve
 from numbaformer.data.roles import FIRST, SECOND, TEXT, Role, Schema, Shape, as_texts, is_no_label, never
 from numbaformer.data.several import each_table
 from numbaformer.data.sources import Data, Reading, one_table
-from numbaformer.data.table import CellError
+from numbaformer.data.table import CellError, Table
 from numbaformer.errors import InputError
 from numbaformer.tasks.schemas.labelled import LABEL, Labelled, complete
-from numbaformer.tasks.schemas.scored import QUESTION_AND_ANSWER, SCORE, scored_rows
+from numbaformer.tasks.schemas.scored import QUESTION_AND_ANSWER, SCORE, resolve_scored, scored_rows
 from numbaformer.text.unicode import composed
 
 Matched = tuple[tuple[str, ...], float | str | None, int]
@@ -84,6 +84,32 @@ def read_matched(data: Data, reading: Reading, report: LoadReport) -> Iterator[M
     if "label" in resolved.binding.columns:
         return with_one_label(_labelled(resolved, report), report)
     return _matching(resolved, report)
+
+
+@each_table
+def read_scored_or_matched(data: Data, reading: Reading, report: LoadReport) -> Iterator[Matched]:
+    """A table with no scores may be of queries and their matches, from which a reranker learns."""
+    table = one_table(data, reading)
+    try:
+        resolved = resolve_scored(table, reading, report)
+        if resolved.binding.used[-1].holds_numbers or not resolved.binding.used[-1].holds_sentences:
+            return scored_rows(resolved, report)
+        error = InputError(f"the column {report.columns[-1]} of {table.origin} holds texts, and not scores")
+    except InputError as found:
+        error = found
+    try:
+        resolved = resolve(table, _SCHEMA, reading, report)
+    except InputError:
+        raise error from None
+    matches = resolved.binding.columns.get("match")
+    if not matches or not (reading.columns or _has_no_scores(resolved.table, matches)):
+        raise error
+    return _matching(resolved, report)
+
+
+def _has_no_scores(table: Table, matches: list[Column]) -> bool:
+    has_numbers = any(each.filled and each.holds_numbers and not each.is_note for each in columns_of(table))
+    return not has_numbers and bool(matches[0].holds_sentences or _find_named_matches(matches))
 
 
 def _labelled(resolved: Resolved, report: LoadReport) -> Iterator[Labelled]:

@@ -10,9 +10,8 @@ from numbaformer.data.numbers import Notation
 from numbaformer.data.report import LoadReport
 from numbaformer.data.resolver import Resolved, resolve
 from numbaformer.data.roles import FIRST, SECOND, TEXT, Role, Schema, Shape, never
-from numbaformer.data.several import each_table
-from numbaformer.data.sources import Data, Reading, one_table
-from numbaformer.data.table import CellError, cell_text
+from numbaformer.data.sources import Reading
+from numbaformer.data.table import CellError, Table, cell_text
 from numbaformer.errors import InputError
 from numbaformer.text.unicode import composed
 
@@ -38,9 +37,8 @@ _SCHEMA = Schema(
 )
 
 
-@each_table
-def read_scored(data: Data, reading: Reading, report: LoadReport) -> Iterator[Scored]:
-    return scored_rows(resolve(one_table(data, reading), _SCHEMA, reading, report), report)
+def resolve_scored(table: Table, reading: Reading, report: LoadReport) -> Resolved:
+    return resolve(table, _SCHEMA, reading, report)
 
 
 def scored_rows(
