@@ -18,15 +18,15 @@ from numbaformer.pretrained.loader import Checkpoint, digest, read_checkpoint, s
 from numbaformer.tasks import all_tasks, get_task
 from numbaformer.tasks.base import LoadedModel, Task
 from numbaformer.text.tokenizer import Tokenizer
-from numbaformer.training.settings import Settings
+from numbaformer.training.settings import Device, Precision, Settings
 
 
 def load(
     path: FilePath,
     *,
     model: Builder | None = None,
-    device: str = "cpu",
-    precision: str | None = None,
+    device: Device = "cpu",
+    precision: Precision | None = None,
     threads: int | None = None,
 ) -> Pipeline:
     """Open a folder that `train`, `save` or `quantize` wrote, a Hugging Face name or folder, or an export.
@@ -37,12 +37,12 @@ def load(
     folder = Folder(path)
     if folder.is_export:
         return _load_export(folder, device, precision or "float32", threads)
-    if precision is None:
-        precision = (device == "cpu" and folder.precision) or "float32"
-    base, blueprint = _load_native(folder, model, open_device(device, precision, threads), None)
+    stored = (device == "cpu" and folder.precision) or "float32"
+    chosen = stored if precision is None else precision
+    base, blueprint = _load_native(folder, model, open_device(device, chosen, threads), None)
     if model and not blueprint.builder:
         raise InputError(f"{path} holds one of numbaformer's own models, so it takes no model=")
-    return Pipeline(base.task, NativeEngine(base.model.to(device), precision), base.model, blueprint)
+    return Pipeline(base.task, NativeEngine(base.model.to(device), chosen), base.model, blueprint)
 
 
 def load_base_model(

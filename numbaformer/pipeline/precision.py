@@ -12,14 +12,14 @@ from numbaformer.core.module import Parameter
 from numbaformer.core.run import Training
 from numbaformer.kernels import get_backend
 from numbaformer.pipeline.plan import Plan
-from numbaformer.training.settings import AUTO, Settings
+from numbaformer.training.settings import AUTO, Settings, TrainingPrecision
 
 _LEAST_WIDTH = 128  # of a model that int8 makes faster
 _TRIAL_TOKENS = 128
 _LEAST_COSINE = 0.9  # between a gradient in int8 and in float32
 
 
-def opening_precision(settings: Settings) -> str:
+def opening_precision(settings: Settings) -> TrainingPrecision:
     """The precision in which to open the device and load a model. On the CPU, `auto` is settled later."""
     if settings.precision != AUTO:
         return settings.precision

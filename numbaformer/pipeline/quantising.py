@@ -1,6 +1,7 @@
 """Writing a model in int8 or int4."""
 
 from pathlib import Path
+from typing import cast
 
 from numbaformer.core.quantised import save_quantised
 from numbaformer.errors import InputError
@@ -12,6 +13,7 @@ from numbaformer.pipeline.loading import load
 from numbaformer.pipeline.pipeline import Pipeline
 from numbaformer.pretrained.folders import Folder
 from numbaformer.training.records import WEIGHTS
+from numbaformer.training.settings import Precision
 
 
 def quantize(
@@ -23,7 +25,7 @@ def quantize(
     if stored := Folder(path).precision:
         raise InputError(f"{path} is in {stored} already: quantise the model that it came from")
     with staged_folder(Path(out)) as staging:
-        pipe = load(path, model=model, precision=precision)
+        pipe = load(path, model=model, precision=cast(Precision, precision))
         pipe.describe(staging)
         write_json(staging / CONFIG, {**read_json(staging / CONFIG), "precision": precision})
         save_quantised(pipe.model, staging / WEIGHTS)

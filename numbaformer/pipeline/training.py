@@ -20,6 +20,7 @@ from numbaformer.pipeline.loading import BaseRecord, load_base_model, open_devic
 from numbaformer.pipeline.pipeline import Pipeline
 from numbaformer.pipeline.plan import build
 from numbaformer.pipeline.precision import choose_precision, opening_precision
+from numbaformer.pipeline.signatures import TrainArguments, takes
 from numbaformer.pipeline.tokenising import encode, read
 from numbaformer.pipeline.upgrade import stored_settings
 from numbaformer.pretrained.folders import description_file
@@ -30,12 +31,20 @@ from numbaformer.training.display import Display
 from numbaformer.training.distributed.ranks import Ranks, join
 from numbaformer.training.profile import Profile
 from numbaformer.training.records import Callback, check_callback
-from numbaformer.training.settings import AUTO, DataOptions, RuntimeOptions, Settings, read_toml
+from numbaformer.training.settings import (
+    AUTO,
+    DataOptions,
+    RuntimeOptions,
+    Settings,
+    TrainingPrecision,
+    read_toml,
+)
 
 # If the data's options change anything, the ids' digest shows it.
 _FREE_ON_RESUME = {each.name for each in fields(DataOptions) + fields(RuntimeOptions)}
 
 
+@takes(TrainArguments)
 def train(
     task: str,
     data: Data | None = None,
@@ -105,7 +114,7 @@ def _merge_options(
     return TrainingRequest(kind, with_texts_as_a_column(data) if settings.labels else data, valid, settings)
 
 
-def _resumed_precision(before: Settings, device: str) -> str:
+def _resumed_precision(before: Settings, device: str) -> TrainingPrecision:
     """A run goes on as it began, unless it moves to a device that may not have its precision."""
     return before.precision if device == before.device or before.precision == "float32" else AUTO
 

@@ -10,15 +10,19 @@ import tomllib
 from collections.abc import Collection, Mapping
 from dataclasses import asdict, dataclass, fields
 from pathlib import Path
-from typing import Any, Self
+from typing import Any, Final, Literal, Self, TypeAlias
 
 from numbaformer.errors import InputError
 from numbaformer.files import write_whole
 from numbaformer.options import FLAG, FRACTION, POSITIVE, TEXT, Options, option, whole
 
+Device: TypeAlias = Literal["cpu", "cuda"]
+Precision: TypeAlias = Literal["float32", "bfloat16", "tf32", "int8", "int4"]
+TrainingPrecision: TypeAlias = Literal["auto", "float32", "bfloat16", "tf32", "int8"]
+
 _ALTERNATIVES = ("epochs", "steps", "minutes"), ("batch_size", "batch_tokens")
 # What transformers, peft, Keras, scikit-learn and mlx-lm call our options.
-AUTO = "auto"  # the precision that `train` chooses
+AUTO: Final = "auto"  # the precision that `train` chooses
 _PEERS_NAMES = {
     "lr": "learning_rate",
     "epochs": "num_train_epochs num_epochs n_epochs max_epochs",
@@ -176,8 +180,8 @@ class RuntimeOptions(Options):
         whole(1), None, "Early stopping: validations with no gain. [default: 5 if there is no budget]"
     )
     save_every: int | None = option(whole(1), None, "Checkpoint every N steps, besides at validations.")
-    device: str = option(TEXT, "cpu", "Where to compute.", "cpu|cuda")
-    precision: str = option(
+    device: Device = option(TEXT, "cpu", "Where to compute.", "cpu|cuda")
+    precision: TrainingPrecision = option(
         TEXT,
         AUTO,
         "Of the products: float32, bfloat16, int8 on the cpu or tf32 on cuda. auto is the fastest that is "

@@ -11,8 +11,8 @@ from numbaformer.tasks.base import Task
 PACKAGE = Path(numbaformer.__file__).parent
 OURS = [kind for kind in all_tasks() if kind.__module__.startswith("numbaformer.")]
 NAMES = {kind.name for kind in OURS}
-# The demo is a user's program, and the examples are for users to type.
-FOR_USERS = {"cli/demo.py", "cli/examples.py"}
+# The demo and the estimators are a user's programs, and the examples are for users to type.
+FOR_USERS = {"cli/demo.py", "cli/examples.py", "sklearn.py"}
 # These are also an op, options, a message's role, and columns in other tools' files.
 OTHER_MEANINGS = {
     "embed": ("ops/", "testing/"),

@@ -19,6 +19,7 @@ from numbaformer.pipeline.folders import DISTILLATION, RUN, RunFolder
 from numbaformer.pipeline.loading import load
 from numbaformer.pipeline.pipeline import Pipeline
 from numbaformer.pipeline.precision import choose_precision
+from numbaformer.pipeline.signatures import DistilArguments, takes
 from numbaformer.pipeline.training import open_training_device
 from numbaformer.recipes.imitation import Imitation, SoftTargets
 from numbaformer.recipes.student_options import StudentOptions, split_options
@@ -28,6 +29,7 @@ from numbaformer.training.records import CHECKPOINT, Callback, check_callback
 from numbaformer.training.settings import Settings, read_toml
 
 
+@takes(DistilArguments)
 def distil(
     teacher: Pipeline | FilePath,
     texts: Data,
