@@ -38,6 +38,7 @@ class Weigh(FileTask):
 @pytest.fixture
 def predict(tmp_path, monkeypatch, capsys):
     pipe = SimpleNamespace(task=Weigh(NoTokenizer(), 1), engine=None)
+    pipe.task_for = lambda options: pipe.task
     monkeypatch.setattr("numbaformer.pipeline.load", lambda *_, **__: pipe)
     monkeypatch.chdir(tmp_path)
     for name, size in {
