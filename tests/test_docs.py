@@ -230,7 +230,9 @@ def test_the_options_and_the_links_to_lines_are_up_to_date():
         assert page.read_text("utf-8") == text, "run python docs/refresh.py"
 
 
-@pytest.mark.parametrize("page", ["performance.md", "gpu.md", "clusters.md", "pictures.md"])
+@pytest.mark.parametrize(
+    "page", [page.name for page in EVERY_PAGE if "<!--end-->" in page.read_text("utf-8")]
+)
 def test_the_tables_of_figures_are_those_of_the_results(page):
     text = (ROOT / "docs" / page).read_text("utf-8")
     emptied, count = re.subn(r"(?s)(?<=-->\n)\|.*?(?=<!--end-->)", "", text)

@@ -11,6 +11,7 @@ _JOBS = {
     "generate": "distilgpt2 writes tokens",
     "translate": "`tiny` translates sentences, 5 beams",
 }
+_EXPORT_SCORES = {"MiniLM": "cosine", "DistilBERT": "accuracy", "t5-small": "BLEU", "SmolLM2": "perplexity"}
 
 
 def _sides(found: list[dict[str, Any]], precision: str) -> dict[str, Any]:
@@ -18,7 +19,7 @@ def _sides(found: list[dict[str, Any]], precision: str) -> dict[str, Any]:
 
 
 def jobs(results: Results) -> Iterator[Any]:
-    yield "Job", "Precision", "A second", "Speed", "Peer", "Export"
+    yield "Job", "Precision", "A second", "Speed", "Peer"
     for name, job in _JOBS.items():
         for precision in ("float32", "int8"):
             sides = _sides(results.latest("inference", name), precision)
@@ -27,14 +28,12 @@ def jobs(results: Results) -> Iterator[Any]:
                 each for side, each in sides.items() if not side.startswith(("numbaformer", "our export"))
             ]
             peer = max(peers, key=lambda each: each["per_second"])
-            export = sides.get("our export, opset 18")
             yield (
                 job if precision == "float32" else "",
                 precision,
                 with_spread(ours["rounds"]),
                 speed(ours["per_second"] / peer["per_second"]),
                 peer["side"].split(",")[0],
-                number(export["per_second"]) if export else "",
             )
 
 
@@ -129,3 +128,18 @@ def serving(results: Results) -> Iterator[Any]:
         if side == "numbaformer":
             keys = "tokens_a_second", "first_token_ms", "p99_ms"
             yield clients, *(number(median(each[key] for each in rounds)) for key in keys)
+
+
+def exports(results: Results) -> Iterator[Any]:
+    yield "Model", "Precision", "Batches", "One", "Long", "MB", "Score"
+    for model, metric in _EXPORT_SCORES.items():
+        found = results.latest("exports", model)
+        for precision in ("float32", "int8", "int4"):
+            if ours := found.get(f"ours {precision}"):
+                peer = found[f"peer {precision.replace('int4', 'int8')}"]
+                kinds = "batches", "one", "long"
+                speeds = (
+                    speed(peer[kind]["ms"] / ours[kind]["ms"]) if kind in ours else "" for kind in kinds
+                )
+                scores = f"{metric} {ours['score']:.4g} / {peer['score']:.4g}"
+                yield model, precision, *speeds, f"{ours['mb']:.1f} / {peer['mb']:.1f}", scores

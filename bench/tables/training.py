@@ -1,40 +1,55 @@
 """The tables of training on a processor."""
 
 from collections.abc import Iterator
-from itertools import product
 from statistics import mean
 from typing import Any
 
 from bench.tables.results import MACHINES, Results, number, span, speed, with_spread
 
-_SCORES = {"bleu": "BLEU", "f1": "F1", "accuracy": "accuracy", "loss": "loss"}
+_METRICS = {"bleu": "BLEU", "f1": "F1", "micro_f1": "F1", "spearman": "Spearman"}
 _JOBS = {
-    "multi30k": "Multi30k English-German: `translate`, `tiny`, 10 epochs",
-    "sst2": "SST-2: `classify`, MiniLM, 2 epochs",
-    "sick": "SICK: `classify`, MiniLM, 3 epochs",
-    "wnut17": "WNUT-17: `tag`, MiniLM, 5 epochs",
-    "shakespeare": "Tiny Shakespeare: `lm`, characters, 2,000 steps",
+    "multi30k": "Multi30k: `translate`, `tiny`, 10 epochs",
+    "shakespeare": "Shakespeare: `lm`, `tiny`, 2,000 steps",
+    "shakespeare-gated": "The same with SwiGLU",
+    "sst2": "SST-2: `classify`, 2 epochs",
+    "sick": "SICK: `classify`, 3 epochs",
+    "wnut17": "WNUT-17: `tag`, 5 epochs",
+    "banking77-10": "Banking77, ten rows a label",
+    "nlupp": "NLU++, several labels",
+    "sick-score": "SICK: `score`",
+    "sick-embed": "SICK: `embed`",
+    "t5": "t5-small, 3,000 Multi30k pairs",
+    "lora": "SmolLM2, LoRA, E2E",
 }
+# Each row of the table of steps: the machine, its file, and our precision.
+STEPS = (
+    ("zen3", "int8", "int8"),
+    ("zen3", "int8", "float32"),
+    ("zen5", "float32", "float32"),
+    ("zen5", "bfloat16", "bfloat16"),
+)
 
 
 def lead(step: dict[str, Any]) -> float:
     return step["pytorch"]["ms"] / step["numbaformer"]["ms"]
 
 
+def step_sides(step: dict[str, Any], precision: str) -> tuple[Any, Any]:
+    """Ours and PyTorch's. A race may hold a second precision of ours, beside the one that names its file."""
+    return step.get(f"numbaformer {precision}", step["numbaformer"]), step["pytorch"]
+
+
 def steps(results: Results) -> Iterator[Any]:
     yield "Machine", "mt-tiny", "mt-base", "finetune", "lm-small", "lm-long", "Memory", "Spread"
-    for machine, limit, precision in product(
-        sorted(MACHINES), ("-avx2", ""), ("float32", "bfloat16", "int8")
-    ):
-        if not results.read(machine, precision + limit):
-            continue
-        found = results.of(machine, precision + limit)
-        ours = [each["numbaformer"] for each in found]
+    for machine, name, precision in STEPS:
+        pairs = [step_sides(step, precision) for step in results.of(machine, name)]
+        memory = [ours["mb"] / peer["mb"] for ours, peer in pairs if "mb" in ours]
+        spreads = [(max(ours["rounds_ms"]) - min(ours["rounds_ms"])) / ours["ms"] for ours, _ in pairs]
         yield (
-            f"{MACHINES[machine]}, {precision}" + (", AVX2" if limit else ""),
-            *(f"{speed(lead(each))} {number(each['numbaformer']['ms'])}" for each in found),
-            span((each["numbaformer"]["mb"] / each["pytorch"]["mb"] for each in found), ".2f"),
-            f"{max((max(each['rounds_ms']) - min(each['rounds_ms'])) / each['ms'] for each in ours):.0%}",
+            f"{MACHINES[machine]}, {precision}",
+            *(f"{speed(peer['ms'] / ours['ms'])} {number(ours['ms'])}" for ours, peer in pairs),
+            span(memory, ".2f") if memory else "",
+            f"{max(spreads):.0%}",
         )
 
 
@@ -77,11 +92,33 @@ def footprint(results: Results) -> Iterator[Any]:
 
 
 def scores(results: Results) -> Iterator[Any]:
-    yield "Job", "Score", "Seconds"
+    reports = [results.of(machine, "precisions") for machine in results.machines("precisions")]
+
+    once = results.latest("quality")  # in float32, with the default seed
+
+    def over_seeds(job: str, precision: str) -> list[float]:
+        by_seed = {}
+        for report in reports:
+            by_seed |= report.get(job, {}).get(precision, {})
+        return list(by_seed.values())
+
+    def cell(values: list[float], form: str) -> str:
+        if not values:
+            return ""
+        return format(mean(values), form) + (f" ({span(values, form)})" if len(values) > 1 else "")
+
+    yield "Job", "Score", "int8", "float32"
     for name, job in _JOBS.items():
-        found = results.latest("quality", name)
-        key = next(key for key in _SCORES if key in found)
-        yield job, f"{_SCORES[key]} {number(found[key])}", number(found["seconds"])
+        metric = next(report[name]["metric"] for report in reports if name in report)
+        exact = over_seeds(name, "float32") or ([once[name][metric]] if name in once else [])
+        form = ".3f" if metric == "loss" else ".1f"
+        yield job, _METRICS.get(metric, metric), cell(over_seeds(name, "int8"), form), cell(exact, form)
+
+
+def commands(results: Results) -> Iterator[Any]:
+    yield "Job", "Seconds", "MB"
+    for name, found in results.latest("commands").items():
+        yield _JOBS[name], number(found["numbaformer"]["seconds"]), number(found["numbaformer"]["mb"])
 
 
 def samples(results: Results) -> Iterator[Any]:
