@@ -77,12 +77,17 @@ def scope_of_run(
 
 
 def fit_scope(
-    model: SequencePredictor, learned: Examples, held_out: Sequence[Any], problem_type: ProblemType
+    model: SequencePredictor,
+    learned: Examples,
+    held_out: Sequence[Any],
+    problem_type: ProblemType,
+    kept: float = KEPT,
 ) -> Scope | None:
     """From the examples that the model has `learned`, and the inputs of others like them that it has not."""
     scope = _uncalibrated(*_sample(model, learned, problem_type))
     rows = np.random.default_rng(0).permutation(len(held_out))[:_MOST_HELD_OUT]
-    return _calibrated(scope, scope.distances(features_of(model, [held_out[row] for row in rows.tolist()])))
+    features = features_of(model, [held_out[row] for row in rows.tolist()])
+    return _calibrated(scope, scope.distances(features), kept)
 
 
 def scope_of_frozen(features: Array, flags: Array) -> Scope | None:
@@ -139,11 +144,11 @@ def _widened(scope: Scope, features: Array, flags: Array) -> Scope:
     return replace(scope, centres=np.vstack([scope.centres, outside]))
 
 
-def _calibrated(scope: Scope, distances: Array) -> Scope | None:
-    """A conformal limit: the next row in scope lies within it, with a chance of `KEPT`."""
+def _calibrated(scope: Scope, distances: Array, kept: float = KEPT) -> Scope | None:
+    """A conformal limit: the next row in scope lies within it, with a chance of `kept`."""
     if len(distances) < _FEWEST_HELD_OUT:
         return None
-    rank = int(np.ceil(KEPT * (len(distances) + 1)))
+    rank = int(np.ceil(kept * (len(distances) + 1)))
     if rank <= len(distances):
         limit = float(np.sort(distances)[rank - 1])
     else:  # there are too few for that

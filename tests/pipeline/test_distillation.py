@@ -1,5 +1,6 @@
 import json
 import shutil
+from itertools import permutations
 
 import numpy as np
 import pytest
@@ -9,7 +10,7 @@ import transformers
 import numbaformer as nf
 from numbaformer.recipes.student import choose_shape
 from tests.pretrained.checkpoints import make
-from tests.tasks.little_data import SMALL, labelled, rated, readme_program, topical
+from tests.tasks.little_data import SMALL, TOPICS, labelled, rated, readme_program, topical
 
 QUICK = {"copies": 300, "steps": 150, "precision": "float32", "progress": False}
 TEACHER = SMALL | {"width": 64, "ffn_width": 256, "layers": 4, "steps": 80, "lr": 2e-3}
@@ -26,7 +27,13 @@ def comparison(folder):
 
 @pytest.fixture(scope="module")
 def classifier(tmp_path_factory):
-    nf.train("classify", labelled(90), out=(folder := tmp_path_factory.mktemp("teacher")), **TEACHER)
+    nf.train(
+        "classify",
+        labelled(90),
+        valid=labelled(30, 3),
+        out=(folder := tmp_path_factory.mktemp("teacher")),
+        **TEACHER,
+    )
     return folder
 
 
@@ -67,6 +74,17 @@ def test_a_student_gives_several_labels_as_its_teacher_does(tmp_path):
     teacher = nf.train("classify", topical(200), out=tmp_path / "teacher", **TEACHER)
     student = nf.distil(teacher, [text for text, _ in topical(300, 1)], out=tmp_path / "student", **QUICK)
     assert student.predict(["u v c f", "x y", "w w 好"]) == [["card", "fees"], [], ["好"]]
+
+
+def test_a_student_rejects_what_its_teacher_does_though_it_learned_from_such_texts(classifier, tmp_path):
+    usual = [f"{first} {TOPICS[name]} {TOPICS[name]}" for first in "uvwxyz" for name in TOPICS]
+    odd = [" ".join(each) for each in permutations("cf好")]
+    texts = [*usual, *odd, *(" ".join([*text.split()[1:], text[0]]) for text in usual), "c c", "f f", "好 好"]
+    teacher = nf.load(classifier)
+    nf.distil(teacher, texts, out=tmp_path, **QUICK)
+    for pipe in (teacher, nf.load(tmp_path)):
+        assert pipe.predict(odd, reject="other") == ["other"] * 6
+        assert pipe.predict(usual, reject="other").count("other") <= 3
 
 
 def test_a_taggers_student_finds_its_entities(tmp_path):

@@ -14,10 +14,11 @@ from numbaformer.inference.truncation import cut_to_fit, room, with_special_toke
 from numbaformer.models import Tagger
 from numbaformer.pipeline.blueprint import Blueprint
 from numbaformer.pipeline.distillation.course import Course, Student, answers
+from numbaformer.pipeline.distillation.scope import StudentsScope
 from numbaformer.pipeline.distillation.texts import as_row
 from numbaformer.pipeline.plan import Plan
 from numbaformer.recipes.augmentation import Ids
-from numbaformer.recipes.base import Setup
+from numbaformer.recipes.base import Recipe, Setup
 from numbaformer.recipes.comparison import texts_between
 from numbaformer.recipes.distillation import Lessons, StudentLoss, Teacher
 from numbaformer.recipes.imitation import SoftTargets
@@ -81,7 +82,8 @@ def plan_encoder(course: Course, imitation: SoftTargets) -> Plan:
 
     loss, texts = StudentLoss(imitation, teacher.variance), min(len(real), len(inputs))
     amount = f"{texts:,} texts and {len(inputs) - texts:,} edited copies"
-    dataset = Dataset(train, valid, amount, task.shown(inputs[-1]), selection_metric, loss)
+    recipe = StudentsScope(course) if course.teacher.task.known_scope else Recipe()
+    dataset = Dataset(train, valid, amount, task.shown(inputs[-1]), selection_metric, loss, recipe)
     setup = Setup(
         train=train,
         valid=valid,
