@@ -14,6 +14,7 @@ from numbaformer.pretrained.settings import SettingsFile
 from numbaformer.text.languages import LANGUAGE_CODES
 
 PREPROCESSOR = "preprocessor_config.json"
+TOKENIZER_CONFIG = {"tokenizer_class": "WhisperTokenizer"}  # which transformers' pipeline needs
 POSITIONS_PER_SECOND = FRAMES_PER_SECOND // 2  # of the encoder
 
 _FIXED = {

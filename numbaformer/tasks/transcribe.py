@@ -336,9 +336,13 @@ class Transcribe(ListeningTask):
     def hub_settings(self) -> HubSettings:
         return HubSettings(
             config={"max_source_positions": self.seconds * POSITIONS_PER_SECOND},
+            tokenizer=speech_settings.TOKENIZER_CONFIG,
             generation=speech_settings.generation_config(self.tokens, self.language, self.max_length),
             learned={"_knows_times": self.knows_times},
         )
+
+    def with_beams(self, beams: int) -> Self:
+        raise InputError("a speech recogniser's export holds no search: give the beams when you predict")
 
     def client_program(self) -> Program:
         return listening_program(self.bands, self.frames)

@@ -25,7 +25,6 @@ from tests.pretrained.whisper import (
     our_logits,
     syllables,
     their_logits,
-    their_text,
     write_clips,
     write_sound,
 )
@@ -147,6 +146,13 @@ def test_clips_that_cannot_be_used_are_named_and_left_out(root, tmp_path, caplog
     assert pipe.task.seconds == 4
 
 
+def test_a_column_of_languages_is_never_taken_for_the_texts(tuned):
+    rows = [{"audio": syllables(0.5, WORDS["lo"]), "language": "en"}] * 2
+    assert tuned.evaluate([row | {"text": "lo"} for row in rows])["wer"] == 0
+    with pytest.raises(nf.InputError, match="a column of languages, but none of texts"):
+        tuned.evaluate(rows)
+
+
 def test_a_run_resumes_bit_for_bit(root, tmp_path):
     def last_losses(name, **more):
         options = {"from_": root / "base", "lr": 1e-3, "warmup": 9, "steps": 4, **QUIET, **more}
@@ -181,9 +187,9 @@ def test_peft_reads_an_adapter(root, tmp_path):
 
 def test_transformers_and_we_read_what_is_written_back(tuned, tmp_path):
     tuned.to_transformers(tmp_path / "out")
-    theirs = transformers.WhisperForConditionalGeneration.from_pretrained(tmp_path / "out")
+    theirs = transformers.pipeline("automatic-speech-recognition", str(tmp_path / "out"))
     sounds = [syllables(0.5, pitch) for pitch in WORDS.values()]
-    assert [their_text(tmp_path / "out", theirs, each) for each in sounds] == list(WORDS)
+    assert [theirs(each)["text"] for each in sounds] == list(WORDS)
     assert nf.load(tmp_path / "out").predict([said("hi", "lo")]) == ["hi lo"]
 
 

@@ -34,6 +34,9 @@ class ClipReader:
     def read(self, data: Data, reading: Reading, report: LoadReport) -> Iterator[Clip]:
         """Rows that have no text are left out."""
         resolved = resolve_files(data, RECORDINGS, _schema, reading, report, objects=self._in_memory)
+        [texts, *_] = resolved.binding.columns[_TEXT.name]
+        if texts.is_called(_LANGUAGE.called[0]) and not reading.chosen:
+            raise InputError(f"{resolved.table.origin} has a column of languages, but none of texts")
         kept = 0
         for row, (path, *language, text) in resolved.rows:
             report.rows += 1
