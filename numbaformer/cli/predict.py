@@ -272,6 +272,8 @@ def embed(
     pipe = open_model(model, options)
     is_usual_prefix, prefix = prompt is None and prefix is None, pipe.embedder.prefix(prompt, prefix)
     reading, blocks = Reading(columns, **options, remembered=pipe.task.columns), []
+    if passages and not pipe.task.reads_text:
+        raise InputError("--passages cuts up texts, which this model does not read")
     if passages:
         from numbaformer.cli.documents import embed_passages
 

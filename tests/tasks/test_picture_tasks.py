@@ -241,6 +241,7 @@ def test_the_commands_give_a_row_for_each_file(home, command):
     np.testing.assert_allclose(last["embedding"], expected, atol=1e-5)
     printed = json.loads(command("embed", home / "dino", "more/3.png", "--per-token").output)
     np.testing.assert_allclose(printed[0], expected, atol=1e-5)
+    assert "cuts up texts" in command("embed", home / "dino", "more", "--passages").errors
     assert "use embed" in command("predict", home / "dino", "more/3.png").errors
 
 
