@@ -6,11 +6,19 @@ folder's files: it takes `Results`, and yields the heading and then each row.
 
 import re
 
-from bench.tables import gpu, inference, inputs, pictures, speech, training
+from bench.tables import few_labels, gpu, inference, inputs, pictures, speech, training
 from bench.tables.results import Results
 
 _PLACE = re.compile(r"^<!--(?!end)(\w+)-->\n.*?^<!--end-->$", re.MULTILINE | re.DOTALL)
-_TABLES = vars(gpu) | vars(inference) | vars(inputs) | vars(pictures) | vars(speech) | vars(training)
+_TABLES = (
+    vars(few_labels)
+    | vars(gpu)
+    | vars(inference)
+    | vars(inputs)
+    | vars(pictures)
+    | vars(speech)
+    | vars(training)
+)
 
 
 def with_tables(page: str) -> str:

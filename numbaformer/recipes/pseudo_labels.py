@@ -77,9 +77,9 @@ def _guess(features: Array, prior: Array, known: Array, least_agreement: float) 
         logits = prior + _OF_CENTRE * _cosines_with_centres(vectors, guesses) + votes(guesses)
         sizes = probabilities(logits).sum(0)
         later = probabilities(logits + _OF_SIZE * np.log(sizes))
-        # Texts cluster by their topics. If the labels are not topics, the guesses drift away from the names.
+        # Texts cluster by their topics. If the labels are not topics, the guesses drift away for good.
         if _agreement(first.argmax(1), later.argmax(1), labels) < least_agreement:
-            break
+            return first
         guesses = later
     return guesses
 

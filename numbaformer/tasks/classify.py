@@ -109,7 +109,12 @@ class Classify(SequenceTask):
             gaps = set[str]() if names else settle_classes(job, counts, report, names)
             return _with_known_labels(rows, counts, Labels(names), gaps, report)
 
-        return split_rows(job, rows_of, lambda i: training.labels[names[i]] <= _RARE, labels=names)
+        corpus = split_rows(job, rows_of, lambda i: training.labels[names[i]] <= _RARE, labels=names)
+        if job.base and cls.reads_text and 2 * sum(training.labels.values()) < training.rows:
+            loader.notes.append(
+                "Most rows were left out. With --labels, texts that have no label are learned too."
+            )
+        return corpus
 
     def write_targets(self, writer: cache.Writer, name: str, targets: Sequence[Any]) -> None:
         writer.append(name, np.array(targets, np.int32))

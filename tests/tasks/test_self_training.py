@@ -51,7 +51,7 @@ def test_labels_that_cut_across_the_clusters_are_not_given_up_for_them():
     names = np.zeros((2, 16), "f")
     names[:, :2] = [[-0.1, -1], [0.1, 1]]
     head = fit_with_guesses(names, features[:0], np.zeros((0, 2)), features)
-    assert np.mean(head.logits(features).argmax(1) == labels) > 0.7
+    assert np.mean(head.logits(features).argmax(1) == labels) > 0.8
 
 
 @pytest.mark.parametrize("form", ["list", "lines", "csv", "blank column", "xlsx"])
