@@ -20,9 +20,10 @@ from numbaformer.tasks.base import LoadedModel
 from numbaformer.training.settings import Settings
 
 _SOURCES_AT_ONCE = 1024
-_ENOUGH_SOURCES = 10_000  # fewer are made up to this with edited copies
+_ENOUGH_SOURCES = 25_000
+_FEWEST_SOURCES = 10_000  # fewer are made up to this with edited copies
 _MOST_COPIES = 3  # of a source
-_TUNING_LR, _TUNING_EPOCHS = 1e-3, 2  # with the teacher's layers, of width 512
+_TUNING_LR, _TUNING_EPOCHS = 1e-3, 5  # with the teacher's layers, of width 512
 _SCRATCH_EPOCHS = 10
 
 
@@ -56,7 +57,7 @@ def plan_translator(course: Course, imitation: WrittenAnswers) -> Plan:
 def _edited_copies(course: Course) -> list[str]:
     task, texts, count = course.teacher.task, course.texts, course.wishes.copies
     if count is None:
-        count = min(_MOST_COPIES * len(texts), _ENOUGH_SOURCES - len(texts) - len(course.held_out))
+        count = min(_MOST_COPIES * len(texts), _FEWEST_SOURCES - len(texts) - len(course.held_out))
     rows = [[ids] for ids in task.tokenizer.encode_batch(texts, special_tokens=False) if ids]
     if count <= 0 or not rows:
         return []
