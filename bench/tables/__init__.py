@@ -6,7 +6,7 @@ folder's files: it takes `Results`, and yields the heading and then each row.
 
 import re
 
-from bench.tables import few_labels, gpu, inference, inputs, pictures, speech, training
+from bench.tables import few_labels, gpu, inference, inputs, pictures, speech, students, training
 from bench.tables.results import Results
 
 _PLACE = re.compile(r"^<!--(?!end)(\w+)-->\n.*?^<!--end-->$", re.MULTILINE | re.DOTALL)
@@ -17,6 +17,7 @@ _TABLES = (
     | vars(inputs)
     | vars(pictures)
     | vars(speech)
+    | vars(students)
     | vars(training)
 )
 
