@@ -47,7 +47,8 @@ def zero_shot(task: Task, labels: Descriptions) -> Classify:
     has_own = " It gives its own labels without that option." if task.label_names else ""
     raise InputError(
         "labels needs a sentence embedder, such as sentence-transformers/all-MiniLM-L6-v2, or a model of "
-        f"entailment, such as facebook/bart-large-mnli, and this model's task is {task.name}.{has_own}"
+        f"entailment, such as cross-encoder/nli-MiniLM2-L6-H768, and this model's task is "
+        f"{task.name}.{has_own}"
     )
 
 

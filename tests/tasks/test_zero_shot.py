@@ -89,10 +89,10 @@ def test_what_cannot_be_classified_by_names_is_refused(encoder, nli, tmp_path):
         nf.load(nli).predict(TEXTS, labels={"fee": "a " * 60, "hi": ""})
 
 
-def test_bart_agrees_with_transformers(request):
+def test_a_published_model_of_entailment_agrees_with_transformers(request):
     if not request.config.getoption("--downloads"):
         pytest.skip("it needs --downloads")
-    name, names = "facebook/bart-large-mnli", ["lost card", "refund", "login"]
+    name, names = "cross-encoder/nli-MiniLM2-L6-H768", ["lost card", "refund", "login"]
     theirs = transformers.pipeline("zero-shot-classification", name, device="cpu")(
         "I want my money back", names
     )
