@@ -14,7 +14,7 @@ from numbaformer.errors import InputError
 from numbaformer.inference import request as inference
 from numbaformer.inference.continuous import ContinuousRunner
 from numbaformer.inference.engine import NativeEngine
-from numbaformer.server import completions, predictions, transcriptions, uploads
+from numbaformer.server import attention, completions, predictions, transcriptions, uploads
 from numbaformer.server.guard import Guard, JsonResponse, as_request_error, refusal
 from numbaformer.server.limits import RequestError
 from numbaformer.server.schema import first_fault
@@ -51,6 +51,7 @@ def make_app(service: Service, api_key: str | None) -> Guard:
     else:
         app.include_router(completions.router)
         app.include_router(predictions.router)
+        app.include_router(attention.router)
     for path in _PAGE:
         app.get(path, include_in_schema=False)(_page)
     for kind in (RequestError, InputError, HTTPException, RequestValidationError):
