@@ -25,6 +25,18 @@ def serve(
             help="What clients must send. [default: $NUMBAFORMER_API_KEY, or none]",
         ),
     ] = None,
+    allow_origin: Annotated[
+        list[str] | None,
+        typer.Option(
+            metavar="ORIGIN", help="Let this origin's web pages call the server. It may be repeated."
+        ),
+    ] = None,
+    split_long_inputs: Annotated[
+        bool,
+        typer.Option(
+            "--split-long-inputs", help="Embed an input that is too long as the mean of its passages."
+        ),
+    ] = False,
     **options: Any,
 ) -> None:
     """Serve a model over HTTP, with OpenAI's API and a page to try it on."""
@@ -34,4 +46,4 @@ def serve(
         )
     from numbaformer import server
 
-    server.serve(model, host, port, api_key, **given(**options))
+    server.serve(model, host, port, api_key, allow_origin or (), split_long_inputs, **given(**options))

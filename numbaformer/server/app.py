@@ -1,20 +1,34 @@
 """The application: its paths, and its first passes, which compile the kernels."""
 
 import time
+from collections.abc import Sequence
 from contextlib import suppress
+from importlib.metadata import version
 from importlib.resources import files
 from typing import Any
 
-from fastapi import APIRouter, FastAPI, Request
+from fastapi import APIRouter, Depends, FastAPI, Request
 from fastapi.exceptions import RequestValidationError
+from fastapi.security import HTTPBearer
 from starlette.exceptions import HTTPException
+from starlette.middleware.cors import CORSMiddleware
 from starlette.responses import Response
+from starlette.types import ASGIApp
 
 from numbaformer.errors import InputError
 from numbaformer.inference import request as inference
 from numbaformer.inference.continuous import ContinuousRunner
 from numbaformer.inference.engine import NativeEngine
-from numbaformer.server import attention, completions, predictions, transcriptions, uploads
+from numbaformer.server import (
+    attention,
+    completions,
+    embeddings,
+    predictions,
+    rerank,
+    responses,
+    transcriptions,
+    uploads,
+)
 from numbaformer.server.guard import Guard, JsonResponse, as_request_error, refusal
 from numbaformer.server.limits import RequestError
 from numbaformer.server.schema import first_fault
@@ -29,35 +43,51 @@ _PAGE = {
     "/page.js": ("page.js", "text/javascript"),
     "/page.css": ("page.css", "text/css"),
 }
-_TEXT_PATHS = "/v1/chat/completions", "/v1/completions", "/v1/embeddings", "/v1/rerank", "/attention"
+_TEXT_PATHS = "/v1/chat/completions", "/v1/completions", "/v1/embeddings", *rerank.PATHS, "/attention"
+# For the paths that a client asks for when one of its settings is wrong.
+_ADVICE = {
+    **dict.fromkeys(
+        ("/chat/completions", "/completions", "/embeddings", "/models"), "The base URL must end in /v1"
+    ),
+    **dict.fromkeys(
+        ("/v1/v1/rerank", "/v1/v2/rerank"), "The base URL of Cohere's client must not end in /v1"
+    ),
+    **dict.fromkeys(("/v1/embed", "/v2/embed"), "For embeddings, use OpenAI's client and /v1/embeddings"),
+    **dict.fromkeys(("/v1/chat", "/v2/chat"), "To chat, use OpenAI's client and /v1/chat/completions"),
+    "/v1/responses": "Use /v1/chat/completions: in LangChain, set use_responses_api=False",
+}
 _STARTED = int(time.time())
 
 
-def make_app(service: Service, api_key: str | None) -> Guard:
+def make_app(service: Service, api_key: str | None, origins: Sequence[str] = ()) -> ASGIApp:
     app = FastAPI(
         title="numbaformer",
+        version=version("numbaformer"),
         docs_url=None,  # FastAPI's two pages of documentation load from other hosts
         redoc_url=None,
         redirect_slashes=False,
-        responses={"4XX": {"description": "An error, in OpenAI's shape"}},
+        responses={"4XX": {"description": "An error, in OpenAI's shape", "model": responses.Error}},
     )
     app.state.service = service
-    app.include_router(router)
     if service.takes_files:
-        app.include_router(uploads.router)
-        app.include_router(transcriptions.router)
+        routers = [uploads.router, transcriptions.router]
         for path in _TEXT_PATHS:
             app.post(path, include_in_schema=False)(uploads.refuse_text)
     else:
-        app.include_router(completions.router)
-        app.include_router(predictions.router)
-        app.include_router(attention.router)
+        routers = [completions.router, embeddings.router, rerank.router, predictions.router, attention.router]
+    declares_key = [Depends(HTTPBearer(auto_error=False))] if api_key else []  # the guard checks it
+    for each in (router, *routers):
+        app.include_router(each, dependencies=declares_key)
+    app.get("/health", response_model=responses.Health)(health)
     for path in _PAGE:
         app.get(path, include_in_schema=False)(_page)
     for kind in (RequestError, InputError, HTTPException, RequestValidationError):
         app.add_exception_handler(kind, _refuse)
     app.add_exception_handler(Exception, _pass_on)
-    return Guard(app, api_key, service.takes_files)
+    guard = Guard(app, api_key, origins, service.takes_files)
+    if not origins:
+        return guard
+    return CORSMiddleware(guard, allow_origins=origins, allow_methods=["GET", "POST"], allow_headers=["*"])
 
 
 async def _pass_on(request: Request, error: Exception) -> Response:
@@ -71,9 +101,13 @@ async def _refuse(request: Request, error: Exception) -> Response:
     elif isinstance(error, HTTPException) and error.status_code == 400:
         error = RequestError(error.detail)
     elif isinstance(error, HTTPException):
-        error = RequestError(
-            f"{error.detail}: {request.method} {request.url.path:.100}", status=error.status_code
-        )
+        path = request.scope["path"]
+        message = f"{error.detail}: {request.method} {path:.100}"
+        if path in _ADVICE:
+            message += f". {_ADVICE[path]}"
+        response = refusal(RequestError(message, status=error.status_code))
+        response.headers.update(error.headers or {})
+        return response
     return refusal(as_request_error(error))
 
 
@@ -82,7 +116,6 @@ async def _page(request: Request) -> Response:
     return Response((files(__package__) / "page" / name).read_bytes(), media_type=kind)
 
 
-@router.get("/health")
 async def health(request: Request) -> Response:
     """`cache_rows` counts the KV cache's sequences, but for the prompts that are kept for later turns."""
     stepper, load = request.app.state.service.stepper, {}
@@ -92,12 +125,12 @@ async def health(request: Request) -> Response:
     return JsonResponse({"status": "ok", **load})
 
 
-@router.get("/v1/models")
+@router.get("/v1/models", response_model=responses.Models)
 async def models(request: Request) -> Response:
     return JsonResponse({"object": "list", "data": [_described(request.app.state.service)]})
 
 
-@router.get("/v1/models/{name:path}")
+@router.get("/v1/models/{name:path}", response_model=responses.Model)
 async def model(request: Request, name: str) -> Response:
     if name != request.app.state.service.name:
         raise RequestError("this server has no such model", "model", 404, "model_not_found")

@@ -5,10 +5,10 @@ import hmac
 import ipaddress
 import json
 import logging
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from contextlib import suppress
 from traceback import format_tb
-from typing import Any, NamedTuple
+from typing import Any
 from urllib.parse import urlsplit
 
 from starlette.datastructures import Headers
@@ -17,11 +17,14 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from numbaformer.errors import InputError
 from numbaformer.server import limits
+from numbaformer.server.bodies import Allowance, Bodies
 from numbaformer.server.limits import RequestError
+from numbaformer.server.origins import check_origin
 
 log = logging.getLogger(__name__)
 
 OPEN_PATHS = "/", "/page.js", "/page.css", "/health"  # they need no key, and say nothing of the model
+_LARGE_PATHS = "/v1/", "/v2/", "/rerank"  # whose clients send large batches by default
 _HEADERS = [
     (
         b"content-security-policy",
@@ -65,23 +68,14 @@ def is_multipart(headers: Headers) -> bool:
     return headers.get("content-type", "").lower().startswith("multipart/form-data")
 
 
-class _Allowance(NamedTuple):
-    """For a request's body."""
-
-    size: int
-    seconds: int
-
-    def check(self, size: int) -> None:
-        if size > self.size:
-            raise RequestError(f"the body is over the limit of {self.size:,} bytes", status=413)
-
-
 class Guard:
     """A handler adds to `scope["on_leaving"]` whatever must happen when its client is answered or gone."""
 
-    def __init__(self, app: ASGIApp, api_key: str | None, takes_files: bool = False) -> None:
+    def __init__(
+        self, app: ASGIApp, api_key: str | None, origins: Collection[str], takes_files: bool
+    ) -> None:
         self.app, self._key, self.requests = app, api_key and f"bearer {api_key}".encode(), 0
-        self._takes_files, self._held_bytes = takes_files, 0
+        self._origins, self._takes_files, self._bodies = origins, takes_files, Bodies()
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         has_begun = False
@@ -99,8 +93,8 @@ class Guard:
         try:
             headers = Headers(scope=scope)
             self._check(scope, headers)
-            allowance = self._allowance(headers, on_leaving)
-            if (body := await _read(receive, allowance)) is not None:
+            announced, allowance = int(headers.get("content-length", 0)), self._allowance(scope, headers)
+            if (body := await self._bodies.read(receive, announced, allowance, on_leaving)) is not None:
                 await self._handle({**scope, "on_leaving": on_leaving}, body, receive, send_with_headers)
         except Exception as error:
             if (response := refusal(as_request_error(error))) and not has_begun:
@@ -117,9 +111,7 @@ class Guard:
             raise RequestError(
                 "the Host header must be localhost or a loopback address, unless there is an --api-key"
             )
-        _, _, origin_host = headers.get("origin", "").partition("://")
-        if "origin" in headers and origin_host.lower() != host.lower():
-            raise RequestError("calls from another origin are not allowed", status=403)
+        check_origin(headers, self._origins, bool(self._key))
         if self._key and scope["path"] not in OPEN_PATHS:
             given = headers.get("authorization", "").encode("latin-1")
             if not hmac.compare_digest(given[:7].lower() + given[7:], self._key):
@@ -129,23 +121,10 @@ class Guard:
         if scope["method"] == "POST" and self.requests > limits.REQUESTS:
             raise RequestError(f"{limits.REQUESTS} requests are under way", None, 429, "rate_limit_exceeded")
 
-    def _allowance(self, headers: Headers, on_leaving: list[Callable[[], Any]]) -> _Allowance:
-        """An upload's bytes count as held until its client is answered."""
-        if not (self._takes_files and is_multipart(headers)):
-            allowance = _Allowance(limits.BODY_BYTES, limits.BODY_SECONDS)
-            allowance.check(int(headers.get("content-length", 0)))
-            return allowance
-        size = int(headers.get("content-length", limits.UPLOAD_BYTES))
-        _Allowance(limits.UPLOAD_BYTES, limits.UPLOAD_SECONDS).check(size)
-        if self._held_bytes + size > limits.HELD_UPLOAD_BYTES:
-            raise RequestError("too many uploads are under way", None, 429, "rate_limit_exceeded")
-
-        def release() -> None:
-            self._held_bytes -= size
-
-        self._held_bytes += size
-        on_leaving.append(release)
-        return _Allowance(size, limits.UPLOAD_SECONDS)
+    def _allowance(self, scope: Scope, headers: Headers) -> Allowance:
+        if is_multipart(headers) if self._takes_files else scope["path"].startswith(_LARGE_PATHS):
+            return Allowance(limits.LARGE_BODY_BYTES, limits.LARGE_BODY_SECONDS)
+        return Allowance(limits.BODY_BYTES, limits.BODY_SECONDS)
 
     async def _handle(self, scope: Scope, body: bytes, receive: Receive, send: Send) -> None:
         """The handler is cancelled if its client disconnects."""
@@ -160,21 +139,6 @@ class Guard:
             handler.cancel()
         with suppress(asyncio.CancelledError):
             await handler
-
-
-async def _read(receive: Receive, allowance: _Allowance) -> bytes | None:
-    """None if the client has gone."""
-    body = bytearray()
-    try:
-        async with asyncio.timeout(allowance.seconds):
-            while (message := await receive())["type"] == "http.request":
-                body += message.get("body", b"")
-                allowance.check(len(body))
-                if not message.get("more_body"):
-                    return bytes(body)
-    except TimeoutError:
-        raise RequestError(f"the body took over {allowance.seconds} seconds to arrive", status=408) from None
-    return None
 
 
 def _name(host: str) -> str:

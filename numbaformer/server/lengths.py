@@ -1,6 +1,7 @@
 """Finding out that a text is too long, without the time and the memory that tokenising it all would take."""
 
 from numbaformer.inference.truncation import most_characters
+from numbaformer.server import limits
 from numbaformer.server.limits import RequestError
 from numbaformer.tasks.base import Task
 
@@ -8,10 +9,20 @@ _PART = 4096  # characters
 _TOKENS_A_CUT = 128  # a cut may add this many, as when WordPiece spells both halves of one long unknown word
 
 
-def refuse_oversized(task: Task, text: str, name: str, param: str) -> None:
+def is_oversized(task: Task, text: str) -> bool:
     """A text that passes may still be a little too long for the model, but it is cheap to tokenise."""
-    if len(text) > most_characters(task) or _has_too_many_tokens(task, text):
+    return len(text) > most_characters(task) or _has_too_many_tokens(task, text)
+
+
+def refuse_oversized(task: Task, text: str, name: str, param: str) -> None:
+    if is_oversized(task, text):
         raise too_long(task, name, param)
+
+
+def check_repeated(text: str, times: int, name: str, most: int = limits.CHARACTERS) -> None:
+    """What is read again with each text would let a small body ask for much work."""
+    if len(text) * times > most:
+        raise RequestError(f"{name} is too long for so many texts: it is read with each of them", name)
 
 
 def too_long(task: Task, name: str, param: str) -> RequestError:

@@ -1,18 +1,21 @@
 """What one request may ask, and how it is refused."""
 
-BODY_BYTES = 1 << 20
-BODY_SECONDS = 30
-UPLOAD_BYTES, UPLOAD_SECONDS = 25 << 20, 120  # in place of those, for a form with files
-HELD_UPLOAD_BYTES = 256 << 20  # of all the requests under way
+BODY_BYTES, BODY_SECONDS = 1 << 20, 30
+LARGE_BODY_BYTES, LARGE_BODY_SECONDS = 25 << 20, 120  # for other APIs' clients, and for a form with files
+HELD_BYTES = 256 << 20  # of the bodies of all the requests under way
+VALUES = 1 << 19  # in a body of JSON
+CHARACTERS = 1 << 20  # in a text
 FILES = 64  # in a request
 REQUESTS = 128  # running or waiting
 TEXTS = 2048  # in a request
-PROMPTS = 16  # to be continued, in a request
-NEW_TOKENS = 4096  # for a text
+DOCUMENTS = 10_000  # to be ranked, in a request
+CHOICES = 128  # in a request: its prompts, times `n`
+CHOICE_TOKENS = 1 << 18  # in a request with several choices: their number, times `max_tokens`
+NEW_TOKENS = 4096  # for a text in /predict, and for a choice whose request sets no limit
 WRITTEN = 1 << 16  # in one /predict: its texts, times their beams, times their new tokens
 BEAMS = 16
 STOPS, STOP_CHARACTERS = 4, 256
-QUERY_CHARACTERS = 8 * BODY_BYTES  # a query's, times its documents; or some texts', times their labels
+QUERY_CHARACTERS = 8 << 20  # a query's, times its documents; or some texts', times their labels
 SHOWN_TOKENS, SHOWN_CHARACTERS = 512, 20_000  # in an attention map
 
 

@@ -5,7 +5,7 @@ import logging
 import re
 import signal
 import socket
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import closing, contextmanager
 from pathlib import Path
 from typing import Any
@@ -18,6 +18,7 @@ from numbaformer.pipeline import load
 from numbaformer.pretrained.hub import is_hub_name
 from numbaformer.server.app import make_app, warm_up
 from numbaformer.server.guard import is_loopback
+from numbaformer.server.origins import checked_origins
 from numbaformer.server.service import Service
 
 log = logging.getLogger(__name__)
@@ -26,22 +27,29 @@ _LAST_SECONDS = 600  # for the requests under way, once it is told to stop
 
 
 def serve(
-    model: str, host: str = "127.0.0.1", port: int = 8000, api_key: str | None = None, **loading: Any
+    model: str,
+    host: str = "127.0.0.1",
+    port: int = 8000,
+    api_key: str | None = None,
+    allow_origin: Sequence[str] = (),
+    split_long_inputs: bool = False,
+    **loading: Any,
 ) -> None:
     """Until SIGTERM or Ctrl-C, after which the requests under way are finished."""
     if api_key is not None and not re.fullmatch("[!-~]+( +[!-~]+)*", api_key):
         raise InputError("the API key must be printable ASCII, with no space at either end")
     if not api_key and not is_loopback(host):
         raise InputError(f"other machines could reach {host or 'every address'}, so it needs an --api-key")
+    origins = checked_origins(allow_origin, has_key=bool(api_key))
     with _bound(host, port) as listener:
-        service = Service(load(model, **loading), model if is_hub_name(model) else Path(model).resolve().name)
+        name = model if is_hub_name(model) else Path(model).resolve().name
+        service = Service(load(model, **loading), name, split_long_inputs)
         with unlogged_tasks(), closing(service):  # a client gets notices in place of their warnings
             asyncio.run(warm_up(service))
             options: dict[str, Any] = {"log_level": "error", "access_log": False, "server_header": False}
             options |= {"lifespan": "off", "ws": "none", "proxy_headers": False}
-            server = uvicorn.Server(
-                uvicorn.Config(make_app(service, api_key), timeout_graceful_shutdown=_LAST_SECONDS, **options)
-            )
+            app = make_app(service, api_key, origins)
+            server = uvicorn.Server(uvicorn.Config(app, timeout_graceful_shutdown=_LAST_SECONDS, **options))
             # uvicorn raises its signal again when it has stopped.
             for number in (signal.SIGINT, signal.SIGTERM):
                 signal.signal(number, lambda *_: setattr(server, "should_exit", True))

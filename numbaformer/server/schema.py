@@ -1,7 +1,7 @@
 """What each path takes. A field is obeyed, is known to change nothing, or is refused by name."""
 
 from collections.abc import Callable, Coroutine, Mapping
-from typing import Annotated, Any, ClassVar, Literal, Self
+from typing import Annotated, Any, ClassVar, Self
 
 from fastapi.routing import APIRoute
 from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, model_validator
@@ -11,8 +11,8 @@ from starlette.requests import Request
 from starlette.responses import Response
 
 from numbaformer.errors import InputError
-from numbaformer.files import parse_json
 from numbaformer.server import limits
+from numbaformer.server.bodies import parse_body
 from numbaformer.server.limits import RequestError
 from numbaformer.text.unicode import check_characters
 
@@ -26,15 +26,41 @@ def _as_list(value: Any) -> Any:
     return [value] if isinstance(value, str) else value
 
 
-def _text_of(document: Any) -> Any:
-    return document.get("text") if isinstance(document, dict) else document
+def _as_stops(value: Any) -> Any:
+    """An empty one is how some clients say that there is none."""
+    stops = _as_list(value)
+    return [stop for stop in stops if stop != ""] if isinstance(stops, list) else stops
 
 
-Text = Annotated[str, AfterValidator(_whole_characters)]
-Stop = Annotated[str, Field(min_length=1, max_length=limits.STOP_CHARACTERS)]
-Document = Annotated[Text, BeforeValidator(_text_of, json_schema_input_type=str | dict[str, Any])]
+def holds_ids(value: Any) -> bool:
+    """Whether a field for texts has the ids of a text's tokens, or several texts' ids."""
+    match value:
+        case [int(), *_] | [[int(), *_], *_]:
+            return True
+    return False
+
+
+def _with_nulls(schema: dict[str, Any], model: Any) -> None:
+    """Makes a model's published schema say what its validators do."""
+    properties = schema["properties"]
+    for name in properties.keys() - schema.get("required", ()):
+        if {"type": "null"} not in properties[name].get("anyOf", ()):
+            properties[name] = {"anyOf": [properties[name], {"type": "null"}]}
+    if issubclass(model, Body):
+        properties |= {name: {"description": "Ignored."} for name in model.ignored}
+        for name, values in model.neutral.items():
+            properties[name] = {"enum": [*values, None], "description": "Only as it changes nothing."}
+        schema["additionalProperties"] = {"type": "null"}
+
+
+Text = Annotated[str, Field(max_length=limits.CHARACTERS), AfterValidator(_whole_characters)]
+Stop = Annotated[str, Field(max_length=limits.STOP_CHARACTERS)]
 OneOrMore = BeforeValidator(_as_list, json_schema_input_type=str | list[str])
-Stops = Annotated[list[Stop], Field(max_length=limits.STOPS), OneOrMore]
+Stops = Annotated[
+    list[Stop],
+    Field(max_length=limits.STOPS),
+    BeforeValidator(_as_stops, json_schema_input_type=Stop | list[Stop]),
+]
 Count = Annotated[int, Field(ge=1, le=1 << 30)]
 NewTokens = Annotated[int, Field(ge=1, le=limits.NEW_TOKENS)]
 
@@ -42,7 +68,7 @@ NewTokens = Annotated[int, Field(ge=1, le=limits.NEW_TOKENS)]
 class Fields(BaseModel):
     """A JSON object. No value is converted to another type, and a field that is null counts as absent."""
 
-    model_config = ConfigDict(strict=True, allow_inf_nan=False, extra="allow")
+    model_config = ConfigDict(strict=True, allow_inf_nan=False, extra="allow", json_schema_extra=_with_nulls)
 
     @model_validator(mode="before")
     @classmethod
@@ -116,27 +142,7 @@ class Chat(Generation):
 
 
 class Completion(Generation):
-    prompt: Annotated[list[Text], Field(min_length=1, max_length=limits.PROMPTS), OneOrMore]
-
-
-class Embeddings(Body):
-    ignored = "model", "user"
-
-    input: Annotated[list[Text], Field(min_length=1, max_length=limits.TEXTS), OneOrMore]
-    encoding_format: Literal["float", "base64"] = "float"
-    dimensions: int | None = Field(None, description="Only the model's own width is supported.")
-    prompt: Text | None = Field(None, description="The name of one of the model's prompts.")
-    prefix: Text | None = Field(None, description="Any text to put before each input.")
-
-
-class Rerank(Body):
-    query: Text
-    documents: list[Document] = Field(max_length=limits.TEXTS)
-    top_n: Count | None = None
-    return_documents: bool = False
-    query_prefix: Text | None = None
-    document_prefix: Text | None = None
-    truncate: bool | None = None
+    prompt: Annotated[list[Text], Field(min_length=1, max_length=limits.CHOICES), OneOrMore]
 
 
 class Predict(Fields):
@@ -200,6 +206,6 @@ class _JsonRequest(Request):
 
     async def json(self) -> Any:
         try:
-            return parse_json(await self.body(), "the body")
+            return parse_body(await self.body())
         except InputError as error:
             raise HTTPException(400, str(error)) from None  # FastAPI would reword any other exception

@@ -97,8 +97,9 @@ class Answer:
 
 
 class Service:
-    def __init__(self, pipe: Pipeline, name: str) -> None:
+    def __init__(self, pipe: Pipeline, name: str, splits_long_inputs: bool = False) -> None:
         self.pipe, self.name, self.batcher = pipe, name, Batcher(pipe.engine)
+        self.splits_long_inputs = splits_long_inputs  # of a request for embeddings
         self.stepper = Stepper(_scheduler(pipe.engine)) if isinstance(pipe.task, ContinuingTask) else None
 
     @property

@@ -8,7 +8,7 @@ from fastapi import APIRouter, Request
 from pydantic import BeforeValidator, Field
 from starlette.responses import PlainTextResponse, Response
 
-from numbaformer.server import schema, uploads
+from numbaformer.server import responses, schema, uploads
 from numbaformer.server.guard import JsonResponse
 from numbaformer.server.limits import RequestError
 from numbaformer.server.service import Service, notices_of
@@ -35,13 +35,20 @@ class Transcription(schema.Body):
     temperature: float | None = Field(None, ge=0, le=1)
 
 
-@router.post("/v1/audio/transcriptions")
+_DECLARED: dict[str, Any] = {
+    "response_model": responses.Transcript,
+    "responses": {200: {"content": {"text/plain": {"schema": {"type": "string"}}}}},
+    "openapi_extra": uploads.form_schema(Transcription.model_json_schema()["properties"], uploads.FILE),
+}
+
+
+@router.post("/v1/audio/transcriptions", **_DECLARED)
 async def transcriptions(request: Request) -> Response:
     """A multipart form of a `file`, and any `language`, `prompt`, `response_format` and `temperature`."""
     return await _respond(request, to_english=False)
 
 
-@router.post("/v1/audio/translations")
+@router.post("/v1/audio/translations", **_DECLARED)
 async def translations(request: Request) -> Response:
     """The same, but the text is in English."""
     return await _respond(request, to_english=True)

@@ -13,7 +13,7 @@ from starlette.responses import Response
 
 from numbaformer.errors import InputError
 from numbaformer.files import parse_json
-from numbaformer.server import limits, schema
+from numbaformer.server import limits, responses, schema
 from numbaformer.server.guard import JsonResponse, is_multipart
 from numbaformer.server.limits import RequestError
 from numbaformer.server.service import Service
@@ -24,6 +24,17 @@ router = APIRouter()
 
 _MOST_FIELDS, _FIELD_BYTES = 64, 4096
 _ADVICE = "send each as a field `file` of a multipart form, as curl's -F file=@NAME does"
+
+
+def form_schema(fields: dict[str, Any], files: dict[str, Any]) -> dict[str, Any]:
+    """For `/openapi.json`, since FastAPI does not read these forms itself."""
+    properties = {"file": files, **fields}
+    content = {"schema": {"type": "object", "required": ["file"], "properties": properties}}
+    return {"requestBody": {"required": True, "content": {"multipart/form-data": content}}}
+
+
+FILE = {"type": "string", "format": "binary"}
+_PREDICT_FORM = form_schema({}, {"type": "array", "items": FILE, "minItems": 1, "maxItems": limits.FILES})
 
 
 class Upload(bytes):
@@ -90,7 +101,7 @@ async def predictions(service: Service, files: list[Upload], options: dict[str, 
     return await service.batcher.map(repr(options), work, task.checked(files))
 
 
-@router.post("/predict")
+@router.post("/predict", response_model=responses.Predictions, openapi_extra=_PREDICT_FORM)
 async def predict(request: Request) -> Response:
     """For each `file` of a multipart form, what `predict_details` gives. Other fields are options."""
     form = await read_form(request)

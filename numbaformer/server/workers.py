@@ -3,21 +3,48 @@
 import asyncio
 import threading
 from collections import deque
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Iterator
 from concurrent.futures import Future, InvalidStateError
 from contextlib import suppress
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any, NamedTuple, TypeAlias, TypeVar
 
 from numbaformer.inference.request import Request
 from numbaformer.inference.scheduler import Scheduler
 from numbaformer.server.cancellation import Cancellable
 from numbaformer.tasks.base import Engine
 
+Result = TypeVar("Result")
 Work: TypeAlias = Callable[[Engine, list[Any], list[int]], Any]
 """From items and their line numbers to a result for each."""
 
 _MERGED_TEXTS, _MERGED_CHARACTERS = 256, 1 << 18  # jobs that share their batches are tokenised together
 _BYTES_A_CHARACTER = 32
+_PART_CHARACTERS = 1 << 19
+_FEW_TEXTS, _FEW_CHARACTERS = 2, 1000
+
+
+def is_small(texts: list[Any]) -> bool:
+    return len(texts) <= _FEW_TEXTS and sum(len(str(text)) for text in texts) <= _FEW_CHARACTERS
+
+
+async def beside_loop(is_quick: bool, function: Callable[..., Result], *arguments: Any) -> Result:
+    """Call it on a thread, so that other clients do not wait. A small request's work takes less than that."""
+    return function(*arguments) if is_quick else await asyncio.to_thread(function, *arguments)
+
+
+def in_parts(texts: list[str], extra: int = 0) -> Iterator[list[str]]:
+    """A large request as several jobs, which bounds its memory and lets other clients take turns with it.
+
+    Each text is read with `extra` more characters. No texts make one empty part.
+    """
+    part, characters = list[str](), 0
+    for text in texts:
+        if part and characters + len(text) + extra > _PART_CHARACTERS:
+            yield part
+            part, characters = [], 0
+        part.append(text)
+        characters += len(text) + extra
+    yield part
 
 
 class Worker:

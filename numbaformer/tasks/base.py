@@ -1,6 +1,7 @@
 """What a task provides: its data, its model and its predictions, and all that the rest asks of it."""
 
 import json
+import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, fields, replace
@@ -359,6 +360,10 @@ class Task(ABC):
     def rank(self, engine: Engine, query: str, documents: Sequence[str], **options: Any) -> list[Prediction]:
         """For each document in order, how well it answers the query."""
         raise InputError(f"an embedder or a reranker ranks documents, and this model's task is {self.name}")
+
+    def relevance(self, score: float) -> float:
+        """One of `rank`'s scores on a scale from 0 to 1, in the same order. By default it is a logit."""
+        return (1 + math.tanh(score / 2)) / 2
 
     @property
     def label_names(self) -> list[str]:

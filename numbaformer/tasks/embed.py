@@ -248,6 +248,11 @@ class Embed(Task):
             for each, score in zip(offered, scores, strict=True)
         ]
 
+    def relevance(self, score: float) -> float:
+        if self.similarity != "cosine":
+            return super().relevance(score)
+        return min(max((1 + score) / 2, 0.0), 1.0)  # rounding may take a cosine past 1
+
     def rank_stored(self, engine: Engine, query: str, vectors: NDArray[Any], **options: Any) -> NDArray[Any]:
         """How well each of these embeddings answers the query."""
         asked = self._embed_query(engine, query, options)

@@ -173,6 +173,9 @@ class Score(SequenceTask):
         rows = [((query.strip(), each.strip()), None, line) for line, each in enumerate(documents, 1)]
         return [found for _, found in self.predict_rows(engine, rows, truncate)]
 
+    def relevance(self, score: float) -> float:
+        return min(max(score, 0.0), 1.0) if self.activation == "sigmoid" else super().relevance(score)
+
     @classmethod
     def from_hub(cls, files: HubFiles) -> dict[str, Any] | None:
         if not files.has_one_output:

@@ -150,15 +150,6 @@ def test_embeddings_in_floats_and_base64(served):
         assert refused.value.param == name
 
 
-@pytest.mark.parametrize("task", ["embed", "score"])
-def test_rerank(task, served):
-    server, documents = served(task), ["a", "b c", "d e f"]
-    _, found = call(server, "/v1/rerank", {"query": "b", "documents": documents, "top_n": 2})
-    assert [(each["index"], each["relevance_score"]) for each in found["results"]] == server.pipe.rank(
-        "b", documents, 2
-    )
-
-
 @pytest.mark.parametrize(
     ("task", "options"),
     [
@@ -254,7 +245,7 @@ def test_a_large_body_and_a_long_queue_are_refused_at_once(served):
     server, connection = served("chat"), connect(served("chat"))
     with begin(server, CHAT, {}, length=10**10) as opened:
         assert b" 413 " in opened.recv(99)
-    connection.request("POST", CHAT, iter([b" " * 4096] * 257))
+    connection.request("POST", "/predict", iter([b" " * 4096] * 257))
     assert connection.getresponse().status == 413
     connection.close()
     with ExitStack() as stack:

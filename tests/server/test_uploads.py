@@ -63,7 +63,7 @@ def test_no_request_can_name_a_path(service, tmp_path):
 
 def test_uploads_past_a_limit_are_refused(service, monkeypatch):
     assert upload(service, "/predict", [("a", b"1")] * (limits.FILES + 1))[0] == 400
-    monkeypatch.setattr(limits, "UPLOAD_BYTES", 1000)
+    monkeypatch.setattr(limits, "LARGE_BODY_BYTES", 1000)
     found = upload(service, "/predict", [("a", bytes(1000))])
     assert refusal(found) == (413, "the body is over the limit of 1,000 bytes")
 
@@ -71,7 +71,7 @@ def test_uploads_past_a_limit_are_refused(service, monkeypatch):
         body, headers = form([("a", bytes(500))])
         return await asyncio.gather(*(request(service, "/predict", body, headers=headers) for _ in "ab"))
 
-    monkeypatch.setattr(limits, "HELD_UPLOAD_BYTES", 1000)
+    monkeypatch.setattr(limits, "HELD_BYTES", 1000)
     for _ in range(2):  # the first round's bytes are let go
         assert [status for status, _ in asyncio.run(two_at_once())] == [200, 429]
 
