@@ -66,7 +66,8 @@ def browser():
     from playwright.sync_api import sync_playwright
 
     if not (program := shutil.which("chromium")):
-        pytest.skip("it needs chromium on PATH")
+        give_up = pytest.fail if os.environ.get("CI") else pytest.skip
+        give_up("it needs chromium on PATH")
     is_root = hasattr(os, "geteuid") and os.geteuid() == 0  # for whom the sandbox cannot start
     with sync_playwright() as playwright:
         yield playwright.chromium.launch(executable_path=program, args=_OFFLINE, chromium_sandbox=not is_root)
