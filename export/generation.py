@@ -1,7 +1,7 @@
 """`generate.onnx`: a search and its KV cache as a `Loop`, which writes what `predict` does.
 
-A loop writes a token a turn. A language model has an outer loop too, which starts that one again on the newer
-half of a text that outgrows its context.
+It writes a token a turn. When a language model's text outgrows its context, the next turn starts again on the
+newer half. An outer loop would be plainer, but ONNX Runtime packs no weight that is read two loops down.
 """
 
 from collections.abc import Callable, Sequence
@@ -12,7 +12,7 @@ from numbaformer.core.roles import Decodes, Translates
 from numbaformer.core.tensor import Tensor
 from numbaformer.export.beam_search import BeamSearch
 from numbaformer.export.constraints import opening_text
-from numbaformer.export.graph import Carried, Graph, Loop, State
+from numbaformer.export.graph import Carried, Graph, Loop, Operand, State
 from numbaformer.export.greedy_search import GreedySearch
 from numbaformer.export.padding import END, Cache, Padding
 from numbaformer.export.tracing import Source, Tracing, masked_ids
@@ -22,19 +22,22 @@ Search = GreedySearch | BeamSearch
 
 
 class LoopCache(Cache):
-    """The past is what the loop carries. A memory is projected before it."""
+    """The past is what the loop carries, unless its `switch` is False. A memory is projected before it."""
 
-    def __init__(self, loop: Loop, ids: str) -> None:
-        super().__init__(loop.graph)
+    def __init__(self, loop: Loop, ids: str, switch: str | None) -> None:
+        super().__init__(loop.graph, switch)
         self.loop, self.ids = loop, ids  # any tensor with a row for each sequence, from before the loop
         self.keys: list[str] = []  # of the loop's state
 
     def extend(self, new: list[str], heads: int, head_size: int) -> list[str]:
-        present = []
-        for part in new:
-            key = self._past(heads, head_size)
-            self.loop.next[key] = self.graph.node("Concat", self.loop.now[key], part, axis=2)
-            present.append(self.loop.next[key])
+        keys = [self._past(heads, head_size) for _ in new]
+
+        def join() -> list[str]:
+            pairs = zip(keys, new, strict=True)
+            return [self.graph.node("Concat", self.loop.now[key], part, axis=2) for key, part in pairs]
+
+        present = self.graph.choose(self.switch, join, lambda: self._copy(new)) if self.switch else join()
+        self.loop.next.update(zip(keys, present, strict=True))
         return present
 
     def recall(self, project: Callable[[], list[str]], heads: int, head_size: int) -> list[str]:
@@ -57,7 +60,7 @@ class LoopCache(Cache):
 
     def _past_states(self, kinds: Sequence[str], units: int) -> dict[str, str]:
         keys = [self._past(1, units) for _ in kinds]
-        return {key: self.loop.now[key] for key in keys}
+        return {key: self._switched(self.loop.now[key]) for key in keys}
 
     def _pass_on(self, name: str, state: str, units: int) -> None:
         self.loop.next[name] = state
@@ -83,13 +86,9 @@ def trace_generation(source: Source, rules: Generation) -> Graph:
         "text": Carried(opening, np.int64, 2),
         "context": Carried(search.for_each_row(node("ReduceSum", mask, [1])), np.int64, 2),  # tokens in view
         "count": Carried(0, np.int64, 0),  # of the new tokens
-        "is_busy": Carried(True, np.bool_, 0),
         **search.start(),
     }
-    if isinstance(model, Translates):  # whose limit is within its context
-        found = _write_until_full(run, model, memory, search, state)
-    else:
-        found = _write_past_context(run, model, search, state)
+    found = _write(run, model, memory, search, state)
 
     written = node("Slice", found["text"], node("Shape", opening, start=1), [END], [1])
     sequences = node("Concat", ids, search.result(found, written), axis=1)
@@ -107,33 +106,19 @@ def _limits(graph: Graph, rules: Generation, lengths: str) -> str:
     return limits if rules.start is None else node("Min", limits, rules.max_length)
 
 
-def _write_past_context(run: Tracing, model: Decodes, search: Search, state: State) -> dict[str, str]:
-    node, max_length = run.graph.node, search.rules.max_length
-    with run.graph.loop(state) as loop:
-        now = {key: carried._replace(first=loop.now[key]) for key, carried in state.items()}
-        found = _write_until_full(run, model, [], search, now)
-        is_full = node("Greater", found["context"], max_length)
-        loop.next = found | {"context": node("Where", is_full, max(1, max_length // 2), found["context"])}
-        loop.goes_on = found["is_busy"]
-    return loop.results
-
-
-def _write_until_full(
+def _write(
     run: Tracing, model: Decodes, memory: list[Tensor], search: Search, state: State
 ) -> dict[str, str]:
-    """Prefill the contexts, and decode until the search ends or one of them is full. Returns the state."""
+    """Prefill the contexts, and decode until the search ends. Returns the state."""
     graph, node = run.graph, run.graph.node
-    contexts = state["context"].first
-    longest = node("Max", node("ReduceMax", contexts, keepdims=0), 1)
-    window = node("Slice", state["text"].first, node("Unsqueeze", node("Neg", longest), [0]), [END], [1])
-    is_seen = node("LessOrEqual", node("Range", longest, 0, -1), contexts)
-    unread = {
-        "new": Carried(window, np.int64, 2),
-        "mask": Carried(graph.cast(is_seen, np.int64), np.int64, 2),
-    }
+    slides = not isinstance(model, Translates)  # whose limit is within its context
+    window, mask = _in_view(graph, state["text"].first, state["context"].first)
+    unread = {"new": Carried(window, np.int64, 2), "mask": Carried(mask, np.int64, 2)}
+    if slides:
+        unread["has_past"] = Carried([False], np.bool_, 1)
 
     with graph.loop({**state, **unread}) as loop:
-        now, cache = loop.now, LoopCache(loop, window)
+        now, cache = loop.now, LoopCache(loop, window, loop.now.get("has_past"))
         padding = Padding(graph, now["mask"], node("Shape", now["new"], start=1), cache)
         hidden = model.decode(run.given_ids(now["new"], padding), *memory)
         last = node("Slice", run.symbol(hidden).value, [-1], [END], [1])
@@ -148,12 +133,34 @@ def _write_until_full(
             "text": node("Concat", text, step.tokens, axis=1),
             "context": node("Add", now["context"], 1),
             "count": node("Add", now["count"], 1),
-            "is_busy": step.is_busy,
             "new": step.tokens,
             "mask": node("Pad", now["mask"], [0, 0, 0, 1], 1),
         }
-        fits = node(
-            "LessOrEqual", node("ReduceMax", loop.next["context"], keepdims=0), search.rules.max_length
-        )
-        loop.goes_on = node("And", step.is_busy, fits)
+        if slides:
+            loop.next |= _slid(graph, loop.next, search.rules.max_length)
+        loop.goes_on = step.is_busy
     return {key: loop.results[key] for key in state}
+
+
+def _in_view(graph: Graph, text: Operand, contexts: Operand) -> list[str]:
+    """The last tokens of each row, as many as its context has, and their mask."""
+    node = graph.node
+    longest = node("Max", node("ReduceMax", contexts, keepdims=0), 1)
+    window = node("Slice", text, node("Unsqueeze", node("Neg", longest), [0]), [END], [1])
+    is_seen = node("LessOrEqual", node("Range", longest, 0, -1), contexts)
+    return [window, graph.cast(is_seen, np.int64)]
+
+
+def _slid(graph: Graph, state: dict[str, str], max_length: int) -> dict[str, str]:
+    """If any row has outgrown its context, it keeps the newer half, and all the rows are read again."""
+    node = graph.node
+    fits = node("LessOrEqual", node("ReduceMax", state["context"], keepdims=0), [max_length])
+    is_full = node("Greater", state["context"], max_length)
+    context = node("Where", is_full, max(1, max_length // 2), state["context"])
+    new, mask = graph.choose(
+        fits,
+        lambda: [node("Identity", state[key]) for key in ("new", "mask")],
+        lambda: _in_view(graph, state["text"], context),
+        np.int64,
+    )
+    return {"context": context, "new": new, "mask": mask, "has_past": fits}

@@ -66,10 +66,14 @@ class Cache:
         for kind in kinds:
             name = f"{layer}.decoder.{kind}" if self.switch else f"{layer}.{kind}"
             past = graph.input(f"past_key_values.{name}", np.float32, ("batch_size", 1, "past_states", units))
-            if self.switch:
-                past = graph.node("Slice", past, [0], graph.cast(self.switch, np.int64), [2])
-            pasts[name] = past
+            pasts[name] = self._switched(past)
         return pasts
+
+    def _switched(self, state: str) -> str:
+        """A recurrent state, which is emptied while the switch is False."""
+        if self.switch is None:
+            return state
+        return self.graph.node("Slice", state, [0], self.graph.cast(self.switch, np.int64), [2])
 
     def _pass_on(self, name: str, state: str, units: int) -> None:
         self.graph.output(f"present.{name}", state, ("batch_size", 1, 1, units))

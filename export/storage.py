@@ -1,6 +1,6 @@
 """Saves graphs with each weight once, and with one weight at a time in memory."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, BinaryIO
 
@@ -35,31 +35,11 @@ def save_graphs(folder: Path, graphs: Mapping[str, Graph]) -> None:
             _write_with_weights(path, model)
             (folder / DATA).unlink()
         else:
-            _hand_to_outer_loop(model.graph)
             path.write_bytes(model.SerializeToString())
         try:
             onnx.checker.check_model(path)
         except onnx.checker.ValidationError as error:
             raise ExportError(f"{path.name} is not valid ONNX: {str(error).splitlines()[0]}") from None
-
-
-def _hand_to_outer_loop(graph: onnx.GraphProto) -> None:
-    """ONNX Runtime packs a matrix ahead only if its reader's graph declares it, or the graph around that."""
-    bodies = [node.attribute[0].g for node in graph.node if node.op_type == "Loop"]
-    if len(bodies) != 1 or all(node.op_type != "Loop" for node in bodies[0].node):
-        return
-    read_outside = _names_read(node for node in graph.node if node.op_type != "Loop")
-    for tensor in list(graph.initializer):
-        if tensor.external_data and tensor.name not in read_outside:
-            bodies[0].initializer.append(tensor)
-            graph.initializer.remove(tensor)
-
-
-def _names_read(nodes: Iterable[onnx.NodeProto]) -> set[str]:
-    names: set[str] = set()
-    for node in nodes:
-        names.update(node.input, *(_names_read(attribute.g.node) for attribute in node.attribute))
-    return names
 
 
 def _append(data: BinaryIO, weight: Stored) -> onnx.TensorProto:
