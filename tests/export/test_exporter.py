@@ -58,7 +58,7 @@ def test_a_pipeline_describes_itself(tmp_path):
                 (folder / name).write_text("its own")
             return lambda: None
 
-        with_beams = patching = calibration_ids = float32_engine = generation
+        with_beams = patching = scope = calibration_ids = float32_engine = generation
 
     files = to_onnx(Pipeline(), str(tmp_path)).files
     assert files == [

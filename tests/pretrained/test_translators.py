@@ -104,7 +104,7 @@ def test_a_checkpoints_generation_settings_are_obeyed(settings, tmp_path):
     assert nf.load(tmp_path / "in").predict(TEXTS) == expected == nf.load(tmp_path / "out").predict(TEXTS)
     pipe = nf.load(tmp_path / "in")
     written = in_the_search_graph(pipe, tmp_path / "onnx", pipe.tokenizer.encode_batch(TEXTS))
-    assert [pipe.task.decode(ids) for ids in written] == generated(tmp_path / "in", TEXTS, num_beams=1)
+    assert [pipe.task.decode(ids) for ids in written] == expected
 
 
 @pytest.mark.parametrize(

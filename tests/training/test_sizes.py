@@ -91,7 +91,7 @@ def test_the_estimates_are_low_but_not_by_much(kind, cell, monkeypatch):
     model, (inputs, targets) = workload.model(), workload.batch(np.random.default_rng(0))
     weights = sum(4 * parameter.size for parameter in model.parameters().values())
     assert 0.6 * weights < weight_bytes(config, 4 if kind == "Seq2Seq" else 2) <= weights
-    monkeypatch.setattr(memory, "POOL", Pool(memory._aligned_bytes))
+    monkeypatch.setattr(memory._borrower, "pool", pool := Pool(memory._aligned_bytes))
     nf.Trainer(model, nf.AdamW()).step(inputs, targets)
-    taken = memory.POOL.reserved
+    taken = pool.reserved
     assert 0.3 * taken < tape_bytes(model) * sum(map(len, inputs)) <= taken
