@@ -36,6 +36,10 @@ class Backbone:
     def decoder(self, config: nn.Config, rng: Generator, cross: bool) -> nn.Layer:
         return nn.make_stack(config, config.decoder_layers, rng, causal=True, cross=cross)
 
+    def second_reading(self, config: nn.Config, embedding: Any, rng: Generator) -> nn.Layer | None:
+        """For a classifier that reads its tokens again, beside their encoding, as BART's decoder does."""
+        return None
+
     def sequence_head(self, config: nn.Config, rng: Generator) -> nn.Layer:
         """From the tokens' embeddings to the row that a sequence's last projection reads."""
         pooler = nn.Pooler(config, rng)

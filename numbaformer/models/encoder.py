@@ -65,12 +65,18 @@ class SequencePredictor(EncoderWithHead):
     """Pools the tokens' embeddings to one a sequence, and projects that to its `outputs`."""
 
     head: nn.Linear
+    second_reading: nn.Layer | None = None
 
     def __init__(self, config: nn.Config, outputs: int, seed: int | Generator, backbone: Backbone) -> None:
         rng = np.random.default_rng(seed)
         super().__init__(config, rng, backbone)
+        self.second_reading = backbone.second_reading(config, self.embedding, rng)
         self.pre_head = backbone.sequence_head(config, rng)
         self.head = nn.Linear(backbone.pooled_width(config), outputs, rng)
+
+    def encode(self, inputs: Inputs) -> Tensor:
+        hidden = super().encode(inputs)
+        return hidden if self.second_reading is None else self.second_reading(inputs, hidden)
 
 
 class TokenPredictor(EncoderWithHead):

@@ -57,7 +57,9 @@ def cost(config: Config) -> float:
     return total
 
 
-def choose_shape(teacher: Config, vocab_size: int, speedup: float, start: str | None) -> Shape:
+def choose_shape(
+    teacher: Config, vocab_size: int, speedup: float, start: str | None, translates: bool
+) -> Shape:
     """The largest that is fast enough. By default it has the teacher's layers, if two of them can stay."""
 
     def shapes(configs: list[Config], start: str) -> list[Shape]:
@@ -69,7 +71,7 @@ def choose_shape(teacher: Config, vocab_size: int, speedup: float, start: str | 
 
     shallow = shapes(_shallow(teacher, vocab_size), TEACHER)
     sizes = [(layers, width) for width, depths in _NARROW.items() for layers in depths]
-    narrow = shapes([_narrow(teacher, vocab_size, *size) for size in sizes], SCRATCH)
+    narrow = shapes([_narrow(teacher, vocab_size, *size, translates) for size in sizes], SCRATCH)
     if start is None:
         kept = fast_enough(shallow)
         is_deep = kept and kept.config.encoder_layers >= _FEWEST_KEPT
@@ -95,16 +97,16 @@ def _shallow(teacher: Config, vocab_size: int) -> list[Config]:
     ]
 
 
-def _narrow(teacher: Config, vocab_size: int, layers: int, width: int) -> Config:
+def _narrow(teacher: Config, vocab_size: int, layers: int, width: int, translates: bool) -> Config:
     return Config(
         vocab_size=vocab_size,
         width=width,
         heads=width // _HEAD_SIZE,
         ffn_width=4 * width,
         encoder_layers=layers,
-        decoder_layers=max(1, layers // 2) if teacher.decoder_layers else 0,
+        decoder_layers=max(1, layers // 2) if translates else 0,
         max_length=teacher.max_length,
-        segments=0 if teacher.decoder_layers else 2,
+        segments=0 if translates else 2,
         dropout=0.0,
         activation="gelu",
         norm="pre",

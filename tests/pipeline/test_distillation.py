@@ -223,7 +223,7 @@ def test_the_teachers_folder_is_never_overwritten(classifier, texts):
 
 def test_the_shape_follows_the_speedup():
     minilm = nf.Config(vocab_size=30522, width=384, heads=12, ffn_width=1536, decoder_layers=0)
-    shapes = [choose_shape(minilm, 5000, speedup, None) for speedup in (2, 3, 5, 10, 20)]
+    shapes = [choose_shape(minilm, 5000, speedup, None, translates=False) for speedup in (2, 3, 5, 10, 20)]
     assert [shape.start for shape in shapes] == ["teacher", "teacher", "scratch", "scratch", "scratch"]
     assert [shape.config.encoder_layers for shape in shapes[:2]] == [3, 2]
     assert sorted(shapes, key=lambda shape: shape.speedup) == shapes

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from numbaformer.core.module import UNFILLED
+from numbaformer.core.roles import Translates
 from numbaformer.errors import InputError
 from numbaformer.kernels import get_backend
 from numbaformer.models import Model
@@ -61,7 +62,8 @@ class Course(NamedTuple):
         size = max(_SMALLEST_VOCABULARY, int(_SPARE_TOKENS * len(needed)))
         kept = choose_tokens(teacher.tokenizer, needed, size)
         task = teacher.task.for_student(with_only(teacher.tokenizer, kept), kept.tolist())
-        shape = choose_shape(teacher.model.config, len(kept), speedup, self._start())
+        translates = isinstance(teacher.model, Translates)
+        shape = choose_shape(teacher.model.config, len(kept), speedup, self._start(), translates)
         self.display.note(
             f"Read {len(self.texts) + len(self.held_out):,} different texts, and held out "
             f"{len(self.held_out):,}. The student has {shape}."

@@ -1,17 +1,18 @@
 """BART (Lewis and others, 2019): the 2017 encoder-decoder, with learned positions for each side."""
 
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
 from numpy.random import Generator
 from numpy.typing import NDArray
 
-from numbaformer import nn
-from numbaformer.core.module import Module, Parameter, Source
-from numbaformer.core.tensor import Tensor
+from numbaformer import nn, ops
+from numbaformer.core.module import UNFILLED, Module, Parameter, Source
+from numbaformer.core.tensor import Tensor, Tokens
 from numbaformer.core.tensor_files import Pending
 from numbaformer.nn import Config
-from numbaformer.pretrained.family import Family, Head, Names
+from numbaformer.pretrained.family import Family, Head, HubHead, Names
 
 _BIAS = "final_logits_bias"  # which is stored as a matrix of one row
 
@@ -35,6 +36,25 @@ class Block(Module):
         if memory is not None:
             x = self.cross_norm(self.cross_attention(x, memory, residual=x))
         return self.feed_forward_norm(self.feed_forward(x, residual=x))
+
+
+class SecondReading(Module):
+    """A classifier's decoder reads the text again, a place later, with the last token moved to the front."""
+
+    is_inline = True
+
+    def __init__(self, embedding: nn.TokenEmbedding, decoder: nn.Layer) -> None:
+        self.target_embedding, self.decoder = embedding, decoder
+
+    def __call__(self, tokens: Tokens, memory: Tensor) -> Tensor:
+        embedding = self.target_embedding
+        assert embedding.positions is not None
+        assert embedding.norm is not None
+        x = ops.embed(tokens, embedding.table, scale=embedding.scale)
+        last = ops.pool(x, "last")
+        x = ops.unfold(x - last, 3)[..., : x.width] + last  # since zeros stand before the first token
+        x = embedding.norm(x + ops.embed_positions(x, embedding.positions))
+        return self.decoder(ops.dropout(x, embedding.dropout), memory)
 
 
 def _names(stack: str, embedding: str) -> Names:
@@ -83,6 +103,19 @@ class Bart(Family):
     def decoder(self, config: Config, rng: Generator, cross: bool) -> nn.Layer:
         return nn.Sequential([Block(config, rng, True) for _ in range(config.decoder_layers)])
 
+    def second_reading(self, config: Config, embedding: Any, rng: Generator) -> nn.Layer:
+        target_embedding = self.embedding(config, UNFILLED)
+        target_embedding.table = embedding.table
+        return SecondReading(target_embedding, self.decoder(config, rng, cross=True))
+
+    def config_for(self, hub: HubHead) -> Config:
+        config, settings = self.read_config(), self.settings
+        if hub.key != "classify":
+            return config
+        settings.require("decoder_start_token_id", settings.get("eos_token_id", 2))
+        rate = settings.get("classifier_dropout", 0.0)
+        return replace(config, pooling="last", pooler="tanh", pooler_dropout=rate, classifier_dropout=rate)
+
     def read_config(self) -> Config:
         settings = self.settings
         heads, ffn_width = settings.get("encoder_attention_heads", 16), settings.get("encoder_ffn_dim", 4096)
@@ -116,8 +149,9 @@ class Bart(Family):
         return tensors
 
     def unadapt(self, tensors: dict[str, Pending]) -> dict[str, Pending]:
-        bias = tensors[_BIAS]
-        return tensors | {_BIAS: Pending((1, *bias.shape), lambda: bias.read()[None])}
+        if bias := tensors.get(_BIAS):
+            return tensors | {_BIAS: Pending((1, *bias.shape), lambda: bias.read()[None])}
+        return tensors
 
     model_type, class_name, tokenizer_class, prefix = "bart", "Bart", "BartTokenizer", "model."
     first_position, optional = 2, (_BIAS,)
@@ -128,5 +162,9 @@ class Bart(Family):
     }
     aliases = {"shared.weight": ("encoder.embed_tokens.weight", "decoder.embed_tokens.weight")}
     heads = {
-        "translate": Head("ForConditionalGeneration", {"output": "lm_head.weight", "output_bias": _BIAS})
+        "translate": Head("ForConditionalGeneration", {"output": "lm_head.weight", "output_bias": _BIAS}),
+        "classify": Head(
+            "ForSequenceClassification",
+            {"pooler": "classification_head.dense", "head": "classification_head.out_proj"},
+        ),
     }
