@@ -23,7 +23,6 @@ from bench.races.quality import MINILM
 
 PEER_SCRIPT = Path(__file__).parents[1] / "peers/students.py"
 BAGS = "model2vec", "tfidf", "tfidf-words"
-SOURCES = 4000  # of Multi30k's 29,000, in a short run: two epochs, with no edited copies
 TIMED_SOURCES = 100
 
 
@@ -56,7 +55,7 @@ def rows_for(name: str, data: Path) -> Rows:
             return gzip.decompress((data / name / f"{file}.gz").read_bytes()).decode().splitlines()
 
         test = list(zip(lines("test_2016_flickr.en"), lines("test_2016_flickr.de"), strict=True))
-        return Rows([], lines("train.en")[:SOURCES], test)
+        return Rows([], lines("train.en"), test)
     if name == "sick":  # whose two parts share many sentences
         train, test = rows_of("relatedness", data)
         scored = {text for row in test for text in row[:2]}
@@ -91,8 +90,6 @@ class Race:
             self.record(side, 0, pipe.evaluate(self.rows.test, **self.job.options)[self.job.metric], size)
         elif side == "student":
             wishes = {"speedup": self.job.speedup, "seed": seed, **self.job.options}
-            if self.job.metric == "bleu":
-                wishes |= {"copies": 0, "epochs": 2}
             student = nf.distil(self.teacher, self.rows.texts, **run, **wishes)
             self.results.setdefault(side, {})["processor_seconds"] = round(time.process_time() - start)
             self.score_exports(student, seed)
