@@ -3,9 +3,11 @@
 import os
 import re
 from collections.abc import Iterable, Mapping
+from itertools import zip_longest
 from typing import Any, TypeAlias
 
 from numbaformer.data import names
+from numbaformer.data.headers import TITLE_ROWS
 from numbaformer.data.labels import MOST_LABELS, label_key
 from numbaformer.data.lines import read_lines
 from numbaformer.data.readers import is_table
@@ -21,8 +23,10 @@ Descriptions: TypeAlias = dict[str, str]
 
 _COMMA = re.compile("[,，、]")
 _JSON = re.compile(r'\s*[\[{]\s*["\d\]}]')
-_BEFORE_DESCRIPTION = re.compile(r"\t|: |：")
+_BEFORE_DESCRIPTION = re.compile(r"\t|:\s|：")
 _HEADING = f"{names.LABEL}|(label )?names?|intent|topic"
+_SURE_HEADING = "labels?( names?)?|标签|类别"  # which is never a label's own name
+_DESCRIPTION = "(label )?(descriptions?|definitions?|meaning)|描述|说明"
 
 
 def read_label_names(given: Any) -> Descriptions:
@@ -35,8 +39,10 @@ def read_label_names(given: Any) -> Descriptions:
     if is_table(given) and suffix(given) != ".json":
         return _checked(_from_table(given))
     lines = [line for line in read_lines(given) if line.strip()]
-    if len(lines) == 1 or suffix(given) == ".json":
-        return parse_label_names("\n".join(lines))
+    if suffix(given) == ".json":
+        return parse_label_names(parse_json("\n".join(lines), os.fspath(given)))
+    if len(lines) == 1:
+        return parse_label_names(lines[0])
     return _checked(map(_name_and_description, lines))
 
 
@@ -64,15 +70,35 @@ def _name_and_description(line: str) -> tuple[str, str]:
 
 
 def _from_table(path: Any) -> list[tuple[str, str]]:
-    """A column of names, and perhaps one of descriptions."""
-    table, found = Reading().table(path), []
-    for row in all_rows(table):
-        name, description, *others = *(cell_text(cell).strip() for cell in row.cells), ""
-        if any(others):
-            raise InputError(f"row {row.number} of {table.origin} has more than a label and its description")
-        found.append((name, description))
-    has_header = not table.names and bool(found) and names.matches(_HEADING, found[0][0])
-    return found[1:] if has_header else found
+    """A column of names, and perhaps one of descriptions. Among more columns, a header must name them."""
+    table = Reading().table(path)
+    rows = [[cell_text(cell).strip() for cell in row.cells] for row in all_rows(table)]
+    header = table.names or []
+    if not header and (place := _header_row(rows)) is not None:
+        header, rows = rows[place], rows[place + 1 :]
+    columns = {i: cells for i, cells in enumerate(zip_longest(*rows, fillvalue="")) if any(cells)}
+
+    def named(pattern: str) -> list[int]:
+        return [i for i, name in enumerate(header) if names.matches(pattern, name)][:1]
+
+    chosen = named(_HEADING) or [i for i in columns if i not in named(_DESCRIPTION)][:1]
+    chosen += named(_DESCRIPTION) or [i for i in columns if i not in chosen]
+    if len(chosen) > 2:
+        raise InputError(
+            f"{table.origin} has more than a label and its description: head those two columns so"
+        )
+    empty = [""] * len(rows)
+    labels, descriptions, *_ = *(columns.get(i, empty) for i in chosen), empty, empty
+    return list(zip(labels, descriptions, strict=True))
+
+
+def _header_row(rows: list[list[str]]) -> int | None:
+    """The first row, or one below a title."""
+    for place, cells in enumerate(rows[: 1 + TITLE_ROWS]):
+        pattern = f"{_DESCRIPTION}|{_SURE_HEADING if place else _HEADING}"
+        if any(names.matches(pattern, cell) for cell in cells):
+            return place
+    return None
 
 
 def _checked(labels: Iterable[tuple[Any, Any]]) -> Descriptions:

@@ -20,12 +20,30 @@ def test_names_come_in_a_list_or_with_commas(given):
         ("labels.txt", "\ufefflost card: My card is gone, or stolen.\r\n\r\n退款 \r\n"),
         ("labels.txt", "lost card\tMy card is gone, or stolen.\n退款"),
         ("labels.csv", 'label,description\nlost card,"My card is gone, or stolen."\n退款,\n'),
+        (
+            "labels.csv",
+            "Our labels\n\ndescription;id;Label\nMy card is gone, or stolen.;1;lost card\n;2;退款\n",
+        ),
+        ("labels.csv", ',lost card,"My card is gone, or stolen."\n,退款,\n'),
         ("labels.json", '{\n "lost card": "My card is gone, or stolen.",\n "退款": null\n}'),
     ],
 )
 def test_a_file_may_describe_them(name, text, tmp_path):
     (tmp_path / name).write_bytes(text.encode())
     assert read_label_names(str(tmp_path / name)) == read_label_names(tmp_path / name) == DESCRIBED
+
+
+@pytest.mark.parametrize(
+    ("name", "text", "cause"),
+    [
+        ("labels.json", '// ours\n{"a": "b", "c": "d"}', "not valid JSON"),
+        ("labels.csv", "one,lost card,gone\ntwo,refund,money\n", "more than a label and its description"),
+    ],
+)
+def test_a_file_that_is_unclear_is_refused(name, text, cause, tmp_path):
+    (tmp_path / name).write_text(text)
+    with pytest.raises(nf.InputError, match=cause):
+        read_label_names(tmp_path / name)
 
 
 def test_a_workbook_may_list_them(tmp_path):
