@@ -57,7 +57,7 @@ class SecondReading(Module):
         return self.decoder(ops.dropout(x, embedding.dropout), memory)
 
 
-def _names(stack: str, embedding: str) -> Names:
+def block_names(stack: str) -> Names:
     layer = stack + ".layers.{}."
     block: Names = {
         "attention.query_key_value": tuple(f"{layer}self_attn.{part}_proj" for part in "qkv"),
@@ -71,10 +71,14 @@ def _names(stack: str, embedding: str) -> Names:
         "feed_forward.contract": layer + "fc2",
         "feed_forward_norm": layer + "final_layer_norm",
     }
+    return {f"{stack}.blocks.{{}}.{ours}": theirs for ours, theirs in block.items()}
+
+
+def _names(stack: str, embedding: str) -> Names:
     return {
         f"{embedding}.positions": f"{stack}.embed_positions.weight",
         f"{embedding}.norm": f"{stack}.layernorm_embedding",
-        **{f"{stack}.blocks.{{}}.{ours}": theirs for ours, theirs in block.items()},
+        **block_names(stack),
     }
 
 

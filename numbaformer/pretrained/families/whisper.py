@@ -14,6 +14,7 @@ from numbaformer.core.tensor import Inputs, Tensor
 from numbaformer.core.tensor_files import Pending
 from numbaformer.errors import InputError
 from numbaformer.nn import Config
+from numbaformer.pretrained.families import bart
 from numbaformer.pretrained.family import Family, Head, Names
 
 _KERNEL_SIZE = 3
@@ -38,19 +39,8 @@ class FrameEmbedding(Module):
         return ops.dropout(x + ops.embed_positions(x, self.positions), self.dropout)
 
 
-class Block(Module):
-    def __init__(self, config: Config, rng: Generator, is_decoder: bool) -> None:
-        width, heads, dropout = config.width, config.heads, config.dropout
-        rates: dict[str, Any] = {"attention_dropout": config.attention_dropout, "dropout": dropout}
-        self.attention = nn.MultiHeadAttention(width, heads, rng, causal=is_decoder, **rates)
-        self.attention_norm = nn.LayerNorm(width)
-        if is_decoder:
-            self.cross_attention = nn.EncoderDecoderAttention(width, heads, rng, **rates)
-            self.cross_norm = nn.LayerNorm(width)
-        self.feed_forward = nn.MLP(
-            width, config.ffn_width, rng, config.activation, True, dropout, config.activation_dropout
-        )
-        self.feed_forward_norm = nn.LayerNorm(width)
+class Block(bart.Block):
+    """BART's layers, with each norm before its sub-layer."""
 
     def __call__(self, x: Tensor, memory: Tensor | None = None) -> Tensor:
         x = self.attention(self.attention_norm(x), residual=x)
@@ -60,21 +50,7 @@ class Block(Module):
 
 
 def _names(stack: str) -> Names:
-    layer = stack + ".layers.{}."
-    block: Names = {
-        "attention.query_key_value": tuple(f"{layer}self_attn.{part}_proj" for part in "qkv"),
-        "attention.output": layer + "self_attn.out_proj",
-        "attention_norm": layer + "self_attn_layer_norm",
-        "cross_attention.query": layer + "encoder_attn.q_proj",
-        "cross_attention.key_value": tuple(f"{layer}encoder_attn.{part}_proj" for part in "kv"),
-        "cross_attention.output": layer + "encoder_attn.out_proj",
-        "cross_norm": layer + "encoder_attn_layer_norm",
-        "feed_forward.expand": layer + "fc1",
-        "feed_forward.contract": layer + "fc2",
-        "feed_forward_norm": layer + "final_layer_norm",
-    }
-    names = {f"{stack}.blocks.{{}}.{ours}": theirs for ours, theirs in block.items()}
-    return {**names, f"{stack}.norm": f"{stack}.layer_norm"}
+    return {**bart.block_names(stack), f"{stack}.norm": f"{stack}.layer_norm"}
 
 
 class Whisper(Family):
