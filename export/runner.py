@@ -154,6 +154,8 @@ def _has_full_range_weights(path: Path) -> bool:
 class OnnxRows:
     """Sequences that are being written, with their cache. `memory` is an encoder's output and its mask."""
 
+    is_ragged = False
+
     def __init__(self, decoder: Session, rows: int, memory: tuple[Array, Array] | None = None) -> None:
         self._decoder, self._translating = decoder, memory is not None
         self._mask = np.zeros((rows, 0), np.int64)
@@ -198,13 +200,16 @@ class OnnxRows:
         return self._logits.copy()
 
     def advance(self, parents: Integers, tokens: Integers) -> None:
+        self.extend(parents, np.asarray(tokens)[:, None])
+
+    def extend(self, parents: Integers, chunks: list[list[int]] | Integers) -> None:
         if not np.array_equal(parents, np.arange(len(self._mask))):
             self._mask = self._mask[parents]
             self._past = {name: values[parents] for name, values in self._past.items()}
         if not np.array_equal(self._origins[parents], self._origins):  # beams mostly stay with their source
             self._origins = self._origins[parents]
             self._sources = {name: values[parents] for name, values in self._sources.items()}
-        ids = np.asarray(tokens, np.int64)[:, None]
+        ids = np.asarray(chunks, np.int64)
         self.feed(ids, np.ones_like(ids))
 
     def _home(self, name: str) -> dict[str, Array]:

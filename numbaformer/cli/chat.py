@@ -15,21 +15,31 @@ from numbaformer.cli.options import (
     open_model,
     option,
     parse_variables,
+    read_structure,
     with_options,
 )
 from numbaformer.errors import InputError
 from numbaformer.inference.sampling_parameters import SamplingParameters
+from numbaformer.inference.structured_options import StructuredOptions
 
 log = logging.getLogger(__name__)
 
 # A terminal would obey these characters.
 _CONTROLS = dict.fromkeys([*range(9), *range(11, 32), *range(127, 160)], "\ufffd")
 _SAMPLING = declared(
-    SamplingParameters, "temperature", "top_k", "top_p", "min_p", "repetition_penalty", "seed"
+    SamplingParameters,
+    "temperature",
+    "top_k",
+    "top_p",
+    "min_p",
+    "repetition_penalty",
+    "presence_penalty",
+    "frequency_penalty",
+    "seed",
 )
 
 
-@with_options(_SAMPLING, RUNNING)
+@with_options(_SAMPLING, declared(StructuredOptions), RUNNING)
 def chat(
     model: ModelFolder,
     system: Annotated[str | None, option("TEXT", "The system message. [default: the template's]")] = None,
@@ -40,6 +50,7 @@ def chat(
     """Talk with a chat model. Each line is a turn, and the KV cache is kept between turns."""
     from numbaformer.data.lines import stream_lines
 
+    read_structure(options)
     pipe = open_model(model, options)
     opening = [{"role": "system", "content": system}] if system else []
     messages, is_typed = list(opening), sys.stdin.isatty()

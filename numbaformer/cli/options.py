@@ -3,11 +3,13 @@
 import inspect
 from collections.abc import Callable, Sequence
 from dataclasses import Field, dataclass, fields
+from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any, TypeVar
 
 import typer
 
 from numbaformer.collector import collector_paused
+from numbaformer.errors import InputError
 from numbaformer.files import parse_json
 from numbaformer.options import TEXT, Options
 from numbaformer.options import option as declare
@@ -61,6 +63,26 @@ TemplateVariables = Annotated[
 
 def parse_variables(text: str | None) -> Any:
     return None if text is None else parse_json(text, "--template-variables")
+
+
+def read_structure(options: dict[str, Any]) -> None:
+    """Turn a command's --schema and --choices into what Python takes. Only here is a schema a file."""
+    if (name := options.get("schema")) is not None:
+        try:
+            options["schema"] = parse_json(Path(name).read_bytes(), name)
+        except OSError as error:
+            raise InputError(
+                f"--schema takes a file, and cannot read {name:.200}: {error.strerror}"
+            ) from None
+        if not isinstance(options["schema"], dict | bool):
+            raise InputError(f"{name} must hold a JSON Schema, which is an object")
+    if (listed := options.get("choices")) is not None:
+        is_json = listed.lstrip().startswith('["')
+        options["choices"] = parse_json(listed, "--choices") if is_json else _separated(listed)
+
+
+def _separated(listed: str) -> list[str]:
+    return [each.strip() for each in listed.replace("，", ",").split(",")]
 
 
 def given(**options: Any) -> dict[str, Any]:

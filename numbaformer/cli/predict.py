@@ -21,6 +21,7 @@ from numbaformer.cli.options import (
     open_model,
     option,
     parse_variables,
+    read_structure,
     switch,
     taken,
     with_options,
@@ -114,6 +115,7 @@ def predict(
     if stream and (as_json or out):
         raise InputError("--stream prints plain text, so it goes with neither --json nor --out")
     variables = parse_variables(template_variables)
+    read_structure(options)
     pipe = open_model(model, options)
     task, engine = pipe.task_for(options), pipe.engine
     reading = Reading(columns, **taken(options, _READING), remembered=task.columns)

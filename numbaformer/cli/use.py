@@ -17,6 +17,7 @@ from numbaformer.cli.options import (
     given,
     open_model,
     option,
+    read_structure,
     taken,
     with_options,
 )
@@ -26,6 +27,7 @@ from numbaformer.errors import InputError
 from numbaformer.inference.label_options import LabelOptions
 from numbaformer.inference.sampling_parameters import SamplingParameters
 from numbaformer.inference.speech_options import SpeechOptions
+from numbaformer.inference.structured_options import StructuredOptions
 
 NativeModel = Annotated[
     str, typer.Argument(metavar="MODEL", help="A folder that train wrote, or a Hugging Face model.")
@@ -35,7 +37,12 @@ _SPEECH = declared(SpeechOptions, "language", "prompt", "to_english")
 
 
 @with_options(
-    declared(SamplingParameters, "beams", "length_penalty"), declared(LabelOptions), _SPEECH, RUNNING, READING
+    declared(SamplingParameters, "beams", "length_penalty", "temperature"),
+    declared(LabelOptions),
+    declared(StructuredOptions),
+    _SPEECH,
+    RUNNING,
+    READING,
 )
 def evaluate(
     model: ModelFolder,
@@ -61,6 +68,7 @@ def evaluate(
         raise InputError("--mistakes draws those of one model, so it cannot go with --against")
     if mistakes:
         check_picture(mistakes, "--mistakes")
+    read_structure(options)
     running = taken(options, RUNNING)
     options |= given(max_new_tokens=max_new_tokens, prefix=prefix, truncate=truncate)
     options |= given(label_separator=label_separator)

@@ -108,6 +108,7 @@ class Decoding(Separate):
     def resume(self, states: list[Buffer], layout: Layout) -> Iterator[list[Buffer]]:
         """Gives each sequence's last recurrent states, or zeros. The block then fills `states`."""
         backend, sequences, past = self.backend, self._new.sequences, self._new.past
+        self.cache.is_recurrent = True
         layers = [self._layer(each.shape[1], layout) for each in states]
         slots = np.full(len(past), -1, np.int32)
         slots[past > 0] = self.cache.block_table[sequences[past > 0], past[past > 0] - 1]

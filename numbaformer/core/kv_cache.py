@@ -73,6 +73,7 @@ class KVCache:
         self.lengths = np.zeros(0, np.int64)
         self.layers: list[Buffer] = []  # [capacity, width]: keys beside values, or a recurrent state
         self.host_layers: list[NDArray[np.float32]] = []  # the same for custom ops' inputs and results
+        self.is_recurrent = False  # whether any of the layers is such a state
         self.memories: list[Memory] = []
         self.version = 0  # changes when a buffer is replaced, which outdates a captured graph
         self._int16: Int16Cache | None = None

@@ -43,6 +43,7 @@ class BeamSearch:
         self._parents = np.arange(count)  # among the rows of the pass before
         self._totals = np.zeros(count)  # of its log-probabilities
         self._tokens = np.zeros((count, 0), np.int64)
+        self._guides = [guide for _ in requests if (guide := self._rules.guide())]  # or none
         self._rows: Rows | None = None
 
     @property
@@ -53,7 +54,8 @@ class BeamSearch:
         logits = Logits(self._run_model(), slice(None), self._engine.vocab_size, for_beams=True)
         for process in self._rules.processors:
             counts = np.full(len(self._owners), self._tokens.shape[1])
-            process(logits, Progress(counts, self._limits[self._owners], self._texts, self._sources))
+            limits = self._limits[self._owners]
+            process(logits, Progress(counts, limits, self._texts, self._sources, self._guides))
         self._choose(logits)
         self._finish()
 
@@ -107,6 +109,10 @@ class BeamSearch:
         chosen = ids[self._parents, order[is_kept] % most]
         self._owners, self._totals = self._owners[self._parents], best[is_kept]
         self._tokens = np.concatenate([self._tokens[self._parents], chosen[:, None]], axis=1)
+        if self._guides:
+            self._guides = [self._guides[parent].fork() for parent in self._parents]
+            for guide, token in zip(self._guides, chosen.tolist(), strict=True):
+                guide.advance(token)
 
     def _finish(self) -> None:
         """Set aside the rows that have ended, and keep those of the others that could still matter."""
@@ -118,6 +124,8 @@ class BeamSearch:
             for row, tokens in enumerate(self._tokens.tolist()):
                 stop = self._requests[owners[row]].stop
                 has_ended[row] |= stop is not None and stop(tokens)
+        for row, guide in enumerate(self._guides):
+            has_ended[row] |= guide.is_complete
         if has_ended.any():
             for row in np.flatnonzero(has_ended & (_ranks(owners) < self._sampling.beams)).tolist():
                 self._set_aside(row)
@@ -126,6 +134,8 @@ class BeamSearch:
         alive = alive[self._goes_on(owners[alive], self._totals[alive])]
         self._owners, self._parents = owners[alive], self._parents[alive]
         self._totals, self._tokens = self._totals[alive], self._tokens[alive]
+        if self._guides:
+            self._guides = [self._guides[row] for row in alive]
 
     def _set_aside(self, row: int) -> None:
         owner, total = self._owners[row], float(self._totals[row])
@@ -134,6 +144,7 @@ class BeamSearch:
         if not finished or score > finished[0]:
             *request.tokens, last = self._tokens[row].tolist()
             request.log_prob = 0.0
+            request.guide = self._guides[row] if self._guides else None
             add_tokens([request], [last], [total])
         kept = self._sampling.beams if self._stays_full else 1
         finished[:] = nlargest(kept, [*finished, score])

@@ -6,7 +6,7 @@ from numbaformer.inference.decoder import Decoder
 from numbaformer.inference.prefix_cache import PrefixCache
 from numbaformer.inference.request import Request
 from numbaformer.inference.rows import FilledSteps, NativeScores
-from numbaformer.inference.runner import latest_tokens
+from numbaformer.inference.runner import take_latest
 from numbaformer.inference.scores import Scores
 from numbaformer.inference.speculative import Speculation, is_worth_drafting
 
@@ -52,7 +52,10 @@ class ContinuousRunner:
                 return self._speculation.decode()
             self._speculation.discard_draft()
         sequences = np.array([request.sequence for request in requests])
-        return self._steps(sequences, latest_tokens(requests))
+        if all(request.unread == 1 for request in requests):
+            return self._steps(sequences, take_latest(requests))
+        chunks = [request.take_unread() for request in requests]
+        return NativeScores(self.decoder, self.decoder.catch_up(sequences, chunks))
 
     def free(self, requests: list[Request]) -> None:
         sequences = [request.sequence for request in requests if request.sequence >= 0]

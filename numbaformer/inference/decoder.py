@@ -1,7 +1,9 @@
 """Decoding, a step at a time, of sequences that may join and leave between steps."""
 
+from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -10,7 +12,7 @@ from numpy.typing import ArrayLike
 from numbaformer import ops
 from numbaformer.core.decoding import Decoding, Separate
 from numbaformer.core.kv_cache import Appended, KVCache
-from numbaformer.core.layout import Integers, Sequences, pack
+from numbaformer.core.layout import Integers, Sequences, pack, ranges
 from numbaformer.core.roles import Decodes, Translates
 from numbaformer.core.tensor import Tensor, Tokens
 from numbaformer.errors import InputError
@@ -18,6 +20,7 @@ from numbaformer.inference.protocol import EncoderOutput
 from numbaformer.inference.replay import ReplayedScoring, ReplayedSteps
 
 _NEEDS_SOURCES = "a Seq2Seq needs sources, and a LanguageModel takes none"
+_MOST_REPLAYED = 16  # tokens. Up to here each size of pass keeps a graph, since the sizes come in any order
 
 
 class Decoder:
@@ -32,6 +35,7 @@ class Decoder:
             raise InputError(f"a {type(model).__name__} does not write text")
         self.run = Decoding(self.model.device, precision, cache)
         self.cache, self.steps = self.run.cache, ReplayedSteps(self.run)
+        self._steps_by_size = defaultdict[int, ReplayedSteps](partial(ReplayedSteps, self.run))
         self.candidates = ReplayedScoring(model.logits)
         self._translates = isinstance(model, Translates)
         self._memory: tuple[Tensor, ...] = ()
@@ -67,9 +71,19 @@ class Decoder:
 
     def verify(self, sequence: Integers, ids: Integers) -> Tensor:
         """Feed further tokens of one sequence, and give a row after each, with the bits that `step` would."""
-        whole, ones = self.cache.append(sequence, np.array([len(ids)])), np.ones_like(ids)
-        one_by_one = Appended(sequence * ones, whole.past + np.arange(len(ids)), ones, whole.slots)
-        return self.steps(one_by_one, ids, self._forward)
+        return self.steps(_one_by_one(self.cache.append(sequence, np.array([len(ids)]))), ids, self._forward)
+
+    def catch_up(self, sequences: Integers, tokens: Sequences) -> Tensor:
+        """`extend`, for a few tokens of each sequence. It gives the bits that a `step` for each would."""
+        if self.cache.is_recurrent or self.cache.host_layers:  # then only a prefill keeps tokens in order
+            return self.extend(sequences, tokens)
+        ids, counts = pack(tokens)
+        steps = self._steps_by_size[min(len(ids), _MOST_REPLAYED + 1)]
+        with self._undone_on_error(self.cache.append(sequences, counts)) as new:
+            hidden = steps(_one_by_one(new), ids, self._forward)
+        is_last = np.zeros(len(ids), bool)
+        is_last[counts.cumsum() - 1] = True
+        return ops.select(hidden, is_last)
 
     def _encoded(self, sources: Sequence[Any]) -> Tensor:
         run = Separate(self.run.backend.device, self.run.backend.precision)
@@ -102,3 +116,9 @@ class Decoder:
         except BaseException:
             self.cache.truncate(new.sequences, new.past)
             raise
+
+
+def _one_by_one(new: Appended) -> Appended:
+    """Each new token as a row of its own, which attends to the tokens before it through the KV cache."""
+    sequences = new.sequences.repeat(new.counts)
+    return Appended(sequences, ranges(new.past, new.counts), np.ones_like(sequences), new.slots)

@@ -7,6 +7,8 @@ from numpy.typing import NDArray
 
 from numbaformer.core.layout import Integers
 from numbaformer.core.logits import log_softmax
+from numbaformer.errors import InputError
+from numbaformer.inference.guide import Guide
 from numbaformer.inference.scores import (
     MOST_ON_DEVICE,
     Candidates,
@@ -31,6 +33,7 @@ class Logits:
         self._banned: Integers | None = None  # [rows, any count]
         self._suppressed: NDArray[np.bool_] | None = None  # [vocab_size]
         self._forced: dict[int, int] = {}  # a token, by its row
+        self._guides: Sequence[Guide] = ()  # one for each row, or none
         self.withheld: Integers | None = None  # [rows, any count]
 
     def values(self) -> NDArray[np.float32]:
@@ -50,6 +53,10 @@ class Logits:
         """Ban for every row the tokens that a mask marks. It suits many tokens that are seldom likely."""
         self._suppressed = tokens
 
+    def restrict(self, guides: Sequence[Guide]) -> None:
+        """Each row may take only the tokens that its guide allows."""
+        self._guides = guides
+
     def withhold(self, rows: NDArray[np.bool_], tokens: Sequence[int]) -> None:
         """Tokens that these rows take only if no other is left. Their probability goes to no other."""
         known = np.array([token for token in tokens if token < self._vocab_size], np.int64)
@@ -67,6 +74,10 @@ class Logits:
         if self._banned is not None:
             rows, columns = np.nonzero(self._banned != _NO_TOKEN)
             values[rows, self._banned[rows, columns]] = -np.inf
+        for row, guide in enumerate(self._guides):
+            np.copyto(values[row], -np.inf, where=~guide.mask(self._vocab_size))
+            if row not in self._forced and values[row].max() == -np.inf:
+                raise InputError("the checkpoint bans every token that the grammar allows")
         for row, token in self._forced.items():
             values[row] = -np.inf
             values[row, token] = 0
@@ -78,9 +89,9 @@ class Logits:
         With `renormalise`, the others share the probability of the banned tokens among the likeliest.
         """
         if self._banned is None and self.withheld is None and not self._forced:
-            return self._likeliest(count)
+            return self._likeliest_allowed(count)
         spare = sum(table.shape[1] for table in (self._banned, self.withheld) if table is not None)
-        ids, log_probs = self._likeliest(count + spare)
+        ids, log_probs = self._likeliest_allowed(count + spare)
         is_banned, is_withheld = _is_among(ids, self._banned), _is_among(ids, self.withheld)
         if renormalise:
             lost = (np.exp(log_probs) * is_banned).sum(1, keepdims=True)
@@ -93,6 +104,22 @@ class Logits:
         for row, token in self._forced.items():
             ids[row], log_probs[row] = token, -np.inf
             log_probs[row, 0] = 0
+        return Candidates(ids, log_probs)
+
+    def _likeliest_allowed(self, count: int) -> Candidates:
+        """A model mostly wants what its grammar allows. Only otherwise do a row's logits and mask matter."""
+        found = self._likeliest(count)
+        if not self._guides:
+            return found
+        ids, log_probs = found.ids.copy(), found.log_probs.copy()
+        for row, guide in enumerate(self._guides):
+            if all(map(guide.allows, ids[row].tolist())):
+                continue
+            values, allowed = self.values()[row], np.flatnonzero(guide.mask(self._vocab_size))
+            log_total = values[ids[row, 0]] - log_probs[row, 0]
+            best = allowed[top_k(values[None, allowed], min(ids.shape[1], len(allowed)))[0]]
+            ids[row], log_probs[row] = best[0], -np.inf
+            ids[row, : len(best)], log_probs[row, : len(best)] = best, values[best] - log_total
         return Candidates(ids, log_probs)
 
     def _likeliest(self, count: int) -> Candidates:

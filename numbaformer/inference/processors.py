@@ -3,14 +3,16 @@
 To add one, write a function here and list it in `logits_processors`.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
+from numpy.typing import NDArray
 
 from numbaformer.core.layout import Integers
 from numbaformer.inference.constraints import Constraints
+from numbaformer.inference.guide import Guide
 from numbaformer.inference.logits import Logits
 from numbaformer.inference.sampling_parameters import SamplingParameters
 
@@ -24,17 +26,26 @@ class Progress(NamedTuple):
     limits: Integers  # on that count
     texts: Callable[[], list[list[int]]]  # its prompt and those tokens, which take time to list
     sources: Callable[[], list[Any]]  # that of its request
+    guides: Sequence[Guide] = ()  # under a grammar
 
 
 Processor: TypeAlias = Callable[[Logits, Progress], None]
 
 
 def logits_processors(
-    sampling: SamplingParameters, ends: Sequence[int], constraints: Constraints
+    sampling: SamplingParameters,
+    ends: Sequence[int],
+    constraints: Constraints,
+    logit_bias: Mapping[int, float] | None = None,
+    has_grammar: bool = False,
 ) -> list[Processor]:
     processors: list[Processor] = []
+    if logit_bias:
+        processors.append(partial(add_bias, np.array(list(logit_bias)), np.array(list(logit_bias.values()))))
     if sampling.repetition_penalty != 1:
         processors.append(partial(penalise_repetition, sampling.repetition_penalty))
+    if sampling.presence_penalty or sampling.frequency_penalty:
+        processors.append(partial(penalise_written, sampling.presence_penalty, sampling.frequency_penalty))
     if sampling.no_repeat_ngram_size:
         processors.append(partial(ban_repeated_ngrams, sampling.no_repeat_ngram_size))
     if constraints.banned:
@@ -47,7 +58,25 @@ def logits_processors(
         processors.append(partial(force_first_token, constraints.forced_first))
     if constraints.forced_last is not None:
         processors.append(partial(force_last_token, constraints.forced_last))
+    if has_grammar:
+        processors.append(follow_grammar)
     return processors
+
+
+def follow_grammar(logits: Logits, progress: Progress) -> None:
+    logits.restrict(progress.guides)
+
+
+def add_bias(tokens: Integers, biases: NDArray[np.float64], logits: Logits, progress: Progress) -> None:
+    values = logits.values()
+    known = tokens < values.shape[1]  # a tokenizer may have more ids than its model
+    values[:, tokens[known]] += biases[known]
+
+
+def penalise_written(presence: float, frequency: float, logits: Logits, progress: Progress) -> None:
+    for row, text, count in zip(logits.values(), progress.texts(), progress.counts, strict=True):
+        tokens, times = np.unique(np.array(text[len(text) - count :], np.int64), return_counts=True)
+        row[tokens] -= presence + frequency * times
 
 
 def penalise_repetition(penalty: float, logits: Logits, progress: Progress) -> None:

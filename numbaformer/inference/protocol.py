@@ -26,11 +26,16 @@ Source: TypeAlias = Tokens | EncoderOutput
 class Rows(Scores, Protocol):
     """A batch of sequences with their KV cache, and the scores of their next tokens."""
 
+    is_ragged: bool  # whether `extend` takes chunks of unequal lengths
+
     def advance(self, parents: Integers, tokens: Integers) -> None:
         """Decode: make row i the old row `parents[i]` followed by `tokens[i]`.
 
         Old rows may be repeated, reordered or left out. At least one row remains.
         """
+
+    def extend(self, parents: Integers, chunks: list[list[int]]) -> None:
+        """`advance` by several tokens in one pass."""
 
 
 class Engine(Protocol):

@@ -80,6 +80,8 @@ class FilledSteps:
 class NativeRows:
     """A batch that starts together, as `protocol.Rows`."""
 
+    is_ragged = True
+
     def __init__(
         self, decoder: Decoder, prefixes: Sequence[Tokens], sources: Sequence[Source] | None
     ) -> None:
@@ -94,8 +96,15 @@ class NativeRows:
         return self._scores.logits()
 
     def advance(self, parents: Integers, tokens: Integers) -> None:
+        self._reorder(parents)
+        self._scores = self._steps(self._sequences, tokens)
+
+    def extend(self, parents: Integers, chunks: list[list[int]]) -> None:
+        self._reorder(parents)
+        self._scores = NativeScores(self.decoder, self.decoder.catch_up(self._sequences, chunks))
+
+    def _reorder(self, parents: Integers) -> None:
         cache, old = self.decoder.cache, self._sequences
         if len(parents) != len(old) or np.count_nonzero(parents != np.arange(len(old))):
             self._sequences = cache.fork(old[parents])
             cache.free(old)
-        self._scores = self._steps(self._sequences, tokens)

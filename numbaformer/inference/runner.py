@@ -24,7 +24,7 @@ class Runner(Protocol):
         """Feed each request its next chunk, which `prefilled` counts already."""
 
     def decode(self, requests: list[Request]) -> Scores:
-        """Feed every running request its latest token."""
+        """Feed every running request its `unread` tokens, or at least the first of them."""
 
     def free(self, requests: list[Request]) -> None:
         """They have left. Some may never have been added."""
@@ -58,7 +58,12 @@ class BatchRunner:
             self._row_count = len(requests)
             for row, request in enumerate(requests):
                 request.sequence = row
-        self._rows.advance(parents, latest_tokens(requests))
+        counts = {request.unread for request in requests}
+        if counts == {1}:
+            self._rows.advance(parents, take_latest(requests))
+        else:
+            most = max(counts) if self._rows.is_ragged else min(counts)
+            self._rows.extend(parents, [request.take_unread(most) for request in requests])
         return self._rows
 
     def free(self, requests: list[Request]) -> None:
@@ -67,7 +72,10 @@ class BatchRunner:
             self._rows = None
 
 
-def latest_tokens(requests: list[Request]) -> Integers:
+def take_latest(requests: list[Request]) -> Integers:
+    """The one token of each that is unread."""
+    for request in requests:
+        request.unread = 0
     return np.fromiter([request.tokens[-1] for request in requests], np.int64, len(requests))
 
 

@@ -6,13 +6,15 @@ import numpy as np
 from numpy.typing import NDArray
 
 from numbaformer.core.layout import Integers
+from numbaformer.core.logits import log_softmax
 from numbaformer.inference.logits import Logits, without
-from numbaformer.inference.request import Request
+from numbaformer.inference.request import Request, TokenLogProbs
 from numbaformer.inference.sampling_parameters import SamplingParameters
-from numbaformer.inference.scores import check_numbers
+from numbaformer.inference.scores import check_numbers, top_k
 
 _DEPTHS = 7, 11, 200  # how far below the highest logit the sorted ones go, at each try
 _EXTREME = 1e20  # a temperature beyond this, or its inverse, draws as this does, and could overflow
+_IMPOSSIBLE = -9999.0  # as OpenAI writes a log-probability of -inf, which JSON cannot hold
 
 
 def choose(logits: Logits, requests: list[Request]) -> tuple[list[int], list[float]]:
@@ -33,6 +35,16 @@ def choose(logits: Logits, requests: list[Request]) -> tuple[list[int], list[flo
         withheld = None if logits.withheld is None else logits.withheld[row]
         drawn.append(_sample(values, withheld, sampling, uniform[row]))
     return [token for token, _ in drawn], [log_prob for _, log_prob in drawn]
+
+
+def note_log_probs(logits: Logits, requests: list[Request], tokens: list[int], count: int) -> list[float]:
+    """Record each chosen token's log-probability among those that were allowed, with `count` alternatives."""
+    log_probs = log_softmax(logits.whole())
+    best = top_k(log_probs, min(max(count, 1), log_probs.shape[1]))[:, :count]
+    for request, token, row, ids in zip(requests, tokens, log_probs, best.tolist(), strict=True):
+        top = [(each, float(row[each])) for each in ids if row[each] > -np.inf]
+        request.logprobs.append(TokenLogProbs(token, max(float(row[token]), _IMPOSSIBLE), top))
+    return [request.logprobs[-1].log_prob for request in requests]
 
 
 def _sample(

@@ -15,6 +15,7 @@ from numbaformer.options import FLAG, POSITIVE, Options, Rule, one_of, option, w
 MOST_BEAMS = 1000
 _MOST_TOKENS = 1_000_000_000  # which is as good as no limit
 _STRONGEST_PENALTY = 1e6  # beyond it, length decides all the same, and would drown the log-probabilities
+_PENALTY = Rule(float, "from -2 to 2", lambda value: -2 <= value <= 2)
 
 
 @dataclass(frozen=True)
@@ -25,7 +26,8 @@ class SamplingParameters(Options):
     length counts the new tokens and the end token. Sampling divides the logits by `temperature`, keeps
     the `top_k` likeliest tokens, of those the fewest whose probability reaches `top_p`, and of those the ones
     that are at least `min_p` times as likely as the first. Before that, the logit of a token that the text
-    already has is divided by `repetition_penalty`, or multiplied if negative.
+    already has is divided by `repetition_penalty`, or multiplied if negative. One that is among the new
+    tokens also loses `presence_penalty`, and `frequency_penalty` for each time that it is there.
     """
 
     beams: int = option(whole(1, MOST_BEAMS), 1, "The width of beam search. [default: 1, which is greedy]")
@@ -59,6 +61,8 @@ class SamplingParameters(Options):
         0.0,
         "Sample among the tokens that are at least X times as likely as the likeliest.",
     )
+    presence_penalty: float = option(_PENALTY, 0.0, "Take X from the logit of each token that is written.")
+    frequency_penalty: float = option(_PENALTY, 0.0, "Take X from it for each time that it is written.")
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -69,6 +73,8 @@ class SamplingParameters(Options):
 
     @property
     def may_speculate(self) -> bool:
+        if self.presence_penalty or self.frequency_penalty:
+            return False
         return self.speculate and (self.beams, self.temperature, self.repetition_penalty) == (1, 0, 1)
 
     @property

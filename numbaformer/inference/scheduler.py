@@ -18,9 +18,9 @@ from numbaformer.core.decoding import LooksAheadError
 from numbaformer.errors import InputError
 from numbaformer.inference.logits import Logits
 from numbaformer.inference.processors import Progress
-from numbaformer.inference.request import Request, add_tokens
+from numbaformer.inference.request import Request, add_guided_token, add_tokens
 from numbaformer.inference.runner import Runner
-from numbaformer.inference.sampling import choose
+from numbaformer.inference.sampling import choose, note_log_probs
 from numbaformer.inference.scores import Scores
 
 _CHUNK, _CHUNK_ALONE = 128, 512  # prompt tokens in a pass, while other texts wait for it and while none does
@@ -72,13 +72,11 @@ class Scheduler:
             try:
                 # 3. Process the logits, and 4. choose a token for each request.
                 logits = self._processed(scores, rows, group)
-                tokens, log_probs = choose(logits, group)
+                finished += _add_chosen(logits, group)
             except InputError as error:  # the others go on
                 for request in group:
                     request.finish_reason, request.error = "error", error
                 finished += group
-            else:
-                finished += add_tokens(group, tokens, log_probs)
 
         # 5. Finish: what has ended leaves, and what has outgrown the context restarts from its newer half.
         self._release(finished)
@@ -125,6 +123,8 @@ class Scheduler:
             self._may_outgrow += [request for request in admitted if request.may_outgrow(self._max_length)]
             for rules in {request.rules for request in admitted}:
                 rules.constraints.check(self._vocab_size)
+            for request in admitted:
+                request.guide = request.rules.guide()
             self.runner.add(admitted)
 
     def _prefill(self) -> tuple[list[Request], Scores]:
@@ -133,6 +133,7 @@ class Scheduler:
         begun, others = self.prefilling[: len(chunks)], self.prefilling[len(chunks) :]
         for request, chunk in zip(begun, chunks, strict=True):
             request.prefilled += len(chunk)
+            request.unread = 0
         # Only the last chunk can fall short. Its request goes to the back, so that the prompts take turns.
         done = begun if begun[-1].prefilled == len(begun[-1].context) else begun[:-1]
         scores = self.runner.prefill(begun, chunks)
@@ -177,6 +178,7 @@ class Scheduler:
                 limits=np.array([request.limit for request in requests]),
                 texts=lambda: [request.prompt + request.tokens for request in requests],
                 sources=lambda: [request.source for request in requests],
+                guides=[request.guide for request in requests if request.guide],
             )
             for process in processors:
                 process(logits, progress)
@@ -197,10 +199,25 @@ class Scheduler:
         self.runner.add(restarted)
 
 
+def _add_chosen(logits: Logits, requests: list[Request]) -> list[Request]:
+    """Returns the requests that finish."""
+    rules = requests[0].rules
+    tokens, log_probs = choose(logits, requests)
+    if rules.logprobs is not None:
+        log_probs = note_log_probs(logits, requests, tokens, rules.logprobs)
+    if rules.grammar is None:
+        return add_tokens(requests, tokens, log_probs)
+    for request, token, log_prob in zip(requests, tokens, log_probs, strict=True):
+        assert request.guide is not None
+        add_guided_token(request, request.guide, token, log_prob)
+    return [request for request in requests if request.finish_reason]
+
+
 def _sharing_rules(requests: list[Request]) -> Iterator[tuple[slice, list[Request]]]:
     """Each run of requests that have the same rules, with its rows of the pass."""
     start = 0
-    for _, members in groupby(requests, attrgetter("rules")):
+    for _, members in groupby(requests, attrgetter("rules", "unread")):
         group = list(members)
-        yield slice(start, start + len(group)), group
+        if not group[0].unread:  # or else the model has yet to catch up with their forced tokens
+            yield slice(start, start + len(group)), group
         start += len(group)

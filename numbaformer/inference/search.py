@@ -1,6 +1,7 @@
 """Running requests to their ends, whole or as a stream. A result never depends on the rest of its batch."""
 
-from collections.abc import Generator, Iterator, Sequence
+from collections.abc import Generator, Sequence
+from contextlib import closing
 from typing import NamedTuple, TypeAlias
 
 import numpy as np
@@ -64,11 +65,19 @@ def stream(engine: Engine, request: Request) -> Generator[int, None, None]:
     """The request's answer, a token at a time. The model runs only when the next token is asked for."""
     if request.rules.sampling.beams > 1:
         raise InputError("beam search cannot stream: it knows its first token only at the end")
-    steps = _steps(engine, [request], _ALL_AT_ONCE)
-    return (request.tokens[-1] for _ in steps if request.finish_reason not in ("end", "error"))
+    return _streamed(engine, request)
 
 
-def _steps(engine: Engine, requests: list[Request], budget: Budget) -> Iterator[None]:
+def _streamed(engine: Engine, request: Request) -> Generator[int, None, None]:
+    given = 0
+    with closing(_steps(engine, [request], _ALL_AT_ONCE)) as steps:
+        for _ in steps:
+            new = request.answer[given:]  # several, where a grammar forces them
+            given += len(new)
+            yield from new
+
+
+def _steps(engine: Engine, requests: list[Request], budget: Budget) -> Generator[None, None, None]:
     scheduler = Scheduler(_runner(engine, requests, budget), budget)
     scheduler.waiting.extend(requests)
     try:

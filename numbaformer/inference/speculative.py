@@ -101,9 +101,15 @@ class Speculation:
 
     def decode(self) -> Scores:
         request, plain = self.request, self._plain
-        if self._ahead and self._ahead[0][0] == request.tokens[-1]:
-            return self._ahead.pop(0)[1]
+        while self._ahead and self._ahead[0][0] == request.tokens[-request.unread]:
+            _, verified = self._ahead.pop(0)
+            request.unread -= 1
+            if not request.unread:
+                return verified
         self.discard_draft()
+        unread = request.take_unread()
+        if len(unread) > 1:
+            return NativeScores(plain, plain.catch_up(self._sequence, [unread]))
 
         text = request.context
         room = min(request.limit - len(request.tokens) - 1, plain.model.config.max_length - len(text))
@@ -115,7 +121,8 @@ class Speculation:
         return _Verified(scores, 0)
 
     def discard_draft(self) -> None:
-        """Leave in the KV cache all the request's tokens but the latest, as plain decoding would."""
+        """Leave in the KV cache all the request's tokens but the unread ones, as plain decoding would."""
         if self._ahead:
-            self._plain.cache.truncate(self._sequence, np.array([len(self.request.context) - 1]))
+            read = len(self.request.context) - self.request.unread
+            self._plain.cache.truncate(self._sequence, np.array([read]))
             self._ahead = []

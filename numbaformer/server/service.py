@@ -23,7 +23,6 @@ from numbaformer.tasks.common.files import FileTask
 from numbaformer.tasks.common.writing import ContinuingTask
 from numbaformer.text.chat import Message
 from numbaformer.text.stops import Stops
-from numbaformer.text.tokenizer import Detokenizer
 
 # Of the memory. With the kept prompts and its spare slots, the cache may be three times that.
 _CACHE_SHARE = 12
@@ -47,7 +46,7 @@ class Answer:
     def __init__(self, task: ContinuingTask, prompt: Prompt, is_streamed: bool) -> None:
         self.request, self._task, self._text = prompt.request, task, prompt.text
         self._loop, self._pieces = asyncio.get_running_loop(), asyncio.Queue[str | BaseException | None]()
-        self._detokenizer, self._stops = Detokenizer(task.tokenizer, self.request.prompt), Stops(prompt.stop)
+        self._detokenizer, self._stops = task.detokenizer(self.request), Stops(prompt.stop)
         self._held, self._is_streamed = "", is_streamed
         self._seen = 0  # of the request's tokens
 

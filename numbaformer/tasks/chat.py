@@ -2,11 +2,11 @@
 
 import math
 from bisect import bisect_right
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, fields, replace
 from functools import partial
 from itertools import accumulate
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 
@@ -21,26 +21,38 @@ from numbaformer.errors import InputError
 from numbaformer.inference.passes import likelihood
 from numbaformer.inference.truncation import most_characters
 from numbaformer.models.base import IGNORE_INDEX
+from numbaformer.notices import warn_of
 from numbaformer.tasks.base import Corpus, Dataset, Engine, Job, Program
 from numbaformer.tasks.common.spelling import check_spelling
 from numbaformer.tasks.lm import CausalLM
 from numbaformer.tasks.schemas.conversations import read_conversations
 from numbaformer.text.chat import PLAIN_TEMPLATE, Message, count_characters
+from numbaformer.text.json_style import JsonStyle
 from numbaformer.text.pieces import shown
 from numbaformer.text.tokenizer import Tokenizer
 from numbaformer.text.turns import TurnEncoder, Turns, learned_answers
 from numbaformer.text.unicode import composed
 from numbaformer.training import hyperparameters
 from numbaformer.training.examples import Examples
+from numbaformer.training.written_answers import Answer, score_answers
 
 Conversation = tuple[list[Message], int]
 
 _SCORED_AT_ONCE = 512  # tokens, whose logits are held together
+_SPARE_TOKENS = 64  # for a written answer, beyond twice the longest that is expected
 _PROGRAM = """\
 def predict(text):
     ids = [{turn}]  # one turn, in the chat template
     return tokenizer.decode(run_ids(ids).tolist()[len(ids) :])
 """
+
+
+class _Encoded(NamedTuple):
+    """A conversation, with the sequences that hold as many of its answers as fit."""
+
+    messages: list[Message]
+    line: int
+    sequences: list[Turns]
 
 
 @dataclass(frozen=True)
@@ -92,9 +104,12 @@ class Chat(CausalLM):
             )
         if not job.resumed:
             task = replace(task, tokenizer=task.tokenizer.with_controls(task.ends), reads_message_fields=True)
+        if style := JsonStyle.learn(_contents(corpus.parts["training"], are_answers=True)):
+            task = replace(task, json_style=style._asdict())
         for role, conversations in corpus.parts.items():
             read = conversations if task.reads_message_fields else map(_bare, conversations)
-            for block in in_blocks(task._encoded(read, job.max_length, job.loader.reports[role]), 256):
+            encoded = task._encoded(read, job.max_length, job.loader.reports[role])
+            for block in in_blocks((turns for each in encoded for turns in each.sequences), 256):
                 writer.append_sequences(role, *pack([each.ids for each in block]), task.tokenizer.vocab_size)
                 writer.append(f"{role} answers", np.concatenate([each.is_learned for each in block]))
         return task
@@ -108,17 +123,43 @@ class Chat(CausalLM):
         return Dataset(train, valid, amount, example)
 
     def evaluate(self, engine: Engine, data: Data, reading: Reading, **options: Any) -> dict[str, Any]:
-        """Over the answers' tokens and their end tokens."""
-        self.check_options(options)
+        """The loss is over the answers' tokens and their end tokens. The model also writes each answer."""
         report, summed, count = LoadReport(data, "evaluation"), 0.0, 0
+        answers: list[Answer] = []
         encoded = self._encoded(read_conversations(data, reading, report), self.max_length, report)
         for block in in_blocks(encoded, 1024):
-            targets = [np.where(each.is_learned, each.ids, IGNORE_INDEX) for each in block]
-            found = likelihood(engine, [each.ids for each in block], targets, _SCORED_AT_ONCE, causal=True)
+            answers += self._written(engine, block, options)
+            sequences = [turns for each in block for turns in each.sequences]
+            targets = [np.where(each.is_learned, each.ids, IGNORE_INDEX) for each in sequences]
+            found = likelihood(
+                engine, [each.ids for each in sequences], targets, _SCORED_AT_ONCE, causal=True
+            )
             summed += found.loss
             count += found.targets
         report.warn()
-        return {"loss": summed / count, "perplexity": math.exp(min(summed / count, 700))}
+        scores = {"loss": summed / count, "perplexity": math.exp(min(summed / count, 700))}
+        return scores | score_answers(answers) if answers else scores
+
+    def _written(self, engine: Engine, block: Sequence[_Encoded], options: dict[str, Any]) -> list[Answer]:
+        """Each answer follows the data's own earlier turns, whatever the model would have said in them."""
+        prompts, expected, lines = [], [], []
+        for messages, line, sequences in block:
+            for index in learned_answers(messages):
+                if index <= sequences[-1].last_answer and messages[index]["content"]:
+                    prompts.append(messages[:index])
+                    expected.append(messages[index]["content"])
+                    lines.append(line)
+        if not prompts:
+            return []
+        # An untuned model may go on for pages, and what is far too long is wrong however it ends.
+        longest = max(map(len, self.tokenizer.encode_batch(expected)))
+        options = {"max_new_tokens": 2 * longest + _SPARE_TOKENS, **options, "chat": True}
+        found = self.predict(engine, prompts, lines, **options)
+        warn_of(found, lines, "the evaluation data")
+        rows = zip(lines, prompts, expected, found, strict=True)
+        return [
+            Answer(line, turns[-1]["content"], text, each["prediction"]) for line, turns, text, each in rows
+        ]
 
     def client_program(self) -> Program:
         """The ids round a user's message are found as what two prompts share."""
@@ -135,7 +176,7 @@ class Chat(CausalLM):
 
     def _encoded(
         self, conversations: Iterable[Conversation], limit: int, report: LoadReport
-    ) -> Iterator[Turns]:
+    ) -> Iterator[_Encoded]:
         encoder, kept = TurnEncoder(self.chat_layout, self.ends, limit + 1), 0
         for messages, line in conversations:
             if not (answers := learned_answers(messages)):
@@ -144,7 +185,8 @@ class Chat(CausalLM):
             characters = list(accumulate(map(count_characters, messages)))
             sequences = encoder.encode(messages[: bisect_right(characters, most_characters(self))])
             kept += len(sequences)
-            yield from sequences
+            if sequences:
+                yield _Encoded(messages, line, sequences)
             if not sequences or sequences[-1].last_answer != answers[-1]:
                 what = "its later turns pass" if sequences else "it is over"
                 report.left_out[f"{what} the limit of {limit} tokens (--max-length)"].append(line)

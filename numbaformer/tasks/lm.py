@@ -24,10 +24,10 @@ from numbaformer.data.spool import Spool, in_blocks
 from numbaformer.errors import InputError
 from numbaformer.inference.constraints import Constraints
 from numbaformer.inference.passes import likelihood
-from numbaformer.inference.request import Request, Rules
-from numbaformer.inference.sampling_parameters import SamplingParameters
+from numbaformer.inference.request import Request, TokenLogProbs
 from numbaformer.inference.scheduler import Budget
 from numbaformer.inference.search import USUAL_ANSWER, Generation, complete, stream
+from numbaformer.inference.structured import GRAMMAR_OPTIONS
 from numbaformer.inference.truncation import most_characters, unknown_text
 from numbaformer.models import LanguageModel
 from numbaformer.notices import Notice, list_lines, warn_of, with_notices
@@ -48,8 +48,11 @@ from numbaformer.tasks.base import (
     View,
 )
 from numbaformer.tasks.common.writing import (
+    SEARCH_OPTIONS,
     ContinuingTask,
     TooLongError,
+    confidence,
+    rules_of,
     searching,
     was_cut,
     with_defaults,
@@ -57,6 +60,7 @@ from numbaformer.tasks.common.writing import (
 )
 from numbaformer.tasks.schemas.plain import IsConversationError, stream_plain
 from numbaformer.text.chat import ChatLayout, checked_variables, count_characters
+from numbaformer.text.json_style import JsonStyle
 from numbaformer.text.packing import Packer
 from numbaformer.text.pieces import shown
 from numbaformer.text.stops import Stops
@@ -139,6 +143,7 @@ class CausalLM(ContinuingTask):
     search: dict[str, Any] = field(default_factory=dict)  # a checkpoint's own defaults for the options
     constraints: dict[str, Any] = field(default_factory=dict)  # the tokens that it bans or forces
     ends_documents: bool = False  # whether it learned `end_id` from lines that end with that token's text
+    json_style: dict[str, Any] | None = None  # that of the answers on which it was tuned
 
     @classmethod
     def read(cls, job: Job) -> Corpus:
@@ -255,10 +260,20 @@ class CausalLM(ContinuingTask):
 
         predictions = []
         for text, request in zip(texts, requests, strict=True):
-            answer = "".join(stops.cut(self.tokenizer.spell(request.answer, request.prompt)))
-            result = {"prediction": answer, "confidence": math.exp(request.log_prob / len(request.tokens))}
+            answer = "".join(stops.cut(self.detokenizer(request).spell(request.answer)))
+            sureness = confidence(request.log_prob, len(request.tokens), options)
+            result: Prediction = {"prediction": answer, "confidence": sureness}
+            if "logprobs" in options:
+                result["logprobs"] = list(map(self._described, request.logprobs[: len(request.answer)]))
             predictions.append(with_notices(result, self.notices(text, request)))
         return predictions
+
+    def _described(self, found: TokenLogProbs) -> dict[str, Any]:
+        def entry(token: int, log_prob: float) -> dict[str, Any]:
+            spelled = b"".join(self.tokenizer.token_bytes[token : token + 1])
+            return {"id": token, "token": spelled.decode(errors="backslashreplace"), "logprob": log_prob}
+
+        return {**entry(found.token, found.log_prob), "top": [entry(*each) for each in found.top]}
 
     def predict_briefly(
         self, engine: Engine, texts: Sequence[Any], lines: Sequence[int], /, **options: Any
@@ -275,7 +290,7 @@ class CausalLM(ContinuingTask):
 
         def pieces() -> Iterator[str]:
             with closing(tokens):
-                yield from stops.cut(self.tokenizer.spell(tokens, request.prompt))
+                yield from stops.cut(self.detokenizer(request).spell(tokens))
             result = with_notices({}, self.notices(text, request))
             warn_of([self._worth_a_warning(result, options)], [line])
 
@@ -297,25 +312,27 @@ class CausalLM(ContinuingTask):
 
     def _worth_a_warning(self, result: Prediction, options: Mapping[str, Any]) -> Prediction:
         """A bare continuation is expected to run to its limit, so only its details say that it did."""
-        if self.is_chatting(options):
+        if self.is_chatting(options) or any(name in options for name in GRAMMAR_OPTIONS):
             return result
         others = [notice for notice in result.get("notices", ()) if notice["code"] != "length"]
         return with_notices({name: value for name, value in result.items() if name != "notices"}, others)
 
     def evaluate(self, engine: Engine, data: Data, reading: Reading, **options: Any) -> dict[str, Any]:
-        self.check_options(options)
         try:
-            return self._evaluate_text(engine, data, reading)
+            return self._evaluate_text(engine, data, reading, options)
         except IsConversationError:  # so that a chat model can be scored before it is tuned
             if not self.chat_template:
                 raise
             chat: Any = TASKS["chat"]
-            return dict(chat.of(self).evaluate(engine, data, reading))
+            return dict(chat.of(self).evaluate(engine, data, reading, **options))
 
-    def _evaluate_text(self, engine: Engine, data: Data, reading: Reading) -> dict[str, Any]:
+    def _evaluate_text(
+        self, engine: Engine, data: Data, reading: Reading, options: Mapping[str, Any]
+    ) -> dict[str, Any]:
         """Every token but the first is predicted once, from those before it in its window."""
         text = _read(data, reading, LoadReport(), _end_marks(self) if self.ends_documents else ())
         ids = np.concatenate(list(_encode(self.tokenizer, text, next(iter(self.ends), None))))
+        self.check_options(options)  # only now is it known that these are no conversations
         windows = Windows.of(ids, min(self.max_length, _SCORING_CONTEXT))
         found = likelihood(engine, windows.inputs, windows.inputs, _SCORING_CONTEXT, causal=True)
         loss = found.loss / found.targets
@@ -324,8 +341,7 @@ class CausalLM(ContinuingTask):
     def requests(
         self, texts: Sequence[Any], lines: Sequence[int], options: Mapping[str, Any]
     ) -> list[Request]:
-        searching = (each.name for each in fields(SamplingParameters))
-        self.check_options(options, "max_new_tokens", "chat", "template_variables", "stop", *searching)
+        self.check_options(options, "chat", "template_variables", "stop", "logprobs", *SEARCH_OPTIONS)
         chat, variables = self.is_chatting(options), checked_variables(options.get("template_variables", {}))
         if variables and not chat:
             raise InputError("template_variables are for a chat template: add --chat")
@@ -334,21 +350,18 @@ class CausalLM(ContinuingTask):
                 "This is a chat model, and it was given a bare prompt to continue. For an answer, add --chat."
             )
         search = with_defaults(self.search, options, self.rules)
-        for name in ("chat", "template_variables", "stop"):
-            search.pop(name, None)
-        limit, total = search.pop("max_new_tokens", None), search.pop("max_length", None)
-        sampling = SamplingParameters(**search)
-        limit = sampling.checked_limit(limit)
+        rules = rules_of(search, self.tokenizer, self.ends, self.rules, JsonStyle(**self.json_style or {}))
+        sampling, total = rules.sampling, search.get("max_length")
+        limit = sampling.checked_limit(search.get("max_new_tokens"))
         prompts = self._chat_prompts(texts, lines, variables) if chat else self._bare_prompts(texts, lines)
         if long := [i for i, ids in enumerate(prompts) if len(ids) >= self.max_length]:
             raise self._too_long([lines[i] for i in long], f"{len(prompts[long[0]])}")
 
         def usual(prompt: list[int]) -> int:
             answer = min(ANSWER_TOKENS, max(NEW_TOKENS, self.max_length - len(prompt)))
-            left = answer if chat else NEW_TOKENS
+            left = answer if chat or rules.grammar else NEW_TOKENS
             return max(min(left, total - len(prompt)) if total else left, sampling.min_new_tokens, 1)
 
-        rules = Rules(sampling, self.ends, self.rules)
         return [
             Request(prompt, limit or usual(prompt), rules, key=line - 1)
             for prompt, line in zip(prompts, lines, strict=True)

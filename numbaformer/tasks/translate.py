@@ -4,7 +4,7 @@ import logging
 import math
 import re
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass, field, fields, replace
+from dataclasses import dataclass, field, replace
 from functools import cached_property, lru_cache
 from itertools import islice
 from pathlib import Path
@@ -24,9 +24,10 @@ from numbaformer.errors import InputError
 from numbaformer.files import write_json
 from numbaformer.inference import search
 from numbaformer.inference.constraints import Constraints
-from numbaformer.inference.request import Request, Rules
-from numbaformer.inference.sampling_parameters import SamplingParameters
+from numbaformer.inference.guide import GuidedDetokenizer
+from numbaformer.inference.request import Request
 from numbaformer.inference.search import Generation, complete, generate
+from numbaformer.inference.structured import GRAMMAR_OPTIONS
 from numbaformer.inference.truncation import most_characters, unknown_text
 from numbaformer.models import Model, Seq2Seq
 from numbaformer.notices import list_lines, warn_of, with_notices
@@ -50,7 +51,15 @@ from numbaformer.tasks.base import (
     quoted,
 )
 from numbaformer.tasks.common.spelling import check_spelling, grow_vocabulary
-from numbaformer.tasks.common.writing import searching, was_cut, with_defaults, without_sampling
+from numbaformer.tasks.common.writing import (
+    SEARCH_OPTIONS,
+    confidence,
+    rules_of,
+    searching,
+    was_cut,
+    with_defaults,
+    without_sampling,
+)
 from numbaformer.tasks.schemas.pairs import stream_pairs
 from numbaformer.text.documents import rewrite_prose
 from numbaformer.text.packing import Packer
@@ -250,6 +259,11 @@ class Translate(Task):
         text = text.strip() if self.target_scores else text
         return _SPACED.sub(r"\1\2", text) if self.cleans_spaces else text
 
+    def _text_of(self, request: Request) -> str:
+        if grammar := request.rules.grammar:
+            return "".join(GuidedDetokenizer(grammar).spell(request.answer))
+        return self.decode(request.answer)
+
     def encode(self, example: Text) -> Encoded:
         return self.encode_texts([example] if isinstance(example, str) else example, self.prefix)
 
@@ -350,6 +364,12 @@ class Translate(Task):
         """A line's sentences are translated one by one, unless the model learned longer texts."""
         if document not in (None, True, False):
             raise InputError(f"document must be true or false, not {document!r:.40}")
+        if held := [name for name in GRAMMAR_OPTIONS if name in options]:
+            if document or split:
+                raise InputError(
+                    f"{held[0]} is for a whole answer, so it goes with neither split nor document"
+                )
+            split = False
         if document:
             options |= {"split": split is not False, "prefix": prefix}
             return [self._translate_document(engine, text, options) for text in texts]
@@ -362,7 +382,8 @@ class Translate(Task):
         sources = [text and prefix + text for own in parts for text in own]
         found = iter(self._translate(engine, sources, places, **options))
         return [
-            self._joined(text, list(islice(found, len(own)))) for text, own in zip(texts, parts, strict=True)
+            self._joined(text, list(islice(found, len(own))), options)
+            for text, own in zip(texts, parts, strict=True)
         ]
 
     def _translate_document(self, engine: Engine, document: str, options: dict[str, Any]) -> Prediction:
@@ -381,11 +402,11 @@ class Translate(Task):
         }
         return with_notices(result, (notice for each in results for notice in each.get("notices", ())))
 
-    def _joined(self, text: str, sentences: list[Translation]) -> Prediction:
+    def _joined(self, text: str, sentences: list[Translation], options: dict[str, Any]) -> Prediction:
         log_prob, count = sum(each.log_prob for each in sentences), sum(each.tokens for each in sentences)
         result = {
             "prediction": join_sentences([each.text for each in sentences]),
-            "confidence": math.exp(log_prob / max(1, count)),
+            "confidence": confidence(log_prob, count, options),
         }
         [notices] = unknown_text(self, [text], [[token for each in sentences for token in each.source]])
         if any(each.is_cut for each in sentences):
@@ -412,20 +433,15 @@ class Translate(Task):
         **options: Any,
     ) -> list[Translation]:
         """A sentence's place is its line, and its number in that line."""
-        self.check_options(
-            options,
-            "max_new_tokens",
-            "split",
-            "prefix",
-            "document",
-            *(f.name for f in fields(SamplingParameters)),
-        )
+        self.check_options(options, "split", "prefix", "document", *SEARCH_OPTIONS)
         rules = self.generation
         options = with_defaults(self.search, options, rules.constraints)
-        max_new_tokens = options.pop("max_new_tokens", None)
-        sampling = SamplingParameters(**options)
-        tokenizer, lines = self.tokenizer, [line for line, _ in places]
-        max_new_tokens, most = sampling.checked_limit(max_new_tokens), most_characters(self)
+        shared = rules_of(options, self.target_tokenizer, rules.ends, rules.constraints)
+        # A grammar would not let BART begin with the special token that it always writes first.
+        if shared.grammar and self.opening[1:] and rules.constraints.forced_first is None:
+            shared = replace(shared, constraints=rules.constraints._replace(forced_first=self.opening[1]))
+        sampling, tokenizer, lines = shared.sampling, self.tokenizer, [line for line, _ in places]
+        max_new_tokens, most = sampling.checked_limit(options.get("max_new_tokens")), most_characters(self)
         sources = tokenizer.encode_batch([text[:most] for text in texts])
         if long := [i for i, ids in enumerate(sources) if len(ids) > self.max_length or len(texts[i]) > most]:
             count = len(sources[long[0]])
@@ -437,7 +453,6 @@ class Translate(Task):
         filled = np.flatnonzero([bool(text) for text in texts])
         translations = [Translation()] * len(texts)
         start: Any = rules.start
-        shared = Rules(sampling, rules.ends, rules.constraints)
 
         def translate(engine: search.Engine, batch: NDArray[np.int64]) -> None:
             rows = filled[batch].tolist()
@@ -451,7 +466,7 @@ class Translate(Task):
                 requests.append(Request([start], limit, shared, sources[i], key=line - 1 + (number << 32)))
             complete(engine, requests)
             for i, request in zip(rows, requests, strict=True):
-                text, count = self.decode(request.answer), len(request.tokens)
+                text, count = self._text_of(request), len(request.tokens)
                 translations[i] = Translation(sources[i], text, request.log_prob, count, was_cut(request))
 
         row_tokens = _SHORT + (max_new_tokens or rules.length_ratio * _SHORT + rules.spare_tokens)

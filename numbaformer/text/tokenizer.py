@@ -13,6 +13,7 @@ import numpy as np
 
 from numbaformer.errors import InputError
 from numbaformer.files import parse_json, write_whole
+from numbaformer.text.token_bytes import token_bytes
 from numbaformer.text.unicode import check_characters, composed, places_before_composing
 from numbaformer.text.vocabulary import (
     END,
@@ -177,6 +178,14 @@ class Tokenizer:
         """Whether every character is a token by itself, spaces too."""
         return bool(self.specification["model"].get("merges") == [])
 
+    @cached_property
+    def token_bytes(self) -> list[bytes]:
+        """What each id adds to a text. The special tokens and the unknown one add nothing."""
+        found = token_bytes(self._library, self.specification, self.vocab_size)
+        if self.unknown_id is not None:
+            found[self.unknown_id] = b""
+        return found
+
     def add_special_tokens(self, *texts: Sequence[int]) -> tuple[list[int], int, int]:
         """The ids of one text or a pair among their special tokens.
 
@@ -232,10 +241,7 @@ class Tokenizer:
 
     def spell(self, ids: Iterable[int], before: Sequence[int] = ()) -> Iterator[str]:
         """The text that `ids` add to `before`, in pieces, each given as soon as its characters are whole."""
-        detokenizer = Detokenizer(self, before)
-        yield from filter(None, map(detokenizer.add, ids))
-        if rest := detokenizer.rest():
-            yield rest
+        return Detokenizer(self, before).spell(ids)
 
     @cached_property
     def _trusting(self) -> Any:
@@ -269,6 +275,11 @@ class Detokenizer:
             return ""
         self._context, self._pending = self._pending, []
         return piece
+
+    def spell(self, ids: Iterable[int]) -> Iterator[str]:
+        yield from filter(None, map(self.add, ids))
+        if rest := self.rest():
+            yield rest
 
     def rest(self) -> str:
         """The text of the tokens that are held back."""

@@ -73,9 +73,9 @@ def test_the_loss_is_transformers_over_the_answers_and_their_end_tokens(template
         np.mean(losses), 1e-5
     )
     for each in (pipe, nf.load(tmp_path / "in")):
-        assert each.evaluate(rows) == pytest.approx(
-            {"loss": np.mean(losses), "perplexity": math.exp(np.mean(losses))}, 1e-4
-        )
+        scores = each.evaluate(rows, max_new_tokens=1)
+        expected = [np.mean(losses), math.exp(np.mean(losses))]
+        assert [scores["loss"], scores["perplexity"]] == pytest.approx(expected, 1e-4)
 
 
 SYSTEM = "be brief and be kind"
@@ -187,7 +187,7 @@ def test_what_is_too_long_is_reported_and_never_cut_to_its_prompt(run, tmp_path,
         {"messages": each}
         for each in (turns("hi", "hello"), turns("x" * 200, "y"), turns("hi", "hello", "x", "y" * 200))
     ]
-    assert nf.load(run).evaluate(rows) == pytest.approx(nf.load(run).evaluate(rows[:1]), 1e-3)
+    assert nf.load(run).evaluate(rows)["loss"] == pytest.approx(nf.load(run).evaluate(rows[:1])["loss"], 1e-3)
     assert "line 2 of the evaluation data: it is over the limit of 96" in caplog.text
     assert "line 3 of the evaluation data: its later turns pass" in caplog.text
     with pytest.raises(nf.InputError, match="every training conversation is over the limit of 9 "):
