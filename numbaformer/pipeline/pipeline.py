@@ -33,8 +33,10 @@ from numbaformer.pipeline.gguf_files import write_gguf_files
 from numbaformer.pipeline.inspection import Inspection, inspect
 from numbaformer.tasks import Embedder, asked_for, embedder_of
 from numbaformer.tasks.base import Engine, Prediction, Task, Text
+from numbaformer.tasks.common.tool_use import reply_with_tools
 from numbaformer.tasks.common.writing import ContinuingTask
 from numbaformer.text.chat import Message, checked_messages
+from numbaformer.text.replies import whole_message
 from numbaformer.text.tokenizer import Tokenizer
 from numbaformer.training.paired import BY_ROW
 from numbaformer.training.records import WEIGHTS
@@ -102,23 +104,34 @@ class Pipeline:
         return uninterrupted(self.task.stream(self.engine, checked_texts([prompt])[0], 1, **_given(options)))
 
     @overload
+    def chat(self, messages: Sequence[Any], *, tools: Sequence[Any], **options: Any) -> Any: ...
+
+    @overload
     def chat(self, messages: Sequence[Any], *, stream: Literal[False] = False, **options: Any) -> str: ...
 
     @overload
     def chat(self, messages: Sequence[Any], *, stream: Literal[True], **options: Any) -> Iterator[str]: ...
 
     def chat(self, messages: Sequence[Any], *, stream: bool = False, **options: Any) -> Any:
-        """The answer to a list of messages, whole or in pieces. The next call reuses its KV cache."""
+        """The answer to a list of messages, whole or in pieces. The next call reuses its KV cache.
+
+        With `tools` it is the assistant's message, or its deltas, in the shapes of OpenAI's API.
+        """
         task = self.check_can_chat()
         checked: Any = checked_messages(messages)
         options = {**_given(options), "chat": True}
 
-        def pieces() -> Iterator[str]:
+        def pieces() -> Iterator[Any]:
             with self._caching_engine() as engine:
-                yield from task.stream(engine, checked, 1, **options)
+                if "tools" in options:
+                    yield from reply_with_tools(task, engine, checked, options)
+                else:
+                    yield from task.stream(engine, checked, 1, **options)
 
         if stream:
             return uninterrupted(pieces())
+        if "tools" in options:
+            return whole_message(pieces())
         with self._caching_engine() as engine:
             return _predictions(task.predict(engine, [checked], [1], **options))[0]
 

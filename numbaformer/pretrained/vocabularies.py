@@ -84,7 +84,14 @@ class Vocabulary:
         template = self.settings.get("chat_template")
         if isinstance(template, list):  # of several, by name
             template = {each["name"]: each["template"] for each in template}
-        return template.get("default") if isinstance(template, dict) else template
+        if not isinstance(template, dict):
+            return template
+        usual, with_tools = template.get("default"), template.get("tool_use")
+        if not (isinstance(usual, str) and isinstance(with_tools, str)):
+            return usual
+        # Jinja drops the line break after a tag, and the one at the end of a template.
+        usual, with_tools = usual.removesuffix("\n"), with_tools.removesuffix("\n")
+        return f"{{% if tools %}}\n{with_tools}{{% else %}}\n{usual}{{% endif %}}"
 
     def tokenizer(self, end_ids: list[int], size: int) -> Tokenizer:
         """The owner's markers are one token each in text. Control tokens, such as [SEP], stay text."""

@@ -29,10 +29,11 @@ from numbaformer.server import (
     transcriptions,
     uploads,
 )
+from numbaformer.server.answers import Prompt
 from numbaformer.server.guard import Guard, JsonResponse, as_request_error, refusal
 from numbaformer.server.limits import RequestError
 from numbaformer.server.schema import first_fault
-from numbaformer.server.service import Prompt, Service
+from numbaformer.server.service import Service
 from numbaformer.tasks.common.files import FileTask
 from numbaformer.tasks.common.writing import ContinuingTask
 
@@ -173,7 +174,7 @@ async def warm_up(service: Service) -> None:
             requests = [
                 inference.Request([0, 1, 2, i % 3], limit, inference.Rules()) for i in range(len(texts))
             ]
-            answers = [service.generate(Prompt(text, each, []), False, []) for each in requests]
+            answers = [service.generate(Prompt(text, each), False, [])[0] for each in requests]
             for answer in answers:
                 async for _ in answer:
                     pass

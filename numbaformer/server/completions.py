@@ -4,96 +4,161 @@ import asyncio
 import json
 import secrets
 import time
-from collections.abc import AsyncIterator, Iterator
-from contextlib import contextmanager
-from functools import partial
+from collections.abc import AsyncIterator
 from typing import Any
 
 from fastapi import APIRouter, Request
 from starlette.responses import Response, StreamingResponse
 
-from numbaformer.errors import InputError
-from numbaformer.inference.prefix_cache import message_boundaries
-from numbaformer.server import limits, schema
+from numbaformer.server import completion_responses, schema
+from numbaformer.server.answers import Answer, Piece, Prompt
+from numbaformer.server.completion_schema import Chat, Completion, Generation
 from numbaformer.server.guard import JsonResponse, as_request_error
-from numbaformer.server.lengths import refuse_oversized, too_long
 from numbaformer.server.limits import RequestError
-from numbaformer.server.service import Answer, Prompt, Service, notices_of
-from numbaformer.tasks.common.writing import ContinuingTask, TooLongError
-from numbaformer.text.chat import checked_messages, checked_variables
+from numbaformer.server.logprobs import Spelling, chat_logprobs, completion_logprobs
+from numbaformer.server.prompts import chat_prompt, raw_prompts
+from numbaformer.server.service import Service, notices_of
+from numbaformer.server.workers import beside_loop
+from numbaformer.tasks.common.writing import ContinuingTask
+from numbaformer.text.replies import Delta, whole_message
 
-router = APIRouter(prefix="/v1", route_class=schema.JsonRoute)
+_STREAM = {"schema": {"type": "string", "description": "Each event's data is a chunk, or [DONE]."}}
+_UNBUFFERED = {"x-accel-buffering": "no"}  # or nginx would hold a stream back
+_NO_TOKENS = slice(0)
 
-_COMPLETION_TOKENS = 16  # OpenAI's default
+router = APIRouter(
+    prefix="/v1", route_class=schema.JsonRoute, responses={200: {"content": {"text/event-stream": _STREAM}}}
+)
 
 
-@router.post("/chat/completions")
-async def chat(request: Request, body: schema.Chat) -> Response:
+@router.post("/chat/completions", response_model=completion_responses.ChatCompletion)
+async def chat(request: Request, body: Chat) -> Response:
     """The answer to a conversation, whole or streamed."""
     task = request.app.state.service.pipe.check_can_chat()
-    prompt = await asyncio.to_thread(_chat_prompt, task, body)
-    return await _respond(request, body, [prompt], is_chat=True)
+    prompt = await asyncio.to_thread(chat_prompt, task, body)
+    spelling = await asyncio.to_thread(Spelling, task.tokenizer) if body.logprobs else None
+    return await _respond(request, body, [prompt], _ChatShape(spelling, body.return_token_ids))
 
 
-@router.post("/completions")
-async def completions(request: Request, body: schema.Completion) -> Response:
+@router.post("/completions", response_model=completion_responses.TextCompletion)
+async def completions(request: Request, body: Completion) -> Response:
     """Each prompt's continuation, whole or streamed."""
     if not isinstance(task := request.app.state.service.pipe.task, ContinuingTask):
         message = f"this model's task is {task.name}, so it continues no text: use /predict"
         raise RequestError(message, "model")
-    prompts = await asyncio.to_thread(_raw_prompts, task, body)
-    return await _respond(request, body, prompts, is_chat=False)
+    prompts = await asyncio.to_thread(raw_prompts, task, body)
+    spelling = None if body.logprobs is False else await asyncio.to_thread(Spelling, task.tokenizer)
+    return await _respond(request, body, prompts, _TextShape(spelling, body.return_token_ids))
 
 
-async def _respond(
-    request: Request, body: schema.Generation, prompts: list[Prompt], is_chat: bool
-) -> Response:
+class _TextShape:
+    """How `/v1/completions` writes a choice. It has log-probabilities if there is a `spelling`."""
+
+    id_prefix, whole_kind, chunk_kind = "cmpl", "text_completion", "text_completion"
+    opening: Delta | None = None  # of a streamed choice
+    logprobs = staticmethod(completion_logprobs)
+
+    def __init__(self, spelling: Spelling | None, has_ids: bool) -> None:
+        self.spelling, self._has_ids = spelling, has_ids
+
+    def whole(self, deltas: list[Delta]) -> dict[str, Any]:
+        return {"text": whole_message(deltas)["content"]}
+
+    def part(self, delta: Delta) -> dict[str, Any]:
+        return {"text": delta.get("content", "")}
+
+    def tokens(self, answer: Answer, tokens: slice) -> dict[str, Any]:
+        found: dict[str, Any] = {"logprobs": None}
+        if self.spelling and tokens != _NO_TOKENS:
+            found["logprobs"] = self.logprobs(self.spelling, answer, tokens)
+        if self._has_ids:
+            found["token_ids"] = answer.request.tokens[tokens]
+        return found
+
+
+class _ChatShape(_TextShape):
+    id_prefix, whole_kind, chunk_kind = "chatcmpl", "chat.completion", "chat.completion.chunk"
+    opening = {"role": "assistant", "content": ""}  # noqa: RUF012
+    logprobs = staticmethod(chat_logprobs)
+
+    def whole(self, deltas: list[Delta]) -> dict[str, Any]:
+        return {"message": {**whole_message(deltas), "refusal": None}}
+
+    def part(self, delta: Delta) -> dict[str, Any]:
+        return {"delta": delta}
+
+
+async def _respond(request: Request, body: Generation, prompts: list[Prompt], shape: _TextShape) -> Response:
     service: Service = request.app.state.service
-    answers = [service.generate(prompt, body.stream, request.scope["on_leaving"]) for prompt in prompts]
-    counts = body.stream_options.include_usage
-
-    prefix, kind = ("chatcmpl", "chat.completion") if is_chat else ("cmpl", "text_completion")
-    head: dict[str, Any] = {"id": f"{prefix}-{secrets.token_hex(12)}", "object": kind}
+    on_leaving = request.scope["on_leaving"]
+    answers = [answer for prompt in prompts for answer in service.generate(prompt, body.stream, on_leaving)]
+    head: dict[str, Any] = {"id": f"{shape.id_prefix}-{secrets.token_hex(12)}", "object": shape.whole_kind}
     head |= {"created": int(time.time()), "model": service.name}
     if body.stream:
-        chunk = {**head, "object": f"{kind}.chunk" if is_chat else kind}
-        if counts:
-            chunk["usage"] = None
-        return StreamingResponse(_events(answers, chunk, is_chat, counts), media_type="text/event-stream")
-    choices = []
-    for index, answer in enumerate(answers):
-        text = "".join([piece async for piece in answer])
-        message = {"role": "assistant", "content": text, "refusal": None}
-        said = {"message": message} if is_chat else {"text": text}
-        choice = {"index": index, **said, "logprobs": None, "finish_reason": answer.finish_reason}
-        choices.append(choice | answer.details)
-    return JsonResponse({**head, "choices": choices, "usage": _usage(answers), **notices_of(*choices)})
+        events = _events(
+            answers, {**head, "object": shape.chunk_kind}, shape, body.stream_options.include_usage
+        )
+        return StreamingResponse(events, headers=_UNBUFFERED, media_type="text/event-stream")
+    pieces = [piece for answer in answers async for piece in answer]
+
+    def respond() -> Response:
+        choices = [
+            {
+                "index": index,
+                **shape.whole(piece.deltas),
+                **shape.tokens(answer, piece.tokens),
+                **_end(answer),
+            }
+            for index, (answer, piece) in enumerate(zip(answers, pieces, strict=True))
+        ]
+        return JsonResponse({**head, "choices": choices, "usage": _usage(answers), **notices_of(*choices)})
+
+    return await beside_loop(shape.spelling is None and len(answers) == 1, respond)
 
 
 async def _events(
-    answers: list[Answer], chunk: dict[str, Any], is_chat: bool, counts: bool
+    answers: list[Answer], head: dict[str, Any], shape: _TextShape, has_usage: bool
 ) -> AsyncIterator[bytes]:
-    """Server-sent events. The last chunk has the notices of all the answers."""
+    """Server-sent events, a choice after another. The last chunk has the notices of all the answers."""
+    if has_usage:
+        head = {**head, "usage": None}
 
-    def choice(index: int, delta: dict[str, str], reason: str | None = None) -> dict[str, Any]:
-        said = {"delta": delta} if is_chat else {"text": delta.get("content", "")}
-        return {"index": index, **said, "logprobs": None, "finish_reason": reason}
+    def choice(index: int, delta: Delta, tokens: slice = _NO_TOKENS) -> dict[str, Any]:
+        return {
+            "index": index,
+            **shape.part(delta),
+            **shape.tokens(answers[index], tokens),
+            "finish_reason": None,
+        }
 
     try:
         notices: dict[str, Any] = {}
         for index, answer in enumerate(answers):
-            if is_chat:
-                yield _data({**chunk, "choices": [choice(index, {"role": "assistant", "content": ""})]})
+            if shape.opening:
+                yield _data({**head, "choices": [choice(index, shape.opening)]})
             async for piece in answer:
-                yield _data({**chunk, "choices": [choice(index, {"content": piece})]})
-            last = choice(index, {}, answer.finish_reason) | answer.details
+                for delta, tokens in _chunks(piece):
+                    yield _data({**head, "choices": [choice(index, delta, tokens)]})
+            last = choice(index, {}) | _end(answer)
             notices = notices_of(notices, last)
-            yield _data({**chunk, "choices": [last], **notices})
-        if counts:
-            yield _data({**chunk, "choices": [], "usage": _usage(answers), **notices})
+            yield _data({**head, "choices": [last], **notices})
+        if has_usage:
+            yield _data({**head, "choices": [], "usage": _usage(answers), **notices})
     except Exception as error:
         yield _data(as_request_error(error).body)
     yield b"data: [DONE]\n\n"
+
+
+def _chunks(piece: Piece) -> list[tuple[Delta, slice]]:
+    """Each of its deltas, and its tokens with the first. Tokens that wrote no text get an empty delta."""
+    if not piece.deltas and piece.tokens.start == piece.tokens.stop:
+        return []
+    first, *others = piece.deltas or [{}]
+    return [(first, piece.tokens), *((delta, _NO_TOKENS) for delta in others)]
+
+
+def _end(answer: Answer) -> dict[str, Any]:
+    return {"finish_reason": answer.finish_reason, **answer.details}
 
 
 def _data(content: Any) -> bytes:
@@ -102,76 +167,8 @@ def _data(content: Any) -> bytes:
 
 
 def _usage(answers: list[Answer]) -> dict[str, Any]:
-    requests = [answer.request for answer in answers]
-    given, new = sum(len(each.prompt) for each in requests), sum(len(each.tokens) for each in requests)
+    """A prompt counts once, however many choices it has."""
+    firsts = [answer.request for answer in answers if answer.request.key == 0]
+    given, new = sum(len(each.prompt) for each in firsts), sum(len(each.request.tokens) for each in answers)
     usage = {"prompt_tokens": given, "completion_tokens": new, "total_tokens": given + new}
-    return {**usage, "prompt_tokens_details": {"cached_tokens": sum(each.reused for each in requests)}}
-
-
-def _chat_prompt(task: ContinuingTask, body: schema.Chat) -> Prompt:
-    if len(body.messages) > task.max_length:  # each takes a token at least
-        raise too_long(task, "the conversation", "messages")
-    with _blaming("messages"):
-        messages = checked_messages(body.messages, "messages")
-    with _blaming("chat_template_kwargs"):
-        variables = checked_variables(body.chat_template_kwargs)
-    refuse_oversized(task, task.chat_layout.text(messages, variables), "the conversation", "messages")
-    limit = body.max_completion_tokens or body.max_tokens
-    [prompt] = _prompts(task, [messages], body, limit, {"chat": True, "template_variables": variables})
-    encode = partial(task.chat_layout.prompt, variables=variables)
-    prompt.request.boundaries = message_boundaries(messages, prompt.request.prompt, encode)
-    return prompt
-
-
-def _raw_prompts(task: ContinuingTask, body: schema.Completion) -> list[Prompt]:
-    for index, text in enumerate(body.prompt):
-        refuse_oversized(task, text, f"prompt {index}", "prompt")
-    options = {"chat": False, "max_new_tokens": _COMPLETION_TOKENS}
-    return _prompts(task, body.prompt, body, body.max_tokens, options)
-
-
-@contextmanager
-def _blaming(param: str) -> Iterator[None]:
-    try:
-        yield
-    except InputError as error:
-        raise RequestError(str(error), param) from None
-
-
-def _prompts(
-    task: ContinuingTask,
-    texts: list[Any],
-    body: schema.Generation,
-    limit: int | None,
-    options: dict[str, Any],
-) -> list[Prompt]:
-    """A `limit` that the client gave must fit in the context. A default one is cut to fit."""
-    param = "messages" if options["chat"] else "prompt"
-    options = options | _sampling(body, task)
-    if limit:
-        options["max_new_tokens"] = limit
-    try:
-        requests = task.requests(texts, range(1, len(texts) + 1), options)
-    except TooLongError as error:
-        raise RequestError(str(error), param, code="context_length_exceeded") from None
-    longest = max(len(each.prompt) for each in requests)
-    if longest + (limit or 0) > task.max_length:
-        sizes = f"{task.max_length:,} tokens, but the prompt has {longest:,} and {limit:,} more are asked for"
-        raise RequestError(f"the model's context is {sizes}", param, code="context_length_exceeded")
-    for each in requests:
-        each.limit = min(each.limit, limits.NEW_TOKENS, task.max_length - len(each.prompt))
-        each.key = 0  # so a prompt's sample does not depend on its place in the list
-    return [Prompt(text, each, body.stop) for text, each in zip(texts, requests, strict=True)]
-
-
-def _sampling(body: schema.Generation, task: ContinuingTask) -> dict[str, Any]:
-    """What is not given is the checkpoint's, as in `pipe.chat`. With no seed, samples differ."""
-    temperature = 0 if body.top_p == 0 else body.temperature
-    asks_to_sample = body.top_k or body.min_p or body.top_p not in (None, 1)
-    if temperature is None and asks_to_sample and not task.search.get("temperature"):
-        temperature = 1.0
-    seed = secrets.randbits(63) if body.seed is None else body.seed % (1 << 64)
-    found = {"temperature": temperature, "seed": seed, "repetition_penalty": body.repetition_penalty}
-    if temperature != 0:
-        found |= {"top_p": body.top_p, "top_k": body.top_k, "min_p": body.min_p}
-    return {name: value for name, value in found.items() if value is not None}
+    return {**usage, "prompt_tokens_details": {"cached_tokens": sum(each.reused for each in firsts)}}

@@ -75,7 +75,7 @@ async def rerank(request: Request, body: Rerank) -> Response:
         results = []
         for index in sorted(range(len(found)), key=lambda index: -found[index]["prediction"])[: body.top_n]:
             score = found[index]["prediction"]
-            result = {"index": index, "relevance_score": task.relevance(score), "score": score}
+            result = {"index": index, "relevance_score": task.relevance(score), "raw_score": score}
             document = {"document": {"text": documents[index]}} if body.return_documents else {}
             results.append(result | document | notices_of(found[index]))
         head = {"id": f"rerank-{secrets.token_hex(12)}", "model": service.name}

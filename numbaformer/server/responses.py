@@ -91,7 +91,7 @@ class RankedText(Closed):
 class Ranked(Noticed):
     index: int
     relevance_score: float = Field(ge=0, le=1)
-    score: float = Field(description="The model's own number, such as a logit or a cosine.")
+    raw_score: float = Field(description="The model's own number, such as a logit or a cosine.")
     document: RankedText | None = None
 
 

@@ -92,59 +92,6 @@ class Body(Fields):
         return self
 
 
-class StreamOptions(Fields):
-    include_usage: bool = False
-
-
-class Generation(Body):
-    """What chat and completions share."""
-
-    ignored = (
-        *("model", "user", "metadata", "store", "service_tier", "safety_identifier", "parallel_tool_calls"),
-        *("prompt_cache_key", "prompt_cache_retention", "prediction"),  # these are for speed alone
-    )
-    neutral: ClassVar[Mapping[str, tuple[Any, ...]]] = {
-        **dict.fromkeys(("n", "best_of"), (1,)),
-        **dict.fromkeys(("frequency_penalty", "presence_penalty", "top_logprobs"), (0,)),
-        **dict.fromkeys(("tools", "functions"), ([],)),
-        **dict.fromkeys(("tool_choice", "function_call"), ("none", "auto")),
-        "echo": (False,),
-        "suffix": ("",),
-        "logit_bias": ({},),
-        "modalities": (["text"],),
-        "response_format": ({"type": "text"},),
-    }
-
-    max_tokens: NewTokens | None = None
-    temperature: float | None = Field(None, ge=0, le=2)
-    top_p: float | None = Field(None, ge=0, le=1)
-    top_k: Count | None = None
-    min_p: float | None = Field(None, ge=0, le=1)
-    repetition_penalty: float | None = Field(None, ge=0.01, le=100)
-    seed: int | None = None
-    stop: Stops = []
-    stream: bool = False
-    stream_options: StreamOptions = StreamOptions()
-    logprobs: Any = Field(False, description="Only false is supported.")
-
-    @model_validator(mode="after")
-    def _refuse_logprobs(self) -> Self:
-        """It is not among `neutral`, since 0 equals False, and asks for the chosen tokens' own."""
-        if self.logprobs is not False:
-            raise RequestError("logprobs is not supported", "logprobs", code="unsupported_parameter")
-        return self
-
-
-class Chat(Generation):
-    messages: list[Any] = Field(description="Each has a role, and text or parts of text as its content.")
-    max_completion_tokens: NewTokens | None = None
-    chat_template_kwargs: dict[str, Any] = Field({}, description="The chat template's variables.")
-
-
-class Completion(Generation):
-    prompt: Annotated[list[Text], Field(min_length=1, max_length=limits.CHOICES), OneOrMore]
-
-
 class Predict(Fields):
     """Any further field is an option of the model's task, which checks it."""
 

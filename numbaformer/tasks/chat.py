@@ -26,7 +26,7 @@ from numbaformer.tasks.base import Corpus, Dataset, Engine, Job, Program
 from numbaformer.tasks.common.spelling import check_spelling
 from numbaformer.tasks.lm import CausalLM
 from numbaformer.tasks.schemas.conversations import read_conversations
-from numbaformer.text.chat import PLAIN_TEMPLATE, Message, count_characters
+from numbaformer.text.chat import PLAIN_TEMPLATE, Message, count_characters, uses_tools
 from numbaformer.text.json_style import JsonStyle
 from numbaformer.text.pieces import shown
 from numbaformer.text.tokenizer import Tokenizer
@@ -104,6 +104,8 @@ class Chat(CausalLM):
             )
         if not job.resumed:
             task = replace(task, tokenizer=task.tokenizer.with_controls(task.ends), reads_message_fields=True)
+        if any(uses_tools(messages) for messages, _ in corpus.parts["training"]):
+            task = replace(task, chat_template=task.chat_layout.tool_template.template)  # for its exports too
         if style := JsonStyle.learn(_contents(corpus.parts["training"], are_answers=True)):
             task = replace(task, json_style=style._asdict())
         for role, conversations in corpus.parts.items():
@@ -145,9 +147,9 @@ class Chat(CausalLM):
         prompts, expected, lines = [], [], []
         for messages, line, sequences in block:
             for index in learned_answers(messages):
-                if index <= sequences[-1].last_answer and messages[index]["content"]:
+                if index <= sequences[-1].last_answer:
                     prompts.append(messages[:index])
-                    expected.append(messages[index]["content"])
+                    expected.append(self._expected(messages[: index + 1]))
                     lines.append(line)
         if not prompts:
             return []
@@ -160,6 +162,12 @@ class Chat(CausalLM):
         return [
             Answer(line, turns[-1]["content"], text, each["prediction"]) for line, turns, text, each in rows
         ]
+
+    def _expected(self, messages: list[Message]) -> str:
+        """The last answer. Tool calls are scored as the text that the template has for them."""
+        if "tool_calls" not in messages[-1]:
+            return str(messages[-1]["content"])
+        return self.tokenizer.decode(self.chat_layout.answered(messages)[1]).strip()
 
     def client_program(self) -> Program:
         """The ids round a user's message are found as what two prompts share."""

@@ -341,7 +341,8 @@ class CausalLM(ContinuingTask):
     def requests(
         self, texts: Sequence[Any], lines: Sequence[int], options: Mapping[str, Any]
     ) -> list[Request]:
-        self.check_options(options, "chat", "template_variables", "stop", "logprobs", *SEARCH_OPTIONS)
+        own = "chat", "template_variables", "control_tokens", "stop", "logprobs"
+        self.check_options(options, *own, *SEARCH_OPTIONS)
         chat, variables = self.is_chatting(options), checked_variables(options.get("template_variables", {}))
         if variables and not chat:
             raise InputError("template_variables are for a chat template: add --chat")
@@ -353,7 +354,10 @@ class CausalLM(ContinuingTask):
         rules = rules_of(search, self.tokenizer, self.ends, self.rules, JsonStyle(**self.json_style or {}))
         sampling, total = rules.sampling, search.get("max_length")
         limit = sampling.checked_limit(search.get("max_new_tokens"))
-        prompts = self._chat_prompts(texts, lines, variables) if chat else self._bare_prompts(texts, lines)
+        if chat:
+            prompts = self._chat_prompts(texts, lines, variables)
+        else:
+            prompts = self._bare_prompts(texts, lines, bool(options.get("control_tokens")))
         if long := [i for i, ids in enumerate(prompts) if len(ids) >= self.max_length]:
             raise self._too_long([lines[i] for i in long], f"{len(prompts[long[0]])}")
 
@@ -367,11 +371,19 @@ class CausalLM(ContinuingTask):
             for prompt, line in zip(prompts, lines, strict=True)
         ]
 
-    def _bare_prompts(self, texts: Sequence[str], lines: Sequence[int]) -> list[list[int]]:
+    def _bare_prompts(
+        self, texts: Sequence[str], lines: Sequence[int], has_controls: bool
+    ) -> list[list[int]]:
+        """If a text's control tokens count, it may have the tokenizer's opening already."""
         self._check_characters(list(map(len, texts)), lines)
-        encoded = self.tokenizer.encode_batch(texts, special_tokens=False)
+        opening = _opening(self.tokenizer)
+        if has_controls:
+            whole = map(self.tokenizer.encode_with_control_tokens, texts)
+            encoded = [ids[len(opening) :] if ids[: len(opening)] == opening else ids for ids in whole]
+        else:
+            encoded = self.tokenizer.encode_batch(texts, special_tokens=False)
         blank = list(self.ends[:1]) or self.tokenizer.encode("\n", special_tokens=False)
-        return [_opening(self.tokenizer) + ids or blank for ids in encoded]
+        return [opening + ids or blank for ids in encoded]
 
     def _chat_prompts(
         self, texts: Sequence[Any], lines: Sequence[int], variables: dict[str, Any]

@@ -4,17 +4,20 @@ import json
 import re
 from collections.abc import Mapping, Sequence
 from datetime import datetime
-from functools import lru_cache
+from functools import cached_property, lru_cache, partial
 from typing import TYPE_CHECKING, Any, NoReturn
 
 from numbaformer.errors import InputError
 from numbaformer.text.tokenizer import Tokenizer
+from numbaformer.text.tool_templates import ToolTemplate, tool_template
+from numbaformer.text.tools import Tool, checked_calls
 from numbaformer.text.unicode import check_characters
 
 if TYPE_CHECKING:
     from jinja2 import Template
 
-Message = dict[str, Any]  # its `role`, its `content`, any other text such as a `name`, and `_PRIVATE` keys
+Message = dict[str, Any]
+"""Its `role`, its `content`, any `tool_calls`, any other text such as a `name`, and `_PRIVATE` keys."""
 
 PLAIN_TEMPLATE = (
     "{% for message in messages %}{{ message.role | capitalize }}:\n{{ message.content }}"
@@ -24,8 +27,9 @@ PLAIN_TEMPLATE = (
 
 _BREAK = "\ud800"  # no text holds it; it keeps a control token that a message spells from being one
 _ROLES = {role: role for role in ("system", "user", "assistant", "tool")} | {"developer": "system"}
-_PRIVATE = "weight", "content_parts"  # a message's keys for training, which no template sees
-_RESERVED = re.compile(r"messages|add_generation_prompt|self|(bos|eos|unk|sep|pad|cls|mask)_token")
+_TOOLS = "offered_tools"  # a conversation's tools are on its first message, so that any start of it has them
+_PRIVATE = "weight", "content_parts", _TOOLS  # a message's keys that no template sees
+_RESERVED = re.compile(r"messages|tools|add_generation_prompt|self|(bos|eos|unk|sep|pad|cls|mask)_token")
 
 
 def checked_messages(messages: Any, place: str = "the conversation") -> list[Message]:
@@ -37,18 +41,22 @@ def checked_messages(messages: Any, place: str = "the conversation") -> list[Mes
 
 def _checked(message: Any, where: str) -> Message:
     if not isinstance(message, Mapping) or str(message.get("role")).casefold() not in _ROLES:
-        raise InputError(f"{where} needs a role of system, user or assistant, but is {message!r:.80}")
+        raise InputError(f"{where} needs a role of system, user, assistant or tool, but is {message!r:.80}")
+    role, calls = _ROLES[message["role"].casefold()], message.get("tool_calls")
+    if message.get("function_call") or (calls and role != "assistant"):
+        raise InputError(f"{where} has a call, which belongs among the tool_calls of an assistant's message")
     content = message.get("content")
     if isinstance(content, list):
         parts = [part.get("text") if isinstance(part, Mapping) else None for part in content]
     else:
-        parts = [content]
-    if not all(isinstance(part, str) for part in parts) or message.get("tool_calls"):
-        raise InputError(f"{where} must have text as its content, and no tool_calls")
-    found: Message = _texts(message)
-    found |= {"role": _ROLES[message["role"].casefold()], "content": "\n".join(map(str, parts))}
+        parts = [] if calls and content is None else [content]
+    if not all(isinstance(part, str) for part in parts):
+        raise InputError(f"{where} must have text as its content")
+    found: Message = _texts(message) | {"role": role, "content": "\n".join(map(str, parts))}
     for text in found.values():
         check_characters(text, where)
+    if calls:
+        found["tool_calls"] = checked_calls(calls, where)
     if message.get("weight") == 0:
         found["weight"] = 0
     if len(parts) > 1:
@@ -57,12 +65,28 @@ def _checked(message: Any, where: str) -> Message:
 
 
 def _texts(message: Mapping[str, Any]) -> dict[str, str]:
-    """The fields that a template may read."""
-    return {key: value for key, value in message.items() if isinstance(value, str) and key not in _PRIVATE}
+    """The fields of text that a template may read."""
+    others = *_PRIVATE, "tool_calls"
+    return {key: value for key, value in message.items() if isinstance(value, str) and key not in others}
+
+
+def with_tools(messages: Sequence[Message], tools: Sequence[Tool]) -> list[Message]:
+    """The conversation, in which these `checked_tools` are offered."""
+    return [{**messages[0], _TOOLS: list(tools)}, *messages[1:]] if tools else list(messages)
+
+
+def offered_tools(messages: Sequence[Message]) -> list[Tool]:
+    return list(messages[0].get(_TOOLS, ())) if messages else []
+
+
+def uses_tools(messages: Sequence[Message]) -> bool:
+    return any(_TOOLS in message or "tool_calls" in message for message in messages)
 
 
 def count_characters(message: Message) -> int:
-    return sum(len(text) for key, text in _texts(message).items() if key != "role")
+    texts = [text for key, text in _texts(message).items() if key != "role"]
+    texts += [str(message[key]) for key in (_TOOLS, "tool_calls") if key in message]
+    return sum(map(len, texts))
 
 
 def checked_variables(variables: Any) -> dict[str, Any]:
@@ -110,8 +134,19 @@ class ChatLayout:
         prompt, ids = self._encode(before), self._encode(whole)
         if ids[: len(prompt)] == prompt:
             return prompt, ids[len(prompt) :]
-        rest = whole[len(before) :] if whole.startswith(before) else self._guarded(messages[-1]["content"])
-        return prompt, self._encode(rest)
+        if whole.startswith(before):
+            return prompt, self._encode(whole[len(before) :])
+        return prompt, self._encode(self._written(self._guarded_message(messages[-1])))
+
+    @cached_property
+    def tool_template(self) -> ToolTemplate:
+        """For a conversation that `uses_tools`."""
+        return tool_template(self._template, lambda template: partial(self._render_with, template, {}))
+
+    def _written(self, answer: Message) -> str:
+        """What a model writes for an answer."""
+        calls = self.tool_template.calls.spelled(answer["tool_calls"]) if "tool_calls" in answer else ""
+        return "\n".join(filter(None, (answer["content"], calls)))
 
     def _guarded(self, text: str) -> str:
         return self._control.sub(lambda token: _BREAK.join(token[0]), text)
@@ -130,15 +165,30 @@ class ChatLayout:
 
     def _guarded_message(self, message: Message) -> Message:
         others = {key: text for key, text in _texts(message).items() if key not in ("role", "content")}
+        if "tool_calls" in message:
+            others["tool_calls"] = message["tool_calls"]
         content = self._guarded(message["content"])
         return {"role": message["role"], "content": content, **self._guarded_value(others)}
 
     def _render(self, messages: Sequence[Message], asks: bool, given: Mapping[str, Any] | None = None) -> str:
+        template, tools = self._template, offered_tools(messages)
+        if uses_tools(messages):
+            template = self.tool_template.template if tools else self.tool_template.without_tools
+        return self._render_with(template, given or {}, messages, asks, tools)
+
+    def _render_with(
+        self,
+        template: str,
+        given: Mapping[str, Any],
+        messages: Sequence[Message],
+        asks: bool,
+        tools: list[Tool],
+    ) -> str:
         try:
-            variables = {"tools": None, "documents": None, **self._guarded_value(dict(given or {}))}
+            variables = self._guarded_value({"documents": None, **given, "tools": tools or None})
             variables |= self._variables
             variables["messages"] = list(map(self._guarded_message, messages))
-            return _compiled(self._template).render(variables, add_generation_prompt=asks)
+            return _compiled(template).render(variables, add_generation_prompt=asks)
         except Exception as error:  # a template may raise anything
             raise InputError(f"the model's chat template cannot be used: {error}") from None
 

@@ -19,6 +19,7 @@ SEARCH = "beams length_penalty temperature top_k top_p min_p seed repetition_pen
 SEARCH += " early_stopping speculate min_new_tokens stop chat split prefix template_variables"
 SEARCH += " engine places self"  # the names of arguments, which no option may reach
 SAMPLING = "temperature top_p top_k min_p seed repetition_penalty stop stream_options logprobs n"
+SAMPLING += " logit_bias presence_penalty response_format"
 
 
 @pytest.mark.parametrize(
@@ -34,7 +35,7 @@ SAMPLING = "temperature top_p top_k min_p seed repetition_penalty stop stream_op
             "chat",
             "/v1/chat/completions",
             '"messages":[{"role":"user","content":"a"}],"max_tokens":2',
-            "messages chat_template_kwargs max_tokens",
+            "messages chat_template_kwargs max_tokens tools tool_choice top_logprobs",
         ),
         ("embed", "/v1/embeddings", '"input":"a"', "input prompt prefix dimensions encoding_format"),
         (

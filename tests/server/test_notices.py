@@ -48,7 +48,7 @@ def test_rerank_says_which_document_was_cut_or_not_understood(task, options, in_
 def test_a_long_query_ranks_its_documents_as_the_pipeline_does(in_process):
     service, query, documents = in_process("embed"), "a b " * 50_000, list("abcde")
     _, found = post(service, "/v1/rerank", {"query": query, "documents": documents})
-    scores = {each["index"]: each["score"] for each in found["results"]}
+    scores = {each["index"]: each["raw_score"] for each in found["results"]}
     assert scores == pytest.approx(dict(service.pipe.rank(query, documents)))
     assert codes(found) == ["truncated"]
     assert post(service, "/v1/rerank", {"query": "a", "documents": []})[1]["results"] == []

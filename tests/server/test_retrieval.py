@@ -25,9 +25,9 @@ def sigmoid(logit):
 def test_relevance_runs_from_0_to_1_beside_the_models_own_score(task, scaled, path, in_process):
     service = in_process(task)
     results = post(service, path, {"query": "b", "documents": DOCUMENTS, "top_n": 2})[1]["results"]
-    assert [(each["index"], each["score"]) for each in results] == service.pipe.rank("b", DOCUMENTS, 2)
+    assert [(each["index"], each["raw_score"]) for each in results] == service.pipe.rank("b", DOCUMENTS, 2)
     assert [each["relevance_score"] for each in results] == pytest.approx(
-        [scaled(each["score"]) for each in results]
+        [scaled(each["raw_score"]) for each in results]
     )
 
 
@@ -39,13 +39,13 @@ def test_a_reranker_that_gives_probabilities_gets_no_second_sigmoid(in_process, 
         sentence_transformers={"activation_fn": "torch.nn.modules.activation.Sigmoid"},
     )
     results = post(in_process(tmp_path), "/v2/rerank", {"query": "b", "documents": DOCUMENTS})[1]["results"]
-    assert [each["relevance_score"] for each in results] == [each["score"] for each in results]
+    assert [each["relevance_score"] for each in results] == [each["raw_score"] for each in results]
 
 
 def test_max_tokens_per_doc_cuts_a_document_and_says_so(in_process):
     body = {"query": "b", "documents": ["d e", "d e f a b"], "max_tokens_per_doc": 2}
     whole, cut = post(in_process("embed"), "/v2/rerank", body)[1]["results"]
-    assert (whole["score"], codes(whole), codes(cut)) == (cut["score"], [], ["truncated"])
+    assert (whole["raw_score"], codes(whole), codes(cut)) == (cut["raw_score"], [], ["truncated"])
 
 
 @pytest.mark.parametrize("task", ["classify", "tag", "chat"])

@@ -7,7 +7,7 @@ from numbaformer.data import names
 from numbaformer.data.columns import FLAGS, as_turns
 from numbaformer.data.doubts import VERDICT
 from numbaformer.data.labels import label_key
-from numbaformer.data.layouts import Columns, ToolLayout, sharegpt
+from numbaformer.data.layouts import Columns, ToolLayout, sharegpt, tool_calls
 from numbaformer.data.table import CellError, cell_text
 
 _WEIGHTS = "weight", "loss_weight", "loss", "loss_mask", "train", "training", "label"
@@ -16,7 +16,8 @@ _RATINGS = f"{VERDICT}|score|rating|feedback|mask(ed)?"
 
 def as_messages(turns: list[Any]) -> list[Any]:
     """Each with a `role` and a `content`. One that says whether to learn it has a `weight` of 0 or 1."""
-    return [_message(each) for turn in turns for each in sharegpt.as_messages(turn)]
+    messages = [each for turn in turns for each in sharegpt.as_messages(turn)]
+    return list(map(_message, tool_calls.with_tool_calls(messages)))
 
 
 def _message(message: Any) -> Any:

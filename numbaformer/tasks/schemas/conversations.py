@@ -6,16 +6,17 @@ from typing import Any
 from numbaformer.data import doubts
 from numbaformer.data.columns import Column, as_turns
 from numbaformer.data.labels import as_list
-from numbaformer.data.layouts import alpaca, messages
+from numbaformer.data.layouts import alpaca, messages, tool_calls
 from numbaformer.data.report import LoadReport
 from numbaformer.data.resolver import resolve
 from numbaformer.data.roles import SOURCE, TARGET, Role, Schema, Shape, as_json, never
 from numbaformer.data.several import each_table
 from numbaformer.data.sources import Data, Reading, one_table
-from numbaformer.data.table import Cell, CellError, Table, all_rows, tabulate
+from numbaformer.data.table import Cell, CellError, Row, Table, all_rows, tabulate
 from numbaformer.errors import InputError
 from numbaformer.tasks.schemas.pairs import LAYOUTS
-from numbaformer.text.chat import checked_messages
+from numbaformer.text.chat import checked_messages, with_tools
+from numbaformer.text.tools import checked_tools
 from numbaformer.text.unicode import composed
 
 Messages = list[dict[str, Any]]
@@ -48,7 +49,7 @@ _SCHEMA = Schema(
         Shape((_SYSTEM, _CONVERSATION), doubts.OF_ANSWERS),
     ],
     "MESSAGES or PROMPT,ANSWER or SYSTEM,PROMPT,ANSWER",
-    (*LAYOUTS, alpaca.HISTORY, messages.REPEATED_PROMPT),
+    (*LAYOUTS, alpaca.HISTORY, messages.REPEATED_PROMPT, tool_calls.TOOLS),
 )
 
 
@@ -61,10 +62,10 @@ def read_conversations(data: Data, reading: Reading, report: LoadReport) -> Iter
     for row, values in resolved.rows:
         report.rows += 1
         given = _joined(**dict(zip(roles, values, strict=True)))
-        found: Any = checked_messages(given, f"row {row.number} of {table.origin}") if given else []
+        found = _checked(given, resolved.table, row) if given else []
         answers = [i for i, each in enumerate(found) if each["role"] == "assistant" and i]
         learned = [i for i in answers if given[i].get("weight", 1)]
-        if not answers or not all(found[i]["content"].strip() for i in learned):
+        if not answers or not all(found[i]["content"].strip() or "tool_calls" in found[i] for i in learned):
             report.left_out["there is no answer"].append(row.number)
         elif not any(each["content"].strip() for each in found[: answers[0]]):
             report.left_out["there is no prompt"].append(row.number)
@@ -81,6 +82,15 @@ def read_conversations(data: Data, reading: Reading, report: LoadReport) -> Iter
             yield found[: learned[-1] + 1], row.number
     if not kept:
         raise InputError(f"no row of the {report.role} data has a prompt and an answer")
+
+
+def _checked(given: list[Any], table: Table, row: Row) -> Messages:
+    place = f"row {row.number} of {table.origin}"
+    try:
+        tools = checked_tools(tool_calls.tools_of(table, row), place)
+    except CellError as error:
+        raise error.at(row, table.origin) from None
+    return with_tools(checked_messages(given, place), tools)
 
 
 def _as_records(table: Table) -> Table:
