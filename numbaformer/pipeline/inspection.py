@@ -4,7 +4,7 @@ from collections.abc import Callable, Sequence
 from copy import copy
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
 from numpy.typing import NDArray
@@ -44,6 +44,19 @@ class Attention:
         )
         return np.asarray(weights[0], np.float32)
 
+    def mean_weights(self, heads: Sequence[int]) -> Floats:
+        """`[queries, keys]`. It takes one head at a time, since all together may not fit in memory."""
+        total, group = np.zeros(self.mask.shape), len(self.queries) // len(self.keys)
+        for head in heads:
+            queries, keys = self.queries[None, None, head], self.keys[None, None, head // group]
+            bias = None if self.bias is None else self.bias[head]
+            total += reference.attention_weights(queries, keys, self.mask, bias, scale=self.scale)[0, 0]
+        return (total / len(heads)).astype(np.float32)
+
+
+See: TypeAlias = Callable[[str, Callable[[], Attention]], None]
+"""Called in each layer with the kind of attention, and a function that copies it before the layer returns."""
+
 
 @dataclass(frozen=True, eq=False)
 class Inspection:
@@ -69,58 +82,76 @@ def inspect(task: Task, model: Any, precision: str, example: Any, target: str | 
     if others:
         raise InputError(f"give one file, not a folder of {1 + len(others):,}")
     if task.reads_text:
-        _check_texts(task, model, [example] if isinstance(example, str) else example)
+        check_texts(task, model, [example] if isinstance(example, str) else example)
     inputs = task.encode(example).inputs
     if len(inputs) > task.max_length:
         raise InputError(
             f"the text has {len(inputs):,} tokens, but the model reads at most {task.max_length:,}"
         )
     target_ids = task.target_ids(NativeEngine(model, precision), inputs, target)
-    return inspect_ids(task, model, precision, inputs, target_ids)
+    found: dict[str, list[Attention]] = {"encoder": [], "decoder": [], "cross": []}
+
+    def see(kind: str, take: Callable[[], Attention]) -> None:
+        found[kind].append(take())
+
+    states = watch(model, precision, inputs, target_ids, see, every_state=True)
+    seen = found["encoder"], found["decoder"], found["cross"], states["encoder"], states["decoder"]
+    if not task.reads_text:  # its rows have no ids, and are named by their places
+        return Inspection([], [str(place) for place in range(len(inputs))], [], [], *seen)
+    tokens, target_tokens = (token_names(task.tokenizer, each) for each in (inputs, target_ids))
+    return Inspection(list(inputs), tokens, target_ids, target_tokens, *seen)
 
 
-def inspect_ids(task: Task, model: Any, precision: str, ids: list[int], target_ids: list[int]) -> Inspection:
-    run = _Watching(model.device, precision)
+def watch(
+    model: Any, precision: str, ids: list[int], target_ids: list[int], see: See, every_state: bool = False
+) -> dict[str, list[Floats]]:
+    """Run one sequence. Returns each stack's last states, or with `every_state` those of all its layers."""
+    run = _Watching(model.device, precision, see)
     states: dict[str, list[Floats]] = {"encoder": [], "decoder": []}
     model = copy(model)  # which shares its weights
     for name, kept in states.items():
-        if hasattr(stack := getattr(model, name, None), "blocks"):
+        if every_state and hasattr(stack := getattr(model, name, None), "blocks"):
             setattr(model, name, _watched(stack, kept))
-    encoder: list[Attention] = []
     if not isinstance(model, Encodes):
         states["decoder"].append(model.decode(run.tokens([ids])).numpy())
-    else:
-        memory = model.encode(run.inputs([ids]))
-        states["encoder"].append(memory.numpy())
-        encoder, run.own = run.own, []
-        if isinstance(model, Translates):
-            states["decoder"].append(model.decode(run.tokens([target_ids[:-1]]), memory).numpy())
-    seen = encoder, run.own, run.cross, states["encoder"], states["decoder"]
-    if not task.reads_text:  # its rows have no ids, and are named by their places
-        return Inspection([], [str(place) for place in range(len(ids))], [], [], *seen)
-    tokens, target_tokens = (token_names(task.tokenizer, each) for each in (ids, target_ids))
-    return Inspection(list(ids), tokens, target_ids, target_tokens, *seen)
+        return states
+    run.stack = "encoder"
+    memory = model.encode(run.inputs([ids]))
+    states["encoder"].append(memory.numpy())
+    if isinstance(model, Translates):
+        run.stack = "decoder"
+        states["decoder"].append(model.decode(run.tokens([target_ids[:-1]]), memory).numpy())
+    return states
 
 
 class _Watching(Run):
-    """Inference on one sequence, which keeps what goes into attention and what comes out."""
+    """Inference on one sequence, which shows what goes into attention and what comes out."""
 
-    def __init__(self, device: str, precision: str) -> None:
+    def __init__(self, device: str, precision: str, see: See) -> None:
         super().__init__(device, precision)
-        self.own: list[Attention] = []
-        self.cross: list[Attention] = []
+        self._see = see
+        self.stack = "decoder"  # whose layers are running
 
     def apply(self, function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         out = super().apply(function, args, kwargs)
         if function.__name__ == "self_attention":
-            queries, pairs = np.split(args[0].numpy(), [out.width], axis=1)
-            self.own.append(_in_heads(queries, pairs, out.numpy(), **kwargs))
+            self._see(self.stack, lambda: _self_attention(out, args[0], kwargs))
         elif function.__name__ == "cross_attention":
-            queries, memory, weight, *bias = args
-            both = weight(memory) if callable(weight) else ops.linear(memory, weight, *bias)
-            heads, scale = kwargs["heads"], kwargs.get("scale")
-            self.cross.append(_in_heads(queries.numpy(), both.numpy(), out.numpy(), heads, scale=scale))
+            self._see("cross", lambda: _cross_attention(out, args, kwargs))
         return out
+
+
+def _self_attention(out: Tensor, projected: Tensor, options: dict[str, Any]) -> Attention:
+    queries, pairs = np.split(projected.numpy(), [out.width], axis=1)
+    return _in_heads(queries, pairs, out.numpy(), **options)
+
+
+def _cross_attention(out: Tensor, args: tuple[Any, ...], options: dict[str, Any]) -> Attention:
+    queries, memory, weight, *bias = args
+    pairs = weight(memory) if callable(weight) else ops.linear(memory, weight, *bias)
+    return _in_heads(
+        queries.numpy(), pairs.numpy(), out.numpy(), options["heads"], scale=options.get("scale")
+    )
 
 
 def _in_heads(queries: Floats, pairs: Floats, out: Floats, heads: int, **options: Any) -> Attention:
@@ -149,7 +180,7 @@ def _watched(stack: Any, inputs: list[Floats]) -> Any:
     return twin
 
 
-def _check_texts(task: Task, model: Any, texts: Sequence[str]) -> None:
+def check_texts(task: Task, model: Any, texts: Sequence[str]) -> None:
     if len(texts) != 1 and (len(texts) != 2 or isinstance(model, Decodes)):
         raise InputError(f"give one text, or to an encoder a pair; not {len(texts)} to a {task.name} model")
     if task.texts_at_once == (2,) and len(texts) == 1 and texts[0].count("\t") != 1:

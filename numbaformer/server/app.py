@@ -4,7 +4,6 @@ import time
 from collections.abc import Sequence
 from contextlib import suppress
 from importlib.metadata import version
-from importlib.resources import files
 from typing import Any
 
 from fastapi import APIRouter, Depends, FastAPI, Request
@@ -23,6 +22,7 @@ from numbaformer.server import (
     attention,
     completions,
     embeddings,
+    page_files,
     predictions,
     rerank,
     responses,
@@ -39,11 +39,6 @@ from numbaformer.tasks.common.writing import ContinuingTask
 
 router = APIRouter()
 
-_PAGE = {
-    "/": ("index.html", "text/html"),
-    "/page.js": ("page.js", "text/javascript"),
-    "/page.css": ("page.css", "text/css"),
-}
 _TEXT_PATHS = "/v1/chat/completions", "/v1/completions", "/v1/embeddings", *rerank.PATHS, "/attention"
 # For the paths that a client asks for when one of its settings is wrong.
 _ADVICE = {
@@ -80,8 +75,7 @@ def make_app(service: Service, api_key: str | None, origins: Sequence[str] = ())
     for each in (router, *routers):
         app.include_router(each, dependencies=declares_key)
     app.get("/health", response_model=responses.Health)(health)
-    for path in _PAGE:
-        app.get(path, include_in_schema=False)(_page)
+    app.include_router(page_files.router)
     for kind in (RequestError, InputError, HTTPException, RequestValidationError):
         app.add_exception_handler(kind, _refuse)
     app.add_exception_handler(Exception, _pass_on)
@@ -110,11 +104,6 @@ async def _refuse(request: Request, error: Exception) -> Response:
         response.headers.update(error.headers or {})
         return response
     return refusal(as_request_error(error))
-
-
-async def _page(request: Request) -> Response:
-    name, kind = _PAGE[request.scope["path"]]
-    return Response((files(__package__) / "page" / name).read_bytes(), media_type=kind)
 
 
 async def health(request: Request) -> Response:

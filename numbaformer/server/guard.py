@@ -16,20 +16,17 @@ from starlette.responses import Response
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from numbaformer.errors import InputError
-from numbaformer.server import limits
+from numbaformer.server import limits, page_files
 from numbaformer.server.bodies import Allowance, Bodies
 from numbaformer.server.limits import RequestError
 from numbaformer.server.origins import check_origin
 
 log = logging.getLogger(__name__)
 
-OPEN_PATHS = "/", "/page.js", "/page.css", "/health"  # they need no key, and say nothing of the model
+OPEN_PATHS = *page_files.FILES, "/health"  # they need no key, and say nothing of the model
 _LARGE_PATHS = "/v1/", "/v2/", "/rerank"  # whose clients send large batches by default
 _HEADERS = [
-    (
-        b"content-security-policy",
-        b"default-src 'self'; img-src data:; base-uri 'none'; frame-ancestors 'none'",
-    ),
+    (b"content-security-policy", page_files.CONTENT_SECURITY_POLICY.encode()),
     (b"x-content-type-options", b"nosniff"),
     (b"cache-control", b"no-store"),
 ]

@@ -18,7 +18,7 @@ WRITTEN = 1 << 16  # in one /predict: its texts, times their beams, times their 
 BEAMS = 16
 STOPS, STOP_CHARACTERS = 4, 256
 QUERY_CHARACTERS = 8 << 20  # a query's, times its documents; or some texts', times their labels
-SHOWN_TOKENS, SHOWN_CHARACTERS = 512, 20_000  # in an attention map
+SHOWN_TOKENS, SHOWN_CHARACTERS = 1024, 20_000  # in an attention map
 
 
 class RequestError(Exception):

@@ -112,16 +112,6 @@ class Predict(Fields):
     prefix: Text | None = None
 
 
-class Attention(Body):
-    ignored = ()
-
-    text: Annotated[list[Text], Field(min_length=1, max_length=2), OneOrMore]
-    answer: Annotated[list[Text], Field(max_length=1), OneOrMore] = []
-    kind: str | None = None
-    layer: Count | None = None
-    head: Count | None = None
-
-
 def first_fault(errors: Any) -> RequestError:
     """From pydantic's errors, whose locations start with "body"."""
     error = errors[0]

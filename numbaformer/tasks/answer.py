@@ -48,7 +48,9 @@ from numbaformer.tasks.base import (
     stored_inputs,
     write_inputs,
 )
+from numbaformer.tasks.views import Pass
 from numbaformer.text.pieces import shown
+from numbaformer.text.places import Placed, places_of
 from numbaformer.text.tokenizer import Located, Tokenizer
 from numbaformer.training import hyperparameters
 from numbaformer.training.examples import Examples
@@ -149,7 +151,7 @@ class Answer(Task):
 
     name, model_class, has_long_rows = "answer", Tagger, True
     hub_head = HubHead("answer", "QUESTION_ANS", Head("ForQuestionAnswering", {"head": "qa_outputs"}))
-    view = View("text", "Question", "Passage")
+    view = View("answer", "Question", "Passage")
     out_columns = "prediction", "confidence", "start", "end"
 
     longest_answer: int = 30  # tokens
@@ -223,6 +225,18 @@ class Answer(Task):
         if not isinstance(no_answer := options.get("no_answer", self.no_answer), bool):
             raise InputError(f"no_answer must be true or false, not {no_answer!r:.40}")
         return self._answer(engine, list(map(_as_pair, texts, lines)), no_answer)
+
+    def passes(self, engine: Engine, texts: Sequence[str], answer: str | None) -> list[Pass]:
+        """One for each window."""
+        if len(texts) != 2:
+            return super().passes(engine, texts, answer)
+        [whole], [windows] = super().passes(engine, texts, answer), self._windows([texts])[0]
+        passes = []
+        for ids, first, offsets in windows:
+            asked = [place if place and place.text == 0 else None for place in whole.source.places[:first]]
+            places = asked + places_of(offsets, 1)
+            passes.append(Pass(Placed(ids, places + [None] * (len(ids) - len(places)))))
+        return passes
 
     def evaluate(self, engine: Engine, data: Data, reading: Reading, **options: Any) -> dict[str, Any]:
         report = LoadReport(data, "evaluation")

@@ -6,7 +6,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, fields, replace
 from pathlib import Path
-from typing import Any, ClassVar, Literal, NamedTuple, Protocol, Self, TypeAlias
+from typing import Any, ClassVar, NamedTuple, Protocol, Self, TypeAlias
 
 import numpy as np
 
@@ -33,7 +33,10 @@ from numbaformer.pretrained.loader import UnusedWeights
 from numbaformer.pretrained.writer import HubSettings, label_settings
 from numbaformer.recipes.base import Recipe
 from numbaformer.recipes.imitation import Imitation
+from numbaformer.tasks.views import Pass
+from numbaformer.tasks.views import View as View
 from numbaformer.text.pieces import shown
+from numbaformer.text.places import Placed, places_of
 from numbaformer.text.tokenizer import Tokenizer
 from numbaformer.text.unicode import composed
 from numbaformer.training.examples import Examples
@@ -129,14 +132,13 @@ class Encoded(NamedTuple):
 
     inputs: Any  # ids among their special tokens, or `[length, features]` floats
     offsets: list[tuple[int, int]] | None = None  # each id's characters in its own text, or (0, 0) for none
+    second: int | None = None  # where the ids of a pair's second text start
 
-
-class View(NamedTuple):
-    """How the server's page asks for an example, and shows its result."""
-
-    result: Literal["json", "text", "labels", "entities", "ranking", "stream", "target"] = "json"
-    first: str | None = None  # the names of its two boxes, in place of the usual ones
-    second: str | None = None
+    def placed(self, first: int = 0, second: int = 1) -> Placed:
+        """`first` and `second` are the numbers of its texts."""
+        offsets = self.offsets or [(0, 0)] * len(self.inputs)
+        cut = len(offsets) if self.second is None else self.second
+        return Placed(self.inputs, places_of(offsets[:cut], first) + places_of(offsets[cut:], second))
 
 
 class Program(NamedTuple):
@@ -181,7 +183,6 @@ class Task(ABC):
     takes_documents: ClassVar[bool] = False  # whether `predict` has the option `document`, for Markdown
     reads_text: ClassVar[bool] = True  # otherwise its tokenizer is a `NoTokenizer`
     hub_head: ClassVar[HubHead] = UNKNOWN_HEAD
-    view: ClassVar[View] = View()
     sample_options: ClassVar[Mapping[str, Any]] = {}  # which `predict` needs for what `sample` gives
     out_columns: ClassVar[Sequence[str]] = "prediction", "confidence"  # which `predict --out` adds to a table
 
@@ -309,9 +310,10 @@ class Task(ABC):
 
     def among_special_tokens(self, parts: list[list[int]], offsets: list[tuple[int, int]]) -> Encoded:
         """From each text's ids, and the offsets of them all."""
-        places = with_special_tokens(self, [[-1] * len(ids) for ids in parts])
+        owners = with_special_tokens(self, [[-1 - number] * len(ids) for number, ids in enumerate(parts)])
         spans = iter(offsets)
-        return Encoded(with_special_tokens(self, parts), [next(spans) if i < 0 else (0, 0) for i in places])
+        offsets = [next(spans) if owner < 0 else (0, 0) for owner in owners]
+        return Encoded(with_special_tokens(self, parts), offsets, owners.index(-2) if -2 in owners else None)
 
     def shown(self, inputs: Any) -> str:
         """An example as the model sees it, for a run's report."""
@@ -397,6 +399,23 @@ class Task(ABC):
         if unknown := options.keys() - set(known):
             offered = f"; there are {', '.join(known)}" if known else ""
             raise InputError(f"there is no option {min(unknown)!r} for the task {self.name}{offered}")
+
+    # The page
+
+    @property
+    def view(self) -> View:
+        return View()
+
+    def passes(self, engine: Engine, texts: Sequence[str], answer: str | None) -> list[Pass]:
+        """Those that make the prediction for one text or a pair, on which the page draws attention."""
+        has_tab = "\t" in texts[0] and self.texts_at_once == (1, 2)  # which would make a lone text a pair
+        source = self.encode(tuple(texts) if len(texts) == 2 or has_tab else texts[0]).placed()
+        target = self.target_ids(engine, source.ids, answer)
+        return [Pass(source, Placed(target, [None] * len(target)))]
+
+    def ranking_passes(self, query: str, documents: Sequence[str]) -> list[Pass]:
+        """Those that `rank` makes. The query is text 0, and the documents follow it."""
+        raise InputError(f"an embedder or a reranker ranks documents, and this model's task is {self.name}")
 
     # Files: ours, the Hub's and an export's
 

@@ -75,7 +75,6 @@ _EACH_LIKELY = """\
 class Classify(SequenceTask):
     name, model_class = "classify", Classifier
     own_options = *SequenceTask.own_options, "balance", "labels", "label_separator"
-    view = View("labels")
     read_rows = staticmethod(read_labelled)
 
     labels: list[str]
@@ -221,6 +220,11 @@ class Classify(SequenceTask):
         """An NLI model's labels that one window can prove, whatever the others say. The first prevails."""
         names = [label.lower() for label in self.labels]
         return [names.index(name) for name in ("entailment", "contradiction") if name in names]
+
+    @property
+    def view(self) -> View:
+        is_nli = self.evidence and 2 in self.texts_at_once
+        return View("labels", "Premise", "Hypothesis") if is_nli else View("labels")
 
     def blank(self) -> Prediction:
         return {"prediction": "", "confidence": 0.0, "probabilities": {}}

@@ -41,6 +41,7 @@ from numbaformer.pretrained.writer import HubSettings
 from numbaformer.recipes.imitation import Imitation, Vectors
 from numbaformer.tasks.base import Corpus, Dataset, Engine, Job, Prediction, Program, Task, View, quoted
 from numbaformer.tasks.schemas.matched import Matched, read_matched
+from numbaformer.tasks.views import Pass
 from numbaformer.text.packing import Packer
 from numbaformer.text.passages import cut_into_passages
 from numbaformer.text.tokenizer import Tokenizer, normalizers
@@ -80,7 +81,7 @@ class Embed(Task):
     tuning_lr = 5e-5
     has_in_batch_negatives = True
     hub_head = HubHead("embed", "FEATURE_EXTRACTION", BARE)
-    view = View("ranking", "Query", "Texts to rank, one a line")
+    view = View("similarity")
     read_rows = staticmethod(read_matched)
 
     pooling: str = "mean"
@@ -252,6 +253,12 @@ class Embed(Task):
         if self.similarity != "cosine":
             return super().relevance(score)
         return min(max((1 + score) / 2, 0.0), 1.0)  # rounding may take a cosine past 1
+
+    def ranking_passes(self, query: str, documents: Sequence[str]) -> list[Pass]:
+        query_prefix, document_prefix = self._prefixes(are_matches=True)
+        encoded = [self.encode_texts([query], query_prefix)]
+        encoded += [self.encode_texts([text], document_prefix) for text in documents]
+        return [Pass(each.placed(number)) for number, each in enumerate(encoded)]
 
     def rank_stored(self, engine: Engine, query: str, vectors: NDArray[Any], **options: Any) -> NDArray[Any]:
         """How well each of these embeddings answers the query."""

@@ -134,7 +134,6 @@ class CausalLM(ContinuingTask):
     presets = _PRESETS | _PRESETS["tiny"].recurrent(1, lstm=(256, 6e-3), rnn=(512, 3e-3))
     config, tuning_lr, dropout = {"encoder_layers": 0}, 3e-4, 0.0
     hub_head = HubHead("lm", "CAUSAL_LM")
-    view = View("stream")
     sample_options: ClassVar[Mapping[str, Any]] = {"chat": False}
 
     end_id: int | list[int] | None = None  # the token, or any of the tokens, that ends a text
@@ -214,6 +213,10 @@ class CausalLM(ContinuingTask):
         return Generation(
             None, self.ends, 0, limit, self.max_length, self.rules, without_sampling(self.search)
         )
+
+    @property
+    def view(self) -> View:
+        return View("conversation" if self.chat_template else "stream")
 
     def with_beams(self, beams: int) -> Self:
         return replace(self, search=searching(self.search, beams))

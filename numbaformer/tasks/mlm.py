@@ -113,7 +113,7 @@ class Masked(Examples):
 class FillMasks(Task):
     name, model_class, presets, dropout = "mlm", MaskedLanguageModel, ENCODERS, 0.0
     hub_head = HubHead("mlm")
-    view = View("text", "Text, with [MASK] for a word")
+    view = View("masks")
 
     @classmethod
     def read(cls, job: Job) -> Corpus:

@@ -137,7 +137,7 @@ class MultiLabelPictures(ClassifyPictures, MultiLabel):
 
 @dataclass(frozen=True)
 class ScorePictures(OneAnswerEach, Score):
-    view = View("text", "Picture")
+    view = View("score", "Picture")
     read_rows = staticmethod(read_scored_pictures)
     client_logit = "logits[0, 0]"
 
@@ -147,7 +147,7 @@ class EmbedPictures(PictureTask, Embed):
     """A picture's embedding is its class token's."""
 
     hub_head = HubHead("embed_pictures")
-    view = View("json", "Picture")
+    view = View("pictures")
     read_rows = staticmethod(read_matched_pictures)
 
     pooling: str = "first"

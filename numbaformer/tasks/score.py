@@ -32,6 +32,7 @@ from numbaformer.tasks.common.reranking import (
 from numbaformer.tasks.common.sequence import SequenceTask, corpus_of, one_each, split_rows
 from numbaformer.tasks.schemas.matched import Matched, read_scored_or_matched
 from numbaformer.tasks.schemas.scored import Scored
+from numbaformer.tasks.views import Pass
 from numbaformer.training.metrics import Mistakes, correlations, retrieval_scores
 from numbaformer.training.problem_types import Regression
 from numbaformer.training.statistics import standard_error
@@ -43,7 +44,7 @@ _FAR = 10_000  # standard deviations. That far from 0, float32 takes steps of a 
 @dataclass(frozen=True)
 class Score(SequenceTask):
     name, model_class = "score", Scorer
-    view, out_columns = View("text"), ("prediction",)
+    out_columns = ("prediction",)
     read_rows = staticmethod(read_scored_or_matched)
     client_logit = "logits.mean() if isinstance(text, str) else logits.max()"  # `combine`, in its program
 
@@ -172,6 +173,18 @@ class Score(SequenceTask):
             raise InputError("this model scores single texts, so it cannot rank documents for a query")
         rows = [((query.strip(), each.strip()), None, line) for line, each in enumerate(documents, 1)]
         return [found for _, found in self.predict_rows(engine, rows, truncate)]
+
+    def ranking_passes(self, query: str, documents: Sequence[str]) -> list[Pass]:
+        return [
+            Pass(self.encode((query, text)).placed(0, number)) for number, text in enumerate(documents, 1)
+        ]
+
+    @property
+    def view(self) -> View:
+        """A published checkpoint does not say what it scores, but most are rerankers."""
+        if self.learns_matches or self.pairs is None:
+            return View("ranking", also="score")
+        return View("score")
 
     def relevance(self, score: float) -> float:
         return min(max(score, 0.0), 1.0) if self.activation == "sigmoid" else super().relevance(score)

@@ -36,6 +36,7 @@ from numbaformer.recipes.token_probe import TokenProbe
 from numbaformer.tasks.base import NO_EXAMPLES, Corpus, Dataset, Engine, Job, Prediction, Program, Task, View
 from numbaformer.tasks.common.label_sets import kinds_of, settle_tags
 from numbaformer.tasks.schemas.tagged import read_tagged
+from numbaformer.tasks.views import Pass
 from numbaformer.text.pieces import shown
 from numbaformer.text.tokenizer import Tokenizer
 from numbaformer.text.unicode import composed
@@ -200,6 +201,18 @@ class Tag(Task):
                 )
             predictions.append({"prediction": found, "confidence": float(probabilities.min(initial=1))})
         return list(map(with_notices, predictions, notices))
+
+    def passes(self, engine: Engine, texts: Sequence[str], answer: str | None) -> list[Pass]:
+        """It tokenises word by word, and tags whole words, so each token's place is its word's."""
+        if len(texts) == 2 or answer is not None:
+            return super().passes(engine, texts, answer)
+        [text] = texts
+        spans = word_spans(text, self._pattern)
+        words = [composed(text[start:end]) for start, end in spans]
+        tokens = self._tokens_of([words])
+        ids = [token for word in words for token in tokens[word]]
+        offsets = [span for span, word in zip(spans, words, strict=True) for _ in tokens[word]]
+        return [Pass(self.among_special_tokens([ids], offsets).placed())]
 
     def _keep_clusters_whole(self, text: str, spans: list[tuple[int, int]], tags: list[str]) -> None:
         """A word that starts inside a grapheme cluster goes with the word before it."""

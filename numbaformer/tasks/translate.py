@@ -61,9 +61,11 @@ from numbaformer.tasks.common.writing import (
     without_sampling,
 )
 from numbaformer.tasks.schemas.pairs import stream_pairs
+from numbaformer.tasks.views import Pass
 from numbaformer.text.documents import rewrite_prose
 from numbaformer.text.packing import Packer
 from numbaformer.text.pieces import shown
+from numbaformer.text.places import Placed, offsets_in, places_of
 from numbaformer.text.sentences import UNSPACED, join_sentences, sentence_language, split_sentences
 from numbaformer.text.tokenizer import Tokenizer, encoded_scores
 from numbaformer.training.examples import Examples
@@ -113,7 +115,7 @@ class Translation(NamedTuple):
     source: Sequence[int] = ()
     text: str = ""
     log_prob: float = 0.0
-    tokens: int = 0  # how many were written
+    tokens: Sequence[int] = ()  # those that were written, with any end token
     is_cut: bool = False
 
 
@@ -285,6 +287,33 @@ class Translate(Task):
             )
         return [*opening, *ids, *rule.ends]
 
+    def passes(self, engine: Engine, texts: Sequence[str], answer: str | None) -> list[Pass]:
+        """Each sentence's own, with the very tokens that `predict` writes. Another answer gets one pass."""
+        if len(texts) == 2:
+            raise InputError("a translator takes one text, and its translation as the answer")
+        [text], language = texts, self.sentence_language
+        sentences = split_sentences(text.strip(), language) if language else [text.strip()]
+        places = [(1, number) for number in range(len(sentences))]
+        found = self._translate(engine, [self.prefix + each for each in sentences], places)
+        whole = join_sentences([each.text for each in found])
+        if answer not in (None, whole):
+            source = self.encode(text).placed()
+            return [Pass(source, self._placed(self.target_ids(engine, source.ids, answer), answer or "", 0))]
+
+        passes, read, written = [], 0, 0
+        for sentence, translation in zip(sentences, found, strict=True):
+            read, written = text.index(sentence, read), whole.index(translation.text, written)
+            encoded = self.encode(sentence)
+            source = Placed(encoded.inputs, places_of(encoded.offsets or [], 0, read))
+            target = self._placed([self.opening[0], *translation.tokens], translation.text, written)
+            passes.append(Pass(source, target))
+            read, written = read + len(sentence), written + len(translation.text)
+        return passes
+
+    def _placed(self, target: list[int], text: str, start: int) -> Placed:
+        """The ids spell this text, which begins at `start` in the whole translation."""
+        return Placed(target, [None, *places_of(offsets_in(text, target[1:], self.tokenizer), 1, start)])
+
     @classmethod
     def from_hub(cls, files: HubFiles) -> dict[str, Any]:
         """With what one of ours learned from its data, which `--format transformers` keeps."""
@@ -403,7 +432,8 @@ class Translate(Task):
         return with_notices(result, (notice for each in results for notice in each.get("notices", ())))
 
     def _joined(self, text: str, sentences: list[Translation], options: dict[str, Any]) -> Prediction:
-        log_prob, count = sum(each.log_prob for each in sentences), sum(each.tokens for each in sentences)
+        log_prob = sum(each.log_prob for each in sentences)
+        count = sum(len(each.tokens) for each in sentences)
         result = {
             "prediction": join_sentences([each.text for each in sentences]),
             "confidence": confidence(log_prob, count, options),
@@ -466,8 +496,8 @@ class Translate(Task):
                 requests.append(Request([start], limit, shared, sources[i], key=line - 1 + (number << 32)))
             complete(engine, requests)
             for i, request in zip(rows, requests, strict=True):
-                text, count = self._text_of(request), len(request.tokens)
-                translations[i] = Translation(sources[i], text, request.log_prob, count, was_cut(request))
+                text, tokens = self._text_of(request), request.tokens
+                translations[i] = Translation(sources[i], text, request.log_prob, tokens, was_cut(request))
 
         row_tokens = _SHORT + (max_new_tokens or rules.length_ratio * _SHORT + rules.spare_tokens)
         most_rows = engine.rows_at_once * engine.batch_scale(row_tokens * engine.rows_at_once)

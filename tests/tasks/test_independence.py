@@ -57,8 +57,9 @@ def test_shared_code_names_no_task_and_no_tasks_class():
 
 
 def test_the_page_asks_for_a_view_and_not_for_a_task():
-    [(_, script)] = shared_files("*.js")
-    assert not re.findall(r"model\.task\s*[!=]=|\[model\.task\]", script)
+    scripts = dict(shared_files("*.js"))
+    assert "server/page/main.js" in scripts
+    assert [name for name in scripts if name.startswith("server/") and "model.task" in scripts[name]] == []
 
 
 def test_the_search_finds_each_way_of_asking():

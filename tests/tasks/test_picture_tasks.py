@@ -10,14 +10,12 @@ from pathlib import Path
 import numpy as np
 import pytest
 from PIL import Image
-from playwright.sync_api import expect
 
 import numbaformer as nf
 from numbaformer.server.service import Service
 from tests.pretrained import checkpoints
 from tests.pretrained.pictures import COLOURS, make, photo, write_photos
 from tests.server.clients import post, upload
-from tests.server.conftest import serving
 from tests.training.test_resuming import KilledError, before_each_step, contents
 
 
@@ -281,13 +279,3 @@ def test_the_server_takes_uploads_and_no_paths(home):
             assert (status, "'cut.png' is damaged" in body["error"]["message"]) == (400, True)
             assert upload(service, "/predict", [("a.png", str(path).encode())])[0] == 400
             assert post(service, "/predict", {"texts": [str(path)]})[0] == 400
-
-
-def test_the_page_classifies_a_chosen_picture(home, browser):
-    with serving(home / "colours") as server:
-        page = browser.new_page()
-        page.goto(server.url)
-        expect(page.locator("#file")).to_be_focused()
-        page.locator("#file").set_input_files(home / "valid/绿/1.png")
-        page.keyboard.press("Control+Enter")
-        expect(page.locator(".chosen")).to_contain_text("绿")

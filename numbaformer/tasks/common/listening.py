@@ -33,7 +33,7 @@ class ListeningTask(FileTask):
 
     media, out_formats = RECORDINGS, _FORMATS
     out_columns = "prediction", "confidence", "language"
-    view = View("text", "A recording")
+    view = View("transcript")
 
 
 class Progress:

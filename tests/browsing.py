@@ -1,0 +1,54 @@
+"""The page as a visitor uses it, whether a server or a static folder stands behind it."""
+
+from contextlib import contextmanager
+
+PHONE = {"width": 360, "height": 700}
+# Playwright's own waits look only every 100 to 500 ms, which would double the tests' time.
+_IDLE = """async () => {
+    for (const start = Date.now(); document.querySelector("[aria-busy=true]"); ) {
+        if (Date.now() > start + 120_000) throw new Error("the page is still busy");
+        await new Promise((resume) => setTimeout(resume, 5));
+    }
+}"""
+
+
+@contextmanager
+def visiting(browser, url, **options):
+    """A page on a phone's width. It may throw no error, open no dialog, and ask for nothing outside `url`."""
+    faults = []
+
+    def check_address(request):
+        if not request.url.startswith((url, "blob:")):
+            faults.append(request.url)
+
+    with browser.new_context(**{"viewport": PHONE, "reduced_motion": "reduce", **options}) as context:
+        page = context.new_page()
+        page.on("dialog", faults.append)
+        page.on("pageerror", faults.append)
+        page.on("request", check_address)
+        page.on("console", lambda said: "Content Security Policy" in said.text and faults.append(said.text))
+        page.goto(url)
+        yield page
+    assert faults == []
+
+
+def settle(page):
+    """Wait for the result, and for its attention."""
+    page.evaluate(_IDLE)
+
+
+def run(page, first, second=None):
+    page.fill("#first", first)
+    if second is not None:
+        page.fill("#second", second)
+    page.keyboard.press("Control+Enter")
+    settle(page)
+
+
+def texts(page, selector):
+    return page.locator(selector).all_text_contents()
+
+
+def bars(page):
+    """Each one's name and value."""
+    return list(zip(texts(page, "#result .bar .name"), texts(page, "#result .bar .value"), strict=True))
