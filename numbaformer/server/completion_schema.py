@@ -17,13 +17,14 @@ def _array(items: Any) -> dict[str, Any]:
     return {"type": ["array", "null"], "items": items}
 
 
-# Python's callers give these too, so `text/chat.py` and `text/tools.py` check them. Here they are described.
+# Python's callers give these too, so they are checked further down. Here they are only described.
+_BIAS = {"type": "number", "minimum": -100, "maximum": 100}
 _STRING, _FUNCTION = {"type": "string"}, {"const": "function"}
 _CALL = _object("function", id=_STRING, function=_object("name", name=_STRING, arguments=_STRING))
 _MESSAGE = _object(
     "role",
     role={"enum": ["system", "developer", "user", "assistant", "tool"]},
-    content={"anyOf": [_STRING, _array(_object("text", type={"const": "text"}, text=_STRING))]},
+    content={"anyOf": [_STRING, _array(_object("text", text=_STRING))]},
     tool_calls=_array(_CALL),
     tool_call_id=_STRING,
 )
@@ -82,7 +83,7 @@ class Generation(Body):
     repetition_penalty: float | None = Field(None, ge=0.01, le=100)
     presence_penalty: Penalty | None = None
     frequency_penalty: Penalty | None = None
-    logit_bias: dict[str, Annotated[float, Field(ge=-100, le=100)]] = Field(
+    logit_bias: dict[str, Annotated[Any, WithJsonSchema(_BIAS)]] = Field(
         {}, max_length=limits.BIASES, description="Its keys are ids in the served model's vocabulary."
     )
     seed: int | None = None

@@ -22,7 +22,8 @@ from numbaformer.server.workers import beside_loop
 from numbaformer.tasks.common.writing import ContinuingTask
 from numbaformer.text.replies import Delta, whole_message
 
-_STREAM = {"schema": {"type": "string", "description": "Each event's data is a chunk, or [DONE]."}}
+_EVENT_DATA = {"type": "string", "description": "A chunk in OpenAI's shape, an error, or at the end [DONE]."}
+_STREAM = {"schema": {"type": "object", "required": ["data"], "properties": {"data": _EVENT_DATA}}}
 _UNBUFFERED = {"x-accel-buffering": "no"}  # or nginx would hold a stream back
 _NO_TOKENS = slice(0)
 

@@ -1,7 +1,7 @@
 """OpenAI's `/v1/embeddings`."""
 
 import base64
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from functools import partial
 from itertools import islice
 from typing import Annotated, Any, Literal, NamedTuple
@@ -20,6 +20,8 @@ from numbaformer.server.service import Service, notices_of
 from numbaformer.server.workers import beside_loop, in_parts, is_small
 from numbaformer.tasks import Embedder
 from numbaformer.tasks.base import Engine, Prediction
+
+_STRETCH = 1 << 16  # characters that are split at once, since tokenising takes hundreds of bytes for each
 
 router = APIRouter(route_class=schema.JsonRoute)
 
@@ -61,7 +63,11 @@ async def embeddings(request: Request, body: Embeddings) -> Response:
     prefix = task.prefix(body.prompt, body.prefix)
     check_repeated(prefix, len(body.input), "prefix")
     is_quick = is_small(body.input) and is_small([prefix])
-    inputs = await beside_loop(is_quick, _passages, task, body.input, prefix, service.splits_long_inputs)
+    read = partial(_passages, task, prefix, service.splits_long_inputs)
+    inputs: list[list[_Passage]] = []
+    for part in in_parts(body.input):
+        inputs += await beside_loop(is_quick, read, part, len(inputs))
+    check_repeated(prefix, sum(map(len, inputs)), "prefix")
 
     def work(engine: Engine, texts: list[str], lines: list[int]) -> list[Prediction]:
         return task.details(engine, texts, lines, prefix=prefix)
@@ -88,21 +94,27 @@ async def embeddings(request: Request, body: Embeddings) -> Response:
     return await beside_loop(is_quick, respond)
 
 
-def _passages(task: Embedder, texts: list[str], prefix: str, may_split: bool) -> list[list[_Passage]]:
+def _passages(
+    task: Embedder, prefix: str, may_split: bool, texts: list[str], first: int
+) -> list[list[_Passage]]:
     """Those of each input. It refuses an input that is too long, before the model has run on any."""
-    measured = partial(_measured, task, prefix)
     inputs = []
-    for index, text in enumerate(texts):
+    for index, text in enumerate(texts, first):
         if not text:
             raise RequestError(f"input {index} is empty", "input")
-        passages = [measured(text)]
+        passages = [_measured(task, prefix, text)]
         if passages[0].tokens > task.max_length and may_split:
-            passages = [measured(text[start:end]) for start, end in task.passages(text, [prefix], None)]
+            passages = [_measured(task, prefix, each) for each in _split(task, prefix, text)]
         if not passages or passages[0].tokens > task.max_length:
             raise _too_long(task, index)
         inputs.append(passages)
-    check_repeated(prefix, sum(map(len, inputs)), "prefix")
     return inputs
+
+
+def _split(task: Embedder, prefix: str, text: str) -> Iterator[str]:
+    for offset in range(0, len(text), _STRETCH):
+        stretch = text[offset : offset + _STRETCH]
+        yield from (stretch[start:end] for start, end in task.passages(stretch, [prefix], None))
 
 
 def _measured(task: Embedder, prefix: str, text: str) -> _Passage:
@@ -116,9 +128,9 @@ def _measured(task: Embedder, prefix: str, text: str) -> _Passage:
 def _too_long(task: Embedder, index: int) -> RequestError:
     size = room(task) * 3 // 4  # a splitter counts characters, or the tokens of another vocabulary
     message = (
-        f"input {index} is too long for the model's context of {task.max_length:,} tokens. Give your text "
-        f"splitter a smaller chunk_size, such as chunk_size={size}; or start the server with "
-        "--split-long-inputs, which averages the embeddings of a long input's passages"
+        f"input {index} is too long for the model's context of {task.max_length:,} tokens. Start the server "
+        "with --split-long-inputs, which averages the embeddings of a long input's passages; or give your "
+        f"text splitter smaller chunks, such as chunk_size={size} with chunk_overlap={size // 10}"
     )
     return RequestError(message, "input", code="context_length_exceeded")
 

@@ -17,14 +17,15 @@ from numbaformer.server.lengths import refuse_oversized, too_long
 from numbaformer.server.limits import RequestError
 from numbaformer.tasks.common.tool_use import ToolUse
 from numbaformer.tasks.common.writing import ContinuingTask, TooLongError
-from numbaformer.text.chat import Message, checked_messages, checked_variables, count_characters, with_tools
+from numbaformer.text.chat import Message, checked_messages, checked_variables, with_tools
 from numbaformer.text.tools import checked_choice, checked_tools
 
 _COMPLETION_TOKENS = 16  # OpenAI's default
 
 
 def chat_prompt(task: ContinuingTask, body: Chat) -> Prompt:
-    if len(body.messages) > task.max_length:  # each takes a token at least
+    characters = len(str((body.messages, body.tools, body.chat_template_kwargs)))
+    if len(body.messages) > task.max_length or characters > most_characters(task):
         raise too_long(task, "the conversation", "messages")
     with _blaming("messages"):
         messages = checked_messages(body.messages, "messages")
@@ -40,8 +41,6 @@ def chat_prompt(task: ContinuingTask, body: Chat) -> Prompt:
 
     shown = tools if use else []
     conversation = with_tools(messages, shown)
-    if len(str(variables)) + sum(map(count_characters, conversation)) > most_characters(task):
-        raise too_long(task, "the conversation", "messages")
     refuse_oversized(task, task.chat_layout.text(conversation, variables), "the conversation", "messages")
 
     if body.top_logprobs and not body.logprobs:

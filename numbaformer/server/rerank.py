@@ -18,6 +18,7 @@ from numbaformer.server.workers import beside_loop, in_parts, is_small
 from numbaformer.tasks.base import Engine, Prediction, Task
 
 PATHS = "/v1/rerank", "/v2/rerank", "/rerank"
+_CHARACTERS_A_TOKEN = 8  # which is more than most texts have
 
 router = APIRouter(route_class=schema.JsonRoute)
 
@@ -85,10 +86,17 @@ async def rerank(request: Request, body: Rerank) -> Response:
 
 
 def _start(task: Task, text: str, most_tokens: int | None) -> str:
+    """Its first tokens. Little more than those is tokenised."""
     if most_tokens is None or len(text.encode()) < most_tokens:  # a token is at least a byte
         return text
-    [(_, offsets)] = task.tokenizer.encode_with_offsets([text])
-    return text if len(offsets) <= most_tokens else text[: offsets[most_tokens - 1][1]]
+    size = _CHARACTERS_A_TOKEN * most_tokens
+    while True:
+        [(_, offsets)] = task.tokenizer.encode_with_offsets([text[:size]])
+        if len(offsets) > most_tokens:
+            return text[: offsets[most_tokens - 1][1]]
+        if size >= len(text):
+            return text
+        size *= 2
 
 
 for path in PATHS:

@@ -40,6 +40,11 @@ def holds_ids(value: Any) -> bool:
     return False
 
 
+def _is_same(value: Any, other: Any) -> bool:
+    """In JSON, where false is not 0."""
+    return bool(value == other) and isinstance(value, bool) == isinstance(other, bool)
+
+
 def _with_nulls(schema: dict[str, Any], model: Any) -> None:
     """Makes a model's published schema say what its validators do."""
     properties = schema["properties"]
@@ -85,7 +90,8 @@ class Body(Fields):
     @model_validator(mode="after")
     def _refuse_the_rest(self) -> Self:
         for name, value in (self.model_extra or {}).items():
-            if name not in self.ignored and value not in self.neutral.get(name, ()):
+            is_neutral = any(_is_same(value, each) for each in self.neutral.get(name, ()))
+            if name not in self.ignored and not is_neutral:
                 usual = f", except as {self.neutral[name][0]!r}" if name in self.neutral else ""
                 message = f"{name:.80} is not supported{usual}"
                 raise RequestError(message, name[:80], code="unsupported_parameter")

@@ -41,7 +41,8 @@ def checked_messages(messages: Any, place: str = "the conversation") -> list[Mes
 
 def _checked(message: Any, where: str) -> Message:
     if not isinstance(message, Mapping) or str(message.get("role")).casefold() not in _ROLES:
-        raise InputError(f"{where} needs a role of system, user, assistant or tool, but is {message!r:.80}")
+        shown = {"role": message.get("role"), **message} if isinstance(message, Mapping) else message
+        raise InputError(f"{where} needs a role of system, user, assistant or tool, but is {shown!r:.80}")
     role, calls = _ROLES[message["role"].casefold()], message.get("tool_calls")
     if message.get("function_call") or (calls and role != "assistant"):
         raise InputError(f"{where} has a call, which belongs among the tool_calls of an assistant's message")

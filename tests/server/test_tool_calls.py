@@ -235,6 +235,11 @@ def test_other_layouts_of_calls_are_read_alike(tmp_path):
     assert read([{"messages": CHATS[3]}] * 3000 + ROWS[2:3])[-1] == expected
 
 
+def test_a_column_of_answers_that_is_called_tools_offers_none():
+    [[question, answer]] = read([{"question": "Which?", "tools": {"name": "saw"}}])
+    assert (question[3], answer[1]) == (None, '{"name": "saw"}')
+
+
 @pytest.mark.parametrize("tools", ['[{"name": "f"', [{"description": "nameless"}]], ids=str)
 def test_bad_tools_in_the_data_name_their_row(tools):
     with pytest.raises(InputError, match="row 2"):

@@ -24,7 +24,7 @@ def as_messages(turn: Any) -> list[Any]:
         spoken = [(role, turn[key]) for key, role in _EXCHANGE.items() if turn.get(key) is not None]
         spoken = [(role, text) for role, text in spoken if text or role != "system"]
         return [{**others, "role": role, "content": text} for role, text in spoken] or [turn]
-    role = str(turn[speaker]).casefold()
+    role = str(turn[speaker]).strip().casefold()
     content = next((turn[key] for key in _CONTENTS if turn.get(key) is not None), None)
     others = {key: value for key, value in turn.items() if key not in (*_SPEAKERS, *_CONTENTS)}
     return [{**others, "role": _ROLES.get(role, role), "content": content}]

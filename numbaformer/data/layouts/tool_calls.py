@@ -1,15 +1,17 @@
 """A conversation's tools and calls, as OpenAI's fine-tuning files, LLaMA-Factory and ms-swift write them."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
+from numbaformer.data import names
+from numbaformer.data.columns import Column
 from numbaformer.data.labels import as_list
 from numbaformer.data.layouts import Columns, ToolLayout
 from numbaformer.data.table import CellError, Row, Table, cell_text
 from numbaformer.errors import InputError
 from numbaformer.files import parse_json
 
-_COLUMNS = "tools", "functions"
+_COLUMNS = {"tools", "functions"}
 _CALLERS = "function_call", "tool_call"  # roles whose content is a call, or a list of them
 _RESULTS = "tool", "function", "observation", "tool_response", "ipython"
 
@@ -20,7 +22,7 @@ def with_tool_calls(messages: list[Any]) -> list[Any]:
     for message in messages:
         role = message.get("role") if isinstance(message, Mapping) else None
         if role in _CALLERS:
-            calls = _calls(message.get("content"))
+            calls = _parsed(message.get("content"), "the tool call")
             if found and isinstance(found[-1], dict) and found[-1].get("role") == "assistant":
                 found[-1] = {**found[-1], "tool_calls": [*(found[-1].get("tool_calls") or ()), *calls]}
             else:
@@ -28,18 +30,19 @@ def with_tool_calls(messages: list[Any]) -> list[Any]:
         elif role in _RESULTS:
             found.append({**message, "role": "tool", "content": _result(message.get("content"))})
         elif role == "assistant" and (calls := message.get("tool_calls") or message.get("function_call")):
-            found.append({**message, "function_call": None, "tool_calls": _calls(calls)})
+            found.append({**message, "function_call": None, "tool_calls": _parsed(calls, "the tool calls")})
         else:
             found.append(message)
     return found
 
 
-def _calls(given: Any) -> list[Any]:
+def _parsed(given: Any, name: str) -> list[Any]:
+    """The items of a list, or a lone item. Either may be JSON text."""
     try:
-        calls = parse_json(given, "it") if isinstance(given, str) else given
+        value = parse_json(given, "it") if isinstance(given, str) else given
     except InputError as error:
-        raise CellError(f"the tool call {given!r:.60}", f", but {error}") from None
-    return calls if isinstance(calls, list) else [calls]
+        raise CellError(f"{name} {given!r:.60}", f", but {error}") from None
+    return value if isinstance(value, list) else [value]
 
 
 def _result(content: Any) -> Any:
@@ -50,31 +53,27 @@ def _result(content: Any) -> Any:
     return content if content and is_of_parts else cell_text(content)
 
 
-def tools_of(table: Table, row: Row) -> list[Any]:
-    """Those that a row offers. They are looked for in every row, since the first ones may have none."""
-    record = (
-        row.stored
-        if isinstance(row.stored, Mapping)
-        else dict(zip(table.names or (), row.cells, strict=False))
-    )
-    for name, cell in record.items():
-        if str(name).strip().casefold() in _COLUMNS and (tools := _as_tools(cell)):
-            return tools
-    return []
+def tools_of(table: Table, row: Row, used: Sequence[Column]) -> list[Any]:
+    """Those that a row offers beside its messages, which are in the `used` columns.
 
-
-def _as_tools(cell: Any) -> list[Any]:
-    """No tools, if the cell holds something else, such as the names of a carpenter's."""
-    if not (text := cell_text(cell).strip()).startswith(("[", "{")) or "{" not in text:
+    They are looked for in each row's own record, since the table's first rows may have none.
+    """
+    if not any(column.holds_turns for column in used):
         return []
-    try:
-        items = [parse_json(text, "it")] if text.startswith("{") else as_list(text)
-        if items is None:
-            items = parse_json(text, "it")
-        items = [parse_json(item, "it") if isinstance(item, str) else item for item in items]
-    except InputError as error:
-        raise CellError(f"the tools {text:.60}", f", but {error}") from None
-    return list(map(_without_nulls, items))
+    record = row.stored
+    if not isinstance(record, Mapping):
+        record = dict(zip(table.names or (), row.cells, strict=False))
+    unused = _COLUMNS - {column.key for column in used}
+    cells = [cell for name, cell in record.items() if names.folded(str(name)) in unused]
+    return [tool for cell in cells for tool in _as_tools(cell_text(cell).strip())]
+
+
+def _as_tools(text: str) -> list[Any]:
+    """There are none in a cell that has no object, such as a list of the tools' names."""
+    if "{" not in text:
+        return []
+    items = as_list(text) or _parsed(text, "the tools")
+    return [_without_nulls(item) for each in items for item in _parsed(each, "the tool")]
 
 
 def _without_nulls(value: Any) -> Any:
@@ -86,8 +85,10 @@ def _without_nulls(value: Any) -> Any:
 
 
 def _recognise(columns: Columns) -> set[str] | None:
-    read = {name for name in _COLUMNS if name in columns and "{" in "".join(columns[name].texts)}
-    return read | ({"parallel_tool_calls"} & columns.keys()) or None
+    if not any(column.holds_turns for column in columns.values()):
+        return None
+    with_objects = {name for name in _COLUMNS & columns.keys() if "{" in "".join(columns[name].texts)}
+    return with_objects | ({"parallel_tool_calls"} & columns.keys()) or None
 
 
 TOOLS = ToolLayout("conversations with tools", _recognise, lambda record: [record])

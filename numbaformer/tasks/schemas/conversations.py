@@ -8,7 +8,7 @@ from numbaformer.data.columns import Column, as_turns
 from numbaformer.data.labels import as_list
 from numbaformer.data.layouts import alpaca, messages, tool_calls
 from numbaformer.data.report import LoadReport
-from numbaformer.data.resolver import resolve
+from numbaformer.data.resolver import Resolved, resolve
 from numbaformer.data.roles import SOURCE, TARGET, Role, Schema, Shape, as_json, never
 from numbaformer.data.several import each_table
 from numbaformer.data.sources import Data, Reading, one_table
@@ -27,7 +27,8 @@ def _text_or_turns(cell: Cell) -> Any:
 
 
 def _turns(cell: Cell) -> list[Any]:
-    if (turns := as_list(cell or [])) is None:
+    given = cell.strip() if isinstance(cell, str) else cell
+    if (turns := as_list(given or [])) is None:
         raise CellError("no list of messages")
     return messages.as_messages(turns)
 
@@ -62,7 +63,7 @@ def read_conversations(data: Data, reading: Reading, report: LoadReport) -> Iter
     for row, values in resolved.rows:
         report.rows += 1
         given = _joined(**dict(zip(roles, values, strict=True)))
-        found = _checked(given, resolved.table, row) if given else []
+        found = _checked(given, resolved, row) if given else []
         answers = [i for i, each in enumerate(found) if each["role"] == "assistant" and i]
         learned = [i for i in answers if given[i].get("weight", 1)]
         if not answers or not all(found[i]["content"].strip() or "tool_calls" in found[i] for i in learned):
@@ -84,13 +85,14 @@ def read_conversations(data: Data, reading: Reading, report: LoadReport) -> Iter
         raise InputError(f"no row of the {report.role} data has a prompt and an answer")
 
 
-def _checked(given: list[Any], table: Table, row: Row) -> Messages:
-    place = f"row {row.number} of {table.origin}"
+def _checked(given: list[Any], resolved: Resolved, row: Row) -> Messages:
+    origin = resolved.table.origin
     try:
-        tools = checked_tools(tool_calls.tools_of(table, row), place)
+        tools = tool_calls.tools_of(resolved.table, row, resolved.binding.used)
     except CellError as error:
-        raise error.at(row, table.origin) from None
-    return with_tools(checked_messages(given, place), tools)
+        raise error.at(row, origin) from None
+    place = f"row {row.number} of {origin}"
+    return with_tools(checked_messages(given, place), checked_tools(tools, place))
 
 
 def _as_records(table: Table) -> Table:
