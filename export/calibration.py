@@ -52,6 +52,7 @@ class Plan(NamedTuple):
     smoothing: NDArray[np.float32] | None = None  # a factor for each feature of the input
     outliers: NDArray[np.intp] | None = None  # features that are multiplied in float32
     is_exact: bool = False
+    is_per_token: bool = False  # whether each token of the input gets one scale, as the graph runs
 
     def to_round(self, matrix: NDArray[np.float32]) -> NDArray[np.float32]:
         """The weights that are quantised. It changes `matrix`."""
@@ -61,11 +62,21 @@ class Plan(NamedTuple):
             matrix[:, self.outliers] = 0
         return matrix
 
+    def input_factors(self, width: int) -> NDArray[np.float32]:
+        """The smoothing, with 0 for the outliers, which must not set a token's scale."""
+        factors = np.ones(width, np.float32) if self.smoothing is None else self.smoothing.copy()
+        if self.outliers is not None:
+            factors[self.outliers] = 0
+        return factors
+
 
 def calibrate(
-    model: Module, bits: int, samples: Sequence[Any], writer: Writer | None
+    model: Module, bits: int, samples: Sequence[Any], writer: Writer | None, per_token: bool = False
 ) -> dict[Parameter, Plan]:
-    """`samples` are sequences of ids. With none, every matrix is left to the default plan."""
+    """`samples` are sequences of ids. With none, every matrix is left to the default plan.
+
+    A scale `per_token` is tried where a range will not do, for a runtime that is slow on blocks.
+    """
     # Raw features differ too much in size to share a scale.
     projection = getattr(getattr(model, "embedding", None), "projection", None)
     raw = projection.parameters().values() if isinstance(projection, Module) else ()
@@ -76,8 +87,9 @@ def calibrate(
     is_language_model = isinstance(model, Decodes) and not isinstance(model, Translates)
     config: Any = getattr(model, "config", None)
     depth = max(6, config.encoder_layers + config.decoder_layers)  # the layers' errors add as squares
-    range_error = _RANGE_ERROR * (6 / depth) ** 0.5 if bits == 8 and not is_language_model else 0
-    run = _Observing(model.device, bits, range_error)
+    allowed = _RANGE_ERROR * (6 / depth) ** 0.5
+    range_error = allowed if bits == 8 and not is_language_model else 0
+    run = _Observing(model.device, bits, range_error, allowed if per_token else 0)
     shape = _RANDOM_ROWS, min(_RANDOM_LENGTH, config.max_length)
     batches = [[*samples, *np.random.default_rng(0).integers(config.vocab_size, size=shape).tolist()]]
     if writer is not None and (start := writer.rules.start) is not None:
@@ -96,9 +108,9 @@ class _ReachedVocabulary(Exception):
 class _Observing(Run):
     """Makes a plan for each matrix, from the input that an op is about to multiply it with."""
 
-    def __init__(self, device: str, bits: int, range_error: float) -> None:
+    def __init__(self, device: str, bits: int, range_error: float, token_error: float) -> None:
         super().__init__(device)
-        self._bits, self._range_error = bits, range_error
+        self._bits, self._range_error, self._token_error = bits, range_error, token_error
         self.plans: dict[Parameter, Plan] = {}
 
     def apply(self, function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
@@ -128,6 +140,9 @@ class _Observing(Run):
             own = plan.to_round(weights.copy())
             if plan.range is not None:
                 found = plan.range.apply(inputs) @ rounded(own, INTEGER_LIMIT).values().T
+            elif plan.is_per_token:
+                found = rounded(sample * plan.input_factors(x.shape[1]), 127).values()
+                found = found @ rounded(own, 127).values().T
             else:
                 inputs = rounded(inputs, 127, BLOCKS[bits]).values()
                 found = inputs @ rounded(own, 2 ** (bits - 1) - 1, BLOCKS[bits]).values().T
@@ -139,6 +154,11 @@ class _Observing(Run):
             for plan in _with_ranges(x, smoothing):
                 if error(plan) <= self._range_error:
                     return plan
+        if self._token_error and bits == 8:
+            for plan in _per_token(x, smoothing, matrix.is_table):
+                # The error of the last matrix adds to no later layer's.
+                if error(plan) <= (_RANGE_ERROR if matrix.is_table else self._token_error):
+                    return plan
         plain, smooth = Plan(), Plan(smoothing=smoothing)
         return smooth if error(smooth) < _SMOOTHING_GAIN * error(plain) else plain
 
@@ -148,8 +168,19 @@ def _with_ranges(x: NDArray[np.float32], smoothing: NDArray[np.float32]) -> Iter
     yield Plan(Range.of(x))
     yield Plan(Range.of(x * smoothing), smoothing)
     if x.shape[1] > 4 * _OUTLIERS:
-        outliers = np.sort(np.maximum(x.max(0), -x.min(0)).argsort()[-_OUTLIERS:])
+        outliers = _outliers(x)
         yield Plan(Range.of(np.delete(x, outliers, 1)), outliers=outliers)
+
+
+def _per_token(x: NDArray[np.float32], smoothing: NDArray[np.float32], is_table: bool) -> Iterator[Plan]:
+    """The fastest first. A table's rows are read too, so none of its features can be set apart."""
+    yield Plan(smoothing=smoothing, is_per_token=True)
+    if x.shape[1] > 4 * _OUTLIERS and not is_table:
+        yield Plan(smoothing=smoothing, outliers=_outliers(x * smoothing), is_per_token=True)
+
+
+def _outliers(x: NDArray[np.float32]) -> NDArray[np.intp]:
+    return np.sort(np.maximum(x.max(0), -x.min(0)).argsort()[-_OUTLIERS:])
 
 
 def _smoothing(x: NDArray[np.float32], matrix: NDArray[np.float32]) -> NDArray[np.float32]:

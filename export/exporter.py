@@ -29,6 +29,7 @@ from numbaformer.inference.search import Generation
 from numbaformer.ops.pool import Pooling
 
 OPSETS = range(18, 24)
+TOLERANCE = 1e-3
 
 Comparisons = Callable[[], Iterator[verification.Comparison]]
 
@@ -82,7 +83,7 @@ def to_onnx(
     int4: bool = False,
     beams: int | None = None,
     input_width: int | None = None,
-    tolerance: float = 1e-3,
+    tolerance: float = TOLERANCE,
 ) -> Export:
     """Export a pipeline or a module to `out`, which must be new or empty.
 
@@ -99,10 +100,10 @@ def to_onnx(
             f"only a native model or its pipeline can be exported, and this {type(source).__name__} has none"
         )
     bits = 8 if int8 else 4 if int4 else None
-    opset = _checked_opset(opset, int8, int4)
+    opset = checked_opset(opset, int8, int4)
     if input_width is None:
         input_width = getattr(getattr(model, "config", None), "input_width", None)
-    _check_call(model, input_width)
+    check_call(model, input_width)
     if beams is not None:
         if described is None:
             raise InputError("beams need a pipeline: a bare model does not say how a text starts and ends")
@@ -129,7 +130,7 @@ def to_onnx(
     return Export(folder, files, error)
 
 
-def _checked_opset(opset: object, int8: bool, int4: bool) -> int:
+def checked_opset(opset: object, int8: bool, int4: bool) -> int:
     if int8 and int4:
         raise InputError("choose int8 or int4, not both")
     if opset is None:
@@ -141,7 +142,7 @@ def _checked_opset(opset: object, int8: bool, int4: bool) -> int:
     return opset
 
 
-def _check_call(model: Module, input_width: int | None) -> None:
+def check_call(model: Module, input_width: int | None) -> None:
     name, translates = type(model).__name__, isinstance(model, Translates)
     if input_width is not None and (not isinstance(input_width, int) or input_width < 1):
         raise InputError(f"input_width must be a whole number of at least 1, not {input_width!r}")

@@ -60,7 +60,11 @@ class QuantisedWeights(Weights):
         sums = node("MatMulInteger", node("QuantizeLinear", x, step, zero), columns, zero)
         factors = node("Mul", graph.unfolded_one, node("Mul", factors, step))
         out = node("Mul", graph.cast(sums, np.float32), factors)
-        if (outliers := plan.outliers) is None:
+        return self._with_outliers(graph, out, x, matrix)
+
+    def _with_outliers(self, graph: Nodes, out: str, x: str, matrix: Parameter) -> str:
+        node = graph.node
+        if (outliers := self._plans[matrix].outliers) is None:
             return out
         own = Stored(
             f"{self.name(matrix)}.outliers", lambda: matrix.numpy()[:, outliers].T.astype(np.float16)

@@ -18,8 +18,8 @@ _ALIGNMENT = 64  # a cache line, since a runtime may compute straight from the m
 _GRAPH_FIELD = b"\x3a"  # the protobuf tag of `ModelProto.graph`
 
 
-def save_graphs(folder: Path, graphs: Mapping[str, Graph]) -> None:
-    """Their weights go into one file beside them. A lone graph holds its own, if a protobuf has room."""
+def save_graphs(folder: Path, graphs: Mapping[str, Graph], may_inline: bool = True) -> None:
+    """Their weights go into one file beside them. A lone graph may hold its own, if a protobuf has room."""
     models: dict[Path, onnx.ModelProto] = {}
     places: dict[str, onnx.TensorProto] = {}
     with (folder / DATA).open("wb") as data:
@@ -29,7 +29,7 @@ def save_graphs(folder: Path, graphs: Mapping[str, Graph]) -> None:
                 if weight.name not in places:
                     places[weight.name] = _append(data, weight)
                 models[folder / file].graph.initializer.append(places[weight.name])
-        is_inline = len(models) == 1 and data.tell() <= INLINE_LIMIT
+        is_inline = may_inline and len(models) == 1 and data.tell() <= INLINE_LIMIT
     for path, model in models.items():
         if is_inline:
             _write_with_weights(path, model)

@@ -9,13 +9,13 @@ from numpy.typing import NDArray
 from numbaformer.core.layout import Layout
 from numbaformer.core.module import Module
 from numbaformer.core.op import ONNX_RULES
-from numbaformer.core.roles import Translates
+from numbaformer.core.roles import Decodes, Translates
 from numbaformer.core.run import Run
 from numbaformer.core.tensor import Tensor, Tokens
 from numbaformer.export.attention import cross_attention
 from numbaformer.export.graph import ExportError, Graph
 from numbaformer.export.packing import Packing
-from numbaformer.export.padding import Cache, Padded, Padding
+from numbaformer.export.padding import END, Cache, Padded, Padding
 from numbaformer.export.rules import embed, embed_segments, loss, pool
 from numbaformer.export.weights import Weights
 from numbaformer.inference.protocol import Engine
@@ -117,7 +117,7 @@ class Tracing(Run):
             )
         return super().read(data)
 
-    def finish(self, name: str, result: object) -> Traced:
+    def finish(self, name: str, result: object, length: int | str = _BATCH[1]) -> Traced:
         """Finish the graph with `result` as its first output."""
         if not isinstance(result, Tensor):
             raise ExportError(f"the model must return one tensor, not {type(result).__name__}")
@@ -125,7 +125,7 @@ class Tracing(Run):
         if padding.is_pooled:
             self.graph.output(name, self.graph.node("Squeeze", value, [1]), (_BATCH[0], width), first=True)
         else:
-            self.graph.output(name, value, (*_BATCH, width), first=True)
+            self.graph.output(name, value, (_BATCH[0], length, width), first=True)
         self.graph.metadata = {
             key: limit for key, limit in self.limits._asdict().items() if limit < UNLIMITED
         }
@@ -196,11 +196,27 @@ def _sentence_embedding(graph: Graph, tokens: Padded, pooling: Pooling) -> None:
 def trace_language_model(source: Source) -> Traced:
     """`attention_mask` covers the past as well as `input_ids`."""
     run = Tracing(source)
+    return run.finish("logits", call(source.model, _ids_after_past(run)))
+
+
+def trace_next_token(source: Source) -> Traced:
+    """The same with the logits of the last place only, which spares a prompt the largest product."""
+    run, model = Tracing(source), source.model
+    assert isinstance(model, Decodes)
+    hidden = model.decode(_ids_after_past(run))
+    last, mask = (
+        run.graph.node("Slice", value, [-1], [END], [1])
+        for value in (run.symbol(hidden).value, "attention_mask")
+    )
+    features = run.given_features(last, Padding(run.graph, mask), hidden.width)
+    return run.finish("logits", model.logits(features), length=1)
+
+
+def _ids_after_past(run: Tracing) -> Tokens:
     graph = run.graph
     ids = graph.input("input_ids", np.int64, _BATCH)
     mask = graph.input("attention_mask", np.int64, ("batch_size", "total_sequence_length"))
-    padding = Padding(graph, mask, graph.node("Shape", ids, start=1), Cache(graph))
-    return run.finish("logits", call(source.model, run.given_ids(ids, padding)))
+    return run.given_ids(ids, Padding(graph, mask, graph.node("Shape", ids, start=1), Cache(graph)))
 
 
 def trace_translator(source: Source, input_width: int | None) -> tuple[Traced, Traced]:

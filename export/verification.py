@@ -94,6 +94,19 @@ def compare_language_model(model: Module, session: Session, limits: Limits) -> I
         yield Comparison(mask.shape, _in_pieces(OnnxRows(session, batch), ids, mask), expected)
 
 
+def compare_next_token(model: Module, session: Session, limits: Limits) -> Iterator[Comparison]:
+    """For a graph that gives the logits after a piece's last token only. Its rows have no padding."""
+    random = np.random.default_rng(0)
+    for batch, length, _ in _SHAPES:
+        ids = _batch(random, batch, length, limits)[0]
+        logits = call(model, Run(model.device).tokens(list(ids))).numpy().reshape(*ids.shape, -1)
+        rows = OnnxRows(session, batch)
+        for start, stop in _pieces(ids.shape[1]):
+            piece = ids[:, start:stop].copy()
+            found = _in_runtime(rows.feed, piece, np.ones_like(piece))
+            yield Comparison(ids.shape, found[:, -1], logits[:, stop - 1])
+
+
 def compare_translator(
     model: Module, sessions: tuple[Session, Session], limits: tuple[Limits, Limits]
 ) -> Iterator[Comparison]:
@@ -218,8 +231,11 @@ def _unpadded(values: Array, mask: Array) -> list[Array]:
 
 
 def _in_pieces(rows: OnnxRows, ids: Array, mask: Array) -> Array:
-    """The real tokens' logits, through the cache: half of them, then one, then the rest."""
-    length = ids.shape[1]
-    cuts = sorted({0, length // 2, length // 2 + 1, length})
-    pieces = [_in_runtime(rows.feed, ids[:, a:b].copy(), mask[:, a:b]) for a, b in pairwise(cuts)]
+    """The real tokens' logits, through the cache."""
+    pieces = [_in_runtime(rows.feed, ids[:, a:b].copy(), mask[:, a:b]) for a, b in _pieces(ids.shape[1])]
     return np.asarray(np.concatenate(pieces, axis=1)[mask == 1])
+
+
+def _pieces(length: int) -> Iterator[tuple[int, int]]:
+    """Half of the tokens, then one, then the rest."""
+    return pairwise(sorted({0, length // 2, length // 2 + 1, length}))

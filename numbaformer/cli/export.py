@@ -1,6 +1,7 @@
 """`numbaformer export`."""
 
 import os
+import shlex
 from collections.abc import Callable
 from pathlib import Path
 from typing import Annotated, Any, NamedTuple
@@ -12,6 +13,9 @@ from numbaformer.cli.scores import print_both
 from numbaformer.cli.use import NativeModel, NewFolder
 from numbaformer.errors import InputError
 from numbaformer.training.settings import Settings, read_toml
+
+_LOCAL_HOST = "python -m http.server --bind 127.0.0.1 --directory"
+_LARGE_DOWNLOAD = 50e6  # bytes
 
 
 def _onnx(pipe: Any, out: Path, **options: Any) -> None:
@@ -36,6 +40,14 @@ def _gguf(pipe: Any, out: Path, int8: bool = False) -> None:
         print(f"  {line}")
 
 
+def _web(pipe: Any, out: Path, **options: Any) -> None:
+    pipe.to_web(out, **options)
+    print(f"Wrote {out}, of which a visitor downloads {_megabytes(out)} MB. Any file host can serve it.")
+    print(f"To try it, run this and open http://localhost:8000:\n  {_LOCAL_HOST} {shlex.quote(str(out))}")
+    if not options.keys() & {"int8", "int4"} and _size(out) > _LARGE_DOWNLOAD:
+        print("--int8 makes the download smaller and the model faster, and changes its results a little.")
+
+
 class Format(NamedTuple):
     write: Callable[..., None]
     options: tuple[str, ...] = ()
@@ -45,6 +57,7 @@ FORMATS = {
     "onnx": Format(_onnx, ("opset", "int8", "int4", "beams", "valid")),
     "transformers": Format(_transformers),
     "gguf": Format(_gguf, ("int8",)),
+    "web": Format(_web, ("int8", "int4", "beams", "name", "runtime")),
 }
 
 
@@ -56,7 +69,7 @@ def export(
     int8: Annotated[bool, typer.Option("--int8", help="Quantise the weights to 8 bits.")] = False,
     int4: Annotated[bool, typer.Option("--int4", help="Quantise them to 4 bits.")] = False,
     beams: Annotated[
-        int | None, option("N", "The width of generate.onnx's beam search. [default: a checkpoint's, or 1]")
+        int | None, option("N", "The width of the export's beam search. [default: a checkpoint's, or 1]")
     ] = None,
     opset: Annotated[
         int | None, option("N", "The ONNX operator set; 23 has fused operators. [default: 18; quantised, 21]")
@@ -64,9 +77,15 @@ def export(
     valid: Annotated[
         list[Path] | None, option("FILE...", "Score both models on this. [default: if quantised, the run's]")
     ] = None,
+    name: Annotated[
+        str | None, option("TEXT", "The title of a web page. [default: the model's name]")
+    ] = None,
+    runtime: Annotated[
+        Path | None, option("FOLDER", "Take a web page's JavaScript libraries from here. [default: from npm]")
+    ] = None,
     **options: Any,
 ) -> None:
-    """Write a model as ONNX, for the transformers library, or as GGUF for llama.cpp and Ollama.
+    """Write a model as ONNX, for transformers, as GGUF for llama.cpp and Ollama, or as a web page.
 
     An ONNX export is checked in ONNX Runtime.
     """
@@ -76,9 +95,12 @@ def export(
         raise InputError(f"--format must be one of {', '.join(FORMATS)}, not {kind!r}")
     write, known = FORMATS[kind]
     own = given(opset=opset, int8=int8 or None, int4=int4 or None, beams=beams, valid=valid or None)
+    own |= given(name=name, runtime=runtime)
     if unknown := sorted(own.keys() - set(known)):
         raise InputError(f"--{unknown[0]} is not for --format {kind}")
     own.pop("valid", None)
+    if "name" in known:
+        own.setdefault("name", Path(model).resolve().name)
 
     pipe, run = pipeline.load(model, **options), Path(model, "run.toml")
     is_scored = (int8 or int4) and "valid" in known
@@ -95,4 +117,8 @@ def export(
 
 
 def _megabytes(folder: Path) -> str:
-    return f"{sum(file.stat().st_size for file in folder.iterdir()) / 1e6:,.1f}"
+    return f"{_size(folder) / 1e6:,.1f}"
+
+
+def _size(folder: Path) -> int:
+    return sum(path.stat().st_size for path in folder.rglob("*") if path.is_file())

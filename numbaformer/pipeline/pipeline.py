@@ -31,6 +31,7 @@ from numbaformer.pipeline.export_files import calibration_ids, write_client_file
 from numbaformer.pipeline.folders import CONFIG, TOKENIZER, check_vacant
 from numbaformer.pipeline.gguf_files import write_gguf_files
 from numbaformer.pipeline.inspection import Inspection, inspect
+from numbaformer.pipeline.web_files import write_web_files
 from numbaformer.tasks import Embedder, asked_for, embedder_of
 from numbaformer.tasks.base import Engine, Prediction, Task, Text
 from numbaformer.tasks.common.tool_use import reply_with_tools
@@ -285,6 +286,23 @@ class Pipeline:
     def to_gguf(self, folder: FilePath, int8: bool = False) -> Path:
         """Write a folder for llama.cpp and Ollama, which must be new or empty. Returns its GGUF file."""
         return write_gguf_files(Path(folder), self.task, self.model, self._blueprint, int8)
+
+    def to_web(
+        self,
+        folder: FilePath,
+        *,
+        int8: bool = False,
+        int4: bool = False,
+        beams: int | None = None,
+        name: str | None = None,
+        runtime: FilePath | None = None,
+    ) -> None:
+        """Write a static site that runs the model in a browser. The folder must be new or empty.
+
+        `name` is the page's title. `runtime` is a folder with the JavaScript libraries, in place of npm.
+        """
+        pipe = self if beams is None else self.with_beams(beams)
+        write_web_files(Path(folder), pipe.task, pipe, int8, int4, name, runtime)
 
     def with_beams(self, beams: int) -> "Pipeline":
         return Pipeline(self.task.with_beams(beams), self.engine, self._model, self._given)

@@ -45,6 +45,7 @@ from numbaformer.tasks.base import (
     Task,
     Text,
     View,
+    WebTask,
     stored_inputs,
     write_inputs,
 )
@@ -276,6 +277,10 @@ class Answer(Task):
             answer=f'"" if null > best[0] else {found}' if self.no_answer else found,
         )
         return Program(source, ["unicodedata"], tokenizers='"tokenizers<1"')  # 1.0 gives no offsets
+
+    def web_task(self) -> WebTask:
+        settings = {"longest_answer": self.longest_answer, "no_answer": self.no_answer, "overlap": _OVERLAP}
+        return WebTask("answer", settings)
 
     def _windows(self, pairs: Sequence[Sequence[Any]]) -> tuple[list[list[Window]], list[list[Notice]]]:
         """For each question and passage, its windows and its notices."""

@@ -162,6 +162,15 @@ class Program(NamedTuple):
     check: Callable[[dict[str, Any]], None] | None = None
 
 
+class WebTask(NamedTuple):
+    """What runs a task in a browser."""
+
+    script: str  # in `web/runtime/tasks/`, without its extension
+    settings: Mapping[str, Any]  # which become the fields of that script's object, in camel case
+    libraries: Sequence[str] = ()  # the npm packages that it needs, beside those of every task
+    tokenizer: Tokenizer | None = None  # if it is not the task's own
+
+
 @dataclass(frozen=True)
 class Task(ABC):
     """Besides the tokenizer, a task's fields are saved in `config.json`. The defaults suit an encoder's."""
@@ -448,6 +457,10 @@ class Task(ABC):
         """What that program's `predict` must give."""
         example = composed(example) if isinstance(example, str) else example
         return self.predict(engine, self.checked([example]), [1])[0]["prediction"]
+
+    def web_task(self) -> WebTask | None:
+        """For `export --format web`, if a browser can run it."""
+        return None
 
     def own_ids(self, text: str) -> list[int]:
         """The ids that the model reads for a text, without special tokens, as that program must too."""

@@ -35,7 +35,7 @@ from numbaformer.pretrained.writer import HubSettings
 from numbaformer.recipes.few_shot import FewShot
 from numbaformer.recipes.imitation import Flags, Imitation, Probabilities
 from numbaformer.recipes.out_of_scope import FewShotWithScope
-from numbaformer.tasks.base import Corpus, Dataset, Engine, Job, Prediction, Program, Text, View
+from numbaformer.tasks.base import Corpus, Dataset, Engine, Job, Prediction, Program, Text, View, WebTask
 from numbaformer.tasks.common.label_sets import keeps_several, settle_classes, settle_several
 from numbaformer.tasks.common.named_labels import read_with_names, with_unlabelled
 from numbaformer.tasks.common.rejection import checked_name, rejected_as, scope_scores
@@ -320,6 +320,9 @@ class Classify(SequenceTask):
         evidence = _EVIDENCE.format(labels=self.evidence) if self.evidence else ""
         return self.program_that(evidence + _LIKELIEST)
 
+    def web_task(self) -> WebTask:
+        return self.web_task_of("classify", labels=self.labels, evidence=self.evidence)
+
 
 @dataclass(frozen=True)
 class MultiLabel(Classify):
@@ -440,6 +443,9 @@ class MultiLabel(Classify):
 
     def client_program(self) -> Program:
         return self.program_that(_EACH_LIKELY)
+
+    def web_task(self) -> WebTask:
+        return self.web_task_of("classify", labels=self.labels, multi_label=True)
 
 
 def _single(rows: Iterable[Labelled], report: LoadReport) -> Iterator[Labelled]:

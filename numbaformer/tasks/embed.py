@@ -39,7 +39,18 @@ from numbaformer.pretrained.family import BARE, DecoderFamily, HubHead
 from numbaformer.pretrained.heads import HubFiles
 from numbaformer.pretrained.writer import HubSettings
 from numbaformer.recipes.imitation import Imitation, Vectors
-from numbaformer.tasks.base import Corpus, Dataset, Engine, Job, Prediction, Program, Task, View, quoted
+from numbaformer.tasks.base import (
+    Corpus,
+    Dataset,
+    Engine,
+    Job,
+    Prediction,
+    Program,
+    Task,
+    View,
+    WebTask,
+    quoted,
+)
 from numbaformer.tasks.schemas.matched import Matched, read_matched
 from numbaformer.tasks.views import Pass
 from numbaformer.text.packing import Packer
@@ -419,6 +430,13 @@ class Embed(Task):
             features=self.features or "",
         )
         return Program(source, output="last_hidden_state")
+
+    def web_task(self) -> WebTask:
+        query, document = self._prefixes(are_matches=True)
+        prefixes = {"plain": self.prefix(), "query": query, "document": document}
+        prompts = {name: {"prefix": text, "unpooled": self.unpooled(text)} for name, text in prefixes.items()}
+        kept = "pooling", "normalise", "features", "similarity", "truncation_side"
+        return WebTask("embed", {"prompts": prompts} | {name: getattr(self, name) for name in kept})
 
     def client_answer(self, engine: Engine, example: str) -> Any:
         return self.details(engine, [example], [1])[0]["prediction"]

@@ -46,7 +46,9 @@ from numbaformer.tasks.base import (
     Program,
     Task,
     View,
+    WebTask,
 )
+from numbaformer.tasks.common.web import web_chat, web_rules
 from numbaformer.tasks.common.writing import (
     SEARCH_OPTIONS,
     ContinuingTask,
@@ -239,6 +241,17 @@ class CausalLM(ContinuingTask):
 
     def client_program(self) -> Program:
         return Program(_PROGRAM, output="sequences", closes_text=False)
+
+    def web_task(self) -> WebTask:
+        settings = {
+            "rules": web_rules(self.search, self.generation),
+            "new_tokens": NEW_TOKENS,
+            "answer_tokens": ANSWER_TOKENS,
+            "max_new_tokens": self.search.get("max_new_tokens"),
+            "most_in_all": self.search.get("max_length"),
+            "chat": web_chat(self) if self.chat_template else None,
+        }
+        return WebTask("lm", settings, ["@huggingface/jinja"] if self.chat_template else [])
 
     def sample_outputs(self, engine: Engine, text: str, ids: list[int]) -> dict[str, Any]:
         """The continuation, as `generate.onnx` writes it."""

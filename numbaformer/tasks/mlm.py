@@ -34,6 +34,7 @@ from numbaformer.tasks.base import (
     Task,
     Text,
     View,
+    WebTask,
 )
 from numbaformer.tasks.schemas.plain import stream_plain
 from numbaformer.text.packing import Packer
@@ -216,6 +217,11 @@ class FillMasks(Task):
             vocab_size=tokenizer.vocab_size,
         )
         return Program(source)
+
+    def web_task(self) -> WebTask:
+        tokenizer = self.tokenizer
+        settings = {"mask_id": tokenizer.mask_id, "vocab_size": tokenizer.vocab_size}
+        return WebTask("mlm", settings | {"keeps_spaces": tokenizer.is_characters})
 
     def client_answer(self, engine: Engine, example: str) -> Any:
         """The likeliest token for its one mask."""

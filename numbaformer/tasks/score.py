@@ -20,7 +20,7 @@ from numbaformer.pretrained.heads import MULTI_LABEL, HubFiles
 from numbaformer.pretrained.writer import HubSettings, label_settings
 from numbaformer.recipes.base import Recipe
 from numbaformer.recipes.imitation import Imitation, Numbers
-from numbaformer.tasks.base import Corpus, Dataset, Engine, Job, Prediction, Program, View
+from numbaformer.tasks.base import Corpus, Dataset, Engine, Job, Prediction, Program, View, WebTask
 from numbaformer.tasks.common.reranking import (
     RIVALS,
     Rivals,
@@ -219,6 +219,9 @@ class Score(SequenceTask):
         if self.offset:
             score += f" + {self.offset!r}"
         return self.program_that(f"    score = float({self.client_logit})\n    return {score}\n")
+
+    def web_task(self) -> WebTask:
+        return self.web_task_of("score", is_probability=self.activation == "sigmoid", offset=self.offset)
 
 
 def _offset(rows: Iterable[Scored]) -> float:

@@ -33,7 +33,18 @@ from numbaformer.pretrained.heads import HubFiles
 from numbaformer.pretrained.writer import HubSettings
 from numbaformer.recipes.imitation import Entities, Imitation
 from numbaformer.recipes.token_probe import TokenProbe
-from numbaformer.tasks.base import NO_EXAMPLES, Corpus, Dataset, Engine, Job, Prediction, Program, Task, View
+from numbaformer.tasks.base import (
+    NO_EXAMPLES,
+    Corpus,
+    Dataset,
+    Engine,
+    Job,
+    Prediction,
+    Program,
+    Task,
+    View,
+    WebTask,
+)
 from numbaformer.tasks.common.label_sets import kinds_of, settle_tags
 from numbaformer.tasks.schemas.tagged import read_tagged
 from numbaformer.tasks.views import Pass
@@ -252,6 +263,18 @@ class Tag(Task):
             inside_cluster=_INSIDE_CLUSTER.format(pattern=ascii(pattern)) if pattern else "",
         )
         return Program(source, ["re", "unicodedata"])
+
+    def web_task(self) -> WebTask:
+        tokenizer = self._word_tokenizer
+        settings = {
+            "tags": self.tags,
+            "word_pattern": self._pattern,
+            "cluster_pattern": self.cluster_pattern,
+            "unspaced_pattern": None if adds_spaces(tokenizer) else f"[{self._rule.unspaced}]",
+            "markers": [] if self._rule.groups_posts else tokenizer.markers,
+            "lead": int(self.tokenizer.is_characters),
+        }
+        return WebTask("tag", settings, tokenizer=tokenizer)
 
     def client_answer(self, engine: Engine, example: str) -> Any:
         found = super().client_answer(engine, example)

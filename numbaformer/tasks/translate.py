@@ -48,9 +48,11 @@ from numbaformer.tasks.base import (
     Task,
     Text,
     View,
+    WebTask,
     quoted,
 )
 from numbaformer.tasks.common.spelling import check_spelling, grow_vocabulary
+from numbaformer.tasks.common.web import web_rules
 from numbaformer.tasks.common.writing import (
     SEARCH_OPTIONS,
     confidence,
@@ -367,6 +369,22 @@ class Translate(Task):
             language=quoted(self.sentence_language), unspaced=ascii(UNSPACED.pattern)
         )
         return Program(source, ("re", "sentencex"), "sequences", packages=("sentencex",))
+
+    def web_task(self) -> WebTask:
+        rules = self.generation
+        settings = {
+            "rules": web_rules(self.search, rules),
+            "start_id": rules.start,
+            "length_ratio": rules.length_ratio,
+            "spare_tokens": rules.spare_tokens,
+            "prefix": self.prefix,
+            "hidden_ids": list(self.hidden_ids),
+            "strips": bool(self.target_scores),
+            "spaced_pattern": _SPACED.pattern if self.cleans_spaces else None,
+            "unspaced_pattern": UNSPACED.pattern,
+            "sentence_language": self.sentence_language,
+        }
+        return WebTask("translate", settings, ["sentencex-wasm"] if self.sentence_language else [])
 
     def sample_outputs(self, engine: Engine, text: str, ids: list[int]) -> dict[str, Any]:
         """The translation, as `generate.onnx` writes it. A checkpoint's could be long."""

@@ -95,6 +95,15 @@ class Tokenizer:
     def to_json(self) -> str:
         return json.dumps(self.specification, ensure_ascii=False)
 
+    def complete_specification(self) -> dict[str, Any]:
+        """As the library writes it, with every default filled in and every old spelling renewed."""
+        return dict(json.loads(self._library.to_str()))
+
+    @property
+    def templates(self) -> tuple[Template, Template]:
+        """The special tokens round one text, and round a pair."""
+        return self._single, self._pair
+
     @property
     def vocab_size(self) -> int:
         """One more than the highest id."""

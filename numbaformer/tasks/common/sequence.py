@@ -47,6 +47,7 @@ from numbaformer.tasks.base import (
     Program,
     Task,
     Text,
+    WebTask,
     quoted,
     stored_inputs,
     write_inputs,
@@ -371,6 +372,12 @@ class SequenceTask(Task):
 
     def sample_outputs(self, engine: Engine, text: str, ids: list[int]) -> dict[str, Any]:
         return {"logits": engine.logits([ids])[0].tolist()}
+
+    def web_task_of(self, script: str, **settings: Any) -> WebTask:
+        """With the settings by which it reads a text."""
+        passages = [self.passage(is_pair=False), self.passage(is_pair=True)]
+        reading = {"prefix": self.prefix, "prefix_length": self.prefix_length, "passages": passages}
+        return WebTask(script, reading | settings)
 
     def program_that(self, decides: str) -> Program:
         """A client program, from the lines that make a prediction of `logits`, `[windows, outputs]`."""
