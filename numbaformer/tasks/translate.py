@@ -128,7 +128,7 @@ class Translate(Task):
     config, defaults = {}, {"label_smoothing": 0.1}
     tuning_lr, own_options, answers = 1e-4, ("prefix",), True
     hub_head = HubHead("translate", "SEQ_2_SEQ_LM")
-    view, takes_documents = View("target"), True
+    takes_documents = True
 
     length_ratio: int | None = None  # the most tokens that a translation gets for each token of its source
     sentence_language: str | None = None  # whose rules cut a line into sentences, if it learned single ones
@@ -288,6 +288,13 @@ class Translate(Task):
                 f"the target has {count:,} tokens, but the model reads at most {self.max_length:,}"
             )
         return [*opening, *ids, *rule.ends]
+
+    @property
+    def view(self) -> View:
+        """T5, which its sentinel tokens give away, must be told what to do until it is tuned."""
+        if "<extra_id_0>" in self.tokenizer.added_tokens and not (self.prefix or self.length_ratio):
+            return View("target", "An instruction and a text, such as “translate English to German: Hello”")
+        return View("target")
 
     def passes(self, engine: Engine, texts: Sequence[str], answer: str | None) -> list[Pass]:
         """Each sentence's own, with the very tokens that `predict` writes. Another answer gets one pass."""

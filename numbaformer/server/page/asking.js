@@ -20,7 +20,8 @@ export function asking(model, { fields, action, run, others }) {
     const show = ({ content, notices, attention }) => {
       result.replaceChildren(...content.flat(2).filter(Boolean), noticeList(notices));
       panel.show(attention);
-      result.scrollIntoView({ block: "nearest" });
+      const { top } = result.getBoundingClientRect();
+      if (top < 0 || top > innerHeight / 3) result.scrollIntoView({ block: "nearest" }); // on a phone it is under the form
     };
     await run(values, signal, show);
   };

@@ -1,7 +1,7 @@
 // The panel under a result: it chooses a kind, a layer and a head, and fetches that map of attention.
 import { clearFailure, showFailure } from "./alerts.js";
 import * as backend from "./backend.js";
-import { element } from "./dom.js";
+import { button, element } from "./dom.js";
 import { Highlights } from "./highlights.js";
 import { percent, say, translate, worded } from "./words.js";
 
@@ -11,6 +11,8 @@ const AS_IT_WROTE = "Point at a word that the model wrote to see what it attende
 
 const option = (value, words, values) => worded(new Option("", value), "text", () => translate(words, values));
 const counted = (count) => Array.from({ length: count }, (_, i) => new Option(i + 1));
+
+let latest; // the page has one panel, so a new view's ends the work of the one before
 
 export class AttentionPanel {
   #choice = {}; // the visitor's kind, layer and head, which outlast a result
@@ -24,12 +26,15 @@ export class AttentionPanel {
   #choices;
 
   constructor(model) {
+    latest?.show(null);
+    latest = this;
     this.isOffered = model.attention;
     const menu = (id, name) => {
       this.#menus[id] = element("select", { id, onchange: () => this.#choose(id) });
       return element("label", {}, say(name), this.#menus[id]);
     };
-    this.#choices = element("div", { className: "choices" }, menu("kind", "Kind"), menu("layer", "Layer"), menu("head", "Head"));
+    const depth = element("div", { className: "depth" }, menu("layer", "Layer"), menu("head", "Head"));
+    this.#choices = element("div", { className: "choices" }, menu("kind", "Kind"), depth);
     const title = element("label", { className: "title" }, this.#switch, say("Attention"));
     this.node = element("div", { id: "attention", hidden: true }, element("div", { className: "controls" }, title, this.#choices), this.#summary);
   }
@@ -53,10 +58,10 @@ export class AttentionPanel {
     // A decoder may have fewer layers than its encoder.
     if (id === "kind" && choice.layer > this.#map?.layer_counts[value]) delete choice.layer;
     clearFailure();
-    this.#load(choice);
+    this.#load(choice, true);
   }
 
-  async #load(choice) {
+  async #load(choice, wasAsked = false) {
     this.#loading?.abort();
     const { signal } = (this.#loading = new AbortController());
     this.node.ariaBusy = true;
@@ -70,16 +75,22 @@ export class AttentionPanel {
     } catch (error) {
       if (signal.aborted) return;
       this.#draw(); // the menus go back to the map that is still shown
-      this.#explain(error, choice);
+      this.#explain(error, choice, wasAsked);
     }
     this.node.ariaBusy = false;
   }
 
-  /** The result stands, so a text that has no map is no error. */
-  #explain(error, choice) {
-    if (error.kind === "too_long") this.#summary.replaceChildren(say("This text is too long to draw its attention."));
-    else if (error.kind === "refused") this.#summary.replaceChildren(say("There is no attention to draw: {reason}", { reason: error.message }));
-    else showFailure(error, () => (clearFailure(), this.#load(choice)));
+  /** The result stands, so there is an alert only if the visitor asked for another map. */
+  #explain(error, choice, wasAsked) {
+    const retry = () => {
+      clearFailure();
+      this.#load(choice, true);
+    };
+    const note = (...parts) => this.#summary.replaceChildren(...parts);
+    if (error.kind === "too_long") note(say("This text is too long to draw its attention."));
+    else if (error.kind === "refused") note(say("There is no attention to draw: {reason}", { reason: error.message }));
+    else if (!wasAsked) note(say("The attention could not be fetched."), " ", button(say("Try again"), retry));
+    else showFailure(error, retry);
   }
 
   #draw() {
@@ -103,7 +114,8 @@ export class AttentionPanel {
     const share = (name, weight) => element("span", { className: "share" }, name, " ", element("small", {}, percent(weight)));
     const parts = [element("bdi", { className: "subject" }, found.token.text), say("attends to")];
     parts.push(...found.strongest.map(({ token, weight }) => share(element("bdi", {}, token.text), weight)));
-    if (found.unshown >= 0.005) parts.push(share(say("hidden tokens"), found.unshown));
+    const hidden = worded(say("hidden tokens"), "title", () => translate("Line breaks, and the marks that the model gets round your text"));
+    if (found.unshown >= 0.005) parts.push(share(hidden, found.unshown));
     this.#summary.replaceChildren(...parts.flatMap((part) => [part, " "]));
   }
 }

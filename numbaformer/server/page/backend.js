@@ -118,7 +118,7 @@ async function refusal(response) {
   if (status === 401) return new Failure("key", "", { given: key });
   const { error } = await response.json().catch(() => ({})); // a proxy answers in HTML
   let kind = BY_STATUS[status] ?? "fault";
-  if (error?.code === "context_length_exceeded") kind = "too_long";
+  if (error?.code === "context_length_exceeded" || error?.message.startsWith("too long")) kind = "too_long";
   if (!error && FROM_A_PROXY.includes(status)) kind = "unreachable";
   return Object.assign(new Failure(kind, error?.message ?? `HTTP ${status}`), { code: error?.code });
 }

@@ -14,6 +14,8 @@ export const button = (name, onclick, properties) => element("button", { type: "
 /** Whether a key belongs to an input method. Safari ends the composition before it sends that Enter. */
 export const isComposing = (event) => event.isComposing || event.keyCode === 229;
 
+export const isTouched = () => matchMedia("(pointer: coarse)").matches;
+
 /** Scroll a pane, and nothing round it, until this child is in its view. */
 export function reveal(child, pane) {
   const inner = child.getBoundingClientRect();

@@ -1,5 +1,5 @@
 // A map of attention, drawn on the passages themselves, and the ways to point at their tokens.
-import { reveal } from "./dom.js";
+import { isComposing, reveal } from "./dom.js";
 import { named } from "./words.js";
 
 const LISTED = 3; // of the tokens that are attended to most
@@ -59,9 +59,12 @@ export class Highlights {
     this.#tokens = tokensOf(map);
     for (const [index, passage] of passages.entries()) {
       const own = this.#tokens.filter((token) => token.passage === index);
+      passage.node.ariaLive = "off"; // or a screen reader would read it all again
       passage.cut(own);
       this.#listen(passage.node, own.filter((token) => token.rows.length));
     }
+    const release = (event) => event.key === "Escape" && !isComposing(event) && this.#point(null, false);
+    addEventListener("keydown", release, { signal: this.#listeners.signal });
     this.#paint();
   }
 
@@ -116,7 +119,6 @@ export class Highlights {
   }
 
   #move(event, own) {
-    if (event.key === "Escape") return this.#point(null, false);
     const all = this.#pointable;
     const token = this.#current ?? own[0];
     const forwards = getComputedStyle(event.currentTarget).direction === "rtl" ? -1 : 1;

@@ -48,13 +48,13 @@ export function picture(file) {
   return image;
 }
 
-/** What an `exampleField` gave, as a part of its result, with the attention that may be drawn on it. */
-export function shownExample(example, view) {
-  if (example instanceof File) return { content: [picture(example)] };
+/** A result: what was `found`, with what an `exampleField` gave, and the attention that may be drawn on that. */
+export function withExample(found, example, view) {
+  if (example instanceof File) return { content: [picture(example), ...found] };
   const passages = example.map((text) => new Passage(text));
   const names = [view.first ?? (example.length === 2 ? "First text" : "Text"), view.second ?? "Second text"];
   return {
-    content: passages.map((passage, i) => pane(names[i], passage)),
+    content: [...found, passages.map((passage, i) => pane(names[i], passage))],
     attention: { request: { text: example }, passages },
   };
 }

@@ -1,6 +1,11 @@
 // A text as it is shown in a result: with any marks, and cut into tokens once its attention is known.
 import { element } from "./dom.js";
 
+/** A small model may write a screenful of blank lines, of which one is shown. */
+function withoutGaps(text) {
+  return text.split(/(\n{3,})/).flatMap((part, i) => (i % 2 ? ["\n\n", element("span", { hidden: true }, part.slice(2))] : part));
+}
+
 export class Passage {
   /** A mark has a `start` and an `end` in code points, a `wrap` that makes its element, and perhaps other `text` to show. */
   constructor(text, { marks = [], className = "" } = {}) {
@@ -12,7 +17,8 @@ export class Passage {
 
   append(text) {
     this.text += text;
-    this.node.append(text);
+    if (this.text.endsWith("\n\n\n")) this.cut([]);
+    else this.node.append(text);
   }
 
   /** Draws it anew. Each token has a `start` and an `end`, and gets its `text` and its `nodes`, of which a mark's edge makes two. */
@@ -30,8 +36,12 @@ export class Passage {
         const token = tokenAt[from];
         while (to < end && tokenAt[to] === token) to++;
         const text = otherText ?? characters.slice(from, to).join("");
-        const node = token ? element("span", { className: "token" }, text) : text;
-        token?.nodes.push(node);
+        if (!token) {
+          nodes.push(...withoutGaps(text));
+          continue;
+        }
+        const node = element("span", { className: "token" }, text);
+        token.nodes.push(node);
         nodes.push(node);
       }
       return nodes;

@@ -1,6 +1,6 @@
 // The one job that the page runs at a time, and the form that starts and stops it.
 import { clearFailure, showFailure } from "./alerts.js";
-import { $, button, element, isComposing } from "./dom.js";
+import { $, button, element, isComposing, isTouched } from "./dom.js";
 import { say } from "./words.js";
 
 let running = null; // the job's AbortController
@@ -28,7 +28,10 @@ export async function work(job) {
 function setRunning(controller) {
   running = controller;
   document.querySelector("main").ariaBusy = isWorking();
-  if (!isWorking() && document.activeElement === $("stop")) ($("first") ?? $("run")).focus({ preventScroll: true });
+  if (!isWorking() && document.activeElement === $("stop")) {
+    const next = isTouched() ? $("run") : ($("first") ?? $("run")); // a box would bring up the keyboard
+    next.focus({ preventScroll: true });
+  }
   $("stop").hidden = !isWorking();
   $("working").replaceChildren(isWorking() ? say("Working…") : "");
 }

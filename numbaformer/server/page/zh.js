@@ -78,6 +78,7 @@ export default {
   // Writing
   "Translates a text.": "翻译文本。",
   "Text to translate": "要翻译的文本",
+  "An instruction and a text, such as “translate English to German: Hello”": "指令和文本，例如“translate English to German: Hello”",
   "Translate": "翻译",
   "Translation": "译文",
   "Original": "原文",
@@ -136,6 +137,8 @@ export default {
   "Text with attention. The arrow keys move among its words.": "带注意力的文本。用方向键在词之间移动。",
   "attends to": "关注",
   "hidden tokens": "未显示的词元",
+  "Line breaks, and the marks that the model gets round your text": "换行符，以及模型在文本前后读到的标记",
+  "The attention could not be fetched.": "未能取得注意力。",
   "This text is too long to draw its attention.": "文本太长，无法显示注意力。",
   "There is no attention to draw: {reason}": "无法显示注意力：{reason}",
 

@@ -87,6 +87,7 @@ def test_a_kind_with_fewer_layers_shows_its_last(visit, tmp_path):
     make(tmp_path, "T5", "ForConditionalGeneration")  # with three layers, and two in its decoder
     pipe = nf.load(tmp_path)
     page = visit(pipe)
+    expect(page.get_by_label("An instruction and a text")).to_be_focused()
     run(page, "the cat")
     choose(page, kind="encoder", layer=3)
     choose(page, kind="cross")

@@ -117,3 +117,16 @@ def test_a_long_conversation_gets_a_quiet_note_and_a_full_one_a_way_out(visit, b
     expect(page.locator("#failure")).to_contain_text("grown past what the model can read")
     page.locator("#failure button").click()
     assert (texts(page, SAID), page.input_value("#first")) == ([], "y" * 900)
+
+
+def test_the_conversation_goes_on_with_another_chat_model(visit, brief, site):
+    page = visit(brief)
+    run(page, "first")
+    kept = texts(page, SAID)
+    site.serve(brief, "another")
+    run(page, "second")
+    page.get_by_role("button", name="Switch to it").click()
+    expect(page.locator("#name")).to_have_text("another")
+    page.keyboard.press("Enter")
+    settle(page)
+    assert texts(page, SAID)[:-1] == [*kept, "second"]

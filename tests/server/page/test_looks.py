@@ -96,6 +96,7 @@ def test_every_sentence_has_its_chinese_and_no_chinese_is_unused():
     written |= set(re.findall(rf"say\({STRING}", code))
     keys = {"Enter", "Ctrl+Enter", "Esc", "Escape", "English", "Failure"}
     declared = {"Picture", "Premise", "Hypothesis"}  # by tasks
+    declared.add("An instruction and a text, such as “translate English to German: Hello”")
     assert chinese.keys() == written - keys | declared
     for english, translation in chinese.items():
         assert set(re.findall(r"\{\w+\}", english)) == set(re.findall(r"\{\w+\}", translation))

@@ -1,6 +1,6 @@
 import { clearFailure, failureBox, remedies } from "../alerts.js";
 import { AttentionPanel } from "../attention.js";
-import { button, element, isComposing } from "../dom.js";
+import { button, element, isComposing, isTouched } from "../dom.js";
 import { Failure } from "../failure.js";
 import { textField } from "../fields.js";
 import { Passage } from "../passage.js";
@@ -12,6 +12,8 @@ export const about = "Holds a conversation. Its answers may be wrong.";
 
 const SPEAKERS = { system: "Instructions", user: "You", assistant: "Model" };
 const NEAR_THE_END = 80; // pixels. A visitor who has scrolled further up is reading, and is left there
+
+let turns = []; // they outlast the view, for a server that comes back with another chat model
 
 function turn(role, passage, ...after) {
   const said = element("div", { className: "said", dir: "auto" }, passage.node);
@@ -28,9 +30,8 @@ export function build(model) {
     element("p", {}, say("Say something to begin.")),
     element("details", {}, element("summary", {}, say("Give the model instructions first")), instructions.node),
   );
-  const thread = named(element("div", { id: "result", className: "thread", role: "log", tabIndex: 0 }, welcome), "Conversation");
+  const thread = named(element("div", { id: "result", className: "thread", role: "log", tabIndex: 0 }), "Conversation");
   const panel = new AttentionPanel(model);
-  let turns = [];
 
   function setTurns(given) {
     turns = given;
@@ -80,13 +81,14 @@ export function build(model) {
     message.box.focus();
   }
 
+  setTurns(turns);
   remedies.full = { name: "New conversation", act: startAnew };
   const others = [button(say("New conversation"), startAnew, { id: "fresh" })];
   const composer = form({ fields: [message.node], action: "Send", keys: "Enter", others, submit: () => isWorking() || work(send) });
   // On a touch screen there is no Shift+Enter, so there Enter starts a line.
   message.box.onkeydown = (event) => {
     const isPlain = !(event.shiftKey || event.ctrlKey || event.metaKey);
-    if (event.key !== "Enter" || !isPlain || isComposing(event) || matchMedia("(pointer: coarse)").matches) return;
+    if (event.key !== "Enter" || !isPlain || isComposing(event) || isTouched()) return;
     event.preventDefault();
     composer.requestSubmit();
   };

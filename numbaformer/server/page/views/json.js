@@ -3,7 +3,7 @@ import { asking } from "../asking.js";
 import * as backend from "../backend.js";
 import { element } from "../dom.js";
 import { exampleField } from "../fields.js";
-import { headline, shownExample, sureness } from "../parts.js";
+import { headline, sureness, withExample } from "../parts.js";
 
 export const about = "Give the model an input, and see what it predicts.";
 
@@ -21,13 +21,12 @@ export function build(model) {
     action: "Run",
     async run([example], signal, show) {
       const [{ prediction, confidence, notices, ...details }] = await backend.predict([example], { signal });
-      const { content, attention } = shownExample(example, model.view);
       const isShort = spelled(prediction).length <= SHORT;
       const rows = Object.entries(isShort ? details : { prediction, confidence, ...details })
         .filter(([, value]) => value !== undefined)
         .flatMap(([name, value]) => [element("dt", {}, name), element("dd", { dir: "auto" }, spelled(value))]);
       const top = isShort && headline(spelled(prediction), confidence !== undefined && sureness(confidence));
-      show({ content: [top, rows.length && element("dl", {}, rows), content], notices, attention });
+      show({ ...withExample([top, rows.length && element("dl", {}, rows)], example, model.view), notices });
     },
   });
 }

@@ -2,7 +2,7 @@ import { asking } from "../asking.js";
 import * as backend from "../backend.js";
 import { element } from "../dom.js";
 import { exampleField } from "../fields.js";
-import { aside, bar, bars, headline, shownExample, sureness } from "../parts.js";
+import { aside, bar, bars, headline, sureness, withExample } from "../parts.js";
 import { say } from "../words.js";
 
 export const about = "Gives its input a label, and says how likely each label is.";
@@ -16,10 +16,9 @@ export function build(model) {
     action: "Classify",
     async run([example], signal, show) {
       const [result] = await backend.predict([example], { signal });
-      const { content, attention } = shownExample(example, model.view);
       const notices = [...(result.notices ?? [])];
       if (result.in_scope < 0.5) notices.push({ message: OUT_OF_SCOPE });
-      show({ content: [verdict(result), likelihoods(result), content], notices, attention });
+      show({ ...withExample([verdict(result), likelihoods(result)], example, model.view), notices });
     },
   });
 }

@@ -15,10 +15,12 @@ export function build(model) {
     async run([text], signal, show) {
       const prompt = new Passage(text, { className: "prompt" });
       const answer = new Answer();
-      const flow = element("p", { className: "flow", dir: "auto" }, prompt.node, answer.passage.node, answer.ending);
+      const flow = element("p", { className: "pane flow", dir: "auto" }, prompt.node, answer.passage.node, answer.ending);
       const content = [flow, answer.notes];
-      // The last result stays until this one has begun.
-      await answer.write(text, signal, () => flow.isConnected || show({ content }));
+      await answer.write(text, signal, () => {
+        if (!flow.isConnected) show({ content }); // the last result stays until this one has begun
+        flow.scrollTop = flow.scrollHeight;
+      });
       if (!flow.isConnected && !answer.passage.text) return show({ content });
       if (!flow.isConnected) return; // a later run has taken its place
 
@@ -31,6 +33,7 @@ export function build(model) {
       field.box.addEventListener("input", () => (more.hidden = true), { once: true });
       const attention = { request: { text, ...answer.written }, passages: [prompt, answer.passage] };
       show({ content: [...content, more], attention });
+      flow.scrollTop = flow.scrollHeight;
     },
   });
 }
