@@ -13,23 +13,35 @@ _IDLE = """async () => {
 
 
 @contextmanager
-def visiting(browser, url, **options):
-    """A page on a phone's width. It may throw no error, open no dialog, and ask for nothing outside `url`."""
-    faults = []
-
-    def check_address(request):
-        if not request.url.startswith((url, "blob:")):
-            faults.append(request.url)
-
+def tab(browser, **options):
+    """By default on a phone's width."""
     with browser.new_context(**{"viewport": PHONE, "reduced_motion": "reduce", **options}) as context:
-        page = context.new_page()
-        page.on("dialog", faults.append)
-        page.on("pageerror", faults.append)
-        page.on("request", check_address)
-        page.on("console", lambda said: "Content Security Policy" in said.text and faults.append(said.text))
-        page.goto(url)
-        yield page
+        yield context.new_page()
+
+
+@contextmanager
+def watching(page, url):
+    """Opens it. The page may throw no error, open no dialog, and ask for nothing outside `url`."""
+    faults = []
+    listeners = {
+        "dialog": lambda dialog: faults.append(dialog),
+        "pageerror": lambda error: faults.append(error),
+        "request": lambda request: request.url.startswith((url, "blob:")) or faults.append(request.url),
+        "console": lambda said: "Content Security Policy" in said.text and faults.append(said.text),
+    }
+    for event, listener in listeners.items():
+        page.on(event, listener)
+    page.goto(url)
+    yield page
+    for event, listener in listeners.items():
+        page.remove_listener(event, listener)
     assert faults == []
+
+
+@contextmanager
+def visiting(browser, url, **options):
+    with tab(browser, **options) as page, watching(page, url):
+        yield page
 
 
 def settle(page):

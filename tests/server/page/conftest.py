@@ -13,7 +13,7 @@ import uvicorn
 import numbaformer as nf
 from numbaformer.server import app
 from numbaformer.server.service import Service
-from tests.browsing import visiting
+from tests.browsing import tab, watching
 
 SUB_PATH = "/behind/a/proxy"  # so that every test also shows that the page's addresses are relative
 
@@ -80,14 +80,24 @@ def tiny(folders):
     return tiny
 
 
+@pytest.fixture(scope="module")
+def shared_tab(browser):
+    """A new tab takes longer than most tests do."""
+    with tab(browser) as page:
+        yield page
+
+
 @pytest.fixture
-def visit(site, browser):
-    """Serves a pipeline, and opens its page."""
+def visit(site, browser, shared_tab):
+    """Serves a pipeline, and opens its page. With any options of the browser's, that is in a new tab."""
     with ExitStack() as stack:
 
         def visit(pipe, key=None, **options):
             site.serve(pipe, key=key)
-            page = stack.enter_context(visiting(browser, site.url, **options))
+            page = stack.enter_context(tab(browser, **options)) if options else shared_tab
+            stack.enter_context(watching(page, site.url))
+            stack.callback(page.unroute_all)
+            stack.callback(page.keyboard.press, "Escape")  # which stops an answer that is still running
             page.wait_for_selector("#key" if key else "#run")
             return page
 

@@ -17,7 +17,7 @@ let turns = []; // they outlast the view, for a server that comes back with anot
 
 function turn(role, passage, ...after) {
   const said = element("div", { className: "said", dir: "auto" }, passage.node);
-  const node = element("div", { className: `turn ${role}` }, element("h3", {}, say(SPEAKERS[role])), said, after);
+  const node = element("div", { className: `turn ${role}` }, element("h2", {}, say(SPEAKERS[role])), said, after);
   return { role, passage, node };
 }
 
