@@ -35,13 +35,21 @@ export function showFailure(error, retry) {
 
 /** The first time is no error, and does not look like one. */
 function askForKey(wrongKey, retry) {
-  const key = element("input", { id: "key", type: "password", autocomplete: "off", required: true, value: wrongKey });
+  const key = element("input", {
+    id: "key",
+    type: "password",
+    autocomplete: "off",
+    required: true,
+    value: wrongKey,
+  });
   const onsubmit = (event) => {
     event.preventDefault();
     backend.setKey(key.value.trim());
     retry();
   };
-  const [happened, advice] = wrongKey ? WORDING.key : ["This server asks for a key.", "Whoever started it can give you one."];
+  const [happened, advice] = wrongKey
+    ? WORDING.key
+    : ["This server asks for a key.", "Whoever started it can give you one."];
   failureBox.replaceChildren(
     element(
       "form",

@@ -6,10 +6,12 @@ import { Highlights } from "./highlights.js";
 import { percent, say, translate, worded } from "./words.js";
 
 const KINDS = { cross: "Output to input", encoder: "Within the input", decoder: "Within the output" };
-const AS_IT_READS = "Point at a word to see what the model attends to as it reads it. A click or a tap holds it.";
-const AS_IT_WROTE = "Point at a word that the model wrote to see what it attended to. A click or a tap holds it.";
+const AS_IT_READS =
+  "Point at a word to see what the model attends to as it reads it. A click or a tap holds it.";
+const AS_IT_WROTE =
+  "Point at a word that the model wrote to see what it attended to. A click or a tap holds it.";
 
-const option = (value, words, values) => worded(new Option("", value), "text", () => translate(words, values));
+const option = (value, words) => worded(new Option("", value), "text", () => translate(words));
 const counted = (count) => Array.from({ length: count }, (_, i) => new Option(i + 1));
 
 let latest; // the page has one panel, so a new view's ends the work of the one before
@@ -21,7 +23,12 @@ export class AttentionPanel {
   #loading; // an AbortController
   #highlights = new Highlights((found) => this.#summarise(found));
   #summary = element("p", { id: "summary", role: "status" });
-  #switch = element("input", { id: "attend", type: "checkbox", checked: true, onchange: () => this.show(this.#source) });
+  #switch = element("input", {
+    id: "attend",
+    type: "checkbox",
+    checked: true,
+    onchange: () => this.show(this.#source),
+  });
   #menus = {};
   #choices;
 
@@ -36,7 +43,12 @@ export class AttentionPanel {
     const depth = element("div", { className: "depth" }, menu("layer", "Layer"), menu("head", "Head"));
     this.#choices = element("div", { className: "choices" }, menu("kind", "Kind"), depth);
     const title = element("label", { className: "title" }, this.#switch, say("Attention"));
-    this.node = element("div", { id: "attention", hidden: true }, element("div", { className: "controls" }, title, this.#choices), this.#summary);
+    this.node = element(
+      "div",
+      { id: "attention", hidden: true },
+      element("div", { className: "controls" }, title, this.#choices),
+      this.#summary,
+    );
   }
 
   /** For a new result. With no `source` the panel goes. */
@@ -88,8 +100,10 @@ export class AttentionPanel {
     };
     const note = (...parts) => this.#summary.replaceChildren(...parts);
     if (error.kind === "too_long") note(say("This text is too long to draw its attention."));
-    else if (error.kind === "refused") note(say("There is no attention to draw: {reason}", { reason: error.message }));
-    else if (!wasAsked) note(say("The attention could not be fetched."), " ", button(say("Try again"), retry));
+    else if (error.kind === "refused")
+      note(say("There is no attention to draw: {reason}", { reason: error.message }));
+    else if (!wasAsked)
+      note(say("The attention could not be fetched."), " ", button(say("Try again"), retry));
     else showFailure(error, retry);
   }
 
@@ -98,7 +112,8 @@ export class AttentionPanel {
     this.#choices.hidden = !map;
     if (!map) return this.#summary.replaceChildren();
     const { kind, layer, head } = this.#menus;
-    kind.replaceChildren(...Object.keys(KINDS).filter((each) => map.kinds.includes(each)).map((each) => option(each, KINDS[each])));
+    const kinds = Object.keys(KINDS).filter((each) => map.kinds.includes(each));
+    kind.replaceChildren(...kinds.map((each) => option(each, KINDS[each])));
     layer.replaceChildren(...counted(map.layers));
     head.replaceChildren(option("", "All"), ...counted(map.heads));
     kind.value = map.kind;
@@ -110,11 +125,15 @@ export class AttentionPanel {
 
   /** `found` is a token, the tokens that it attends to most, and the share of those that are not shown. */
   #summarise(found) {
-    if (!found) return this.#summary.replaceChildren(say(this.#map.kind === "encoder" ? AS_IT_READS : AS_IT_WROTE));
-    const share = (name, weight) => element("span", { className: "share" }, name, " ", element("small", {}, percent(weight)));
+    if (!found)
+      return this.#summary.replaceChildren(say(this.#map.kind === "encoder" ? AS_IT_READS : AS_IT_WROTE));
+    const share = (name, weight) =>
+      element("span", { className: "share" }, name, " ", element("small", {}, percent(weight)));
     const parts = [element("bdi", { className: "subject" }, found.token.text), say("attends to")];
     parts.push(...found.strongest.map(({ token, weight }) => share(element("bdi", {}, token.text), weight)));
-    const hidden = worded(say("hidden tokens"), "title", () => translate("Line breaks, and the marks that the model gets round your text"));
+    const hidden = worded(say("hidden tokens"), "title", () =>
+      translate("Line breaks, and the marks that the model gets round your text"),
+    );
     if (found.unshown >= 0.005) parts.push(share(hidden, found.unshown));
     this.#summary.replaceChildren(...parts.flatMap((part) => [part, " "]));
   }

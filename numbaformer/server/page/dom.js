@@ -9,7 +9,8 @@ export function element(tag, properties, ...children) {
   return made;
 }
 
-export const button = (name, onclick, properties) => element("button", { type: "button", onclick, ...properties }, name);
+export const button = (name, onclick, properties) =>
+  element("button", { type: "button", onclick, ...properties }, name);
 
 /** Whether a key belongs to an input method. Safari ends the composition before it sends that Enter. */
 export const isComposing = (event) => event.isComposing || event.keyCode === 229;
@@ -20,5 +21,6 @@ export const isTouched = () => matchMedia("(pointer: coarse)").matches;
 export function reveal(child, pane) {
   const inner = child.getBoundingClientRect();
   const outer = pane.getBoundingClientRect();
-  if (inner.top < outer.top || inner.bottom > outer.bottom) pane.scrollTop += inner.top - outer.top - outer.height / 3;
+  if (inner.top < outer.top || inner.bottom > outer.bottom)
+    pane.scrollTop += inner.top - outer.top - outer.height / 3;
 }

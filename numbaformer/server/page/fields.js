@@ -17,7 +17,7 @@ export function textField(id, name, { hint = "", rows = 5, isOptional = false } 
       if (box.value.trim()) return box.value;
       if (isOptional) return "";
       box.focus();
-      throw new Failure("blank", "", { get field() { return translate(name); } });
+      throw new Failure("blank", "", { field: () => translate(name) });
     },
     set(text) {
       box.value = text;
@@ -40,9 +40,18 @@ export function fileField(name, suffixes, { multiple = false } = {}) {
   box.onchange = () => choose(box.files);
   document.onpaste = (event) => box.isConnected && choose(event.clipboardData.files);
 
-  const invitation = element("strong", {}, say(multiple ? "Choose files, or drop them here" : "Choose a file, or drop it here"));
+  const invitation = element(
+    "strong",
+    {},
+    say(multiple ? "Choose files, or drop them here" : "Choose a file, or drop it here"),
+  );
   return {
-    node: element("label", { className: "field" }, say(name), element("span", { className: "drop" }, box, invitation, chosen)),
+    node: element(
+      "label",
+      { className: "field" },
+      say(name),
+      element("span", { className: "drop" }, box, invitation, chosen),
+    ),
     read() {
       if (files.length) return files;
       box.focus();
@@ -58,14 +67,23 @@ export function exampleField({ files, texts, view }) {
     return { node: field.node, read: () => field.read()[0] };
   }
   const isPair = !texts.includes(1) || (texts.includes(2) && Boolean(view.second));
-  const first = textField("first", view.first ?? (isPair ? "First text" : "Text"), { hint: "Type or paste a text", rows: isPair ? 3 : 5 });
+  const first = textField("first", view.first ?? (isPair ? "First text" : "Text"), {
+    hint: "Type or paste a text",
+    rows: isPair ? 3 : 5,
+  });
   if (!texts.includes(2)) return { node: first.node, read: () => [first.read()] };
 
   const second = textField("second", view.second ?? "Second text", { rows: 3, isOptional: !isPair });
-  if (isPair) return { node: element("div", {}, first.node, second.node), read: () => [first.read(), second.read()] };
+  if (isPair)
+    return { node: element("div", {}, first.node, second.node), read: () => [first.read(), second.read()] };
 
   // A published checkpoint does not say whether it reads one text or two.
-  const more = element("details", {}, element("summary", {}, say("Add a second text, if this model compares two")), second.node);
+  const more = element(
+    "details",
+    {},
+    element("summary", {}, say("Add a second text, if this model compares two")),
+    second.node,
+  );
   return {
     node: element("div", {}, first.node, more),
     read: () => [first.read(), more.open && second.read()].filter(Boolean),

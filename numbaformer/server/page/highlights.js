@@ -61,7 +61,10 @@ export class Highlights {
       const own = this.#tokens.filter((token) => token.passage === index);
       passage.node.ariaLive = "off"; // or a screen reader would read it all again
       passage.cut(own);
-      this.#listen(passage.node, own.filter((token) => token.rows.length));
+      this.#listen(
+        passage.node,
+        own.filter((token) => token.rows.length),
+      );
     }
     const release = (event) => event.key === "Escape" && !isComposing(event) && this.#point(null, false);
     addEventListener("keydown", release, { signal: this.#listeners.signal });
@@ -80,7 +83,9 @@ export class Highlights {
       passage.cut([]);
       this.#listen(passage.node, []);
     }
-    [this.#weights, this.#passages, this.#tokens] = [null, [], []];
+    this.#weights = null;
+    this.#passages = [];
+    this.#tokens = [];
   }
 
   get #pointable() {
@@ -94,10 +99,14 @@ export class Highlights {
   /** A passage is one stop of the Tab key. It keeps the focus while its tokens are drawn anew. */
   #listen(node, tokens) {
     if (!tokens.length) {
-      for (const name of ["tabindex", "role", "aria-label", "aria-describedby", "data-words"]) node.removeAttribute(name);
+      for (const name of ["tabindex", "role", "aria-label", "aria-describedby", "data-words"])
+        node.removeAttribute(name);
       return;
     }
-    Object.assign(named(node, "Text with attention. The arrow keys move among its words."), { tabIndex: 0, role: "group" });
+    Object.assign(named(node, "Text with attention. The arrow keys move among its words."), {
+      tabIndex: 0,
+      role: "group",
+    });
     node.setAttribute("aria-describedby", "summary");
     for (const each of tokens.flatMap((token) => token.nodes)) each.classList.add("pointable");
 
@@ -106,7 +115,8 @@ export class Highlights {
     on("pointermove", (event) => {
       const token = under(event);
       const isFree = !(this.#isHeld && this.#current);
-      if (token && token !== this.#current && isFree && event.pointerType !== "touch") this.#point(token, false);
+      if (token && token !== this.#current && isFree && event.pointerType !== "touch")
+        this.#point(token, false);
     });
     on("click", (event) => {
       const token = under(event);
@@ -158,15 +168,23 @@ export class Highlights {
 
     // A token of several rows gets their mean, and one of several columns their sum.
     const rows = pointed.rows.map((row) => this.#weights[row]);
-    const weightOf = (token) => sum(rows.flatMap((row) => token.columns.map((column) => row[column]))) / rows.length;
-    const attended = this.#tokens.map((token) => ({ token, weight: weightOf(token) })).filter(({ weight }) => weight > 0);
+    const weightOf = (token) =>
+      sum(rows.flatMap((row) => token.columns.map((column) => row[column]))) / rows.length;
+    const attended = this.#tokens
+      .map((token) => ({ token, weight: weightOf(token) }))
+      .filter(({ weight }) => weight > 0);
     attended.sort((a, b) => b.weight - a.weight);
     for (const { token, weight } of attended) {
-      for (const node of token.nodes) node.style.setProperty("--weight", (weight / attended[0].weight).toFixed(3));
+      for (const node of token.nodes)
+        node.style.setProperty("--weight", (weight / attended[0].weight).toFixed(3));
     }
     this.#bringIntoView(attended[0]?.token, pointed);
     const unshown = sum(rows.map(sum)) / rows.length - sum(attended.map(({ weight }) => weight));
-    this.onPoint({ token: pointed, strongest: attended.slice(0, LISTED).filter(({ weight }, place) => !place || weight >= 0.005), unshown });
+    this.onPoint({
+      token: pointed,
+      strongest: attended.slice(0, LISTED).filter(({ weight }, place) => !place || weight >= 0.005),
+      unshown,
+    });
   }
 
   /** The pane that is pointed at never moves, nor does the page under a mouse that is passing. */

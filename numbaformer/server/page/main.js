@@ -33,7 +33,10 @@ function showProgress({ loaded, total }) {
   const bar = named(element("progress"), "Loading");
   let words = say(total ? "Starting the model…" : "Loading…");
   if (loaded < total) {
-    words = say("Loading the model: {loaded} of {total} MB", { loaded: megabytes(loaded), total: megabytes(total) });
+    words = say("Loading the model: {loaded} of {total} MB", {
+      loaded: megabytes(loaded),
+      total: megabytes(total),
+    });
     bar.value = loaded / total;
   }
   $("loading").replaceChildren(element("p", {}, words), bar);
@@ -43,12 +46,22 @@ function showProgress({ loaded, total }) {
 function introduce(model) {
   document.title = model.id;
   const nameStart = model.id.lastIndexOf("/") + 1;
-  $("name").replaceChildren(element("span", { className: "owner" }, model.id.slice(0, nameStart)), model.id.slice(nameStart));
+  $("name").replaceChildren(
+    element("span", { className: "owner" }, model.id.slice(0, nameStart)),
+    model.id.slice(nameStart),
+  );
 
-  const facts = [model.local ? say("numbaformer runs this model in your browser. What you enter never leaves it.") : say("Served by numbaformer.")];
+  const facts = [
+    model.local
+      ? say("numbaformer runs this model in your browser. What you enter never leaves it.")
+      : say("Served by numbaformer."),
+  ];
   if (!model.files) {
     const most = model.max_length.toLocaleString("en");
-    facts.push(" ", say("The model reads up to {most} tokens at a time. A token is a word, or a part of one.", { most }));
+    facts.push(
+      " ",
+      say("The model reads up to {most} tokens at a time. A token is a word, or a part of one.", { most }),
+    );
   }
   $("facts").replaceChildren(...facts);
 }
@@ -57,7 +70,8 @@ function introduce(model) {
 function show(view, views, model) {
   stop();
   clearFailure();
-  const tab = (each) => button(say(each.tab ?? each.about), () => show(each, views, model), { ariaPressed: each === view });
+  const tab = (each) =>
+    button(say(each.tab ?? each.about), () => show(each, views, model), { ariaPressed: each === view });
   const tabs = views.length > 1 && element("div", { className: "tabs" }, views.map(tab));
   const built = view.build(model);
   $("about").replaceChildren(say(view.about));

@@ -6,7 +6,8 @@ import { language, percent, say, translate, worded } from "./words.js";
 const NOTICES = {
   truncated: "Only a part of the input was read.",
   length: "The text is unfinished: it stopped at the limit on its length.",
-  context: "The text outgrew what the model can read at once, so its end was written without its start in view.",
+  context:
+    "The text outgrew what the model can read at once, so its end was written without its start in view.",
   unknown_text: "The model's vocabulary cannot spell much of the input, so the result means little.",
 };
 
@@ -14,14 +15,21 @@ const NOTICES = {
 export function noticeList(notices = []) {
   const item = ({ code, message }) => {
     const ours = NOTICES[code] ?? message;
-    return worded(element("li"), "textContent", () => (language() === "en" ? (message ?? ours) : translate(ours)));
+    return worded(element("li"), "textContent", () =>
+      language() === "en" ? (message ?? ours) : translate(ours),
+    );
   };
   return element("ul", { className: "notices" }, notices.map(item));
 }
 
 /** The main answer, in large type. */
 export const headline = (answer, remark) =>
-  element("p", { className: "headline" }, element("strong", { dir: "auto" }, answer), remark && element("span", {}, remark));
+  element(
+    "p",
+    { className: "headline" },
+    element("strong", { dir: "auto" }, answer),
+    remark && element("span", {}, remark),
+  );
 
 export const sureness = (confidence) => say("{share} sure", { share: percent(confidence) });
 export const aside = (words) => element("p", { className: "aside" }, say(words));
@@ -30,7 +38,10 @@ export const aside = (words) => element("p", { className: "aside" }, say(words))
 export function bar(name, share, { value = percent(share), isChosen = false } = {}) {
   const track = element("span", { className: "track", ariaHidden: true });
   track.style.setProperty("--share", Math.max(0, Math.min(1, share)));
-  const shown = [element("span", { className: "name", dir: "auto" }, name), element("span", { className: "value" }, value)];
+  const shown = [
+    element("span", { className: "name", dir: "auto" }, name),
+    element("span", { className: "value" }, value),
+  ];
   return element("li", { className: isChosen ? "bar chosen" : "bar" }, shown, track);
 }
 
@@ -38,7 +49,12 @@ export const bars = (items, className = "") => element("ol", { className: `bars 
 
 /** A text under its name. A long one scrolls, so that two of them stay in view together. */
 export const pane = (name, passage) =>
-  element("div", { className: "named" }, element("h3", {}, say(name)), element("div", { className: "pane" }, passage.node));
+  element(
+    "div",
+    { className: "named" },
+    element("h3", {}, say(name)),
+    element("div", { className: "pane" }, passage.node),
+  );
 
 /** Nothing shows if the browser cannot draw this kind of file. */
 export function picture(file) {

@@ -3,11 +3,13 @@ import { element } from "./dom.js";
 
 /** A small model may write a screenful of blank lines, of which one is shown. */
 function withoutGaps(text) {
-  return text.split(/(\n{3,})/).flatMap((part, i) => (i % 2 ? ["\n\n", element("span", { hidden: true }, part.slice(2))] : part));
+  return text
+    .split(/(\n{3,})/)
+    .flatMap((part, i) => (i % 2 ? ["\n\n", element("span", { hidden: true }, part.slice(2))] : part));
 }
 
 export class Passage {
-  /** A mark has a `start` and an `end` in code points, a `wrap` that makes its element, and perhaps other `text` to show. */
+  /** A mark has a `start` and an `end` in code points, a `wrap` for its nodes, and perhaps another `text`. */
   constructor(text, { marks = [], className = "" } = {}) {
     this.text = text;
     this.marks = marks;
@@ -21,7 +23,10 @@ export class Passage {
     else this.node.append(text);
   }
 
-  /** Draws it anew. Each token has a `start` and an `end`, and gets its `text` and its `nodes`, of which a mark's edge makes two. */
+  /**
+   * Draws it anew. Each token has a `start` and an `end`, and gets its `text` and its `nodes`.
+   * It has two of those if it lies across the edge of a mark.
+   */
   cut(tokens) {
     const characters = Array.from(this.text);
     const tokenAt = [];

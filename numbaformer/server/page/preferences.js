@@ -23,7 +23,10 @@ function store(name, value) {
 function useLanguage(tag) {
   const isChinese = tag.startsWith("zh");
   setLanguage(isChinese ? "zh-Hans" : "en");
-  Object.assign($("language"), isChinese ? { textContent: "English", lang: "en" } : { textContent: "中文", lang: "zh-Hans" });
+  Object.assign(
+    $("language"),
+    isChinese ? { textContent: "English", lang: "en" } : { textContent: "中文", lang: "zh-Hans" },
+  );
 }
 
 function useTheme(theme) {

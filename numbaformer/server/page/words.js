@@ -9,7 +9,10 @@ export const language = () => document.documentElement.lang;
 /** The values take the places of `{name}`. Words that zh.js lacks, such as a task's own, stay as they are. */
 export function translate(words, values = {}) {
   const wording = language() !== "en" && Object.hasOwn(zh, words) ? zh[words] : words;
-  return wording.replace(/\{(\w+)\}/g, (whole, name) => values[name] ?? whole);
+  return wording.replace(/\{(\w+)\}/g, (whole, name) => {
+    const value = values[name] ?? whole;
+    return typeof value === "function" ? value() : value; // which may itself depend on the language
+  });
 }
 
 /** Sets a property to what `write` gives, now and whenever the language changes. */

@@ -23,7 +23,10 @@ export class Answer {
         onText();
       }
       if (!this.passage.text.trim()) notices.push({ message: "The model ended without writing anything." });
-      this.#end(notices, notices.some(({ code }) => code === "length"));
+      this.#end(
+        notices,
+        notices.some(({ code }) => code === "length"),
+      );
     } catch (error) {
       this.#end([{ message: signal.aborted ? "You stopped it here." : "It broke off here." }], true);
       if (!signal.aborted || !this.passage.text) throw error;

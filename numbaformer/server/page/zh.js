@@ -7,8 +7,10 @@ export default {
   "Loading the model: {loaded} of {total} MB": "正在加载模型：{loaded} / {total} MB",
   "Starting the model…": "正在启动模型…",
   "Served by numbaformer.": "由 numbaformer 提供服务。",
-  "numbaformer runs this model in your browser. What you enter never leaves it.": "numbaformer 在你的浏览器中运行此模型，你输入的内容不会发往别处。",
-  "The model reads up to {most} tokens at a time. A token is a word, or a part of one.": "模型一次最多读 {most} 个词元。词元是一个词，或词的一部分。",
+  "numbaformer runs this model in your browser. What you enter never leaves it.":
+    "numbaformer 在你的浏览器中运行此模型，你输入的内容不会发往别处。",
+  "The model reads up to {most} tokens at a time. A token is a word, or a part of one.":
+    "模型一次最多读 {most} 个词元。词元是一个词，或词的一部分。",
   "Result": "结果",
   "The result will appear here.": "结果会显示在这里。",
   "Working…": "处理中…",
@@ -33,9 +35,11 @@ export default {
   "Classify": "分类",
   "{share} sure": "把握 {share}",
   "No label applies": "没有适用的标签",
-  "Each label is a yes or a no of its own, so these need not add up to 100%.": "每个标签单独判断，所以概率之和不必是 100%。",
+  "Each label is a yes or a no of its own, so these need not add up to 100%.":
+    "每个标签单独判断，所以概率之和不必是 100%。",
   "The other {count} labels": "其余 {count} 个标签",
-  "This is unlike what the model learned from, so perhaps none of its labels fits.": "这与模型学过的内容不像，可能没有合适的标签。",
+  "This is unlike what the model learned from, so perhaps none of its labels fits.":
+    "这与模型学过的内容不像，可能没有合适的标签。",
   "One score": "单项打分",
   "Gives its input a score.": "为输入打分。",
   "Score": "打分",
@@ -66,19 +70,23 @@ export default {
   // Ranking
   "Rank passages": "段落排序",
   "Puts passages in order, by how well they answer a question.": "按回答问题的好坏给段落排序。",
-  "Puts passages in order, by how close they are in meaning to what you look for.": "按意思与查询的接近程度给段落排序。",
+  "Puts passages in order, by how close they are in meaning to what you look for.":
+    "按意思与查询的接近程度给段落排序。",
   "Query": "查询",
   "What are you looking for?": "你想找什么？",
   "Passages, one a line": "段落（每行一段）",
   "Type or paste several passages": "输入或粘贴几个段落",
   "Rank": "排序",
-  "Relevance: how likely the model thinks it is that the passage answers the question.": "相关度：模型认为该段落能回答问题的可能性。",
-  "Similarity: the higher, the closer in meaning. Compare the scores with each other, since they are not probabilities.": "相似度：数值越高，意思越接近。它不是概率，只适合互相比较。",
+  "Relevance: how likely the model thinks it is that the passage answers the question.":
+    "相关度：模型认为该段落能回答问题的可能性。",
+  "Similarity: the higher, the closer in meaning. Compare the scores with each other, since they are not probabilities.":
+    "相似度：数值越高，意思越接近。它不是概率，只适合互相比较。",
 
   // Writing
   "Translates a text.": "翻译文本。",
   "Text to translate": "要翻译的文本",
-  "An instruction and a text, such as “translate English to German: Hello”": "指令和文本，例如“translate English to German: Hello”",
+  "An instruction and a text, such as “translate English to German: Hello”":
+    "指令和文本，例如“translate English to German: Hello”",
   "Translate": "翻译",
   "Translation": "译文",
   "Original": "原文",
@@ -120,8 +128,10 @@ export default {
   // Notices
   "Only a part of the input was read.": "模型只读了输入的一部分。",
   "The text is unfinished: it stopped at the limit on its length.": "文本没有写完：已达到长度上限。",
-  "The text outgrew what the model can read at once, so its end was written without its start in view.": "文本超出了模型一次能读的长度，写结尾时它已看不到开头。",
-  "The model's vocabulary cannot spell much of the input, so the result means little.": "输入中有很多字不在模型的词表里，因此结果意义不大。",
+  "The text outgrew what the model can read at once, so its end was written without its start in view.":
+    "文本超出了模型一次能读的长度，写结尾时它已看不到开头。",
+  "The model's vocabulary cannot spell much of the input, so the result means little.":
+    "输入中有很多字不在模型的词表里，因此结果意义不大。",
 
   // Attention
   "Attention": "注意力",
@@ -132,8 +142,10 @@ export default {
   "Output to input": "输出对输入",
   "Within the input": "输入内部",
   "Within the output": "输出内部",
-  "Point at a word to see what the model attends to as it reads it. A click or a tap holds it.": "指向一个词，看模型读它时在关注什么。点击可以固定。",
-  "Point at a word that the model wrote to see what it attended to. A click or a tap holds it.": "指向模型写出的词，看它当时在关注什么。点击可以固定。",
+  "Point at a word to see what the model attends to as it reads it. A click or a tap holds it.":
+    "指向一个词，看模型读它时在关注什么。点击可以固定。",
+  "Point at a word that the model wrote to see what it attended to. A click or a tap holds it.":
+    "指向模型写出的词，看它当时在关注什么。点击可以固定。",
   "Text with attention. The arrow keys move among its words.": "带注意力的文本。用方向键在词之间移动。",
   "attends to": "关注",
   "hidden tokens": "未显示的词元",
@@ -169,7 +181,8 @@ export default {
   "The model cannot use this input.": "模型无法处理这个输入。",
   "Change it, and try again.": "请修改后重试。",
   "The server does not answer.": "服务器没有响应。",
-  "Check that it is running and that you are online, then try again.": "请确认服务器正在运行、网络通畅，然后重试。",
+  "Check that it is running and that you are online, then try again.":
+    "请确认服务器正在运行、网络通畅，然后重试。",
   "The answer broke off, and what had arrived is kept.": "回答中断了，已收到的部分仍然保留。",
   "Check that the server is running, then send another message.": "请确认服务器正在运行，然后再发一条消息。",
   "The server now runs another model, {name}.": "服务器已换用另一个模型：{name}。",
@@ -179,13 +192,16 @@ export default {
   "The server is busy with other requests.": "服务器正忙于处理其他请求。",
   "Wait a moment, and try again.": "请稍后重试。",
   "The server refuses calls from this address.": "服务器拒绝来自此地址的请求。",
-  "Open the page at the server's own address, or check the proxy in front of it.": "请用服务器自己的地址打开本页，或检查它前面的代理。",
+  "Open the page at the server's own address, or check the proxy in front of it.":
+    "请用服务器自己的地址打开本页，或检查它前面的代理。",
   "A part of this page could not be loaded.": "本页有一部分未能加载。",
   "Check that you are online, then reload it.": "请确认网络通畅，然后重新加载。",
   "The model could not be loaded.": "模型未能加载。",
-  "Check that you are online and that the folder is whole, then try again.": "请确认网络通畅、文件夹完整，然后重试。",
+  "Check that you are online and that the folder is whole, then try again.":
+    "请确认网络通畅、文件夹完整，然后重试。",
   "A browser cannot run the model from a file.": "直接打开文件时，浏览器无法运行模型。",
-  "Put this folder on a web host, or run “python -m http.server” in it.": "请把此文件夹放到网页服务器上，或在其中运行“python -m http.server”。",
+  "Put this folder on a web host, or run “python -m http.server” in it.":
+    "请把此文件夹放到网页服务器上，或在其中运行“python -m http.server”。",
   "Something went wrong while the model was running.": "模型运行时出错了。",
   "Try again. If it fails again, tell whoever runs this page.": "请重试。如果仍然失败，请告知本页的管理者。",
 };

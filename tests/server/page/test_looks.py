@@ -87,13 +87,13 @@ def test_a_probability_is_on_one_line_and_is_never_rounded_to_certainty(visit, t
 
 
 def test_every_sentence_has_its_chinese_and_no_chinese_is_unused():
-    chinese = dict(re.findall(f"{STRING}: {STRING},", source("/zh.js")))
+    chinese = dict(re.findall(rf"{STRING}:\s+{STRING},", source("/zh.js")))
     scripts = [
         source(path) for path in FILES if path.endswith(".js") and path not in ("/zh.js", "/backend.js")
     ]
     code = re.sub(r"(?m)^\s*(//|/?\*).*", "", "\n".join(scripts))
     written = {text for text in re.findall(STRING, code) if re.match(r"[A-Z“]|numbaformer |\{|.* \{", text)}
-    written |= set(re.findall(rf"say\({STRING}", code))
+    written |= set(re.findall(rf"say\(\s*{STRING}", code))
     keys = {"Enter", "Ctrl+Enter", "Esc", "Escape", "English", "Failure"}
     declared = {"Picture", "Premise", "Hypothesis"}  # by tasks
     declared.add("An instruction and a text, such as “translate English to German: Hello”")

@@ -12,7 +12,10 @@ export function build(model) {
   return asking(model, {
     fields: [
       textField("first", model.view.first ?? "Question", { rows: 1, hint: "Ask about the passage" }),
-      textField("second", model.view.second ?? "Passage", { rows: 7, hint: "Paste a text that holds the answer" }),
+      textField("second", model.view.second ?? "Passage", {
+        rows: 7,
+        hint: "Paste a text that holds the answer",
+      }),
     ],
     action: "Find the answer",
     async run(texts, signal, show) {

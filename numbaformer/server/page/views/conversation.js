@@ -17,20 +17,38 @@ let turns = []; // they outlast the view, for a server that comes back with anot
 
 function turn(role, passage, ...after) {
   const said = element("div", { className: "said", dir: "auto" }, passage.node);
-  const node = element("div", { className: `turn ${role}` }, element("h2", {}, say(SPEAKERS[role])), said, after);
+  const node = element(
+    "div",
+    { className: `turn ${role}` },
+    element("h2", {}, say(SPEAKERS[role])),
+    said,
+    after,
+  );
   return { role, passage, node };
 }
 
 export function build(model) {
   const message = textField("first", "Your message", { rows: 1, hint: "Write a message" });
-  const instructions = textField("instructions", "Instructions", { rows: 2, isOptional: true, hint: "For example: Answer in one sentence." });
+  const instructions = textField("instructions", "Instructions", {
+    rows: 2,
+    isOptional: true,
+    hint: "For example: Answer in one sentence.",
+  });
   const welcome = element(
     "div",
     { className: "welcome" },
     element("p", {}, say("Say something to begin.")),
-    element("details", {}, element("summary", {}, say("Give the model instructions first")), instructions.node),
+    element(
+      "details",
+      {},
+      element("summary", {}, say("Give the model instructions first")),
+      instructions.node,
+    ),
   );
-  const thread = named(element("div", { id: "result", className: "thread", role: "log", tabIndex: 0 }), "Conversation");
+  const thread = named(
+    element("div", { id: "result", className: "thread", role: "log", tabIndex: 0 }),
+    "Conversation",
+  );
   const panel = new AttentionPanel(model);
 
   function setTurns(given) {
@@ -41,14 +59,16 @@ export function build(model) {
 
   // As the thread grows or its room shrinks, its end stays in view if it was.
   let isAtEnd = true;
-  thread.onscroll = () => (isAtEnd = thread.scrollHeight - thread.scrollTop - thread.clientHeight < NEAR_THE_END);
+  thread.onscroll = () =>
+    (isAtEnd = thread.scrollHeight - thread.scrollTop - thread.clientHeight < NEAR_THE_END);
   const follow = () => isAtEnd && (thread.scrollTop = thread.scrollHeight);
   new ResizeObserver(follow).observe(thread);
 
   async function send(signal) {
     const text = message.read();
     const earlier = turns;
-    const opening = !earlier.length && instructions.read() ? [turn("system", new Passage(instructions.read()))] : [];
+    const opening =
+      !earlier.length && instructions.read() ? [turn("system", new Passage(instructions.read()))] : [];
     const asked = [...earlier, ...opening, turn("user", new Passage(text))];
     const messages = asked.map(({ role, passage }) => ({ role, content: passage.text }));
     const answer = new Answer();
@@ -70,7 +90,10 @@ export function build(model) {
       follow();
     }
     if (turns !== answered || !answer.passage.text.trim()) return;
-    panel.show({ request: { messages, ...answer.written }, passages: answered.map(({ passage }) => passage) });
+    panel.show({
+      request: { messages, ...answer.written },
+      passages: answered.map(({ passage }) => passage),
+    });
   }
 
   function startAnew() {
@@ -84,7 +107,13 @@ export function build(model) {
   setTurns(turns);
   remedies.full = { name: "New conversation", act: startAnew };
   const others = [button(say("New conversation"), startAnew, { id: "fresh" })];
-  const composer = form({ fields: [message.node], action: "Send", keys: "Enter", others, submit: () => isWorking() || work(send) });
+  const composer = form({
+    fields: [message.node],
+    action: "Send",
+    keys: "Enter",
+    others,
+    submit: () => isWorking() || work(send),
+  });
   // On a touch screen there is no Shift+Enter, so there Enter starts a line.
   message.box.onkeydown = (event) => {
     const isPlain = !(event.shiftKey || event.ctrlKey || event.metaKey);

@@ -33,10 +33,14 @@ export function build(model) {
       }));
       const passage = new Passage(text, { marks, className: "roomy" });
       const listed = entities.map((each) => bar([each.text, badge(each.type)], each.confidence));
-      const list = listed.length && element("details", {}, element("summary", {}, say("How sure it is of each")), bars(listed));
+      const list =
+        listed.length &&
+        element("details", {}, element("summary", {}, say("How sure it is of each")), bars(listed));
       show({
         content: [pane("Text", passage), list],
-        notices: entities.length ? notices : [{ message: "The model found no entity in this text." }, ...notices],
+        notices: entities.length
+          ? notices
+          : [{ message: "The model found no entity in this text." }, ...notices],
         attention: { request: { text }, passages: [passage] },
       });
     },

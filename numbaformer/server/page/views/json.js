@@ -24,7 +24,10 @@ export function build(model) {
       const isShort = spelled(prediction).length <= SHORT;
       const rows = Object.entries(isShort ? details : { prediction, confidence, ...details })
         .filter(([, value]) => value !== undefined)
-        .flatMap(([name, value]) => [element("dt", {}, name), element("dd", { dir: "auto" }, spelled(value))]);
+        .flatMap(([name, value]) => [
+          element("dt", {}, name),
+          element("dd", { dir: "auto" }, spelled(value)),
+        ]);
       const top = isShort && headline(spelled(prediction), confidence !== undefined && sureness(confidence));
       show({ ...withExample([top, rows.length && element("dl", {}, rows)], example, model.view), notices });
     },

@@ -26,7 +26,10 @@ export function build(model) {
 function verdict({ prediction, confidence }) {
   if (!Array.isArray(prediction)) return headline(String(prediction), confidence && sureness(confidence));
   const chosen = prediction.length ? prediction.join(", ") : say("No label applies");
-  return [headline(chosen), aside("Each label is a yes or a no of its own, so these need not add up to 100%.")];
+  return [
+    headline(chosen),
+    aside("Each label is a yes or a no of its own, so these need not add up to 100%."),
+  ];
 }
 
 function likelihoods({ prediction, probabilities }) {

@@ -28,17 +28,28 @@ export function build(model) {
       const [{ masks, notices }] = await backend.predict([[text]], { signal });
       const marks = matches.map((match, i) => {
         const start = Array.from(text.slice(0, match.index)).length;
-        return { start, end: start + match[0].length, text: masks[i][0].token, wrap: (nodes) => element("mark", {}, nodes) };
+        return {
+          start,
+          end: start + match[0].length,
+          text: masks[i][0].token,
+          wrap: (nodes) => element("mark", {}, nodes),
+        };
       });
       const passage = new Passage(text, { marks, className: "large" });
       const lists = masks.map((each, i) => candidates(each, masks.length > 1 && i + 1));
-      show({ content: [pane("Its best guess", passage), lists], notices, attention: { request: { text }, passages: [passage] } });
+      show({
+        content: [pane("Its best guess", passage), lists],
+        notices,
+        attention: { request: { text }, passages: [passage] },
+      });
     },
   });
 }
 
 function candidates(mask, number) {
   const name = number ? say("Candidates for mask {number}", { number }) : say("Candidates");
-  const listed = mask.map(({ token, probability }, place) => bar(token, probability, { isChosen: place === 0 }));
+  const listed = mask.map(({ token, probability }, place) =>
+    bar(token, probability, { isChosen: place === 0 }),
+  );
   return element("div", { className: "named" }, element("h3", {}, name), bars(listed));
 }

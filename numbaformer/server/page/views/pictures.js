@@ -18,13 +18,27 @@ export function build(model) {
     async run([files], signal, show) {
       if (files.length < 2) throw new Failure("one_file");
       const [first, ...others] = await backend.predict(files, { signal });
-      const scored = others.map(({ prediction }, i) => ({ file: files[1 + i], score: cosine(first.prediction, prediction) }));
+      const scored = others.map(({ prediction }, i) => ({
+        file: files[1 + i],
+        score: cosine(first.prediction, prediction),
+      }));
       scored.sort((a, b) => b.score - a.score);
       const items = scored.map(({ file, score }, place) =>
         bar([picture(file), file.name], score, { value: score.toFixed(2), isChosen: place === 0 }),
       );
-      const query = element("div", { className: "named" }, element("h3", {}, say("Compared with {name}", { name: files[0].name })), picture(files[0]));
-      show({ content: [query, bars(items, "ranked"), aside("Similarity: 1 means that the model sees no difference.")] });
+      const query = element(
+        "div",
+        { className: "named" },
+        element("h3", {}, say("Compared with {name}", { name: files[0].name })),
+        picture(files[0]),
+      );
+      show({
+        content: [
+          query,
+          bars(items, "ranked"),
+          aside("Similarity: 1 means that the model sees no difference."),
+        ],
+      });
     },
   });
 }

@@ -29,7 +29,10 @@ export function ranking(model, { query: name, meaning, spell }) {
       const passages = [query, ...documents].map((text) => new Passage(text));
       const most = Math.max(1, results[0].score); // a dot product may pass 1
       const items = results.map(({ index, score, notices }, place) => {
-        const item = bar(passages[1 + index].node, score / most, { value: spell(score), isChosen: place === 0 });
+        const item = bar(passages[1 + index].node, score / most, {
+          value: spell(score),
+          isChosen: place === 0,
+        });
         item.append(noticeList(notices));
         return item;
       });

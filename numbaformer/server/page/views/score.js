@@ -12,9 +12,17 @@ export function build(model) {
     action: "Score",
     async run([example], signal, show) {
       const [{ prediction, notices }] = await backend.predict([example], { signal });
-      const digits = Math.abs(prediction) < 1 ? { maximumSignificantDigits: 3 } : { maximumFractionDigits: 2 };
+      const digits =
+        Math.abs(prediction) < 1 ? { maximumSignificantDigits: 3 } : { maximumFractionDigits: 2 };
       const score = headline(prediction.toLocaleString("en", digits));
-      show({ ...withExample([score, aside("It is on the scale of the scores that the model learned from.")], example, model.view), notices });
+      show({
+        ...withExample(
+          [score, aside("It is on the scale of the scores that the model learned from.")],
+          example,
+          model.view,
+        ),
+        notices,
+      });
     },
   });
 }

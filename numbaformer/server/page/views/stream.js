@@ -15,7 +15,13 @@ export function build(model) {
     async run([text], signal, show) {
       const prompt = new Passage(text, { className: "prompt" });
       const answer = new Answer();
-      const flow = element("p", { className: "pane flow", dir: "auto" }, prompt.node, answer.passage.node, answer.ending);
+      const flow = element(
+        "p",
+        { className: "pane flow", dir: "auto" },
+        prompt.node,
+        answer.passage.node,
+        answer.ending,
+      );
       const content = [flow, answer.notes];
       await answer.write(text, signal, () => {
         if (!flow.isConnected) show({ content }); // the last result stays until this one has begun

@@ -16,7 +16,8 @@ export function build(model) {
       const source = new Passage(text);
       const target = new Passage(prediction, { className: "answer large" });
       const translation = pane("Translation", target);
-      if (notices.some(({ code }) => code === "length")) target.node.after(element("span", { className: "ending cut" }, "…"));
+      if (notices.some(({ code }) => code === "length"))
+        target.node.after(element("span", { className: "ending cut" }, "…"));
       if (!prediction.trim()) notices.push({ message: "The model ended without writing anything." });
       show({
         content: [translation, pane("Original", source)],

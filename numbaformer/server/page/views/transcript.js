@@ -12,13 +12,18 @@ function clock(seconds) {
 }
 
 function languageField() {
-  const box = worded(element("input", { id: "spoken" }), "placeholder", () => translate("Found by the model, or a code such as en or zh"));
-  return { node: element("label", { className: "field" }, say("Language"), box), read: () => box.value.trim() };
+  const box = worded(element("input", { id: "spoken" }), "placeholder", () =>
+    translate("Found by the model, or a code such as en or zh"),
+  );
+  return {
+    node: element("label", { className: "field" }, say("Language"), box),
+    read: () => box.value.trim(),
+  };
 }
 
 function heard(code) {
   const name = () => new Intl.DisplayNames([language()], { type: "language" }).of(code);
-  return worded(element("p", { className: "aside" }), "textContent", () => translate("Language: {name}", { name: name() }));
+  return element("p", { className: "aside" }, say("Language: {name}", { name }));
 }
 
 export function build(model) {
@@ -28,7 +33,13 @@ export function build(model) {
     player.currentTime = seconds;
     player.play().catch(() => {});
   };
-  const line = ({ start, text }) => element("li", {}, button(clock(start), () => playFrom(start)), element("span", { dir: "auto" }, text));
+  const line = ({ start, text }) =>
+    element(
+      "li",
+      {},
+      button(clock(start), () => playFrom(start)),
+      element("span", { dir: "auto" }, text),
+    );
 
   return asking(model, {
     fields: [fileField(model.view.first ?? "Recording", model.files), languageField()],
