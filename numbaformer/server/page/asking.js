@@ -7,8 +7,8 @@ import { say } from "./words.js";
 import { form, work } from "./work.js";
 
 /**
- * `run(values, signal, show)` gets each field's value. It calls `show` with a result: its `content`, any `notices`,
- * and any `attention`, which is a request and the passages that it is drawn on.
+ * `run(values, signal, show)` gets each field's value. It calls `show` with a result: its `content`, any
+ * `notices`, and any `attention`, which is a request and the passages that it is drawn on.
  */
 export function asking(model, { fields, action, run, others }) {
   const empty = element("p", { className: "empty" }, say("The result will appear here."));
@@ -20,8 +20,9 @@ export function asking(model, { fields, action, run, others }) {
     const show = ({ content, notices, attention }) => {
       result.replaceChildren(...content.flat(2).filter(Boolean), noticeList(notices));
       panel.show(attention);
+      // On a phone the result is under the form.
       const { top } = result.getBoundingClientRect();
-      if (top < 0 || top > innerHeight / 3) result.scrollIntoView({ block: "nearest" }); // on a phone it is under the form
+      if (top < 0 || top > innerHeight / 3) result.scrollIntoView({ block: "nearest" });
     };
     await run(values, signal, show);
   };

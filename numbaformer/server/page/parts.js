@@ -64,7 +64,7 @@ export function picture(file) {
   return image;
 }
 
-/** A result: what was `found`, with what an `exampleField` gave, and the attention that may be drawn on that. */
+/** A result: what was `found`, what an `exampleField` gave, and the attention to draw on that. */
 export function withExample(found, example, view) {
   if (example instanceof File) return { content: [picture(example), ...found] };
   const passages = example.map((text) => new Passage(text));

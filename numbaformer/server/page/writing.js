@@ -6,7 +6,8 @@ import { Passage } from "./passage.js";
 
 export class Answer {
   passage = new Passage("", { className: "answer" });
-  ending = element("span", { className: "ending writing", ariaHidden: true }); // a caret, and later a mark if it was cut
+  // A caret, and later a mark if the text was cut.
+  ending = element("span", { className: "ending writing", ariaHidden: true });
   notes = element("div");
   ids = [];
 
