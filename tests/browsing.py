@@ -4,9 +4,9 @@ from contextlib import contextmanager
 
 PHONE = {"width": 360, "height": 700}
 # Playwright's own waits look only every 100 to 500 ms, which would double the tests' time.
-_IDLE = """async () => {
-    for (const start = Date.now(); document.querySelector("[aria-busy=true]"); ) {
-        if (Date.now() > start + 120_000) throw new Error("the page is still busy");
+_UNTIL = """async (selector) => {
+    for (const start = Date.now(); !document.querySelector(selector); ) {
+        if (Date.now() > start + 120_000) throw new Error(`there is still no ${selector}`);
         await new Promise((resume) => setTimeout(resume, 5));
     }
 }"""
@@ -44,9 +44,13 @@ def visiting(browser, url, **options):
         yield page
 
 
+def wait_for(page, selector):
+    page.evaluate(_UNTIL, selector)
+
+
 def settle(page):
     """Wait for the result, and for its attention."""
-    page.evaluate(_IDLE)
+    wait_for(page, "body:not(:has([aria-busy=true]))")
 
 
 def run(page, first, second=None):

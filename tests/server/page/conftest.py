@@ -13,7 +13,7 @@ import uvicorn
 import numbaformer as nf
 from numbaformer.server import app
 from numbaformer.server.service import Service
-from tests.browsing import tab, watching
+from tests.browsing import tab, wait_for, watching
 
 SUB_PATH = "/behind/a/proxy"  # so that every test also shows that the page's addresses are relative
 
@@ -98,7 +98,7 @@ def visit(site, browser, shared_tab):
             stack.enter_context(watching(page, site.url))
             stack.callback(page.unroute_all)
             stack.callback(page.keyboard.press, "Escape")  # which stops an answer that is still running
-            page.wait_for_selector("#key" if key else "#run")
+            wait_for(page, "#key" if key else "#run")
             return page
 
         yield visit

@@ -91,8 +91,8 @@ def test_a_wait_shows_and_can_be_stopped(visit, tiny, monkeypatch):
     assert (bars(page), page.text_content("#working"), page.text_content("#failure")) == (result, "", "")
 
 
-@pytest.mark.parametrize("task", ["classify", "embed", "lm", "chat", "translate", "tag", "mlm"])
-def test_only_spaces_get_the_same_message_in_every_view(task, visit, tiny):
+@pytest.mark.parametrize("task", ["classify", "embed", "lm", "chat"])
+def test_only_spaces_get_the_same_message_in_each_kind_of_form(task, visit, tiny):
     page = visit(tiny(task))
     run(page, " \t\u3000\n")
     expect(page.locator("#failure")).to_contain_text("is empty. Type or paste some text there.")
