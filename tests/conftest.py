@@ -17,6 +17,8 @@ from numbaformer.kernels import get_backend
 Result = namedtuple("Result", "status output errors")
 _OFFLINE = ["--disable-gpu", "--disable-quic", "--no-first-run", "--disable-background-networking"]
 _OFFLINE += ["--disable-component-update", "--disable-sync"]
+# Tiny models gain nothing from optimised WebAssembly, which takes half a second to compile at each visit.
+_UNOPTIMISED = "--js-flags=--no-wasm-tier-up --no-wasm-dynamic-tiering"
 
 
 def pytest_addoption(parser):
@@ -72,7 +74,9 @@ def browser():
         give_up("it needs chromium on PATH")
     is_root = hasattr(os, "geteuid") and os.geteuid() == 0  # for whom the sandbox cannot start
     with sync_playwright() as playwright:
-        yield playwright.chromium.launch(executable_path=program, args=_OFFLINE, chromium_sandbox=not is_root)
+        yield playwright.chromium.launch(
+            executable_path=program, args=[*_OFFLINE, _UNOPTIMISED], chromium_sandbox=not is_root
+        )
 
 
 @pytest.fixture

@@ -35,7 +35,6 @@ EXAMPLES = {
     "chinese_classifier": TEXTS,
     "entailment": TEXT_PAIRS + TEXTS,
     "several_labels": TEXTS,
-    "reranker": TEXT_PAIRS,
     "chinese_tagger": [*TEXTS, "e\u0301\u0323" + PAIRS[3][1]],
     "tagger": [*TEXTS, "a👨‍👩‍👧b 🇨🇳🇫🇷 it's"],
     "masked": ["Why [MASK] we <mask>?", "好[MASK]", "你们我们 [MASK]"],
@@ -43,6 +42,7 @@ EXAMPLES = {
     "chinese_translator": SENTENCES,
     "summariser": ["Why do we work?", "好 film"],
     "marian": ["Why do we work?", "Ｗe ﬁnd 👍"],
+    "reranker": TEXT_PAIRS,
 }
 QUESTION = [{"role": "user", "content": "Hi"}]
 
@@ -60,10 +60,10 @@ def libraries(tmp_path_factory):
 
 
 class Sites:
-    """Each model is made and exported on first use. The host serves it under a path of its own."""
+    """Each model is made and exported on first use. One tab visits them all, each under a path of its own."""
 
-    def __init__(self, root, address, browser, libraries):
-        self.root, self.address, self._browser, self._libraries = root, address, browser, libraries
+    def __init__(self, root, page, libraries):
+        self.root, self.page, self._address, self._libraries = root, page, page.url, libraries
         self.pipe = cache(lambda name: getattr(web_models, name)(root / "models" / name))
 
     def folder(self, name, **options):
@@ -72,19 +72,33 @@ class Sites:
             self.pipe(name).to_web(folder, runtime=self._libraries, **options)
         return folder
 
-    @contextmanager
+    def open(self, folder):
+        self.page.goto(f"{self._address}{folder.name}/")
+        return self.page
+
     def visit(self, name, **options):
-        address = f"{self.address}/{self.folder(name, **options).name}/"
-        with browsing.visiting(self._browser, address) as page:
-            assert loaded(page).inner_text("#failure") == ""
-            yield page
+        """With its model loaded. That takes most of a test's time, so the tab stays where it is if it can."""
+        folder = self.folder(name, **options)
+        if not self.page.url.endswith(f"/{folder.name}/"):
+            self.open(folder)
+        assert loaded(self.page).inner_text("#failure") == ""
+        return self.page
+
+    @contextmanager
+    def answering(self, pattern, handle):
+        """In the host's place."""
+        self.page.context.route(f"**/{pattern}", handle)
+        try:
+            yield
+        finally:
+            self.page.context.unroute(f"**/{pattern}")
 
 
 @pytest.fixture(scope="module")
 def sites(browser, libraries, tmp_path_factory):
     root = tmp_path_factory.mktemp("sites")
-    with hosted(root) as address:
-        yield Sites(root, address, browser, libraries)
+    with hosted(root) as address, browsing.visiting(browser, f"{address}/") as page:
+        yield Sites(root, page, libraries)
 
 
 def as_lists(examples):
@@ -105,8 +119,8 @@ def assert_writes_as_python(page, pipe, prompt):
 def test_predictions_and_notices_are_pythons(name, sites):
     expected = sites.pipe(name).predict_details(EXAMPLES[name])
     assert len({str(each) for each in expected}) > 1
-    with sites.visit(name) as page:
-        found = call(page, "predict", as_lists(EXAMPLES[name]))
+    page = sites.visit(name)
+    found = call(page, "predict", as_lists(EXAMPLES[name]))
     # Python shares out a banned token's probability only if it is among the likeliest.
     assert comparable(found) == comparable(expected, 1e-3 if name == "marian" else 1e-4)
 
@@ -117,34 +131,32 @@ def test_those_examples_reach_a_scope_entities_and_several_sentences(sites):
     assert sites.pipe("chinese_translator").task.sentence_language
 
 
-@pytest.mark.parametrize("name", ["embedder", "reranker"])
+@pytest.mark.parametrize("name", ["reranker", "embedder"])
 def test_documents_are_ranked_as_in_python(name, sites):
     pipe = sites.pipe(name)
-    with sites.visit(name) as page:
-        for query, documents in (("Why?", TEXTS[:5]), ("我们为什么", TEXTS[1:])):
-            found = call(page, "rank", query, documents)
-            assert [each["score"] for each in found] == sorted(
-                (each["score"] for each in found), reverse=True
-            )
-            expected = []
-            for index, result in enumerate(pipe.task.rank(pipe.engine, query, documents)):
-                score = result.pop("prediction")
-                score = score if name == "embedder" else pipe.task.relevance(score)
-                expected.append({"index": index, "score": score, **result})
-            assert comparable(sorted(found, key=lambda each: each["index"])) == comparable(expected, 1e-4)
+    page = sites.visit(name)
+    for query, documents in (("Why?", TEXTS[:5]), ("我们为什么", TEXTS[1:])):
+        found = call(page, "rank", query, documents)
+        assert [each["score"] for each in found] == sorted((each["score"] for each in found), reverse=True)
+        expected = []
+        for index, result in enumerate(pipe.task.rank(pipe.engine, query, documents)):
+            score = result.pop("prediction")
+            score = score if name == "embedder" else pipe.task.relevance(score)
+            expected.append({"index": index, "score": score, **result})
+        assert comparable(sorted(found, key=lambda each: each["index"])) == comparable(expected, 1e-4)
 
 
 def test_a_narrowing_beam_finds_pythons_translation(sites):
     expected = sites.pipe("chinese_translator").predict_details(SENTENCES, beams=3)
-    with sites.visit("chinese_translator", beams=3) as page:
-        assert comparable(call(page, "predict", as_lists(SENTENCES))) == comparable(expected, 1e-4)
-        assert call(page, "predict", [["we " * 40]])["failure"] == "too_long"
+    page = sites.visit("chinese_translator", beams=3)
+    assert comparable(call(page, "predict", as_lists(SENTENCES))) == comparable(expected, 1e-4)
+    assert call(page, "predict", [["we " * 40]])["failure"] == "too_long"
 
 
 def test_a_recurrent_model_continues_chinese_past_its_context(sites):
-    with sites.visit("recurrent") as page:
-        for prompt in ("我们", "我们为什么", ""):
-            expected = assert_writes_as_python(page, sites.pipe("recurrent"), prompt)
+    page = sites.visit("recurrent")
+    for prompt in ("我们", "我们为什么", ""):
+        expected = assert_writes_as_python(page, sites.pipe("recurrent"), prompt)
     assert comparable(expected)["notices"] == ["context", "length"]
 
 
@@ -154,10 +166,10 @@ def test_a_chat_is_pythons_whatever_the_cache_holds_from_before(sites):
         {"role": "assistant", "content": "好 " * 12},
         {"role": "user", "content": "</s><s>a 👍"},
     ]
-    with sites.visit("chat") as page:
-        for prompt in (QUESTION, later, later, "A bare </s> prompt"):
-            assert_writes_as_python(page, sites.pipe("chat"), prompt)
-        assert call(page, "write", [{"role": "user", "content": "x" * 200}])["failure"] == "too_long"
+    page = sites.visit("chat")
+    for prompt in (QUESTION, later, later, "A bare </s> prompt"):
+        assert_writes_as_python(page, sites.pipe("chat"), prompt)
+    assert call(page, "write", [{"role": "user", "content": "x" * 200}])["failure"] == "too_long"
 
 
 def test_stop_ends_an_answer_at_once_and_spoils_no_later_one(sites):
@@ -182,41 +194,38 @@ def test_stop_ends_an_answer_at_once_and_spoils_no_later_one(sites):
       };
       self.delay = 20;
     }"""
-    with sites.visit("chat") as page:
-        [worker] = page.workers
-        worker.evaluate(counting)
-        assert page.evaluate(script, QUESTION) == ["AbortError", 3]
-        call(page, "write", "x" * 200)  # which is refused, once the worker has let go of the answer
-        assert worker.evaluate("self.delay = 0, self.passes") < 50
-        expected = assert_writes_as_python(page, sites.pipe("chat"), QUESTION)
+    page = sites.visit("chat")
+    [worker] = page.workers
+    worker.evaluate(counting)
+    assert page.evaluate(script, QUESTION) == ["AbortError", 3]
+    call(page, "write", "x" * 200)  # which is refused, once the worker has let go of the answer
+    assert worker.evaluate("self.delay = 0, self.passes") < 50
+    expected = assert_writes_as_python(page, sites.pipe("chat"), QUESTION)
     assert len(expected["prediction"]) > 50
 
 
 @pytest.mark.parametrize(("precision", "least_cosine"), [("int8", 0.999), ("int4", 0.97)])
 def test_quantised_embeddings_resemble_the_models(precision, least_cosine, sites):
     expected = sites.pipe("embedder").embed(TEXTS[:3])
-    with sites.visit("embedder", **{precision: True}) as page:
-        found = np.array([each["prediction"] for each in call(page, "predict", as_lists(TEXTS[:3]))])
+    page = sites.visit("embedder", **{precision: True})
+    found = np.array([each["prediction"] for each in call(page, "predict", as_lists(TEXTS[:3]))])
     assert least_cosine < (found * expected).sum(1).min() < 1 - 1e-6
 
 
 @pytest.mark.parametrize("name", ["chat", "chinese_translator"])
 def test_a_writer_in_int8_begins_as_the_model_does(name, sites):
     [expected] = sites.pipe(name).predict(SENTENCES[:1])
-    with sites.visit(name, int8=True) as page:
-        found = (
-            call(page, "write", SENTENCES[0]) if name == "chat" else call(page, "predict", [SENTENCES[:1]])[0]
-        )
+    page = sites.visit(name, int8=True)
+    found = call(page, "write", SENTENCES[0]) if name == "chat" else call(page, "predict", [SENTENCES[:1]])[0]
     assert found["prediction"][:2] == expected[:2] != ""
 
 
 # The parts of the runtime that few models reach.
 
 
-@pytest.fixture(scope="module")
-def blank_page(sites, browser):
-    with browsing.visiting(browser, f"{sites.address}/{sites.folder('chinese_translator').name}/") as page:
-        yield page
+@pytest.fixture
+def any_page(sites):
+    return sites.visit("chinese_translator", int8=True)
 
 
 def awkward_texts(count):
@@ -249,7 +258,7 @@ def awkward_texts(count):
 @pytest.mark.parametrize(
     "name", ["entailment", "tagger", "marian", "grown", "chinese_translator", "characters"]
 )
-def test_tokens_are_the_rust_librarys_on_awkward_texts(name, sites, blank_page):
+def test_tokens_are_the_rust_librarys_on_awkward_texts(name, sites, any_page):
     texts = awkward_texts(300)
     if name == "characters":
         tokenizer = Tokenizer.learn([LONG, CHINESE], 60, characters=True)
@@ -270,12 +279,12 @@ def test_tokens_are_the_rust_librarys_on_awkward_texts(name, sites, blank_page):
         json.loads(json.dumps(web_vocabulary(tokenizer))),
         texts,
     ]
-    for text, found in zip(texts, json.loads(blank_page.evaluate(script, given)), strict=True):
+    for text, found in zip(texts, json.loads(any_page.evaluate(script, given)), strict=True):
         ids = tokenizer.encode(text, special_tokens=False)
         assert found == [ids, tokenizer.encode_with_control_tokens(text), tokenizer.decode(ids[1:])], text
 
 
-def test_sentences_are_cut_as_in_python(blank_page):
+def test_sentences_are_cut_as_in_python(any_page):
     parts = [
         "Dr. Li left.",
         'He said "Hi."',
@@ -293,7 +302,7 @@ def test_sentences_are_cut_as_in_python(blank_page):
       await sentencex.default({ module_or_path: "vendor/sentencex-wasm/sentencex.wasm" });
       return texts.map((text) => sentencex.segment("de", text).map((each) => each.trim()).filter(Boolean));
     }"""
-    assert blank_page.evaluate(script, texts) == [split_sentences(text, "de") for text in texts]
+    assert any_page.evaluate(script, texts) == [split_sentences(text, "de") for text in texts]
 
 
 @pytest.mark.parametrize(
@@ -304,7 +313,7 @@ def test_sentences_are_cut_as_in_python(blank_page):
         ({"min_p": 0.4}, [0, 0.4, 0.2, 0.3]),
     ],
 )
-def test_samples_follow_the_temperature_and_the_filters(rules, weights, blank_page):
+def test_samples_follow_the_temperature_and_the_filters(rules, weights, any_page):
     script = """async (rules) => {
       const { sample } = await import("./runtime/search.js");
       const [logProbs, counts] = [[0.1, 0.4, 0.2, 0.3].map(Math.log), [0, 0, 0, 0]];
@@ -314,32 +323,25 @@ def test_samples_follow_the_temperature_and_the_filters(rules, weights, blank_pa
       }
       return counts;
     }"""
-    counts = blank_page.evaluate(script, {"temperature": 1, "top_k": None, "top_p": 1, "min_p": 0} | rules)
+    counts = any_page.evaluate(script, {"temperature": 1, "top_k": None, "top_p": 1, "min_p": 0} | rules)
     assert counts == pytest.approx(1000 * np.array(weights) / sum(weights), abs=1)
 
 
 # The folder, as a visitor and a host meet it.
 
 
-def test_the_command_writes_a_page_that_shows_progress_and_then_classifies(
-    sites, libraries, browser, command
-):
+def test_the_command_writes_a_page_that_shows_progress_and_then_classifies(sites, libraries, command):
     model, folder = sites.root / "models/chinese_classifier", sites.root / "a site"
     [expected] = sites.pipe("chinese_classifier").predict(TEXTS[1:2])
     result = command("export", model, "--format", "web", "--out", folder, "--runtime", libraries)
     assert result.status == 0
     assert f"--directory '{folder}'" in result.output
 
-    with browsing.visiting(browser, f"{sites.address}/a%20site/") as page:
-        loaded(page)
-        held = []
-        page.context.route("**/weights-*", lambda route: held.append(route))
-        page.reload()
-        until(page, "#loading progress[value^='0.']")
+    with sites.answering("weights-*", lambda route: None):  # it is held until the block ends
+        page = until(sites.open(folder), "#loading progress[value^='0.']")
         assert "MB" in page.inner_text("#loading")
-        page.context.unroute("**/weights-*")  # which lets the held request go on
-        browsing.run(loaded(page), TEXTS[1])
-        assert (page.inner_text("#name"), browsing.bars(page)[0][0]) == ("chinese_classifier", expected)
+    browsing.run(loaded(page), TEXTS[1])
+    assert (page.inner_text("#name"), browsing.bars(page)[0][0]) == ("chinese_classifier", expected)
 
     contents = b"".join(path.read_bytes() for path in folder.rglob("*") if path.is_file())
     assert not [text for text in (str(sites.root), *(text for _, text in PAIRS)) if text.encode() in contents]
@@ -369,35 +371,29 @@ def test_weights_in_bfloat16_and_in_many_parts_are_joined_exactly(sites, librari
     assert comparable(found) == comparable(pipe.predict_details(TEXTS), 1e-4)
 
 
-@pytest.mark.parametrize(
-    ("pattern", "answer", "message"),
-    [
-        ("model.json", {"body": "<html>"}, "model.json is damaged"),
-        ("weights-*", {"status": 404}, "The host answered 404 for model/weights-"),
-        ("weights-*", {"body": "version https://git-lfs"}, "The host sent only 23 of its"),
-        ("ort.js", {"status": 404}, "is missing, or is not served as JavaScript"),
-    ],
-)
-def test_a_failure_to_load_is_named_and_can_be_tried_again(pattern, answer, message, sites, browser):
-    with browser.new_context() as context:
-        context.route(f"**/{pattern}", lambda route: route.fulfill(**answer))
-        page = context.new_page()
-        page.goto(f"{sites.address}/{sites.folder('entailment').name}/")
-        assert message in loaded(page).inner_text("#failure")
-        context.unroute(f"**/{pattern}")
-        page.click("#failure button")
-        assert loaded(page).inner_text("#failure") == ""
+def test_a_failure_to_load_is_named_and_can_be_tried_again(sites):
+    def assert_fails(pattern, message, **answer):
+        with sites.answering(pattern, lambda route: route.fulfill(**answer)):
+            page.click("#failure button")
+            assert message in loaded(page).inner_text("#failure")
+
+    with sites.answering("model.json", lambda route: route.fulfill(body="<html>")):
+        page = loaded(sites.open(sites.folder("entailment")))
+    assert "model.json is damaged" in page.inner_text("#failure")
+    assert_fails("weights-*", "The host answered 404 for model/weights-", status=404)
+    assert_fails("weights-*", "The host sent only 23 of its", body="version https://git-lfs")
+    assert_fails("ort.js", "is missing, or is not served as JavaScript", status=404)
+    page.click("#failure button")
+    assert loaded(page).inner_text("#failure") == ""
 
 
 def test_a_page_whose_scripts_cannot_run_says_what_to_do(sites, browser):
     folder = sites.folder("entailment")
-    with browser.new_context() as context:
-        page = context.new_page()
+    with sites.answering("main.js", lambda route: route.fulfill(content_type="text/plain", body="")):
+        assert "serves .js files as text/javascript" in loaded(sites.open(folder)).inner_text("[role=alert]")
+    with browser.new_page() as page:
         page.goto((folder / "index.html").as_uri())
         assert "python -m http.server" in loaded(page).inner_text("[role=alert]")
-        context.route("**/main.js", lambda route: route.fulfill(content_type="text/plain", body=""))
-        page.goto(f"{sites.address}/{folder.name}/")
-        assert "serves .js files as text/javascript" in loaded(page).inner_text("[role=alert]")
 
 
 # Refusals.
