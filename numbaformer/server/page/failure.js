@@ -37,10 +37,6 @@ export const WORDING = {
     "The model could not be loaded.",
     "Check that you are online and that the folder is whole, then try again.",
   ],
-  file_url: [
-    "A browser cannot run the model from a file.",
-    "Put this folder on a web host, or run “python -m http.server” in it.",
-  ],
   fault: [
     "Something went wrong while the model was running.",
     "Try again. If it fails again, tell whoever runs this page.",

@@ -199,9 +199,6 @@ export default {
   "The model could not be loaded.": "模型未能加载。",
   "Check that you are online and that the folder is whole, then try again.":
     "请确认网络通畅、文件夹完整，然后重试。",
-  "A browser cannot run the model from a file.": "直接打开文件时，浏览器无法运行模型。",
-  "Put this folder on a web host, or run “python -m http.server” in it.":
-    "请把此文件夹放到网页服务器上，或在其中运行“python -m http.server”。",
   "Something went wrong while the model was running.": "模型运行时出错了。",
   "Try again. If it fails again, tell whoever runs this page.": "请重试。如果仍然失败，请告知本页的管理者。",
 };
