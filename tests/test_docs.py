@@ -31,6 +31,7 @@ PAGES += ("pictures",)
 PAGES += ("no-labels",)
 PAGES += ("transcribe",)
 PAGES += ("distil",)
+PAGES += ("structured",)
 EVERY_PAGE = [*sorted(ROOT.glob("README*.md")), ROOT / "CHANGELOG.md", *sorted(ROOT.glob("docs/*.md"))]
 ONE_OUTPUT = {"id2label": {0: "LABEL_0"}}
 STAND_INS = {
@@ -58,6 +59,8 @@ def write_data(folder):
         (folder / f"{name}.zh").write_text(chinese, "utf-8")
         (folder / f"{name}.de").write_text(english.replace("e", "ä"), "utf-8")
     (folder / "labels.txt").write_text("lost card\nrefund: I want my money back.\n")
+    (folder / "fields.jsonl").write_text('{"prompt": "Ann, 31", "answer": {"name": "Ann", "age": 31}}\n' * 9)
+    (folder / "person.json").write_text('{"type": "object", "properties": {"name": {"type": "string"}}}')
     (folder / "plays.txt").write_text("ROMEO:\n" + english)
     (folder / "entities.conll").write_text("Ada\tB-PER\nLovelace\tI-PER\nwrote\tO\n\n" * 8)
     with (folder / "reviews.csv").open("w", newline="") as file:

@@ -130,6 +130,36 @@ def serving(results: Results) -> Iterator[Any]:
             yield clients, *(number(median(each[key] for each in rounds)) for key in keys)
 
 
+def held_sampling(results: Results) -> Iterator[Any]:
+    yield "Job", "Ended", "Valid", "Tokens a second", "With no schema", "Speed"
+    jobs = {
+        "seeded": "200 seeded schemas and prompts, 32 at once",
+        "alone": "12 of them, one at a time",
+        "text": "32 long strings at once, of which nothing is forced",
+    }
+    for job, name in jobs.items():
+        found = results.latest("structured", job)
+        held, free = found["held"], found["free"]
+        ratio = speed(median(held) / median(free))
+        yield name, found["ended"], found["valid"], with_spread(held), with_spread(free), ratio
+
+
+def held_fields(results: Results) -> Iterator[Any]:
+    yield "SmolLM2", "Schema", "`valid_json`", "`field_f1`", "`exact_match`"
+    for name, scores in results.latest("structured", "e2e").items():
+        model, way = name.split(", ")
+        yield model.capitalize(), "Yes" if way == "held" else "No", *scores.values()
+
+
+def held_serving(results: Results) -> Iterator[Any]:
+    yield "Clients", "Answers a second", "llama.cpp", "Speed", "`field_f1`, ours / theirs"
+    for clients in (1, 8):
+        ours, peer = results.latest("structured", f"server-{clients}").values()
+        rates = ours["answers_a_second"], peer["answers_a_second"]
+        scores = f"{ours['field_f1']} / {peer['field_f1']}"
+        yield clients, *map(with_spread, rates), speed(median(rates[0]) / median(rates[1])), scores
+
+
 def exports(results: Results) -> Iterator[Any]:
     yield "Model", "Precision", "Batches", "One", "Long", "MB", "Score"
     for model, metric in _EXPORT_SCORES.items():

@@ -20,7 +20,7 @@ from numbaformer.inference.protocol import EncoderOutput
 from numbaformer.inference.replay import ReplayedScoring, ReplayedSteps
 
 _NEEDS_SOURCES = "a Seq2Seq needs sources, and a LanguageModel takes none"
-_MOST_REPLAYED = 16  # tokens. Up to here each size of pass keeps a graph, since the sizes come in any order
+_MOST_REPLAYED = 8  # tokens. Up to here each size of pass keeps a graph, since the sizes come in any order
 
 
 class Decoder:

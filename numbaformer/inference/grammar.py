@@ -9,6 +9,7 @@ from numbaformer.text.tokenizer import Tokenizer
 
 _SPECIAL = b"\xff"  # llguidance's mark for a token that is not text. UTF-8 never has this byte
 _KEPT_VOCABULARIES, _KEPT_GRAMMARS = 4, 32
+_MOST_BRANCHES = 10_000  # of the parser at one place. Each optional key of an object takes eight
 
 
 class GrammarError(InputError):
@@ -70,7 +71,7 @@ _vocabulary = lru_cache(_KEPT_VOCABULARIES)(Vocabulary)
 def _compile(lark: Lark, vocabulary: Vocabulary) -> Any:
     llguidance = import_llguidance()
     grammar = llguidance.LLMatcher.grammar_from_lark(lark.text)
-    limits = llguidance.LLParserLimits(verbose_errors=False)
+    limits = llguidance.LLParserLimits(max_items_in_row=_MOST_BRANCHES, verbose_errors=False)
     matcher = llguidance.LLMatcher(vocabulary.compiled, grammar, log_level=0, limits=limits)
     if matcher.is_error():
         raise refusal(lark.name, matcher.get_error())

@@ -2,13 +2,14 @@
 
 import codecs
 import copy
+import re
 from collections.abc import Sequence
 from typing import Self
 
 import numpy as np
 from numpy.typing import NDArray
 
-from numbaformer.inference.grammar import Grammar, GrammarError, refusal
+from numbaformer.inference.grammar import Grammar, GrammarError
 from numbaformer.text.tokenizer import Detokenizer
 
 _MOST_FORCED = 128  # tokens in one pass, which then stalls other answers no more than a chunk of a prompt
@@ -62,9 +63,10 @@ class Guide:
         return list(self._matcher.compute_ff_tokens()[:_MOST_FORCED])
 
     def _dead_end(self) -> GrammarError:
-        name = self._grammar.lark.name
-        if "TooComplex" in self._matcher.stop_reason():
-            return refusal(name, self._matcher.get_error())
+        name, error = self._grammar.lark.name, self._matcher.get_error()
+        if error and "NoExtension" not in error and "doesn't satisfy" not in error:
+            reason = re.split(r"; | \(|\n", error)[0]  # the rest is advice for the author of a Lark grammar
+            return GrammarError(f"{name} is too complex to follow: {reason}")
         written = self._latest.decode(errors="ignore")
         place = f"after {written!r}" if written.strip() else "first"
         return GrammarError(f"this model's vocabulary cannot write what {name} needs {place}")

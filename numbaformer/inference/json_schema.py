@@ -1,15 +1,18 @@
 """From a JSON Schema to a rule of a grammar. What the grammar could not enforce is refused by name."""
 
 import json
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from functools import lru_cache
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeAlias
 
 from numbaformer.files import parse_json
 from numbaformer.inference.grammar import GrammarError, import_llguidance, refusal
 from numbaformer.text.json_style import JsonStyle
 
+JsonSchema: TypeAlias = dict[str, Any] | str | type  # or its text, or a pydantic model's class
+
 MOST_CHARACTERS, MOST_DEPTH = 100_000, 32
+_MOST_REFERRED = 600  # levels. llguidance follows references by recursion, with some 7 KB of stack a level
 
 # Keywords, by what they hold.
 _SCHEMAS_BY_NAME = {"properties", "patternProperties", "$defs", "definitions"}
@@ -75,7 +78,7 @@ def json_rule(schema: Any, name: str = "the schema") -> str:
 
 
 def checked_schema(schema: Any, name: str = "the schema") -> Schema:
-    """It is a mapping, its JSON text, or a pydantic model's class. A text is never taken for a path."""
+    """From any `JsonSchema`. A text is never taken for a path, since a server's client may have sent it."""
     if isinstance(schema, type) and hasattr(schema, "model_json_schema"):
         schema = schema.model_json_schema()
     if not isinstance(schema, dict | bool | str):
@@ -97,6 +100,12 @@ def _checked(text: str, name: str) -> Schema:
         raise GrammarError(str(error)) from None
     if schema is False:
         raise GrammarError(f"{name} is false, which no answer matches")
+    depths = dict(sorted(_references(schema, 1)))  # the deepest use of each
+    if sum(depths.values()) > _MOST_REFERRED:
+        raise GrammarError(
+            f"{name} has too many definitions: the depths of its {len(depths):,} different $refs add up to "
+            f"{sum(depths.values()):,}, and the limit is {_MOST_REFERRED}"
+        )
     for part in list(_parts(schema)):
         if "anyOf" not in part and _is_tagged(part.get("oneOf"), schema):
             part["anyOf"] = part.pop("oneOf")
@@ -159,6 +168,15 @@ def _parts(schema: Any) -> Iterator[dict[str, Any]]:
                 yield from _parts(list(value.values()))
 
 
+def _references(value: Any, depth: int) -> Iterator[tuple[str, int]]:
+    """Each $ref, with its depth in the JSON. One may lead anywhere, even into a constant."""
+    if isinstance(value, dict) and isinstance(value.get("$ref"), str):
+        yield value["$ref"], depth
+    if isinstance(value, dict | list):
+        for part in value.values() if isinstance(value, dict) else value:
+            yield from _references(part, depth + 1)
+
+
 def _is_tagged(union: Any, root: dict[str, Any]) -> bool:
     """Whether a required key tells these objects apart, as in pydantic. llguidance would follow no $ref."""
     try:
@@ -174,8 +192,7 @@ def _is_tagged(union: Any, root: dict[str, Any]) -> bool:
 
 def _merges(schema: dict[str, Any]) -> bool:
     """Whether it makes one value match several schemas, each of which may list keys of its own."""
-    alternatives: Sequence[str] = "anyOf", "oneOf", "$ref"
-    count = len(schema.get("allOf", ())) + sum(keyword in schema for keyword in alternatives)
+    count = len(schema.get("allOf", ())) + sum(keyword in schema for keyword in ("anyOf", "oneOf", "$ref"))
     has_keys = any(keyword in schema for keyword in ("properties", "required", "items", "enum", "const"))
     return count + has_keys > 1
 

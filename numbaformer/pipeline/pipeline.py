@@ -20,6 +20,7 @@ from numbaformer.errors import InputError
 from numbaformer.files import FORMAT_VERSION, FilePath, staged_folder, write_json
 from numbaformer.inference.conversation import PrefixCachingEngine
 from numbaformer.inference.engine import NativeEngine
+from numbaformer.inference.json_schema import JsonSchema
 from numbaformer.inference.scope import Scope
 from numbaformer.inference.search import Generation
 from numbaformer.kernels.announcing import uninterrupted
@@ -83,8 +84,20 @@ class Pipeline:
     def embedder(self) -> Embedder:
         return embedder_of(self.task)
 
-    def predict(self, texts: Iterable[Text], **options: Any) -> list[Any]:
-        """For each text: a translation, label, number or continuation, or a list of labels or of entities."""
+    def predict(
+        self,
+        texts: Iterable[Text],
+        *,
+        schema: JsonSchema | None = None,
+        regex: str | None = None,
+        choices: Sequence[str] | None = None,
+        **options: Any,
+    ) -> list[Any]:
+        """For each text: a translation, label, number or continuation, or a list of labels or of entities.
+
+        What a model writes can be held to a JSON `schema`, to a `regex`, or to one of some `choices`.
+        """
+        options |= {"schema": schema, "regex": regex, "choices": choices}
         task = self.task_for(options)
         texts = task.checked(texts)
         found = task.predict_briefly(self.engine, texts, _lines(texts), **_given(options))
@@ -108,10 +121,28 @@ class Pipeline:
     def chat(self, messages: Sequence[Any], *, tools: Sequence[Any], **options: Any) -> Any: ...
 
     @overload
-    def chat(self, messages: Sequence[Any], *, stream: Literal[False] = False, **options: Any) -> str: ...
+    def chat(
+        self,
+        messages: Sequence[Any],
+        *,
+        stream: Literal[False] = False,
+        schema: JsonSchema | None = None,
+        regex: str | None = None,
+        choices: Sequence[str] | None = None,
+        **options: Any,
+    ) -> str: ...
 
     @overload
-    def chat(self, messages: Sequence[Any], *, stream: Literal[True], **options: Any) -> Iterator[str]: ...
+    def chat(
+        self,
+        messages: Sequence[Any],
+        *,
+        stream: Literal[True],
+        schema: JsonSchema | None = None,
+        regex: str | None = None,
+        choices: Sequence[str] | None = None,
+        **options: Any,
+    ) -> Iterator[str]: ...
 
     def chat(self, messages: Sequence[Any], *, stream: bool = False, **options: Any) -> Any:
         """The answer to a list of messages, whole or in pieces. The next call reuses its KV cache.

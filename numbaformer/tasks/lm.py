@@ -5,7 +5,7 @@ import logging
 import math
 import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from contextlib import closing
+from contextlib import closing, suppress
 from dataclasses import dataclass, field, fields, replace
 from functools import cached_property, partial
 from typing import Any, ClassVar, Self
@@ -60,7 +60,7 @@ from numbaformer.tasks.common.writing import (
     with_defaults,
     without_sampling,
 )
-from numbaformer.tasks.schemas.plain import IsConversationError, stream_plain
+from numbaformer.tasks.schemas.plain import IsConversationError, holds_pairs, stream_plain
 from numbaformer.text.chat import ChatLayout, checked_variables, count_characters
 from numbaformer.text.json_style import JsonStyle
 from numbaformer.text.packing import Packer
@@ -334,13 +334,15 @@ class CausalLM(ContinuingTask):
         return with_notices({name: value for name, value in result.items() if name != "notices"}, others)
 
     def evaluate(self, engine: Engine, data: Data, reading: Reading, **options: Any) -> dict[str, Any]:
-        try:
+        """A chat model can be scored on conversations before it is tuned on them."""
+        if not self.chat_template:
             return self._evaluate_text(engine, data, reading, options)
-        except IsConversationError:  # so that a chat model can be scored before it is tuned
-            if not self.chat_template:
-                raise
-            chat: Any = TASKS["chat"]
-            return dict(chat.of(self).evaluate(engine, data, reading, **options))
+        rows: Any = list(data) if isinstance(data, Iterator) else data  # since they are read again
+        if not holds_pairs(rows, reading):
+            with suppress(IsConversationError):
+                return self._evaluate_text(engine, rows, reading, options)
+        chat: Any = TASKS["chat"]
+        return dict(chat.of(self).evaluate(engine, rows, reading, **options))
 
     def _evaluate_text(
         self, engine: Engine, data: Data, reading: Reading, options: Mapping[str, Any]

@@ -275,6 +275,11 @@ def nested(depth):
         ({"schema": {"type": "integer", "minimum": 2, "maximum": 1}}, "minimum"),
         ({"schema": {"enum": ["x" * json_schema.MOST_CHARACTERS]}}, "may have 100,000"),
         ({"schema": nested(33)}, "more than 32 deep"),
+        (
+            {"schema": {"$defs": {str(i): {"$ref": f"#/$defs/{i + 1}"} for i in range(3000)}}},
+            "3,000 different",
+        ),
+        ({"regex": "((a{1000}){1000}){1000}"}, "too complex"),
         ({"schema": False}, "no answer"),
         ({"schema": {"enum": [{1}]}}, "not JSON"),
         ({"schema": __file__}, "not valid JSON"),

@@ -49,6 +49,18 @@ def stream_plain(data: Data, reading: Reading, report: LoadReport, answers: bool
         raise InputError(f"there is no text in {' and '.join(paths or ['the data'])}")
 
 
+def holds_pairs(data: Data, reading: Reading) -> bool:
+    """Whether it is a table of two columns, or more than one is chosen, and so not plainly running text."""
+    if reading.columns:
+        return len(reading.chosen) > 1
+    paths = paths_of(data)
+    if paths and not (reading.delimiter or is_table(paths[0])):
+        return False
+    table = under_header(one_table(paths[0] if paths else data, reading), _SCHEMA, reading)
+    columns = [column for column in columns_of(table) if column.filled]
+    return len(columns) == 2 and not _has_own_column(columns, reading)
+
+
 def _cells(source: Data, reading: Reading, report: LoadReport, answers: bool) -> Iterator[str]:
     table = under_header(one_table(source, reading), _SCHEMA, reading)
     columns = [column for column in columns_of(table) if column.filled]
