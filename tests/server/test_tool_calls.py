@@ -174,6 +174,14 @@ def test_the_tools_of_an_earlier_request_are_not_read_again(tuned):
     assert usages[1]["prompt_tokens"] - usages[1]["prompt_tokens_details"]["cached_tokens"] < 12
 
 
+def test_with_a_response_format_an_answer_is_a_call_or_follows_that_schema(in_process):
+    response_format = {"type": "json_schema", "json_schema": {"schema": {"enum": ["yes", "no"]}}}
+    asked = {"messages": user("hi"), "tools": [TIME], "parallel_tool_calls": False, "n": 30, "seed": 0}
+    found = client_of(in_process("chat")).create(model="", response_format=response_format, **asked)
+    answers = {each.message.content or called(each.message)[0][0] for each in found.choices}
+    assert answers == {'"yes"', '"no"', "time"}
+
+
 def test_python_gets_the_message_to_append(tuned):
     messages = user("Oslo?")
     messages.append(tuned.pipe.chat(messages, tools=TOOLS))
