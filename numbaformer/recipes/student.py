@@ -18,6 +18,8 @@ from numbaformer.training.problem_types import Array
 
 # For each width, the depths that a narrow student may have.
 _NARROW = {32: (1,), 64: (1, 2), 96: (2,), 128: (2, 3), 160: (3,), 192: (4,), 256: (4, 6), 384: (6,)}
+# A translator's end at the shape of the preset `tiny`, whose recipe they are trained with.
+_NARROW_TRANSLATORS = {32: (1,), 64: (2,), 96: (3,), 128: (4,)}
 _HEAD_SIZE = 32
 # The rest of the work for a token, as the multiply-adds that take as long.
 _BESIDE_PRODUCTS = 250  # for each feature of a layer: attention, the norms and the activation
@@ -60,7 +62,7 @@ def cost(config: Config) -> float:
 def choose_shape(
     teacher: Config, vocab_size: int, speedup: float, start: str | None, translates: bool
 ) -> Shape:
-    """The largest that is fast enough. By default it has the teacher's layers, if two of them can stay."""
+    """The largest that is fast enough. By default it has the teacher's layers, if enough of them can stay."""
 
     def shapes(configs: list[Config], start: str) -> list[Shape]:
         found = [Shape(config, start, cost(teacher) / cost(config)) for config in configs]
@@ -70,12 +72,13 @@ def choose_shape(
         return next((shape for shape in choices if shape.reaches(speedup)), None)
 
     shallow = shapes(_shallow(teacher, vocab_size), TEACHER)
-    sizes = [(layers, width) for width, depths in _NARROW.items() for layers in depths]
+    depths_by_width = _NARROW_TRANSLATORS if translates else _NARROW
+    sizes = [(layers, width) for width, depths in depths_by_width.items() for layers in depths]
     narrow = shapes([_narrow(teacher, vocab_size, *size, translates) for size in sizes], SCRATCH)
     if start is None:
-        kept = fast_enough(shallow)
-        is_deep = kept and kept.config.encoder_layers >= _FEWEST_KEPT
-        start = TEACHER if is_deep else SCRATCH
+        kept, most = fast_enough(shallow), teacher.encoder_layers // 2 + 1
+        fewest = most if translates else _FEWEST_KEPT
+        start = TEACHER if kept and kept.config.encoder_layers >= fewest else SCRATCH
     choices = shallow if start == TEACHER else narrow
     if not choices:
         raise InputError("the teacher has no layer that a student could do without: give --start scratch")
@@ -102,7 +105,7 @@ def _narrow(teacher: Config, vocab_size: int, layers: int, width: int, translate
         vocab_size=vocab_size,
         width=width,
         heads=width // _HEAD_SIZE,
-        ffn_width=4 * width,
+        ffn_width=(2 if translates else 4) * width,
         encoder_layers=layers,
         decoder_layers=max(1, layers // 2) if translates else 0,
         max_length=teacher.max_length,

@@ -24,7 +24,7 @@ _ENOUGH_SOURCES = 25_000
 _FEWEST_SOURCES = 10_000  # fewer are made up to this with edited copies
 _MOST_COPIES = 3  # of a source
 _TUNING_LR, _TUNING_EPOCHS = 1e-3, 5  # with the teacher's layers, of width 512
-_SCRATCH_EPOCHS = 10
+_SCRATCH_EPOCHS = 20
 
 
 def plan_translator(course: Course, imitation: WrittenAnswers) -> Plan:
