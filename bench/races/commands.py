@@ -35,7 +35,7 @@ def measure(name: str, options: Any) -> dict[str, Any]:
 def main() -> None:
     parser = sides.data_parser(__doc__)
     parser.add_argument(
-        "--only", nargs="+", choices=list(JOBS), default=["multi30k", "banking77-10", "t5", "lora"]
+        "--only", nargs="+", choices=list(JOBS), default=["banking77-10", "hotels-100", "t5", "lora"]
     )
     parser.add_argument("--released", type=Path, help="a checkout that runs the same commands")
     sides.run_each(parser.parse_args(), measure)

@@ -54,6 +54,7 @@ JOBS = {  # each one's metric, and how to make it
     "sick": ("accuracy", partial(_whole_set, "sick")),
     "wnut17": ("f1", partial(_whole_set, "wnut17")),
     "banking77-10": ("accuracy", partial(_little_data, "banking77-10")),
+    "hotels-100": ("accuracy", partial(_little_data, "hotels-100")),
     "nlupp": ("micro_f1", partial(_little_data, "nlupp")),
     "sick-score": ("spearman", partial(_little_data, "sick-score")),
     "sick-embed": ("spearman", partial(_little_data, "sick-embed")),

@@ -116,9 +116,11 @@ def scores(results: Results) -> Iterator[Any]:
 
 
 def commands(results: Results) -> Iterator[Any]:
-    yield "Job", "Seconds", "MB"
+    titles = _JOBS | {"hotels-100": "200 Chinese hotel reviews, multilingual MiniLM"}
+    yield "Job", "Score", "Seconds", "MB"
     for name, found in results.latest("commands").items():
-        yield _JOBS[name], number(found["numbaformer"]["seconds"]), number(found["numbaformer"]["mb"])
+        ours = found["numbaformer"]
+        yield titles[name], f"{ours['score']:.1f}", number(ours["seconds"]), number(ours["mb"])
 
 
 def samples(results: Results) -> Iterator[Any]:
