@@ -23,7 +23,7 @@ def check_fits_browser(model: Module, int8: bool, int4: bool) -> None:
     """Before any work, and so by the best that quantising could do."""
     checked_opset(None, int8, int4)
     check_call(model, None)
-    count = sum(parameter.size for parameter in model.parameters().values())
+    count = _count(model)
     if (size := count if int8 else 4 * count) > MOST_BYTES:
         raise _too_large(size, suggests_int8=count <= MOST_BYTES)
 
@@ -37,8 +37,8 @@ def write_browser_graphs(described: Described, folder: Path, int8: bool, int4: b
     if int8 or int4:
         bits, rules = 8 if int8 else 4, described.generation()
         writer = Writer(rules, described.float32_engine()) if rules else None
-        plans = calibrate(model, bits, described.calibration_ids(), writer, per_token=True)
-        if (size := _loaded_bytes(parameters, plans)) > MOST_BYTES:
+        plans = calibrate(model, bits, described.calibration_ids(), writer, not _is_widened(model))
+        if (size := _loaded_bytes(model, plans)) > MOST_BYTES:
             raise _too_large(size, suggests_int8=False)
         paths, compare = _write(
             folder, described, Source(model, opset, BrowserWeights(parameters, bits, plans))
@@ -76,10 +76,20 @@ def _write(
     return paths, compare
 
 
-def _loaded_bytes(parameters: Mapping[str, Parameter], plans: Mapping[Parameter, Plan]) -> int:
+def _count(model: Module) -> int:
+    return sum(parameter.size for parameter in model.parameters().values())
+
+
+def _is_widened(model: Module) -> bool:
+    """On one token at a time, float32 is faster than int8 and closer, if the browser has room for it."""
+    is_language_model = isinstance(model, Decodes) and not isinstance(model, Translates)
+    return is_language_model and 4 * _count(model) <= MOST_BYTES
+
+
+def _loaded_bytes(model: Module, plans: Mapping[Parameter, Plan]) -> int:
     """A table that is only looked up stays quantised too."""
     widened = [matrix for matrix, plan in plans.items() if not stays_quantised(plan)]
-    return sum(each.size for each in parameters.values()) + 3 * sum(each.size for each in widened)
+    return _count(model) + 3 * sum(each.size for each in widened)
 
 
 def _too_large(size: int, suggests_int8: bool) -> InputError:

@@ -213,7 +213,10 @@ def test_quantised_embeddings_resemble_the_models(precision, least_cosine, sites
 
 
 @pytest.mark.parametrize("name", ["chat", "chinese_translator"])
-def test_a_writer_in_int8_begins_as_the_model_does(name, sites):
+def test_a_writer_in_int8_begins_as_the_model_does(name, sites, monkeypatch):
+    """A language model stays in int8 only if it is too large to be widened."""
+    weights = sum(each.size for each in sites.pipe(name).model.parameters().values())
+    monkeypatch.setattr(browser_graphs, "MOST_BYTES", 3 * weights)
     [expected] = sites.pipe(name).predict(SENTENCES[:1])
     page = sites.visit(name, int8=True)
     found = call(page, "write", SENTENCES[0]) if name == "chat" else call(page, "predict", [SENTENCES[:1]])[0]

@@ -53,10 +53,10 @@ async function fetchInto({ path, bytes }, target, count) {
   if (filled < bytes) throw wrongSize(path, `only ${filled.toLocaleString("en")} of`, bytes);
 }
 
-/** A bfloat16 is the upper half of a float32. */
+/** A bfloat16 is the upper half of a float32. They arrive in the target's second half, and spread from there. */
 async function fetchWidened(part, target, count) {
-  const halves = new Uint16Array(part.bytes / 2);
-  await fetchInto(part, new Uint8Array(halves.buffer), count);
+  await fetchInto(part, target.subarray(part.bytes), count);
+  const halves = new Uint16Array(target.buffer, target.byteOffset + part.bytes, part.bytes / 2);
   const words = new Uint32Array(target.buffer, target.byteOffset, halves.length);
   for (let i = 0; i < halves.length; i++) words[i] = halves[i] << 16;
 }
