@@ -126,7 +126,10 @@ def _visit(browser: Any, address: str, script: str, model: Any, workloads: dict[
         page = context.new_page()
         page.goto(f"{address}/blank.html")
         page.evaluate(script, model)
-        found = {name: page.evaluate(_TIMED, calls) for name, calls in workloads.items()}
+        found = {}
+        for name, calls in workloads.items():
+            found[name] = page.evaluate(_TIMED, calls)
+            page.wait_for_timeout(300)  # a stream that was left goes on for one more token
     return found | {"mb": round(sum(_Host.sent.values()) / 1e6, 1)}
 
 

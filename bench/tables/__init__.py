@@ -6,7 +6,7 @@ folder's files: it takes `Results`, and yields the heading and then each row.
 
 import re
 
-from bench.tables import few_labels, gpu, inference, inputs, pictures, speech, students, training
+from bench.tables import few_labels, gpu, inference, inputs, pictures, speech, students, training, web
 from bench.tables.results import Results
 
 _PLACE = re.compile(r"^<!--(?!end)(\w+)-->\n.*?^<!--end-->$", re.MULTILINE | re.DOTALL)
@@ -19,6 +19,7 @@ _TABLES = (
     | vars(speech)
     | vars(students)
     | vars(training)
+    | vars(web)
 )
 
 
