@@ -45,7 +45,7 @@ def _web(pipe: Any, out: Path, **options: Any) -> None:
     print(f"Wrote {out}, of which a visitor downloads {_megabytes(out)} MB. Any file host can serve it.")
     print(f"To try it, run this and open http://localhost:8000:\n  {_LOCAL_HOST} {shlex.quote(str(out))}")
     if not options.keys() & {"int8", "int4"} and _size(out) > _LARGE_DOWNLOAD:
-        print("--int8 makes the download smaller and the model faster, and changes its results a little.")
+        print("With --int8 the weights are up to four times smaller, and the results change a little.")
 
 
 class Format(NamedTuple):

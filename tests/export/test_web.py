@@ -37,6 +37,7 @@ EXAMPLES = {
     "several_labels": TEXTS,
     "chinese_tagger": [*TEXTS, "e\u0301\u0323" + PAIRS[3][1]],
     "tagger": [*TEXTS, "a👨‍👩‍👧b 🇨🇳🇫🇷 it's"],
+    "tagger_of_posts": [*TEXTS, "@ada's 👍🏽👍🏽 🇨🇳🇫🇷 https://a.b/c 👨‍👩‍👧 we❤️"],
     "masked": ["Why [MASK] we <mask>?", "好[MASK]", "你们我们 [MASK]"],
     "answerer": [*TEXT_PAIRS, ("Who?", "👍 Zoe\u0308 好 did."), ("Who?", " ")],
     "chinese_translator": SENTENCES,

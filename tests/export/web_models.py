@@ -3,6 +3,7 @@
 from dataclasses import replace
 
 import numbaformer as nf
+from numbaformer.text.words import WordRule
 from tests.export.conftest import PAIRS
 from tests.pretrained.checkpoints import edit, make
 
@@ -69,6 +70,13 @@ def chinese_tagger(folder):
 
 def tagger(folder):
     return checkpoint(folder, "Roberta", "ForTokenClassification")
+
+
+def tagger_of_posts(folder):
+    """Its words may start inside an emoji, and its vocabulary is SentencePiece's."""
+    vocabulary = marian(folder / "vocabulary").tokenizer
+    rule = WordRule(groups_posts=True, drops_metaspace=True)._asdict()
+    return with_fields(tagger(folder / "model"), tokenizer=vocabulary, word_rule=rule)
 
 
 def masked(folder):

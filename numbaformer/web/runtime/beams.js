@@ -3,9 +3,9 @@
 // By default, a hypothesis that finishes narrows the beam by one. With `early_stopping` the beam stays full,
 // as in transformers: a hypothesis that finishes is set aside, and the next best takes its place.
 
-import { Rows } from "./rows.js";
 import { topK } from "./numbers.js";
 import { logProbabilities } from "./processors.js";
+import { Rows } from "./rows.js";
 
 /** Returns the best hypothesis, {tokens, logProb}. */
 export async function beamSearch(rows, request) {

@@ -1,5 +1,7 @@
 // Fetches the files that model.json lists. A large one is stored in parts, which are joined as they arrive.
 
+import { sum } from "./numbers.js";
+
 const FOLDER = new URL("../", import.meta.url);
 const REPORT_EVERY = 50; // milliseconds
 
@@ -75,4 +77,3 @@ function wrongSize(path, amount, bytes) {
 }
 
 const fullSize = (part) => (part.bfloat16 ? 2 * part.bytes : part.bytes);
-const sum = (numbers) => numbers.reduce((a, b) => a + b, 0);
