@@ -28,7 +28,8 @@ def serve(
     allow_origin: Annotated[
         list[str] | None,
         typer.Option(
-            metavar="ORIGIN", help="Let this origin's web pages call the server. It may be repeated."
+            metavar="ORIGIN",
+            help="Let this origin's web pages call the server. It may be repeated. [default: none]",
         ),
     ] = None,
     split_long_inputs: Annotated[

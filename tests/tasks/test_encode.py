@@ -8,7 +8,7 @@ from tests.pipeline.untrained import untrained
 
 
 def spelled(task, example):
-    inputs, offsets = task.encode(example)
+    inputs, offsets, _ = task.encode(example)
     assert len(offsets) == len(inputs)
     return "|".join(example[start:end] for start, end in offsets if start < end)
 
@@ -29,6 +29,6 @@ def test_a_prefix_has_ids_but_no_characters():
 
 
 def test_each_text_of_a_pair_counts_its_own_characters():
-    inputs, offsets = untrained("classify").task.encode(("I", " ."))
+    inputs, offsets, second = untrained("classify").task.encode(("I", " ."))
     assert offsets == [(0, 0), (0, 1), (0, 0), (1, 2), (0, 0)]
-    assert inputs.second == 3
+    assert inputs.second == second == 3

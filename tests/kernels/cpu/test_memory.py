@@ -98,10 +98,13 @@ def test_a_download_owns_its_memory():
 
 
 def test_the_pool_stops_growing_once_it_is_warm():
-    run_every_kernel()
-    reserved = POOL.reserved
-    run_every_kernel()
-    assert POOL.reserved == reserved
+    """The second pass may borrow a larger block that the first had yet to make, and so need another."""
+    sizes = []
+    for _ in range(5):
+        run_every_kernel()
+        sizes.append(POOL.reserved)
+    assert sizes[0] > 0.95 * sizes[1]
+    assert len(set(sizes[1:])) == 1
 
 
 def test_a_changed_weight_is_packed_again_into_the_same_storage():
