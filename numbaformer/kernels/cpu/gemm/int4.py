@@ -76,9 +76,9 @@ def gemv_int4(job: Int8Job, task: int, scratch: Floats) -> None:
                 for p in range(OCTETS):
                     octets = load(weights + p * NR, STREAMED, at)
                     fetch_ahead(weights + p * NR, at)
-                    products = accumulate_quads(load_column(x + 2 * p, ROW, 0), levels_of(octets), products)
-                    upper = levels_of(octets >> 4)
+                    upper = levels_of(octets >> 4)  # first, which halves the spills with AVX-512
                     products = accumulate_quads(load_column(x + (2 * p + 1), ROW, 0), upper, products)
+                    products = accumulate_quads(load_column(x + 2 * p, ROW, 0), levels_of(octets), products)
                 factors = group_factors(load(factor, STREAMED, at) << factor_shift(group))
                 scaled = times_factors(products, factors)
                 store(sums, multiply_add(scaled, record[SCALE], load(sums, STREAMED, NR)), NR)
