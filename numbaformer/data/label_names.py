@@ -93,10 +93,13 @@ def _from_table(path: Any) -> list[tuple[str, str]]:
 
 
 def _header_row(rows: list[list[str]]) -> int | None:
-    """The first row, or one below a title."""
-    for place, cells in enumerate(rows[: 1 + TITLE_ROWS]):
-        pattern = f"{_DESCRIPTION}|{_SURE_HEADING if place else _HEADING}"
-        if any(names.matches(pattern, cell) for cell in cells):
+    """The first row, or one below a title. A label may itself be called `topic` or `description`."""
+    for place, [first, *others] in enumerate(rows[: 1 + TITLE_ROWS]):
+        if names.matches(_SURE_HEADING if place else _HEADING, first):
+            return place
+        if any(names.matches(f"{_SURE_HEADING}|{_DESCRIPTION}", cell) for cell in others):
+            return place
+        if names.matches(_DESCRIPTION, first) and any(names.matches(_HEADING, cell) for cell in others):
             return place
     return None
 

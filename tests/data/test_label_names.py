@@ -46,6 +46,14 @@ def test_a_file_that_is_unclear_is_refused(name, text, cause, tmp_path):
         read_label_names(tmp_path / name)
 
 
+@pytest.mark.parametrize("row", [0, 2])
+def test_a_label_may_be_called_description(row, tmp_path):
+    names = ["abbreviation", "entity", "human", "location"]
+    names.insert(row, "description")
+    (tmp_path / "labels.csv").write_text("".join(f"{name},Asks for one.\n" for name in names))
+    assert list(read_label_names(tmp_path / "labels.csv")) == names
+
+
 def test_a_workbook_may_list_them(tmp_path):
     pandas.DataFrame({"类别": list(DESCRIBED)}).to_excel(tmp_path / "labels.xlsx", index=False)
     assert list(read_label_names(tmp_path / "labels.xlsx")) == list(DESCRIBED)
