@@ -109,6 +109,7 @@ def watch(
     run = _Watching(model.device, precision, see)
     states: dict[str, list[Floats]] = {"encoder": [], "decoder": []}
     model = copy(model)  # which shares its weights
+    model.second_reading = None  # whose rows are a place later than the tokens that would name them
     for name, kept in states.items():
         if every_state and hasattr(stack := getattr(model, name, None), "blocks"):
             setattr(model, name, _watched(stack, kept))

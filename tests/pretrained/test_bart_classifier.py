@@ -50,6 +50,15 @@ def test_texts_of_one_length_get_their_own_logits_one_at_a_time(theirs, tmp_path
         assert_close(engine.logits([ids]), outputs(theirs, [ids]))
 
 
+def test_its_attention_is_the_encoders(theirs, tmp_path):
+    found = nf.load(tmp_path / "in").inspect("a card")
+    theirs.set_attn_implementation("eager")
+    expected = theirs(torch.tensor([found.ids]), output_attentions=True).encoder_attentions
+    assert found.cross == found.decoder == []
+    for layer, weights in zip(found.encoder, expected, strict=True):
+        assert_close(layer.weights, weights[0])
+
+
 @pytest.mark.parametrize("options", [{}, {"lora": 2}], ids=str)
 def test_a_tuned_one_is_saved_and_exported_both_ways(theirs, tmp_path, options):
     rows, run = labelled(24), tmp_path / "run"
