@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 
 from numbaformer.core.module import Module, Parameter
-from numbaformer.core.roles import Decodes, Translates
+from numbaformer.core.roles import Decodes, Translates, is_decoder_only
 from numbaformer.errors import InputError
 from numbaformer.export import tracing, verification
 from numbaformer.export.browser_weights import BrowserWeights, stays_quantised
@@ -82,8 +82,7 @@ def _count(model: Module) -> int:
 
 def _is_widened(model: Module) -> bool:
     """On one token at a time, float32 is faster than int8 and closer, if the browser has room for it."""
-    is_language_model = isinstance(model, Decodes) and not isinstance(model, Translates)
-    return is_language_model and 4 * _count(model) <= MOST_BYTES
+    return is_decoder_only(model) and 4 * _count(model) <= MOST_BYTES
 
 
 def _loaded_bytes(model: Module, plans: Mapping[Parameter, Plan]) -> int:

@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 
 from numbaformer import ops
 from numbaformer.core.module import Module, Parameter
-from numbaformer.core.roles import Decodes, Translates
+from numbaformer.core.roles import is_decoder_only
 from numbaformer.core.run import Run
 from numbaformer.export.rounding import BLOCKS, INTEGER_LIMIT, relative_error, rounded
 from numbaformer.export.tracing import Writer, call
@@ -84,11 +84,10 @@ def calibrate(
     if not samples:
         return plans
     # A language model mostly runs a token at a time, where a range gains no speed.
-    is_language_model = isinstance(model, Decodes) and not isinstance(model, Translates)
     config: Any = getattr(model, "config", None)
     depth = max(6, config.encoder_layers + config.decoder_layers)  # the layers' errors add as squares
     allowed = _RANGE_ERROR * (6 / depth) ** 0.5
-    range_error = allowed if bits == 8 and not is_language_model else 0
+    range_error = allowed if bits == 8 and not is_decoder_only(model) else 0
     run = _Observing(model.device, bits, range_error, allowed if per_token else 0)
     shape = _RANDOM_ROWS, min(_RANDOM_LENGTH, config.max_length)
     batches = [[*samples, *np.random.default_rng(0).integers(config.vocab_size, size=shape).tolist()]]

@@ -28,3 +28,7 @@ class Decodes(Predicts, Protocol):
 @runtime_checkable
 class Translates(Encodes, Decodes, Protocol):
     """An encoder-decoder, whose `decode` takes the memory that `encode` gives."""
+
+
+def is_decoder_only(model: object) -> bool:
+    return isinstance(model, Decodes) and not isinstance(model, Translates)

@@ -164,12 +164,7 @@ def as_turns(cell: Cell) -> list[dict[str, Any]] | None:
     if not items or not all(isinstance(item, dict) for item in items):
         return None
     keys = set(items[0])
-    is_message = keys & {"role", "from", "speaker"} and keys & {
-        "content",
-        "value",
-        "text",
-        "parts",
-        "tool_calls",
-    }
+    has_content = keys & {"content", "value", "text", "parts", "tool_calls"}
+    is_message = keys & {"role", "from", "speaker"} and has_content
     is_exchange = keys & {"human", "user", "input"} and keys & {"assistant", "gpt", "bot", "output"}
     return items if is_message or (is_exchange and not isinstance(cell, dict)) else None

@@ -6,10 +6,13 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from numbaformer.core.shared_prefix import count_shared
 from numbaformer.inference.passes import Floats
 from numbaformer.pipeline.inspection import Attention, watch
 from numbaformer.tasks.views import Pass
-from numbaformer.text.places import Placed
+from numbaformer.text.chat import Message
+from numbaformer.text.places import Place, Placed, offsets_in, places_of
+from numbaformer.text.tokenizer import Tokenizer
 
 
 class Layer(NamedTuple):
@@ -30,6 +33,25 @@ def layer_of(model: Any, precision: str, sequence: Pass, layer: int | None) -> L
 
     watch(model, precision, sequence.source.ids, sequence.target.ids, see)
     return Layer(dict(counts), kept)
+
+
+def placed_prompt(
+    messages: Sequence[Message], encode: Callable[[Sequence[Message]], list[int]], tokenizer: Tokenizer
+) -> Placed:
+    """A chat's prompt. A message's tokens are those that change when its content does."""
+    ids = encode(messages)
+    places: list[Place | None] = [None] * len(ids)
+    for number, message in enumerate(messages):
+        # The content itself may begin or end as one of these does, but not as both.
+        others = [
+            encode([*messages[:number], {**message, "content": content}, *messages[number + 1 :]])
+            for content in ("0", "z")
+        ]
+        start = min(count_shared([ids, other]) for other in others)
+        end = len(ids) - min(count_shared([ids[::-1], other[::-1]]) for other in others)
+        offsets = offsets_in(message["content"], ids[start:end], tokenizer, ids[:start])
+        places[start : start + len(offsets)] = places_of(offsets, number)
+    return Placed(ids, places)
 
 
 def sides(sequence: Pass, kind: str, answer: int) -> tuple[Placed, Placed]:

@@ -18,7 +18,7 @@ from numbaformer.training.problem_types import Array
 
 # For each width, the depths that a narrow student may have.
 _NARROW = {32: (1,), 64: (1, 2), 96: (2,), 128: (2, 3), 160: (3,), 192: (4,), 256: (4, 6), 384: (6,)}
-# A translator's end at the shape of the preset `tiny`, whose recipe they are trained with.
+# The same for a translator. Its largest is the preset `tiny`, whose hyperparameters all of them use.
 _NARROW_TRANSLATORS = {32: (1,), 64: (2,), 96: (3,), 128: (4,)}
 _HEAD_SIZE = 32
 # The rest of the work for a token, as the multiply-adds that take as long.
@@ -76,8 +76,8 @@ def choose_shape(
     sizes = [(layers, width) for width, depths in depths_by_width.items() for layers in depths]
     narrow = shapes([_narrow(teacher, vocab_size, *size, translates) for size in sizes], SCRATCH)
     if start is None:
-        kept, most = fast_enough(shallow), teacher.encoder_layers // 2 + 1
-        fewest = most if translates else _FEWEST_KEPT
+        kept, over_half = fast_enough(shallow), teacher.encoder_layers // 2 + 1
+        fewest = over_half if translates else _FEWEST_KEPT
         start = TEACHER if kept and kept.config.encoder_layers >= fewest else SCRATCH
     choices = shallow if start == TEACHER else narrow
     if not choices:

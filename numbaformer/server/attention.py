@@ -9,7 +9,7 @@ from starlette.responses import Response
 
 from numbaformer.errors import InputError
 from numbaformer.pipeline import Pipeline
-from numbaformer.pipeline.attention_maps import Layer, block_diagonal, layer_of, sides
+from numbaformer.pipeline.attention_maps import Layer, block_diagonal, layer_of, placed_prompt, sides
 from numbaformer.pipeline.inspection import check_texts
 from numbaformer.server import limits, responses, schema
 from numbaformer.server.guard import JsonResponse
@@ -20,7 +20,7 @@ from numbaformer.tasks.common.writing import ContinuingTask
 from numbaformer.tasks.views import Pass
 from numbaformer.text.chat import Message, checked_messages, count_characters
 from numbaformer.text.pieces import token_names
-from numbaformer.text.places import Placed, offsets_in, placed_prompt, places_of
+from numbaformer.text.places import Placed, offsets_in, places_of
 
 router = APIRouter(route_class=schema.JsonRoute)
 
@@ -89,7 +89,8 @@ async def attention(request: Request, body: Attention) -> Response:
 
 def _map(task: Task, passes: list[Pass], layers: list[Layer], body: Attention) -> dict[str, Any]:
     counts = layers[0].counts
-    kind = _checked_kind(body.kind, counts)
+    kinds = [each for each in _KINDS if each in counts]
+    kind = _checked_kind(body.kind, kinds)
     _check_count("layer", body.layer, counts[kind])
     heads = len(layers[0].attention[kind].queries)
     _check_count("head", body.head, heads)
@@ -101,7 +102,7 @@ def _map(task: Task, passes: list[Pass], layers: list[Layer], body: Attention) -
     queries, keys = zip(*(sides(each, kind, body.answer_number) for each in passes), strict=True)
     return {
         "kind": kind,
-        "kinds": [each for each in _KINDS if each in counts],
+        "kinds": kinds,
         "layer": body.layer or counts[kind],
         "layers": counts[kind],
         "layer_counts": counts,
@@ -114,8 +115,7 @@ def _map(task: Task, passes: list[Pass], layers: list[Layer], body: Attention) -
     }
 
 
-def _checked_kind(asked: str | None, counts: dict[str, int]) -> str:
-    kinds = [each for each in _KINDS if each in counts]
+def _checked_kind(asked: str | None, kinds: list[str]) -> str:
     if not kinds:
         raise RequestError("this model has no attention", "kind", code="no_attention")
     if asked and asked not in kinds:

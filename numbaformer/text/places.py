@@ -1,10 +1,8 @@
 """Where tokens lie in the texts that a person sees."""
 
-from collections.abc import Callable, Iterable, Sequence
-from itertools import takewhile
+from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
-from numbaformer.text.chat import Message
 from numbaformer.text.tokenizer import Detokenizer, Tokenizer
 
 
@@ -53,27 +51,3 @@ def offsets_in(
                 missed += len(piece)
         pending = []
     return offsets
-
-
-def placed_prompt(
-    messages: Sequence[Message], encode: Callable[[Sequence[Message]], list[int]], tokenizer: Tokenizer
-) -> Placed:
-    """A chat's prompt. A message's tokens are those that change when its content does."""
-    ids = encode(messages)
-    places: list[Place | None] = [None] * len(ids)
-    for number, message in enumerate(messages):
-        # The content itself may begin or end as one of these does, but not as both.
-        others = [
-            encode([*messages[:number], {**message, "content": content}, *messages[number + 1 :]])
-            for content in ("0", "z")
-        ]
-        start = min(_count_shared(ids, other) for other in others)
-        end = len(ids) - min(_count_shared(ids[::-1], other[::-1]) for other in others)
-        offsets = offsets_in(message["content"], ids[start:end], tokenizer, ids[:start])
-        places[start : start + len(offsets)] = places_of(offsets, number)
-    return Placed(ids, places)
-
-
-def _count_shared(ids: Sequence[int], others: Sequence[int]) -> int:
-    """At their start."""
-    return len(list(takewhile(lambda pair: pair[0] == pair[1], zip(ids, others, strict=False))))

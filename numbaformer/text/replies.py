@@ -1,22 +1,14 @@
 """From an answer's tokens to its content and its tool calls, piece by piece, as OpenAI's deltas."""
 
 from collections.abc import Iterable, Iterator, Sequence
-from typing import Any, Protocol
+from typing import Any
 
 from numbaformer.text.stops import Stops
-from numbaformer.text.tokenizer import Tokenizer
+from numbaformer.text.tokenizer import Detokenizer, Tokenizer
 from numbaformer.text.tool_templates import CallFormat
 from numbaformer.text.tools import new_call_id
 
 Delta = dict[str, Any]  # {"content": TEXT}, or {"tool_calls": [the start or a further piece of a call]}
-
-
-class Pieces(Protocol):
-    """An incremental detokenizer."""
-
-    def add(self, token: int) -> str: ...
-
-    def rest(self) -> str: ...
 
 
 class CallParser:
@@ -96,7 +88,9 @@ class _JsonObject:
 class Reply:
     """One answer. Its stop strings apply to its content, and never cut a call."""
 
-    def __init__(self, tokenizer: Tokenizer, pieces: Pieces, stop: Any, parser: CallParser | None) -> None:
+    def __init__(
+        self, tokenizer: Tokenizer, pieces: Detokenizer, stop: Any, parser: CallParser | None
+    ) -> None:
         self._pieces, self._stops, self._parser = pieces, Stops(stop), parser
         # A detokenizer leaves control tokens out, but a stop or the format of calls may need some.
         needed = [*self._stops.texts, *(parser.calls if parser else ())]

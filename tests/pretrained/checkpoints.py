@@ -205,3 +205,16 @@ def assert_same_gradients(ours, theirs):
     scale = max(float(each.abs().max()) for each in named.values())
     for name, gradient in gradients.items():
         np.testing.assert_allclose(gradient, named[name], rtol=0, atol=1e-4 * scale, err_msg=name)
+
+
+def assert_same_both_ways(ours, theirs, batch):
+    """Forward and backward, with no dropout."""
+    run = nf.Training()
+    run.dropout = lambda rate, layout: None
+    found, expected = ours(run.tokens(batch)), outputs(theirs, batch)
+    assert_close(found.numpy(), expected)
+
+    upstream = torch.randn(expected.shape)
+    expected.backward(upstream)
+    run.backward(found, upstream.numpy())
+    assert_same_gradients(ours, theirs)

@@ -2,11 +2,17 @@
 
 import numpy as np
 import pytest
-import torch
 import transformers
 
 import numbaformer as nf
-from tests.pretrained.checkpoints import CLASSES, DECODERS, assert_close, assert_same_gradients, make, outputs
+from tests.pretrained.checkpoints import (
+    CLASSES,
+    DECODERS,
+    assert_close,
+    assert_same_both_ways,
+    make,
+    outputs,
+)
 
 random = np.random.default_rng(0)
 BATCH = [random.integers(5, 100, 48).tolist(), nf.Paired(random.integers(5, 100, 9).tolist(), 4), [7]]
@@ -30,16 +36,7 @@ def test_outputs_and_gradients_match_transformers(family, head, changes, tmp_pat
     caplog.clear()
     ours = nf.load(tmp_path).model
     assert not caplog.records, "every option that transformers writes is known"
-
-    run = nf.Training()
-    run.dropout = lambda rate, layout: None
-    found, expected = ours(run.tokens(BATCH)), outputs(theirs, BATCH)
-    assert_close(found.numpy(), expected)
-
-    upstream = torch.randn(expected.shape)
-    expected.backward(upstream)
-    run.backward(found, upstream.numpy())
-    assert_same_gradients(ours, theirs)
+    assert_same_both_ways(ours, theirs, BATCH)
 
 
 @pytest.mark.parametrize(("family", "head"), CLASSES)

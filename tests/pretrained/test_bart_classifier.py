@@ -6,7 +6,7 @@ import torch
 import transformers
 
 import numbaformer as nf
-from tests.pretrained.checkpoints import assert_close, assert_same_gradients, make, outputs
+from tests.pretrained.checkpoints import assert_close, assert_same_both_ways, make, outputs
 from tests.tasks.little_data import labelled
 
 END = 2
@@ -22,15 +22,7 @@ def theirs(tmp_path):
 
 
 def test_logits_and_gradients_match_transformers(theirs, tmp_path):
-    ours, run = nf.load(tmp_path / "in").model, nf.Training()
-    run.dropout = lambda rate, layout: None
-    found, expected = ours(run.tokens(BATCH)), outputs(theirs, BATCH)
-    assert_close(found.numpy(), expected)
-
-    upstream = torch.randn(expected.shape)
-    expected.backward(upstream)
-    run.backward(found, upstream.numpy())
-    assert_same_gradients(ours, theirs)
+    assert_same_both_ways(nf.load(tmp_path / "in").model, theirs, BATCH)
 
 
 def test_zero_shot_matches_transformers_pipeline(theirs, tmp_path):
